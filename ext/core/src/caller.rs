@@ -1,0 +1,68 @@
+//! How the engine waits without knowing who calls it.
+
+use crate::Result;
+use std::any::Any;
+use std::time::{Duration, Instant};
+
+/// Keeps something alive, and does nothing else.
+pub type Keepsake = Box<dyn Any + Send>;
+
+pub trait Caller {
+    /// Calls `step` until it returns true. Other threads of the program may run meanwhile, and the caller
+    /// may give up between two steps with [`Error::Interrupted`](crate::Error::Interrupted).
+    fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()>;
+
+    /// What keeps the call's tensors alive, for GPU work that outlasts the call.
+    fn keepsake(&mut self) -> Keepsake;
+}
+
+impl dyn Caller + '_ {
+    /// Does one slow thing.
+    pub fn once<T: Send>(&mut self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let (mut work, mut outcome) = (Some(work), None);
+        self.drive(&mut || {
+            outcome = work.take().map(|work| work()).transpose()?;
+            Ok(true)
+        })?;
+        outcome.ok_or(crate::Error::Interrupted)
+    }
+
+    /// Polls `ready`, ever more gently. Returns false if `timeout` passes first.
+    pub fn wait(&mut self, timeout: Duration, mut ready: impl FnMut() -> Result<bool> + Send) -> Result<bool> {
+        // Handing Ruby's lock to a busy thread costs a 100 ms time slice, so a short wait keeps it.
+        const BRIEF: Duration = Duration::from_micros(200);
+        // A sleep overshoots by 50 us or more, which is noise only in a wait longer than this.
+        const EAGER: Duration = Duration::from_millis(10);
+
+        let start = Instant::now();
+        while start.elapsed() < BRIEF {
+            if ready()? {
+                return Ok(true);
+            }
+        }
+        let mut done = false;
+        self.drive(&mut || {
+            done = ready()?;
+            let waited = start.elapsed();
+            if !done && waited > EAGER {
+                std::thread::sleep((waited / 200).min(Duration::from_millis(2)));
+            }
+            Ok(done || waited > timeout)
+        })?;
+        Ok(done)
+    }
+}
+
+/// A caller that nothing interrupts, and that keeps its tensors alive itself.
+pub struct Patient;
+
+impl Caller for Patient {
+    fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()> {
+        while !step()? {}
+        Ok(())
+    }
+
+    fn keepsake(&mut self) -> Keepsake {
+        Box::new(())
+    }
+}

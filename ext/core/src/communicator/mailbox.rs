@@ -1,0 +1,131 @@
+//! Sends and receives between ranks of one process, where nothing can wait for the other side.
+
+use super::checks::{Footprint, Tensor, common_dtype, same_size};
+use super::jobs::place;
+use super::request::{Kind, Pair, Request};
+use crate::job::{Job, Place};
+use crate::memory::{self, Allocation};
+use crate::plan::Collective;
+use crate::{Caller, DType, Device, Result, bail};
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+/// How many `send_recv` calls in a row are remembered.
+const REMEMBERED: usize = 4096;
+
+/// A copy of what was sent, on the sender's device.
+struct Letter {
+    memory: Arc<Allocation>,
+    dtype: Option<DType>,
+}
+
+#[derive(Default)]
+pub struct Mailbox {
+    pending: FxHashMap<Pair, VecDeque<Letter>>,
+    /// The sender and the address of each buffer that a `send_recv` has just filled.
+    filled: VecDeque<(usize, u64)>,
+}
+
+/// What an exchange changes in the mailbox, once it has run.
+#[derive(Default)]
+pub struct Delivery {
+    taken: Vec<Pair>,
+    posted: Vec<(Pair, Letter)>,
+    pub held: Vec<Arc<Allocation>>,
+}
+
+impl Mailbox {
+    /// Whether the request is the original gem's idiom: a `recv` into what a `send_recv` has just filled.
+    pub fn confirms(&mut self, request: &Request) -> bool {
+        let (Kind::Exchange { sends: [], recvs: [pair] }, [buffer]) = (request.kind, request.outputs) else {
+            return false;
+        };
+        let waiting = self.pending.get(pair).is_some_and(|letters| !letters.is_empty());
+        let index = self.filled.iter().position(|&filled| !waiting && filled == (pair.from, buffer.address()));
+        index.and_then(|index| self.filled.remove(index)).is_some()
+    }
+
+    /// A receive takes the oldest letter of its pair, or else a send of this very call, uncopied.
+    pub fn match_up<'a>(
+        &self,
+        request: &Request,
+        devices: &[Device],
+        (inputs, outputs): (&'a [Tensor<'a>], &'a [Tensor<'a>]),
+        caller: &mut dyn Caller,
+    ) -> Result<(Job, Delivery)> {
+        let (mut job, mut delivery, mut footprint) =
+            (Job::new(Collective::AllToAll, devices.len(), None), Delivery::default(), Footprint::default());
+        let Kind::Exchange { sends, recvs } = request.kind else { return Ok((job, delivery)) };
+        for tensor in inputs.iter().chain(outputs) {
+            common_dtype([tensor].into_iter(), request.dtype, false)?;
+            footprint.add(tensor);
+        }
+        footprint.check()?;
+
+        let mut unmatched: Vec<_> = sends.iter().zip(inputs).collect();
+        for (pair, output) in recvs.iter().zip(outputs) {
+            let earlier = delivery.taken.iter().filter(|taken| *taken == pair).count();
+            let source = if let Some(letter) = self.pending.get(pair).and_then(|letters| letters.get(earlier)) {
+                letter.check_fits(*pair, output)?;
+                delivery.taken.push(*pair);
+                delivery.held.push(letter.memory.clone());
+                Place { rank: pair.from, address: letter.memory.address() }
+            } else if let Some(index) = unmatched.iter().position(|(sent, _)| *sent == pair) {
+                let (_, input) = unmatched.remove(index);
+                same_size(input, output).and(common_dtype([input, output].into_iter(), None, false))?;
+                place(input, 0)
+            } else {
+                let Pair { from, to } = pair;
+                bail!(
+                    Communicator,
+                    "Nothing has been sent from rank {from} to rank {to}, and within one process a receive cannot wait. Send first."
+                );
+            };
+            job.push(output.span.bytes(), [source, place(output, 0)]);
+        }
+        for (pair, input) in unmatched {
+            let memory = memory::allocate(devices[pair.from], input.span.bytes(), caller)?;
+            job.push(memory.bytes(), [place(input, 0), Place { rank: pair.from, address: memory.address() }]);
+            delivery.held.push(memory.clone());
+            delivery.posted.push((*pair, Letter { memory, dtype: input.span.dtype.or(request.dtype) }));
+        }
+        Ok((job, delivery))
+    }
+
+    /// Notes a call that has run.
+    pub fn record(&mut self, request: &Request, delivery: Delivery) {
+        for pair in delivery.taken {
+            self.pending.entry(pair).or_default().pop_front();
+        }
+        for (pair, letter) in delivery.posted {
+            self.pending.entry(pair).or_default().push_back(letter);
+        }
+        match (request.kind, request.outputs) {
+            (Kind::SendRecv(pair), [buffer]) => {
+                self.filled.truncate(REMEMBERED - 1);
+                self.filled.push_front((pair.from, buffer.address()));
+            }
+            _ => self.filled.clear(),
+        }
+    }
+}
+
+impl Letter {
+    fn check_fits(&self, pair: Pair, output: &Tensor) -> Result<()> {
+        let (from, sent, room) = (pair.from, self.memory.bytes(), output.span.bytes());
+        if sent != room {
+            bail!(
+                Argument,
+                "Unequal sizes: rank {from} sent {sent} bytes, but {output} has {room}. The message is still pending."
+            );
+        }
+        match self.dtype.zip(output.span.dtype) {
+            Some((sent, held)) if sent != held => bail!(
+                Argument,
+                "Unequal dtypes: rank {from} sent {sent}, but {output} is {held}. The message is still pending."
+            ),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! The communicator: checks a call, chooses how to run it, agrees on it, and hands it to an executor.
+
+mod checks;
+mod jobs;
+mod mailbox;
+mod planner;
+mod request;
+
+#[cfg(test)]
+mod tests;
+
+pub use planner::{Explanation, Planner};
+pub use request::{Kind, Pair, Request, shard_range};
+
+use crate::device::DeviceManager;
+use crate::group::{Group, Signature};
+use crate::plan::Algorithm;
+use crate::settings::Settings;
+use crate::topology::{Matrix, Selector};
+use crate::{Caller, Device, Error, MAX_RANKS, Result, bail, gpu, host, transport};
+use jobs::Jobs;
+use mailbox::{Delivery, Mailbox};
+use planner::Proved;
+use rustc_hash::FxHasher;
+use smallvec::{SmallVec, smallvec};
+use std::hash::Hasher;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub struct Options {
+    /// One a rank: all GPUs, or all the host.
+    pub devices: Vec<Device>,
+    pub timeout: Duration,
+    pub reproducible: bool,
+    pub settings: Settings,
+}
+
+pub struct Communicator {
+    settings: Settings,
+    planner: Planner,
+    group: Group,
+    mailbox: Mailbox,
+    /// `None` for host ranks.
+    gpu: Option<gpu::Engine>,
+    /// What left a call half done.
+    failure: Option<Error>,
+}
+
+/// A call that has passed every check, and has what it needs.
+#[derive(Default)]
+struct Ready {
+    jobs: Jobs,
+    plans: SmallVec<[Option<Proved>; 1]>,
+    delivery: Delivery,
+    gpu: Option<Box<gpu::Prepared>>,
+}
+
+impl Communicator {
+    /// Slow for GPU ranks: it may make contexts.
+    pub fn new(Options { devices, timeout, reproducible, settings }: Options) -> Result<Self> {
+        let ids: Vec<usize> =
+            devices.iter().filter_map(|device| if let Device::Gpu(id) = device { Some(*id) } else { None }).collect();
+        if !(1..=MAX_RANKS).contains(&devices.len()) || ![0, devices.len()].contains(&ids.len()) {
+            bail!(
+                Argument,
+                "A communicator takes 1 to {MAX_RANKS} local ranks, all on GPUs or all on the host, got {}",
+                devices.len()
+            );
+        }
+        let manager = DeviceManager::new(&ids);
+        transport::p2p::connect(&manager)?;
+        let selector = Selector::new(devices, Matrix::discover(&manager)?, settings.isolate);
+        let gpu = (!ids.is_empty()).then(|| gpu::Engine::new(&selector, settings, timeout)).transpose()?;
+        Ok(Self {
+            settings,
+            planner: Planner::new(selector, reproducible),
+            group: Group::default(),
+            mailbox: Mailbox::default(),
+            gpu,
+            failure: None,
+        })
+    }
+
+    pub fn planner(&mut self) -> &mut Planner {
+        &mut self.planner
+    }
+
+    /// Where a call that has already returned reports a failure.
+    pub fn status(&self) -> Option<&Arc<gpu::Status>> {
+        self.gpu.as_ref().map(gpu::Engine::status)
+    }
+
+    pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<()> {
+        self.check_usable()?;
+        if self.mailbox.confirms(request) {
+            return self.barrier(caller);
+        }
+        let mut ready = Ready::default();
+        let proposal = self.prepare(request, &mut ready, caller);
+        self.group.agree(proposal)?;
+
+        let outcome = match (&mut self.gpu, ready.gpu) {
+            (Some(engine), Some(call)) => engine.run(*call, &request.order, caller),
+            _ => ready.jobs.iter().zip(&ready.plans).try_for_each(|(job, plan)| match plan {
+                Some(proved) => host::run_plan(&proved.plan, job, &self.settings, caller),
+                None => host::run_direct(job, caller),
+            }),
+        };
+        self.note(outcome)?;
+        self.mailbox.record(request, ready.delivery);
+        Ok(())
+    }
+
+    fn prepare(&mut self, request: &Request, ready: &mut Ready, caller: &mut dyn Caller) -> Result<Signature> {
+        let (kind, devices) = (request.kind, self.planner.selector.devices());
+        let (inputs, outputs) = checks::identify(request, devices)?;
+        if ![0, 1, devices.len()].contains(&request.order.streams.len()) {
+            bail!(Argument, "Expected 1 stream or {}, got {}", devices.len(), request.order.streams.len());
+        }
+        ready.jobs = if let Kind::Exchange { .. } = kind {
+            let job;
+            (job, ready.delivery) = self.mailbox.match_up(request, devices, (&inputs, &outputs), caller)?;
+            smallvec![job]
+        } else {
+            jobs::build(request, devices.len(), &inputs, &outputs)?
+        };
+
+        let mut reachable = true;
+        if let Some(engine) = &self.gpu {
+            for span in request.inputs.iter().chain(request.outputs) {
+                reachable = reachable && engine.peers_reach(span, &self.planner.selector)?;
+            }
+            ready.gpu.insert(Box::default()).held = std::mem::take(&mut ready.delivery.held);
+        }
+
+        let mut signature = Signature {
+            call: kind.name(),
+            reduction: None,
+            root: kind.root(),
+            bytes: 0,
+            sizes: 0,
+            algorithm: Algorithm::Direct,
+            plan: 0,
+        };
+        let mut sizes = FxHasher::default();
+        for job in &ready.jobs {
+            let part_bytes = job.bytes() / job.collective.parts(job.ranks);
+            signature.algorithm = self.planner.choose(job.collective, request.algorithm, job.reduction, part_bytes)?;
+            let plan = if job.is_idle() {
+                None
+            } else {
+                self.planner.plan(job.collective, signature.algorithm, reachable, caller)?
+            };
+            if let (Some(engine), Some(call), false) = (&mut self.gpu, &mut ready.gpu, job.is_idle()) {
+                engine.prepare(
+                    call,
+                    job,
+                    plan.as_ref().map(|proved| &proved.plan),
+                    self.planner.all_mapped && reachable,
+                    caller,
+                )?;
+            }
+            job.transfers().for_each(|transfer| sizes.write_usize(transfer.bytes));
+            sizes.write_usize(job.reduction.map_or(0, |reduction| reduction.dtype as usize));
+            signature.reduction = signature.reduction.or(job.reduction);
+            signature.bytes += job.bytes();
+            signature.plan = signature.plan.rotate_left(1) ^ plan.as_ref().map_or(0, |proved| proved.hash);
+            ready.plans.push(plan);
+        }
+        Ok(Signature { sizes: sizes.finish(), ..signature })
+    }
+
+    /// Returns once every rank has arrived and the GPUs are idle.
+    pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        self.check_usable()?;
+        self.group.agree(Ok(Signature {
+            call: "barrier",
+            reduction: None,
+            root: None,
+            bytes: 0,
+            sizes: 0,
+            algorithm: Algorithm::Direct,
+            plan: 0,
+        }))?;
+        let outcome = self.gpu.as_mut().map_or(Ok(()), |engine| engine.barrier(caller));
+        self.note(outcome)
+    }
+
+    /// Lets the calls that are still queued end, unless the communicator has failed.
+    pub fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        match &mut self.gpu {
+            Some(engine) if self.failure.is_none() => engine.finish(caller),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_usable(&mut self) -> Result<()> {
+        if let Some(failure) = &self.failure {
+            bail!(
+                Communicator,
+                "An earlier call did not finish, so this communicator is unusable until destroy! and initialize!. The cause: {failure}"
+            );
+        }
+        let outcome = self.status().map_or(Ok(()), |status| status.check());
+        self.note(outcome)
+    }
+
+    /// A failure after the agreement may have come in the middle of the writes.
+    fn note(&mut self, outcome: Result<()>) -> Result<()> {
+        outcome.inspect_err(|error| self.failure = Some(error.clone()))
+    }
+}

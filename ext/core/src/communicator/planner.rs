@@ -1,0 +1,145 @@
+//! Chooses a call's algorithm, and keeps the plans that it has built and proved.
+
+use super::request::Kind;
+use crate::dtype::Reduction;
+use crate::plan::cost::Demand;
+use crate::plan::{Algorithm, Collective, Plan, lower, verify};
+use crate::topology::{Cost, Selector};
+use crate::transport::Transport;
+use crate::{Caller, Op, Result, bail};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+#[derive(Clone)]
+pub struct Proved {
+    pub plan: Arc<Plan>,
+    pub hash: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Explanation {
+    pub algorithm: Algorithm,
+    pub transports: Vec<Transport>,
+    pub predicted_us: f64,
+}
+
+pub struct Planner {
+    pub selector: Selector,
+    pub all_mapped: bool,
+    /// Whether `:auto` must fold in rank order.
+    rank_order: bool,
+    /// The flag is whether peers can reach the call's tensors.
+    plans: FxHashMap<(Collective, Algorithm, bool), Proved>,
+    costs: FxHashMap<(Collective, Algorithm), Cost>,
+}
+
+impl Planner {
+    pub fn new(selector: Selector, reproducible: bool) -> Self {
+        let (all_mapped, rank_order) = (selector.all_mapped(), reproducible || selector.one_memory());
+        Self { selector, all_mapped, rank_order, plans: FxHashMap::default(), costs: FxHashMap::default() }
+    }
+
+    /// `part_bytes` is the size of one of the collective's parts.
+    pub fn choose(
+        &mut self,
+        collective: Collective,
+        asked: Option<Algorithm>,
+        reduction: Option<Reduction>,
+        part_bytes: usize,
+    ) -> Result<Algorithm> {
+        match (asked, reduction) {
+            (Some(Algorithm::Direct), _) => Ok(Algorithm::Direct),
+            (Some(algorithm), Some(Reduction { dtype, op: Op::Avg })) if !dtype.is_float() => {
+                bail!(
+                    Argument,
+                    "algorithm: :{algorithm} keeps partial sums in {dtype}, where an integer :avg could overflow. Use algorithm: :auto."
+                )
+            }
+            (Some(algorithm), _) => Ok(algorithm.for_collective(collective)),
+            _ if self.rank_order || reduction.is_some_and(Reduction::needs_wide_partials) => Ok(Algorithm::Direct),
+            _ => {
+                let mut best = (f64::INFINITY, Algorithm::Direct);
+                for &algorithm in
+                    Algorithm::ALL.iter().filter(|algorithm| algorithm.for_collective(collective) == **algorithm)
+                {
+                    let time = self.cost(collective, algorithm)?.microseconds(part_bytes);
+                    // The model is not so exact that a smaller gain would be real.
+                    if time < 0.95 * best.0 {
+                        best = (time, algorithm);
+                    }
+                }
+                Ok(best.1)
+            }
+        }
+    }
+
+    fn cost(&mut self, collective: Collective, algorithm: Algorithm) -> Result<Cost> {
+        if let Some(&cost) = self.costs.get(&(collective, algorithm)) {
+            return Ok(cost);
+        }
+        let cost = self.selector.cost(&Demand::of(&algorithm.plan(collective, self.selector.order()))?);
+        Ok(*self.costs.entry((collective, algorithm)).or_insert(cost))
+    }
+
+    /// `None` for `:direct` over mapped links, which needs no plan.
+    pub fn plan(
+        &mut self,
+        collective: Collective,
+        algorithm: Algorithm,
+        reachable: bool,
+        caller: &mut dyn Caller,
+    ) -> Result<Option<Proved>> {
+        if algorithm == Algorithm::Direct && self.all_mapped && reachable {
+            return Ok(None);
+        }
+        if let Some(proved) = self.plans.get(&(collective, algorithm, reachable)) {
+            return Ok(Some(proved.clone()));
+        }
+        let selector = &self.selector;
+        let proved = caller.once(|| {
+            let node_of = selector.node_of();
+            let mapped = |from: usize, to: usize| {
+                node_of[from] == node_of[to] || (reachable && selector.transport(from, to).is_mapped())
+            };
+            let plan = lower(&algorithm.plan(collective, selector.order()), &mapped);
+            verify(&plan, &mapped)?;
+            Ok(Proved { hash: FxBuildHasher.hash_one(&plan), plan: plan.into() })
+        })?;
+        self.plans.insert((collective, algorithm, reachable), proved.clone());
+        Ok(Some(proved))
+    }
+
+    /// `bytes` is the size of one rank's input, or of all that it sends.
+    pub fn explain(
+        &mut self,
+        kind: Kind,
+        bytes: usize,
+        asked: Option<Algorithm>,
+        reduction: Reduction,
+    ) -> Result<Explanation> {
+        let (collective, ranks) = (kind.collective(), self.selector.devices().len());
+        let part_bytes = if matches!(kind, Kind::ReduceScatter | Kind::AllToAll | Kind::Scatter { .. }) {
+            bytes.div_ceil(ranks)
+        } else {
+            bytes
+        };
+        let algorithm = self.choose(collective, asked, Some(reduction).filter(|_| collective.folds()), part_bytes)?;
+        let demand = match kind {
+            Kind::Gather { root } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (rank, root))),
+            Kind::Scatter { root } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (root, rank))),
+            Kind::SendRecv(pair) => Demand::of_pairs(ranks, [(pair.from, pair.to)]),
+            Kind::Exchange { .. } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (rank, (rank + 1) % ranks))),
+            _ => Demand::of(&algorithm.plan(collective, self.selector.order()))?,
+        };
+        let pairs = || (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
+        let is_used = |transport: &Transport| {
+            pairs().any(|(from, to)| {
+                (ranks == 1 || from != to && demand.flow[from][to] > 0.0)
+                    && self.selector.transport(from, to) == *transport
+            })
+        };
+        let transports = Transport::ALL.iter().copied().filter(is_used).collect();
+        Ok(Explanation { algorithm, transports, predicted_us: self.selector.cost(&demand).microseconds(part_bytes) })
+    }
+}

@@ -1,0 +1,111 @@
+//! What a caller asks for.
+
+use crate::gpu::Order;
+use crate::plan::{Algorithm, Collective};
+use crate::{DType, Op, Span};
+
+/// Two ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Pair {
+    pub from: usize,
+    pub to: usize,
+}
+
+/// Unless it says otherwise, a kind has one input a rank and no outputs.
+#[derive(Clone, Copy, Debug)]
+pub enum Kind<'a> {
+    /// Any number of inputs a rank, rank by rank.
+    AllReduce,
+    Broadcast {
+        root: usize,
+    },
+    Reduce {
+        root: usize,
+    },
+    /// An output a rank for the concatenation, or one for each receiver and sender.
+    AllGather,
+    /// An output a rank.
+    ReduceScatter,
+    /// Inputs by sender and receiver, and outputs by receiver and sender.
+    AllToAll,
+    /// An output a sender, all the root's.
+    Gather {
+        root: usize,
+    },
+    /// An input a receiver, all the root's, and an output a rank.
+    Scatter {
+        root: usize,
+    },
+    /// One input and one output.
+    SendRecv(Pair),
+    /// An input for each send, and an output for each receive.
+    Exchange {
+        sends: &'a [Pair],
+        recvs: &'a [Pair],
+    },
+}
+
+pub struct Request<'a> {
+    pub kind: Kind<'a>,
+    pub inputs: &'a [Span],
+    pub outputs: &'a [Span],
+    pub op: Op,
+    pub dtype: Option<DType>,
+    /// `None` for `:auto`.
+    pub algorithm: Option<Algorithm>,
+    pub order: Order,
+}
+
+impl Kind<'_> {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all_reduce",
+            Self::Broadcast { .. } => "broadcast",
+            Self::Reduce { .. } => "reduce",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Gather { .. } => "gather",
+            Self::Scatter { .. } => "scatter",
+            Self::SendRecv(_) => "send_recv",
+            Self::Exchange { .. } => "exchange",
+        }
+    }
+
+    pub fn collective(self) -> Collective {
+        match self {
+            Self::AllReduce => Collective::AllReduce,
+            Self::Broadcast { root } => Collective::Broadcast { root },
+            Self::Reduce { root } => Collective::Reduce { root },
+            Self::AllGather => Collective::AllGather,
+            Self::ReduceScatter => Collective::ReduceScatter,
+            _ => Collective::AllToAll,
+        }
+    }
+
+    pub fn root(self) -> Option<usize> {
+        match self {
+            Self::Broadcast { root } | Self::Reduce { root } | Self::Gather { root } | Self::Scatter { root } => {
+                Some(root)
+            }
+            _ => None,
+        }
+    }
+
+    /// Outputs are always written.
+    pub fn writes_input(self, index: usize) -> bool {
+        match self {
+            Self::AllReduce => true,
+            Self::Broadcast { root } => index != root,
+            Self::Reduce { root } => index == root,
+            _ => false,
+        }
+    }
+}
+
+/// Rank `rank`'s share of `count` elements in a reduce-scatter, as an offset and a length.
+pub fn shard_range(count: usize, ranks: usize, rank: usize) -> (usize, usize) {
+    let share = count.div_ceil(ranks);
+    let offset = share.saturating_mul(rank).min(count);
+    (offset, share.min(count - offset))
+}

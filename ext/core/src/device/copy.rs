@@ -1,0 +1,36 @@
+//! The driver's copies and fills.
+
+use super::driver::cuda;
+use super::{Context, Stream};
+use crate::Result;
+
+impl Stream {
+    /// Queues a copy between any two kinds of memory.
+    ///
+    /// # Safety
+    /// Both ranges must be valid until the stream has run the copy.
+    pub unsafe fn copy(self, target: u64, source: u64, bytes: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise. Unified addressing tells the driver where each range lives.
+        unsafe { cuda!(cuMemcpyAsync(target, source, bytes, self.raw())) }
+    }
+
+    /// # Safety
+    /// The range must be device memory that is valid until the stream has run the fill.
+    pub unsafe fn fill(self, target: u64, byte: u8, bytes: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(cuMemsetD8Async(target, byte, bytes, self.raw())) }
+    }
+}
+
+impl Context {
+    /// Writes to device memory that nothing is using yet, without waiting for queued work.
+    pub fn upload(&'static self, target: &crate::memory::Allocation, data: &[u8]) -> Result<()> {
+        assert!(data.len() <= target.bytes());
+        let stream = super::OwnedStream::new(self, false)?;
+        // SAFETY: both ranges are borrowed until the stream is idle.
+        unsafe { stream.get().copy(target.address(), data.as_ptr() as u64, data.len())? };
+        stream.get().block()
+    }
+}

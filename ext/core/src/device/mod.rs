@@ -1,0 +1,22 @@
+//! The CUDA driver behind owning types. No other module calls cudarc.
+//!
+//! Tensors belong to other libraries, so work happens in the primary context and the thread's current
+//! context is left as it was found. Dropping anything here makes no driver call that could block, apart
+//! from a [`Slab`], which only a pool drops.
+
+mod context;
+mod copy;
+mod driver;
+mod kernel;
+mod manager;
+mod pointer;
+mod slab;
+mod stream;
+
+pub use context::Context;
+pub use driver::{Driver, Properties, driver, gpu_count};
+pub use kernel::{Kernel, launch_lock, launch_lock_is_free};
+pub use manager::DeviceManager;
+pub use pointer::{Extent, locate};
+pub use slab::Slab;
+pub use stream::{Event, OwnedStream, Stream};

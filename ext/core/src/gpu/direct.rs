@@ -1,0 +1,64 @@
+//! The direct algorithm over mapped links: one launch a node, each with its share of the transfers.
+
+use super::kernels::Module;
+use super::launch::{Launch, Table};
+use super::resources::Resources;
+use crate::job::{Job, Transfer};
+use crate::{Caller, Result};
+use smallvec::SmallVec;
+use std::ops::Range;
+
+pub const THREADS: usize = 256;
+/// One 16-byte access a thread. Larger tiles spread the blocks in flight over more of memory, which
+/// costs 5% on an H200.
+pub const TILE_BYTES: usize = 16 * THREADS;
+const CACHE_LINE: u64 = 128;
+
+pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) -> Result<SmallVec<[Launch; 1]>> {
+    let kernels = resources.kernels(Module::Direct(job.reduction.map(|reduction| reduction.dtype)), caller)?;
+    let mut launches = SmallVec::new();
+    for (node, loaded) in kernels.iter().enumerate() {
+        let mut table = Table::new(job.shape, TILE_BYTES);
+        for transfer in job.transfers() {
+            let share = share(job, transfer, node, kernels.len(), &resources.nodes.of_rank);
+            let addresses = transfer.places.iter().map(|place| place.address + share.start as u64);
+            push_rows(&mut table, share.len(), addresses);
+        }
+        // Launches that meet must all be resident at once.
+        let most = if kernels.len() == 1 {
+            usize::MAX
+        } else {
+            loaded.resident_blocks(THREADS) / resources.nodes.sharing(node).count()
+        };
+        let launch = Launch::new(loaded.kernel, (table.tiles.min(most), THREADS), &table, job.reduction, job.ranks);
+        launches.push(launch.on_node(node, table, resources, caller)?);
+    }
+    Ok(launches)
+}
+
+/// A transfer that all ranks have the same part in is sliced among the nodes. Any other goes to the node
+/// of its only source or target, so that its bytes cross one link and not two.
+fn share(job: &Job, transfer: Transfer, node: usize, nodes: usize, node_of: &[usize]) -> Range<usize> {
+    if job.collective.in_place() {
+        let slice = transfer.bytes.div_ceil(nodes).next_multiple_of(TILE_BYTES);
+        return (node * slice).min(transfer.bytes)..((node + 1) * slice).min(transfer.bytes);
+    }
+    let owner = transfer.places[if job.shape.sources == 1 { 0 } else { job.shape.first_target }];
+    0..if node_of[owner.rank] == node { transfer.bytes } else { 0 }
+}
+
+/// Adds a move. If its addresses are all equally far off a 16-byte boundary, its head gets a row of its
+/// own, so that the rest is aligned.
+fn push_rows(table: &mut Table, bytes: usize, addresses: impl Iterator<Item = u64> + Clone) {
+    let first = addresses.clone().next().unwrap_or(0);
+    let in_step = addresses.clone().all(|address| address % 16 == first % 16);
+    let head = if in_step && bytes > TILE_BYTES { (first.wrapping_neg() % CACHE_LINE) as usize } else { 0 };
+    for range in [0..head, head..bytes].into_iter().filter(|range| !range.is_empty()) {
+        push_row(table, range.len(), addresses.clone().map(|address| address + range.start as u64));
+    }
+}
+
+pub fn push_row(table: &mut Table, bytes: usize, addresses: impl Iterator<Item = u64> + Clone) {
+    let width = 1 << addresses.clone().fold(16, |bits, address| bits | address).trailing_zeros();
+    table.push(bytes, table.tiles + bytes.div_ceil(table.tile_bytes), width, addresses);
+}

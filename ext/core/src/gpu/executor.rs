@@ -1,0 +1,74 @@
+//! Runs any plan over mapped links, as one launch a node.
+
+use super::kernels::Module;
+use super::launch::{Launch, Table};
+use super::resources::{BLOCK_SIZES, Purpose, Resources};
+use crate::job::{Job, Tiling};
+use crate::plan::Plan;
+use crate::{Caller, Result};
+use smallvec::SmallVec;
+use std::sync::Arc;
+
+/// Long enough to dwarf a hop's few microseconds, and short enough that the next hop finds it in L2.
+const TILE_BYTES: usize = 64 << 10;
+
+/// `None` if a GPU cannot hold even one instance of the plan's lanes at once.
+pub fn prepare(
+    plan: &Arc<Plan>,
+    job: &Job,
+    resources: &mut Resources,
+    caller: &mut dyn Caller,
+) -> Result<Option<SmallVec<[Launch; 1]>>> {
+    let kernels = resources.kernels(Module::Plan(job.reduction.map(|reduction| reduction.dtype)), caller)?;
+    let programs = resources.programs(plan, caller)?;
+    let nodes = resources.nodes.clone();
+
+    // Lanes spin on each other, so every block must be resident.
+    let fitting = |threads: usize| {
+        let on_gpu = |node: usize| {
+            kernels[node].resident_blocks(threads)
+                / nodes.sharing(node).map(|other| programs.lanes[other]).sum::<usize>()
+        };
+        (0..kernels.len()).map(on_gpu).min().filter(|&instances| instances > 0).map(|instances| (threads, instances))
+    };
+    let tune =
+        |name: &str, default: usize| std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default); // TUNE
+    let Some((threads, instances)) = BLOCK_SIZES.into_iter().skip(tune("T_SKIP", 0)).find_map(fitting) else {
+        return Ok(None);
+    };
+    let instances = instances.min(programs.most_instances);
+
+    let job = &job.in_plan_order();
+    let longest = Tiling::longest_chunk(plan, job);
+    let wanted = longest
+        .div_ceil(instances)
+        .next_multiple_of(16 * threads)
+        .min(tune("T_TILE", TILE_BYTES))
+        .min(longest.next_multiple_of(512));
+    let tiling = Tiling::new(plan, job, resources.settings.tile_bytes(wanted, plan.tiles_held() * instances));
+    let instances = instances.min(tiling.tiles());
+
+    let mut scratch = SmallVec::<[u64; 8]>::new();
+    for (node, chunks) in programs.scratch_chunks.iter().enumerate() {
+        scratch.push(resources.memory(Purpose::Scratch { node }, chunks * instances * tiling.tile_bytes, caller)?);
+    }
+    let mut launches = SmallVec::new();
+    for (node, loaded) in kernels.iter().enumerate() {
+        let mut table = Table::new(job.shape, tiling.tile_bytes);
+        for (row, transfer) in job.transfers().enumerate() {
+            let addresses = transfer.places.iter().map(|place| place.address);
+            table.push(
+                transfer.bytes,
+                tiling.ends[row / plan.parts()],
+                Tiling::chunk_bytes(plan, transfer.bytes),
+                addresses,
+            );
+        }
+        table.words.extend_from_slice(&scratch);
+        let mut launch =
+            Launch::new(loaded.kernel, (instances * programs.lanes[node], threads), &table, job.reduction, job.ranks);
+        launch.call.program = programs.memory[node].address();
+        launches.push(launch.on_node(node, table, resources, caller)?);
+    }
+    Ok(Some(launches))
+}

@@ -1,0 +1,78 @@
+//! Calls that have returned while their GPU work goes on. Each keeps its tensors and whatever else it
+//! touches alive here, even if its communicator is gone.
+
+use crate::Result;
+use crate::caller::Keepsake;
+use crate::device::Event;
+use crate::process::{PerProcess, lock};
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+/// The end of a call: an event for each node.
+pub struct Completion {
+    pub(super) events: SmallVec<[Event; 1]>,
+    /// How many of the events, from the first, are known to be done.
+    done: AtomicUsize,
+}
+
+impl Completion {
+    pub(super) fn new(events: SmallVec<[Event; 1]>) -> Self {
+        Self { events, done: AtomicUsize::new(0) }
+    }
+
+    pub(super) fn is_known_done(&self) -> bool {
+        self.done.load(Ordering::Relaxed) == self.events.len()
+    }
+
+    pub(super) fn is_done(&self) -> Result<bool> {
+        for index in self.done.load(Ordering::Relaxed)..self.events.len() {
+            if !self.events[index].is_done()? {
+                return Ok(false);
+            }
+            self.done.fetch_max(index + 1, Ordering::Relaxed);
+        }
+        Ok(true)
+    }
+}
+
+struct Entry {
+    completion: Arc<Completion>,
+    _held: Keepsake,
+}
+
+impl Entry {
+    /// After a fault the context runs nothing more, so the call counts as over.
+    fn is_over(&self) -> bool {
+        self.completion.is_done().unwrap_or(true)
+    }
+}
+
+static CALLS: PerProcess<Mutex<VecDeque<Entry>>> = PerProcess::new();
+
+pub(super) fn push(completion: Arc<Completion>, held: Keepsake) {
+    lock(CALLS.get()).push_back(Entry { completion, _held: held });
+}
+
+pub(super) fn count() -> usize {
+    lock(CALLS.get()).len()
+}
+
+/// Lets go of the oldest calls that are over.
+pub fn reap() {
+    let mut calls = lock(CALLS.get());
+    let over = calls.iter().take_while(|entry| entry.is_over()).count();
+    let over: Vec<Entry> = calls.drain(..over).collect();
+    drop(calls);
+    drop(over);
+}
+
+/// Also looks behind a call that is stuck.
+pub fn reap_all() {
+    let mut calls = lock(CALLS.get());
+    let over: VecDeque<Entry>;
+    (over, *calls) = calls.drain(..).partition(Entry::is_over);
+    drop(calls);
+    drop(over);
+}

@@ -1,0 +1,55 @@
+//! The embedded PTX. `rake kernels` regenerates it.
+
+use crate::device::{Context, Kernel};
+use crate::{DType, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Module {
+    /// Without a dtype, a module only copies.
+    Direct(Option<DType>),
+    Plan(Option<DType>),
+    Spill,
+}
+
+macro_rules! ptx {
+    ($($name:literal),+) => {
+        (concat!($($name),+), include_str!(concat!("../../../../kernels/ptx/", $($name,)+ ".ptx")))
+    };
+}
+
+macro_rules! for_dtype {
+    ($source:literal, $dtype:expr, $hopper:expr) => {
+        match $dtype {
+            None => ptx!($source, "_Bytes_70"),
+            Some(DType::BFloat16) if $hopper => ptx!($source, "_BFloat16_90"),
+            Some(DType::Float8E4M3) if $hopper => ptx!($source, "_Float8E4M3_90"),
+            Some(DType::Float8E5M2) if $hopper => ptx!($source, "_Float8E5M2_90"),
+            Some(DType::Float64) => ptx!($source, "_Float64_70"),
+            Some(DType::Float32) => ptx!($source, "_Float32_70"),
+            Some(DType::Float16) => ptx!($source, "_Float16_70"),
+            Some(DType::BFloat16) => ptx!($source, "_BFloat16_70"),
+            Some(DType::Float8E4M3) => ptx!($source, "_Float8E4M3_70"),
+            Some(DType::Float8E5M2) => ptx!($source, "_Float8E5M2_70"),
+            Some(DType::Int64) => ptx!($source, "_Int64_70"),
+            Some(DType::Int32) => ptx!($source, "_Int32_70"),
+            Some(DType::Int16) => ptx!($source, "_Int16_70"),
+            Some(DType::Int8) => ptx!($source, "_Int8_70"),
+            Some(DType::UInt64) => ptx!($source, "_UInt64_70"),
+            Some(DType::UInt32) => ptx!($source, "_UInt32_70"),
+            Some(DType::UInt16) => ptx!($source, "_UInt16_70"),
+            Some(DType::UInt8) => ptx!($source, "_UInt8_70"),
+        }
+    };
+}
+
+impl Module {
+    pub fn load(self, context: &'static Context, portable: bool) -> Result<Kernel> {
+        let hopper = !portable && context.gpu.compute_capability.0 >= 9;
+        let ((name, ptx), function) = match self {
+            Self::Direct(dtype) => (for_dtype!("direct", dtype, hopper), c"direct"),
+            Self::Plan(dtype) => (for_dtype!("plan", dtype, hopper), c"plan"),
+            Self::Spill => (ptx!("spill_Bytes_70"), c"spill"),
+        };
+        context.kernel(name, ptx, function)
+    }
+}

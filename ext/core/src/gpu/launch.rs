@@ -1,0 +1,125 @@
+//! One launch on one node, and the table that tells it where the tensors are.
+
+use super::abi::{Call, INLINE_WORDS, PLACES, SPILL_WORDS, Spill};
+use super::kernels::Module;
+use super::resources::{Purpose, Resources};
+use crate::device::{Kernel, Stream};
+use crate::dtype::Reduction;
+use crate::plan::Shape;
+use crate::{Caller, Result};
+use bytemuck::Zeroable;
+use smallvec::SmallVec;
+
+pub struct Table {
+    pub shape: Shape,
+    pub rows: usize,
+    pub tiles: usize,
+    pub tile_bytes: usize,
+    pub words: SmallVec<[u64; INLINE_WORDS]>,
+}
+
+impl Table {
+    pub fn new(shape: Shape, tile_bytes: usize) -> Self {
+        Self { shape, rows: 0, tiles: 0, tile_bytes, words: SmallVec::new() }
+    }
+
+    pub fn push(&mut self, bytes: usize, end_tile: usize, detail: usize, addresses: impl Iterator<Item = u64>) {
+        self.words.extend([bytes as u64, end_tile as u64, detail as u64]);
+        self.words.extend(addresses);
+        (self.rows, self.tiles) = (self.rows + 1, end_tile);
+    }
+}
+
+pub struct Launch {
+    kernel: Kernel,
+    blocks: usize,
+    threads: usize,
+    pub call: Call,
+    /// A table too large to travel with the launch, and the kernel that writes it out.
+    spill: Option<(Kernel, Vec<u64>)>,
+}
+
+impl Launch {
+    /// A launch that meets no other. An average divides by `ranks`.
+    pub fn new(
+        kernel: Kernel,
+        (blocks, threads): (usize, usize),
+        table: &Table,
+        reduction: Option<Reduction>,
+        ranks: usize,
+    ) -> Self {
+        let mut call = Call {
+            tiles: table.tiles as u64,
+            reciprocal: (u64::MAX / ranks as u64).wrapping_add(1),
+            op: reduction.map_or(0, |reduction| reduction.op as u32),
+            divisor: ranks as u32,
+            rows: table.rows as u32,
+            row_words: (PLACES + table.shape.width()) as u32,
+            sources: table.shape.sources as u32,
+            targets: table.shape.targets as u32,
+            first_target: table.shape.first_target as u32,
+            tile_bytes: table.tile_bytes as u32,
+            ..Call::zeroed()
+        };
+        if let Some(words) = call.words.get_mut(..table.words.len()) {
+            words.copy_from_slice(&table.words);
+        }
+        Self { kernel, blocks: blocks.clamp(1, i32::MAX as usize), threads, call, spill: None }
+    }
+
+    /// Finds room for a large table, and has the launch meet those of the other nodes.
+    pub fn on_node(
+        mut self,
+        node: usize,
+        table: Table,
+        resources: &mut Resources,
+        caller: &mut dyn Caller,
+    ) -> Result<Self> {
+        self.make_room(node, table, resources, caller)?;
+        let nodes = &resources.nodes;
+        self.call.meeting = nodes.all[node].meeting.as_ref().map_or(0, |meeting| meeting.address());
+        self.call.status = nodes.status.address();
+        self.call.patience_ns = nodes.status.timeout.as_nanos().min(i64::MAX as u128) as u64;
+        Ok(self)
+    }
+
+    fn make_room(
+        &mut self,
+        node: usize,
+        table: Table,
+        resources: &mut Resources,
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
+        if table.words.len() > INLINE_WORDS {
+            self.call.spilled = resources.memory(Purpose::Table { node }, 8 * table.words.len(), caller)?;
+            self.spill = Some((resources.kernels(Module::Spill, caller)?[node].kernel, table.words.into_vec()));
+        }
+        Ok(())
+    }
+
+    /// Must come before [`Self::start`] on the same stream.
+    ///
+    /// # Safety
+    /// The call's working memory must be held until the stream has run it.
+    pub unsafe fn write_table(&self, stream: Stream) -> Result<()> {
+        let Some((kernel, words)) = &self.spill else { return Ok(()) };
+        for (index, words) in words.chunks(SPILL_WORDS).enumerate() {
+            let mut piece = Spill {
+                address: self.call.spilled + (8 * SPILL_WORDS * index) as u64,
+                count: words.len() as u64,
+                words: [0; SPILL_WORDS],
+            };
+            piece.words[..words.len()].copy_from_slice(words);
+            // SAFETY: `Spill` is that kernel's parameter, and `make_room` sized the memory.
+            unsafe { kernel.launch(stream, 1, 256, &piece)? };
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The call's tensors and working memory must be held until the stream has run it.
+    pub unsafe fn start(&self, stream: Stream) -> Result<()> {
+        // SAFETY: `Call` is the parameter of both the direct and the plan kernel.
+        unsafe { self.kernel.launch(stream, self.blocks, self.threads, &self.call) }
+    }
+}

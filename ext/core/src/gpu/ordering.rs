@@ -1,0 +1,119 @@
+//! Orders a call after the user's streams and earlier calls, and the user's streams after it.
+
+use super::in_flight::Completion;
+use super::nodes::Nodes;
+use crate::Result;
+use crate::device::{Event, Stream};
+use crate::process::{PerProcess, lock};
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
+use std::sync::{Arc, Mutex, Weak};
+
+/// The streams that a call is ordered on: one for all ranks, or one each. Without any, it comes after the
+/// default streams.
+#[derive(Clone, Default)]
+pub struct Order {
+    pub streams: SmallVec<[Stream; 1]>,
+}
+
+impl Order {
+    /// Whether the result must be ready when the call returns.
+    pub fn waits(&self) -> bool {
+        self.streams.is_empty() || self.streams.iter().any(|stream| stream.handle() == 0)
+    }
+}
+
+/// The streams of one call.
+pub struct Lineup<'a> {
+    nodes: &'a Nodes,
+    /// The stream that each node launches on.
+    pub streams: SmallVec<[Stream; 8]>,
+    /// Each of the user's streams, with the nodes that it orders as a bit set.
+    users: SmallVec<[(Stream, u64); 8]>,
+}
+
+impl<'a> Lineup<'a> {
+    /// One node launches straight on the user's stream, unless it is `stepped`.
+    pub fn new(nodes: &'a Nodes, order: &Order, stepped: bool) -> Self {
+        let mut users: SmallVec<[(Stream, u64); 8]> = smallvec![];
+        for (rank, &node) in nodes.of_rank.iter().enumerate() {
+            let stream = order.streams.get(rank).or(order.streams.first()).copied().unwrap_or(nodes.all[node].home);
+            match users.iter_mut().find(|(known, _)| *known == stream) {
+                Some((_, ordered)) => *ordered |= 1 << node,
+                None => users.push((stream, 1 << node)),
+            }
+        }
+        let streams = match &nodes.all[..] {
+            [node] if !stepped && users[0].0.context == node.context => smallvec![users[0].0],
+            all => all.iter().map(|node| node.streams[0].get()).collect(),
+        };
+        Self { nodes, streams, users }
+    }
+
+    fn pairs(&self, user: Stream, ordered: u64) -> impl Iterator<Item = (usize, Stream)> {
+        self.streams
+            .iter()
+            .copied()
+            .enumerate()
+            .filter(move |&(node, stream)| ordered >> node & 1 == 1 && stream != user)
+    }
+
+    pub fn begin(&self, previous: Option<&Completion>) -> Result<()> {
+        for &(user, ordered) in &self.users {
+            // Asking is cheaper than an event and a wait on each node.
+            if self.pairs(user, ordered).next().is_none() || (user.handle() == 0 && user.is_idle()?) {
+                continue;
+            }
+            let event = user.record()?;
+            self.pairs(user, ordered).try_for_each(|(_, stream)| stream.wait_for(&event))?;
+        }
+        // A node's part of a call ends only once its peers are done with its memory.
+        let events = previous.filter(|previous| !previous.is_known_done()).map_or(&[][..], |previous| &previous.events);
+        self.streams.iter().zip(events).try_for_each(|(stream, event)| stream.wait_for(event))
+    }
+
+    /// A barrier of events among all the nodes' own streams, for calls that do not meet on flags.
+    pub fn join(&self) -> Result<()> {
+        let others = || self.nodes.all.iter().flat_map(|node| &node.streams).skip(1).map(|stream| stream.get());
+        let hub = self.streams[0];
+        others().try_for_each(|stream| hub.wait_for(&stream.record()?))?;
+        let joined = hub.record()?;
+        others().try_for_each(|stream| stream.wait_for(&joined))
+    }
+
+    pub fn end(&self, order: &Order) -> Result<Arc<Completion>> {
+        let events: SmallVec<[Event; 1]> = self.streams.iter().map(|stream| stream.record()).collect::<Result<_>>()?;
+        for &(user, ordered) in self.users.iter().filter(|_| !order.waits()) {
+            self.pairs(user, ordered).try_for_each(|(node, _)| user.wait_for(&events[node]))?;
+        }
+        Ok(Arc::new(Completion::new(events)))
+    }
+
+    /// Two communicators' spinning launches could each fill a GPU that the other waits for. So they take
+    /// turns, in the order in which they held the launch lock.
+    pub fn wait_for_other_spinners(&self) -> Result<()> {
+        let mine = std::ptr::from_ref(self.nodes) as usize;
+        let mut spinners = lock(SPINNERS.get());
+        for node in &self.nodes.all {
+            let Some((owner, completion)) = spinners.remove(&node.context.device) else { continue };
+            if let Some(completion) =
+                completion.upgrade().filter(|completion| owner != mine && !completion.is_known_done())
+            {
+                completion
+                    .events
+                    .iter()
+                    .try_for_each(|event| self.streams.iter().try_for_each(|stream| stream.wait_for(event)))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn register_spinner(&self, completion: &Arc<Completion>) {
+        let entry = (std::ptr::from_ref(self.nodes) as usize, Arc::downgrade(completion));
+        lock(SPINNERS.get()).extend(self.nodes.all.iter().map(|node| (node.context.device, entry.clone())));
+    }
+}
+
+/// For each GPU, the last call that spins there, and whose it is.
+type Spinners = FxHashMap<usize, (usize, Weak<Completion>)>;
+static SPINNERS: PerProcess<Mutex<Spinners>> = PerProcess::new();

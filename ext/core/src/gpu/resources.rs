@@ -1,0 +1,103 @@
+//! What calls need and share: kernels, programs and working memory. Each is made on first use, before any
+//! launch, so that a repeated call makes nothing.
+
+use super::kernels::Module;
+use super::nodes::Nodes;
+use super::program::Programs;
+use crate::device::Kernel;
+use crate::memory::{Allocation, Kind, Pool};
+use crate::plan::Plan;
+use crate::settings::Settings;
+use crate::{Caller, Result};
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+
+/// Calls run one after another, so one allocation of each kind serves them all.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    Table { node: usize },
+    Scratch { node: usize },
+    Slots,
+}
+
+/// Block sizes to try, for a plan with more lanes than the GPU holds of the one before.
+pub const BLOCK_SIZES: [usize; 5] = [512, 256, 128, 64, 32];
+
+#[derive(Clone, Copy)]
+pub struct Loaded {
+    pub kernel: Kernel,
+    /// The blocks that fit on the GPU at once, for each of [`BLOCK_SIZES`].
+    resident: [usize; BLOCK_SIZES.len()],
+}
+
+impl Loaded {
+    pub fn resident_blocks(&self, threads: usize) -> usize {
+        BLOCK_SIZES.iter().position(|&size| size == threads).map_or(0, |index| self.resident[index])
+    }
+}
+
+pub struct Resources {
+    pub nodes: Arc<Nodes>,
+    pub settings: Settings,
+    /// The working memory and programs of the call being prepared.
+    pub held: Vec<Arc<Allocation>>,
+    kernels: FxHashMap<Module, Arc<[Loaded]>>,
+    /// With its plan, so that the key's address stays that plan's.
+    programs: FxHashMap<usize, (Arc<Plan>, Arc<Programs>)>,
+    memory: FxHashMap<Purpose, Arc<Allocation>>,
+}
+
+impl Resources {
+    pub fn new(nodes: Nodes, settings: Settings) -> Self {
+        Self {
+            nodes: nodes.into(),
+            settings,
+            held: vec![],
+            kernels: Default::default(),
+            programs: Default::default(),
+            memory: Default::default(),
+        }
+    }
+
+    /// The module's kernel on each node.
+    pub fn kernels(&mut self, module: Module, caller: &mut dyn Caller) -> Result<Arc<[Loaded]>> {
+        if let Some(kernels) = self.kernels.get(&module) {
+            return Ok(kernels.clone());
+        }
+        let load = |context| {
+            let kernel = module.load(context, self.settings.portable_kernels)?;
+            Ok(Loaded { kernel, resident: BLOCK_SIZES.map(|threads| kernel.resident_blocks(threads).unwrap_or(0)) })
+        };
+        let kernels = caller.once(|| self.nodes.all.iter().map(|node| load(node.context)).collect())?;
+        Ok(self.kernels.entry(module).or_insert(kernels).clone())
+    }
+
+    pub fn programs(&mut self, plan: &Arc<Plan>, caller: &mut dyn Caller) -> Result<Arc<Programs>> {
+        let key = Arc::as_ptr(plan) as usize;
+        if !self.programs.contains_key(&key) {
+            let programs = caller.once(|| Programs::upload(plan, &self.nodes))?;
+            self.programs.insert(key, (plan.clone(), programs.into()));
+        }
+        let programs = self.programs[&key].1.clone();
+        self.held.extend(programs.memory.iter().cloned());
+        Ok(programs)
+    }
+
+    /// The address of at least `bytes`, or 0 for none.
+    pub fn memory(&mut self, purpose: Purpose, bytes: usize, caller: &mut dyn Caller) -> Result<u64> {
+        if bytes == 0 {
+            return Ok(0);
+        }
+        if self.memory.get(&purpose).is_none_or(|memory| memory.bytes() < bytes) {
+            let kind = match purpose {
+                Purpose::Table { node } | Purpose::Scratch { node } => Kind::Gpu(self.nodes.all[node].context.device),
+                Purpose::Slots => Kind::Pinned(self.nodes.all[0].context.device),
+            };
+            self.memory.remove(&purpose);
+            self.memory.insert(purpose, caller.once(|| Pool::of(kind)?.allocate(bytes.next_power_of_two()))?);
+        }
+        let memory = &self.memory[&purpose];
+        self.held.push(memory.clone());
+        Ok(memory.address())
+    }
+}

@@ -1,0 +1,53 @@
+//! The word in host memory through which spinning kernels give up, and are told to.
+
+use crate::memory::{Allocation, Kind, Pool};
+use crate::{Error, Result};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+const ABORTED: u64 = u64::MAX;
+
+pub struct Status {
+    memory: Arc<Allocation>,
+    node_of: Vec<usize>,
+    pub timeout: Duration,
+}
+
+impl Status {
+    pub(super) fn new(device: usize, node_of: &[usize], timeout: Duration) -> Result<Self> {
+        let status = Self { memory: Pool::of(Kind::Pinned(device))?.allocate(8)?, node_of: node_of.to_vec(), timeout };
+        status.word().store(0, Ordering::Release);
+        Ok(status)
+    }
+
+    fn word(&self) -> &AtomicU64 {
+        // SAFETY: the allocation is aligned host memory that lives as long as `self`, and is only used atomically.
+        unsafe { AtomicU64::from_ptr(self.memory.address() as *mut u64) }
+    }
+
+    pub(super) fn address(&self) -> u64 {
+        self.memory.address()
+    }
+
+    pub(super) fn abort(&self) {
+        _ = self.word().compare_exchange(0, ABORTED, Ordering::AcqRel, Ordering::Acquire);
+    }
+
+    pub fn check(&self) -> Result<()> {
+        match self.word().load(Ordering::Acquire) {
+            0 => Ok(()),
+            ABORTED => Err(Error::Communicator("A call was abandoned before it finished".into())),
+            peer => Err(self.timed_out(|node| node as u64 == peer - 1)),
+        }
+    }
+
+    pub(super) fn timed_out(&self, is_late: impl Fn(usize) -> bool) -> Error {
+        let ranks: Vec<usize> = (0..self.node_of.len()).filter(|&rank| is_late(self.node_of[rank])).collect();
+        let message = format!(
+            "Timed out after {} s: ranks {ranks:?} never arrived. Earlier work on their GPU or stream has not finished; raise timeout: if it is only slow.",
+            self.timeout.as_secs_f64()
+        );
+        Error::Timeout { message, ranks }
+    }
+}

@@ -1,0 +1,174 @@
+//! Runs a plan from the host, for proxied links: each step is queued on its node's stream, and events
+//! stand for signals. Steps are queued in an order in which the plan can run, so no stream waits for work
+//! that is behind it.
+
+use super::direct::{self, THREADS};
+use super::kernels::Module;
+use super::launch::{Launch, Table};
+use super::nodes::Nodes;
+use super::resources::{Loaded, Purpose, Resources};
+use crate::device::{Event, Stream};
+use crate::job::{Job, Tiling};
+use crate::plan::{Chunk, Machine, Plan, Position, Progress, Shape, Signals, Step, Stepper};
+use crate::transport::Slots;
+use crate::{Caller, Op, Result, bail};
+use smallvec::SmallVec;
+use std::sync::Arc;
+
+/// With two, each on its own stream, one's copies out overlap the other's copies in.
+pub const INSTANCES: usize = 2;
+/// A copy of this size takes far longer than queueing it.
+const TILE_BYTES: usize = 2 << 20;
+
+pub struct Stepped {
+    plan: Arc<Plan>,
+    job: Job,
+    kernels: Arc<[Loaded]>,
+    copiers: Arc<[Loaded]>,
+    instances: usize,
+    tile_bytes: usize,
+    /// The address of each rank's scratch, as `[chunk][instance]`.
+    scratch: Vec<u64>,
+    slots: u64,
+}
+
+impl Stepped {
+    pub fn prepare(plan: &Arc<Plan>, job: &Job, resources: &mut Resources, caller: &mut dyn Caller) -> Result<Self> {
+        let kernels = resources.kernels(Module::Direct(job.reduction.map(|reduction| reduction.dtype)), caller)?;
+        let copiers = resources.kernels(Module::Direct(None), caller)?;
+        let (nodes, job) = (resources.nodes.clone(), job.in_plan_order());
+        let instances = nodes.all[0].streams.len();
+        let wanted = TILE_BYTES.min(Tiling::longest_chunk(plan, &job).next_multiple_of(512));
+        let tile_bytes = resources.settings.tile_bytes(wanted, plan.tiles_held() * instances);
+
+        let (starts, chunks) = plan.pack_scratch(nodes.all.len(), |rank| nodes.of_rank[rank]);
+        let allocate = |(node, chunks): (usize, &usize)| {
+            resources.memory(Purpose::Scratch { node }, chunks * instances * tile_bytes, caller)
+        };
+        let bases: Vec<u64> = chunks.iter().enumerate().map(allocate).collect::<Result<_>>()?;
+        let scratch = starts
+            .iter()
+            .zip(&nodes.of_rank)
+            .map(|(start, &node)| bases[node] + (start * instances * tile_bytes) as u64)
+            .collect();
+        let slots = resources.memory(Purpose::Slots, instances * Slots::<Event>::bytes(plan, tile_bytes), caller)?;
+        Ok(Self { plan: plan.clone(), job, kernels, copiers, instances, tile_bytes, scratch, slots })
+    }
+
+    /// Queues the whole job. That is slow, and blocks whenever the driver's queues are full.
+    ///
+    /// # Safety
+    /// The call's tensors and working memory must be held until the nodes' streams have run it.
+    pub unsafe fn enqueue(&self, nodes: &Nodes, caller: &mut dyn Caller) -> Result<()> {
+        let (plan, tiling) = (&*self.plan, &Tiling::new(&self.plan, &self.job, self.tile_bytes));
+        let instance = |index: usize| {
+            let slots = Slots::new(
+                plan,
+                self.slots + (index * Slots::<Event>::bytes(plan, self.tile_bytes)) as u64,
+                self.tile_bytes,
+            );
+            let tiles = (tiling.tiles() + self.instances - 1 - index) / self.instances;
+            (
+                Stepper::new(plan, tiles),
+                Instance { stepped: self, nodes, tiling, index, signals: Signals::new(plan), slots },
+            )
+        };
+        let mut instances: Vec<_> = (0..self.instances).map(instance).collect();
+        caller.drive(&mut || {
+            let mut done = true;
+            for (stepper, instance) in &mut instances {
+                match stepper.advance(instance)? {
+                    Progress::Done => {}
+                    Progress::Moved => done = false,
+                    Progress::Stalled => bail!(Plan, "The plan stalled, though it was verified"),
+                }
+            }
+            Ok(done)
+        })
+    }
+}
+
+struct Instance<'a> {
+    stepped: &'a Stepped,
+    nodes: &'a Nodes,
+    tiling: &'a Tiling<'a>,
+    index: usize,
+    signals: Signals<Option<Event>>,
+    slots: Slots<Event>,
+}
+
+impl Instance<'_> {
+    fn node(&self, lane: usize) -> usize {
+        self.nodes.of_rank[self.stepped.plan.lanes[lane].rank]
+    }
+
+    fn locate(&self, at: Position, chunk: Chunk) -> (u64, usize) {
+        let Stepped { instances, tile_bytes, ref scratch, .. } = *self.stepped;
+        let scratch =
+            || (scratch[chunk.rank] + ((chunk.index * instances + self.index) * tile_bytes) as u64, tile_bytes);
+        self.tiling.locate(self.tiling.tile(at.tile * instances + self.index), chunk).unwrap_or_else(scratch)
+    }
+
+    fn launch(
+        &self,
+        at: Position,
+        stream: Stream,
+        sources: &[Chunk],
+        targets: &[Chunk],
+        completes: bool,
+    ) -> Result<()> {
+        let places: SmallVec<[_; 16]> = sources.iter().chain(targets).map(|&chunk| self.locate(at, chunk)).collect();
+        let bytes = places.iter().map(|&(_, bytes)| bytes).min().unwrap_or(0);
+        if bytes == 0 {
+            return Ok(());
+        }
+        let shape = Shape { sources: sources.len(), targets: targets.len(), first_target: sources.len() };
+        let mut table = Table::new(shape, direct::TILE_BYTES);
+        direct::push_row(&mut table, bytes, places.iter().map(|&(address, _)| address));
+        let mut reduction = self.stepped.job.reduction.filter(|_| sources.len() > 1);
+        if let Some(partial) = reduction.as_mut().filter(|reduction| reduction.op == Op::Avg && !completes) {
+            partial.op = Op::Sum;
+        }
+        let kernels = if reduction.is_some() { &self.stepped.kernels } else { &self.stepped.copiers };
+        let launch = Launch::new(
+            kernels[self.node(at.lane)].kernel,
+            (table.tiles, THREADS),
+            &table,
+            reduction,
+            self.stepped.job.ranks,
+        );
+        // SAFETY: the promise made to `enqueue`. One row always travels with its launch.
+        unsafe { launch.start(stream) }
+    }
+}
+
+impl Machine for Instance<'_> {
+    fn try_step(&mut self, at: Position, step: &Step) -> Result<bool> {
+        let stream = self.nodes.all[self.node(at.lane)].streams[self.index].get();
+        match *step {
+            Step::Move { ref sources, ref targets, completes } => {
+                self.launch(at, stream, sources, targets, completes)?
+            }
+            Step::Signal(channel) => {
+                let crosses = self.node(self.stepped.plan.channels[channel].to) != self.node(at.lane);
+                self.signals.signal(channel, crosses.then(|| stream.record()).transpose()?);
+            }
+            Step::Wait(channel) => match self.signals.take(channel) {
+                Some(Some(Some(event))) => stream.wait_for(&event)?,
+                Some(_) => {}
+                None => return Ok(false),
+            },
+            Step::Send { link, chunk } => {
+                let (source, bytes) = self.locate(at, chunk);
+                // SAFETY: the promise made to `enqueue`.
+                return unsafe { self.slots.stage_out(link, stream, source, bytes) };
+            }
+            Step::Recv { link, chunk } => {
+                let (target, room) = self.locate(at, chunk);
+                // SAFETY: the promise made to `enqueue`.
+                return unsafe { self.slots.stage_in(link, stream, target, room) };
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,56 @@
+//! The direct algorithm in host memory.
+
+use super::fold::Move;
+use super::{BRIEF_TRAFFIC, WAVE_TRAFFIC, threads};
+use crate::job::{Job, Transfer};
+use crate::{Caller, Op, Result};
+use smallvec::SmallVec;
+
+/// Small enough that a copy's source stays in cache for all its targets, and that threads end together.
+const TILE_BYTES: usize = 256 << 10;
+
+pub fn run_direct(job: &Job, caller: &mut dyn Caller) -> Result<()> {
+    if job.is_idle() {
+        return Ok(());
+    }
+    if job.traffic() < BRIEF_TRAFFIC {
+        job.transfers().for_each(|transfer| run_range(job, transfer, 0, transfer.bytes));
+        return Ok(());
+    }
+    let threads = threads::for_traffic(job.traffic());
+    let tile_bytes = (job.bytes() / (4 * threads)).clamp(4096, TILE_BYTES) / 4096 * 4096;
+    let mut tiles = 0;
+    let ends = job.transfers().map(|transfer| {
+        tiles += transfer.bytes.div_ceil(tile_bytes);
+        tiles
+    });
+    let ends: Vec<usize> = ends.collect();
+    let wave = threads * (WAVE_TRAFFIC / (tile_bytes * (job.shape.sources + job.shape.targets))).max(1);
+
+    let mut done = 0;
+    caller.drive(&mut || {
+        let end = tiles.min(done + wave);
+        threads::each(threads, done..end, |tile| {
+            let index = ends.partition_point(|&end| end <= tile);
+            let transfer = job.transfer(index);
+            let start = (tile - (ends[index] - transfer.bytes.div_ceil(tile_bytes))) * tile_bytes;
+            run_range(job, transfer, start, tile_bytes.min(transfer.bytes - start));
+            Ok(())
+        })?;
+        done = end;
+        Ok(done == tiles)
+    })
+}
+
+fn run_range(job: &Job, transfer: Transfer, start: usize, bytes: usize) {
+    let addresses: SmallVec<[u64; 16]> = transfer.places.iter().map(|place| place.address + start as u64).collect();
+    let divisor = job.reduction.filter(|reduction| reduction.op == Op::Avg).map(|_| job.ranks as u32);
+    let work = Move {
+        sources: &addresses[..job.shape.sources],
+        targets: &addresses[job.shape.target_columns()],
+        bytes,
+        divisor,
+    };
+    // SAFETY: a job's spans are valid and have been checked for overlaps, and the range lies within them.
+    unsafe { work.run(job.reduction) }
+}

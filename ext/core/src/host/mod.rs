@@ -1,0 +1,19 @@
+//! Ranks in host memory.
+
+mod direct;
+mod elements;
+mod executor;
+mod fold;
+pub mod scalar;
+mod system;
+pub mod threads;
+
+pub use direct::run_direct;
+pub use executor::run_plan;
+pub use fold::{copy_bytes, instruction_set};
+pub use system::{Slab, is_readable, total_memory};
+
+/// Below this traffic a call takes some tens of microseconds at most, and does not count as slow.
+const BRIEF_TRAFFIC: usize = 1 << 20;
+/// The traffic a thread between two chances to interrupt a call: some tens of milliseconds at most.
+const WAVE_TRAFFIC: usize = 64 << 20;

@@ -1,0 +1,93 @@
+//! Host memory from the kernel.
+
+use crate::process::{PerProcess, lock};
+use crate::{Error, Result};
+use rustix::fs::{self, FallocateFlags, MemfdFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use std::os::fd::OwnedFd;
+use std::sync::Mutex;
+
+/// One anonymous file holds every slab, so that a peer needs one descriptor and nothing outlives the job.
+#[derive(Default)]
+struct Arena {
+    file: Option<OwnedFd>,
+    /// Offsets are never reused: the file is sparse.
+    end: u64,
+}
+
+static ARENA: PerProcess<Mutex<Arena>> = PerProcess::new();
+
+pub struct Slab {
+    address: u64,
+    offset: u64,
+    bytes: usize,
+}
+
+impl Slab {
+    pub fn new(bytes: usize) -> Result<Self> {
+        Self::map(bytes).map_err(|error| Error::OutOfMemory(format!("mapping shared memory failed: {error}")))
+    }
+
+    fn map(bytes: usize) -> rustix::io::Result<Self> {
+        let mut arena = lock(ARENA.get());
+        let offset = arena.end;
+        let file = match arena.file.take() {
+            Some(file) => file,
+            None => fs::memfd_create("ignis-collective", MemfdFlags::CLOEXEC)?,
+        };
+        let file = &*arena.file.insert(file);
+        fs::ftruncate(file, offset + bytes as u64)?;
+        // SAFETY: a new mapping at an address that the kernel picks.
+        let pointer = unsafe {
+            mm::mmap(std::ptr::null_mut(), bytes, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, offset)?
+        };
+        // SAFETY: only a hint, which the kernel ignores unless shared memory may have huge pages.
+        _ = unsafe { mm::madvise(pointer, bytes, mm::Advice::LinuxHugepage) };
+        arena.end += bytes as u64;
+        Ok(Self { address: pointer as u64, offset, bytes })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        // SAFETY: the pool holds no allocation in this slab.
+        _ = unsafe { mm::munmap(self.address as *mut _, self.bytes) };
+        if let Some(file) = &lock(ARENA.get()).file {
+            _ = fs::fallocate(
+                file,
+                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+                self.offset,
+                self.bytes as u64,
+            );
+        }
+    }
+}
+
+/// RAM and swap. Shared memory is not refused when it is mapped, only when it is touched, and then fatally.
+pub fn total_memory() -> usize {
+    let info = rustix::system::sysinfo();
+    (info.totalram + info.totalswap) as usize * info.mem_unit as usize
+}
+
+/// Whether the whole range is mapped and both of its ends can be read. Freed GPU memory, for one, leaves
+/// its addresses mapped but unreadable.
+pub fn is_readable(address: u64, bytes: usize) -> bool {
+    let Some(end) = address.checked_add(bytes as u64).filter(|_| address != 0) else { return false };
+    let start = address - address % rustix::param::page_size() as u64;
+    let mut ends = [0u8; 2];
+    let local = libc::iovec { iov_base: ends.as_mut_ptr().cast(), iov_len: 2 };
+    let remote = [address, end - 1].map(|at| libc::iovec { iov_base: at as *mut _, iov_len: 1 });
+    // SAFETY: an asynchronous msync only checks the range, and the kernel checks each address that it reads.
+    unsafe {
+        if libc::msync(start as *mut _, (end - start) as usize, libc::MS_ASYNC) != 0 {
+            return false;
+        }
+        // A sandbox may refuse the call itself, which says nothing about the memory.
+        let read = libc::process_vm_readv(libc::getpid(), &local, 1, remote.as_ptr(), 2, 0);
+        read == 2 || (read < 0 && std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT))
+    }
+}

@@ -1,0 +1,157 @@
+//! A checked call, as every executor sees it: a list of transfers of one shape.
+
+use crate::dtype::Reduction;
+use crate::plan::{Chunk, Collective, Plan, Shape};
+use smallvec::SmallVec;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Place {
+    pub rank: usize,
+    pub address: u64,
+}
+
+/// Bytes that are folded or copied from the sources to every target.
+#[derive(Clone, Copy)]
+pub struct Transfer<'a> {
+    pub bytes: usize,
+    /// Laid out by the job's [`Shape`].
+    pub places: &'a [Place],
+}
+
+/// Executors trust a job's addresses. Only checked spans go into one.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub collective: Collective,
+    pub ranks: usize,
+    pub shape: Shape,
+    pub reduction: Option<Reduction>,
+    bytes: SmallVec<[usize; 8]>,
+    places: SmallVec<[Place; 8]>,
+}
+
+impl Job {
+    pub(crate) fn new(collective: Collective, ranks: usize, reduction: Option<Reduction>) -> Self {
+        // One rank's reduction is a copy, which leaves even a NaN's bits alone.
+        let reduction = reduction.filter(|_| ranks > 1);
+        Self {
+            collective,
+            ranks,
+            shape: collective.shape(ranks),
+            reduction,
+            bytes: SmallVec::new(),
+            places: SmallVec::new(),
+        }
+    }
+
+    pub(crate) fn push(&mut self, bytes: usize, places: impl IntoIterator<Item = Place>) {
+        self.bytes.push(bytes);
+        self.places.extend(places);
+        assert_eq!(self.places.len(), self.bytes.len() * self.shape.width());
+    }
+
+    pub fn transfer(&self, index: usize) -> Transfer<'_> {
+        let width = self.shape.width();
+        Transfer { bytes: self.bytes[index], places: &self.places[index * width..][..width] }
+    }
+
+    pub fn transfers(&self) -> impl ExactSizeIterator<Item = Transfer<'_>> {
+        (0..self.bytes.len()).map(|index| self.transfer(index))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.iter().sum()
+    }
+
+    /// The fewest bytes that must be read and written.
+    pub fn traffic(&self) -> usize {
+        self.bytes().saturating_mul(self.shape.sources + self.shape.targets)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.bytes() == 0 || (self.ranks == 1 && self.collective.in_place())
+    }
+
+    /// The job with its transfers in the order of a plan's parts. A list of pairs may lack some and repeat
+    /// others, so it is padded with empty transfers into as many whole rounds as it needs.
+    pub fn in_plan_order(&self) -> Self {
+        if self.collective != Collective::AllToAll {
+            return self.clone();
+        }
+        let parts = self.ranks * self.ranks;
+        let mut dense = Self::new(self.collective, self.ranks, None);
+        let mut rounds_used = vec![0; parts];
+        for transfer in self.transfers() {
+            let part = transfer.places[0].rank * self.ranks + transfer.places[1].rank;
+            let row = rounds_used[part] * parts + part;
+            rounds_used[part] += 1;
+            if row >= dense.bytes.len() {
+                (0..parts).for_each(|_| dense.push(0, [Place::default(); 2]));
+            }
+            dense.bytes[row] = transfer.bytes;
+            dense.places[2 * row..][..2].copy_from_slice(transfer.places);
+        }
+        dense
+    }
+}
+
+/// How a plan covers a job. Each transfer is cut into the plan's chunks, and one tile is the same range of
+/// bytes in every chunk of one group: the transfers that the plan's parts stand for.
+pub struct Tiling<'a> {
+    pub plan: &'a Plan,
+    pub job: &'a Job,
+    pub tile_bytes: usize,
+    /// For each group, the number of tiles in it and all before it.
+    pub ends: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Tile {
+    first_transfer: usize,
+    offset: usize,
+}
+
+impl<'a> Tiling<'a> {
+    pub fn new(plan: &'a Plan, job: &'a Job, tile_bytes: usize) -> Self {
+        let mut tiles = 0;
+        let ends = job.bytes.chunks(plan.parts()).map(|group| {
+            tiles += Self::longest(plan, group).div_ceil(tile_bytes);
+            tiles
+        });
+        Self { plan, job, tile_bytes, ends: ends.collect() }
+    }
+
+    /// Chunks start a whole number of cache lines apart, or of vectors if they are short.
+    pub fn chunk_bytes(plan: &Plan, bytes: usize) -> usize {
+        let share = bytes.div_ceil(plan.chunks);
+        share.next_multiple_of(if share >= 4096 { 512 } else { 16 })
+    }
+
+    pub fn longest_chunk(plan: &Plan, job: &Job) -> usize {
+        Self::longest(plan, &job.bytes)
+    }
+
+    fn longest(plan: &Plan, transfers: &[usize]) -> usize {
+        Self::chunk_bytes(plan, transfers.iter().copied().max().unwrap_or(0))
+    }
+
+    pub fn tiles(&self) -> usize {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    pub fn tile(&self, index: usize) -> Tile {
+        let group = self.ends.partition_point(|&end| end <= index);
+        let before = group.checked_sub(1).map_or(0, |previous| self.ends[previous]);
+        Tile { first_transfer: group * self.plan.parts(), offset: (index - before) * self.tile_bytes }
+    }
+
+    /// The address and length of a tile of a tensor's chunk. `None` for scratch, which executors place.
+    pub fn locate(&self, tile: Tile, chunk: Chunk) -> Option<(u64, usize)> {
+        let piece = self.plan.piece_of(chunk)?;
+        let transfer = self.job.transfer(tile.first_transfer + piece.part);
+        let chunk_bytes = Self::chunk_bytes(self.plan, transfer.bytes);
+        let start = piece.index * chunk_bytes + tile.offset;
+        let end = ((piece.index + 1) * chunk_bytes).min(transfer.bytes);
+        let address = transfer.places[self.plan.column_of(chunk)].address + start as u64;
+        Some((address, end.saturating_sub(start).min(self.tile_bytes)))
+    }
+}

@@ -1,0 +1,48 @@
+//! Raw pointers: where they live, and whether their stated size can be true.
+
+use super::{Allocation, Pool};
+use crate::{Device, Result, Span, bail, device, host};
+use std::sync::Arc;
+
+/// A pointer into one of our pools comes with its allocation, which the caller should hold on to.
+///
+/// # Safety
+/// Unless the bytes are a pool's, the rules of [`Span::new`] apply.
+pub unsafe fn resolve(address: u64, bytes: usize) -> Result<(Span, Option<Arc<Allocation>>)> {
+    let too_short = |device: Device, left: usize| {
+        bail!(
+            Argument,
+            "The tensor at {address:#x} is said to hold {bytes} bytes, but its allocation on {device} is shorter: it ends after {left}"
+        )
+    };
+    if let Some(owner) = Pool::all().into_iter().find_map(|pool| pool.owner(address)) {
+        let Some(allocation) = owner else {
+            bail!(Argument, "The pointer {address:#x} is into a Buffer that has been freed")
+        };
+        // SAFETY: the allocation goes with the span.
+        let (whole, offset) = (unsafe { allocation.span() }, (address - allocation.address()) as usize);
+        return match whole.slice(offset, bytes) {
+            Some(span) => Ok((span, Some(allocation))),
+            None => too_short(whole.device(), whole.bytes() - offset),
+        };
+    }
+    let device = match device::locate(address) {
+        Some(extent) if bytes > extent.bytes => return too_short(Device::Gpu(extent.device), extent.bytes),
+        // Virtual memory reports its whole reservation, mapped or not.
+        Some(extent) if bytes > 1 && device::locate(address + bytes as u64 - 1).is_none() => {
+            bail!(
+                Argument,
+                "The tensor at {address:#x} on GPU {} is said to hold {bytes} bytes, but its mapping is shorter",
+                extent.device
+            )
+        }
+        Some(extent) => Device::Gpu(extent.device),
+        None if bytes == 0 || host::is_readable(address, bytes) => Device::Host,
+        None => bail!(
+            Argument,
+            "The {bytes} bytes at {address:#x} are not memory of this process: the pointer is null, freed or too short"
+        ),
+    };
+    // SAFETY: the caller's promise.
+    Ok((unsafe { Span::new(address, bytes, device) }, None))
+}

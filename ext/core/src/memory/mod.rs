@@ -1,0 +1,28 @@
+//! The memory behind Buffers and scratch, on the host and on GPUs.
+
+mod foreign;
+mod pool;
+mod transfer;
+
+pub use foreign::resolve;
+pub use pool::{Allocation, Kind, Pool, Usage};
+pub use transfer::{copy, fill};
+
+use crate::{Caller, Device, Result};
+use std::sync::Arc;
+
+/// Allocates a tensor's memory, unless that takes a call to the system.
+pub fn reuse(device: Device, bytes: usize) -> Option<Arc<Allocation>> {
+    crate::gpu::in_flight::reap();
+    Pool::existing(device.into())?.reuse(bytes)
+}
+
+pub fn allocate(device: Device, bytes: usize, caller: &mut dyn Caller) -> Result<Arc<Allocation>> {
+    match reuse(device, bytes) {
+        Some(allocation) => Ok(allocation),
+        None => caller.once(|| {
+            crate::gpu::in_flight::reap_all();
+            Pool::of(device.into())?.allocate(bytes)
+        }),
+    }
+}

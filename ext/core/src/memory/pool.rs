@@ -1,0 +1,325 @@
+//! Pools of memory that peers can map: a memfd on the host, virtual memory on a GPU.
+//!
+//! Dropping a GPU allocation only marks its range free, so a finalizer never calls the driver. Slabs go
+//! back to the system when the pool next grows or is trimmed.
+
+use crate::device::{self, Context};
+use crate::process::{PerProcess, Process, lock};
+use crate::{Device, Error, Result, Span, host};
+use range_alloc::RangeAllocator;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
+
+/// Requests up to this size share slabs. A larger one has its own, so that its memory can go back whole.
+const SMALL: usize = 2 << 20;
+const SHARED_SLAB: usize = 8 << 20;
+const PAGE: usize = 2 << 20;
+const ALIGNMENT: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Host,
+    Gpu(usize),
+    /// Host memory for that GPU's copy engines. Every GPU can address it.
+    Pinned(usize),
+}
+
+impl From<Device> for Kind {
+    fn from(device: Device) -> Self {
+        match device {
+            Device::Host => Self::Host,
+            Device::Gpu(id) => Self::Gpu(id),
+        }
+    }
+}
+
+impl Kind {
+    fn device(self) -> Device {
+        if let Self::Gpu(id) = self { Device::Gpu(id) } else { Device::Host }
+    }
+}
+
+enum Backing {
+    Host(host::Slab),
+    Driver(Arc<device::Slab>),
+}
+
+struct Slab {
+    backing: Backing,
+    bytes: usize,
+    shared: bool,
+    ranges: RangeAllocator<u64>,
+}
+
+#[derive(Default)]
+struct State {
+    slabs: BTreeMap<u64, Slab>,
+    live: BTreeMap<u64, Weak<Allocation>>,
+    used: usize,
+}
+
+pub struct Pool {
+    kind: Kind,
+    /// All the memory that the device has.
+    capacity: usize,
+    process: Process,
+    state: Mutex<State>,
+    /// The GPUs that can address every slab. Held while a slab is made, which `state` is not.
+    peers: Mutex<Vec<usize>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub used: usize,
+    pub reserved: usize,
+}
+
+static POOLS: PerProcess<Mutex<Vec<&'static Pool>>> = PerProcess::new();
+
+impl Pool {
+    pub fn of(kind: Kind) -> Result<&'static Self> {
+        if let Some(pool) = Self::existing(kind) {
+            return Ok(pool);
+        }
+        let capacity = if let Kind::Gpu(id) = kind { device::Driver::gpu(id)?.memory } else { host::total_memory() };
+        let mut pools = lock(POOLS.get());
+        if let Some(pool) = pools.iter().find(|pool| pool.kind == kind) {
+            return Ok(pool);
+        }
+        let pool = Box::leak(Box::new(Self::new(kind, capacity)));
+        pools.push(pool);
+        Ok(pool)
+    }
+
+    fn new(kind: Kind, capacity: usize) -> Self {
+        Self { kind, capacity, process: Process::current(), state: Mutex::default(), peers: Mutex::default() }
+    }
+
+    pub fn existing(kind: Kind) -> Option<&'static Self> {
+        lock(POOLS.get()).iter().copied().find(|pool| pool.kind == kind)
+    }
+
+    pub fn all() -> Vec<&'static Self> {
+        lock(POOLS.get()).clone()
+    }
+
+    /// Allocates from the slabs that the pool has.
+    pub fn reuse(&'static self, bytes: usize) -> Option<Arc<Allocation>> {
+        let length = Self::length(bytes.min(self.capacity + 1));
+        let mut state = lock(&self.state);
+        let suits = |slab: &Slab| {
+            if length <= SMALL { slab.shared } else { !slab.shared && slab.bytes < length + length / 4 + PAGE }
+        };
+        let address = state
+            .slabs
+            .values_mut()
+            .filter(|slab| suits(slab))
+            .find_map(|slab| slab.ranges.allocate_range(length as u64).ok())?;
+        Some(self.register(&mut state, address.start, bytes))
+    }
+
+    pub fn allocate(&'static self, bytes: usize) -> Result<Arc<Allocation>> {
+        if let Some(allocation) = self.reuse(bytes) {
+            return Ok(allocation);
+        }
+        let out_of_memory = |cause: String| {
+            Error::OutOfMemory(format!("Out of memory allocating {bytes} bytes on {}: {cause}", self.kind.device()))
+        };
+        let used = self.usage().used;
+        if bytes > self.capacity.saturating_sub(used) {
+            return Err(out_of_memory(format!("it has {} in all, and Buffers use {used}", self.capacity)));
+        }
+        self.trim();
+        let grown = match self.grow(bytes) {
+            Err(Error::OutOfMemory(_)) => {
+                self.release(0);
+                self.grow(bytes)
+            }
+            grown => grown,
+        };
+        grown.map_err(|error| if let Error::OutOfMemory(cause) = error { out_of_memory(cause) } else { error })
+    }
+
+    fn length(bytes: usize) -> usize {
+        bytes.max(1).next_multiple_of(ALIGNMENT)
+    }
+
+    fn grow(&'static self, bytes: usize) -> Result<Arc<Allocation>> {
+        let (length, peers) = (Self::length(bytes), lock(&self.peers));
+        let (shared, size) = if length <= SMALL { (true, SHARED_SLAB) } else { (false, length.next_multiple_of(PAGE)) };
+        let backing = match self.kind {
+            Kind::Host => Backing::Host(host::Slab::new(size)?),
+            Kind::Gpu(id) => Backing::Driver(device::Slab::on_gpu(Context::primary(id)?, size)?.into()),
+            Kind::Pinned(id) => Backing::Driver(device::Slab::pinned(Context::primary(id)?, size)?.into()),
+        };
+        let start = match &backing {
+            Backing::Host(slab) => slab.address(),
+            Backing::Driver(slab) => peers.iter().try_for_each(|&peer| slab.grant(peer)).map(|()| slab.address())?,
+        };
+        let mut ranges = RangeAllocator::new(start..start + size as u64);
+        let address = ranges.allocate_range(length as u64).map_or(start, |range| range.start);
+        let mut state = lock(&self.state);
+        state.slabs.insert(start, Slab { backing, bytes: size, shared, ranges });
+        Ok(self.register(&mut state, address, bytes))
+    }
+
+    fn register(&'static self, state: &mut State, address: u64, bytes: usize) -> Arc<Allocation> {
+        let allocation = Arc::new(Allocation { pool: self, address, bytes });
+        state.live.insert(address, Arc::downgrade(&allocation));
+        state.used += bytes;
+        allocation
+    }
+
+    /// Lets a peer GPU address all that this pool holds, now and later.
+    pub fn grant(&self, peer: usize) -> Result<()> {
+        let mut peers = lock(&self.peers);
+        if !peers.contains(&peer) {
+            // A driver call may wait for the launch lock, whose holder may be dropping an allocation.
+            let of_driver =
+                |slab: &Slab| if let Backing::Driver(slab) = &slab.backing { Some(slab.clone()) } else { None };
+            let slabs: Vec<_> = lock(&self.state).slabs.values().filter_map(of_driver).collect();
+            slabs.iter().try_for_each(|slab| slab.grant(peer))?;
+            peers.push(peer);
+        }
+        Ok(())
+    }
+
+    /// The idle memory that stays for reuse, since mapping it anew costs more than a collective on it.
+    fn idle_limit(&self) -> usize {
+        self.capacity / 16
+    }
+
+    pub fn needs_trim(&self) -> bool {
+        let state = lock(&self.state);
+        state.slabs.values().filter(|slab| slab.ranges.is_empty()).map(|slab| slab.bytes).sum::<usize>()
+            > self.idle_limit()
+    }
+
+    pub fn trim(&self) {
+        self.release(self.idle_limit());
+    }
+
+    /// Gives empty slabs back to the system, apart from `keep` bytes of them.
+    pub fn release(&self, keep: usize) {
+        let mut idle = 0;
+        let mut state = lock(&self.state);
+        let mut over_limit = |slab: &Slab| {
+            let fits = idle + slab.bytes <= keep;
+            idle += if fits { slab.bytes } else { 0 };
+            !fits
+        };
+        let empty = state.slabs.iter().filter(|(_, slab)| slab.ranges.is_empty());
+        let starts: Vec<u64> = empty.filter(|(_, slab)| over_limit(slab)).map(|(&start, _)| start).collect();
+        let released: Vec<_> = starts.iter().map(|start| state.slabs.remove(start)).collect();
+        drop(state);
+        drop(released);
+    }
+
+    pub fn usage(&self) -> Usage {
+        let state = lock(&self.state);
+        Usage { used: state.used, reserved: state.slabs.values().map(|slab| slab.bytes).sum() }
+    }
+
+    /// `None` if the address is not the pool's, and `Some(None)` if it is but lies in no allocation.
+    pub(super) fn owner(&self, address: u64) -> Option<Option<Arc<Allocation>>> {
+        let state = lock(&self.state);
+        let (start, slab) = state.slabs.range(..=address).next_back()?;
+        let nearest = (address < start + slab.bytes as u64).then(|| state.live.range(..=address).next_back())?;
+        let nearest = nearest.and_then(|(_, allocation)| allocation.upgrade());
+        drop(state);
+        Some(nearest.filter(|allocation| address <= allocation.address + allocation.bytes as u64))
+    }
+}
+
+pub struct Allocation {
+    pool: &'static Pool,
+    address: u64,
+    bytes: usize,
+}
+
+impl Allocation {
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn process(&self) -> Process {
+        self.pool.process
+    }
+
+    /// # Safety
+    /// The allocation must outlive the span's use; see [`Span::new`].
+    pub unsafe fn span(&self) -> Span {
+        // SAFETY: the caller's promise.
+        let mut span = unsafe { Span::new(self.address, self.bytes, self.pool.kind.device()) };
+        span.pooled = true;
+        span
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // A forked child shares the host's pages with its parent, and must leave them alone.
+        if !self.pool.process.is_current() {
+            return;
+        }
+        let mut state = lock(&self.pool.state);
+        state.live.remove(&self.address);
+        state.used -= self.bytes;
+        let Some((_, slab)) = state.slabs.range_mut(..=self.address).next_back() else { return };
+        slab.ranges.free_range(self.address..self.address + Pool::length(self.bytes) as u64);
+        let emptied = slab.ranges.is_empty();
+        drop(state);
+        if emptied && self.pool.kind == Kind::Host {
+            self.pool.trim();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn pool(capacity: usize) -> &'static Pool {
+        Box::leak(Box::new(Pool::new(Kind::Host, capacity)))
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(30))]
+
+        #[test]
+        fn live_allocations_never_overlap(steps in prop::collection::vec((0..24u32, 0..1000usize, any::<bool>()), 1..80)) {
+            let (pool, mut live) = (pool(1 << 32), vec![]);
+            for (magnitude, pick, frees) in steps {
+                let new = pool.allocate((1 << magnitude) + pick).unwrap();
+                let apart = |old: &Arc<Allocation>| old.address + old.bytes as u64 <= new.address || new.address + new.bytes as u64 <= old.address;
+                prop_assert!(live.iter().all(apart));
+                live.push(new);
+                if frees {
+                    live.swap_remove(pick % live.len());
+                }
+                prop_assert_eq!(pool.usage().used, live.iter().map(|allocation| allocation.bytes).sum::<usize>());
+            }
+            live.clear();
+            pool.release(0);
+            prop_assert_eq!(pool.usage(), Usage::default());
+        }
+    }
+
+    #[test]
+    fn keeps_a_sixteenth_of_the_device_idle_and_no_more() {
+        let pool = pool(16 * (10 << 20));
+        drop([(); 3].map(|()| pool.allocate(4 << 20).unwrap()));
+        assert_eq!(pool.usage(), Usage { used: 0, reserved: 8 << 20 });
+        assert!(pool.reuse(4 << 20).is_some());
+    }
+
+    #[test]
+    fn refuses_more_than_the_device_has() {
+        assert!(matches!(pool(1 << 30).allocate(usize::MAX), Err(Error::OutOfMemory(_))));
+    }
+}

@@ -1,0 +1,81 @@
+//! Copies and fills outside any communicator. On a GPU they come after what is queued on the default
+//! stream, and are done when they return.
+
+use crate::device::{Context, Stream};
+use crate::job::{Job, Place};
+use crate::plan::Collective;
+use crate::{Caller, Device, Result, Span, bail, host};
+
+pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
+    if source.bytes() != target.bytes() {
+        bail!(Argument, "Cannot copy {} bytes into a tensor of {} bytes", source.bytes(), target.bytes());
+    }
+    if source.bytes() == 0 || source.address() == target.address() {
+        return Ok(());
+    }
+    if source.overlaps(&target) {
+        let between = super::allocate(source.device(), source.bytes(), caller)?;
+        // SAFETY: both copies are done before `between` drops.
+        let span = unsafe { between.span() };
+        return copy(span, source, caller).and_then(|()| copy(target, span, caller));
+    }
+    let Some(stream) = idle_stream([source.device(), target.device()], caller)? else {
+        let mut job = Job::new(Collective::AllToAll, 1, None);
+        job.push(source.bytes(), [source, target].map(|span| Place { rank: 0, address: span.address() }));
+        return host::run_direct(&job, caller);
+    };
+    // In pieces, so that the caller can interrupt a long copy.
+    const PIECE: usize = 256 << 20;
+    let mut done = 0;
+    caller.drive(&mut || {
+        let bytes = PIECE.min(source.bytes() - done);
+        // SAFETY: the spans are valid for this call, which waits for the copy.
+        unsafe { stream.copy(target.address() + done as u64, source.address() + done as u64, bytes)? };
+        done += bytes;
+        stream.block().map(|()| done == source.bytes())
+    })
+}
+
+/// Repeats `element` over the span.
+pub fn fill(target: Span, element: &[u8], caller: &mut dyn Caller) -> Result<()> {
+    const SEED: usize = 256 << 10;
+    if target.bytes() == 0 {
+        return Ok(());
+    }
+    if element.iter().all(|&byte| byte == element[0])
+        && let Some(stream) = idle_stream([target.device()], caller)?
+    {
+        // SAFETY: the span is valid for this call, which waits for the fill.
+        return caller.once(|| {
+            unsafe { stream.fill(target.address(), element[0], target.bytes()) }.and_then(|()| stream.block())
+        });
+    }
+    let seed = element.repeat(SEED.min(target.bytes()) / element.len());
+    // SAFETY: `seed` outlives the copy.
+    let mut filled = unsafe { Span::new(seed.as_ptr() as u64, seed.len(), Device::Host) };
+    let mut done = 0;
+    // Each round doubles what is filled.
+    while done < target.bytes() {
+        let bytes = filled.bytes().min(target.bytes() - done);
+        let (Some(to), Some(from)) = (target.slice(done, bytes), filled.slice(0, bytes)) else { break };
+        copy(to, from, caller)?;
+        done += bytes;
+        filled = target.slice(0, done).unwrap_or(target);
+    }
+    Ok(())
+}
+
+/// Waits for the default stream of each GPU among `devices`, and returns the last.
+fn idle_stream<const N: usize>(devices: [Device; N], caller: &mut dyn Caller) -> Result<Option<Stream>> {
+    let mut last = None;
+    for device in devices {
+        if let Device::Gpu(id) = device {
+            let stream = Stream::default_of(Context::primary(id)?);
+            if !stream.is_idle()? {
+                stream.synchronize(caller)?;
+            }
+            last = Some(stream);
+        }
+    }
+    Ok(last)
+}

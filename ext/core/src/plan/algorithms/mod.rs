@@ -1,0 +1,29 @@
+//! The built-in plans.
+
+mod direct;
+mod double_binary_tree;
+mod ring;
+mod route;
+mod tree;
+
+use super::{Collective, Plan};
+use crate::dtype::named;
+
+named!(Algorithm { Direct => "direct", Ring => "ring", Tree => "tree", DoubleBinaryTree => "double_binary_tree" });
+
+impl Algorithm {
+    /// In an all-to-all each byte has one sender and one receiver, so a relay could only add traffic.
+    pub fn for_collective(self, collective: Collective) -> Self {
+        if collective == Collective::AllToAll { Self::Direct } else { self }
+    }
+
+    /// `order` holds every rank once, with well-connected ranks side by side.
+    pub fn plan(self, collective: Collective, order: &[usize]) -> Plan {
+        match self.for_collective(collective) {
+            Self::Direct => direct::plan(collective, order.len()),
+            Self::Ring => ring::plan(collective, order),
+            Self::Tree => tree::plan(collective, order),
+            Self::DoubleBinaryTree => double_binary_tree::plan(collective, order),
+        }
+    }
+}

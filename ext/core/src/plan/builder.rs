@@ -1,0 +1,77 @@
+//! Writes a plan step by step.
+
+use super::{Buffer, Channel, Chunk, Chunks, Collective, Lane, Link, Plan, Step};
+use rustc_hash::FxHashMap;
+
+pub struct Builder {
+    plan: Plan,
+    named_lanes: FxHashMap<(usize, usize), usize>,
+}
+
+impl std::ops::Deref for Builder {
+    type Target = Plan;
+
+    fn deref(&self) -> &Plan {
+        &self.plan
+    }
+}
+
+impl Builder {
+    pub fn new(collective: Collective, ranks: usize, chunks: usize) -> Self {
+        Self::extending(Plan {
+            collective,
+            ranks,
+            chunks,
+            scratch: vec![0; ranks],
+            lanes: vec![],
+            channels: vec![],
+            links: vec![],
+        })
+    }
+
+    pub fn extending(plan: Plan) -> Self {
+        Self { plan, named_lanes: FxHashMap::default() }
+    }
+
+    /// The rank's lane of that name, made on first use.
+    pub fn lane(&mut self, rank: usize, name: usize) -> usize {
+        *self.named_lanes.entry((rank, name)).or_insert_with(|| {
+            self.plan.lanes.push(Lane { rank, steps: vec![] });
+            self.plan.lanes.len() - 1
+        })
+    }
+
+    pub fn new_scratch(&mut self, rank: usize) -> Chunk {
+        self.plan.scratch[rank] += 1;
+        Chunk { rank, buffer: Buffer::Scratch, index: self.plan.scratch[rank] - 1 }
+    }
+
+    pub fn new_channel(&mut self, from: usize, to: usize, credits: usize) -> usize {
+        self.plan.channels.push(Channel { from, to, credits });
+        self.plan.channels.len() - 1
+    }
+
+    pub fn new_link(&mut self, from: usize, to: usize) -> usize {
+        self.plan.links.push(Link { from, to });
+        self.plan.links.len() - 1
+    }
+
+    pub fn push(&mut self, lane: usize, step: Step) {
+        self.plan.lanes[lane].steps.push(step);
+    }
+
+    /// A move of a finished piece, or the fold that finishes it. Copies nothing onto itself.
+    pub fn deliver(&mut self, lane: usize, sources: Chunks, mut targets: Chunks) {
+        if let [source] = sources[..] {
+            targets.retain(|target| *target != source);
+        }
+        if !targets.is_empty() {
+            let completes = sources.len() > 1;
+            self.push(lane, Step::Move { sources, targets, completes });
+        }
+    }
+
+    pub fn finish(self) -> Plan {
+        self.plan
+    }
+}

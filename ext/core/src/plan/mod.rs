@@ -1,0 +1,137 @@
+//! Algorithms as data. Nothing here knows of CUDA, Ruby or sockets.
+//!
+//! A plan is lanes of steps. An executor runs every lane once for each tile of the tensors, and promises
+//! two things: no lane touches a rank's tensors before that rank has made the call, and the call ends on a
+//! rank only once no lane touches them any more. All other order comes from the plan's own steps.
+
+pub mod algorithms;
+mod builder;
+mod collective;
+pub mod cost;
+mod lower;
+mod stepper;
+mod verify;
+
+#[cfg(test)]
+mod tests;
+
+pub use algorithms::Algorithm;
+pub use builder::Builder;
+pub use collective::{Collective, Piece, Shape};
+pub use lower::lower;
+pub use stepper::{Machine, Position, Progress, Signals, Stepper};
+pub use verify::{Proof, verify};
+
+use smallvec::SmallVec;
+use std::fmt;
+
+/// The messages that a proxied link holds before its sender must wait for a credit.
+pub const SLOTS: usize = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Buffer {
+    Input,
+    Output,
+    /// One tile a chunk, reused by every tile.
+    Scratch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Chunk {
+    pub rank: usize,
+    pub buffer: Buffer,
+    pub index: usize,
+}
+
+pub type Chunks = SmallVec<[Chunk; 2]>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Step {
+    /// Folds the sources in order, or copies the only one, into every target. A source on another rank
+    /// makes it a get, and a target there a put. An average divides in the fold that `completes` a sum.
+    Move {
+        sources: Chunks,
+        targets: Chunks,
+        completes: bool,
+    },
+    Signal(usize),
+    /// The nth wait on a channel passes once its signals and credits add up to n. A barrier is a signal
+    /// to each other lane and a wait for each.
+    Wait(usize),
+    /// Only in a lowered plan: copies a chunk into the link's next slot.
+    Send {
+        link: usize,
+        chunk: Chunk,
+    },
+    Recv {
+        link: usize,
+        chunk: Chunk,
+    },
+}
+
+/// Steps that run one after another: a thread block on a GPU.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Lane {
+    pub rank: usize,
+    pub steps: Vec<Step>,
+}
+
+/// Carries signals from one lane to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Channel {
+    pub from: usize,
+    pub to: usize,
+    /// Signals that count as sent at the start. With one, a wait is for the tile before.
+    pub credits: usize,
+}
+
+/// Carries data from one lane to another that cannot address its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Link {
+    pub from: usize,
+    pub to: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Plan {
+    pub collective: Collective,
+    pub ranks: usize,
+    /// The chunks in each of the collective's parts.
+    pub chunks: usize,
+    /// The scratch chunks on each rank.
+    pub scratch: Vec<usize>,
+    pub lanes: Vec<Lane>,
+    pub channels: Vec<Channel>,
+    pub links: Vec<Link>,
+}
+
+impl Plan {
+    /// The most tiles that one rank holds in scratch and in the slots of the links that end there.
+    pub fn tiles_held(&self) -> usize {
+        let mut held = self.scratch.clone();
+        self.links.iter().for_each(|link| held[self.lanes[link.to].rank] += SLOTS);
+        held.into_iter().max().unwrap_or(0)
+    }
+
+    /// Where each rank's scratch starts, in chunks, when ranks with the same `home` share an allocation;
+    /// and the chunks that each of `homes` then needs.
+    pub fn pack_scratch(&self, homes: usize, home: impl Fn(usize) -> usize) -> (Vec<usize>, Vec<usize>) {
+        let mut totals = vec![0; homes];
+        let starts = self.scratch.iter().enumerate().map(|(rank, chunks)| {
+            totals[home(rank)] += chunks;
+            totals[home(rank)] - chunks
+        });
+        (starts.collect(), totals)
+    }
+}
+
+impl fmt::Display for Chunk {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let buffer = match self.buffer {
+            Buffer::Input => "input",
+            Buffer::Output => "output",
+            Buffer::Scratch => "scratch",
+        };
+        write!(out, "rank {}'s {buffer}[{}]", self.rank, self.index)
+    }
+}

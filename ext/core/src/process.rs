@@ -1,0 +1,67 @@
+//! State that must not cross a fork: a child has none of its parent's threads, and may inherit a held lock.
+
+use crate::{Result, bail};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// Tells a process from its forked children without a system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process(u32);
+
+impl Process {
+    pub fn current() -> Self {
+        extern "C" fn forked() {
+            FORKS.fetch_add(1, Ordering::Relaxed);
+        }
+        static WATCH: Once = Once::new();
+        // SAFETY: the handler only touches an atomic, and this library is never unloaded.
+        WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forked)) });
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    pub fn is_current(self) -> bool {
+        self.0 == FORKS.load(Ordering::Relaxed)
+    }
+
+    pub fn check(self, what: &str) -> Result<()> {
+        if !self.is_current() {
+            bail!(
+                Communicator,
+                "This {what} belongs to the parent process and cannot be used in a forked child. Make a new one here."
+            );
+        }
+        Ok(())
+    }
+}
+
+/// A global that each process makes for itself on first use, and never drops.
+pub struct PerProcess<T: 'static>(AtomicPtr<(Process, T)>);
+
+impl<T: Default + Send + Sync> PerProcess<T> {
+    #[allow(clippy::new_without_default)]
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    pub fn get(&self) -> &'static T {
+        loop {
+            let seen = self.0.load(Ordering::Acquire);
+            // SAFETY: only leaked boxes are stored.
+            if let Some((_, value)) = unsafe { seen.as_ref() }.filter(|(owner, _)| owner.is_current()) {
+                return value;
+            }
+            let fresh = Box::into_raw(Box::new((Process::current(), T::default())));
+            if self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+                // SAFETY: `fresh` lost the race, so nothing else has seen it.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}
+
+/// Locks whether or not a holder has panicked, so that one panic cannot cause more in `Drop`.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

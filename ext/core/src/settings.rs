@@ -1,0 +1,57 @@
+//! The environment variables, read whenever a communicator is initialized.
+
+use crate::{Result, bail};
+
+/// How far ranks that share a device are treated as if they did not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Isolate {
+    #[default]
+    Off,
+    /// A stream, a launch and flags for each rank.
+    Streams,
+    /// A context for each rank, and every link proxied.
+    Contexts,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Settings {
+    pub isolate: Isolate,
+    /// An upper limit on a plan's tiles.
+    pub tile_bytes: Option<usize>,
+    /// Use the compute_70 kernels on every GPU.
+    pub portable_kernels: bool,
+}
+
+impl Settings {
+    pub fn from_env() -> Result<Self> {
+        let isolate = match variable("IGNIS_ISOLATE").as_deref() {
+            None => Isolate::Off,
+            Some("streams") => Isolate::Streams,
+            Some("contexts") => Isolate::Contexts,
+            Some(other) => bail!(Argument, "IGNIS_ISOLATE is {other:?}. Set it to streams or contexts, or unset it."),
+        };
+        let tile_bytes = match variable("IGNIS_TILE_BYTES") {
+            None => None,
+            Some(text) => match text.parse::<usize>() {
+                Ok(bytes) if bytes > 0 && bytes % 16 == 0 => Some(bytes),
+                _ => bail!(Argument, "IGNIS_TILE_BYTES is {text:?}. Set it to a positive multiple of 16, or unset it."),
+            },
+        };
+        let portable_kernels = match variable("IGNIS_KERNELS").as_deref() {
+            None => false,
+            Some("portable") => true,
+            Some(other) => bail!(Argument, "IGNIS_KERNELS is {other:?}. Set it to portable, or unset it."),
+        };
+        Ok(Self { isolate, tile_bytes, portable_kernels })
+    }
+
+    /// The largest tile up to `wanted` of which `tiles` fit in a rank's scratch.
+    pub fn tile_bytes(&self, wanted: usize, tiles: usize) -> usize {
+        let most = wanted.min(crate::SCRATCH_BUDGET / tiles.max(1)).min(self.tile_bytes.unwrap_or(usize::MAX));
+        (if most >= 512 { most / 512 * 512 } else { most / 16 * 16 }).max(16)
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()).filter(|value| !value.is_empty())
+}

@@ -1,0 +1,75 @@
+//! What is left of a tensor once it reaches the engine.
+
+use crate::DType;
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Device {
+    Host,
+    Gpu(usize),
+}
+
+impl Device {
+    /// The device as Ruby code writes it.
+    pub fn literal(self) -> String {
+        match self {
+            Self::Host => ":cpu".into(),
+            Self::Gpu(id) => id.to_string(),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => out.write_str("the host (:cpu)"),
+            Self::Gpu(id) => write!(out, "GPU {id}"),
+        }
+    }
+}
+
+/// Contiguous bytes on one device.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    address: u64,
+    bytes: usize,
+    device: Device,
+    /// `None` for plain bytes, such as a String's.
+    pub dtype: Option<DType>,
+    /// From one of our pools, which every peer with access to the device can address.
+    pub pooled: bool,
+}
+
+impl Span {
+    /// # Safety
+    /// The bytes must lie on `device`, and stay valid until every call that is given the span has returned
+    /// and dropped its [`Caller::keepsake`](crate::Caller::keepsake). They must be writable if a call writes them.
+    pub unsafe fn new(address: u64, bytes: usize, device: Device) -> Self {
+        Self { address, bytes, device, dtype: None, pooled: false }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// `None` if the range does not lie within the span.
+    pub fn slice(&self, offset: usize, bytes: usize) -> Option<Self> {
+        (offset.checked_add(bytes)? <= self.bytes).then(|| Self {
+            address: self.address + offset as u64,
+            bytes,
+            ..*self
+        })
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.address.max(other.address) < (self.address + self.bytes as u64).min(other.address + other.bytes as u64)
+    }
+}

@@ -1,0 +1,102 @@
+//! The path between each pair of GPUs.
+
+use crate::transport::Transport;
+
+/// What lies between two GPUs, nearest first. The names in comments are `nvidia-smi`'s.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Distance {
+    /// NV#, with the number of links.
+    Nvlink(u32),
+    /// PIX: one PCIe switch.
+    Switch,
+    /// PXB: several switches.
+    Switches,
+    /// PHB: a host bridge.
+    HostBridge,
+    /// NODE: two host bridges of one socket.
+    Node,
+    /// SYS: the link between sockets.
+    System,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    pub distance: Distance,
+    pub p2p: bool,
+    pub native_atomics: bool,
+}
+
+impl Path {
+    /// Peer access across sockets is slower than staging, where it works at all.
+    pub fn transport(self) -> Transport {
+        match self.distance {
+            _ if !self.p2p => Transport::HostStaged,
+            Distance::Nvlink(_) => Transport::Nvlink,
+            Distance::System => Transport::HostStaged,
+            _ => Transport::PcieP2p,
+        }
+    }
+
+    /// Nominal gigabytes a second. NVLink's figure counts both directions, as its data sheets do.
+    pub fn bandwidth_gbps(self) -> f64 {
+        match (self.transport(), self.distance) {
+            (Transport::Nvlink, Distance::Nvlink(links)) => 50.0 * f64::from(links),
+            (Transport::PcieP2p, _) => 32.0,
+            _ => 12.0,
+        }
+    }
+
+    pub fn one_way_gbps(self) -> f64 {
+        self.bandwidth_gbps() / if self.transport() == Transport::Nvlink { 2.0 } else { 1.0 }
+    }
+
+    pub fn latency_us(self) -> f64 {
+        match self.transport() {
+            Transport::Nvlink => 1.0,
+            Transport::PcieP2p => 5.0,
+            _ => 20.0,
+        }
+    }
+
+    /// 0 for the nearest kind of path.
+    pub fn performance_rank(self) -> usize {
+        [Distance::Switch, Distance::Switches, Distance::HostBridge, Distance::Node, Distance::System]
+            .partition_point(|&step| step <= self.distance)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Matrix {
+    ids: Vec<usize>,
+    /// Row by row, with `None` on the diagonal.
+    paths: Vec<Option<Path>>,
+}
+
+impl Matrix {
+    /// `path` is asked about each ordered pair of positions in `ids`.
+    pub fn build<E>(ids: &[usize], mut path: impl FnMut(usize, usize) -> Result<Path, E>) -> Result<Self, E> {
+        let pairs = (0..ids.len()).flat_map(|from| (0..ids.len()).map(move |to| (from, to)));
+        let paths = pairs.map(|(from, to)| (from != to).then(|| path(from, to)).transpose());
+        Ok(Self { ids: ids.to_vec(), paths: paths.collect::<Result<_, E>>()? })
+    }
+
+    pub fn ids(&self) -> &[usize] {
+        &self.ids
+    }
+
+    /// `None` from a GPU to itself, or for one that is not in the matrix.
+    pub fn path(&self, from: usize, to: usize) -> Option<Path> {
+        let position = |id| self.ids.iter().position(|&other| other == id);
+        self.paths[position(from)? * self.ids.len() + position(to)?]
+    }
+
+    /// The matrix of some of the GPUs.
+    pub fn subset(&self, ids: &[usize]) -> crate::Result<Self> {
+        let unknown =
+            |id: usize| crate::Error::Topology(format!("GPU {id} is not in this topology, which has {:?}", self.ids));
+        if let Some(&id) = ids.iter().find(|id| !self.ids.contains(id)) {
+            return Err(unknown(id));
+        }
+        Self::build(ids, |from, to| self.path(ids[from], ids[to]).ok_or_else(|| unknown(ids[to])))
+    }
+}

@@ -1,0 +1,16 @@
+//! How the GPUs are wired, and what follows from that: ring order, transports and the choice of algorithm.
+
+mod discovery;
+mod matrix;
+mod model;
+mod parse;
+mod ring;
+mod selector;
+
+#[cfg(test)]
+mod tests;
+
+pub use discovery::nvml_status;
+pub use matrix::{Distance, Matrix, Path};
+pub use model::Cost;
+pub use selector::Selector;

@@ -1,0 +1,99 @@
+//! Places ranks on nodes, and picks the transport between each pair.
+//!
+//! A node is what one launch covers: the ranks of one GPU, unless `IGNIS_ISOLATE` splits them.
+
+use super::{Distance, Matrix, Path};
+use crate::Device;
+use crate::settings::Isolate;
+use crate::transport::Transport;
+
+/// The driver has eight hardware queues unless told otherwise, and a context takes half a gigabyte.
+const MOST_ISOLATED: usize = 8;
+
+pub struct Selector {
+    devices: Vec<Device>,
+    matrix: Matrix,
+    isolate: Isolate,
+    node_of: Vec<usize>,
+    nodes: usize,
+    order: Vec<usize>,
+}
+
+impl Selector {
+    /// `devices` has one entry a rank, all GPUs of the matrix or all the host.
+    pub fn new(devices: Vec<Device>, matrix: Matrix, isolate: Isolate) -> Self {
+        let mut keys = vec![];
+        let node_of = devices.iter().enumerate().map(|(rank, &device)| {
+            let count = |devices: &[Device]| devices.iter().filter(|&&other| other == device).count();
+            let (index, sharers) = (count(&devices[..rank]), count(&devices));
+            let key = match (device, isolate) {
+                (Device::Host, Isolate::Contexts) => (device, index),
+                (Device::Host, _) | (_, Isolate::Off) => (device, 0),
+                _ => (device, index * MOST_ISOLATED / sharers.max(MOST_ISOLATED)),
+            };
+            keys.iter().position(|&known| known == key).unwrap_or_else(|| {
+                keys.push(key);
+                keys.len() - 1
+            })
+        });
+        let node_of = node_of.collect();
+
+        let ring = matrix.ring_order();
+        let mut order: Vec<usize> = (0..devices.len()).collect();
+        order.sort_by_key(|&rank| ring.iter().position(|&id| devices[rank] == Device::Gpu(id)));
+        Self { devices, matrix, isolate, node_of, nodes: keys.len(), order }
+    }
+
+    pub fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    pub fn matrix(&self) -> &Matrix {
+        &self.matrix
+    }
+
+    pub fn node_of(&self) -> &[usize] {
+        &self.node_of
+    }
+
+    pub fn nodes(&self) -> usize {
+        self.nodes
+    }
+
+    /// The ranks in ring order, those of one GPU side by side.
+    pub fn order(&self) -> &[usize] {
+        &self.order
+    }
+
+    pub fn one_memory(&self) -> bool {
+        self.devices.iter().all(|&device| device == self.devices[0])
+    }
+
+    /// The path between two ranks' GPUs, or `None` if no bytes leave the device.
+    pub(super) fn path(&self, from: usize, to: usize) -> Option<Path> {
+        let (Device::Gpu(source), Device::Gpu(target)) = (self.devices[from], self.devices[to]) else { return None };
+        let path = self.matrix.path(source, target);
+        if self.isolate == Isolate::Contexts && self.node_of[from] != self.node_of[to] {
+            return Some(Path {
+                distance: path.map_or(Distance::Switch, |path| path.distance),
+                p2p: false,
+                native_atomics: false,
+            });
+        }
+        path
+    }
+
+    pub fn transport(&self, from: usize, to: usize) -> Transport {
+        match (self.path(from, to), self.devices[from], self.node_of[from] == self.node_of[to]) {
+            (Some(path), ..) => path.transport(),
+            (None, Device::Host, true) => Transport::HostMemory,
+            (None, Device::Host, false) => Transport::HostStaged,
+            (None, Device::Gpu(_), true) => Transport::DeviceMemory,
+            (None, Device::Gpu(_), false) => Transport::IsolatedP2p,
+        }
+    }
+
+    pub fn all_mapped(&self) -> bool {
+        (0..self.devices.len()).all(|from| (0..self.devices.len()).all(|to| self.transport(from, to).is_mapped()))
+    }
+}

@@ -1,0 +1,27 @@
+//! How bytes get from one rank to another.
+//!
+//! A link is mapped if the peer's memory can be addressed: executors then load and store it like their own,
+//! once [`p2p`] has opened it. Otherwise it is proxied, and the bytes go through [`Slots`].
+
+pub mod host_staged;
+pub mod p2p;
+mod slots;
+
+pub use slots::Slots;
+
+use crate::dtype::named;
+
+named!(Transport {
+    HostMemory => "host_memory",
+    DeviceMemory => "device_memory",
+    Nvlink => "nvlink",
+    PcieP2p => "pcie_p2p",
+    IsolatedP2p => "p2p",
+    HostStaged => "host_staged",
+});
+
+impl Transport {
+    pub fn is_mapped(self) -> bool {
+        self != Self::HostStaged
+    }
+}

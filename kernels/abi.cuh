@@ -1,0 +1,93 @@
+// What the host hands a kernel. ext/core/src/gpu/abi.rs mirrors this file, and both assert the sizes.
+#pragma once
+#include "vendor.cuh"
+
+enum Op : u32 { SUM, PROD, MIN, MAX, AVG };
+
+constexpr u32 MAX_RANKS = 64;
+constexpr u32 INLINE_WORDS = 160;  // holds any one move
+constexpr u32 SPILL_WORDS = 496;
+
+// A table has one row a transfer: these words, then the addresses of its sources and targets.
+enum Column : u32 {
+  BYTES,
+  END_TILE,  // the number of tiles in this row and all before it
+  DETAIL,    // direct: the widest access that suits every address. plan: the bytes in a chunk
+  PLACES
+};
+
+// One launch.
+struct Call {
+  u64 spilled;  // the table's address, if it does not fit in `words`
+  u64 tiles;
+  u64 meeting;      // a Meeting, or 0 when one launch does all the work
+  u64 status;       // a word in host memory; once it is not 0, every spin gives up
+  u64 patience_ns;  // the longest that one spin may last
+  u64 reciprocal;   // 2^64 / divisor, rounded up
+  u64 program;      // a Program
+  u32 op, divisor;
+  u32 rows, row_words;
+  u32 sources, targets, first_target;
+  u32 tile_bytes;
+  u64 words[INLINE_WORDS];
+
+  DEVICE const u64* table() const { return spilled ? reinterpret_cast<const u64*>(spilled) : words; }
+};
+
+// A piece of a table on its way to device memory.
+struct Spill {
+  u64 address, count;
+  u64 words[SPILL_WORDS];
+};
+
+// Where the launches of one call meet. Each GPU has its own, and polls only that.
+struct Meeting {
+  u64 epoch;     // calls so far
+  u64 finished;  // blocks of this launch that are done
+  u64 me, nodes;
+  u64 inbox[MAX_RANKS];
+  u64 outbox[MAX_RANKS];  // the address of this GPU's word in each peer's inbox
+};
+
+// The lanes of a plan that run on one GPU.
+struct Program {
+  u64 starts;  // u32[lanes + 1]: each lane's first instruction
+  u64 instructions, operands;
+  u64 epochs;  // u64[instances][lanes]: tiles that each block has run, over all calls
+  u32 lanes;
+  u32 channels;  // flags are u64[instances][channels]
+  u32 parts;     // rows that the plan covers at once
+  u32 padding;
+};
+
+// Waits, then at most one move, then signals. Its operands lie in that order too.
+struct Instruction {
+  u32 first_operand;
+  u32 part, chunk;  // whose length the move has; `part` is NO_PART for a whole tile
+  u16 waits, sources, targets, signals;
+  u32 completes;  // the fold has every rank's share, so an average divides here
+};
+constexpr u32 NO_PART = ~0u;
+
+struct Operand {
+  u64 at;  // flag: its address in instance 0. place: a column, or a node if it is scratch
+  i32 index;  // flag: the count to reach in the first tile. place: a scratch chunk, or -1
+  u16 per_tile, peer;
+};
+
+static_assert(sizeof(Call) == 1368 && sizeof(Spill) == 3984 && sizeof(Meeting) == 1056);
+static_assert(sizeof(Program) == 48 && sizeof(Instruction) == 24 && sizeof(Operand) == 16);
+
+// The row that holds `tile`, among `rows` that lie `stride` words apart. Makes `tile` relative to it.
+DEVICE const u64* find_row(const u64* table, u32 rows, u32 stride, u64& tile) {
+  u32 low = 0, high = rows - 1;
+  u64 before = 0;
+  ROLLED while (low < high) {
+    const u32 middle = (low + high) / 2;
+    const u64 end = table[u64(middle) * stride + END_TILE];
+    if (tile < end) high = middle;
+    else low = middle + 1, before = end;
+  }
+  tile -= before;
+  return table + u64(low) * stride;
+}

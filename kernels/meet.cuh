@@ -1,0 +1,50 @@
+// Waiting on flags, and the barriers at which the launches of one call meet.
+#pragma once
+#include "abi.cuh"
+
+// Spins until the flag reaches `count`. Returns false if the call was given up, here or elsewhere; a
+// spin that runs out of patience leaves `peer + 1` in the status word.
+DEVICE bool await(const Call& call, u64 flag, i64 count, u32 peer) {
+  const bool system = call.meeting != 0;
+  u64 start = 0;
+  ROLLED for (u32 polls = 1; i64(load_acquire(flag, system)) < count; polls++) {
+    if (polls % 1024) continue;  // the status word is across PCIe
+    if (load_acquire(call.status, true)) return false;
+    if (!start) start = clock_ns();
+    if (i64(clock_ns() - start) > i64(call.patience_ns)) {
+      store_release(call.status, peer + 1, true);
+      return false;
+    }
+  }
+  return true;
+}
+
+DEVICE bool meet(const Call& call, Meeting& meeting, u64 count, bool announce) {
+  bool met = true;
+  if (announce)
+    ROLLED for (u32 peer = thread_index(); peer < meeting.nodes; peer += thread_count())
+      if (peer != meeting.me) store_release(meeting.outbox[peer], count, true);
+  ROLLED for (u32 peer = thread_index(); peer < meeting.nodes; peer += thread_count())
+    if (peer != meeting.me) met &= await(call, u64(&meeting.inbox[peer]), count, peer);
+  return block_sync_all(met);
+}
+
+// No block touches a peer's tensors before the peer's stream has reached this call.
+DEVICE bool enter(const Call& call) {
+  if (!call.meeting) return true;
+  Meeting& meeting = *reinterpret_cast<Meeting*>(call.meeting);
+  return meet(call, meeting, 2 * meeting.epoch + 1, block_index() == 0);
+}
+
+// No launch ends while a peer still touches its tensors. Each block releases its writes to the last one,
+// whose system-scope release covers them all. The epoch advances here, so that a captured launch replays.
+DEVICE void leave(const Call& call) {
+  if (!call.meeting) return;
+  Meeting& meeting = *reinterpret_cast<Meeting*>(call.meeting);
+  const u64 epoch = meeting.epoch;
+  block_sync();
+  const bool others_remain = thread_index() != 0 || count_up(u64(&meeting.finished)) + 1 < block_count();
+  if (block_sync_all(others_remain)) return;
+  meet(call, meeting, 2 * epoch + 2, true);
+  if (thread_index() == 0) meeting.finished = 0, meeting.epoch = epoch + 1;
+}

@@ -1,0 +1,134 @@
+// The one data loop: a block folds its sources in order, or copies its one source, into every target.
+#pragma once
+#include "elements.cuh"
+
+struct Move {
+  const u64 *sources, *targets;
+  u32 source_count, target_count;
+  u64 offset;  // added to every address
+  u32 bytes;
+  u32 width;  // a power of two that divides every address
+  u32 op;
+  bool divides;
+  Divisor divisor;
+};
+
+// Pack `i` of `packs`, in accesses of one Word. An elementwise op does not care which elements share a
+// pack, so the words of one lie `packs` apart and each access is coalesced across the warp.
+template <class Word>
+struct Spread {
+  static constexpr int words = 16 / sizeof(Word);
+
+  static DEVICE Pack read(u64 base, u32 i, u32 packs) {
+    Pack pack;
+    if constexpr (words == 1) load_vector(base + i * 16, pack.words);
+    else UNROLL for (int k = 0; k < words; k++) pack.set(k, load<Word>(base + (i + k * packs) * u32(sizeof(Word))));
+    return pack;
+  }
+
+  static DEVICE void write(u64 base, u32 i, u32 packs, const Pack& pack) {
+    if constexpr (words == 1) store_vector(base + i * 16, pack.words);
+    else UNROLL for (int k = 0; k < words; k++) store(base + (i + k * packs) * u32(sizeof(Word)), pack.get<Word>(k));
+  }
+};
+
+// One element a pack, for the tail.
+template <class Word>
+struct Single {
+  static DEVICE Pack read(u64 base, u32 i, u32) {
+    Pack pack{};
+    pack.set(0, load<Word>(base + i * u32(sizeof(Word))));
+    return pack;
+  }
+
+  static DEVICE void write(u64 base, u32 i, u32, const Pack& pack) { store(base + i * u32(sizeof(Word)), pack.get<Word>(0)); }
+};
+
+template <class Access, int depth>
+DEVICE void write_all(const Move& move, u64 offset, u32 first, u32 packs, const Pack (&out)[depth]) {
+  ROLLED for (u32 t = 0; t < move.target_count; t++) {
+    const u64 base = move.targets[t] + offset;
+    UNROLL for (int d = 0; d < depth; d++)
+      if (const u32 i = first + d * thread_count(); d == 0 || i < packs) Access::write(base, i, packs, out[d]);
+  }
+}
+
+// Past the end a thread reads its first pack again, which costs less than a branch around each load.
+template <class Access, int depth>
+DEVICE void read_all(u64 base, u32 first, u32 packs, Pack (&in)[depth]) {
+  UNROLL for (int d = 0; d < depth; d++) {
+    const u32 i = first + d * thread_count();
+    in[d] = Access::read(base, i < packs ? i : first, packs);
+  }
+}
+
+template <class Access, int depth>
+DEVICE void copy_packs(const Move& move, u64 offset, u32 packs) {
+  ROLLED for (u32 first = thread_index(); first < packs; first += depth * thread_count()) {
+    Pack data[depth];
+    read_all<Access>(move.sources[0] + offset, first, packs, data);
+    write_all<Access>(move, offset, first, packs, data);
+  }
+}
+
+template <class E, Op op, int depth, int batch, int lanes>
+DEVICE void absorb(typename E::Wide (&wide)[depth][lanes], const Pack (&in)[batch][depth], u32 count) {
+  UNROLL for (int s = 0; s < batch; s++)
+    if (s == 0 || s < count)
+      UNROLL for (int d = 0; d < depth; d++)
+        UNROLL for (int i = 0; i < lanes; i++) wide[d][i] = E::template combine<op>(wide[d][i], E::widen(in[s][d], i));
+}
+
+// Each thread has `depth` packs of `batch` sources in flight. The op is a uniform branch rather than a
+// template argument, which keeps a dtype's module small enough to compile on first use.
+template <class E, class Access, int depth, int batch>
+DEVICE void fold_packs(const Move& move, u64 offset, u32 packs) {
+  constexpr int lanes = 16 / sizeof(typename E::Bits);
+  ROLLED for (u32 first = thread_index(); first < packs; first += depth * thread_count()) {
+    typename E::Wide wide[depth][lanes];
+    UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] = E::identity(move.op);
+
+    ROLLED for (u32 done = 0; done < move.source_count; done += batch) {
+      const u32 left = move.source_count - done;
+      Pack in[batch][depth];
+      UNROLL for (int s = 0; s < batch; s++)
+        if (s == 0 || s < left) read_all<Access>(move.sources[done + s] + offset, first, packs, in[s]);
+      if (move.op == SUM || move.op == AVG) absorb<E, SUM>(wide, in, left);
+      else if (move.op == PROD) absorb<E, PROD>(wide, in, left);
+      else if (move.op == MIN) absorb<E, MIN>(wide, in, left);
+      else absorb<E, MAX>(wide, in, left);
+    }
+
+    if (move.divides)
+      UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] = E::mean(wide[i / lanes][i % lanes], move.divisor);
+    Pack out[depth];
+    UNROLL for (int d = 0; d < depth; d++)
+      UNROLL for (int i = 0; i < lanes; i += 2) E::narrow(out[d], i, wide[d][i], wide[d][i + 1]);
+    write_all<Access>(move, offset, first, packs, out);
+  }
+}
+
+template <int depth>
+DEVICE void copy(const Move& move) {
+  const u32 packs = move.bytes / 16;
+  if (move.width >= 16) copy_packs<Spread<Pack>, depth>(move, move.offset, packs);
+  else if (move.width >= 4) copy_packs<Spread<u32>, 1>(move, move.offset, packs);
+  else if (move.width == 2) copy_packs<Spread<u16>, 1>(move, move.offset, packs);
+  else copy_packs<Spread<u8>, 1>(move, move.offset, packs);
+  copy_packs<Single<u8>, 1>(move, move.offset + packs * 16, move.bytes % 16);
+}
+
+template <class E, int depth, int batch>
+DEVICE void fold(const Move& move) {
+  using Bits = typename E::Bits;
+  const u32 packs = move.bytes / 16;
+  if (move.width >= 16) fold_packs<E, Spread<Pack>, depth, batch>(move, move.offset, packs);
+  else if (sizeof(Bits) < 4 && move.width >= 4) fold_packs<E, Spread<u32>, 1, batch>(move, move.offset, packs);
+  else fold_packs<E, Spread<Bits>, 1, sizeof(Bits) < 4 ? 1 : batch>(move, move.offset, packs);
+  fold_packs<E, Single<Bits>, 1, 1>(move, move.offset + packs * 16, move.bytes % 16 / sizeof(Bits));
+}
+
+template <class E>
+constexpr bool folds = true;
+template <>
+constexpr bool folds<Bytes> = false;
