@@ -1,0 +1,65 @@
+# frozen_string_literal: true
+
+# Writes a Makefile that builds the extension with cargo. It serves RubyGems, Bundler and rake-compiler.
+
+require "rbconfig"
+require "shellwords"
+
+root = File.expand_path("../..", __dir__)
+needed_rust = File.read(File.join(root, "Cargo.toml"))[/^rust-version = "(.*)"/, 1]
+rust_advice = "install Rust #{needed_rust} or later (https://rustup.rs, or `apt-get install cargo-web` on Debian 12)"
+
+def missing(what, advice)
+  abort "ignis-collective needs #{what}: #{advice}."
+end
+
+def find_program(name, *extra_folders)
+  folders = name.include?("/") ? [""] : ENV.fetch("PATH", "").split(File::PATH_SEPARATOR) + extra_folders
+  folders.map { |folder| File.expand_path(name, folder) }.find { |path| File.file?(path) && File.executable?(path) }
+end
+
+# The places that bindgen looks in.
+def libclang?
+  chosen = ENV.fetch("LIBCLANG_PATH", nil)
+  return true if chosen && File.file?(chosen)
+
+  usual = ["/usr/{,local/}lib*/{,*/,*/*/}", "/usr/local/llvm*/lib*/", *ENV.fetch("LD_LIBRARY_PATH", "").split(":")]
+  usual << `llvm-config --libdir`.chomp if find_program("llvm-config")
+  (chosen ? [chosen] : usual).any? { |folder| Dir.glob(File.join(folder, "libclang{,-[0-9]*}.so*")).any? }
+end
+
+missing("Linux", "it uses memfd and NVIDIA's Linux driver") unless RUBY_PLATFORM.include?("linux")
+cargo = find_program(ENV.fetch("CARGO", "cargo"), File.join(ENV.fetch("CARGO_HOME", "~/.cargo"), "bin"))
+missing("cargo", rust_advice) unless cargo
+version = IO.popen([cargo, "--version"], &:read)[/\d+\.\d+/] || "0"
+missing("a newer cargo than #{version}", rust_advice) if Gem::Version.new(version) < Gem::Version.new(needed_rust)
+missing("libclang", "install libclang-dev (Debian, Ubuntu) or clang-devel (Fedora), or set LIBCLANG_PATH") unless libclang?
+missing("a C compiler", "install gcc") unless find_program("cc")
+unless File.exist?(File.join(RbConfig::CONFIG["rubyhdrdir"], "ruby.h"))
+  missing("Ruby's headers", "install ruby-dev (Debian, Ubuntu) or ruby-devel (Fedora)")
+end
+
+# RubyGems builds in place, and the hundreds of megabytes that cargo leaves would stay for good.
+installing = File.identical?(Dir.pwd, __dir__)
+target = installing ? File.join(__dir__, "target") : File.expand_path(ENV.fetch("CARGO_TARGET_DIR", "target"), root)
+escape = ->(text) { Shellwords.escape(text).gsub("$", "$$") }
+
+File.write("Makefile", <<~MAKE)
+  sitearchdir = #{RbConfig::CONFIG["sitearchdir"]}
+  target_prefix = /ignis/collective
+
+  all:
+  \tRUBY=#{escape[RbConfig.ruby]} #{escape[cargo]} build --release --locked --package ignis_collective \\
+  \t  --manifest-path #{escape[File.join(root, "Cargo.toml")]} --target-dir #{escape[target]}
+  \tcp #{escape[File.join(target, "release/libignis_collective.so")]} ignis_collective.so
+  #{"\trm -rf #{escape[target]}" if installing}
+
+  install:
+  \tmkdir -p "$(DESTDIR)$(sitearchdir)$(target_prefix)"
+  \tinstall -m 755 ignis_collective.so "$(DESTDIR)$(sitearchdir)$(target_prefix)"
+
+  clean:
+  \trm -f ignis_collective.so
+
+  .PHONY: all install clean
+MAKE

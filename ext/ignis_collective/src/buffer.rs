@@ -1,0 +1,240 @@
+//! `Buffer`: memory from a pool, or a window on another tensor.
+
+use crate::errors::Result;
+use crate::tensor::{self, Access, Pins};
+use crate::{gvl, names};
+use ignis_core::memory::{self, Allocation, Pool};
+use ignis_core::process::Process;
+use ignis_core::{DType, Device, Error as Core, bail};
+use magnus::rb_sys::AsRawValue;
+use magnus::typed_data::Obj;
+use magnus::value::{Opaque, ReprValue};
+use magnus::{
+    Class, DataTypeFunctions, Module, Object, RModule, RString, Ruby, Symbol, TryConvert, TypedData, Value, function,
+    gc, method,
+};
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+#[derive(TypedData)]
+#[magnus(class = "Ignis::Collective::Buffer", mark, size, free_immediately)]
+pub struct Buffer {
+    /// Calls hold their own reference, so a free cannot pull memory from under one.
+    memory: RefCell<Option<Arc<Allocation>>>,
+    /// What a view is a view of. It is looked at afresh by every call, since it may have changed.
+    source: Option<Opaque<Value>>,
+    pub offset: usize,
+    pub bytes: usize,
+    pub dtype: DType,
+    device: Device,
+    freed: Cell<bool>,
+    process: Process,
+}
+
+impl DataTypeFunctions for Buffer {
+    fn mark(&self, marker: &gc::Marker) {
+        self.source.into_iter().for_each(|source| marker.mark(source));
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>() + if self.source.is_none() && !self.freed.get() { self.bytes } else { 0 }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+/// Keeps host memory mapped for a pointer that Ruby code can read through, even after a `free`.
+#[magnus::wrap(class = "Ignis::Collective::Native::Lease", free_immediately)]
+struct Lease(#[allow(dead_code)] Vec<Arc<Allocation>>);
+
+impl Buffer {
+    /// Costs no exception when the answer is no.
+    pub fn from_value(value: Value) -> Option<Obj<Self>> {
+        // SAFETY: any object may be asked, and a `DataType` is an `rb_data_type_t`.
+        let is_buffer =
+            unsafe { rb_sys::rb_typeddata_is_kind_of(value.as_raw(), std::ptr::from_ref(Self::data_type()).cast()) }
+                != 0;
+        is_buffer.then(|| Obj::try_convert(value).ok()).flatten()
+    }
+
+    pub fn check_usable(&self) -> Result<()> {
+        self.process.check("Buffer")?;
+        if self.freed.get() {
+            bail!(Argument, "The Buffer has been freed");
+        }
+        Ok(())
+    }
+
+    pub fn allocation(&self) -> Option<Arc<Allocation>> {
+        self.memory.borrow().clone()
+    }
+
+    pub fn source(&self, ruby: &Ruby) -> Value {
+        self.source.map_or(ruby.qnil().as_value(), |source| ruby.get_inner(source))
+    }
+
+    fn new(dtype: DType, device: Device, bytes: usize) -> Self {
+        Self {
+            memory: RefCell::default(),
+            source: None,
+            offset: 0,
+            bytes,
+            dtype,
+            device,
+            freed: Cell::new(false),
+            process: Process::current(),
+        }
+    }
+
+    fn allocate(ruby: &Ruby, count: Value, dtype: Value, device: Value) -> Result<Self> {
+        let (dtype, device) = (names::dtype(ruby, dtype)?, names::device(ruby, device)?);
+        let bytes = names::natural(count, "A Buffer's size")?.saturating_mul(dtype.bytes());
+        let allocation = match memory::reuse(device, bytes) {
+            Some(allocation) => allocation,
+            None => Self::grow_pool(ruby, device, bytes)?,
+        };
+        ruby.gc_adjust_memory_usage(bytes as isize);
+        let buffer = Self::new(dtype, device, bytes);
+        buffer.memory.replace(Some(allocation));
+        Ok(buffer)
+    }
+
+    fn grow_pool(ruby: &Ruby, device: Device, bytes: usize) -> Result<Arc<Allocation>> {
+        // Ruby acts on the sizes that it has been told only at its next malloc, and a loop that makes
+        // nothing but Buffers has none.
+        magnus::rb_sys::protect(|| {
+            // SAFETY: frees what it has just allocated.
+            unsafe { rb_sys::ruby_xfree(rb_sys::ruby_xmalloc(1)) };
+            rb_sys::Qnil.into()
+        })?;
+        gvl::call(ruby, |caller| match memory::allocate(device, bytes, caller) {
+            Err(Core::OutOfMemory(_)) => {
+                ruby.gc_start();
+                memory::allocate(device, bytes, caller)
+            }
+            outcome => outcome,
+        })
+    }
+
+    /// With `lenient`, plain bytes that are no whole number of float32 are uint8.
+    fn borrow(ruby: &Ruby, object: Value, dtype: Value, nbytes: Value, lenient: bool) -> Result<Self> {
+        let (asked, mut pins) = (names::optional_dtype(ruby, dtype)?, Pins::new(ruby));
+        pins.add(object, Access::Inspect, names::optional_natural(nbytes, "nbytes")?)?;
+        pins.hold()?;
+        let (span, bytes) = (pins.spans()[0], pins.spans()[0].bytes());
+        let dtype =
+            asked.or(span.dtype).unwrap_or(if lenient && bytes % 4 != 0 { DType::UInt8 } else { DType::Float32 });
+        if bytes % dtype.bytes() != 0 {
+            bail!(Argument, "{bytes} bytes are not a whole number of {dtype} elements ({} bytes each)", dtype.bytes());
+        }
+        let mut view = Self::new(dtype, span.device(), bytes);
+        view.source = Some(object.into());
+        Ok(view)
+    }
+
+    fn slice(this: Obj<Self>, offset: Value, count: Value) -> Result<Self> {
+        this.check_usable()?;
+        let (offset, count, size) =
+            (names::natural(offset, "offset")?, names::natural(count, "count")?, this.bytes / this.dtype.bytes());
+        if offset + count > size {
+            bail!(Argument, "Cannot take {count} elements from offset {offset} of a Buffer of {size}");
+        }
+        let mut view = Self::new(this.dtype, this.device, count * this.dtype.bytes());
+        (view.source, view.offset) = (Some(this.as_value().into()), offset * this.dtype.bytes());
+        Ok(view)
+    }
+
+    fn address(ruby: &Ruby, this: Obj<Self>) -> Result<u64> {
+        Ok(Pins::of(ruby, &[(this.as_value(), Access::Inspect)])?.spans()[0].address())
+    }
+
+    fn lease(ruby: &Ruby, this: Obj<Self>) -> Result<Lease> {
+        Ok(Lease(Pins::of(ruby, &[(this.as_value(), Access::Inspect)])?.allocations().to_vec()))
+    }
+
+    /// A view is freed with what it views.
+    fn is_freed(ruby: &Ruby, this: Obj<Self>) -> bool {
+        std::iter::successors(Some(this), |buffer| Self::from_value(buffer.source(ruby)))
+            .any(|buffer| buffer.freed.get())
+    }
+
+    fn release(&self) {
+        self.freed.set(true);
+        if self.memory.take().is_some() {
+            // SAFETY: only subtracts from a counter, which is allowed during a collection.
+            unsafe { rb_sys::rb_gc_adjust_memory_usage(-(self.bytes as isize) as _) };
+        }
+    }
+
+    fn free(ruby: &Ruby, this: Obj<Self>) -> Result<()> {
+        this.check_frozen()?;
+        this.release();
+        match Pool::existing(this.device.into()) {
+            Some(pool) if pool.needs_trim() => gvl::once(ruby, || Ok(pool.trim())),
+            _ => Ok(()),
+        }
+    }
+
+    fn fill(ruby: &Ruby, this: Obj<Self>, element: RString) -> Result<()> {
+        // SAFETY: the bytes are copied at once.
+        let element = unsafe { element.as_slice() }.to_vec();
+        if element.len() != this.dtype.bytes() {
+            bail!(Argument, "A fill takes one element");
+        }
+        let pins = Pins::of(ruby, &[(this.as_value(), Access::Write)])?;
+        gvl::call_with(ruby, Some(&pins), |caller| memory::fill(pins.spans()[0], &element, caller))
+    }
+}
+
+/// Copies bytes between any two tensors, whose dtypes must agree if both have one.
+fn copy(ruby: &Ruby, target: Value, source: Value) -> Result<()> {
+    let pins = Pins::of(ruby, &[(target, Access::Write), (source, Access::Read)])?;
+    let (target, source) = (pins.spans()[0], pins.spans()[1]);
+    if let Some((to, from)) = target.dtype.zip(source.dtype).filter(|(to, from)| to != from) {
+        bail!(
+            Argument,
+            "Unequal dtypes: cannot copy {from} into {to}. Convert through to_a, or reinterpret with Buffer.wrap."
+        );
+    }
+    gvl::call_with(ruby, Some(&pins), |caller| memory::copy(target, source, caller))
+}
+
+/// The seconds that `calls` plain copies take.
+fn time_copies(ruby: &Ruby, target: Value, source: Value, calls: usize) -> Result<f64> {
+    let pins = Pins::of(ruby, &[(target, Access::Write), (source, Access::Read)])?;
+    let (target, source) = (pins.spans()[0], pins.spans()[1]);
+    gvl::call_with(ruby, Some(&pins), |caller| caller.once(|| ignis_core::floor::time_copies(target, source, calls)))
+        .map(|time| time.as_secs_f64())
+}
+
+pub fn init(ruby: &Ruby, collective: RModule, native: RModule) -> std::result::Result<(), magnus::Error> {
+    native.define_class("Lease", ruby.class_object())?;
+    native.define_singleton_method("allocate_buffer", function!(Buffer::allocate, 3))?;
+    native.define_singleton_method("borrow", function!(Buffer::borrow, 4))?;
+    native.define_singleton_method("copy", function!(copy, 2))?;
+    native.define_singleton_method("time_copies", function!(time_copies, 3))?;
+    native.define_singleton_method("memory_view?", function!(tensor::exports_memory_view, 1))?;
+
+    let class = collective.define_class("Buffer", ruby.class_object())?;
+    class.undef_default_alloc_func();
+    class.define_method("nbytes", method!(|this: &Buffer| this.bytes, 0))?;
+    class.define_method("size", method!(|this: &Buffer| this.bytes / this.dtype.bytes(), 0))?;
+    class.define_method(
+        "dtype",
+        method!(|ruby: &Ruby, this: &Buffer| -> Symbol { ruby.to_symbol(this.dtype.name()) }, 0),
+    )?;
+    class.define_method("device", method!(|ruby: &Ruby, this: &Buffer| names::device_value(ruby, this.device), 0))?;
+    class.define_method("address", method!(Buffer::address, 0))?;
+    class.define_method("slice", method!(Buffer::slice, 2))?;
+    class.define_method("free", method!(Buffer::free, 0))?;
+    class.define_method("freed?", method!(Buffer::is_freed, 0))?;
+    class.define_private_method("lease", method!(Buffer::lease, 0))?;
+    class.define_private_method("fill_with", method!(Buffer::fill, 1))?;
+    // Finds the classes by name while `Native` is still public.
+    _ = (<Buffer as TypedData>::class(ruby), <Lease as TypedData>::class(ruby));
+    Ok(())
+}

@@ -1,0 +1,87 @@
+//! The functions behind `DeviceManager`, and what `info` reports.
+
+use crate::errors::Result;
+use crate::{gvl, names};
+use ignis_core::device::{self, Context, DeviceManager, Driver};
+use ignis_core::gpu::in_flight;
+use ignis_core::memory::Pool;
+use ignis_core::{host, topology};
+use magnus::{Object, RModule, Ruby, Value, function};
+use std::time::Duration;
+
+fn gpu_count(ruby: &Ruby) -> Result<usize> {
+    gvl::once(ruby, || Ok(device::gpu_count()))
+}
+
+fn check_gpu_ids(ruby: &Ruby, ids: Vec<i64>) -> Result<()> {
+    gvl::once(ruby, || Driver::check_ids(&ids))
+}
+
+fn driver_version(ruby: &Ruby) -> Result<i32> {
+    gvl::once(ruby, || Ok(device::driver()?.version))
+}
+
+fn nvml_version(ruby: &Ruby) -> Result<String> {
+    gvl::once(ruby, || topology::nvml_status().map_err(ignis_core::Error::Topology))
+}
+
+/// The name, UUID, bus id, memory, compute capability and multiprocessors.
+type Properties = (String, String, String, usize, (i32, i32), usize);
+
+fn gpu_properties(id: usize) -> Result<Properties> {
+    let gpu = Driver::gpu(id)?.clone();
+    Ok((gpu.name, gpu.uuid, gpu.pci_bus_id, gpu.memory, gpu.compute_capability, gpu.multiprocessors))
+}
+
+fn context(ruby: &Ruby, id: usize) -> Result<&'static Context> {
+    gvl::once(ruby, || Context::primary(id))
+}
+
+fn make_current(ruby: &Ruby, id: usize) -> Result<()> {
+    Ok(context(ruby, id)?.make_current()?)
+}
+
+fn synchronize_gpu(ruby: &Ruby, id: usize) -> Result<()> {
+    let context = context(ruby, id)?;
+    gvl::call(ruby, |caller| context.synchronize(Duration::MAX, caller)).map(drop)
+}
+
+fn enable_peer_access(ruby: &Ruby, ids: Vec<usize>) -> Result<Vec<((usize, usize), bool)>> {
+    gvl::once(ruby, || DeviceManager::new(&ids).enable_peer_access(false))
+}
+
+fn disable_peer_access(ruby: &Ruby, ids: Vec<usize>) -> Result<()> {
+    gvl::once(ruby, || DeviceManager::new(&ids).disable_peer_access())
+}
+
+/// The bytes in use, and the bytes taken from the system.
+fn memory_usage(ruby: &Ruby, device: Value) -> Result<(usize, usize)> {
+    let device = names::device(ruby, device)?;
+    in_flight::reap_all();
+    let usage = Pool::existing(device.into()).map(Pool::usage).unwrap_or_default();
+    Ok((usage.used, usage.reserved))
+}
+
+fn release_memory(ruby: &Ruby) -> Result<()> {
+    gvl::once(ruby, || {
+        in_flight::reap_all();
+        Pool::all().iter().for_each(|pool| pool.release(0));
+        Ok(())
+    })
+}
+
+pub fn init(native: RModule) -> std::result::Result<(), magnus::Error> {
+    native.define_singleton_method("gpu_count", function!(gpu_count, 0))?;
+    native.define_singleton_method("check_gpu_ids", function!(check_gpu_ids, 1))?;
+    native.define_singleton_method("driver_version", function!(driver_version, 0))?;
+    native.define_singleton_method("nvml_version", function!(nvml_version, 0))?;
+    native.define_singleton_method("gpu_properties", function!(gpu_properties, 1))?;
+    native.define_singleton_method("make_current", function!(make_current, 1))?;
+    native.define_singleton_method("synchronize_gpu", function!(synchronize_gpu, 1))?;
+    native.define_singleton_method("enable_peer_access", function!(enable_peer_access, 1))?;
+    native.define_singleton_method("disable_peer_access", function!(disable_peer_access, 1))?;
+    native.define_singleton_method("memory_usage", function!(memory_usage, 1))?;
+    native.define_singleton_method("release_memory", function!(release_memory, 0))?;
+    native.define_singleton_method("host_threads", function!(host::threads::count, 0))?;
+    native.define_singleton_method("instruction_set", function!(host::instruction_set, 0))
+}

@@ -1,0 +1,104 @@
+//! Slow work runs without the GVL, and stops for Ruby's interrupts between its steps.
+
+use crate::errors::{Error, Result};
+use crate::tensor::Pins;
+use ignis_core::caller::Keepsake;
+use ignis_core::process::Process;
+use ignis_core::{Caller, Error as Core};
+use magnus::Ruby;
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+type Step<'a> = dyn FnMut() -> ignis_core::Result<bool> + Send + 'a;
+
+/// Runs engine code that has no tensors.
+pub fn call<T>(ruby: &Ruby, work: impl FnOnce(&mut dyn Caller) -> ignis_core::Result<T>) -> Result<T> {
+    call_with(ruby, None, work)
+}
+
+/// Does one slow thing. `Send` keeps Ruby values out of it.
+pub fn once<T: Send>(ruby: &Ruby, work: impl FnOnce() -> ignis_core::Result<T> + Send) -> Result<T> {
+    call(ruby, |caller| caller.once(work))
+}
+
+pub fn call_with<T>(
+    ruby: &Ruby,
+    pins: Option<&Pins>,
+    work: impl FnOnce(&mut dyn Caller) -> ignis_core::Result<T>,
+) -> Result<T> {
+    let mut caller = RubyCaller { ruby, pins, interrupt: None };
+    let outcome = work(&mut caller);
+    match caller.interrupt {
+        Some(interrupt) => Err(Error::Ruby(interrupt)),
+        None => Ok(outcome?),
+    }
+}
+
+struct RubyCaller<'a> {
+    ruby: &'a Ruby,
+    pins: Option<&'a Pins<'a>>,
+    /// An exception, a `throw` or a kill, to be resumed once the engine has let go of the tensors.
+    interrupt: Option<magnus::Error>,
+}
+
+impl Caller for RubyCaller<'_> {
+    fn drive(&mut self, step: &mut Step) -> ignis_core::Result<()> {
+        if self.pins.is_some_and(Pins::need_gvl) {
+            return ignis_core::caller::Patient.drive(step);
+        }
+        let process = Process::current();
+        // Ruby also wakes us for what raises nothing, such as a trapped signal. Then the work goes on.
+        while !without_gvl(step)? {
+            if let Err(interrupt) = self.ruby.thread_check_ints() {
+                self.interrupt = Some(interrupt);
+                return Err(Core::Interrupted);
+            }
+            process.check("call")?;
+        }
+        Ok(())
+    }
+
+    fn keepsake(&mut self) -> Keepsake {
+        self.pins.map_or_else(|| Box::new(()) as Keepsake, Pins::keepsake)
+    }
+}
+
+/// Steps until done (true) or until Ruby wants the thread back (false).
+fn without_gvl(step: &mut Step) -> ignis_core::Result<bool> {
+    struct Shared<'a, 'b> {
+        step: &'a mut Step<'b>,
+        woken: &'a AtomicBool,
+        outcome: ignis_core::Result<bool>,
+    }
+
+    unsafe extern "C" fn run(shared: *mut c_void) -> *mut c_void {
+        // SAFETY: the pointer is to the `Shared` below, which nothing else uses meanwhile.
+        let Shared { step, woken, outcome } = unsafe { &mut *shared.cast::<Shared>() };
+        let steps = || loop {
+            let done = step()?;
+            if done || woken.load(Ordering::Relaxed) {
+                return Ok(done);
+            }
+        };
+        // A panic must not unwind into Ruby's C frames.
+        *outcome = catch_unwind(AssertUnwindSafe(steps))
+            .unwrap_or_else(|_| Err(Core::Communicator("Internal error in ignis-collective; please report it".into())));
+        std::ptr::null_mut()
+    }
+
+    unsafe extern "C" fn wake(woken: *mut c_void) {
+        // SAFETY: the pointer is to the flag below.
+        unsafe { &*woken.cast::<AtomicBool>() }.store(true, Ordering::Relaxed);
+    }
+
+    let woken = AtomicBool::new(false);
+    let mut shared = Shared { step, woken: &woken, outcome: Ok(false) };
+    // With INTR_FAIL, Ruby raises nothing here, so no destructor is skipped; it may not call `run` at all.
+    let flags = (rb_sys::RB_NOGVL_INTR_FAIL | rb_sys::RB_NOGVL_UBF_ASYNC_SAFE) as i32;
+    // SAFETY: both pointers outlive the call, `run` touches no Ruby object, and `wake` is signal-safe.
+    unsafe {
+        rb_sys::rb_nogvl(Some(run), (&raw mut shared).cast(), Some(wake), (&raw const woken).cast_mut().cast(), flags)
+    };
+    shared.outcome
+}

@@ -1,0 +1,29 @@
+//! The Ruby binding: values in, the GVL released, errors out. Keywords, defaults and docs live in lib/.
+
+mod buffer;
+mod devices;
+mod engine;
+mod errors;
+mod gvl;
+mod matrix;
+mod names;
+mod numbers;
+mod roots;
+mod stream;
+mod tensor;
+
+use magnus::{Module, Ruby};
+
+#[magnus::init]
+fn init(ruby: &Ruby) -> Result<(), magnus::Error> {
+    let collective = errors::namespace(ruby);
+    let native = collective.define_module("Native")?;
+    names::init(ruby, native)?;
+    roots::init(ruby, native)?;
+    numbers::init(native)?;
+    devices::init(native)?;
+    buffer::init(ruby, collective, native)?;
+    stream::init(ruby, collective)?;
+    matrix::init(ruby, native)?;
+    engine::init(ruby, native)
+}

@@ -1,0 +1,55 @@
+//! `Native::Matrix`: the paths behind `Topology::Matrix`.
+
+use crate::errors::Result;
+use crate::gvl;
+use ignis_core::device::DeviceManager;
+use ignis_core::topology;
+use magnus::{Module, Object, RArray, RModule, Ruby, Symbol, TypedData, function, method};
+
+#[magnus::wrap(class = "Ignis::Collective::Native::Matrix", free_immediately)]
+pub struct Matrix(topology::Matrix);
+
+/// The transport, performance rank, peer access, atomics and bandwidth.
+type Path = (Symbol, usize, bool, bool, f64);
+
+impl Matrix {
+    fn discover(ruby: &Ruby, ids: Vec<usize>) -> Result<Self> {
+        gvl::once(ruby, || topology::Matrix::discover(&DeviceManager::new(&ids))).map(Self)
+    }
+
+    fn parse(text: String, p2p: bool) -> Result<Self> {
+        Ok(Self(topology::Matrix::parse(&text, p2p)?))
+    }
+
+    fn subset(&self, ids: Vec<usize>) -> Result<Self> {
+        Ok(Self(self.0.subset(DeviceManager::new(&ids).ids())?))
+    }
+
+    fn path(ruby: &Ruby, this: &Self, from: usize, to: usize) -> Option<Path> {
+        let path = this.0.path(from, to)?;
+        Some((
+            ruby.to_symbol(path.transport().name()),
+            path.performance_rank(),
+            path.p2p,
+            path.native_atomics,
+            path.bandwidth_gbps(),
+        ))
+    }
+
+    fn ring_order(ruby: &Ruby, this: &Self) -> RArray {
+        ruby.ary_from_vec(this.0.ring_order())
+    }
+}
+
+pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
+    let class = native.define_class("Matrix", ruby.class_object())?;
+    class.define_singleton_method("discover", function!(Matrix::discover, 1))?;
+    class.define_singleton_method("parse", function!(Matrix::parse, 2))?;
+    class.define_method("ids", method!(|this: &Matrix| this.0.ids().to_vec(), 0))?;
+    class.define_method("subset", method!(Matrix::subset, 1))?;
+    class.define_method("path", method!(Matrix::path, 2))?;
+    class.define_method("ring_order", method!(Matrix::ring_order, 0))?;
+    // Finds the class by name while `Native` is still public.
+    _ = <Matrix as TypedData>::class(ruby);
+    Ok(())
+}

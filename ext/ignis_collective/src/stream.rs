@@ -1,0 +1,144 @@
+//! `Stream`, and the `stream:` of a call.
+
+use crate::errors::{Result, namespace};
+use crate::tensor::Pins;
+use crate::{gvl, names};
+use ignis_core::device::{self, Context, OwnedStream};
+use ignis_core::gpu::{Order, Status, in_flight};
+use ignis_core::process::Process;
+use ignis_core::{Device, bail};
+use magnus::typed_data::Obj;
+use magnus::value::ReprValue;
+use magnus::{Class, Module, Object, RArray, RModule, Ruby, TryConvert, Value, function, method};
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+#[magnus::wrap(class = "Ignis::Collective::Stream", free_immediately)]
+pub struct Stream {
+    device: Device,
+    /// `None` on the host, where a call is done when it returns.
+    owned: RefCell<Option<OwnedStream>>,
+    /// Where the calls queued since the last `synchronize` report a failure.
+    watched: RefCell<Vec<Arc<Status>>>,
+    destroyed: Cell<bool>,
+    process: Process,
+}
+
+impl Stream {
+    fn create(ruby: &Ruby, device: Value) -> Result<Self> {
+        let device = names::device(ruby, device)?;
+        // Ordered with the default stream, so that reading a Buffer cannot overtake a call on this one.
+        let owned = match device {
+            Device::Gpu(id) => Some(gvl::once(ruby, || OwnedStream::new(Context::primary(id)?, true))?),
+            Device::Host => None,
+        };
+        Ok(Self {
+            device,
+            owned: owned.into(),
+            watched: RefCell::default(),
+            destroyed: Cell::new(false),
+            process: Process::current(),
+        })
+    }
+
+    fn get(&self) -> Result<Option<device::Stream>> {
+        self.process.check("Stream")?;
+        if self.destroyed.get() {
+            bail!(Argument, "The Stream has been destroyed");
+        }
+        Ok(self.owned.borrow().as_ref().map(OwnedStream::get))
+    }
+
+    fn synchronize(ruby: &Ruby, this: Obj<Self>) -> Result<()> {
+        let Some(stream) = this.get()? else { return Ok(()) };
+        let watched = this.watched.borrow().clone();
+        gvl::call(ruby, |caller| stream.synchronize(caller))?;
+        in_flight::reap_all();
+        // Another thread may have queued more meanwhile, so only a status that has failed is forgotten.
+        this.watched.borrow_mut().retain(|status| status.check().is_ok());
+        Ok(watched.iter().try_for_each(|status| status.check())?)
+    }
+
+    fn watch(&self, status: &Arc<Status>) {
+        let mut watched = self.watched.borrow_mut();
+        if !watched.iter().any(|known| Arc::ptr_eq(known, status)) {
+            watched.retain(|known| Arc::strong_count(known) > 1 || known.check().is_err());
+            watched.push(status.clone());
+        }
+    }
+
+    fn destroy(&self) {
+        self.destroyed.set(true);
+        self.owned.take();
+    }
+}
+
+/// Reads `stream:`: nil, one stream, or an Array with one a rank.
+pub fn order(
+    ruby: &Ruby,
+    streams: Value,
+    devices: &[Device],
+    status: Option<&Arc<Status>>,
+    pins: &mut Pins,
+) -> Result<Order> {
+    let mut order = Order::default();
+    if streams.is_nil() {
+        return Ok(order);
+    }
+    let list = RArray::from_value(streams);
+    let count = list.map_or(1, RArray::len);
+    if count != 1 && count != devices.len() {
+        bail!(Argument, "Expected 1 stream or {}, got {count}", devices.len());
+    }
+    let mut all_null = true;
+    for (rank, &device) in devices.iter().enumerate().take(count) {
+        let object = list.map_or(Ok(streams), |list| list.entry(rank as isize))?;
+        pins.root(object);
+        let stream = if object.is_kind_of(<Stream as magnus::TypedData>::class(ruby)) {
+            let ours = <&Stream>::try_convert(object)?;
+            if (ours.device == Device::Host) != (device == Device::Host) {
+                bail!(
+                    Argument,
+                    "The stream is on {}, but rank {rank} is on {device}. Use Stream.new(device: {}).",
+                    ours.device,
+                    device.literal()
+                );
+            }
+            status.into_iter().for_each(|status| ours.watch(status));
+            ours.get()?
+        } else {
+            let adapters: RModule = namespace(ruby).const_get("Tensor")?;
+            match (adapters.funcall("stream_handle", (object,))?, device) {
+                (0, Device::Host) => None,
+                (_, Device::Host) => bail!(
+                    Argument,
+                    "A GPU stream cannot order ranks on the host. Pass no stream, or Stream.new(device: :cpu)."
+                ),
+                // SAFETY: a program that lies about a raw pointer is beyond help. Its owner is rooted.
+                (handle, Device::Gpu(id)) => Some(unsafe { device::Stream::from_handle(handle, id)? }),
+            }
+        };
+        all_null &= stream.is_none_or(|stream| stream.handle() == 0);
+        order.streams.extend(stream);
+    }
+    // One null stream stands for the default stream of every GPU.
+    Ok(if all_null { Order::default() } else { order })
+}
+
+pub fn init(ruby: &Ruby, collective: RModule) -> std::result::Result<(), magnus::Error> {
+    let class = collective.define_class("Stream", ruby.class_object())?;
+    class.undef_default_alloc_func();
+    class.define_singleton_method("create", function!(Stream::create, 1))?;
+    class.define_method("device", method!(|ruby: &Ruby, this: &Stream| names::device_value(ruby, this.device), 0))?;
+    class.define_method(
+        "handle",
+        method!(|this: &Stream| -> Result<usize> { Ok(this.get()?.map_or(0, device::Stream::handle)) }, 0),
+    )?;
+    class.define_method(
+        "completed?",
+        method!(|this: &Stream| -> Result<bool> { Ok(this.get()?.map_or(Ok(true), device::Stream::is_idle)?) }, 0),
+    )?;
+    class.define_method("destroyed?", method!(|this: &Stream| this.destroyed.get(), 0))?;
+    class.define_method("destroy!", method!(Stream::destroy, 0))?;
+    class.define_private_method("wait", method!(Stream::synchronize, 0))
+}

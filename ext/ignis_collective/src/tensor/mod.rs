@@ -1,0 +1,237 @@
+//! Tensors become spans, and stay where they are until the call ends.
+//!
+//! That takes two passes. The first follows each tensor to the memory under it, and may run any Ruby code.
+//! The second locks that memory and takes its address, after which nothing can move or free it.
+
+mod io_buffer;
+mod locks;
+mod memory_view;
+mod narray;
+mod string;
+
+pub use memory_view::is_available as exports_memory_view;
+
+use crate::buffer::Buffer;
+use crate::errors::{Result, namespace};
+use crate::names;
+use crate::roots::Root;
+use ignis_core::caller::Keepsake;
+use ignis_core::memory::{self, Allocation};
+use ignis_core::{DType, Device, Span, bail};
+use magnus::value::ReprValue;
+use magnus::{Integer, Module, RModule, RString, Ruby, Symbol, Value};
+use smallvec::SmallVec;
+use std::sync::Arc;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Only the address and size are wanted.
+    Inspect,
+    Read,
+    Write,
+}
+
+/// Host memory that a Ruby object owns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Owner {
+    String,
+    IoBuffer,
+    NArray,
+    MemoryView,
+}
+
+/// Such memory, once it is held.
+struct Held {
+    address: u64,
+    bytes: usize,
+    dtype: Option<DType>,
+}
+
+/// The part of some memory that a tensor is.
+#[derive(Clone, Copy)]
+struct Window {
+    offset: usize,
+    /// `None` for all of it.
+    bytes: Option<usize>,
+    dtype: Option<DType>,
+}
+
+struct Pending {
+    index: usize,
+    owner: Owner,
+    object: Root,
+    access: Access,
+    window: Window,
+}
+
+pub struct Pins<'a> {
+    ruby: &'a Ruby,
+    spans: SmallVec<[Span; 8]>,
+    allocations: SmallVec<[Arc<Allocation>; 8]>,
+    pending: Vec<Pending>,
+    // Dropped in this order: an object is unlocked while it is still rooted.
+    locks: Vec<locks::Lock<'a>>,
+    views: Vec<memory_view::View<'a>>,
+    roots: Vec<Root>,
+    copies: Vec<Box<[u8]>>,
+    need_gvl: bool,
+}
+
+impl<'a> Pins<'a> {
+    pub fn new(ruby: &'a Ruby) -> Self {
+        let (spans, allocations) = Default::default();
+        Self {
+            ruby,
+            spans,
+            allocations,
+            pending: vec![],
+            locks: vec![],
+            views: vec![],
+            roots: vec![],
+            copies: vec![],
+            need_gvl: false,
+        }
+    }
+
+    /// Pins a few tensors whole.
+    pub fn of(ruby: &'a Ruby, tensors: &[(Value, Access)]) -> Result<Self> {
+        let mut pins = Self::new(ruby);
+        tensors.iter().try_for_each(|&(tensor, access)| pins.add(tensor, access, None))?;
+        pins.hold().map(|()| pins)
+    }
+
+    /// The first pass. `bytes` takes only that much of the tensor, and lets it be a raw pointer.
+    pub fn add(&mut self, tensor: Value, access: Access, bytes: Option<usize>) -> Result<()> {
+        let (mut object, mut window) = (tensor, Window { offset: 0, bytes, dtype: None });
+        loop {
+            if access == Access::Write && object.is_frozen() && Integer::from_value(object).is_none() {
+                return Err(self.frozen(object, "frozen"));
+            }
+            if RString::from_value(object).is_some() {
+                self.defer(Owner::String, object, access, window);
+                return Ok(());
+            }
+            let Some(buffer) = Buffer::from_value(object) else {
+                match self.add_foreign(object, access, window)? {
+                    Some(buffer) => object = buffer,
+                    None => return Ok(()),
+                }
+                continue;
+            };
+            buffer.check_usable()?;
+            let bytes = window.length_in(buffer.bytes)?;
+            window = Window {
+                offset: window.offset + buffer.offset,
+                bytes: Some(bytes),
+                dtype: window.dtype.or(Some(buffer.dtype)),
+            };
+            let Some(allocation) = buffer.allocation() else {
+                object = buffer.source(self.ruby);
+                continue;
+            };
+            // SAFETY: the allocation is kept with the span.
+            self.spans.push(window.cut(unsafe { allocation.span() })?);
+            self.allocations.push(allocation);
+            return Ok(());
+        }
+    }
+
+    /// Asks lib/ what the object is. Returns the Buffer that it stands for, if any.
+    fn add_foreign(&mut self, object: Value, access: Access, mut window: Window) -> Result<Option<Value>> {
+        self.roots.push(Root::new(object));
+        let adapters: RModule = namespace(self.ruby).const_get("Tensor")?;
+        let (kind, subject, address, nbytes, dtype): (Symbol, Value, u64, Value, Value) =
+            adapters.funcall("describe", (object, window.bytes.is_some()))?;
+        window.dtype = window.dtype.or(names::optional_dtype(self.ruby, dtype)?);
+        let owner = match &*kind.name()? {
+            "buffer" => return Ok(Some(subject)),
+            "io_buffer" => Owner::IoBuffer,
+            "narray" => Owner::NArray,
+            "memory_view" => Owner::MemoryView,
+            _ => {
+                self.roots.push(Root::new(subject));
+                let stated = names::optional_natural(nbytes, "A tensor's size")?;
+                // SAFETY: a program that lies about a raw pointer is beyond help. Its owner is rooted.
+                let (span, allocation) =
+                    unsafe { memory::resolve(address, stated.unwrap_or(window.offset + window.bytes.unwrap_or(0)))? };
+                self.spans.push(window.cut(span)?);
+                self.allocations.extend(allocation);
+                return Ok(None);
+            }
+        };
+        self.defer(owner, subject, access, window);
+        Ok(None)
+    }
+
+    fn defer(&mut self, owner: Owner, object: Value, access: Access, window: Window) {
+        self.pending.push(Pending { index: self.spans.len(), owner, object: Root::new(object), access, window });
+        // SAFETY: an empty span, which `hold` replaces.
+        self.spans.push(unsafe { Span::new(0, 0, Device::Host) });
+    }
+
+    /// The second pass. A MemoryView's exporter may run Ruby code, so those go first. Making a String
+    /// writable may move its bytes, so writers come before readers.
+    pub fn hold(&mut self) -> Result<()> {
+        let mut pending = std::mem::take(&mut self.pending);
+        pending.sort_by_key(|pending| (pending.owner != Owner::MemoryView, pending.access != Access::Write));
+        for Pending { index, owner, object: root, access, window } in pending {
+            let object = root.get(self.ruby);
+            self.roots.push(root);
+            let held = match owner {
+                Owner::String => self.hold_string(object, access)?,
+                Owner::IoBuffer => self.hold_io_buffer(object, access)?,
+                Owner::NArray => narray::hold(object)?,
+                Owner::MemoryView => self.hold_memory_view(object, access)?,
+            };
+            // SAFETY: the object is rooted, and locked or otherwise unable to let go of its bytes.
+            let mut span = unsafe { Span::new(held.address, held.bytes, Device::Host) };
+            span.dtype = held.dtype;
+            self.spans[index] = window.cut(span)?;
+        }
+        Ok(())
+    }
+
+    pub fn spans(&self) -> &[Span] {
+        &self.spans
+    }
+
+    pub fn allocations(&self) -> &[Arc<Allocation>] {
+        &self.allocations
+    }
+
+    /// Keeps another object alive for as long as the tensors.
+    pub fn root(&mut self, object: Value) {
+        self.roots.push(Root::new(object));
+    }
+
+    /// Whether some tensor is safe only while no other Ruby code runs.
+    pub fn need_gvl(&self) -> bool {
+        self.need_gvl
+    }
+
+    /// Only GPU tensors outlast a call, and those need no locks.
+    pub fn keepsake(&self) -> Keepsake {
+        Box::new((self.allocations.clone(), self.roots.clone()))
+    }
+
+    fn frozen(&self, object: Value, state: &str) -> crate::errors::Error {
+        let message = format!("can't write to a {state} {}; pass a writable copy", object.class().inspect());
+        magnus::Error::new(self.ruby.exception_frozen_error(), message).into()
+    }
+}
+
+impl Window {
+    fn length_in(self, available: usize) -> Result<usize> {
+        let bytes = self.bytes.unwrap_or(available);
+        if self.offset + bytes > available {
+            bail!(Argument, "The tensor has only {available} bytes, but {} are asked for", self.offset + bytes);
+        }
+        Ok(bytes)
+    }
+
+    fn cut(self, whole: Span) -> Result<Span> {
+        let mut span = whole.slice(self.offset, self.length_in(whole.bytes())?).unwrap_or(whole);
+        span.dtype = self.dtype.or(whole.dtype);
+        Ok(span)
+    }
+}

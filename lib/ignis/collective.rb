@@ -1,0 +1,43 @@
+# frozen_string_literal: true
+
+require_relative "collective/version"
+require_relative "collective/errors"
+
+# RubyGems may install the extension apart from the Ruby files.
+beside = File.join(__dir__, "collective/ignis_collective.so")
+require File.exist?(beside) ? beside : "ignis/collective/ignis_collective"
+
+require_relative "collective/tensor"
+require_relative "collective/buffer"
+require_relative "collective/stream"
+require_relative "collective/topology"
+require_relative "collective/device_manager"
+require_relative "collective/transport_selector"
+require_relative "collective/communicator"
+
+module Ignis
+  # Moves and reduces tensors between ranks on GPUs or in host memory. Start with {Communicator}.
+  module Collective
+    private_constant :Native
+
+    REDUCTION_OPS = Communicator::REDUCTION_OPS
+    DTYPES = Native::ELEMENT_SIZES.keys.freeze
+    ALGORITHMS = %i[auto direct ring tree double_binary_tree].freeze
+
+    class << self
+      # The GPUs that this process can use: 0 without a driver. With one, this starts CUDA, after which a
+      # forked child cannot use a GPU.
+      def gpu_count = Native.gpu_count
+
+      # The bytes that Buffers and scratch occupy on a device (+:used+), and the bytes that its pool has
+      # taken from the system (+:reserved+).
+      def memory_usage(device = :cpu)
+        used, reserved = Native.memory_usage(device)
+        { used:, reserved: }
+      end
+
+      # Gives the memory that the pools keep for reuse back to the system.
+      def release_memory = Native.release_memory
+    end
+  end
+end

@@ -1,0 +1,50 @@
+# frozen_string_literal: true
+
+require_relative "../collective"
+require_relative "cli/info"
+require_relative "cli/bench"
+
+module Ignis
+  module Collective
+    # The +ignis-collective+ command. Only its arguments and output are public.
+    module CLI
+      USAGE = <<~TEXT
+        Usage: ignis-collective COMMAND
+
+          info                 devices, topology, transports, and why any is unavailable
+          bench COLLECTIVE     time and check a collective beside the copy floor (see bench --help)
+          version
+      TEXT
+      private_constant :USAGE, :Info, :Bench
+
+      class << self
+        # Returns the exit status: 1 for a failure or a wrong result, 2 for bad arguments.
+        def run(arguments, out: $stdout, err: $stderr)
+          dispatch(arguments.first, arguments.drop(1), out) ? 0 : 1
+        rescue ArgumentError, OptionParser::ParseError, Error => e
+          err.puts "ignis-collective: #{e.message}"
+          e.is_a?(Error) ? 1 : 2
+        rescue Interrupt
+          130
+        end
+
+        private
+
+        def dispatch(command, arguments, out)
+          return Bench.run(arguments, out) if command == "bench"
+
+          text = case command
+                 when "info" then Info.text
+                 when "version", "--version", "-v" then VERSION
+                 when "help", "--help", "-h", nil then USAGE
+                 else raise ArgumentError, "unknown command #{command.inspect}\n\n#{USAGE}"
+                 end
+          raise ArgumentError, "#{command} takes no arguments, got #{arguments.join(" ")}" unless arguments.empty?
+
+          out.puts text
+          true
+        end
+      end
+    end
+  end
+end

@@ -1,0 +1,61 @@
+# frozen_string_literal: true
+
+require "json"
+
+module Ignis
+  module Collective
+    module CLI
+      module Bench
+        # Prints rows as they come: nccl-tests' table with the floor beside it, or JSON lines.
+        class Report
+          # Each column's key, heading, unit and width.
+          COLUMNS = [
+            [:size, "size", "(B)", 12], [:count, "count", "(elements)", 12], [:type, "type", "", 12],
+            [:redop, "redop", "", 6], [:root, "root", "", 5], [:time_us, "time", "(us)", 11],
+            [:algbw, "algbw", "(GB/s)", 9], [:busbw, "busbw", "(GB/s)", 9], [:wrong, "#wrong", "", 7],
+            [:floor_us, "floor", "(us)", 11], [:floor_ratio, "time/floor", "", 11]
+          ].freeze
+
+          def initialize(out, json:)
+            @out = out
+            @json = json
+            @rows = []
+          end
+
+          def start(comm, options)
+            ranks = comm.devices.tally.map do |device, count|
+              "#{count} on #{comm.device_manager.device(device)&.name&.then { |name| "GPU #{device} (#{name})" } || "the host"}"
+            end
+            comment " #{options.collective}, algorithm #{options[:algorithm]}, ranks: #{ranks.join(", ")}"
+            comment " floor: one copy that reads and writes as many bytes, on the first rank's device"
+            [1, 2].each { |line| comment cells(COLUMNS.map { |column| column[line] }) }
+          end
+
+          def add(row)
+            @rows << row
+            @out.puts @json ? JSON.generate(row) : " #{cells(COLUMNS.map { |key, *| text(row[key]) })}"
+            @out.flush
+          end
+
+          # Returns whether every result was right.
+          def finish
+            checked = @rows.filter_map { |row| row[:wrong] }
+            comment " Wrong values: #{checked.empty? ? "not checked" : "#{checked.sum} #{checked.sum.zero? ? "OK" : "FAILED"}"}"
+            comment " Avg bus bandwidth: #{text(@rows.sum { |row| row[:busbw] } / @rows.size)}"
+            checked.sum.zero?
+          end
+
+          private
+
+          def comment(line)
+            @out.puts "##{line}" unless @json
+          end
+
+          def cells(texts) = texts.zip(COLUMNS).map { |text, column| text.rjust(column.last) }.join(" ").rstrip
+
+          def text(value) = value.is_a?(Float) ? format("%.2f", value) : (value || "N/A").to_s
+        end
+      end
+    end
+  end
+end

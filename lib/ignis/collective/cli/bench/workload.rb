@@ -1,0 +1,160 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    module CLI
+      module Bench
+        # One collective's tensors, its call, and what they must hold afterwards. Sizes mean what they do in
+        # nccl-tests: where data is split among the ranks, +bytes+ is the whole and +count+ one share.
+        class Workload
+          SPLIT = %i[all_gather reduce_scatter all_to_all gather scatter].freeze
+
+          # +floor_bytes+ is the size of a copy that reads and writes as much as the collective must.
+          attr_reader :count, :bytes, :floor_bytes, :bus_factor
+
+          def initialize(comm, job, offset, call_options)
+            @comm = comm
+            @job = job
+            @options = call_options
+            @ranks = comm.size
+            @element = Native::ELEMENT_SIZES.fetch(job.dtype)
+            @lead = elements_in(offset)
+            @owned = []
+            @inputs = []
+            @outputs = []
+            @results = []
+            size_up(SPLIT.include?(job.collective) ? @ranks : 1)
+            @call = __send__(job.collective)
+          end
+
+          def call = @call.call
+
+          # Writes the inputs again, and spoils the outputs.
+          def reset
+            @inputs.each { |buffer, pattern| pattern.write(buffer) }
+            @outputs.each { |buffer| buffer.fill(0) }
+          end
+
+          # After a #reset and one #call.
+          def count_wrong = @expected.call.sum { |buffer, pattern| pattern.count_wrong(buffer) }
+
+          def free = (@owned + @results).each(&:free)
+
+          private
+
+          def elements_in(offset)
+            return offset / @element if (offset % @element).zero?
+
+            raise ArgumentError, "--offset #{offset} is not a whole number of #{@job.dtype} elements"
+          end
+
+          def size_up(shares)
+            @count = @job.sizes&.sum || (@job.bytes / @element / shares)
+            @bytes = count * shares * @element
+          end
+
+          # +traffic+ is the reads and writes, in multiples of +bytes+.
+          def expect(traffic, bus_factor, &expected)
+            @floor_bytes = bytes * traffic / 2
+            @bus_factor = bus_factor
+            @expected = expected
+          end
+
+          def others = (@ranks - 1).fdiv(@ranks)
+          def each_rank(&) = Array.new(@ranks, &)
+
+          def allocate(rank, size)
+            @owned << Buffer.empty(@lead + size, dtype: @job.dtype, device: @comm.devices[rank])
+            @lead.zero? ? @owned.last : @owned.last.slice(@lead, size)
+          end
+
+          def pattern(rank, index = 0) = Pattern.input(@job.dtype, @job.op, rank, @ranks, index)
+          def reduction(index = 0) = Pattern.reduction(each_rank { |rank| pattern(rank, index) }, @job.dtype, @job.op)
+
+          def input(rank, size = count, index = 0)
+            allocate(rank, size).tap { |buffer| @inputs << [buffer, pattern(rank, index)] }
+          end
+
+          def output(rank, size = count) = allocate(rank, size).tap { |buffer| @outputs << buffer }
+
+          # For calls that make their results: the last ones go back to the pool first.
+          def replace_results
+            @results.each(&:free)
+            @results = yield
+          end
+
+          def all_reduce
+            tensors = each_rank { |rank| input(rank) }
+            expect(2 * @ranks, 2 * others) { tensors.product([reduction]) }
+            comm, op, algorithm, stream = @comm, @job.op, *@options.values_at(:algorithm, :stream) # rubocop:disable Style/ParallelAssignment
+            -> { comm.all_reduce(tensors, op:, algorithm:, stream:) }
+          end
+
+          def all_reduce_many
+            lists = each_rank { |rank| @job.sizes.map.with_index { |size, index| input(rank, size, index) } }
+            expect(2 * @ranks, 2 * others) do
+              lists.transpose.each_with_index.flat_map { |tensors, index| tensors.product([reduction(index)]) }
+            end
+            -> { @comm.all_reduce_many(lists, op: @job.op, **@options) }
+          end
+
+          def broadcast
+            tensors = each_rank { |rank| input(rank) }
+            expect(@ranks, 1) { tensors.product([pattern(@job.root)]) }
+            -> { @comm.broadcast!(tensors, root: @job.root, **@options) }
+          end
+
+          def reduce
+            tensors = each_rank { |rank| input(rank) }
+            expect(@ranks + 1, 1) { tensors.zip(each_rank { |rank| rank == @job.root ? reduction : pattern(rank) }) }
+            -> { @comm.reduce(tensors, root: @job.root, op: @job.op, **@options) }
+          end
+
+          def all_gather
+            tensors = each_rank { |rank| input(rank) }
+            into = each_rank { |rank| output(rank, count * @ranks) }
+            expect(@ranks + 1, others) do
+              into.flat_map { |whole| each_rank { |rank| [whole.slice(rank * count, count), pattern(rank)] } }
+            end
+            -> { @comm.all_gather(tensors, into:, **@options) }
+          end
+
+          def reduce_scatter
+            tensors = each_rank { |rank| input(rank, count * @ranks) }
+            into = each_rank { |rank| output(rank) }
+            expect(@ranks + 1, others) { into.zip(each_rank { |rank| reduction.from(rank * count) }) }
+            -> { @comm.reduce_scatter(tensors, op: @job.op, into:, **@options) }
+          end
+
+          def all_to_all
+            sent = each_rank { |src| each_rank { |dst| input(src, count, dst) } }
+            received = each_rank { |dst| each_rank { output(dst) } }
+            expect(2 * @ranks, others) { received.flatten.zip(each_rank { |dst| each_rank { |src| pattern(src, dst) } }.flatten) }
+            -> { @comm.all_to_all(sent, received, **@options) }
+          end
+
+          def gather
+            tensors = each_rank { |rank| input(rank) }
+            expect(2, others) { @results.zip(each_rank { |rank| pattern(rank) }) }
+            -> { replace_results { @comm.gather(tensors, root: @job.root, **@options) } }
+          end
+
+          def scatter
+            parts = each_rank { |rank| input(@job.root, count, rank) }
+            expect(2, others) { @results.zip(each_rank { |rank| pattern(@job.root, rank) }) }
+            -> { replace_results { @comm.scatter(parts, root: @job.root, **@options) } }
+          end
+
+          # Each rank sends to the next.
+          def send_recv
+            tensors = each_rank { |rank| input(rank) }
+            into = each_rank { |rank| output(rank) }
+            to, from = [1, -1].map { |step| @comm.local_ranks.rotate(step) }
+            expect(2 * @ranks, 1) { into.zip(from.map { |rank| pattern(rank) }) }
+            -> { @comm.exchange(tensors, to:, into:, from:, **@options) }
+          end
+        end
+      end
+    end
+  end
+end

@@ -1,0 +1,66 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    module CLI
+      # What this machine offers, and why it lacks the rest.
+      module Info
+        class << self
+          def text
+            matrix = Topology::Detector.new.matrix
+            [
+              "ignis-collective #{VERSION}, Ruby #{RUBY_VERSION} (#{RUBY_PLATFORM})",
+              section("Devices", [host, *gpus]),
+              section("Topology", topology(matrix)),
+              section("Transports", transports(matrix).map { |name, state| "#{name.to_s.ljust(14)}#{state}" })
+            ].join("\n\n")
+          end
+
+          private
+
+          def section(title, lines) = [title, *lines.map { |line| "  #{line}" }].join("\n")
+
+          def host = "cpu: #{Native.host_threads} threads, #{Native.instruction_set}"
+
+          def gpus
+            major, minor = Native.driver_version.divmod(1000)
+            listed = DeviceManager.new.devices.values.map { |gpu| "#{gpu}, #{gpu.pci_bus_id}, #{gpu.uuid}" }
+            [*listed, "driver: CUDA #{major}.#{minor / 10}, #{nvml}"]
+          rescue DeviceError => e
+            ["no GPU: #{e.message}"]
+          end
+
+          def nvml
+            "version #{Native.nvml_version}"
+          rescue TopologyError => e
+            "no NVML, so the kinds of link are guessed (#{e.message})"
+          end
+
+          def topology(matrix)
+            return ["no links: there are fewer than two GPUs"] if matrix.paths.empty?
+
+            [*matrix.to_s.lines(chomp: true), "ring order: #{matrix.optimal_ring_order.join(" -> ")}"]
+          end
+
+          def transports(matrix)
+            on_gpu = matrix.device_ids.empty? ? "unavailable: there is no GPU" : "available"
+            {
+              host_memory: "available",
+              device_memory: on_gpu,
+              nvlink: between_gpus(matrix, :nvlink, "no pair of GPUs has NVLink and peer access"),
+              pcie_p2p: between_gpus(matrix, :pcie_p2p, "no pair of GPUs on one socket has peer access over PCIe alone"),
+              host_staged: on_gpu
+            }
+          end
+
+          def between_gpus(matrix, type, lack)
+            pairs = matrix.paths.each_value.count { |path| path.interconnect_type == type } / 2
+            return "available between #{pairs} pairs" if pairs.positive?
+
+            "unavailable: #{matrix.paths.empty? ? "it needs two GPUs" : lack}"
+          end
+        end
+      end
+    end
+  end
+end

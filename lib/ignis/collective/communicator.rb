@@ -1,0 +1,138 @@
+# frozen_string_literal: true
+
+require_relative "launcher_env"
+require_relative "communicator/arguments"
+require_relative "communicator/reductions"
+require_relative "communicator/moves"
+require_relative "communicator/point_to_point"
+
+module Ignis
+  module Collective
+    # A group of ranks, each on a GPU or in host memory, that reduce and move tensors together.
+    #
+    #   Communicator.open(host_ranks: 2) do |comm|
+    #     comm.all_reduce(comm.buffers([[1, 2], [3, 4]])).map(&:to_a) # => [[4.0, 6.0], [4.0, 6.0]]
+    #   end
+    #
+    # +tensors+ is always an Array with one tensor a local rank, or a bare tensor if there is only one. Every
+    # collective takes +stream:+, +algorithm:+ and +dtype:+, which says what plain bytes hold. Threads may share
+    # a communicator: their calls take turns.
+    class Communicator
+      include Arguments
+      include Reductions
+      include Moves
+      include PointToPoint
+
+      REDUCTION_OPS = %i[sum prod min max avg].freeze
+
+      # +devices+ has a GPU id or +:cpu+ for each local rank. +size+ counts the ranks of all processes.
+      attr_reader :gpu_ids, :devices, :rank, :world_size, :size, :local_ranks, :timeout, :device_manager,
+                  :transport_selector
+
+      class << self
+        # An initialized communicator. With a block, it is destroyed afterwards and the block's value returned.
+        def open(**options)
+          communicator = new(**options).initialize!
+          return communicator unless block_given?
+
+          begin
+            yield communicator
+          ensure
+            communicator.destroy!
+          end
+        end
+
+        # An initialized communicator with one local rank, placed by the launcher's variables. +device+
+        # defaults to the local rank's GPU if there is one, else +:cpu+.
+        def from_env(device: nil, timeout: 300, reproducible: false)
+          place = LauncherEnv.place
+          device ||= Native.gpu_count.zero? ? :cpu : place[:local_rank] % Native.gpu_count
+          ranks = device == :cpu ? { host_ranks: 1 } : { gpu_ids: [device] }
+          new(**ranks, **place.slice(:rank, :world_size), timeout:, reproducible:).initialize!
+        end
+      end
+
+      # Takes +gpu_ids+, one a rank and repeats allowed, or a number of +host_ranks+. +timeout+ is in seconds.
+      # With +reproducible+, +:auto+ folds in rank order on any hardware.
+      def initialize(gpu_ids: nil, host_ranks: nil, rank: 0, world_size: 1, master: nil, timeout: 300,
+                     reproducible: false)
+        @devices = devices_for(gpu_ids, host_ranks)
+        @gpu_ids = gpu_ids ? @devices : [].freeze
+        @timeout = check_timeout(timeout)
+        take_place(rank, world_size, master)
+        @device_manager = DeviceManager.new(device_ids: @gpu_ids)
+        @transport_selector = TransportSelector.new(@gpu_ids)
+        @engine = Native::Engine.new(@devices, timeout.to_f, reproducible)
+      end
+
+      # Sets up the devices and the links between them. May be repeated, also after #destroy!.
+      def initialize!
+        if world_size > 1
+          raise CommunicatorError, "This version runs in one process, but world_size is #{world_size}. " \
+                                   "Give that process several ranks with gpu_ids: or host_ranks:."
+        end
+        @engine.start
+        device_manager.initialize!
+        transport_selector.initialize!
+        self
+      end
+
+      def ready? = @engine.started?
+
+      # Lets queued calls end, and leaves the communicator uninitialized. Buffers stay valid.
+      def destroy!
+        @engine.stop
+      ensure
+        transport_selector.destroy!
+        device_manager.destroy!
+      end
+
+      def device = devices.first
+
+      # A Topology::Matrix of the GPUs.
+      def topology = transport_selector.topology.matrix
+
+      def performance_summary = transport_selector.performance_summary
+
+      # One Buffer a local rank, on its device, from one Array of numbers each.
+      def buffers(values, dtype: :float32)
+        per_rank(values).zip(devices).map { |numbers, device| Buffer.from(numbers, dtype:, device:) }
+      end
+
+      # The <tt>[offset, length]</tt> of a rank's share of +count+ elements in #reduce_scatter.
+      def shard_range(count, rank) = @engine.shard_range(count, check_rank(rank))
+
+      # Returns once every rank has arrived and the local GPUs are idle, whatever the stream or algorithm.
+      def barrier(stream: nil, algorithm: :auto) = @engine.barrier(algorithm, stream)
+
+      # How a call would run: its +:algorithm+, its +:transports+ and the cost model's +:predicted_us+.
+      # +bytes+ is the size of one rank's input.
+      def explain(collective, bytes:, dtype: :float32, op: :sum, algorithm: :auto)
+        collective = { all_reduce_many: :all_reduce, broadcast!: :broadcast }.fetch(collective, collective)
+        algorithm, transports, predicted_us = @engine.explain(collective, bytes, dtype, op, algorithm)
+        { algorithm:, transports:, predicted_us: predicted_us.round(1) }
+      end
+
+      def to_s
+        ranks = gpu_ids.empty? ? "#{devices.size} host ranks" : "#{gpu_ids.size} GPUs"
+        "Communicator[#{ranks}, #{ready? ? "ready" : "uninitialized"}]"
+      end
+
+      def inspect
+        ranks = gpu_ids.empty? ? "host_ranks=#{devices.size}" : "gpu_ids=#{gpu_ids}"
+        "#<#{self.class} #{ranks} rank=#{rank}/#{world_size} initialized=#{ready?}>"
+      end
+
+      private
+
+      def take_place(rank, world_size, master)
+        check_world(rank, world_size, master)
+        @rank = rank
+        @world_size = world_size
+        @local_size = devices.size
+        @size = world_size * @local_size
+        @local_ranks = Array.new(@local_size) { |index| (rank * @local_size) + index }.freeze
+      end
+    end
+  end
+end

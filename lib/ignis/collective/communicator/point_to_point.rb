@@ -1,0 +1,54 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    class Communicator
+      # Calls between two ranks. +size+ is in bytes: it takes only so much of each tensor, and lets them be raw
+      # pointers. Within one process nothing waits, so a send must come before its receive.
+      module PointToPoint
+        # Sends a copy of +tensor+ from +src_rank+, by default the first local rank. Returns nil.
+        #
+        #   send(tensor, dest_rank:, src_rank: nil, size: nil)
+        #
+        # With a method's name and no +dest_rank+, this is still Ruby's +send+.
+        def send(first, *arguments, **options, &)
+          names_method = first.is_a?(Symbol) || (first.is_a?(String) && !options.key?(:dest_rank))
+          names_method ? __send__(first, *arguments, **options, &) : send_tensor(first, *arguments, **options)
+        end
+
+        # Fills +buffer+ with the oldest message from +src_rank+ to +dst_rank+, by default the first local rank.
+        # With none pending, it is a barrier if #send_recv has just filled +buffer+, and otherwise raises.
+        def recv(buffer, src_rank:, dst_rank: nil, size: nil, dtype: nil, algorithm: :auto, stream: nil)
+          pairs = [Arguments::NONE, [pair(src_rank, dst_rank || local_ranks.first)]]
+          @engine.run(:exchange, Arguments::NONE, [buffer], pairs, :sum, dtype, size, algorithm, stream)
+        end
+
+        # Sends +tensor+ to rank +to+ and receives +into+ from rank +from+, at once. Returns +into+. The first
+        # local rank does so; or all do, if each argument is an Array with an entry for each.
+        def exchange(tensor, to:, into:, from:, dtype: nil, algorithm: :auto, stream: nil)
+          inputs, targets, outputs, sources = [tensor, to, into, from].map { |given| tensor.is_a?(Array) ? per_rank(given) : [given] }
+          sends = targets.zip(local_ranks).map { |target, rank| pair(rank, target) }
+          recvs = sources.zip(local_ranks).map { |source, rank| pair(source, rank) }
+          @engine.run(:exchange, inputs, outputs, [sends, recvs], :sum, dtype, nil, algorithm, stream)
+          into
+        end
+
+        # Copies +buffer+ on +src_rank+ to +dst_buffer+ on +dst_rank+. Returns nil.
+        def send_recv(buffer, src_rank:, dst_buffer:, dst_rank:, size: nil, dtype: nil, algorithm: :auto, stream: nil)
+          pairs = [[pair(src_rank, dst_rank)], Arguments::NONE]
+          @engine.run(:send_recv, [buffer], [dst_buffer], pairs, :sum, dtype, size, algorithm, stream)
+        end
+
+        private
+
+        def send_tensor(tensor, dest_rank:, src_rank: nil, size: nil, dtype: nil, algorithm: :auto, stream: nil)
+          pairs = [[pair(src_rank || local_ranks.first, dest_rank)], Arguments::NONE]
+          @engine.run(:exchange, [tensor], Arguments::NONE, pairs, :sum, dtype, size, algorithm, stream)
+        end
+
+        def pair(from, to) = [check_rank(from), check_rank(to)]
+      end
+      private_constant :PointToPoint
+    end
+  end
+end
