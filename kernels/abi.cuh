@@ -11,8 +11,8 @@ constexpr u32 SPILL_WORDS = 496;
 // A table has one row a transfer: these words, then the addresses of its sources and targets.
 enum Column : u32 {
   BYTES,
-  END_TILE,  // the number of tiles in this row and all before it
-  DETAIL,    // direct: the widest access that suits every address. plan: the bytes in a chunk
+  FIRST_TILE,
+  DETAIL,  // direct: the widest access that suits every address. plan: the bytes in a chunk
   PLACES
 };
 
@@ -20,7 +20,9 @@ enum Column : u32 {
 struct Call {
   u64 spilled;  // the table's address, if it does not fit in `words`
   u64 tiles;
-  u64 meeting;      // a Meeting, or 0 when one launch does all the work
+  u64 meeting;      // a Meeting
+  u64 receipt;      // a word in host memory that gets `ticket` when the launch is done, or 0
+  u64 ticket;
   u64 status;       // a word in host memory; once it is not 0, every spin gives up
   u64 patience_ns;  // the longest that one spin may last
   u64 reciprocal;   // 2^64 / divisor, rounded up
@@ -29,6 +31,9 @@ struct Call {
   u32 rows, row_words;
   u32 sources, targets, first_target;
   u32 tile_bytes;
+  u32 nodes;               // the launches that make up the call
+  u32 guide, guide_shift;  // the table's word `guide + (tile >> guide_shift)` bounds a tile's row
+  u32 padding;
   u64 words[INLINE_WORDS];
 
   DEVICE const u64* table() const { return spilled ? reinterpret_cast<const u64*>(spilled) : words; }
@@ -75,19 +80,23 @@ struct Operand {
   u16 per_tile, peer;
 };
 
-static_assert(sizeof(Call) == 1368 && sizeof(Spill) == 3984 && sizeof(Meeting) == 1056);
+static_assert(sizeof(Call) == 1400 && sizeof(Spill) == 3984 && sizeof(Meeting) == 1056);
 static_assert(sizeof(Program) == 48 && sizeof(Instruction) == 24 && sizeof(Operand) == 16);
 
-// The row that holds `tile`, among `rows` that lie `stride` words apart. Makes `tile` relative to it.
-DEVICE const u64* find_row(const u64* table, u32 rows, u32 stride, u64& tile) {
-  u32 low = 0, high = rows - 1;
-  u64 before = 0;
+// The first of the `group` rows that hold `tile`, which becomes relative to them. Every block of the direct
+// kernel starts here with no load in flight, so the guide narrows the search to a step or two.
+DEVICE const u64* find_rows(const Call& call, u32 group, u64& tile) {
+  const u64* table = call.table();
+  if (call.rows == group) return table;
+  const u64 bounds = table[call.guide + (tile >> call.guide_shift)];
+  const u32 stride = group * call.row_words;
+  u32 low = u32(bounds), high = u32(bounds >> 32);
   ROLLED while (low < high) {
-    const u32 middle = (low + high) / 2;
-    const u64 end = table[u64(middle) * stride + END_TILE];
-    if (tile < end) high = middle;
-    else low = middle + 1, before = end;
+    const u32 middle = (low + high + 1) / 2;
+    if (table[u64(middle) * stride + FIRST_TILE] <= tile) low = middle;
+    else high = middle - 1;
   }
-  tile -= before;
-  return table + u64(low) * stride;
+  const u64* rows = table + u64(low) * stride;
+  tile -= rows[FIRST_TILE];
+  return rows;
 }

@@ -17,7 +17,7 @@ DEVICE void run(const Call& call) {
   if (!enter(call)) return;
   ROLLED for (u64 next = block_index(); next < call.tiles; next += block_count()) {
     u64 tile = next;
-    const u64* row = find_row(call.table(), call.rows, call.row_words, tile);
+    const u64* row = find_rows(call, 1, tile);
     const u64 offset = tile * call.tile_bytes, left = row[BYTES] - offset;
     const Move move{row + PLACES, row + PLACES + call.first_target, call.sources, call.targets, offset,
                     u32(left < call.tile_bytes ? left : call.tile_bytes), u32(row[DETAIL]),

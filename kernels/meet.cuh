@@ -5,7 +5,7 @@
 // Spins until the flag reaches `count`. Returns false if the call was given up, here or elsewhere; a
 // spin that runs out of patience leaves `peer + 1` in the status word.
 DEVICE bool await(const Call& call, u64 flag, i64 count, u32 peer) {
-  const bool system = call.meeting != 0;
+  const bool system = call.nodes > 1;
   u64 start = 0;
   ROLLED for (u32 polls = 1; i64(load_acquire(flag, system)) < count; polls++) {
     if (polls % 1024) continue;  // the status word is across PCIe
@@ -31,7 +31,7 @@ DEVICE bool meet(const Call& call, Meeting& meeting, u64 count, bool announce) {
 
 // No block touches a peer's tensors before the peer's stream has reached this call.
 DEVICE bool enter(const Call& call) {
-  if (!call.meeting) return true;
+  if (call.nodes == 1) return true;
   Meeting& meeting = *reinterpret_cast<Meeting*>(call.meeting);
   return meet(call, meeting, 2 * meeting.epoch + 1, block_index() == 0);
 }
@@ -39,12 +39,17 @@ DEVICE bool enter(const Call& call) {
 // No launch ends while a peer still touches its tensors. Each block releases its writes to the last one,
 // whose system-scope release covers them all. The epoch advances here, so that a captured launch replays.
 DEVICE void leave(const Call& call) {
-  if (!call.meeting) return;
+  if (call.nodes == 1 && !call.receipt) return;
   Meeting& meeting = *reinterpret_cast<Meeting*>(call.meeting);
-  const u64 epoch = meeting.epoch;
   block_sync();
-  const bool others_remain = thread_index() != 0 || count_up(u64(&meeting.finished)) + 1 < block_count();
-  if (block_sync_all(others_remain)) return;
-  meet(call, meeting, 2 * epoch + 2, true);
-  if (thread_index() == 0) meeting.finished = 0, meeting.epoch = epoch + 1;
+  if (block_count() > 1) {
+    const bool others_remain = thread_index() != 0 || count_up(u64(&meeting.finished)) + 1 < block_count();
+    if (block_sync_all(others_remain)) return;
+    if (thread_index() == 0) meeting.finished = 0;
+  }
+  if (call.nodes > 1) {
+    if (!meet(call, meeting, 2 * meeting.epoch + 2, true)) return;
+    if (thread_index() == 0) meeting.epoch++;
+  }
+  if (thread_index() == 0 && call.receipt) store_release(call.receipt, call.ticket, true);
 }

@@ -57,7 +57,7 @@ DEVICE bool execute(const Call& call, const Turn& turn, const Instruction step, 
   block_sync();
   ROLLED for (u32 i = thread_count() - 1 - thread_index(); i < step.signals; i += thread_count()) {
     const Operand flag = operands[step.waits + place_count + i];
-    store_release(flag.at + turn.flags, turn.epoch * flag.per_tile + flag.index, call.meeting != 0);
+    store_release(flag.at + turn.flags, turn.epoch * flag.per_tile + flag.index, call.nodes > 1);
   }
   return true;
 }
@@ -67,14 +67,14 @@ DEVICE void run(const Call& call) {
   if (!enter(call)) return;
   const Program& program = *pointer<const Program>(call.program);
   const u32 lane = block_index() % program.lanes, instance = block_index() / program.lanes;
-  const u32 instances = block_count() / program.lanes, stride = program.parts * call.row_words;
+  const u32 instances = block_count() / program.lanes;
   const u32 first = pointer<const u32>(program.starts)[lane], end = pointer<const u32>(program.starts)[lane + 1];
   i64* epoch = pointer<i64>(program.epochs) + block_index();
   Turn turn{nullptr, call.table() + u64(call.rows) * call.row_words, 0, u64(instance) * program.channels * 8, *epoch, instance, instances};
 
   ROLLED for (u64 next = instance; next < call.tiles; next += instances, turn.epoch++) {
     u64 tile = next;
-    turn.rows = find_row(call.table(), call.rows / program.parts, stride, tile);
+    turn.rows = find_rows(call, program.parts, tile);
     turn.offset = tile * call.tile_bytes;
     ROLLED for (u32 i = first; i < end; i++) {
       const Instruction step = pointer<const Instruction>(program.instructions)[i];
@@ -86,4 +86,4 @@ DEVICE void run(const Call& call) {
   leave(call);
 }
 
-KERNEL(512, 2) plan(BY_VALUE Call call) { run<ELEMENT>(call); }
+KERNEL(256, 4) plan(BY_VALUE Call call) { run<ELEMENT>(call); }

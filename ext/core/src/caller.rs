@@ -4,6 +4,9 @@ use crate::Result;
 use std::any::Any;
 use std::time::{Duration, Instant};
 
+/// Handing Ruby's lock to a busy thread costs a 100 ms time slice, so a wait this short keeps it.
+pub const BRIEF: Duration = Duration::from_micros(200);
+
 /// Keeps something alive, and does nothing else.
 pub type Keepsake = Box<dyn Any + Send>;
 
@@ -29,8 +32,6 @@ impl dyn Caller + '_ {
 
     /// Polls `ready`, ever more gently. Returns false if `timeout` passes first.
     pub fn wait(&mut self, timeout: Duration, mut ready: impl FnMut() -> Result<bool> + Send) -> Result<bool> {
-        // Handing Ruby's lock to a busy thread costs a 100 ms time slice, so a short wait keeps it.
-        const BRIEF: Duration = Duration::from_micros(200);
         // A sleep overshoots by 50 us or more, which is noise only in a wait longer than this.
         const EAGER: Duration = Duration::from_millis(10);
 

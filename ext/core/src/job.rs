@@ -101,7 +101,7 @@ pub struct Tiling<'a> {
     pub job: &'a Job,
     pub tile_bytes: usize,
     /// For each group, the number of tiles in it and all before it.
-    pub ends: Vec<usize>,
+    ends: Vec<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -138,10 +138,16 @@ impl<'a> Tiling<'a> {
         self.ends.last().copied().unwrap_or(0)
     }
 
+    pub fn tiles_of(&self, group: usize) -> std::ops::Range<usize> {
+        group.checked_sub(1).map_or(0, |previous| self.ends[previous])..self.ends[group]
+    }
+
     pub fn tile(&self, index: usize) -> Tile {
         let group = self.ends.partition_point(|&end| end <= index);
-        let before = group.checked_sub(1).map_or(0, |previous| self.ends[previous]);
-        Tile { first_transfer: group * self.plan.parts(), offset: (index - before) * self.tile_bytes }
+        Tile {
+            first_transfer: group * self.plan.parts(),
+            offset: (index - self.tiles_of(group).start) * self.tile_bytes,
+        }
     }
 
     /// The address and length of a tile of a tensor's chunk. `None` for scratch, which executors place.

@@ -29,7 +29,7 @@ impl fmt::Display for Device {
 }
 
 /// Contiguous bytes on one device.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     address: u64,
     bytes: usize,

@@ -10,8 +10,7 @@ use magnus::rb_sys::AsRawValue;
 use magnus::typed_data::Obj;
 use magnus::value::{Opaque, ReprValue};
 use magnus::{
-    Class, DataTypeFunctions, Module, Object, RModule, RString, Ruby, Symbol, TryConvert, TypedData, Value, function,
-    gc, method,
+    Class, DataTypeFunctions, Module, Object, RModule, RString, Ruby, Symbol, TypedData, Value, function, gc, method,
 };
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -52,13 +51,16 @@ impl Drop for Buffer {
 struct Lease(#[allow(dead_code)] Vec<Arc<Allocation>>);
 
 impl Buffer {
-    /// Costs no exception when the answer is no.
-    pub fn from_value(value: Value) -> Option<Obj<Self>> {
-        // SAFETY: any object may be asked, and a `DataType` is an `rb_data_type_t`.
-        let is_buffer =
-            unsafe { rb_sys::rb_typeddata_is_kind_of(value.as_raw(), std::ptr::from_ref(Self::data_type()).cast()) }
-                != 0;
-        is_buffer.then(|| Obj::try_convert(value).ok()).flatten()
+    /// Unlike magnus's conversion, this sets up no exception handler, which would cost more than all else
+    /// that a call does with a Buffer.
+    pub fn from_value(value: &Value) -> Option<&Self> {
+        // SAFETY: a `DataType` is an `rb_data_type_t`, and an object of ours wraps a `Buffer`. The reference
+        // to the value keeps it on the stack, where the GC sees it.
+        unsafe {
+            let is_buffer =
+                rb_sys::rb_typeddata_is_kind_of(value.as_raw(), std::ptr::from_ref(Self::data_type()).cast()) != 0;
+            is_buffer.then(|| &*rb_sys::RTYPEDDATA_GET_DATA(value.as_raw()).cast::<Self>())
+        }
     }
 
     pub fn check_usable(&self) -> Result<()> {
@@ -158,8 +160,9 @@ impl Buffer {
 
     /// A view is freed with what it views.
     fn is_freed(ruby: &Ruby, this: Obj<Self>) -> bool {
-        std::iter::successors(Some(this), |buffer| Self::from_value(buffer.source(ruby)))
-            .any(|buffer| buffer.freed.get())
+        let mut chain =
+            std::iter::successors(Some(this.as_value()), |object| Some(Self::from_value(object)?.source(ruby)));
+        chain.any(|object| Self::from_value(&object).is_some_and(|buffer| buffer.freed.get()))
     }
 
     fn release(&self) {

@@ -12,8 +12,7 @@ use ignis_core::settings::Settings;
 use magnus::typed_data::Obj;
 use magnus::value::Opaque;
 use magnus::{
-    DataTypeFunctions, Module, Mutex, Object, RArray, RModule, Ruby, Symbol, TryConvert, TypedData, Value, function,
-    gc, method,
+    DataTypeFunctions, Module, Mutex, Object, RArray, RModule, Ruby, Symbol, TypedData, Value, function, gc, method,
 };
 use std::cell::Cell;
 use std::time::Duration;
@@ -156,7 +155,7 @@ impl Engine {
         let size = names::optional_natural(size, "A size in bytes")?;
         let (root, (sends, recvs)) = match RArray::from_value(ranks) {
             Some(lists) => (0, (pairs(lists.entry(0)?), pairs(lists.entry(1)?))),
-            None => (usize::try_convert(ranks)?, Default::default()),
+            None => (names::natural(ranks, "root")?, Default::default()),
         };
         let kind = KINDS.expect(ruby, kind, "collective")?(root, &sends, &recvs);
 

@@ -6,7 +6,7 @@ use ignis_core::plan::Algorithm;
 use ignis_core::{DType, Device, MAX_RANKS, Op, bail};
 use magnus::rb_sys::AsRawValue;
 use magnus::value::ReprValue;
-use magnus::{Fixnum, Integer, IntoValue, Module, RModule, Ruby, Symbol, Value};
+use magnus::{Fixnum, IntoValue, Module, RModule, Ruby, Symbol, Value};
 use std::sync::OnceLock;
 
 /// Finds a Symbol by identity, so that a call compares no strings.
@@ -88,9 +88,9 @@ pub fn device_value(ruby: &Ruby, device: Device) -> Value {
 
 /// A size, count or offset.
 pub fn natural(value: Value, what: &str) -> Result<usize> {
-    match Integer::from_value(value).and_then(|integer| integer.to_i64().ok()) {
+    match Fixnum::from_value(value).map(Fixnum::to_i64) {
         Some(number) if number >= 0 => Ok(number as usize),
-        _ => bail!(Argument, "{what} must be an Integer from 0 to 2**63 - 1, got {}", describe(value)),
+        _ => bail!(Argument, "{what} must be an Integer from 0 to 2**62 - 1, got {}", describe(value)),
     }
 }
 

@@ -4,6 +4,7 @@ mod checks;
 mod jobs;
 mod mailbox;
 mod planner;
+mod recent;
 mod request;
 
 #[cfg(test)]
@@ -21,6 +22,7 @@ use crate::{Caller, Device, Error, MAX_RANKS, Result, bail, gpu, host, transport
 use jobs::Jobs;
 use mailbox::{Delivery, Mailbox};
 use planner::Proved;
+use recent::Recent;
 use rustc_hash::FxHasher;
 use smallvec::{SmallVec, smallvec};
 use std::hash::Hasher;
@@ -40,6 +42,7 @@ pub struct Communicator {
     planner: Planner,
     group: Group,
     mailbox: Mailbox,
+    recent: Recent<Box<Ready>>,
     /// `None` for host ranks.
     gpu: Option<gpu::Engine>,
     /// What left a call half done.
@@ -47,12 +50,11 @@ pub struct Communicator {
 }
 
 /// A call that has passed every check, and has what it needs.
-#[derive(Default)]
 struct Ready {
+    signature: Signature,
     jobs: Jobs,
     plans: SmallVec<[Option<Proved>; 1]>,
-    delivery: Delivery,
-    gpu: Option<Box<gpu::Prepared>>,
+    gpu: gpu::Prepared,
 }
 
 impl Communicator {
@@ -76,6 +78,7 @@ impl Communicator {
             planner: Planner::new(selector, reproducible),
             group: Group::default(),
             mailbox: Mailbox::default(),
+            recent: Recent::new(),
             gpu,
             failure: None,
         })
@@ -95,93 +98,83 @@ impl Communicator {
         if self.mailbox.confirms(request) {
             return self.barrier(caller);
         }
-        let mut ready = Ready::default();
-        let proposal = self.prepare(request, &mut ready, caller);
-        self.group.agree(proposal)?;
+        let mut delivery = Delivery::default();
+        let found = self.find_or_prepare(request, &mut delivery, caller);
+        self.group.agree(found.clone().map(|index| self.recent.get(index).signature))?;
 
-        let outcome = match (&mut self.gpu, ready.gpu) {
-            (Some(engine), Some(call)) => engine.run(*call, &request.order, caller),
-            _ => ready.jobs.iter().zip(&ready.plans).try_for_each(|(job, plan)| match plan {
+        let ready = self.recent.get(found?);
+        let outcome = match &mut self.gpu {
+            Some(engine) => engine.run(&mut ready.gpu, &delivery.held, &request.order, caller),
+            None => ready.jobs.iter().zip(&ready.plans).try_for_each(|(job, plan)| match plan {
                 Some(proved) => host::run_plan(&proved.plan, job, &self.settings, caller),
                 None => host::run_direct(job, caller),
             }),
         };
         self.note(outcome)?;
-        self.mailbox.record(request, ready.delivery);
+        self.mailbox.record(request, delivery);
         Ok(())
     }
 
-    fn prepare(&mut self, request: &Request, ready: &mut Ready, caller: &mut dyn Caller) -> Result<Signature> {
-        let (kind, devices) = (request.kind, self.planner.selector.devices());
-        let (inputs, outputs) = checks::identify(request, devices)?;
-        if ![0, 1, devices.len()].contains(&request.order.streams.len()) {
-            bail!(Argument, "Expected 1 stream or {}, got {}", devices.len(), request.order.streams.len());
+    /// Returns the call's index among the recent ones.
+    fn find_or_prepare(
+        &mut self,
+        request: &Request,
+        delivery: &mut Delivery,
+        caller: &mut dyn Caller,
+    ) -> Result<usize> {
+        let (selector, spans) = (&self.planner.selector, request.inputs.iter().chain(request.outputs));
+        let reachable = self.gpu.as_ref().map_or(Ok(true), |engine| engine.peers_reach(spans, selector))?;
+        if let Some(index) = self.recent.find(request, reachable) {
+            return Ok(index);
         }
-        ready.jobs = if let Kind::Exchange { .. } = kind {
+        let devices = selector.devices();
+        let (inputs, outputs) = checks::identify(request, devices)?;
+        let jobs = if let Kind::Exchange { .. } = request.kind {
             let job;
-            (job, ready.delivery) = self.mailbox.match_up(request, devices, (&inputs, &outputs), caller)?;
+            (job, *delivery) = self.mailbox.match_up(request, devices, (&inputs, &outputs), caller)?;
             smallvec![job]
         } else {
             jobs::build(request, devices.len(), &inputs, &outputs)?
         };
+        let signature = Signature { root: request.kind.root(), ..Signature::of(request.kind.name()) };
+        let mut ready = Box::new(Ready { signature, jobs, plans: SmallVec::new(), gpu: gpu::Prepared::default() });
+        self.prepare(&mut ready, request.algorithm, reachable, caller)?;
+        Ok(self.recent.add(request, reachable, ready))
+    }
 
-        let mut reachable = true;
-        if let Some(engine) = &self.gpu {
-            for span in request.inputs.iter().chain(request.outputs) {
-                reachable = reachable && engine.peers_reach(span, &self.planner.selector)?;
-            }
-            ready.gpu.insert(Box::default()).held = std::mem::take(&mut ready.delivery.held);
-        }
-
-        let mut signature = Signature {
-            call: kind.name(),
-            reduction: None,
-            root: kind.root(),
-            bytes: 0,
-            sizes: 0,
-            algorithm: Algorithm::Direct,
-            plan: 0,
-        };
-        let mut sizes = FxHasher::default();
+    fn prepare(
+        &mut self,
+        ready: &mut Ready,
+        asked: Option<Algorithm>,
+        reachable: bool,
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
+        let (signature, mut sizes) = (&mut ready.signature, FxHasher::default());
         for job in &ready.jobs {
-            let part_bytes = job.bytes() / job.collective.parts(job.ranks);
-            signature.algorithm = self.planner.choose(job.collective, request.algorithm, job.reduction, part_bytes)?;
-            let plan = if job.is_idle() {
-                None
-            } else {
-                self.planner.plan(job.collective, signature.algorithm, reachable, caller)?
-            };
-            if let (Some(engine), Some(call), false) = (&mut self.gpu, &mut ready.gpu, job.is_idle()) {
-                engine.prepare(
-                    call,
-                    job,
-                    plan.as_ref().map(|proved| &proved.plan),
-                    self.planner.all_mapped && reachable,
-                    caller,
-                )?;
+            let (bytes, idle) = (job.bytes(), job.is_idle());
+            signature.algorithm =
+                self.planner.choose(job.collective, asked, job.reduction, bytes / job.collective.parts(job.ranks))?;
+            let plan =
+                if idle { None } else { self.planner.plan(job.collective, signature.algorithm, reachable, caller)? };
+            if let (Some(engine), false) = (&mut self.gpu, idle) {
+                let mapped = self.planner.all_mapped && reachable;
+                engine.prepare(&mut ready.gpu, job, plan.as_ref().map(|proved| &proved.plan), mapped, caller)?;
             }
             job.transfers().for_each(|transfer| sizes.write_usize(transfer.bytes));
             sizes.write_usize(job.reduction.map_or(0, |reduction| reduction.dtype as usize));
             signature.reduction = signature.reduction.or(job.reduction);
-            signature.bytes += job.bytes();
+            signature.bytes += bytes;
             signature.plan = signature.plan.rotate_left(1) ^ plan.as_ref().map_or(0, |proved| proved.hash);
             ready.plans.push(plan);
         }
-        Ok(Signature { sizes: sizes.finish(), ..signature })
+        signature.sizes = sizes.finish();
+        Ok(())
     }
 
     /// Returns once every rank has arrived and the GPUs are idle.
     pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
         self.check_usable()?;
-        self.group.agree(Ok(Signature {
-            call: "barrier",
-            reduction: None,
-            root: None,
-            bytes: 0,
-            sizes: 0,
-            algorithm: Algorithm::Direct,
-            plan: 0,
-        }))?;
+        self.group.agree(Ok(Signature::of("barrier")))?;
         let outcome = self.gpu.as_mut().map_or(Ok(()), |engine| engine.barrier(caller));
         self.note(outcome)
     }

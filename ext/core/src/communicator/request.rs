@@ -12,7 +12,7 @@ pub struct Pair {
 }
 
 /// Unless it says otherwise, a kind has one input a rank and no outputs.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind<'a> {
     /// Any number of inputs a rank, rank by rank.
     AllReduce,
@@ -90,6 +90,22 @@ impl Kind<'_> {
             }
             _ => None,
         }
+    }
+
+    /// The same kind with nothing borrowed, for all but an exchange.
+    pub fn owned(self) -> Option<Kind<'static>> {
+        Some(match self {
+            Self::AllReduce => Kind::AllReduce,
+            Self::Broadcast { root } => Kind::Broadcast { root },
+            Self::Reduce { root } => Kind::Reduce { root },
+            Self::AllGather => Kind::AllGather,
+            Self::ReduceScatter => Kind::ReduceScatter,
+            Self::AllToAll => Kind::AllToAll,
+            Self::Gather { root } => Kind::Gather { root },
+            Self::Scatter { root } => Kind::Scatter { root },
+            Self::SendRecv(pair) => Kind::SendRecv(pair),
+            Self::Exchange { .. } => return None,
+        })
     }
 
     /// Outputs are always written.

@@ -15,6 +15,8 @@ pub struct Call {
     pub spilled: u64,
     pub tiles: u64,
     pub meeting: u64,
+    pub receipt: u64,
+    pub ticket: u64,
     pub status: u64,
     pub patience_ns: u64,
     pub reciprocal: u64,
@@ -27,6 +29,10 @@ pub struct Call {
     pub targets: u32,
     pub first_target: u32,
     pub tile_bytes: u32,
+    pub nodes: u32,
+    pub guide: u32,
+    pub guide_shift: u32,
+    pub padding: u32,
     pub words: [u64; INLINE_WORDS],
 }
 
@@ -83,5 +89,5 @@ pub struct Operand {
     pub peer: u16,
 }
 
-const _: () = assert!(size_of::<Call>() == 1368 && size_of::<Spill>() == 3984 && size_of::<Meeting>() == 1056);
+const _: () = assert!(size_of::<Call>() == 1400 && size_of::<Spill>() == 3984 && size_of::<Meeting>() == 1056);
 const _: () = assert!(size_of::<Program>() == 48 && size_of::<Instruction>() == 24 && size_of::<Operand>() == 16);

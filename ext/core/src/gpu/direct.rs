@@ -1,8 +1,9 @@
 //! The direct algorithm over mapped links: one launch a node, each with its share of the transfers.
 
 use super::kernels::Module;
-use super::launch::{Launch, Table};
+use super::launch::Launch;
 use super::resources::Resources;
+use super::table::Table;
 use crate::job::{Job, Transfer};
 use crate::{Caller, Result};
 use smallvec::SmallVec;
@@ -24,6 +25,7 @@ pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) ->
             let addresses = transfer.places.iter().map(|place| place.address + share.start as u64);
             push_rows(&mut table, share.len(), addresses);
         }
+        table.add_guide(1);
         // Launches that meet must all be resident at once.
         let most = if kernels.len() == 1 {
             usize::MAX
@@ -60,5 +62,5 @@ fn push_rows(table: &mut Table, bytes: usize, addresses: impl Iterator<Item = u6
 
 pub fn push_row(table: &mut Table, bytes: usize, addresses: impl Iterator<Item = u64> + Clone) {
     let width = 1 << addresses.clone().fold(16, |bits, address| bits | address).trailing_zeros();
-    table.push(bytes, table.tiles + bytes.div_ceil(table.tile_bytes), width, addresses);
+    table.push(bytes, table.tiles..table.tiles + bytes.div_ceil(table.tile_bytes), width, addresses);
 }

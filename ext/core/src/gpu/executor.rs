@@ -1,8 +1,9 @@
 //! Runs any plan over mapped links, as one launch a node.
 
 use super::kernels::Module;
-use super::launch::{Launch, Table};
+use super::launch::Launch;
 use super::resources::{BLOCK_SIZES, Purpose, Resources};
+use super::table::Table;
 use crate::job::{Job, Tiling};
 use crate::plan::Plan;
 use crate::{Caller, Result};
@@ -10,7 +11,7 @@ use smallvec::SmallVec;
 use std::sync::Arc;
 
 /// Long enough to dwarf a hop's few microseconds, and short enough that the next hop finds it in L2.
-const TILE_BYTES: usize = 64 << 10;
+const TILE_BYTES: usize = 32 << 10;
 
 /// `None` if a GPU cannot hold even one instance of the plan's lanes at once.
 pub fn prepare(
@@ -31,20 +32,13 @@ pub fn prepare(
         };
         (0..kernels.len()).map(on_gpu).min().filter(|&instances| instances > 0).map(|instances| (threads, instances))
     };
-    let tune =
-        |name: &str, default: usize| std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default); // TUNE
-    let Some((threads, instances)) = BLOCK_SIZES.into_iter().skip(tune("T_SKIP", 0)).find_map(fitting) else {
-        return Ok(None);
-    };
+    let Some((threads, instances)) = BLOCK_SIZES.into_iter().find_map(fitting) else { return Ok(None) };
     let instances = instances.min(programs.most_instances);
 
     let job = &job.in_plan_order();
     let longest = Tiling::longest_chunk(plan, job);
-    let wanted = longest
-        .div_ceil(instances)
-        .next_multiple_of(16 * threads)
-        .min(tune("T_TILE", TILE_BYTES))
-        .min(longest.next_multiple_of(512));
+    let wanted =
+        longest.div_ceil(instances).next_multiple_of(16 * threads).min(TILE_BYTES).min(longest.next_multiple_of(512));
     let tiling = Tiling::new(plan, job, resources.settings.tile_bytes(wanted, plan.tiles_held() * instances));
     let instances = instances.min(tiling.tiles());
 
@@ -59,12 +53,13 @@ pub fn prepare(
             let addresses = transfer.places.iter().map(|place| place.address);
             table.push(
                 transfer.bytes,
-                tiling.ends[row / plan.parts()],
+                tiling.tiles_of(row / plan.parts()),
                 Tiling::chunk_bytes(plan, transfer.bytes),
                 addresses,
             );
         }
         table.words.extend_from_slice(&scratch);
+        table.add_guide(plan.parts());
         let mut launch =
             Launch::new(loaded.kernel, (instances * programs.lanes[node], threads), &table, job.reduction, job.ranks);
         launch.call.program = programs.memory[node].address();

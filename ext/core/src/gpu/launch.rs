@@ -1,38 +1,17 @@
 //! One launch on one node, and the table that tells it where the tensors are.
 
-use super::abi::{Call, INLINE_WORDS, PLACES, SPILL_WORDS, Spill};
+use super::abi::{Call, INLINE_WORDS, SPILL_WORDS, Spill};
 use super::kernels::Module;
 use super::resources::{Purpose, Resources};
+use super::table::Table;
 use crate::device::{Kernel, Stream};
 use crate::dtype::Reduction;
-use crate::plan::Shape;
 use crate::{Caller, Result};
 use bytemuck::Zeroable;
-use smallvec::SmallVec;
-
-pub struct Table {
-    pub shape: Shape,
-    pub rows: usize,
-    pub tiles: usize,
-    pub tile_bytes: usize,
-    pub words: SmallVec<[u64; INLINE_WORDS]>,
-}
-
-impl Table {
-    pub fn new(shape: Shape, tile_bytes: usize) -> Self {
-        Self { shape, rows: 0, tiles: 0, tile_bytes, words: SmallVec::new() }
-    }
-
-    pub fn push(&mut self, bytes: usize, end_tile: usize, detail: usize, addresses: impl Iterator<Item = u64>) {
-        self.words.extend([bytes as u64, end_tile as u64, detail as u64]);
-        self.words.extend(addresses);
-        (self.rows, self.tiles) = (self.rows + 1, end_tile);
-    }
-}
 
 pub struct Launch {
     kernel: Kernel,
-    blocks: usize,
+    pub blocks: usize,
     threads: usize,
     pub call: Call,
     /// A table too large to travel with the launch, and the kernel that writes it out.
@@ -54,11 +33,14 @@ impl Launch {
             op: reduction.map_or(0, |reduction| reduction.op as u32),
             divisor: ranks as u32,
             rows: table.rows as u32,
-            row_words: (PLACES + table.shape.width()) as u32,
+            row_words: table.row_words() as u32,
             sources: table.shape.sources as u32,
             targets: table.shape.targets as u32,
             first_target: table.shape.first_target as u32,
             tile_bytes: table.tile_bytes as u32,
+            nodes: 1,
+            guide: table.guide.0 as u32,
+            guide_shift: table.guide.1,
             ..Call::zeroed()
         };
         if let Some(words) = call.words.get_mut(..table.words.len()) {
@@ -77,7 +59,8 @@ impl Launch {
     ) -> Result<Self> {
         self.make_room(node, table, resources, caller)?;
         let nodes = &resources.nodes;
-        self.call.meeting = nodes.all[node].meeting.as_ref().map_or(0, |meeting| meeting.address());
+        self.call.meeting = nodes.all[node].meeting.address();
+        self.call.nodes = nodes.all.len() as u32;
         self.call.status = nodes.status.address();
         self.call.patience_ns = nodes.status.timeout.as_nanos().min(i64::MAX as u128) as u64;
         Ok(self)

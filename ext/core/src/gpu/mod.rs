@@ -12,6 +12,7 @@ mod program;
 mod resources;
 mod status;
 mod stepped;
+mod table;
 
 pub use ordering::Order;
 pub use status::Status;
@@ -30,13 +31,18 @@ use ordering::Lineup;
 use resources::Resources;
 use smallvec::SmallVec;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 use stepped::Stepped;
 
 /// With this many calls in flight the driver's queues may be full, and then a launch blocks.
 const CROWDED: usize = 128;
 
-/// One call, ready to run.
+/// A small launch reports its own end in host memory, some microseconds before the driver would notice. It
+/// pays a fence and an atomic a block for that, which a larger grid does not earn back.
+const RECEIPT_BLOCKS: usize = 2048;
+
+/// One call, ready to run any number of times.
 #[derive(Default)]
 pub struct Prepared {
     /// For each job, a launch a node.
@@ -44,12 +50,14 @@ pub struct Prepared {
     stepped: Vec<Stepped>,
     spins: bool,
     /// Memory of ours that the call touches.
-    pub held: Vec<Arc<Allocation>>,
+    held: Vec<Arc<Allocation>>,
 }
 
 pub struct Engine {
     resources: Resources,
+    /// The last call, unless it is known to be over.
     previous: Option<Arc<Completion>>,
+    tickets: u64,
 }
 
 impl Engine {
@@ -57,6 +65,7 @@ impl Engine {
         Ok(Self {
             resources: Resources::new(Nodes::new(selector, settings.isolate, timeout)?, settings),
             previous: None,
+            tickets: 0,
         })
     }
 
@@ -64,17 +73,20 @@ impl Engine {
         &self.resources.nodes.status
     }
 
-    /// Whether the kernels of every node that has peer access to the span's GPU can address the span.
-    pub fn peers_reach(&self, span: &Span, selector: &Selector) -> Result<bool> {
+    /// Whether every node that has peer access to a span's GPU can address that span.
+    pub fn peers_reach<'a>(&self, spans: impl Iterator<Item = &'a Span>, selector: &Selector) -> Result<bool> {
         let nodes = &self.resources.nodes.all;
-        let (Device::Gpu(id), false) = (span.device(), span.pooled || span.bytes() == 0 || nodes.len() == 1) else {
+        if nodes.len() == 1 {
             return Ok(true);
-        };
-        let has_access =
-            |device: usize| selector.matrix().path(device, id).is_none_or(|path| path.transport().is_mapped());
-        for node in nodes.iter().filter(|node| has_access(node.context.device)) {
-            if !node.context.reaches(span.address())? {
-                return Ok(false);
+        }
+        for span in spans.filter(|span| !span.pooled && span.bytes() > 0) {
+            let Device::Gpu(id) = span.device() else { continue };
+            let has_access =
+                |device| selector.matrix().path(device, id).is_none_or(|path| path.transport().is_mapped());
+            for node in nodes.iter().filter(|node| has_access(node.context.device)) {
+                if !node.context.reaches(span.address())? {
+                    return Ok(false);
+                }
             }
         }
         Ok(true)
@@ -106,11 +118,18 @@ impl Engine {
         Ok(())
     }
 
-    /// After an error, the engine must not be used again.
-    pub fn run(&mut self, call: Prepared, order: &Order, caller: &mut dyn Caller) -> Result<()> {
+    /// `borrowed` is more memory of ours that this run touches. After an error, the engine must not be
+    /// used again.
+    pub fn run(
+        &mut self,
+        call: &mut Prepared,
+        borrowed: &[Arc<Allocation>],
+        order: &Order,
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
         let nodes = self.resources.nodes.clone();
         let lineup = Lineup::new(&nodes, order, !call.stepped.is_empty());
-        let mut outcome = self.enqueue(&call, &lineup, order, caller);
+        let mut outcome = self.enqueue(call, &lineup, order, caller);
         if outcome.is_ok() && order.waits() {
             outcome = self.finish(caller);
         }
@@ -123,50 +142,81 @@ impl Engine {
             self.previous = lineup.end(&Order::default()).ok();
         }
         if let Some(completion) = self.previous.clone() {
-            in_flight::push(completion, Box::new((caller.keepsake(), call.held, nodes.clone())));
+            in_flight::push(completion, Box::new((caller.keepsake(), [&call.held, borrowed].concat(), nodes.clone())));
         }
         in_flight::reap();
         outcome
     }
 
-    fn enqueue(&mut self, call: &Prepared, lineup: &Lineup, order: &Order, caller: &mut dyn Caller) -> Result<()> {
-        let previous = self.previous.clone();
-        let launch = || {
-            let _turn = call.spins.then(launch_lock);
-            lineup.begin(previous.as_deref())?;
-            if call.spins {
-                lineup.wait_for_other_spinners()?;
-            }
-            for launches in &call.launches {
-                // SAFETY: `run` holds the tensors and the working memory until the call's completion.
-                unsafe {
-                    launches
-                        .iter()
-                        .zip(&lineup.streams)
-                        .try_for_each(|(launch, &stream)| launch.write_table(stream))?;
-                    launches.iter().zip(&lineup.streams).try_for_each(|(launch, &stream)| launch.start(stream))?;
-                }
-            }
-            let completion = lineup.end(order)?;
-            if call.spins {
-                lineup.register_spinner(&completion);
-            }
-            Ok(completion)
-        };
+    fn enqueue(&mut self, call: &mut Prepared, lineup: &Lineup, order: &Order, caller: &mut dyn Caller) -> Result<()> {
         let may_block = in_flight::count() > CROWDED || (call.spins && !launch_lock_is_free());
-        let mut completion = if may_block { caller.once(launch)? } else { launch()? };
-
+        self.previous = if may_block {
+            caller.once(|| self.launch(call, lineup, order))?
+        } else {
+            self.launch(call, lineup, order)?
+        };
         if !call.stepped.is_empty() {
             for stepped in &call.stepped {
                 lineup.join()?;
-                // SAFETY: as above.
+                // SAFETY: `run` holds the tensors and the working memory until the call's completion.
                 unsafe { stepped.enqueue(&self.resources.nodes, caller)? };
             }
             lineup.join()?;
-            completion = lineup.end(order)?;
+            self.previous = Some(lineup.end(order)?);
         }
-        self.previous = Some(completion);
         Ok(())
+    }
+
+    /// Returns `None` if the launches are over already.
+    fn launch(&mut self, call: &mut Prepared, lineup: &Lineup, order: &Order) -> Result<Option<Arc<Completion>>> {
+        let _turn = call.spins.then(launch_lock);
+        let _entered = lineup.streams[0].context.enter()?;
+        lineup.begin(self.previous.as_deref())?;
+        if call.spins {
+            lineup.wait_for_other_spinners()?;
+        }
+        let ticket = self.ask_for_receipts(call, order);
+        for launches in &call.launches {
+            // SAFETY: `run` holds the tensors and the working memory until the call's completion.
+            unsafe {
+                launches.iter().zip(&lineup.streams).try_for_each(|(launch, &stream)| launch.write_table(stream))?;
+                launches.iter().zip(&lineup.streams).try_for_each(|(launch, &stream)| launch.start(stream))?;
+            }
+        }
+        if ticket.is_some_and(|ticket| self.receipts_arrive(ticket)) {
+            return Ok(None);
+        }
+        let completion = lineup.end(order)?;
+        if call.spins {
+            lineup.register_spinner(&completion);
+        }
+        Ok(Some(completion))
+    }
+
+    fn ask_for_receipts(&mut self, call: &mut Prepared, order: &Order) -> Option<u64> {
+        let last = call.launches.last_mut()?;
+        static LIMIT: std::sync::LazyLock<usize> =
+            std::sync::LazyLock::new(|| std::env::var("T_BLOCKS").map_or(RECEIPT_BLOCKS, |text| text.parse().unwrap())); // TUNE
+        let wanted = order.waits() && call.stepped.is_empty() && last[0].blocks <= *LIMIT;
+        self.tickets += 1;
+        for (node, launch) in last.iter_mut().enumerate() {
+            launch.call.receipt = if wanted { self.status().receipt(node).as_ptr() as u64 } else { 0 };
+            launch.call.ticket = self.tickets;
+        }
+        wanted.then_some(self.tickets)
+    }
+
+    /// Only briefly: a kernel that faults, or that is stuck behind other work, writes no receipt.
+    fn receipts_arrive(&self, ticket: u64) -> bool {
+        let start = Instant::now();
+        for node in 0..self.resources.nodes.all.len() {
+            while self.status().receipt(node).load(Ordering::Acquire) != ticket {
+                if start.elapsed() > crate::caller::BRIEF {
+                    return false;
+                }
+            }
+        }
+        true
     }
 
     /// Waits for every call so far.

@@ -18,7 +18,7 @@ pub struct Node {
     pub home: Stream,
     /// Our own. Only a stepped plan needs more than the first.
     pub streams: Vec<OwnedStream>,
-    pub meeting: Option<Arc<Allocation>>,
+    pub meeting: Arc<Allocation>,
 }
 
 pub struct Nodes {
@@ -38,17 +38,16 @@ impl Nodes {
             let context = if isolate == Isolate::Contexts { Context::isolated(id, sharers)? } else { primary };
             let streams =
                 (0..if mapped { 1 } else { super::stepped::INSTANCES }).map(|_| OwnedStream::new(context, false));
-            let meeting =
-                (mapped && selector.nodes() > 1).then(|| Pool::of(Kind::Gpu(id))?.allocate(size_of::<Meeting>()));
+            let meeting = Pool::of(Kind::Gpu(id))?.allocate(size_of::<Meeting>())?;
             all.push(Node {
                 context,
                 home: Stream::default_of(primary),
                 streams: streams.collect::<Result<_>>()?,
-                meeting: meeting.transpose()?,
+                meeting,
             });
         }
 
-        let meetings: Vec<_> = all.iter().filter_map(|node| node.meeting.as_ref()).collect();
+        let meetings: Vec<_> = all.iter().map(|node| &node.meeting).collect();
         for (me, memory) in meetings.iter().enumerate() {
             let mut meeting = Meeting { me: me as u64, nodes: all.len() as u64, ..Meeting::zeroed() };
             for (peer, theirs) in meetings.iter().enumerate() {

@@ -9,7 +9,7 @@ use bytemuck::{Zeroable, bytes_of, cast_slice};
 use std::sync::Arc;
 
 /// No GPU has use for more blocks than this on a multiprocessor.
-const MOST_BLOCKS_EACH: usize = 4;
+const MOST_BLOCKS_EACH: usize = 8;
 
 pub struct Programs {
     /// Each node's starts with its [`Program`].

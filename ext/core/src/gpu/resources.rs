@@ -21,7 +21,7 @@ pub enum Purpose {
 }
 
 /// Block sizes to try, for a plan with more lanes than the GPU holds of the one before.
-pub const BLOCK_SIZES: [usize; 5] = [512, 256, 128, 64, 32];
+pub const BLOCK_SIZES: [usize; 4] = [256, 128, 64, 32];
 
 #[derive(Clone, Copy)]
 pub struct Loaded {

@@ -1,4 +1,5 @@
-//! The word in host memory through which spinning kernels give up, and are told to.
+//! The words in host memory that kernels write: one through which spins give up and are told to, and a
+//! receipt for each node.
 
 use crate::memory::{Allocation, Kind, Pool};
 use crate::{Error, Result};
@@ -7,6 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 const ABORTED: u64 = u64::MAX;
+/// A cache line each.
+const STRIDE: usize = 64;
 
 pub struct Status {
     memory: Arc<Allocation>,
@@ -16,26 +19,36 @@ pub struct Status {
 
 impl Status {
     pub(super) fn new(device: usize, node_of: &[usize], timeout: Duration) -> Result<Self> {
-        let status = Self { memory: Pool::of(Kind::Pinned(device))?.allocate(8)?, node_of: node_of.to_vec(), timeout };
-        status.word().store(0, Ordering::Release);
+        let words = 1 + node_of.len();
+        let status = Self {
+            memory: Pool::of(Kind::Pinned(device))?.allocate(words * STRIDE)?,
+            node_of: node_of.to_vec(),
+            timeout,
+        };
+        (0..words).for_each(|index| status.word(index).store(0, Ordering::Release));
         Ok(status)
     }
 
-    fn word(&self) -> &AtomicU64 {
-        // SAFETY: the allocation is aligned host memory that lives as long as `self`, and is only used atomically.
-        unsafe { AtomicU64::from_ptr(self.memory.address() as *mut u64) }
+    fn word(&self, index: usize) -> &AtomicU64 {
+        assert!(index * STRIDE < self.memory.bytes());
+        // SAFETY: the word is aligned host memory that lives as long as `self`, and is only used atomically.
+        unsafe { AtomicU64::from_ptr((self.memory.address() as usize + index * STRIDE) as *mut u64) }
     }
 
     pub(super) fn address(&self) -> u64 {
         self.memory.address()
     }
 
+    pub(super) fn receipt(&self, node: usize) -> &AtomicU64 {
+        self.word(1 + node)
+    }
+
     pub(super) fn abort(&self) {
-        _ = self.word().compare_exchange(0, ABORTED, Ordering::AcqRel, Ordering::Acquire);
+        _ = self.word(0).compare_exchange(0, ABORTED, Ordering::AcqRel, Ordering::Acquire);
     }
 
     pub fn check(&self) -> Result<()> {
-        match self.word().load(Ordering::Acquire) {
+        match self.word(0).load(Ordering::Acquire) {
             0 => Ok(()),
             ABORTED => Err(Error::Communicator("A call was abandoned before it finished".into())),
             peer => Err(self.timed_out(|node| node as u64 == peer - 1)),

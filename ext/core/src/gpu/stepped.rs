@@ -4,9 +4,10 @@
 
 use super::direct::{self, THREADS};
 use super::kernels::Module;
-use super::launch::{Launch, Table};
+use super::launch::Launch;
 use super::nodes::Nodes;
 use super::resources::{Loaded, Purpose, Resources};
+use super::table::Table;
 use crate::device::{Event, Stream};
 use crate::job::{Job, Tiling};
 use crate::plan::{Chunk, Machine, Plan, Position, Progress, Shape, Signals, Step, Stepper};

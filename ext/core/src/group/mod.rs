@@ -20,6 +20,13 @@ pub struct Signature {
     pub plan: u64,
 }
 
+impl Signature {
+    /// A call that moves nothing.
+    pub fn of(call: &'static str) -> Self {
+        Self { call, reduction: None, root: None, bytes: 0, sizes: 0, algorithm: Algorithm::Direct, plan: 0 }
+    }
+}
+
 impl fmt::Display for Signature {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{} of {} bytes", self.call, self.bytes)?;
@@ -79,15 +86,7 @@ mod tests {
 
     fn vote(bytes: usize) -> Vote {
         let reduction = Some(Reduction { dtype: DType::Float32, op: Op::Sum });
-        let signature = Signature {
-            call: "all_reduce",
-            reduction,
-            root: None,
-            bytes,
-            sizes: 1,
-            algorithm: Algorithm::Direct,
-            plan: 0,
-        };
+        let signature = Signature { reduction, bytes, ..Signature::of("all_reduce") };
         Vote { sequence: 7, proposal: Ok(signature) }
     }
 

@@ -111,7 +111,7 @@ impl<'a> Pins<'a> {
                 self.defer(Owner::String, object, access, window);
                 return Ok(());
             }
-            let Some(buffer) = Buffer::from_value(object) else {
+            let Some(buffer) = Buffer::from_value(&object) else {
                 match self.add_foreign(object, access, window)? {
                     Some(buffer) => object = buffer,
                     None => return Ok(()),

@@ -84,9 +84,11 @@ module Ignis
           tensors
         end
 
-        # Views that tell the sizes of the Buffers to make.
+        # The tensors as Buffers, which tell the sizes of those to make.
         def views_of(tensors, dtype, nbytes = nil)
           @engine.check_started
+          return tensors if dtype.nil? && nbytes.nil? && tensors.all?(Buffer)
+
           tensors.map { |tensor| Tensor.view(tensor, dtype, nbytes) }
         end
 

@@ -9,7 +9,8 @@ module Ignis
         # root, and new ones for the rest.
         def broadcast(tensor, root: 0, dtype: nil, algorithm: :auto, stream: nil)
           check_rank(root)
-          view, = views_of([tensor], dtype)
+          @engine.check_started
+          view = Tensor.view(tensor, dtype)
           copies = local_ranks.zip(devices).map { |rank, device| rank == root ? view : buffer_like(view, device) }
           sources = copies.dup.fill(tensor, root, 1)
           broadcast!(sources, root:, dtype:, algorithm:, stream:)

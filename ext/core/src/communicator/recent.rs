@@ -1,0 +1,55 @@
+//! The last few calls, as they were prepared. A training loop makes the same ones again and again, and
+//! checking a call depends on nothing but its request, so an equal request can skip straight to running.
+
+use super::request::{Kind, Request};
+use crate::plan::Algorithm;
+use crate::{DType, Op, Span};
+use std::collections::VecDeque;
+
+const KEPT: usize = 8;
+
+/// Whether peers can reach the tensors is part of a call, since an address may come back as other memory.
+type Options = (Kind<'static>, Op, Option<DType>, Option<Algorithm>, bool);
+
+struct Entry<T> {
+    options: Option<Options>,
+    inputs: Vec<Span>,
+    outputs: Vec<Span>,
+    prepared: T,
+}
+
+pub struct Recent<T>(VecDeque<Entry<T>>);
+
+/// `None` for an exchange, whose meaning depends on what is pending.
+fn options(request: &Request, reachable: bool) -> Option<Options> {
+    Some((request.kind.owned()?, request.op, request.dtype, request.algorithm, reachable))
+}
+
+impl<T> Recent<T> {
+    pub fn new() -> Self {
+        Self(VecDeque::with_capacity(KEPT))
+    }
+
+    pub fn find(&self, request: &Request, reachable: bool) -> Option<usize> {
+        let options = Some(options(request, reachable)?);
+        self.0.iter().position(|entry| {
+            entry.options == options && entry.inputs == request.inputs && entry.outputs == request.outputs
+        })
+    }
+
+    /// Pushes out the oldest call. Returns the new one's index.
+    pub fn add(&mut self, request: &Request, reachable: bool, prepared: T) -> usize {
+        self.0.truncate(KEPT - 1);
+        self.0.push_front(Entry {
+            options: options(request, reachable),
+            inputs: request.inputs.to_vec(),
+            outputs: request.outputs.to_vec(),
+            prepared,
+        });
+        0
+    }
+
+    pub fn get(&mut self, index: usize) -> &mut T {
+        &mut self.0[index].prepared
+    }
+}
