@@ -36,7 +36,17 @@ struct Call {
   u32 padding;
   u64 words[INLINE_WORDS];
 
-  DEVICE const u64* table() const { return spilled ? reinterpret_cast<const u64*>(spilled) : words; }
+  // Not through one pointer for both: an index into `words` reads the constant cache, which is warm.
+  DEVICE u64 word(u32 index) const { return spilled ? load<u64>(spilled + 8 * u64(index)) : words[index]; }
+};
+
+// The table from some word on.
+struct Words {
+  const Call& call;
+  u32 first;
+
+  DEVICE u64 operator[](u32 index) const { return call.word(first + index); }
+  DEVICE Words operator+(u32 count) const { return {call, first + count}; }
 };
 
 // A piece of a table on its way to device memory.
@@ -85,18 +95,18 @@ static_assert(sizeof(Program) == 48 && sizeof(Instruction) == 24 && sizeof(Opera
 
 // The first of the `group` rows that hold `tile`, which becomes relative to them. Every block of the direct
 // kernel starts here with no load in flight, so the guide narrows the search to a step or two.
-DEVICE const u64* find_rows(const Call& call, u32 group, u64& tile) {
-  const u64* table = call.table();
+DEVICE Words find_rows(const Call& call, u32 group, u64& tile) {
+  const Words table{call, 0};
   if (call.rows == group) return table;
-  const u64 bounds = table[call.guide + (tile >> call.guide_shift)];
+  const u64 bounds = table[call.guide + u32(tile >> call.guide_shift)];
   const u32 stride = group * call.row_words;
   u32 low = u32(bounds), high = u32(bounds >> 32);
   ROLLED while (low < high) {
     const u32 middle = (low + high + 1) / 2;
-    if (table[u64(middle) * stride + FIRST_TILE] <= tile) low = middle;
+    if (table[middle * stride + FIRST_TILE] <= tile) low = middle;
     else high = middle - 1;
   }
-  const u64* rows = table + u64(low) * stride;
+  const Words rows = table + low * stride;
   tile -= rows[FIRST_TILE];
   return rows;
 }

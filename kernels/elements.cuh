@@ -167,3 +167,8 @@ using UInt8 = Integer<u8, u8, i32, i32>;
 struct Bytes {
   using Bits = u8;
 };
+
+template <class E>
+constexpr bool folds = true;
+template <>
+constexpr bool folds<Bytes> = false;

@@ -36,20 +36,28 @@ DEVICE bool enter(const Call& call) {
   return meet(call, meeting, 2 * meeting.epoch + 1, block_index() == 0);
 }
 
-// No launch ends while a peer still touches its tensors. Each block releases its writes to the last one,
-// whose system-scope release covers them all. The epoch advances here, so that a captured launch replays.
-DEVICE void leave(const Call& call) {
-  if (call.nodes == 1 && !call.receipt) return;
-  Meeting& meeting = *reinterpret_cast<Meeting*>(call.meeting);
+// True in the last block of the launch to get here. Each block releases its writes to that one, whose
+// system-scope release then covers them all.
+DEVICE bool is_last_block(Meeting& meeting) {
   block_sync();
-  if (block_count() > 1) {
-    const bool others_remain = thread_index() != 0 || count_up(u64(&meeting.finished)) + 1 < block_count();
-    if (block_sync_all(others_remain)) return;
-    if (thread_index() == 0) meeting.finished = 0;
-  }
-  if (call.nodes > 1) {
-    if (!meet(call, meeting, 2 * meeting.epoch + 2, true)) return;
-    if (thread_index() == 0) meeting.epoch++;
-  }
-  if (thread_index() == 0 && call.receipt) store_release(call.receipt, call.ticket, true);
+  if (block_count() == 1) return true;
+  if (block_sync_all(thread_index() != 0 || count_up(u64(&meeting.finished)) + 1 < block_count())) return false;
+  if (thread_index() == 0) meeting.finished = 0;
+  return true;
+}
+
+// Ends a launch that meets no other.
+DEVICE void hand_in(const Call& call) {
+  if (call.receipt && is_last_block(*reinterpret_cast<Meeting*>(call.meeting)) && thread_index() == 0)
+    store_release(call.receipt, call.ticket, true);
+}
+
+// No launch ends while a peer still touches its tensors. The epoch advances here, so that a captured
+// launch replays.
+DEVICE void leave(const Call& call) {
+  if (call.nodes == 1) return hand_in(call);
+  Meeting& meeting = *reinterpret_cast<Meeting*>(call.meeting);
+  if (!is_last_block(meeting) || !meet(call, meeting, 2 * meeting.epoch + 2, true) || thread_index() != 0) return;
+  meeting.epoch++;
+  if (call.receipt) store_release(call.receipt, call.ticket, true);
 }

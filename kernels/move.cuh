@@ -2,8 +2,9 @@
 #pragma once
 #include "elements.cuh"
 
+template <class Addresses>
 struct Move {
-  const u64 *sources, *targets;
+  Addresses sources, targets;
   u32 source_count, target_count;
   u64 offset;  // added to every address
   u32 bytes;
@@ -44,7 +45,7 @@ struct Single {
   static DEVICE void write(u64 base, u32 i, u32, const Pack& pack) { store(base + i * u32(sizeof(Word)), pack.get<Word>(0)); }
 };
 
-template <class Access, int depth>
+template <class Access, int depth, class Move>
 DEVICE void write_all(const Move& move, u64 offset, u32 first, u32 packs, const Pack (&out)[depth]) {
   ROLLED for (u32 t = 0; t < move.target_count; t++) {
     const u64 base = move.targets[t] + offset;
@@ -62,53 +63,60 @@ DEVICE void read_all(u64 base, u32 first, u32 packs, Pack (&in)[depth]) {
   }
 }
 
-template <class Access, int depth>
+template <class Access, int depth, class Move>
+DEVICE void copy_at(const Move& move, u64 offset, u32 first, u32 packs) {
+  Pack data[depth];
+  read_all<Access>(move.sources[0] + offset, first, packs, data);
+  write_all<Access>(move, offset, first, packs, data);
+}
+
+template <class Access, int depth, class Move>
 DEVICE void copy_packs(const Move& move, u64 offset, u32 packs) {
-  ROLLED for (u32 first = thread_index(); first < packs; first += depth * thread_count()) {
-    Pack data[depth];
-    read_all<Access>(move.sources[0] + offset, first, packs, data);
-    write_all<Access>(move, offset, first, packs, data);
+  ROLLED for (u32 first = thread_index(); first < packs; first += depth * thread_count()) copy_at<Access, depth>(move, offset, first, packs);
+}
+
+// Each thread has `depth` packs of `batch` sources in flight.
+template <class E, Op op, class Access, int batch, int depth, int lanes, class Move>
+DEVICE void accumulate(typename E::Wide (&wide)[depth][lanes], const Move& move, u64 offset, u32 first, u32 packs) {
+  UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] = E::identity(op);
+  ROLLED for (u32 done = 0; done < move.source_count; done += batch) {
+    const u32 left = move.source_count - done;
+    Pack in[batch][depth];
+    UNROLL for (int s = 0; s < batch; s++)
+      if (s == 0 || s < left) read_all<Access>(move.sources[done + s] + offset, first, packs, in[s]);
+    UNROLL for (int s = 0; s < batch; s++)
+      if (s == 0 || s < left)
+        UNROLL for (int d = 0; d < depth; d++)
+          UNROLL for (int i = 0; i < lanes; i++) wide[d][i] = E::template combine<op>(wide[d][i], E::widen(in[s][d], i));
   }
 }
 
-template <class E, Op op, int depth, int batch, int lanes>
-DEVICE void absorb(typename E::Wide (&wide)[depth][lanes], const Pack (&in)[batch][depth], u32 count) {
-  UNROLL for (int s = 0; s < batch; s++)
-    if (s == 0 || s < count)
-      UNROLL for (int d = 0; d < depth; d++)
-        UNROLL for (int i = 0; i < lanes; i++) wide[d][i] = E::template combine<op>(wide[d][i], E::widen(in[s][d], i));
-}
-
-// Each thread has `depth` packs of `batch` sources in flight. The op is a uniform branch rather than a
-// template argument, which keeps a dtype's module small enough to compile on first use.
-template <class E, class Access, int depth, int batch>
-DEVICE void fold_packs(const Move& move, u64 offset, u32 packs) {
+// The op is a uniform branch rather than a kernel of its own, which keeps a dtype's module small enough
+// to compile on first use.
+template <class E, class Access, int depth, int batch, class Move>
+DEVICE void fold_at(const Move& move, u64 offset, u32 first, u32 packs) {
   constexpr int lanes = 16 / sizeof(typename E::Bits);
-  ROLLED for (u32 first = thread_index(); first < packs; first += depth * thread_count()) {
-    typename E::Wide wide[depth][lanes];
-    UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] = E::identity(move.op);
+  typename E::Wide wide[depth][lanes];
+  if (move.op == SUM || move.op == AVG) accumulate<E, SUM, Access, batch>(wide, move, offset, first, packs);
+  else if (move.op == PROD) accumulate<E, PROD, Access, batch>(wide, move, offset, first, packs);
+  else if (move.op == MIN) accumulate<E, MIN, Access, batch>(wide, move, offset, first, packs);
+  else accumulate<E, MAX, Access, batch>(wide, move, offset, first, packs);
 
-    ROLLED for (u32 done = 0; done < move.source_count; done += batch) {
-      const u32 left = move.source_count - done;
-      Pack in[batch][depth];
-      UNROLL for (int s = 0; s < batch; s++)
-        if (s == 0 || s < left) read_all<Access>(move.sources[done + s] + offset, first, packs, in[s]);
-      if (move.op == SUM || move.op == AVG) absorb<E, SUM>(wide, in, left);
-      else if (move.op == PROD) absorb<E, PROD>(wide, in, left);
-      else if (move.op == MIN) absorb<E, MIN>(wide, in, left);
-      else absorb<E, MAX>(wide, in, left);
-    }
-
-    if (move.divides)
-      UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] = E::mean(wide[i / lanes][i % lanes], move.divisor);
-    Pack out[depth];
-    UNROLL for (int d = 0; d < depth; d++)
-      UNROLL for (int i = 0; i < lanes; i += 2) E::narrow(out[d], i, wide[d][i], wide[d][i + 1]);
-    write_all<Access>(move, offset, first, packs, out);
-  }
+  if (move.divides)
+    UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] = E::mean(wide[i / lanes][i % lanes], move.divisor);
+  Pack out[depth];
+  UNROLL for (int d = 0; d < depth; d++)
+    UNROLL for (int i = 0; i < lanes; i += 2) E::narrow(out[d], i, wide[d][i], wide[d][i + 1]);
+  write_all<Access>(move, offset, first, packs, out);
 }
 
-template <int depth>
+template <class E, class Access, int depth, int batch, class Move>
+DEVICE void fold_packs(const Move& move, u64 offset, u32 packs) {
+  ROLLED for (u32 first = thread_index(); first < packs; first += depth * thread_count())
+    fold_at<E, Access, depth, batch>(move, offset, first, packs);
+}
+
+template <int depth, class Move>
 DEVICE void copy(const Move& move) {
   const u32 packs = move.bytes / 16;
   if (move.width >= 16) copy_packs<Spread<Pack>, depth>(move, move.offset, packs);
@@ -118,7 +126,7 @@ DEVICE void copy(const Move& move) {
   copy_packs<Single<u8>, 1>(move, move.offset + packs * 16, move.bytes % 16);
 }
 
-template <class E, int depth, int batch>
+template <class E, int depth, int batch, class Move>
 DEVICE void fold(const Move& move) {
   using Bits = typename E::Bits;
   const u32 packs = move.bytes / 16;
@@ -128,7 +136,17 @@ DEVICE void fold(const Move& move) {
   fold_packs<E, Single<Bits>, 1, 1>(move, move.offset + packs * 16, move.bytes % 16 / sizeof(Bits));
 }
 
-template <class E>
-constexpr bool folds = true;
-template <>
-constexpr bool folds<Bytes> = false;
+// For a move of at most one pack a thread, which is aligned unless it is a few elements long. Without the
+// other cases it fits in few enough registers to fill the GPU.
+template <class E, class Move>
+DEVICE void move_aligned(const Move& move) {
+  using Bits = typename E::Bits;
+  const u32 packs = move.width >= 16 ? move.bytes / 16 : 0, rest = (move.bytes - 16 * packs) / sizeof(Bits);
+  if constexpr (folds<E>) {
+    if (thread_index() < packs) fold_at<E, Spread<Pack>, 1, 4>(move, move.offset, thread_index(), packs);
+    if (thread_index() < rest) fold_at<E, Single<Bits>, 1, 1>(move, move.offset + 16 * packs, thread_index(), rest);
+  } else {
+    if (thread_index() < packs) copy_at<Spread<Pack>, 1>(move, move.offset, thread_index(), packs);
+    if (thread_index() < rest) copy_at<Single<Bits>, 1>(move, move.offset + 16 * packs, thread_index(), rest);
+  }
+}

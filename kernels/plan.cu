@@ -9,10 +9,9 @@ DEVICE T* pointer(u64 address) { return reinterpret_cast<T*>(address); }
 
 // What a block knows while it runs one tile.
 struct Turn {
-  const u64* rows;
-  const u64* scratch;  // each node's
-  u64 offset;          // of this tile in every chunk
-  u64 flags;           // of this instance's flags from instance 0's
+  u32 rows;    // the first word of the tile's rows in the table
+  u64 offset;  // of this tile in every chunk
+  u64 flags;   // of this instance's flags from instance 0's
   i64 epoch;
   u32 instance, instances;
 };
@@ -21,11 +20,11 @@ template <class E>
 DEVICE bool execute(const Call& call, const Turn& turn, const Instruction step, const Operand* operands) {
   SHARED u64 places[2 * MAX_RANKS];
   const u32 place_count = step.sources + step.targets;
-  const u64* row = turn.rows;
+  const Words row{call, turn.rows + (step.part == NO_PART ? 0 : step.part * call.row_words)};
+  const Words scratch{call, call.rows * call.row_words};  // each node's
   u64 offset = 0;
   u32 bytes = call.tile_bytes;
   if (step.part != NO_PART) {
-    row += step.part * call.row_words;
     const u64 start = step.chunk * row[DETAIL];
     const u64 end = start + row[DETAIL] < row[BYTES] ? start + row[DETAIL] : row[BYTES];
     offset = start + turn.offset;
@@ -35,7 +34,7 @@ DEVICE bool execute(const Call& call, const Turn& turn, const Instruction step, 
   ROLLED for (u32 i = thread_index(); i < place_count; i += thread_count()) {
     const Operand place = operands[step.waits + i];
     places[i] = place.index < 0 ? row[place.at] + offset
-                                : turn.scratch[place.at] + (u64(place.index) * turn.instances + turn.instance) * call.tile_bytes;
+                                : scratch[place.at] + (u64(place.index) * turn.instances + turn.instance) * call.tile_bytes;
   }
   // From the far end of the block, so that another warp waits while the first works out addresses.
   bool met = true;
@@ -47,7 +46,7 @@ DEVICE bool execute(const Call& call, const Turn& turn, const Instruction step, 
 
   u32 low_bits = 16;
   ROLLED for (u32 i = 0; i < place_count; i++) low_bits |= u32(places[i]);
-  const Move move{places, places + step.sources, step.sources, step.targets, 0, bytes, low_bits & -low_bits,
+  const Move<const u64*> move{places, places + step.sources, step.sources, step.targets, 0, bytes, low_bits & -low_bits,
                   call.op, call.op == AVG && step.completes, {call.divisor, call.reciprocal}};
   if (step.sources == 1) copy<4>(move);
   if constexpr (folds<E>)
@@ -70,11 +69,11 @@ DEVICE void run(const Call& call) {
   const u32 instances = block_count() / program.lanes;
   const u32 first = pointer<const u32>(program.starts)[lane], end = pointer<const u32>(program.starts)[lane + 1];
   i64* epoch = pointer<i64>(program.epochs) + block_index();
-  Turn turn{nullptr, call.table() + u64(call.rows) * call.row_words, 0, u64(instance) * program.channels * 8, *epoch, instance, instances};
+  Turn turn{0, 0, u64(instance) * program.channels * 8, *epoch, instance, instances};
 
   ROLLED for (u64 next = instance; next < call.tiles; next += instances, turn.epoch++) {
     u64 tile = next;
-    turn.rows = find_rows(call, program.parts, tile);
+    turn.rows = find_rows(call, program.parts, tile).first;
     turn.offset = tile * call.tile_bytes;
     ROLLED for (u32 i = first; i < end; i++) {
       const Instruction step = pointer<const Instruction>(program.instructions)[i];

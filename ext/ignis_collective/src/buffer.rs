@@ -122,14 +122,14 @@ impl Buffer {
         })
     }
 
-    /// With `lenient`, plain bytes that are no whole number of float32 are uint8.
-    fn borrow(ruby: &Ruby, object: Value, dtype: Value, nbytes: Value, lenient: bool) -> Result<Self> {
+    /// Without `dtype`, plain bytes are taken as `plain`; without that too, as float32 if they divide into it.
+    fn borrow(ruby: &Ruby, object: Value, dtype: Value, nbytes: Value, plain: Value) -> Result<Self> {
         let (asked, mut pins) = (names::optional_dtype(ruby, dtype)?, Pins::new(ruby));
         pins.add(object, Access::Inspect, names::optional_natural(nbytes, "nbytes")?)?;
         pins.hold()?;
         let (span, bytes) = (pins.spans()[0], pins.spans()[0].bytes());
-        let dtype =
-            asked.or(span.dtype).unwrap_or(if lenient && bytes % 4 != 0 { DType::UInt8 } else { DType::Float32 });
+        let known = asked.or(span.dtype).or(names::optional_dtype(ruby, plain)?);
+ let dtype = known.unwrap_or(if bytes % 4 == 0 { DType::Float32 } else { DType::UInt8 });
         if bytes % dtype.bytes() != 0 {
             bail!(Argument, "{bytes} bytes are not a whole number of {dtype} elements ({} bytes each)", dtype.bytes());
         }

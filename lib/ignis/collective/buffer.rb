@@ -35,7 +35,7 @@ module Ignis
 
         # A view of any tensor, which it keeps alive. +dtype+ reinterprets the bytes. +nbytes+ takes only the
         # first so many, and is needed for a raw pointer.
-        def wrap(object, dtype: nil, nbytes: nil) = Native.borrow(object, dtype, nbytes, false)
+        def wrap(object, dtype: nil, nbytes: nil) = Native.borrow(object, dtype, nbytes, :float32)
       end
 
       alias length size

@@ -16,7 +16,8 @@ pub struct Context {
     pub device: usize,
     pub gpu: &'static Properties,
     pub(super) spares: Mutex<Spares>,
-    pub(super) kernels: Mutex<FxHashMap<&'static str, super::Kernel>>,
+    /// Each loaded `CUmodule`, by name.
+ pub(super) modules: Mutex<FxHashMap<&'static str, usize>>,
 }
 
 /// By GPU, then by which isolated context it is.
@@ -49,7 +50,7 @@ impl Context {
             }
         }
         let context =
-            Self { handle: handle as usize, device, gpu, spares: Mutex::default(), kernels: Mutex::default() };
+            Self { handle: handle as usize, device, gpu, spares: Mutex::default(), modules: Mutex::default() };
         Ok(contexts.entry((device, isolated)).or_insert(Box::leak(Box::new(context))))
     }
 

@@ -30,28 +30,21 @@ pub struct Kernel {
 impl Context {
     /// Compiles the PTX unless a module of that name is loaded.
     pub fn kernel(&'static self, module: &'static str, ptx: &str, function: &CStr) -> Result<Kernel> {
-        let mut kernels = lock(&self.kernels);
-        if let Some(kernel) = kernels.get(module) {
-            return Ok(*kernel);
-        }
         if self.gpu.compute_capability.0 < 7 {
-            bail!(
-                Device,
-                "GPU {} ({}) is older than compute capability 7.0, which the kernels need",
-                self.device,
-                self.gpu.name
-            );
+            bail!(Device, "GPU {} ({}) is older than compute capability 7.0, which the kernels need", self.device, self.gpu.name);
         }
-        let Ok(ptx) = CString::new(ptx) else { bail!(Device, "The module {module} is damaged") };
-        let (_quiet, _entered) = (launch_lock(), self.enter()?);
-        let (mut loaded, mut raw) = (std::ptr::null_mut(), std::ptr::null_mut());
-        // SAFETY: the strings end in NUL, and the pointers are to locals. Asking for the function ends lazy
-        // loading here rather than at the first launch.
-        unsafe {
-            cuda!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast()))?;
-            cuda!(cuModuleGetFunction(&mut raw, loaded, function.as_ptr()))?;
+        let (mut modules, _quiet, _entered) = (lock(&self.modules), launch_lock(), self.enter()?);
+        if !modules.contains_key(module) {
+            let Ok(ptx) = CString::new(ptx) else { bail!(Device, "The module {module} is damaged") };
+            let mut loaded = std::ptr::null_mut();
+            // SAFETY: the text ends in NUL, and the pointer is to a local.
+            unsafe { cuda!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast()))? };
+            modules.insert(module, loaded as usize);
         }
-        Ok(*kernels.entry(module).or_insert(Kernel { context: self, function: raw as usize }))
+        let mut raw = std::ptr::null_mut();
+        // SAFETY: the module stays loaded. Asking for the function ends lazy loading here, not at a launch.
+        unsafe { cuda!(cuModuleGetFunction(&mut raw, modules[module] as sys::CUmodule, function.as_ptr()))? };
+        Ok(Kernel { context: self, function: raw as usize })
     }
 }
 

@@ -14,24 +14,22 @@ pub const THREADS: usize = 256;
 /// costs 5% on an H200.
 pub const TILE_BYTES: usize = 16 * THREADS;
 const CACHE_LINE: u64 = 128;
+const MOST_BLOCKS: usize = i32::MAX as usize;
 
 pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) -> Result<SmallVec<[Launch; 1]>> {
-    let kernels = resources.kernels(Module::Direct(job.reduction.map(|reduction| reduction.dtype)), caller)?;
+    let (nodes, dtype) = (resources.nodes.clone(), job.reduction.map(|reduction| reduction.dtype));
     let mut launches = SmallVec::new();
-    for (node, loaded) in kernels.iter().enumerate() {
-        let mut table = Table::new(job.shape, TILE_BYTES);
+    for node in 0..nodes.all.len() {
+        let (mut table, mut aligned) = (Table::new(job.shape, TILE_BYTES), true);
         for transfer in job.transfers() {
-            let share = share(job, transfer, node, kernels.len(), &resources.nodes.of_rank);
-            let addresses = transfer.places.iter().map(|place| place.address + share.start as u64);
-            push_rows(&mut table, share.len(), addresses);
+            let share = share(job, transfer, node, nodes.all.len(), &nodes.of_rank);
+            aligned &= push_rows(&mut table, share.len(), transfer.places.iter().map(|place| place.address + share.start as u64));
         }
         table.add_guide(1);
+        let alone = nodes.all.len() == 1 && table.tiles <= MOST_BLOCKS;
+        let loaded = resources.kernels(if alone && aligned { Module::DirectAligned(dtype) } else { Module::Direct(dtype) }, caller)?[node];
         // Launches that meet must all be resident at once.
-        let most = if kernels.len() == 1 {
-            usize::MAX
-        } else {
-            loaded.resident_blocks(THREADS) / resources.nodes.sharing(node).count()
-        };
+        let most = if alone { MOST_BLOCKS } else { loaded.resident_blocks(THREADS) / nodes.sharing(node).count() };
         let launch = Launch::new(loaded.kernel, (table.tiles.min(most), THREADS), &table, job.reduction, job.ranks);
         launches.push(launch.on_node(node, table, resources, caller)?);
     }
@@ -50,14 +48,15 @@ fn share(job: &Job, transfer: Transfer, node: usize, nodes: usize, node_of: &[us
 }
 
 /// Adds a move. If its addresses are all equally far off a 16-byte boundary, its head gets a row of its
-/// own, so that the rest is aligned.
-fn push_rows(table: &mut Table, bytes: usize, addresses: impl Iterator<Item = u64> + Clone) {
+/// own, so that the rest is aligned. Returns whether the kernel for aligned rows can take it.
+fn push_rows(table: &mut Table, bytes: usize, addresses: impl Iterator<Item = u64> + Clone) -> bool {
     let first = addresses.clone().next().unwrap_or(0);
     let in_step = addresses.clone().all(|address| address % 16 == first % 16);
-    let head = if in_step && bytes > TILE_BYTES { (first.wrapping_neg() % CACHE_LINE) as usize } else { 0 };
+    let head = if in_step && bytes > THREADS { (first.wrapping_neg() % CACHE_LINE) as usize } else { 0 };
     for range in [0..head, head..bytes].into_iter().filter(|range| !range.is_empty()) {
         push_row(table, range.len(), addresses.clone().map(|address| address + range.start as u64));
     }
+    in_step || bytes <= THREADS
 }
 
 pub fn push_row(table: &mut Table, bytes: usize, addresses: impl Iterator<Item = u64> + Clone) {

@@ -7,6 +7,8 @@ use crate::{DType, Result};
 pub enum Module {
     /// Without a dtype, a module only copies.
     Direct(Option<DType>),
+    /// The same module's kernel for one launch with a block a tile, and no misaligned row longer than a block.
+    DirectAligned(Option<DType>),
     Plan(Option<DType>),
     Spill,
 }
@@ -46,7 +48,7 @@ impl Module {
     pub fn load(self, context: &'static Context, portable: bool) -> Result<Kernel> {
         let hopper = !portable && context.gpu.compute_capability.0 >= 9;
         let ((name, ptx), function) = match self {
-            Self::Direct(dtype) => (for_dtype!("direct", dtype, hopper), c"direct"),
+            Self::Direct(dtype) | Self::DirectAligned(dtype) => (for_dtype!("direct", dtype, hopper), if self == Self::Direct(dtype) { c"direct" } else { c"direct_aligned" }),
             Self::Plan(dtype) => (for_dtype!("plan", dtype, hopper), c"plan"),
             Self::Spill => (ptx!("spill_Bytes_70"), c"spill"),
         };

@@ -2,11 +2,11 @@
 
 use super::abi::{Call, INLINE_WORDS, SPILL_WORDS, Spill};
 use super::kernels::Module;
-use super::resources::{Purpose, Resources};
+use super::resources::Resources;
 use super::table::Table;
 use crate::device::{Kernel, Stream};
 use crate::dtype::Reduction;
-use crate::{Caller, Result};
+use crate::{Caller, Device, Result, memory};
 use bytemuck::Zeroable;
 
 pub struct Launch {
@@ -14,7 +14,7 @@ pub struct Launch {
     pub blocks: usize,
     threads: usize,
     pub call: Call,
-    /// A table too large to travel with the launch, and the kernel that writes it out.
+    /// A table too large to travel with the launch, until it is written, and the kernel for that.
     spill: Option<(Kernel, Vec<u64>)>,
 }
 
@@ -46,7 +46,7 @@ impl Launch {
         if let Some(words) = call.words.get_mut(..table.words.len()) {
             words.copy_from_slice(&table.words);
         }
-        Self { kernel, blocks: blocks.clamp(1, i32::MAX as usize), threads, call, spill: None }
+        Self { kernel, blocks: blocks.max(1), threads, call, spill: None }
     }
 
     /// Finds room for a large table, and has the launch meet those of the other nodes.
@@ -74,18 +74,21 @@ impl Launch {
         caller: &mut dyn Caller,
     ) -> Result<()> {
         if table.words.len() > INLINE_WORDS {
-            self.call.spilled = resources.memory(Purpose::Table { node }, 8 * table.words.len(), caller)?;
+            let device = Device::Gpu(resources.nodes.all[node].context.device);
+            let memory = memory::allocate(device, 8 * table.words.len(), caller)?;
+            self.call.spilled = memory.address();
+            resources.held.push(memory);
             self.spill = Some((resources.kernels(Module::Spill, caller)?[node].kernel, table.words.into_vec()));
         }
         Ok(())
     }
 
-    /// Must come before [`Self::start`] on the same stream.
+    /// Must come before [`Self::start`] on the same stream. Does nothing the second time.
     ///
     /// # Safety
     /// The call's working memory must be held until the stream has run it.
-    pub unsafe fn write_table(&self, stream: Stream) -> Result<()> {
-        let Some((kernel, words)) = &self.spill else { return Ok(()) };
+    pub unsafe fn write_table(&mut self, stream: Stream) -> Result<()> {
+        let Some((kernel, words)) = self.spill.take() else { return Ok(()) };
         for (index, words) in words.chunks(SPILL_WORDS).enumerate() {
             let mut piece = Spill {
                 address: self.call.spilled + (8 * SPILL_WORDS * index) as u64,

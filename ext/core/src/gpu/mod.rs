@@ -40,7 +40,7 @@ const CROWDED: usize = 128;
 
 /// A small launch reports its own end in host memory, some microseconds before the driver would notice. It
 /// pays a fence and an atomic a block for that, which a larger grid does not earn back.
-const RECEIPT_BLOCKS: usize = 2048;
+const RECEIPT_BLOCKS: usize = 512;
 
 /// One call, ready to run any number of times.
 #[derive(Default)]
@@ -176,10 +176,10 @@ impl Engine {
             lineup.wait_for_other_spinners()?;
         }
         let ticket = self.ask_for_receipts(call, order);
-        for launches in &call.launches {
+        for launches in &mut call.launches {
             // SAFETY: `run` holds the tensors and the working memory until the call's completion.
             unsafe {
-                launches.iter().zip(&lineup.streams).try_for_each(|(launch, &stream)| launch.write_table(stream))?;
+                launches.iter_mut().zip(&lineup.streams).try_for_each(|(launch, &stream)| launch.write_table(stream))?;
                 launches.iter().zip(&lineup.streams).try_for_each(|(launch, &stream)| launch.start(stream))?;
             }
         }

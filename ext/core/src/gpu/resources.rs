@@ -15,7 +15,6 @@ use std::sync::Arc;
 /// Calls run one after another, so one allocation of each kind serves them all.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Purpose {
-    Table { node: usize },
     Scratch { node: usize },
     Slots,
 }
@@ -90,7 +89,7 @@ impl Resources {
         }
         if self.memory.get(&purpose).is_none_or(|memory| memory.bytes() < bytes) {
             let kind = match purpose {
-                Purpose::Table { node } | Purpose::Scratch { node } => Kind::Gpu(self.nodes.all[node].context.device),
+                Purpose::Scratch { node } => Kind::Gpu(self.nodes.all[node].context.device),
                 Purpose::Slots => Kind::Pinned(self.nodes.all[0].context.device),
             };
             self.memory.remove(&purpose);

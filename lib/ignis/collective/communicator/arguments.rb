@@ -89,7 +89,7 @@ module Ignis
           @engine.check_started
           return tensors if dtype.nil? && nbytes.nil? && tensors.all?(Buffer)
 
-          tensors.map { |tensor| Tensor.view(tensor, dtype, nbytes) }
+          Tensor.views(tensors, dtype, nbytes)
         end
 
         def buffer_like(view, device, size = view.size) = Native.allocate_buffer(size, view.dtype, device)

@@ -10,7 +10,7 @@ module Ignis
         def broadcast(tensor, root: 0, dtype: nil, algorithm: :auto, stream: nil)
           check_rank(root)
           @engine.check_started
-          view = Tensor.view(tensor, dtype)
+          view, = Tensor.views([tensor], dtype, nil)
           copies = local_ranks.zip(devices).map { |rank, device| rank == root ? view : buffer_like(view, device) }
           sources = copies.dup.fill(tensor, root, 1)
           broadcast!(sources, root:, dtype:, algorithm:, stream:)

@@ -1,0 +1,92 @@
+# frozen_string_literal: true
+
+require "open3"
+
+# What every spec can call.
+module Helpers
+  # Where ranks live. The shared examples run in each.
+  Mode = Struct.new(:name, :gpus, :isolate) do
+    def metadata = gpus.zero? ? { mode: self } : { mode: self, gpus: }
+    def ranks(count) = gpus.zero? ? { host_ranks: count } : { gpu_ids: Array.new(count) { |rank| rank * gpus / count } }
+  end
+
+  MODES = [
+    Mode.new("host ranks", 0, nil),
+    Mode.new("host ranks with every link proxied", 0, "contexts"),
+    Mode.new("one GPU", 1, nil),
+    Mode.new("one GPU isolated by streams", 1, "streams"),
+    Mode.new("one GPU isolated by contexts", 1, "contexts"),
+    Mode.new("two GPUs", 2, nil)
+  ].freeze
+  GPU_MODES = MODES.select { |mode| mode.gpus.positive? }.freeze
+  PLANS = %i[ring tree double_binary_tree].freeze
+  ALGORITHMS = [:direct, *PLANS].freeze
+
+  # An object with just these methods, as other libraries' tensors are.
+  def duck(**answers)
+    Object.new.tap { |object| answers.each { |name, answer| object.define_singleton_method(name) { answer } } }
+  end
+
+  attr_reader :mode
+
+  # An initialized communicator in the example's mode, destroyed after the example.
+  def communicator(ranks, env: {}, **options)
+    with_env("IGNIS_ISOLATE" => mode.isolate, **env) do
+      C::Communicator.open(**mode.ranks(ranks), timeout: 30, **options).tap { |comm| (@communicators ||= []) << comm }
+    end
+  end
+
+  def close_communicators = @communicators&.each(&:destroy!)
+
+  def with_env(variables)
+    before = variables.to_h { |name, _| [name, ENV.fetch(name, nil)] }
+    ENV.update(variables)
+    yield
+  ensure
+    ENV.update(before)
+  end
+
+  def values(tensors) = tensors.map { |tensor| tensor.is_a?(Array) ? values(tensor) : tensor.to_a }
+
+  # Small whole numbers that differ by rank and by position.
+  def numbers(rank, count) = Array.new(count) { |index| ((index * 7) + (rank * 13) + (index / 11)) % 101 }
+  def rows(ranks, count) = Array.new(ranks) { |rank| numbers(rank, count) }
+  def sum_of(rows) = rows.transpose.map(&:sum)
+
+  def ruby(*arguments, env: {}, **options)
+    Open3.capture3(env, RbConfig.ruby, "-I", File.join(ROOT, "lib"), *arguments, **options)
+  end
+
+  # The output of a script in a process of its own.
+  def script_output(source, env: {})
+    out, err, status = ruby("-e", source, env:)
+    raise "the script failed (#{status}): #{err}" unless status.success?
+
+    out
+  end
+
+  # What the block returns or raises in a forked child, as text.
+  def in_child
+    reader, writer = IO.pipe
+    pid = fork do
+      writer.print yield.inspect
+    rescue StandardError => e
+      writer.print "#{e.class}: #{e.message}"
+    ensure
+      exit!
+    end
+    writer.close
+    reader.read.tap { Process.wait(pid) }
+  end
+
+  def compact_heap
+    GC.verify_compaction_references(toward: :empty, (RUBY_VERSION < "3.2" ? :double_heap : :expand_heap) => true)
+  end
+
+  def with_gc_stress
+    GC.stress = true
+    yield
+  ensure
+    GC.stress = false
+  end
+end
