@@ -41,9 +41,10 @@ class Targets
 
   def direct
     [2, 4, 8].each do |ranks|
-      sweep = -> { both("all_reduce #{SWEEP} --ranks #{ranks}") }
+      sweep = -> { sweep_of(:auto, ranks) }
       near_floor("`:auto`, #{ranks} ranks, 256 MiB", 1.05) { largest(sweep.call) }
-      judge("`:auto`, #{ranks} ranks, 1 KiB to 64 MiB", "%.2f x floor + 2 us", ..1.10, -> { sweep.call - largest(sweep.call) }) do |row|
+      smaller = -> { sweep.call - largest(sweep.call) }
+      judge("`:auto`, #{ranks} ranks, 1 KiB to 64 MiB", "%.2f x floor + 2 us", ..1.10, smaller) do |row|
         (row[:time_us] - 2) / row[:floor_us]
       end
     end
@@ -51,18 +52,19 @@ class Targets
 
   def against_nccl
     { auto: 2.5, ring: 1, tree: 1 }.each do |algorithm, factor|
-      faster("`:#{algorithm}`, 4 ranks, every size", factor) { both("all_reduce #{SWEEP} --ranks 4#{flag(algorithm)}") }
+      faster("`:#{algorithm}`, 4 ranks, every size", factor) { sweep_of(algorithm) }
     end
     faster("`:direct` isolated, 4 ranks, 1 KiB", 1) { both("all_reduce -b 1K -e 1K --ranks 4", "streams") }
   end
 
   def the_rest
-    near_floor("`:ring`, 4 ranks, 256 MiB", 2.2) { largest(both("all_reduce #{SWEEP} --ranks 4#{flag(:ring)}")) }
+    near_floor("`:ring`, 4 ranks, 256 MiB", 2.2) { largest(sweep_of(:ring)) }
     near_floor("`:direct` isolated, 4 ranks, 256 MiB", 1.25) { both("all_reduce #{LARGE} --ranks 4", "streams") }
     OTHERS.each { |name| near_floor("`#{name}`, 4 ranks, 256 MiB", 1.15) { both("#{name} #{LARGE} --ranks 4") } }
     near_floor("all 14 dtypes, 4 ranks, 256 MiB", 1.15) { bench("all_reduce #{LARGE} --ranks 4 -d all --device 0") }
     near_floor("4 bytes off alignment, 256 MiB", 1.25) { both("all_reduce #{LARGE} --ranks 4 --offset 4") }
-    near_floor("GPT-2's gradients, 4 ranks", 1.15) { both("all_reduce_many --sizes #{@gradients} -n 5 --ranks 4") } if @gradients
+    gradients = "all_reduce_many --sizes #{@gradients} -n 5 --ranks 4"
+    near_floor("GPT-2's gradients, 4 ranks", 1.15) { both(gradients) } if @gradients
     first_result
   end
 
@@ -83,7 +85,7 @@ class Targets
     judge("first result, cold JIT cache", "%.2f s", ..1.5, rows) { |row| row[:seconds] }
   end
 
-  def flag(algorithm) = algorithm == :auto ? "" : " --algorithm #{algorithm}"
+  def sweep_of(algorithm, ranks = 4) = both("all_reduce #{SWEEP} --ranks #{ranks} --algorithm #{algorithm}")
   def largest(rows) = rows.select { |row| row[:size] == 256 << 20 }
 
   def near_floor(name, limit, &rows) = judge(name, "%.2f x floor", ..limit, rows) { |row| row[:floor_ratio] }
@@ -99,7 +101,8 @@ class Targets
     value = figure.call(worst)
     target = "#{range.end ? "at most" : "at least"} #{format(unit, range.end || range.begin)}"
     where = [worst[:type], "#{worst[:size] >> 10} KiB", worst[:time_us]&.then { |time| "#{time.round(1)} us" }]
-    puts "| #{name} | #{target} | #{format("%.2f", value)} | #{where.compact.join(", ")} | #{range.cover?(value) ? "yes" : "NO"} |"
+    cells = [name, target, format("%.2f", value), where.compact.join(", "), range.cover?(value) ? "yes" : "NO"]
+    puts "| #{cells.join(" | ")} |"
     $stdout.flush
   end
 
@@ -121,5 +124,7 @@ class Targets
 end
 
 options = {}
-OptionParser.new { |parser| %w[nccl gradients only rows].each { |name| parser.on("--#{name} VALUE") } }.parse!(into: options)
+parser = OptionParser.new
+%w[nccl gradients only rows].each { |name| parser.on("--#{name} VALUE") }
+parser.parse!(into: options)
 Targets.new(**options).run

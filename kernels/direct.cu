@@ -11,17 +11,18 @@ DEVICE Move<Words> move_of(const Call& call, u64 tile) {
           call.op, call.op == AVG, {call.divisor, call.reciprocal}};
 }
 
-// As many blocks on a multiprocessor as the accumulators leave registers for: a spill costs far more
-// than the occupancy gains.
+// The bytes of a thread's accumulators decide how many blocks fit on a multiprocessor, since a spill costs
+// far more than occupancy gains. With fewer blocks, each thread loads more sources at once.
 template <class E>
-constexpr int resident_blocks() {
-  if constexpr (!folds<E>) return 8;
-  else return sizeof(typename E::Wide) * 16 / sizeof(typename E::Bits) > 32 ? 4 : E::floating ? 6 : 5;
-}
+constexpr int accumulator_bytes = sizeof(typename E::Wide) * 16 / sizeof(typename E::Bits);
+template <>
+constexpr int accumulator_bytes<Bytes> = 0;
+constexpr int BLOCKS = accumulator_bytes<ELEMENT> <= 16 ? 8 : accumulator_bytes<ELEMENT> <= 32 ? 5 : 4;
+constexpr int BATCH = BLOCKS == 8 ? 2 : 4;
 
 // The usual case: one launch, a block a tile, and aligned addresses.
-KERNEL(256, resident_blocks<ELEMENT>()) direct_aligned(BY_VALUE Call call) {
-  move_aligned<ELEMENT>(move_of(call, block_index()));
+KERNEL(256, BLOCKS) direct_aligned(BY_VALUE Call call) {
+  move_aligned<ELEMENT, BATCH>(move_of(call, block_index()));
   hand_in(call);
 }
 

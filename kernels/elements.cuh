@@ -35,7 +35,6 @@ struct Divisor {
 template <class F>
 struct Floating {
   using Wide = F;
-  static constexpr bool floating = true;
 
   static DEVICE F identity(u32 op) {
     const F infinity = float_of(0x7f800000);
@@ -123,7 +122,7 @@ template <class T, class Unsigned, class Word, class Sum>
 struct Integer {
   using Bits = Unsigned;
   using Wide = Sum;
-  static constexpr bool floating = false, is_signed = T(-1) < T(1);
+  static constexpr bool is_signed = T(-1) < T(1);
   static constexpr T highest = T(Unsigned(~Unsigned(0)) >> is_signed), lowest = T(~highest);
 
   static DEVICE Sum identity(u32 op) { return op == PROD ? 1 : op == MIN ? highest : op == MAX ? lowest : 0; }

@@ -138,12 +138,12 @@ DEVICE void fold(const Move& move) {
 
 // For a move of at most one pack a thread, which is aligned unless it is a few elements long. Without the
 // other cases it fits in few enough registers to fill the GPU.
-template <class E, class Move>
+template <class E, int batch, class Move>
 DEVICE void move_aligned(const Move& move) {
   using Bits = typename E::Bits;
   const u32 packs = move.width >= 16 ? move.bytes / 16 : 0, rest = (move.bytes - 16 * packs) / sizeof(Bits);
   if constexpr (folds<E>) {
-    if (thread_index() < packs) fold_at<E, Spread<Pack>, 1, 4>(move, move.offset, thread_index(), packs);
+    if (thread_index() < packs) fold_at<E, Spread<Pack>, 1, batch>(move, move.offset, thread_index(), packs);
     if (thread_index() < rest) fold_at<E, Single<Bits>, 1, 1>(move, move.offset + 16 * packs, thread_index(), rest);
   } else {
     if (thread_index() < packs) copy_at<Spread<Pack>, 1>(move, move.offset, thread_index(), packs);

@@ -13,6 +13,7 @@ module Kernels
   VARIANTS = ELEMENTS.product([70]) + HOPPER_ELEMENTS.product([90])
   # Source, element and architecture of each module.
   MODULES = [["spill", "Bytes", 70], *%w[direct plan].product(VARIANTS).map(&:flatten)].freeze
+  MISSING = "nvcc 12.4 is missing: install micromamba and run bin/setup --dev, or set NVCC"
 
   module_function
 
@@ -22,7 +23,7 @@ module Kernels
 
   def build(folder)
     compiler = nvcc
-    abort "nvcc 12.4 is missing: run bin/setup --dev, or set NVCC" unless File.executable?(compiler)
+    abort MISSING unless File.executable?(compiler)
     queue = Queue.new(MODULES).close
     workers = Array.new(Etc.nprocessors) do
       Thread.new { while (job = queue.pop) do compile(compiler, folder, *job) end }
@@ -58,6 +59,8 @@ end
 namespace :kernels do
   desc "Fail if kernels/ptx is not what the CUDA sources compile to"
   task :check do
+    next warn("Skipped the PTX check: #{Kernels::MISSING}") unless ENV["CI"] || File.executable?(Kernels.nvcc)
+
     Dir.mktmpdir do |folder|
       Kernels.build(folder)
       fresh, stored = [folder, Kernels::PTX].map { |path| Kernels.contents(path) }

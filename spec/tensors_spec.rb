@@ -4,6 +4,7 @@ RSpec.describe "Host tensors" do
   let(:comm) { communicator(2) }
 
   def ffi(numbers) = FFI::MemoryPointer.new(:float, numbers.size).write_array_of_float(numbers)
+  def floats_at(pointer) = pointer.read_array_of_float(pointer.size / 4)
   def io_buffer(numbers) = IO::Buffer.new(4 * numbers.size).tap { _1.set_string(numbers.pack("f*")) }
 
   def fiddle(numbers)
@@ -14,12 +15,12 @@ RSpec.describe "Host tensors" do
   def kinds
     {
       string: [->(row) { row.pack("f*") }, ->(tensor) { tensor.unpack("f*") }],
-      ffi: [method(:ffi), ->(tensor) { tensor.read_array_of_float(tensor.size / 4) }],
+      ffi: [method(:ffi), method(:floats_at)],
       fiddle: [method(:fiddle), ->(tensor) { tensor.to_str.unpack("f*") }],
       io_buffer: [method(:io_buffer), ->(tensor) { tensor.get_string.unpack("f*") }],
       narray: [->(row) { NArray.to_na(row).to_type(NArray::SFLOAT) }, :to_a.to_proc],
       memory_view: [->(row) { Exporter.new(row, format: "f") }, :to_a.to_proc],
-      duck: [->(row) { duck(data_ptr: ffi(row), byte_size: 4 * row.size) }, ->(tensor) { tensor.data_ptr.read_array_of_float(tensor.byte_size / 4) }]
+      duck: [->(row) { duck(data_ptr: ffi(row), byte_size: 4 * row.size) }, ->(tensor) { floats_at(tensor.data_ptr) }]
     }
   end
 
@@ -104,9 +105,12 @@ RSpec.describe "Host tensors" do
 
   it "notices memory that has shrunk or gone since it was wrapped", :bad_input do
     string = [1, 2].pack("f*")
-    io, pointer = [io_buffer([1, 2]), fiddle([1, 2])]
+    io = io_buffer([1, 2])
+    pointer = fiddle([1, 2])
     views = [string, io, io.slice(4, 4), pointer].map { C::Buffer.wrap(_1) }
-    [string.clear, io.free, pointer.call_free]
+    string.clear
+    io.free
+    pointer.call_free
     views.each { |view| expect { view.to_a }.to raise_error(ArgumentError, /only 0 bytes|freed/) }
   end
 

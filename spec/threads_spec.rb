@@ -66,7 +66,7 @@ RSpec.describe "Threads and interrupts" do
   end
 
   Helpers::MODES.reject(&:isolate).first(2).each do |mode|
-    it "keeps memory flat over a million calls on #{mode.name}", :slow, :untyped, mode.metadata do
+    it "keeps memory flat over a million calls on #{mode.name}", mode.metadata.merge(slow: true) do
       comm = communicator(2)
       stream = C::Stream.new(device: comm.device)
       # More sets than the communicator remembers, so that every call is prepared afresh.

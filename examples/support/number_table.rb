@@ -42,7 +42,8 @@ class NumberTable
     line = 1
     csv = CSV.new(@text, col_sep: @separator, liberal_parsing: true)
     rows = csv.map do |cells|
-      [cells.map { |cell| cell.to_s.gsub(/\A[[:space:]"]+|[[:space:]"]+\z/, "") }, line].tap { line += csv.line.count("\n") }
+      trimmed = cells.map { |cell| cell.to_s.gsub(/\A[[:space:]"]+|[[:space:]"]+\z/, "") }
+      [trimmed, line].tap { line += csv.line.count("\n") }
     end
     rows.reject { |cells, _| cells.all?(&:empty?) || cells.first.start_with?("#") }
   rescue CSV::MalformedCSVError => e
@@ -66,10 +67,12 @@ class NumberTable
   def number(cell)
     text = cell.tr("\u2212", "-")
     text = text.tr(",", ".") unless @separator == ","
-    Float(text.sub(/\.(?!\d)/, "").sub(/(?<!\d)\./, "0.")).then { |value| value if value.finite? } if NUMBER.match?(text)
+    value = text.sub(/\.(?!\d)/, "").to_f if NUMBER.match?(text)
+    value if value&.finite?
   end
 
   def complain(cell, line, column)
-    raise Error, "#{@path}, line #{line}, column #{column}: #{cell.empty? ? "an empty cell" : cell.inspect} is not a number"
+    found = cell.empty? ? "an empty cell" : cell.inspect
+    raise Error, "#{@path}, line #{line}, column #{column}: #{found} is not a number"
   end
 end

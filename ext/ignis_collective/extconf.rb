@@ -33,7 +33,7 @@ cargo = find_program(ENV.fetch("CARGO", "cargo"), File.join(ENV.fetch("CARGO_HOM
 missing("cargo", rust_advice) unless cargo
 version = IO.popen([cargo, "--version"], &:read)[/\d+\.\d+/] || "0"
 missing("a newer cargo than #{version}", rust_advice) if Gem::Version.new(version) < Gem::Version.new(needed_rust)
-missing("libclang", "install libclang-dev (Debian, Ubuntu) or clang-devel (Fedora), or set LIBCLANG_PATH") unless libclang?
+missing("libclang", "install libclang-dev (Debian) or clang-devel (Fedora), or set LIBCLANG_PATH") unless libclang?
 missing("a C compiler", "install gcc") unless find_program("cc")
 unless File.exist?(File.join(RbConfig::CONFIG["rubyhdrdir"], "ruby.h"))
   missing("Ruby's headers", "install ruby-dev (Debian, Ubuntu) or ruby-devel (Fedora)")

@@ -7,8 +7,8 @@ RSpec.shared_examples "refusals" do
   def on(rank, numbers, dtype: :float32) = C::Buffer.from(numbers, dtype:, device: comm.devices[rank])
 
   # A refused call must change nothing, and leave the communicator usable.
-  def expect_refusal(error, message, &call)
-    expect(&call).to raise_error(error, message)
+  def expect_refusal(error, message, &)
+    expect(&).to raise_error(error, message)
     expect(values(tensors)).to eq([[1, 2, 3, 4], [5, 6, 7, 8]])
     expect(values(comm.all_reduce(comm.buffers([[1], [2]])))).to eq([[3], [3]])
   end

@@ -4,9 +4,6 @@ use crate::Result;
 use std::any::Any;
 use std::time::{Duration, Instant};
 
-/// Handing Ruby's lock to a busy thread costs a 100 ms time slice, so a wait this short keeps it.
-pub const BRIEF: Duration = Duration::from_micros(200);
-
 /// Keeps something alive, and does nothing else.
 pub type Keepsake = Box<dyn Any + Send>;
 
@@ -36,10 +33,8 @@ impl dyn Caller + '_ {
         const EAGER: Duration = Duration::from_millis(10);
 
         let start = Instant::now();
-        while start.elapsed() < BRIEF {
-            if ready()? {
-                return Ok(true);
-            }
+        if briefly(&mut ready)? {
+            return Ok(true);
         }
         let mut done = false;
         self.drive(&mut || {
@@ -52,6 +47,18 @@ impl dyn Caller + '_ {
         })?;
         Ok(done)
     }
+}
+
+/// Polls `ready` without giving way to other threads: handing Ruby's lock to a busy one costs a 100 ms time
+/// slice, which a short wait should not pay.
+pub fn briefly(mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
+    let start = Instant::now();
+    while !ready()? {
+        if start.elapsed() > Duration::from_micros(100) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// A caller that nothing interrupts, and that keeps its tensors alive itself.

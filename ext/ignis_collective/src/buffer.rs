@@ -129,7 +129,7 @@ impl Buffer {
         pins.hold()?;
         let (span, bytes) = (pins.spans()[0], pins.spans()[0].bytes());
         let known = asked.or(span.dtype).or(names::optional_dtype(ruby, plain)?);
- let dtype = known.unwrap_or(if bytes % 4 == 0 { DType::Float32 } else { DType::UInt8 });
+        let dtype = known.unwrap_or(if bytes % 4 == 0 { DType::Float32 } else { DType::UInt8 });
         if bytes % dtype.bytes() != 0 {
             bail!(Argument, "{bytes} bytes are not a whole number of {dtype} elements ({} bytes each)", dtype.bytes());
         }
@@ -177,7 +177,10 @@ impl Buffer {
         this.check_frozen()?;
         this.release();
         match Pool::existing(this.device.into()) {
-            Some(pool) if pool.needs_trim() => gvl::once(ruby, || Ok(pool.trim())),
+            Some(pool) if pool.needs_trim() => gvl::once(ruby, || {
+                pool.trim();
+                Ok(())
+            }),
             _ => Ok(()),
         }
     }

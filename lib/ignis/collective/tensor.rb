@@ -100,12 +100,12 @@ module Ignis
           end
 
           pointer = pointer_of(object, nbytes)
-          dtype = first_answer(object, [:dtype])
-          [:pointer, pointer, address_of(pointer), nbytes || extent_of(pointer), dtype && dtype.to_s.to_sym]
+          dtype = first_answer(object, [:dtype])&.to_s&.to_sym
+          [:pointer, pointer, address_of(pointer), nbytes || extent_of(pointer), dtype]
         end
 
         def pointer_of(object, nbytes)
-          pointer = first_answer(object, POINTER_METHODS) || (0 if nbytes&.eql?(0))
+          pointer = first_answer(object, POINTER_METHODS) || (0 if nbytes.eql?(0))
           pointer = pointer.address if pointer.is_a?(Buffer)
           unless pointer?(pointer)
             raise ArgumentError, "cannot determine the address of #{object.class}: it is freed, or none of " \

@@ -162,7 +162,7 @@ impl<'a> Footprint<'a> {
     pub fn check(mut self) -> Result<()> {
         self.0.sort_unstable_by_key(|&(start, ..)| start);
         // The ranges so far that reach farthest: of all, and of the written ones.
-        let (mut any, mut written): (Option<(u64, &Tensor)>, Option<(u64, &Tensor)>) = (None, None);
+        let [mut any, mut written]: [Option<(u64, &Tensor)>; 2] = [None; 2];
         for &(start, end, tensor) in &self.0 {
             if let Some((_, other)) = if tensor.written { any } else { written }.filter(|&(reach, _)| reach > start) {
                 bail!(

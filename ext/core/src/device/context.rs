@@ -17,7 +17,7 @@ pub struct Context {
     pub gpu: &'static Properties,
     pub(super) spares: Mutex<Spares>,
     /// Each loaded `CUmodule`, by name.
- pub(super) modules: Mutex<FxHashMap<&'static str, usize>>,
+    pub(super) modules: Mutex<FxHashMap<&'static str, usize>>,
 }
 
 /// By GPU, then by which isolated context it is.

@@ -5,7 +5,18 @@ use super::{Context, Stream};
 use crate::Result;
 
 impl Stream {
-    /// Queues a copy between any two kinds of memory.
+    /// Queues a copy from another GPU to this stream's. Without peer access, only this form of copy can
+    /// stage virtual memory.
+    ///
+    /// # Safety
+    /// Both ranges must be valid until the stream has run the copy.
+    pub unsafe fn copy_from_peer(self, target: u64, peer: &Context, source: u64, bytes: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(cuMemcpyPeerAsync(target, self.context.raw(), source, peer.raw(), bytes, self.raw())) }
+    }
+
+    /// Queues a copy within this stream's GPU, or between it and the host.
     ///
     /// # Safety
     /// Both ranges must be valid until the stream has run the copy.

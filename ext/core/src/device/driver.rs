@@ -70,9 +70,8 @@ pub fn gpu_count() -> usize {
 pub(super) fn is_loaded() -> bool {
     static LOADED: OnceLock<()> = OnceLock::new();
     // SAFETY: RTLD_NOLOAD runs no initializer. The reference that it takes is kept on purpose.
-    if LOADED.get().is_none()
-        && !unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_null()
-    {
+    let find = || unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+    if LOADED.get().is_none() && !find().is_null() {
         LOADED.get_or_init(|| ());
     }
     LOADED.get().is_some()

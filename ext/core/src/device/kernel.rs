@@ -31,7 +31,12 @@ impl Context {
     /// Compiles the PTX unless a module of that name is loaded.
     pub fn kernel(&'static self, module: &'static str, ptx: &str, function: &CStr) -> Result<Kernel> {
         if self.gpu.compute_capability.0 < 7 {
-            bail!(Device, "GPU {} ({}) is older than compute capability 7.0, which the kernels need", self.device, self.gpu.name);
+            bail!(
+                Device,
+                "GPU {} ({}) is older than compute capability 7.0, which the kernels need",
+                self.device,
+                self.gpu.name
+            );
         }
         let (mut modules, _quiet, _entered) = (lock(&self.modules), launch_lock(), self.enter()?);
         if !modules.contains_key(module) {

@@ -23,11 +23,17 @@ pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) ->
         let (mut table, mut aligned) = (Table::new(job.shape, TILE_BYTES), true);
         for transfer in job.transfers() {
             let share = share(job, transfer, node, nodes.all.len(), &nodes.of_rank);
-            aligned &= push_rows(&mut table, share.len(), transfer.places.iter().map(|place| place.address + share.start as u64));
+            aligned &= push_rows(
+                &mut table,
+                share.len(),
+                transfer.places.iter().map(|place| place.address + share.start as u64),
+            );
         }
         table.add_guide(1);
         let alone = nodes.all.len() == 1 && table.tiles <= MOST_BLOCKS;
-        let loaded = resources.kernels(if alone && aligned { Module::DirectAligned(dtype) } else { Module::Direct(dtype) }, caller)?[node];
+        let loaded = resources
+            .kernels(if alone && aligned { Module::DirectAligned(dtype) } else { Module::Direct(dtype) }, caller)?
+            [node];
         // Launches that meet must all be resident at once.
         let most = if alone { MOST_BLOCKS } else { loaded.resident_blocks(THREADS) / nodes.sharing(node).count() };
         let launch = Launch::new(loaded.kernel, (table.tiles.min(most), THREADS), &table, job.reduction, job.ranks);

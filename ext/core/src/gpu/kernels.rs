@@ -48,7 +48,10 @@ impl Module {
     pub fn load(self, context: &'static Context, portable: bool) -> Result<Kernel> {
         let hopper = !portable && context.gpu.compute_capability.0 >= 9;
         let ((name, ptx), function) = match self {
-            Self::Direct(dtype) | Self::DirectAligned(dtype) => (for_dtype!("direct", dtype, hopper), if self == Self::Direct(dtype) { c"direct" } else { c"direct_aligned" }),
+            Self::Direct(dtype) | Self::DirectAligned(dtype) => (
+                for_dtype!("direct", dtype, hopper),
+                if self == Self::Direct(dtype) { c"direct" } else { c"direct_aligned" },
+            ),
             Self::Plan(dtype) => (for_dtype!("plan", dtype, hopper), c"plan"),
             Self::Spill => (ptx!("spill_Bytes_70"), c"spill"),
         };

@@ -17,6 +17,7 @@ mod table;
 pub use ordering::Order;
 pub use status::Status;
 
+use crate::caller::briefly;
 use crate::device::{launch_lock, launch_lock_is_free};
 use crate::job::Job;
 use crate::memory::Allocation;
@@ -32,7 +33,7 @@ use resources::Resources;
 use smallvec::SmallVec;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use stepped::Stepped;
 
 /// With this many calls in flight the driver's queues may be full, and then a launch blocks.
@@ -179,14 +180,23 @@ impl Engine {
         for launches in &mut call.launches {
             // SAFETY: `run` holds the tensors and the working memory until the call's completion.
             unsafe {
-                launches.iter_mut().zip(&lineup.streams).try_for_each(|(launch, &stream)| launch.write_table(stream))?;
+                launches
+                    .iter_mut()
+                    .zip(&lineup.streams)
+                    .try_for_each(|(launch, &stream)| launch.write_table(stream))?;
                 launches.iter().zip(&lineup.streams).try_for_each(|(launch, &stream)| launch.start(stream))?;
             }
         }
-        if ticket.is_some_and(|ticket| self.receipts_arrive(ticket)) {
+        // A kernel that faults, or is stuck behind other work, writes no receipt: events take over then.
+        let receipt = |node| self.status().receipt(node).load(Ordering::Acquire);
+        if ticket.is_some() && briefly(|| Ok((0..lineup.streams.len()).all(|node| Some(receipt(node)) == ticket)))? {
             return Ok(None);
         }
         let completion = lineup.end(order)?;
+        // While the context is still current, which spares each poll a push and a pop.
+        if order.waits() && call.stepped.is_empty() && briefly(|| completion.is_done())? {
+            return Ok(None);
+        }
         if call.spins {
             lineup.register_spinner(&completion);
         }
@@ -195,28 +205,13 @@ impl Engine {
 
     fn ask_for_receipts(&mut self, call: &mut Prepared, order: &Order) -> Option<u64> {
         let last = call.launches.last_mut()?;
-        static LIMIT: std::sync::LazyLock<usize> =
-            std::sync::LazyLock::new(|| std::env::var("T_BLOCKS").map_or(RECEIPT_BLOCKS, |text| text.parse().unwrap())); // TUNE
-        let wanted = order.waits() && call.stepped.is_empty() && last[0].blocks <= *LIMIT;
+        let wanted = order.waits() && call.stepped.is_empty() && last[0].blocks <= RECEIPT_BLOCKS;
         self.tickets += 1;
         for (node, launch) in last.iter_mut().enumerate() {
             launch.call.receipt = if wanted { self.status().receipt(node).as_ptr() as u64 } else { 0 };
             launch.call.ticket = self.tickets;
         }
         wanted.then_some(self.tickets)
-    }
-
-    /// Only briefly: a kernel that faults, or that is stuck behind other work, writes no receipt.
-    fn receipts_arrive(&self, ticket: u64) -> bool {
-        let start = Instant::now();
-        for node in 0..self.resources.nodes.all.len() {
-            while self.status().receipt(node).load(Ordering::Acquire) != ticket {
-                if start.elapsed() > crate::caller::BRIEF {
-                    return false;
-                }
-            }
-        }
-        true
     }
 
     /// Waits for every call so far.

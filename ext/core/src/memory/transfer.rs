@@ -29,8 +29,16 @@ pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
     let mut done = 0;
     caller.drive(&mut || {
         let bytes = PIECE.min(source.bytes() - done);
+        let (to, from) = (target.address() + done as u64, source.address() + done as u64);
         // SAFETY: the spans are valid for this call, which waits for the copy.
-        unsafe { stream.copy(target.address() + done as u64, source.address() + done as u64, bytes)? };
+        unsafe {
+            match source.device() {
+                Device::Gpu(id) if id != stream.context.device => {
+                    stream.copy_from_peer(to, Context::primary(id)?, from, bytes)?
+                }
+                _ => stream.copy(to, from, bytes)?,
+            }
+        }
         done += bytes;
         stream.block().map(|()| done == source.bytes())
     })
@@ -45,9 +53,10 @@ pub fn fill(target: Span, element: &[u8], caller: &mut dyn Caller) -> Result<()>
     if element.iter().all(|&byte| byte == element[0])
         && let Some(stream) = idle_stream([target.device()], caller)?
     {
-        // SAFETY: the span is valid for this call, which waits for the fill.
         return caller.once(|| {
-            unsafe { stream.fill(target.address(), element[0], target.bytes()) }.and_then(|()| stream.block())
+            // SAFETY: the span is valid for this call, which waits for the fill.
+            unsafe { stream.fill(target.address(), element[0], target.bytes())? };
+            stream.block()
         });
     }
     let seed = element.repeat(SEED.min(target.bytes()) / element.len());

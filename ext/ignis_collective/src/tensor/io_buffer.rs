@@ -34,12 +34,11 @@ impl Pins<'_> {
         if access == Access::Write && flags & READONLY != 0 {
             return Err(self.frozen(object, "read-only"));
         }
+        // SAFETY: these are the lock and unlock of an IO::Buffer, which `Pins` has rooted.
+        let lock = || unsafe { Lock::new(object, false, [rb_io_buffer_lock, rb_io_buffer_unlock]) };
         // A slice's lock does not stop its source from being freed, and a lock that the program holds may
         // end at any time.
-        // SAFETY: these are the lock and unlock of an IO::Buffer, which `Pins` has rooted.
-        match (flags & (INTERNAL | MAPPED) != 0)
-            .then(|| unsafe { Lock::new(object, false, [rb_io_buffer_lock, rb_io_buffer_unlock]) })
-        {
+        match (flags & (INTERNAL | MAPPED) != 0).then(lock) {
             Some(Ok(lock)) => self.locks.push(lock),
             _ => self.need_gvl = true,
         }

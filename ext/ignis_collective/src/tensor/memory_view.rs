@@ -81,9 +81,11 @@ fn is_contiguous(view: &rb_memory_view_t) -> bool {
 
 /// The format is `Array#pack`'s. None, or bits, means plain bytes.
 fn dtype(view: &rb_memory_view_t) -> Result<Option<DType>> {
+    if view.format.is_null() {
+        return Ok(None);
+    }
     // SAFETY: a format is a C string.
-    let format =
-        if view.format.is_null() { "".into() } else { unsafe { CStr::from_ptr(view.format) }.to_string_lossy() };
+    let format = unsafe { CStr::from_ptr(view.format) }.to_string_lossy();
     Ok(Some(match (format.trim_end_matches(['<', '!', '_']), view.item_size) {
         ("" | "b8", _) => return Ok(None),
         ("d" | "D" | "E", 8) => DType::Float64,

@@ -18,9 +18,10 @@ module Ignis
             return out.puts(options.help) || true if options.help
 
             Communicator.open(**options.ranks, timeout: options[:timeout]) do |comm|
+              cases = options.cases(comm.size)
               report = Report.new(out, json: options[:json])
               report.start(comm, options)
-              options.cases(comm.size).each { |job| report.add(Measurement.new(comm, job, options).row) }
+              cases.each { |job| report.add(Measurement.new(comm, job, options).row) }
               report.finish
             end
           end

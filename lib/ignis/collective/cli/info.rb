@@ -48,7 +48,7 @@ module Ignis
               host_memory: "available",
               device_memory: on_gpu,
               nvlink: between_gpus(matrix, :nvlink, "no pair of GPUs has NVLink and peer access"),
-              pcie_p2p: between_gpus(matrix, :pcie_p2p, "no pair of GPUs on one socket has peer access over PCIe alone"),
+              pcie_p2p: between_gpus(matrix, :pcie_p2p, "every pair has NVLink, or must be staged"),
               host_staged: on_gpu
             }
           end

@@ -62,7 +62,7 @@ module Ignis
           return [lists] if bare_list?(lists)
 
           exactly(@local_size, lists).each do |list|
-            raise ArgumentError, "Expected an Array of tensors for each rank, got #{list.class}" unless list.is_a?(Array)
+            raise ArgumentError, "Expected an Array of tensors a rank, got #{list.class}" unless list.is_a?(Array)
           end
         end
 

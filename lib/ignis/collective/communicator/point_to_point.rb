@@ -26,7 +26,8 @@ module Ignis
         # Sends +tensor+ to rank +to+ and receives +into+ from rank +from+, at once. Returns +into+. The first
         # local rank does so; or all do, if each argument is an Array with an entry for each.
         def exchange(tensor, to:, into:, from:, dtype: nil, algorithm: :auto, stream: nil)
-          inputs, targets, outputs, sources = [tensor, to, into, from].map { |given| tensor.is_a?(Array) ? per_rank(given) : [given] }
+          listed = ->(given) { tensor.is_a?(Array) ? per_rank(given) : [given] }
+          inputs, targets, outputs, sources = [tensor, to, into, from].map(&listed)
           sends = targets.zip(local_ranks).map { |target, rank| pair(rank, target) }
           recvs = sources.zip(local_ranks).map { |source, rank| pair(source, rank) }
           @engine.run(:exchange, inputs, outputs, [sends, recvs], :sum, dtype, nil, algorithm, stream)

@@ -64,11 +64,12 @@ module Ignis
           def median(seconds) = seconds.sort[seconds.size / 2] * 1e6
 
           def describe(time_us, floor_us)
+            wrong = @workload.count_wrong unless @options[:check].zero?
             algbw = @workload.bytes / time_us / 1e3
             { collective: @job.collective, device: @comm.device == :cpu ? "cpu" : "gpu", ranks: @comm.size,
               algorithm: @algorithm, size: @workload.bytes, count: @workload.count, type: @job.dtype,
               redop: @job.op || :none, root: @job.root || -1, time_us: time_us.round(2), algbw: algbw.round(3),
-              busbw: (algbw * @workload.bus_factor).round(3), wrong: (@workload.count_wrong unless @options[:check].zero?),
+              busbw: (algbw * @workload.bus_factor).round(3), wrong:,
               floor_us: floor_us.round(2), floor_ratio: (time_us / [floor_us, 0.001].max).round(3) }
           end
         end

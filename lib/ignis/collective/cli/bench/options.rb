@@ -79,7 +79,8 @@ module Ignis
           def parser
             OptionParser.new("Usage: ignis-collective bench #{COLLECTIVES.join("|")} [options]") do |parser|
               FLAGS.each do |key, _, kind, *lines|
-                parser.on(*lines) { |text| @values[key] = convert(text, kind, lines.find { |line| line.start_with?("--") }) }
+                flag = lines.grep(/\A--/).first.split.first
+                parser.on(*lines) { |text| @values[key] = convert(text, kind, flag) }
               end
               parser.on("-h", "--help") { @help = parser.help }
             end
@@ -90,14 +91,12 @@ module Ignis
             return Sizes.parse(text) if kind == :bytes
             return text.to_i if text.match?(/\A\d+\z/) && text.to_i >= kind
 
-            raise ArgumentError, "#{flag.split.first} takes a whole number of at least #{kind}, got #{text.inspect}"
+            raise ArgumentError, "#{flag} takes a whole number of at least #{kind}, got #{text.inspect}"
           end
 
           def collective_named(names)
             name = COLLECTIVES.find { |known| known.delete("_") == names.first&.delete_suffix("_perf")&.delete("_-") }
-            unless name && names.one?
-              raise ArgumentError, "bench takes one of #{COLLECTIVES.join(", ")}; got #{names.empty? ? "none" : names.join(" ")}"
-            end
+            raise ArgumentError, "bench takes one of #{COLLECTIVES.join(", ")}; got #{names}" unless name && names.one?
             return name if (name == "all_reduce_many") == !self[:sizes].nil?
 
             raise ArgumentError, "all_reduce_many needs --sizes FILE, and no other collective takes it"

@@ -24,7 +24,8 @@ module Ignis
 
           def start(comm, options)
             ranks = comm.devices.tally.map do |device, count|
-              "#{count} on #{comm.device_manager.device(device)&.name&.then { |name| "GPU #{device} (#{name})" } || "the host"}"
+              gpu = comm.device_manager.device(device)
+              gpu ? "#{count} on GPU #{device} (#{gpu.name})" : "#{count} on the host"
             end
             comment " #{options.collective}, algorithm #{options[:algorithm]}, ranks: #{ranks.join(", ")}"
             comment " floor: one copy that reads and writes as many bytes, on the first rank's device"
@@ -40,7 +41,8 @@ module Ignis
           # Returns whether every result was right.
           def finish
             checked = @rows.filter_map { |row| row[:wrong] }
-            comment " Wrong values: #{checked.empty? ? "not checked" : "#{checked.sum} #{checked.sum.zero? ? "OK" : "FAILED"}"}"
+            verdict = checked.sum.zero? ? "OK" : "FAILED"
+            comment " Wrong values: #{checked.empty? ? "not checked" : "#{checked.sum} #{verdict}"}"
             comment " Avg bus bandwidth: #{text(@rows.sum { |row| row[:busbw] } / @rows.size)}"
             checked.sum.zero?
           end

@@ -26,7 +26,7 @@ module Ignis
 
               sizes = Enumerator.produce(min) { |size| factor > 1 ? [size * factor, 1].max : size + step }
               sizes = sizes.lazy.take_while { |size| size <= max }.first(MOST_STEPS + 1)
-              raise ArgumentError, "the sweep has over #{MOST_STEPS} sizes: raise -i or use -f" if sizes.size > MOST_STEPS
+              raise ArgumentError, "over #{MOST_STEPS} sizes: raise -i, or use -f" if sizes.size > MOST_STEPS
 
               sizes
             end

@@ -86,8 +86,10 @@ module Ignis
           def all_reduce
             tensors = each_rank { |rank| input(rank) }
             expect(2 * @ranks, 2 * others) { tensors.product([reduction]) }
-            comm, op, algorithm, stream = @comm, @job.op, *@options.values_at(:algorithm, :stream) # rubocop:disable Style/ParallelAssignment
-            -> { comm.all_reduce(tensors, op:, algorithm:, stream:) }
+            # Splatting the options would be a tenth of the smallest call's time.
+            op = @job.op
+            algorithm, stream = @options.values_at(:algorithm, :stream)
+            -> { @comm.all_reduce(tensors, op:, algorithm:, stream:) }
           end
 
           def all_reduce_many
@@ -129,7 +131,8 @@ module Ignis
           def all_to_all
             sent = each_rank { |src| each_rank { |dst| input(src, count, dst) } }
             received = each_rank { |dst| each_rank { output(dst) } }
-            expect(2 * @ranks, others) { received.flatten.zip(each_rank { |dst| each_rank { |src| pattern(src, dst) } }.flatten) }
+            patterns = each_rank { |dst| each_rank { |src| pattern(src, dst) } }
+            expect(2 * @ranks, others) { received.flatten.zip(patterns.flatten) }
             -> { @comm.all_to_all(sent, received, **@options) }
           end
 

@@ -1,0 +1,25 @@
+# frozen_string_literal: true
+
+desc "Run rustfmt, clippy and RuboCop"
+task :lint do
+  sh "cargo fmt --all --check"
+  sh "cargo clippy --workspace --all-targets --locked -- -D warnings"
+  sh "rubocop"
+end
+
+desc "Run the engine's tests"
+task :cargo_test do
+  sh "cargo test --package ignis-core --locked"
+end
+
+desc "Validate sig/, and check it against the library while the specs run"
+task types: :compile do
+  ruby "-e", 'load Gem.bin_path("rbs", "rbs")', "--", "-I", "sig", "-r", "optparse", "validate", "--silent"
+  checker = { "RBS_TEST_TARGET" => "Ignis::Collective,Ignis::Collective::*", "RBS_TEST_OPT" => "-I sig -r optparse",
+              "RBS_TEST_LOGLEVEL" => "error" }
+  # Specs of bad input break the types on purpose, and the checker's own work would distort the slow ones.
+  sh checker, RbConfig.ruby, "-rrbs/test/setup", "-S", "rspec", "--tag", "~bad_input", "--tag", "~slow"
+end
+
+desc "Run every linter and test"
+task check: %i[lint kernels:check cargo_test types spec]

@@ -1,0 +1,90 @@
+# frozen_string_literal: true
+
+require "json"
+require "stringio"
+require_relative "../lib/ignis/collective/cli"
+
+RSpec.describe "The ignis-collective command" do
+  def run(line)
+    out, err = Array.new(2) { StringIO.new }
+    [C::CLI.run(line.split, out:, err:), out.string, err.string]
+  end
+
+  def bench(line)
+    status, out, err = run("bench #{line} -n 1 -w 0 --json")
+    raise "bench exited with #{status}: #{err}#{out}" unless status.zero?
+
+    out.lines.map { JSON.parse(_1, symbolize_names: true) }
+  end
+
+  def with_sizes(text)
+    Dir.mktmpdir { |folder| yield File.join(folder, "sizes.txt").tap { File.binwrite(_1, text) } }
+  end
+
+  it "runs as a program" do
+    out, _, status = ruby(File.join(ROOT, "exe/ignis-collective"), "version")
+    expect([out, status.exitstatus]).to eq(["#{C::VERSION}\n", 0])
+  end
+
+  it "lists devices and transports, and says why any is unavailable" do
+    status, out, = run("info")
+    expect(status).to eq(0)
+    expect(out).to match(/cpu: \d+ threads/).and match(C.gpu_count.zero? ? /no GPU: \w+/ : /GPU 0: /)
+    expect(out).to match(/host_memory +available/).and match(/nvlink +(available|unavailable: \w+)/)
+  end
+
+  it "prints nccl-tests' columns and the floor" do
+    _, out, = run("bench all_reduce -b 8 -e 1K -f 8 -n 2 --device cpu")
+    expect(out).to match(/size +count +type +redop +root +time +algbw +busbw +#wrong +floor/)
+    expect(out.lines.grep_v(/\A#/).map { _1.split.values_at(0, 1, 2, 3, 4, 8) })
+      .to eq([[8, 2], [64, 16], [512, 128]].map { |size, count| %W[#{size} #{count} float32 sum -1 0] })
+  end
+
+  { "cpu" => {}, "0" => { gpus: 1 } }.each do |device, metadata|
+    { all_reduce: [1500, 4 / 3.0], broadcast: [1500, 1], reduce: [1500, 1], all_gather: [500, 2 / 3.0],
+      reduce_scatter: [500, 2 / 3.0], alltoall: [500, 2 / 3.0], gather: [500, 2 / 3.0], scatter: [500, 2 / 3.0],
+      sendrecv: [1500, 1] }.each do |name, (count, bus_factor)|
+      it "times and checks #{name} on device #{device}", metadata do
+        row, = bench("#{name} -b 3000 -e 3000 -d half -r 1 -z 0 --offset 2 --ranks 3 --device #{device} --algorithm tree")
+        expect(row).to include(size: 3000, count:, type: "float16", wrong: 0, floor_us: be >= 0)
+        expect(row[:busbw]).to be_within(0.002).of(row[:algbw] * bus_factor)
+      end
+    end
+  end
+
+  it "has data that stays exact for every dtype and op, on few ranks or many", :slow do
+    rows = [2, 20].flat_map { bench("all_reduce -b 4K -e 4K -d all -o all --ranks #{_1} --device cpu") }
+    expect(rows.map { _1[:wrong] }).to eq([0] * 140)
+  end
+
+  it "counts wrong elements, and fails", :bad_input do
+    comm = C::Communicator.open(host_ranks: 2)
+    comm.define_singleton_method(:all_reduce) { |tensors, **options| super(tensors, **options).last.slice(700, 3).fill(-1) }
+    allow(C::Communicator).to receive(:open).and_yield(comm)
+    expect(run("bench all_reduce -b 4K -e 4K --device cpu").first(2)).to match([1, /Wrong values: 3 FAILED/])
+  end
+
+  it "reduces the tensors that a file lists, however it was saved" do
+    ["wte.weight 1000\nh.0.bias 24\n", "\uFEFFname;count\r\n\r\nwte.weight;1,000\r\n# a comment\r\nh.0.bias;24", "1000\n24\n"].each do |text|
+      rows = with_sizes(text) { bench("all_reduce_many --sizes #{_1} --device cpu") }
+      expect(rows).to match([include(count: 1024, size: 4096, wrong: 0)])
+    end
+  end
+
+  it "names a bad line of that file" do
+    ["b -3", "b 1.5", "b 768 768", "b"].each do |line|
+      expect(with_sizes("a 1\n#{line}\n") { run("bench all_reduce_many --sizes #{_1}") }).to match([2, "", /line 2: .*#{line}/])
+    end
+  end
+
+  { "frobnicate" => /unknown command/, "bench" => /takes one of all_reduce/, "bench all_reduce -b lots" => /"lots" is not a size/,
+    "bench all_reduce -b 2K -e 1K" => /above --maxbytes/, "bench all_reduce -n 0" => /--iters takes/,
+    "bench all_reduce -d float128" => /--datatype takes/, "bench reduce -r 4" => /--root takes/,
+    "bench all_reduce -b 8 -e 16 -i 0" => /over \d+ sizes/, "bench all_reduce --ranks 65" => /1 to 64/,
+    "bench all_reduce_many" => /needs --sizes/, "bench all_reduce_many --sizes /none" => /cannot read/,
+    "bench all_reduce --device 77" => /Invalid GPU IDs/, "bench all_reduce --wat" => /invalid option/ }.each do |line, message|
+    it "explains what is wrong with `#{line}`" do
+      expect(run(line).values_at(0, 2)).to match([2, message])
+    end
+  end
+end

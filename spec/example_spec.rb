@@ -1,0 +1,39 @@
+# frozen_string_literal: true
+
+RSpec.describe "examples/data_parallel.rb", :slow do
+  # Three clouds of points, one for each label.
+  let(:table) do
+    random = Random.new(7)
+    Array.new(203) { |row| Array.new(5) { |column| (random.rand(-1.5..1.5) + (column == row % 3 ? 4 : 0)).round(2) } << (row % 3) }
+  end
+  let(:plain) { table.map { "#{_1.join(",")}\n" }.join }
+
+  def train(text, *options)
+    Dir.mktmpdir do |folder|
+      path = File.join(folder, "data.csv").tap { File.binwrite(_1, text) }
+      ruby(File.join(ROOT, "examples/data_parallel.rb"), path, "--epochs", "4", *options)
+    end
+  end
+
+  { "cpu" => {}, "0" => { gpus: 1 } }.each do |device, metadata|
+    it "learns on device #{device}, and four ranks follow one", metadata do
+      one, four = %w[1 4].map { train(plain, "--ranks", _1, "--device", device).first }
+      losses = [one, four].map { _1.scan(/loss (\S+)/).flatten.map(&:to_f) }
+      expect(losses.last).to match(losses.first.map { be_within(1e-4).of(_1) }).and have_attributes(size: 4)
+      expect(four[/accuracy ([\d.]+)%/, 1].to_f).to be >= 95
+    end
+  end
+
+  it "reads the same table from a file that was saved another way" do
+    variants = ["a,b,c,d,e,label\n#{plain}", "0,1,2,3,4,5\n#{plain}", plain.tr(",", ";"), plain.tr(",.", ";,"),
+                plain.gsub("\n", "\r\n"), "\uFEFF#{plain}", "\n#{plain.gsub("\n", "\n\n")}", "\uFEFF#{plain}".encode("UTF-16LE")]
+    expect([plain, *variants].map { train(_1, "--device", "cpu").first }.uniq).to match([/accuracy/])
+  end
+
+  it "names a bad cell, even in the first row" do
+    { plain.sub(/\A[^,]+/, "oops") => /line 1, column 1: "oops"/, "\n#{plain}1,2,,4,5,0\n" => /line 205, column 3: an empty cell/,
+      "#{plain}1,2,3\n" => /line 204: 3 cells, where other rows have 6/, "a,b\n" => /no rows/ }.each do |text, message|
+      expect(train(text)).to match(["", message, have_attributes(exitstatus: 1)])
+    end
+  end
+end
