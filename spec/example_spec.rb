@@ -31,7 +31,7 @@ RSpec.describe "examples/data_parallel.rb", :slow do
   end
 
   it "names a bad cell, even in the first row" do
-    { plain.sub(/\A[^,]+/, "oops") => /line 1, column 1: "oops"/, "\n#{plain}1,2,,4,5,0\n" => /line 205, column 3: an empty cell/,
+    { plain.sub(/\A[^,]+/, "#N/A") => %r{line 1, column 1: "#N/A"}, "\n#{plain}1,2,,4,5,0\n" => /line 205, column 3: an empty cell/,
       "#{plain}1,2,3\n" => /line 204: 3 cells, where other rows have 6/, "a,b\n" => /no rows/ }.each do |text, message|
       expect(train(text)).to match(["", message, have_attributes(exitstatus: 1)])
     end

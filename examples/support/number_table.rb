@@ -45,10 +45,13 @@ class NumberTable
       trimmed = cells.map { |cell| cell.to_s.gsub(/\A[[:space:]"]+|[[:space:]"]+\z/, "") }
       [trimmed, line].tap { line += csv.line.count("\n") }
     end
-    rows.reject { |cells, _| cells.all?(&:empty?) || cells.first.start_with?("#") }
+    rows.reject { |cells, _| cells.all?(&:empty?) || comment?(cells) }
   rescue CSV::MalformedCSVError => e
     raise Error, "#{@path}: #{e.message}"
   end
+
+  # A spreadsheet's error, such as #N/A, starts the same way.
+  def comment?(cells) = cells.first.start_with?("#") && cells.none? { |cell| number(cell) }
 
   # Spreadsheets pad rows with empty cells on either side.
   def without_empty_columns(lines)

@@ -2,6 +2,7 @@
 
 # Writes a Makefile that builds the extension with cargo. It serves RubyGems, Bundler and rake-compiler.
 
+require "fileutils"
 require "rbconfig"
 require "shellwords"
 
@@ -44,12 +45,20 @@ installing = File.identical?(Dir.pwd, __dir__)
 target = installing ? File.join(__dir__, "target") : File.expand_path(ENV.fetch("CARGO_TARGET_DIR", "target"), root)
 escape = ->(text) { Shellwords.escape(text).gsub("$", "$$") }
 
+# A Ruby built by a recent compiler includes this C23 header, which libclang has only from version 18.
+FileUtils.mkdir_p("fallback")
+File.write("fallback/stdckdint.h", %w[add sub mul].map do |operation|
+  "#define ckd_#{operation}(result, a, b) __builtin_#{operation}_overflow(a, b, result)\n"
+end.join)
+clang_arguments = "#{ENV.fetch("BINDGEN_EXTRA_CLANG_ARGS", "")} -idirafter #{File.expand_path("fallback").shellescape}"
+
 File.write("Makefile", <<~MAKE)
   sitearchdir = #{RbConfig::CONFIG["sitearchdir"]}
   target_prefix = /ignis/collective
 
   all:
-  \tRUBY=#{escape[RbConfig.ruby]} #{escape[cargo]} build --release --locked --package ignis_collective \\
+  \tRUBY=#{escape[RbConfig.ruby]} BINDGEN_EXTRA_CLANG_ARGS=#{escape[clang_arguments]} \\
+  \t  #{escape[cargo]} build --release --locked --package ignis_collective \\
   \t  --manifest-path #{escape[File.join(root, "Cargo.toml")]} --target-dir #{escape[target]}
   \tcp #{escape[File.join(target, "release/libignis_collective.so")]} ignis_collective.so
   #{"\trm -rf #{escape[target]}" if installing}

@@ -107,19 +107,29 @@ impl<T: Accumulator> Element for Plain<T> {
 pub struct Averaged<T>(PhantomData<T>);
 
 macro_rules! averaged {
-    ($wide:ty: $($integer:ty),+) => {$(
+    ($wide:ty, $truncate:path: $($integer:ty),+) => {$(
         impl Element for Averaged<$integer> {
             type Bits = $integer;
             type Wide = $wide;
             #[inline(always)]
             fn widen(bits: $integer) -> $wide { bits.into() }
             #[inline(always)]
-            fn narrow(wide: $wide) -> $integer { wide as $integer }
+            fn narrow(wide: $wide) -> $integer { $truncate(wide) as $integer }
         }
     )+};
 }
-averaged!(f64: i8, i16, i32, u8, u16, u32);
-averaged!(i128: i64, u64);
+averaged!(f64, truncate: i8, i16, i32, u8, u16);
+averaged!(f64, f64::from: u32);
+averaged!(i128, i128::from: i64, u64);
+
+/// Unlike `as`, this vectorizes.
+#[inline(always)]
+fn truncate(number: f64) -> i32 {
+    let number = if number > i32::MIN.into() { number } else { i32::MIN.into() };
+    let number = if number < i32::MAX.into() { number } else { i32::MAX.into() };
+    // SAFETY: the number is now within range, and no NaN.
+    unsafe { number.to_int_unchecked() }
+}
 
 pub struct Half;
 
@@ -216,6 +226,19 @@ impl<const FRACTION: u32, const LARGEST: u32> Element for Float8<FRACTION, LARGE
         // Only e5m2 has an infinity, 0x7c.
         let special = if code == 0x7c { f32::INFINITY } else { f32::NAN }.to_bits();
         f32::from_bits(if code > LARGEST { special } else { finite } | (u32::from(bits) & 0x80) << 24)
+    }
+
+    /// Shifted up, the code is a float16 but for its bias and e4m3's NaN.
+    #[inline(always)]
+    fn widen_block<const F16C: bool>(bits: &[u8; BLOCK]) -> [f32; BLOCK] {
+        if !F16C {
+            return convert(bits, Self::widen);
+        }
+        let as_half = |bits: u8| {
+            let code = u16::from(bits) & 0x7f;
+            (if code == 0x7f { 0x7e00 } else { code << (10 - FRACTION) }) | (u16::from(bits) & 0x80) << 8
+        };
+        convert(&Half::widen_block::<F16C>(&convert(bits, as_half)), |wide| wide * (1 << (15 - Self::BIAS)) as f32)
     }
 
     #[inline(always)]
