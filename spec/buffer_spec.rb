@@ -112,6 +112,10 @@ RSpec.describe Ignis::Collective::Buffer do
     expect(script_output('require "ignis-collective"; p Ignis::Collective::Buffer.from([1]).to_ptr.class')).to eq("Fiddle::Pointer\n")
   end
 
+  it "raises rather than die of a limit on file sizes" do
+    expect(in_child { Process.setrlimit(:FSIZE, 1 << 20) || described_class.zeros(1 << 22) }).to match(/DeviceError.*ulimit -f/)
+  end
+
   it "tells the GC its size" do
     require "objspace"
     expect(ObjectSpace.memsize_of(described_class.empty(1 << 20))).to be >= 4 << 20

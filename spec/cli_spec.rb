@@ -57,6 +57,12 @@ RSpec.describe "The ignis-collective command" do
     expect(rows.map { _1[:wrong] }).to eq([0] * 140)
   end
 
+  it "passes over the integer average that a plan refuses, unless nothing else is asked for" do
+    expect(bench("all_reduce -b 64 -e 64 -d int8 -o all -a 1 -p 0 -G 0 --algorithm ring --device cpu").map { _1[:redop] })
+      .to eq(%w[sum prod min max])
+    expect(run("bench all_reduce -b 64 -e 64 -d int8 -o avg --algorithm ring --device cpu").values_at(0, 2)).to match([2, /:auto/])
+  end
+
   it "counts wrong elements, and fails", :bad_input do
     comm = C::Communicator.open(host_ranks: 2)
     comm.define_singleton_method(:all_reduce) { |tensors, **options| super(tensors, **options).last.slice(700, 3).fill(-1) }

@@ -177,6 +177,26 @@ RSpec.describe "GPU ranks" do
       expect { comm.all_reduce(odd) }.to raise_error(ArgumentError, /not aligned/)
     end
 
+    it "moves on a held stream at once, and can be interrupted while it waits to load a kernel or release memory" do
+      expect(script_output(<<~RUBY)).to eq("Timeout::Error\nTimeout::Error\n[[1.0], [2.0]]\n")
+        %w[ffi timeout ignis-collective #{__dir__}/support/cuda].each { require _1 }
+        comm = Ignis::Collective::Communicator.open(gpu_ids: [0, 0])
+        tensors = comm.buffers([[1], [2]])
+        stream = Ignis::Collective::Stream.new
+        gathered = Cuda.holding(stream.handle) do
+          Thread.new { sleep(20) && exit!(1) }
+          Ignis::Collective::Buffer.empty(1 << 24, device: 0).free
+          [-> { comm.all_reduce(tensors, stream:) }, -> { Ignis::Collective.release_memory }].each do |call|
+            Timeout.timeout(0.1) { call.call }
+          rescue Timeout::Error => e
+            p e.class
+          end
+          comm.all_gather(tensors, stream:)
+        end
+        p gathered.last.map(&:to_a)
+      RUBY
+    end
+
     it "raises in a forked child" do
       comm = communicator(2)
       tensors = comm.buffers([[1], [2]])

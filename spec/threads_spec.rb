@@ -43,6 +43,31 @@ RSpec.describe "Threads and interrupts" do
       expect(tensors.last.slice(count - 1, 1).to_a).to eq([1])
     end
 
+    it "gives another thread its turn, however busy the first" do
+      stop = false
+      small = comm.buffers([[1], [2]])
+      large = Array.new(2) { C::Buffer.zeros(1 << 20) }
+      busy = Array.new(2) { Thread.new { comm.all_reduce(large) until stop } }
+      sleep 0.01
+      expect(values(Timeout.timeout(10) { comm.all_reduce(small) })).to eq([[3], [3]])
+    ensure
+      stop = true
+      busy&.each(&:join)
+    end
+
+    it "tells a trap handler that it cannot wait for a call" do
+      message = nil
+      before = trap("USR1") do
+        comm.barrier
+      rescue C::CommunicatorError => e
+        message = e.message
+      end
+      during_call(tensors) { Process.kill("USR1", Process.pid) && sleep(0.01) }.join
+      expect(message).to match(/trap handler/)
+    ensure
+      trap("USR1", before)
+    end
+
     it "goes on after a trapped signal" do
       trapped = 0
       before = trap("USR1") { trapped += 1 }
@@ -54,11 +79,11 @@ RSpec.describe "Threads and interrupts" do
       trap("USR1", before)
     end
 
-    it "stops for Thread#kill, and is then unusable until destroy!" do
+    it "stops for Thread#kill, and is then unusable until it is initialized again" do
       huge = Array.new(2) { C::Buffer.empty(1280 << 20, dtype: :float8_e5m2) }
       during_call(huge, &:kill).join
       expect { comm.barrier }.to raise_error(C::CommunicatorError, /interrupted/)
-      comm.destroy!
+      expect(comm).not_to be_ready
       expect(comm.initialize!.barrier).to be_nil
     ensure
       huge&.each(&:free)

@@ -19,6 +19,8 @@ RSpec.shared_examples "refusals" do
     expect_refusal(ArgumentError, "Invalid GPU index: 9. Valid: 0-1") { comm.reduce(tensors, root: 9) }
     expect_refusal(ArgumentError, "Invalid GPU index: -1. Valid: 0-1") { comm.send(tensors[0], dest_rank: -1) }
     expect_refusal(ArgumentError, "Stream required for async operation") { comm.all_reduce_async(tensors, stream: nil) }
+    expect_refusal(ArgumentError, "cannot determine byte size of NilClass") { comm.all_reduce([tensors[0], nil]) }
+    expect_refusal(ArgumentError, /missing keyword: :dest_rank/) { comm.send("abcd".b, dst_rank: 1) }
     expect_refusal(ArgumentError, "cannot determine byte size of Object") { comm.all_reduce([tensors[0], Object.new]) }
   end
 

@@ -116,6 +116,7 @@ impl Buffer {
         gvl::call(ruby, |caller| match memory::allocate(device, bytes, caller) {
             Err(Core::OutOfMemory(_)) => {
                 ruby.gc_start();
+                memory::release_all(caller)?;
                 memory::allocate(device, bytes, caller)
             }
             outcome => outcome,

@@ -4,7 +4,7 @@ use crate::errors::Result;
 use crate::{gvl, names};
 use ignis_core::device::{self, Context, DeviceManager, Driver};
 use ignis_core::gpu::in_flight;
-use ignis_core::memory::Pool;
+use ignis_core::memory::{self, Pool};
 use ignis_core::{host, topology};
 use magnus::{Object, RModule, Ruby, Value, function};
 use std::time::Duration;
@@ -63,11 +63,7 @@ fn memory_usage(ruby: &Ruby, device: Value) -> Result<(usize, usize)> {
 }
 
 fn release_memory(ruby: &Ruby) -> Result<()> {
-    gvl::once(ruby, || {
-        in_flight::reap_all();
-        Pool::all().iter().for_each(|pool| pool.release(0));
-        Ok(())
-    })
+    gvl::call(ruby, memory::release_all)
 }
 
 pub fn init(native: RModule) -> std::result::Result<(), magnus::Error> {

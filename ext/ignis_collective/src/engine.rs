@@ -4,11 +4,11 @@ use crate::errors::Result;
 use crate::names::{self, Symbols};
 use crate::tensor::{Access, Pins};
 use crate::{gvl, stream};
-use ignis_core::Device;
 use ignis_core::communicator::{Communicator, Kind, Options, Pair, Request, shard_range};
 use ignis_core::dtype::Reduction;
 use ignis_core::process::Process;
 use ignis_core::settings::Settings;
+use ignis_core::{Device, bail};
 use magnus::typed_data::Obj;
 use magnus::value::Opaque;
 use magnus::{
@@ -25,6 +25,11 @@ pub struct Engine {
     reproducible: bool,
     /// Ruby's own, so that waiting for it can be interrupted and lets other fibers run.
     turn: Opaque<Mutex>,
+    /// Held by the next in line while it waits. Ruby's locks are not fair: without this, a thread that
+    /// calls in a loop would take every turn.
+    queue: Opaque<Mutex>,
+    /// Whether a call was left half done.
+    failed: Cell<bool>,
     /// The process that initialized the engine, if one has.
     started: Cell<Option<Process>>,
     /// Out with the `Turn` during a call.
@@ -34,6 +39,7 @@ pub struct Engine {
 impl DataTypeFunctions for Engine {
     fn mark(&self, marker: &gc::Marker) {
         marker.mark(self.turn);
+        marker.mark(self.queue);
     }
 }
 
@@ -52,8 +58,22 @@ impl Turn<'_> {
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
+        self.engine.failed.set(self.communicator.as_ref().is_some_and(|communicator| communicator.has_failed()));
         self.engine.communicator.set(self.communicator.take());
         _ = self.mutex.unlock();
+    }
+}
+
+/// A trap handler may try a lock, but not wait for one.
+fn acquire(ruby: &Ruby, mutex: Mutex) -> Result<()> {
+    match if mutex.trylock() { Ok(()) } else { mutex.lock() } {
+        Err(error) if error.is_kind_of(ruby.exception_thread_error()) => {
+            bail!(
+                Communicator,
+                "The communicator is in the middle of a call, and a trap handler or a tensor's own method cannot wait for that. Use a new Thread."
+            )
+        }
+        outcome => Ok(outcome?),
     }
 }
 
@@ -82,17 +102,19 @@ static KINDS: Symbols<Shape> = Symbols::new(|| {
 impl Engine {
     fn new(ruby: &Ruby, devices: RArray, timeout: f64, reproducible: bool) -> Result<Obj<Self>> {
         let devices = devices.into_iter().map(|device| names::device(ruby, device)).collect::<Result<_>>()?;
-        let (timeout, turn) = (Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX), ruby.mutex_new());
+        let (turn, queue) = (ruby.mutex_new(), ruby.mutex_new());
         let engine = ruby.obj_wrap(Self {
             devices,
-            timeout,
+            timeout: Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX),
             reproducible,
             turn: turn.into(),
+            queue: queue.into(),
+            failed: Cell::new(false),
             started: Cell::new(None),
             communicator: Cell::new(None),
         });
-        // Until then only the stack keeps the mutex alive.
-        std::hint::black_box(turn);
+        // Until then only the stack keeps the mutexes alive.
+        std::hint::black_box((turn, queue));
         Ok(engine)
     }
 
@@ -101,18 +123,18 @@ impl Engine {
     }
 
     fn take_turn(&self, ruby: &Ruby) -> Result<Turn<'_>> {
-        let mutex = ruby.get_inner(self.turn);
-        // A trap handler may try a lock, but not wait for one.
-        if !mutex.trylock() {
-            mutex.lock()?;
-        }
+        let (mutex, queue) = (ruby.get_inner(self.turn), ruby.get_inner(self.queue));
+        acquire(ruby, queue)?;
+        let taken = acquire(ruby, mutex);
+        _ = queue.unlock();
+        taken?;
         Ok(Turn { engine: self, mutex, communicator: self.communicator.take() })
     }
 
     fn start(ruby: &Ruby, this: &Self) -> Result<()> {
         let mut turn = this.take_turn(ruby)?;
-        if this.started.get().is_some() {
-            return turn.communicator().map(drop);
+        if this.started.get().is_some() && !turn.communicator()?.has_failed() {
+            return Ok(());
         }
         let options = Options {
             devices: this.devices.clone(),
@@ -120,7 +142,7 @@ impl Engine {
             reproducible: this.reproducible,
             settings: Settings::from_env()?,
         };
-        turn.communicator = Some(gvl::once(ruby, || Communicator::new(options))?.into());
+        turn.communicator = Some(gvl::call(ruby, |caller| Communicator::new(options, caller))?.into());
         this.started.set(Some(Process::current()));
         Ok(())
     }
@@ -226,7 +248,10 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_singleton_method("new", function!(Engine::new, 3))?;
     class.define_method("start", method!(Engine::start, 0))?;
     class.define_method("stop", method!(Engine::stop, 0))?;
-    class.define_method("started?", method!(|this: &Engine| this.started.get().is_some_and(Process::is_current), 0))?;
+    class.define_method(
+        "ready?",
+        method!(|this: &Engine| this.started.get().is_some_and(Process::is_current) && !this.failed.get(), 0),
+    )?;
     class.define_method("check_started", method!(Engine::check_started, 0))?;
     class.define_method("run", method!(Engine::run, 9))?;
     class.define_method("barrier", method!(Engine::barrier, 2))?;

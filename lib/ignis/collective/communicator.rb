@@ -65,7 +65,7 @@ module Ignis
         @engine = Native::Engine.new(@devices, timeout.to_f, reproducible)
       end
 
-      # Sets up the devices and the links between them. May be repeated, also after #destroy!.
+      # Sets up the devices and the links between them. May be repeated, also after #destroy! or a failure.
       def initialize!
         if world_size > 1
           raise CommunicatorError, "This version runs in one process, but world_size is #{world_size}. " \
@@ -77,7 +77,7 @@ module Ignis
         self
       end
 
-      def ready? = @engine.started?
+      def ready? = @engine.ready?
 
       # Lets queued calls end, and leaves the communicator uninitialized. Buffers stay valid.
       def destroy!

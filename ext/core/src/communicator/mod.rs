@@ -58,8 +58,7 @@ struct Ready {
 }
 
 impl Communicator {
-    /// Slow for GPU ranks: it may make contexts.
-    pub fn new(Options { devices, timeout, reproducible, settings }: Options) -> Result<Self> {
+    pub fn new(Options { devices, timeout, reproducible, settings }: Options, caller: &mut dyn Caller) -> Result<Self> {
         let ids: Vec<usize> =
             devices.iter().filter_map(|device| if let Device::Gpu(id) = device { Some(*id) } else { None }).collect();
         if !(1..=MAX_RANKS).contains(&devices.len()) || ![0, devices.len()].contains(&ids.len()) {
@@ -70,9 +69,9 @@ impl Communicator {
             );
         }
         let manager = DeviceManager::new(&ids);
-        transport::p2p::connect(&manager)?;
-        let selector = Selector::new(devices, Matrix::discover(&manager)?, settings.isolate);
-        let gpu = (!ids.is_empty()).then(|| gpu::Engine::new(&selector, settings, timeout)).transpose()?;
+        let discover = || transport::p2p::connect(&manager).and_then(|()| Matrix::discover(&manager));
+        let selector = Selector::new(devices, caller.once(discover)?, settings.isolate);
+        let gpu = (!ids.is_empty()).then(|| gpu::Engine::new(&selector, settings, timeout, caller)).transpose()?;
         Ok(Self {
             settings,
             planner: Planner::new(selector, reproducible),
@@ -91,6 +90,10 @@ impl Communicator {
     /// Where a call that has already returned reports a failure.
     pub fn status(&self) -> Option<&Arc<gpu::Status>> {
         self.gpu.as_ref().map(gpu::Engine::status)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
     }
 
     pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<()> {
@@ -191,7 +194,7 @@ impl Communicator {
         if let Some(failure) = &self.failure {
             bail!(
                 Communicator,
-                "An earlier call did not finish, so this communicator is unusable until destroy! and initialize!. The cause: {failure}"
+                "An earlier call did not finish, so this communicator is unusable. Call destroy!, or initialize! to start afresh. The cause: {failure}"
             );
         }
         let outcome = self.status().map_or(Ok(()), |status| status.check());

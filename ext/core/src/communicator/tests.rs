@@ -9,12 +9,10 @@ use proptest::prelude::*;
 fn communicator(ranks: usize, proxied: bool, tile_bytes: usize) -> Communicator {
     let isolate = if proxied { Isolate::Contexts } else { Isolate::Off };
     let settings = Settings { isolate, tile_bytes: Some(tile_bytes), portable_kernels: false };
-    Communicator::new(Options {
-        devices: vec![Device::Host; ranks],
-        timeout: Duration::MAX,
-        reproducible: false,
-        settings,
-    })
+    Communicator::new(
+        Options { devices: vec![Device::Host; ranks], timeout: Duration::MAX, reproducible: false, settings },
+        &mut Patient,
+    )
     .unwrap()
 }
 

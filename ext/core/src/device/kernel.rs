@@ -28,8 +28,15 @@ pub struct Kernel {
 }
 
 impl Context {
-    /// Compiles the PTX unless a module of that name is loaded.
-    pub fn kernel(&'static self, module: &'static str, ptx: &str, function: &CStr) -> Result<Kernel> {
+    pub fn has_module(&self, module: &str) -> bool {
+        lock(&self.modules).contains_key(module)
+    }
+
+    /// Compiles the PTX unless a module of that name is loaded. The driver waits for the GPU to do so.
+    pub fn kernels(&'static self, module: &'static str, ptx: &str, functions: &[&CStr]) -> Result<Vec<Kernel>> {
+        if let Some(kernels) = lock(&self.modules).get(module) {
+            return Ok(kernels.clone());
+        }
         if self.gpu.compute_capability.0 < 7 {
             bail!(
                 Device,
@@ -38,18 +45,18 @@ impl Context {
                 self.gpu.name
             );
         }
-        let (mut modules, _quiet, _entered) = (lock(&self.modules), launch_lock(), self.enter()?);
-        if !modules.contains_key(module) {
-            let Ok(ptx) = CString::new(ptx) else { bail!(Device, "The module {module} is damaged") };
-            let mut loaded = std::ptr::null_mut();
-            // SAFETY: the text ends in NUL, and the pointer is to a local.
-            unsafe { cuda!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast()))? };
-            modules.insert(module, loaded as usize);
-        }
-        let mut raw = std::ptr::null_mut();
-        // SAFETY: the module stays loaded. Asking for the function ends lazy loading here, not at a launch.
-        unsafe { cuda!(cuModuleGetFunction(&mut raw, modules[module] as sys::CUmodule, function.as_ptr()))? };
-        Ok(Kernel { context: self, function: raw as usize })
+        let Ok(ptx) = CString::new(ptx) else { bail!(Device, "The module {module} is damaged") };
+        let (_quiet, _entered, mut loaded) = (launch_lock(), self.enter()?, std::ptr::null_mut());
+        // SAFETY: the text ends in NUL, and the pointer is to a local.
+        unsafe { cuda!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast()))? };
+        let find = |function: &&CStr| {
+            let mut raw = std::ptr::null_mut();
+            // SAFETY: the module stays loaded. Asking for a function ends its lazy loading here, not at a launch.
+            unsafe { cuda!(cuModuleGetFunction(&mut raw, loaded, function.as_ptr()))? };
+            Ok(Kernel { context: self, function: raw as usize })
+        };
+        let kernels = functions.iter().map(find).collect::<Result<_>>()?;
+        Ok(lock(&self.modules).entry(module).or_insert(kernels).clone())
     }
 }
 

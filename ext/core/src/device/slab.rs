@@ -1,7 +1,7 @@
 //! Memory from the driver, in pieces that a pool cuts up.
 
 use super::driver::cuda;
-use super::{Context, Stream, launch_lock};
+use super::{Context, launch_lock};
 use crate::Result;
 use cudarc::driver::sys;
 
@@ -90,10 +90,6 @@ impl Slab {
 
 impl Drop for Slab {
     fn drop(&mut self) {
-        // Unlike cuMemFree, an unmap need not wait for another library's kernel that was given the address.
-        if self.kind == Kind::Mapped && self.address != 0 {
-            _ = Stream::default_of(self.context).block();
-        }
         let (_quiet, Ok(_entered)) = (launch_lock(), self.context.enter()) else { return };
         // SAFETY: the pool holds no allocation in this slab. Each call refuses what was never set up.
         unsafe {

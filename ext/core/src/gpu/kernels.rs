@@ -2,6 +2,7 @@
 
 use crate::device::{Context, Kernel};
 use crate::{DType, Result};
+use std::ffi::CStr;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Module {
@@ -45,16 +46,29 @@ macro_rules! for_dtype {
 }
 
 impl Module {
-    pub fn load(self, context: &'static Context, portable: bool) -> Result<Kernel> {
+    /// The name and the PTX.
+    fn source(self, context: &Context, portable: bool) -> (&'static str, &'static str) {
         let hopper = !portable && context.gpu.compute_capability.0 >= 9;
-        let ((name, ptx), function) = match self {
-            Self::Direct(dtype) | Self::DirectAligned(dtype) => (
-                for_dtype!("direct", dtype, hopper),
-                if self == Self::Direct(dtype) { c"direct" } else { c"direct_aligned" },
-            ),
-            Self::Plan(dtype) => (for_dtype!("plan", dtype, hopper), c"plan"),
-            Self::Spill => (ptx!("spill_Bytes_70"), c"spill"),
+        match self {
+            Self::Direct(dtype) | Self::DirectAligned(dtype) => for_dtype!("direct", dtype, hopper),
+            Self::Plan(dtype) => for_dtype!("plan", dtype, hopper),
+            Self::Spill => ptx!("spill_Bytes_70"),
+        }
+    }
+
+    pub fn is_loaded(self, context: &Context, portable: bool) -> bool {
+        context.has_module(self.source(context, portable).0)
+    }
+
+    pub fn load(self, context: &'static Context, portable: bool) -> Result<Kernel> {
+        const DIRECT: &[&CStr] = &[c"direct", c"direct_aligned"];
+        let (functions, index) = match self {
+            Self::Direct(_) => (DIRECT, 0),
+            Self::DirectAligned(_) => (DIRECT, 1),
+            Self::Plan(_) => (&[c"plan"][..], 0),
+            Self::Spill => (&[c"spill"][..], 0),
         };
-        context.kernel(name, ptx, function)
+        let (name, ptx) = self.source(context, portable);
+        Ok(context.kernels(name, ptx, functions)?[index])
     }
 }

@@ -26,6 +26,7 @@ use crate::settings::Settings;
 use crate::topology::Selector;
 use crate::{Caller, Device, Result, Span};
 use in_flight::Completion;
+use kernels::Module;
 use launch::Launch;
 use nodes::Nodes;
 use ordering::Lineup;
@@ -62,12 +63,13 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(selector: &Selector, settings: Settings, timeout: Duration) -> Result<Self> {
-        Ok(Self {
-            resources: Resources::new(Nodes::new(selector, settings.isolate, timeout)?, settings),
-            previous: None,
-            tickets: 0,
-        })
+    pub fn new(selector: &Selector, settings: Settings, timeout: Duration, caller: &mut dyn Caller) -> Result<Self> {
+        let mut resources = Resources::new(caller.once(|| Nodes::new(selector, settings.isolate, timeout))?, settings);
+        // Loading waits for the GPU, so what no dtype decides is loaded before any call is queued.
+        for module in [Module::Direct(None), Module::Spill] {
+            resources.kernels(module, caller)?;
+        }
+        Ok(Self { resources, previous: None, tickets: 0 })
     }
 
     pub fn status(&self) -> &Arc<Status> {

@@ -63,6 +63,14 @@ impl Resources {
         if let Some(kernels) = self.kernels.get(&module) {
             return Ok(kernels.clone());
         }
+        // The driver's own wait in a load could be neither interrupted nor timed out.
+        let status = &self.nodes.status;
+        for (index, node) in self.nodes.all.iter().enumerate() {
+            let loaded = module.is_loaded(node.context, self.settings.portable_kernels);
+            if !loaded && !node.context.synchronize(status.timeout, caller)? {
+                return Err(status.timed_out(|late| late == index));
+            }
+        }
         let load = |context| {
             let kernel = module.load(context, self.settings.portable_kernels)?;
             Ok(Loaded { kernel, resident: BLOCK_SIZES.map(|threads| kernel.resident_blocks(threads).unwrap_or(0)) })

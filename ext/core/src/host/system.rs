@@ -2,17 +2,25 @@
 
 use crate::process::{PerProcess, lock};
 use crate::{Error, Result};
+use range_alloc::RangeAllocator;
 use rustix::fs::{self, FallocateFlags, MemfdFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 
 /// One anonymous file holds every slab, so that a peer needs one descriptor and nothing outlives the job.
-#[derive(Default)]
 struct Arena {
     file: Option<OwnedFd>,
-    /// Offsets are never reused: the file is sparse.
+    /// The file's length. It is sparse.
     end: u64,
+    offsets: RangeAllocator<u64>,
+}
+
+impl Default for Arena {
+    fn default() -> Self {
+        Self { file: None, end: 0, offsets: RangeAllocator::new(0..i64::MAX as u64) }
+    }
 }
 
 static ARENA: PerProcess<Mutex<Arena>> = PerProcess::new();
@@ -25,26 +33,36 @@ pub struct Slab {
 
 impl Slab {
     pub fn new(bytes: usize) -> Result<Self> {
-        Self::map(bytes).map_err(|error| Error::OutOfMemory(format!("mapping shared memory failed: {error}")))
+        let mut arena = lock(ARENA.get());
+        let range =
+            arena.offsets.allocate_range(bytes as u64).map_err(|_| Error::OutOfMemory("it is too large".into()))?;
+        let address = Self::map(&mut arena, &range).map_err(|error| {
+            arena.offsets.free_range(range.clone());
+            Error::OutOfMemory(format!("mapping shared memory failed: {error}"))
+        })?;
+        Ok(Self { address, offset: range.start, bytes })
     }
 
-    fn map(bytes: usize) -> rustix::io::Result<Self> {
-        let mut arena = lock(ARENA.get());
-        let offset = arena.end;
+    fn map(arena: &mut Arena, range: &std::ops::Range<u64>) -> std::io::Result<u64> {
         let file = match arena.file.take() {
             Some(file) => file,
             None => fs::memfd_create("ignis-collective", MemfdFlags::CLOEXEC)?,
         };
         let file = &*arena.file.insert(file);
-        fs::ftruncate(file, offset + bytes as u64)?;
+        if range.end > arena.end {
+            // Going over the limit would kill the process with SIGXFSZ.
+            if getrlimit(Resource::Fsize).current.is_some_and(|limit| range.end > limit) {
+                return Err(std::io::Error::other("it counts as a file, and would pass the limit of `ulimit -f`"));
+            }
+            fs::ftruncate(file, range.end)?;
+            arena.end = range.end;
+        }
+        let (bytes, access) = ((range.end - range.start) as usize, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: a new mapping at an address that the kernel picks.
-        let pointer = unsafe {
-            mm::mmap(std::ptr::null_mut(), bytes, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, offset)?
-        };
+        let pointer = unsafe { mm::mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, file, range.start)? };
         // SAFETY: only a hint, which the kernel ignores unless shared memory may have huge pages.
         _ = unsafe { mm::madvise(pointer, bytes, mm::Advice::LinuxHugepage) };
-        arena.end += bytes as u64;
-        Ok(Self { address: pointer as u64, offset, bytes })
+        Ok(pointer as u64)
     }
 
     pub fn address(&self) -> u64 {
@@ -56,14 +74,12 @@ impl Drop for Slab {
     fn drop(&mut self) {
         // SAFETY: the pool holds no allocation in this slab.
         _ = unsafe { mm::munmap(self.address as *mut _, self.bytes) };
-        if let Some(file) = &lock(ARENA.get()).file {
-            _ = fs::fallocate(
-                file,
-                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-                self.offset,
-                self.bytes as u64,
-            );
+        let mut arena = lock(ARENA.get());
+        if let Some(file) = &arena.file {
+            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            _ = fs::fallocate(file, hole, self.offset, self.bytes as u64);
         }
+        arena.offsets.free_range(self.offset..self.offset + self.bytes as u64);
     }
 }
 

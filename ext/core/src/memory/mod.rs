@@ -26,3 +26,18 @@ pub fn allocate(device: Device, bytes: usize, caller: &mut dyn Caller) -> Result
         }),
     }
 }
+
+/// Gives every pool's idle memory back to the system, once the GPUs have run what is queued.
+pub fn release_all(caller: &mut dyn Caller) -> Result<()> {
+    for pool in Pool::all() {
+        if let Some(context) = pool.context()? {
+            context.synchronize(std::time::Duration::MAX, caller)?;
+        }
+        caller.once(|| {
+            crate::gpu::in_flight::reap_all();
+            pool.release(0);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}

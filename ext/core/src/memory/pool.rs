@@ -99,7 +99,7 @@ impl Pool {
         lock(POOLS.get()).iter().copied().find(|pool| pool.kind == kind)
     }
 
-    pub fn all() -> Vec<&'static Self> {
+    pub(super) fn all() -> Vec<&'static Self> {
         lock(POOLS.get()).clone()
     }
 
@@ -196,11 +196,26 @@ impl Pool {
     }
 
     pub fn trim(&self) {
-        self.release(self.idle_limit());
+        if self.needs_trim() {
+            self.release(self.idle_limit());
+        }
     }
 
-    /// Gives empty slabs back to the system, apart from `keep` bytes of them.
-    pub fn release(&self, keep: usize) {
+    /// The context whose queued work may still use the pool's freed memory.
+    pub(super) fn context(&self) -> Result<Option<&'static Context>> {
+        match self.kind {
+            Kind::Host => Ok(None),
+            Kind::Gpu(id) | Kind::Pinned(id) => Context::primary(id).map(Some),
+        }
+    }
+
+    /// Gives empty slabs back to the system, apart from `keep` bytes of them. Does nothing while the default
+    /// stream is busy: another library's kernel there may have been given an address in one.
+    pub(super) fn release(&self, keep: usize) {
+        let is_idle = |context| device::Stream::default_of(context).is_idle();
+        if self.context().and_then(|context| context.map_or(Ok(true), is_idle)) != Ok(true) {
+            return;
+        }
         let mut idle = 0;
         let mut state = lock(&self.state);
         let mut over_limit = |slab: &Slab| {

@@ -104,10 +104,8 @@ impl<'a> Pins<'a> {
     pub fn add(&mut self, tensor: Value, access: Access, bytes: Option<usize>) -> Result<()> {
         let (mut object, mut window) = (tensor, Window { offset: 0, bytes, dtype: None });
         loop {
-            if access == Access::Write && object.is_frozen() && Integer::from_value(object).is_none() {
-                return Err(self.frozen(object, "frozen"));
-            }
             if RString::from_value(object).is_some() {
+                self.check_writable(object, access)?;
                 self.defer(Owner::String, object, access, window);
                 return Ok(());
             }
@@ -119,6 +117,7 @@ impl<'a> Pins<'a> {
                 continue;
             };
             buffer.check_usable()?;
+            self.check_writable(object, access)?;
             let bytes = window.length_in(buffer.bytes)?;
             window = Window {
                 offset: window.offset + buffer.offset,
@@ -142,6 +141,7 @@ impl<'a> Pins<'a> {
         let adapters: RModule = namespace(self.ruby).const_get("Tensor")?;
         let (kind, subject, address, nbytes, dtype): (Symbol, Value, u64, Value, Value) =
             adapters.funcall("describe", (object, window.bytes.is_some()))?;
+        self.check_writable(object, access)?;
         window.dtype = window.dtype.or(names::optional_dtype(self.ruby, dtype)?);
         let owner = match &*kind.name()? {
             "buffer" => return Ok(Some(subject)),
@@ -212,6 +212,12 @@ impl<'a> Pins<'a> {
     /// Only GPU tensors outlast a call, and those need no locks.
     pub fn keepsake(&self) -> Keepsake {
         Box::new((self.allocations.clone(), self.roots.clone()))
+    }
+
+    /// An address given as an Integer is frozen, but its memory is not.
+    fn check_writable(&self, object: Value, access: Access) -> Result<()> {
+        let refused = access == Access::Write && object.is_frozen() && Integer::from_value(object).is_none();
+        if refused { Err(self.frozen(object, "frozen")) } else { Ok(()) }
     }
 
     fn frozen(&self, object: Value, state: &str) -> crate::errors::Error {

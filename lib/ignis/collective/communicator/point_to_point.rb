@@ -12,8 +12,9 @@ module Ignis
         #
         # With a method's name and no +dest_rank+, this is still Ruby's +send+.
         def send(first, *arguments, **options, &)
-          names_method = first.is_a?(Symbol) || (first.is_a?(String) && !options.key?(:dest_rank))
-          names_method ? __send__(first, *arguments, **options, &) : send_tensor(first, *arguments, **options)
+          return __send__(first, *arguments, **options, &) if names_method?(first, options)
+
+          send_tensor(first, *arguments, **options)
         end
 
         # Fills +buffer+ with the oldest message from +src_rank+ to +dst_rank+, by default the first local rank.
@@ -45,6 +46,12 @@ module Ignis
         def send_tensor(tensor, dest_rank:, src_rank: nil, size: nil, dtype: nil, algorithm: :auto, stream: nil)
           pairs = [[pair(src_rank || local_ranks.first, dest_rank)], Arguments::NONE]
           @engine.run(:exchange, [tensor], Arguments::NONE, pairs, :sum, dtype, size, algorithm, stream)
+        end
+
+        def names_method?(first, options)
+          return first.is_a?(Symbol) unless first.is_a?(String)
+
+          !options.key?(:dest_rank) && first.valid_encoding? && respond_to?(first, true)
         end
 
         def pair(from, to) = [check_rank(from), check_rank(to)]

@@ -34,6 +34,9 @@ module Ignis
             [:check, 1, 0, "-c", "--check N", "0 leaves the results unchecked (1)"],
             [:blocking, 1, 0, "-z", "--blocking N", "0 queues a batch on a stream and waits once (1)"],
             [:timeout, 300, 1, "-T", "--timeout SECONDS", "for each call (300)"],
+            [:average, 1, 0, "-a", "--average N", "no effect: one process times all ranks"],
+            [:parallel_init, 0, 0, "-p", "--parallel_init N", "no effect: one process starts all ranks"],
+            [:graphs, "0", :text, "-G", "--cudagraph N", "only 0: calls are not captured"],
             [:op, "sum", :text, "-o", "--op OP", "sum, prod, min, max, avg or all (sum)"],
             [:dtype, "float32", :text, "-d", "--datatype DTYPE", "a dtype, nccl-tests' name for one, or all (float32)"],
             [:root, "0", :text, "-r", "--root RANK", "a rank or all (0)"],
@@ -51,6 +54,8 @@ module Ignis
             @values = FLAGS.to_h { |key, default| [key, default] }
             @help = nil
             names = parser.parse(arguments)
+            raise ArgumentError, "--cudagraph takes only 0: calls are not captured" if self[:graphs] != "0"
+
             @collective = help ? nil : collective_named(names)
           end
 
@@ -71,10 +76,18 @@ module Ignis
             cases = dtypes.product(ops, roots(ranks), sweep).map do |dtype, op, root, bytes|
               Case.new(collective: collective.to_sym, bytes:, sizes: counts, dtype:, op:, root:)
             end
-            cases * self[:cycles]
+            without_refused(cases) * self[:cycles]
           end
 
           private
+
+          # A plan refuses an integer average, which should not end a sweep over all dtypes or ops.
+          def without_refused(cases)
+            return cases if %w[auto direct].include?(self[:algorithm])
+
+            allowed = cases.reject { |job| job.op == :avg && job.dtype.match?(/int/) }
+            allowed.empty? ? cases : allowed
+          end
 
           def parser
             OptionParser.new("Usage: ignis-collective bench #{COLLECTIVES.join("|")} [options]") do |parser|
