@@ -16,7 +16,7 @@ require_relative "../lib/ignis/collective/cli"
 class Targets
   C = Ignis::Collective
   LARGE = "-b 256M -e 256M -n 5"
-  SWEEP = "-b 1K -e 256M -f 4"
+  SWEEP = "-b 1K -e 256M -f 4 -n 50"
   OTHERS = %w[broadcast reduce all_gather reduce_scatter all_to_all gather scatter send_recv].freeze
 
   def initialize(nccl: nil, gradients: nil, only: "", rows: File::NULL)
@@ -76,7 +76,7 @@ class Targets
 
   def first_result
     rows = lambda do
-      %i[float32 bfloat16].map do |type|
+      %i[float32 bfloat16 float8_e4m3].map do |type|
         script = File.join(__dir__, "first_result.rb")
         seconds, = Open3.capture2({ "CUDA_CACHE_DISABLE" => "1" }, RbConfig.ruby, script, type.to_s)
         { type:, size: 1024, seconds: Float(seconds) }

@@ -4,7 +4,7 @@ RSpec.describe "Collectives" do
   Helpers::MODES.each do |mode|
     context "with #{mode.name}", mode.metadata do
       [1, 2, 5].product(Helpers::ALGORITHMS).each do |ranks, algorithm|
-        context "with #{ranks} ranks by #{algorithm}", memcheck: ranks == 5 && mode.isolate != "streams" do
+        context "with #{ranks} ranks by #{algorithm}", memcheck: ranks == 5 do
           let(:algorithm) { algorithm }
 
           include_examples "every collective", ranks

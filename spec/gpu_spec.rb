@@ -14,7 +14,7 @@ RSpec.describe "GPU ranks" do
       end
 
       Helpers::ALGORITHMS.each do |algorithm|
-        it "reduces and gathers another library's memory by #{algorithm}", memcheck: mode.isolate != "streams" do
+        it "reduces and gathers another library's memory by #{algorithm}", :memcheck do
           foreign = given.zip(comm.devices).map { |row, device| Cuda::Tensor.new(row, device) }
           shards = comm.reduce_scatter(foreign, algorithm:)
           expect(values(comm.all_reduce(foreign, algorithm:))).to all(eq(sum_of(given)))

@@ -16,8 +16,8 @@ pub struct Context {
     pub device: usize,
     pub gpu: &'static Properties,
     pub(super) spares: Mutex<Spares>,
-    /// The kernels of each loaded module, by its name.
-    pub(super) modules: Mutex<FxHashMap<&'static str, Vec<super::Kernel>>>,
+    /// The kernel of each loaded module, by its name.
+    pub(super) modules: Mutex<FxHashMap<&'static str, super::Kernel>>,
 }
 
 /// By GPU, then by which isolated context it is.

@@ -33,9 +33,9 @@ impl Context {
     }
 
     /// Compiles the PTX unless a module of that name is loaded. The driver waits for the GPU to do so.
-    pub fn kernels(&'static self, module: &'static str, ptx: &str, functions: &[&CStr]) -> Result<Vec<Kernel>> {
-        if let Some(kernels) = lock(&self.modules).get(module) {
-            return Ok(kernels.clone());
+    pub fn kernel(&'static self, module: &'static str, ptx: &str, function: &CStr) -> Result<Kernel> {
+        if let Some(kernel) = lock(&self.modules).get(module) {
+            return Ok(*kernel);
         }
         if self.gpu.compute_capability.0 < 7 {
             bail!(
@@ -46,17 +46,15 @@ impl Context {
             );
         }
         let Ok(ptx) = CString::new(ptx) else { bail!(Device, "The module {module} is damaged") };
-        let (_quiet, _entered, mut loaded) = (launch_lock(), self.enter()?, std::ptr::null_mut());
-        // SAFETY: the text ends in NUL, and the pointer is to a local.
-        unsafe { cuda!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast()))? };
-        let find = |function: &&CStr| {
-            let mut raw = std::ptr::null_mut();
-            // SAFETY: the module stays loaded. Asking for a function ends its lazy loading here, not at a launch.
-            unsafe { cuda!(cuModuleGetFunction(&mut raw, loaded, function.as_ptr()))? };
-            Ok(Kernel { context: self, function: raw as usize })
-        };
-        let kernels = functions.iter().map(find).collect::<Result<_>>()?;
-        Ok(lock(&self.modules).entry(module).or_insert(kernels).clone())
+        let (_quiet, _entered) = (launch_lock(), self.enter()?);
+        let (mut loaded, mut raw) = (std::ptr::null_mut(), std::ptr::null_mut());
+        // SAFETY: the strings end in NUL, and the pointers are to locals. Asking for the function ends lazy
+        // loading here rather than at the first launch.
+        unsafe {
+            cuda!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast()))?;
+            cuda!(cuModuleGetFunction(&mut raw, loaded, function.as_ptr()))?;
+        }
+        Ok(*lock(&self.modules).entry(module).or_insert(Kernel { context: self, function: raw as usize }))
     }
 }
 

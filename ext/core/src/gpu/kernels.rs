@@ -2,13 +2,12 @@
 
 use crate::device::{Context, Kernel};
 use crate::{DType, Result};
-use std::ffi::CStr;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Module {
     /// Without a dtype, a module only copies.
     Direct(Option<DType>),
-    /// The same module's kernel for one launch with a block a tile, and no misaligned row longer than a block.
+    /// For one launch with a block a tile, and no misaligned row longer than a block.
     DirectAligned(Option<DType>),
     Plan(Option<DType>),
     Spill,
@@ -50,7 +49,8 @@ impl Module {
     fn source(self, context: &Context, portable: bool) -> (&'static str, &'static str) {
         let hopper = !portable && context.gpu.compute_capability.0 >= 9;
         match self {
-            Self::Direct(dtype) | Self::DirectAligned(dtype) => for_dtype!("direct", dtype, hopper),
+            Self::Direct(dtype) => for_dtype!("direct", dtype, hopper),
+            Self::DirectAligned(dtype) => for_dtype!("aligned", dtype, hopper),
             Self::Plan(dtype) => for_dtype!("plan", dtype, hopper),
             Self::Spill => ptx!("spill_Bytes_70"),
         }
@@ -61,14 +61,13 @@ impl Module {
     }
 
     pub fn load(self, context: &'static Context, portable: bool) -> Result<Kernel> {
-        const DIRECT: &[&CStr] = &[c"direct", c"direct_aligned"];
-        let (functions, index) = match self {
-            Self::Direct(_) => (DIRECT, 0),
-            Self::DirectAligned(_) => (DIRECT, 1),
-            Self::Plan(_) => (&[c"plan"][..], 0),
-            Self::Spill => (&[c"spill"][..], 0),
+        let function = match self {
+            Self::Direct(_) => c"direct",
+            Self::DirectAligned(_) => c"aligned",
+            Self::Plan(_) => c"plan",
+            Self::Spill => c"spill",
         };
         let (name, ptx) = self.source(context, portable);
-        Ok(context.kernels(name, ptx, functions)?[index])
+        context.kernel(name, ptx, function)
     }
 }

@@ -66,7 +66,7 @@ impl Engine {
     pub fn new(selector: &Selector, settings: Settings, timeout: Duration, caller: &mut dyn Caller) -> Result<Self> {
         let mut resources = Resources::new(caller.once(|| Nodes::new(selector, settings.isolate, timeout))?, settings);
         // Loading waits for the GPU, so what no dtype decides is loaded before any call is queued.
-        for module in [Module::Direct(None), Module::Spill] {
+        for module in [Module::Direct(None), Module::DirectAligned(None), Module::Spill] {
             resources.kernels(module, caller)?;
         }
         Ok(Self { resources, previous: None, tickets: 0 })
