@@ -6,6 +6,7 @@ enum Op : u32 { SUM, PROD, MIN, MAX, AVG };
 
 constexpr u32 MAX_RANKS = 64;
 constexpr u32 INLINE_WORDS = 160;  // holds any one move
+constexpr u32 RECEIPTS = 16;  // the most blocks that each write their own; 64 is slower than counting
 constexpr u32 SPILL_WORDS = 496;
 
 // A table has one row a transfer: these words, then the addresses of its sources and targets.

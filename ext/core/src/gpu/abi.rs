@@ -4,6 +4,7 @@ use crate::MAX_RANKS;
 use bytemuck::{Pod, Zeroable};
 
 pub const INLINE_WORDS: usize = 160;
+pub const RECEIPTS: usize = 16;
 pub const SPILL_WORDS: usize = 496;
 /// The words of a row before its addresses.
 pub const PLACES: usize = 3;

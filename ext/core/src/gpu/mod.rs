@@ -190,9 +190,11 @@ impl Engine {
             }
         }
         // A kernel that faults, or is stuck behind other work, writes no receipt: events take over then.
-        let receipt = |node| self.status().receipt(node).load(Ordering::Acquire);
-        if ticket.is_some() && briefly(|| Ok((0..lineup.streams.len()).all(|node| Some(receipt(node)) == ticket)))? {
-            return Ok(None);
+        if let Some((ticket, receipts)) = ticket {
+            let arrived = |index| self.status().receipt(index).load(Ordering::Acquire) == ticket;
+            if briefly(|| Ok((0..receipts).all(arrived)))? {
+                return Ok(None);
+            }
         }
         let completion = lineup.end(order)?;
         // While the context is still current, which spares each poll a push and a pop.
@@ -205,7 +207,8 @@ impl Engine {
         Ok(Some(completion))
     }
 
-    fn ask_for_receipts(&mut self, call: &mut Prepared, order: &Order) -> Option<u64> {
+    /// Returns the ticket that the receipts will show, and how many there will be.
+    fn ask_for_receipts(&mut self, call: &mut Prepared, order: &Order) -> Option<(u64, usize)> {
         let last = call.launches.last_mut()?;
         let wanted = order.waits() && call.stepped.is_empty() && last[0].blocks <= RECEIPT_BLOCKS;
         self.tickets += 1;
@@ -213,7 +216,11 @@ impl Engine {
             launch.call.receipt = if wanted { self.status().receipt(node).as_ptr() as u64 } else { 0 };
             launch.call.ticket = self.tickets;
         }
-        wanted.then_some(self.tickets)
+        let receipts = match &last[..] {
+            [launch] if launch.blocks <= abi::RECEIPTS => launch.blocks,
+            launches => launches.len(),
+        };
+        wanted.then_some((self.tickets, receipts))
     }
 
     /// Waits for every call so far.

@@ -1,5 +1,5 @@
 //! The words in host memory that kernels write: one through which spins give up and are told to, and a
-//! receipt for each node.
+//! receipt for each node, or for each block of a small launch.
 
 use crate::memory::{Allocation, Kind, Pool};
 use crate::{Error, Result};
@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 const ABORTED: u64 = u64::MAX;
-/// A cache line each.
-const STRIDE: usize = 64;
+/// The receipts start on a cache line of their own.
+const FIRST_RECEIPT: usize = 8;
 
 pub struct Status {
     memory: Arc<Allocation>,
@@ -19,28 +19,25 @@ pub struct Status {
 
 impl Status {
     pub(super) fn new(device: usize, node_of: &[usize], timeout: Duration) -> Result<Self> {
-        let words = 1 + node_of.len();
-        let status = Self {
-            memory: Pool::of(Kind::Pinned(device))?.allocate(words * STRIDE)?,
-            node_of: node_of.to_vec(),
-            timeout,
-        };
+        let words = FIRST_RECEIPT + super::abi::RECEIPTS.max(node_of.len());
+        let status =
+            Self { memory: Pool::of(Kind::Pinned(device))?.allocate(words * 8)?, node_of: node_of.to_vec(), timeout };
         (0..words).for_each(|index| status.word(index).store(0, Ordering::Release));
         Ok(status)
     }
 
     fn word(&self, index: usize) -> &AtomicU64 {
-        assert!(index * STRIDE < self.memory.bytes());
+        assert!(index * 8 < self.memory.bytes());
         // SAFETY: the word is aligned host memory that lives as long as `self`, and is only used atomically.
-        unsafe { AtomicU64::from_ptr((self.memory.address() as usize + index * STRIDE) as *mut u64) }
+        unsafe { AtomicU64::from_ptr((self.memory.address() as usize + index * 8) as *mut u64) }
     }
 
     pub(super) fn address(&self) -> u64 {
         self.memory.address()
     }
 
-    pub(super) fn receipt(&self, node: usize) -> &AtomicU64 {
-        self.word(1 + node)
+    pub(super) fn receipt(&self, index: usize) -> &AtomicU64 {
+        self.word(FIRST_RECEIPT + index)
     }
 
     pub(super) fn abort(&self) {
