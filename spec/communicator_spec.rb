@@ -75,14 +75,6 @@ RSpec.describe Ignis::Collective::Communicator do
       expect(described_class.from_env(device: :cpu)).to have_attributes(ready?: true, size: 1, device: :cpu)
       expect(described_class.from_env.device).to eq(C.gpu_count.zero? ? :cpu : 0)
     end
-
-    it "does not pass for a world of one under a launcher of several" do
-      %w[WORLD_SIZE OMPI_COMM_WORLD_SIZE SLURM_STEP_NUM_TASKS].each do |name|
-        with_env(name => "2", "MASTER_ADDR" => "127.0.0.1", "MASTER_PORT" => "29500") do
-          expect { described_class.from_env(device: :cpu) }.to raise_error(C::CommunicatorError, /one process/)
-        end
-      end
-    end
   end
 
   describe "one rank" do

@@ -24,5 +24,9 @@ RSpec.configure do |config|
   end
 
   config.before { |example| @mode = example.metadata.fetch(:mode, Helpers::MODES.first) }
-  config.after { close_communicators }
+  config.after do |example|
+    close_communicators
+    Helpers.dismiss if example.exception
+  end
+  config.after(:suite) { Helpers.dismiss }
 end

@@ -13,7 +13,10 @@ require_relative "collective/stream"
 require_relative "collective/topology"
 require_relative "collective/device_manager"
 require_relative "collective/transport_selector"
+require_relative "collective/work"
 require_relative "collective/communicator"
+require_relative "collective/distributed_env"
+require_relative "collective/distributed_buffer"
 
 module Ignis
   # Moves and reduces tensors between ranks on GPUs or in host memory. Start with {Communicator}.
@@ -23,6 +26,9 @@ module Ignis
     REDUCTION_OPS = Communicator::REDUCTION_OPS
     DTYPES = Native::ELEMENT_SIZES.keys.freeze
     ALGORITHMS = %i[auto direct ring tree double_binary_tree].freeze
+
+    # At exit, finalizers run after every +at_exit+ block and before Ruby frees the tensors that calls may be using.
+    ObjectSpace.define_finalizer(Native, proc { Native.halt })
 
     class << self
       # The GPUs that this process can use: 0 without a driver. With one, this starts CUDA, after which a

@@ -16,11 +16,13 @@ module Cuda
   class Tensor
     attr_reader :data_ptr, :nbytes, :dtype
 
-    def initialize(numbers, device)
+    def initialize(numbers, device, fill: true)
       @device = device
       @dtype = :float32
       @nbytes = 4 * numbers.size
       @data_ptr = Cuda.on(device) { Cuda.fetch(:cuMemAlloc_v2, nbytes) }
+      return unless fill
+
       staged = FFI::MemoryPointer.new(:float, numbers.size).write_array_of_float(numbers)
       Cuda.on(device) { Cuda.call(:cuMemcpyHtoD_v2, data_ptr, staged, nbytes) }
     end

@@ -7,6 +7,7 @@ module Helpers
   # Where ranks live. The shared examples run in each.
   Mode = Struct.new(:name, :gpus, :isolate) do
     def metadata = gpus.zero? ? { mode: self } : { mode: self, gpus: }
+    def env = { "SPEC_GPUS" => gpus.to_s, "IGNIS_ISOLATE" => isolate }
     def ranks(count) = gpus.zero? ? { host_ranks: count } : { gpu_ids: Array.new(count) { |rank| rank * gpus / count } }
   end
 
@@ -36,7 +37,25 @@ module Helpers
     end
   end
 
-  def close_communicators = @communicators&.each(&:destroy!)
+  # Processes in the example's mode, killed after the example.
+  def crew_of(count, env: {}, &more) = Crew.new(count, env: mode.env.merge(env), &more).tap { |crew| (@crews ||= []) << crew }
+
+  # The same, kept for the next example since a GPU takes long to start. Each example gets a new communicator.
+  def standing_crew(count)
+    crew = Helpers.standing[[count, mode]] ||= Crew.new(count, env: mode.env)
+    crew.tap { crew.run("@comm&.destroy!; @comm = nil") }
+  end
+
+  def self.standing = @standing ||= {}
+  def self.dismiss = standing.each_value(&:close).clear
+
+  def close_communicators
+    @communicators&.each(&:destroy!)
+    @crews&.each(&:close)
+  end
+
+  # Matches what a process of a Crew has raised.
+  def have_raised(name, message = //, **attributes) = have_attributes(name:, message:, **attributes) # rubocop:disable Naming/PredicateName
 
   def with_env(variables)
     before = variables.to_h { |name, _| [name, ENV.fetch(name, nil)] }

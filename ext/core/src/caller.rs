@@ -1,7 +1,9 @@
 //! How the engine waits without knowing who calls it.
 
-use crate::Result;
+use crate::memory::{self, Allocation};
+use crate::{Device, Result};
 use std::any::Any;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Keeps something alive, and does nothing else.
@@ -14,6 +16,11 @@ pub trait Caller {
 
     /// What keeps the call's tensors alive, for GPU work that outlasts the call.
     fn keepsake(&mut self) -> Keepsake;
+
+    /// Memory for a result. A caller with a garbage collector runs it when a device is full.
+    fn allocate(&mut self, device: Device, bytes: usize) -> Result<Arc<Allocation>> {
+        memory::allocate(device, bytes, &mut Patient)
+    }
 }
 
 impl dyn Caller + '_ {

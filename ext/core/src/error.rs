@@ -2,7 +2,7 @@
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 pub enum Error {
     #[error("{0}")]
     Argument(String),
@@ -12,6 +12,8 @@ pub enum Error {
     Mismatch(String),
     #[error("{message}")]
     Timeout { message: String, ranks: Vec<usize> },
+    #[error("{message}")]
+    PeerLost { message: String, ranks: Vec<usize> },
     #[error("{0}")]
     Device(String),
     /// A device error that a garbage collection may cure.
@@ -26,6 +28,19 @@ pub enum Error {
     /// The caller has an exception of its own to raise.
     #[error("the call was interrupted")]
     Interrupted,
+}
+
+impl Error {
+    /// For `map_err` on a system call that a transport depends on.
+    pub(crate) fn system<E: std::fmt::Display>(doing: &str) -> impl Fn(E) -> Self {
+        move |error| Self::Transport(format!("{doing} failed: {error}"))
+    }
+}
+
+/// "rank 2", or "ranks 2, 3".
+pub(crate) fn name_ranks(ranks: &[usize]) -> String {
+    let list: Vec<String> = ranks.iter().map(usize::to_string).collect();
+    format!("rank{} {}", if list.len() == 1 { "" } else { "s" }, list.join(", "))
 }
 
 /// Returns the given variant of [`Error`] with a formatted message.

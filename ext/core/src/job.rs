@@ -1,5 +1,6 @@
 //! A checked call, as every executor sees it: a list of transfers of one shape.
 
+use crate::Home;
 use crate::dtype::Reduction;
 use crate::plan::{Chunk, Collective, Plan, Shape};
 use smallvec::SmallVec;
@@ -8,6 +9,17 @@ use smallvec::SmallVec;
 pub struct Place {
     pub rank: usize,
     pub address: u64,
+    pub home: Option<Home>,
+}
+
+impl Place {
+    pub fn at(rank: usize, address: u64) -> Self {
+        Self { rank, address, home: None }
+    }
+
+    pub fn plus(self, offset: usize) -> Self {
+        Self { address: self.address + offset as u64, ..self }
+    }
 }
 
 /// Bytes that are folded or copied from the sources to every target.
@@ -41,6 +53,18 @@ impl Job {
             bytes: SmallVec::new(),
             places: SmallVec::new(),
         }
+    }
+
+    /// A job for the direct algorithm alone, whose transfers list their sources and then their targets.
+    pub(crate) fn of_moves(sources: usize, targets: usize, ranks: usize, reduction: Option<Reduction>) -> Self {
+        Self {
+            shape: Shape { sources, targets, first_target: sources },
+            ..Self::new(Collective::AllToAll, ranks, reduction)
+        }
+    }
+
+    pub(crate) fn places_mut(&mut self) -> &mut [Place] {
+        &mut self.places
     }
 
     pub(crate) fn push(&mut self, bytes: usize, places: impl IntoIterator<Item = Place>) {

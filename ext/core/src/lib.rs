@@ -3,6 +3,7 @@
 pub mod caller;
 pub mod communicator;
 pub mod device;
+pub mod distributed;
 pub mod dtype;
 pub mod error;
 pub mod floor;
@@ -21,9 +22,9 @@ pub mod transport;
 pub use caller::Caller;
 pub use dtype::{DType, Op};
 pub use error::{Error, Result};
-pub use span::{Device, Span};
+pub use span::{Device, Home, Span};
 
-/// The most local ranks that a communicator takes.
+/// The most ranks that a communicator takes, over all its processes.
 pub const MAX_RANKS: usize = 64;
 
 /// What an executor may size its tiles to fill, for each rank. Growth in powers of two at most doubles it.

@@ -61,6 +61,35 @@ impl<T: Default + Send + Sync> PerProcess<T> {
     }
 }
 
+/// Starts a thread that is never joined. It takes no signals, which are Ruby's to handle.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let body = move || {
+        // SAFETY: the set is a local. A fault is still delivered, so that Ruby can report it.
+        unsafe {
+            let mut signals = std::mem::zeroed();
+            libc::sigfillset(&mut signals);
+            [libc::SIGSEGV, libc::SIGBUS].into_iter().for_each(|fault| _ = libc::sigdelset(&mut signals, fault));
+            libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
+        }
+        work()
+    };
+    let started = std::thread::Builder::new().name(format!("ignis-{name}")).spawn(body);
+    started.map(drop).map_err(crate::Error::system("Starting a thread"))
+}
+
+/// Has the kernel kill this process when the thread that forked it ends. It holds across an `exec`.
+pub fn die_with_parent() -> Result<()> {
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))
+        .map_err(crate::Error::system("Asking for a signal at the parent's death"))
+}
+
+pub fn random_bytes() -> Result<[u8; 16]> {
+    let mut bytes = [0; 16];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
+        .map_err(crate::Error::system("Drawing random bytes"))?;
+    Ok(bytes)
+}
+
 /// Locks whether or not a holder has panicked, so that one panic cannot cause more in `Drop`.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -1,7 +1,10 @@
 //! What is left of a tensor once it reaches the engine.
 
 use crate::DType;
+use serde::{Deserialize, Serialize};
 use std::fmt;
+use std::num::NonZeroU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Device {
@@ -28,6 +31,28 @@ impl fmt::Display for Device {
     }
 }
 
+/// A piece of memory that other processes can map. An address may come back as other memory, but an id never does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Home {
+    pub id: NonZeroU64,
+    /// The address that the piece's first byte has, or would have, in its own process.
+    pub base: u64,
+}
+
+impl Home {
+    /// The one file behind all of a process's host Buffers.
+    pub const ARENA: NonZeroU64 = NonZeroU64::MIN;
+
+    pub fn new_id() -> NonZeroU64 {
+        static ISSUED: AtomicU64 = AtomicU64::new(1);
+        Self::ARENA.saturating_add(ISSUED.fetch_add(1, Ordering::Relaxed))
+    }
+
+    pub fn offset_of(self, address: u64) -> u64 {
+        address.wrapping_sub(self.base)
+    }
+}
+
 /// Contiguous bytes on one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
@@ -36,8 +61,8 @@ pub struct Span {
     device: Device,
     /// `None` for plain bytes, such as a String's.
     pub dtype: Option<DType>,
-    /// From one of our pools, which every peer with access to the device can address.
-    pub pooled: bool,
+    /// Set for memory from one of our pools, which every peer with access to the device can address.
+    pub home: Option<Home>,
 }
 
 impl Span {
@@ -45,7 +70,7 @@ impl Span {
     /// The bytes must lie on `device`, and stay valid until every call that is given the span has returned
     /// and dropped its [`Caller::keepsake`](crate::Caller::keepsake). They must be writable if a call writes them.
     pub unsafe fn new(address: u64, bytes: usize, device: Device) -> Self {
-        Self { address, bytes, device, dtype: None, pooled: false }
+        Self { address, bytes, device, dtype: None, home: None }
     }
 
     pub fn address(&self) -> u64 {

@@ -3,14 +3,16 @@
 use crate::errors::Result;
 use crate::tensor::{self, Access, Pins};
 use crate::{gvl, names};
+use ignis_core::communicator::Made;
 use ignis_core::memory::{self, Allocation, Pool};
 use ignis_core::process::Process;
-use ignis_core::{DType, Device, Error as Core, bail};
+use ignis_core::{DType, Device, bail};
 use magnus::rb_sys::AsRawValue;
 use magnus::typed_data::Obj;
 use magnus::value::{Opaque, ReprValue};
 use magnus::{
-    Class, DataTypeFunctions, Module, Object, RModule, RString, Ruby, Symbol, TypedData, Value, function, gc, method,
+    Class, DataTypeFunctions, Module, Object, RArray, RModule, RString, Ruby, Symbol, TypedData, Value, function, gc,
+    method,
 };
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -51,8 +53,7 @@ impl Drop for Buffer {
 struct Lease(#[allow(dead_code)] Vec<Arc<Allocation>>);
 
 impl Buffer {
-    /// Unlike magnus's conversion, this sets up no exception handler, which would cost more than all else
-    /// that a call does with a Buffer.
+    /// Unlike magnus's conversion, this sets up no exception handler.
     pub fn from_value(value: &Value) -> Option<&Self> {
         // SAFETY: a `DataType` is an `rb_data_type_t`, and an object of ours wraps a `Buffer`. The reference
         // to the value keeps it on the stack, where the GC sees it.
@@ -95,32 +96,20 @@ impl Buffer {
     fn allocate(ruby: &Ruby, count: Value, dtype: Value, device: Value) -> Result<Self> {
         let (dtype, device) = (names::dtype(ruby, dtype)?, names::device(ruby, device)?);
         let bytes = names::natural(count, "A Buffer's size")?.saturating_mul(dtype.bytes());
-        let allocation = match memory::reuse(device, bytes) {
-            Some(allocation) => allocation,
-            None => Self::grow_pool(ruby, device, bytes)?,
-        };
-        ruby.gc_adjust_memory_usage(bytes as isize);
-        let buffer = Self::new(dtype, device, bytes);
-        buffer.memory.replace(Some(allocation));
-        Ok(buffer)
+        Ok(Self::owning(ruby, gvl::call(ruby, |caller| caller.allocate(device, bytes))?, dtype))
     }
 
-    fn grow_pool(ruby: &Ruby, device: Device, bytes: usize) -> Result<Arc<Allocation>> {
-        // Ruby acts on the sizes that it has been told only at its next malloc, and a loop that makes
-        // nothing but Buffers has none.
-        magnus::rb_sys::protect(|| {
-            // SAFETY: frees what it has just allocated.
-            unsafe { rb_sys::ruby_xfree(rb_sys::ruby_xmalloc(1)) };
-            rb_sys::Qnil.into()
-        })?;
-        gvl::call(ruby, |caller| match memory::allocate(device, bytes, caller) {
-            Err(Core::OutOfMemory(_)) => {
-                ruby.gc_start();
-                memory::release_all(caller)?;
-                memory::allocate(device, bytes, caller)
-            }
-            outcome => outcome,
-        })
+    pub fn owning(ruby: &Ruby, allocation: Arc<Allocation>, dtype: DType) -> Self {
+        ruby.gc_adjust_memory_usage(allocation.bytes() as isize);
+        let buffer = Self::new(dtype, allocation.device(), allocation.bytes());
+        buffer.memory.replace(Some(allocation));
+        buffer
+    }
+
+    /// What a call has made, or nil.
+    pub fn all_of(ruby: &Ruby, made: Made) -> Option<RArray> {
+        let dtype = made.dtype?;
+        Some(ruby.ary_from_iter(made.memory.into_iter().map(|allocation| Self::owning(ruby, allocation, dtype))))
     }
 
     /// Without `dtype`, plain bytes are taken as `plain`; without that too, as float32 if they divide into it.

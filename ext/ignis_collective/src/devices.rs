@@ -78,6 +78,10 @@ pub fn init(native: RModule) -> std::result::Result<(), magnus::Error> {
     native.define_singleton_method("disable_peer_access", function!(disable_peer_access, 1))?;
     native.define_singleton_method("memory_usage", function!(memory_usage, 1))?;
     native.define_singleton_method("release_memory", function!(release_memory, 0))?;
+    native.define_singleton_method(
+        "die_with_parent",
+        function!(|| -> Result<()> { Ok(ignis_core::process::die_with_parent()?) }, 0),
+    )?;
     native.define_singleton_method("host_threads", function!(host::threads::count, 0))?;
     native.define_singleton_method("instruction_set", function!(host::instruction_set, 0))
 }

@@ -3,7 +3,7 @@
 use ignis_core::Error as Core;
 use magnus::error::IntoError;
 use magnus::value::{Lazy, ReprValue};
-use magnus::{Exception, ExceptionClass, Module, RModule, Ruby, kwargs};
+use magnus::{Exception, ExceptionClass, Module, Object, RModule, RObject, Ruby, kwargs};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -38,27 +38,53 @@ impl IntoError for Error {
     fn into_error(self, ruby: &Ruby) -> magnus::Error {
         match self {
             Self::Ruby(error) => error,
-            Self::Core(error) => exception(ruby, error).unwrap_or_else(|failure| failure),
+            Self::Core(error) => exception(ruby, error).map_or_else(|failure| failure, Into::into),
         }
     }
 }
 
-fn exception(ruby: &Ruby, error: Core) -> std::result::Result<magnus::Error, magnus::Error> {
-    let ours = |name: &str| namespace(ruby).const_get::<_, ExceptionClass>(name);
-    let class = match &error {
-        Core::Argument(_) => ruby.exception_arg_error(),
-        Core::Communicator(_) | Core::Interrupted => ours("CommunicatorError")?,
-        Core::Mismatch(_) => ours("MismatchError")?,
-        Core::Device(_) | Core::OutOfMemory(_) => ours("DeviceError")?,
-        Core::Transport(_) => ours("TransportError")?,
-        Core::Topology(_) => ours("TopologyError")?,
-        Core::Plan(_) => ours("PlanError")?,
-        Core::Timeout { message, ranks } => {
-            let arguments = (message.as_str(), kwargs!(ruby, "ranks" => ranks.clone()));
-            return ours("TimeoutError")?.funcall::<_, _, Exception>("new", arguments).map(Into::into);
-        }
+fn exception(ruby: &Ruby, error: Core) -> std::result::Result<Exception, magnus::Error> {
+    let (name, ranks) = match &error {
+        Core::Argument(message) => return ruby.exception_arg_error().funcall("new", (message.as_str(),)),
+        Core::Communicator(_) | Core::Interrupted => ("CommunicatorError", None),
+        Core::Mismatch(_) => ("MismatchError", None),
+        Core::Device(_) | Core::OutOfMemory(_) => ("DeviceError", None),
+        Core::Transport(_) => ("TransportError", None),
+        Core::Topology(_) => ("TopologyError", None),
+        Core::Plan(_) => ("PlanError", None),
+        Core::Timeout { ranks, .. } => ("TimeoutError", Some(ranks.clone())),
+        Core::PeerLost { ranks, .. } => ("PeerLostError", Some(ranks.clone())),
     };
-    Ok(magnus::Error::new(class, error.to_string()))
+    let class: ExceptionClass = namespace(ruby).const_get(name)?;
+    match ranks {
+        Some(ranks) => class.funcall("new", (error.to_string(), kwargs!(ruby, "ranks" => ranks))),
+        None => class.funcall("new", (error.to_string(),)),
+    }
+}
+
+/// Without an @, Ruby code cannot see it.
+const HEARD: &str = "ignis_heard";
+
+impl Error {
+    /// For an error of a call that reached the engine, which has told the other processes.
+    pub fn heard(self, ruby: &Ruby) -> Self {
+        let Self::Core(error) = self else { return self };
+        Self::Ruby(exception(ruby, error).map_or_else(
+            |failure| failure,
+            |exception| {
+                mark_heard(exception);
+                exception.into()
+            },
+        ))
+    }
+}
+
+/// Returns whether the other processes had heard of the exception already.
+pub fn mark_heard(exception: Exception) -> bool {
+    let Some(object) = RObject::from_value(exception.as_value()) else { return false };
+    let was_heard = object.ivar_get(HEARD).unwrap_or(false);
+    _ = object.ivar_set(HEARD, true);
+    was_heard
 }
 
 /// A value as an error message shows it.

@@ -3,11 +3,13 @@
 use crate::errors::{Error, Result};
 use crate::tensor::Pins;
 use ignis_core::caller::Keepsake;
+use ignis_core::memory::{self, Allocation};
 use ignis_core::process::Process;
-use ignis_core::{Caller, Error as Core};
+use ignis_core::{Caller, Device, Error as Core};
 use magnus::Ruby;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 type Step<'a> = dyn FnMut() -> ignis_core::Result<bool> + Send + 'a;
@@ -61,6 +63,32 @@ impl Caller for RubyCaller<'_> {
 
     fn keepsake(&mut self) -> Keepsake {
         self.pins.map_or_else(|| Box::new(()) as Keepsake, Pins::keepsake)
+    }
+
+    fn allocate(&mut self, device: Device, bytes: usize) -> ignis_core::Result<Arc<Allocation>> {
+        if let Some(allocation) = memory::reuse(device, bytes) {
+            return Ok(allocation);
+        }
+        // Ruby acts on the sizes that it has been told only at its next malloc, and a loop that makes
+        // nothing but Buffers has none.
+        let nudge = || {
+            // SAFETY: frees what it has just allocated.
+            unsafe { rb_sys::ruby_xfree(rb_sys::ruby_xmalloc(1)) };
+            rb_sys::Qnil.into()
+        };
+        if let Err(interrupt) = magnus::rb_sys::protect(nudge) {
+            self.interrupt = Some(interrupt);
+            return Err(Core::Interrupted);
+        }
+        match memory::allocate(device, bytes, self) {
+            // A finalizer could free a tensor that only the GVL protects.
+            Err(Core::OutOfMemory(_)) if !self.pins.is_some_and(Pins::need_gvl) => {
+                self.ruby.gc_start();
+                memory::release_all(self)?;
+                memory::allocate(device, bytes, self)
+            }
+            outcome => outcome,
+        }
     }
 }
 

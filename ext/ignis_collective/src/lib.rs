@@ -2,6 +2,7 @@
 
 mod buffer;
 mod devices;
+mod distributed;
 mod engine;
 mod errors;
 mod gvl;
@@ -11,6 +12,8 @@ mod numbers;
 mod roots;
 mod stream;
 mod tensor;
+mod turn;
+mod work;
 
 use magnus::{Module, Ruby};
 
@@ -25,5 +28,7 @@ fn init(ruby: &Ruby) -> Result<(), magnus::Error> {
     buffer::init(ruby, collective, native)?;
     stream::init(ruby, collective)?;
     matrix::init(ruby, native)?;
+    work::init(ruby, native)?;
+    distributed::init(ruby, native)?;
     engine::init(ruby, native)
 }

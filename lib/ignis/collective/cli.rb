@@ -2,6 +2,7 @@
 
 require_relative "../collective"
 require_relative "cli/info"
+require_relative "cli/run"
 require_relative "cli/bench"
 
 module Ignis
@@ -13,14 +14,17 @@ module Ignis
 
           info                 devices, topology, transports, and why any is unavailable
           bench COLLECTIVE     time and check a collective beside the copy floor (see bench --help)
+          run -n N SCRIPT      one process a rank (see run --help)
           version
       TEXT
-      private_constant :USAGE, :Info, :Bench
+      private_constant :USAGE, :Info, :Bench, :Run
 
       class << self
-        # Returns the exit status: 1 for a failure or a wrong result, 2 for bad arguments.
+        # Returns the exit status: 1 for a failure or a wrong result, 2 for bad arguments, or a failed rank's.
         def run(arguments, out: $stdout, err: $stderr)
-          dispatch(arguments.first, arguments.drop(1), out) ? 0 : 1
+          command, *rest = arguments
+          runner = { "bench" => Bench, "run" => Run }[command]
+          runner ? runner.run(rest, out, err) : describe(command, rest, out)
         rescue ArgumentError, OptionParser::ParseError, Error => e
           err.puts "ignis-collective: #{e.message}"
           e.is_a?(Error) ? 1 : 2
@@ -30,9 +34,7 @@ module Ignis
 
         private
 
-        def dispatch(command, arguments, out)
-          return Bench.run(arguments, out) if command == "bench"
-
+        def describe(command, arguments, out)
           text = case command
                  when "info" then Info.text
                  when "version", "--version", "-v" then VERSION
@@ -42,7 +44,7 @@ module Ignis
           raise ArgumentError, "#{command} takes no arguments, got #{arguments.join(" ")}" unless arguments.empty?
 
           out.puts text
-          true
+          0
         end
       end
     end

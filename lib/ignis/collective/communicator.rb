@@ -2,23 +2,27 @@
 
 require_relative "launcher_env"
 require_relative "communicator/arguments"
+require_relative "communicator/membership"
+require_relative "communicator/refusals"
 require_relative "communicator/reductions"
 require_relative "communicator/moves"
 require_relative "communicator/point_to_point"
 
 module Ignis
   module Collective
-    # A group of ranks, each on a GPU or in host memory, that reduce and move tensors together.
+    # A group of ranks, each on a GPU or in host memory, that reduce and move tensors together. They may be in
+    # one process, or in several that each have as many.
     #
     #   Communicator.open(host_ranks: 2) do |comm|
     #     comm.all_reduce(comm.buffers([[1, 2], [3, 4]])).map(&:to_a) # => [[4.0, 6.0], [4.0, 6.0]]
     #   end
     #
     # +tensors+ is always an Array with one tensor a local rank, or a bare tensor if there is only one. Every
-    # collective takes +stream:+, +algorithm:+ and +dtype:+, which says what plain bytes hold. Threads may share
-    # a communicator: their calls take turns.
+    # collective takes +stream:+, +algorithm:+, +dtype:+, which says what plain bytes hold, and +async:+, with which
+    # it returns a {Work}. Threads may share a communicator: their calls take turns.
     class Communicator
       include Arguments
+      include Membership
       include Reductions
       include Moves
       include PointToPoint
@@ -48,30 +52,26 @@ module Ignis
           place = LauncherEnv.place
           device ||= Native.gpu_count.zero? ? :cpu : place[:local_rank] % Native.gpu_count
           ranks = device == :cpu ? { host_ranks: 1 } : { gpu_ids: [device] }
-          new(**ranks, **place.slice(:rank, :world_size), timeout:, reproducible:).initialize!
+          new(**ranks, **place.slice(:rank, :world_size), timeout:, reproducible:).__send__(:watch_launcher).initialize!
         end
       end
 
       # Takes +gpu_ids+, one a rank and repeats allowed, or a number of +host_ranks+. +timeout+ is in seconds.
-      # With +reproducible+, +:auto+ folds in rank order on any hardware.
+      # With +reproducible+, +:auto+ folds in rank order on any hardware. This is process +rank+ of +world_size+,
+      # and process 0 listens for the others at +master+.
       def initialize(gpu_ids: nil, host_ranks: nil, rank: 0, world_size: 1, master: nil, timeout: 300,
                      reproducible: false)
-        @devices = devices_for(gpu_ids, host_ranks)
-        @gpu_ids = gpu_ids ? @devices : [].freeze
-        @timeout = check_timeout(timeout)
-        take_place(rank, world_size, master)
-        @device_manager = DeviceManager.new(device_ids: @gpu_ids)
-        @transport_selector = TransportSelector.new(@gpu_ids)
-        @engine = Native::Engine.new(@devices, timeout.to_f, reproducible)
+        devices = devices_for(gpu_ids, host_ranks)
+        check_timeout(timeout)
+        check_world(rank, world_size, devices.size)
+        adopt(Native::Engine.new(devices, timeout.to_f, reproducible), devices, timeout, rank, world_size)
+        find_master(master) if world_size > 1
       end
 
-      # Sets up the devices and the links between them. May be repeated, also after #destroy! or a failure.
+      # Meets the other processes, and sets up the devices and the links between them. May be repeated, also
+      # after #destroy! or a failure.
       def initialize!
-        if world_size > 1
-          raise CommunicatorError, "This version runs in one process, but world_size is #{world_size}. " \
-                                   "Give that process several ranks with gpu_ids: or host_ranks:."
-        end
-        @engine.start
+        @engine.start([rank, world_size, @master, @job, @exits, VERSION])
         device_manager.initialize!
         transport_selector.initialize!
         self
@@ -100,10 +100,12 @@ module Ignis
       end
 
       # The <tt>[offset, length]</tt> of a rank's share of +count+ elements in #reduce_scatter.
-      def shard_range(count, rank) = @engine.shard_range(count, check_rank(rank))
+      def shard_range(count, rank) = Native.shard_range(count, size, check_rank(rank))
 
       # Returns once every rank has arrived and the local GPUs are idle, whatever the stream or algorithm.
-      def barrier(stream: nil, algorithm: :auto) = @engine.barrier(algorithm, stream)
+      def barrier(stream: nil, algorithm: :auto, async: false)
+        result(@engine.barrier(algorithm, stream, async), async) { nil }
+      end
 
       # How a call would run: its +:algorithm+, its +:transports+ and the cost model's +:predicted_us+.
       # +bytes+ is the size of one rank's input.
@@ -125,13 +127,14 @@ module Ignis
 
       private
 
-      def take_place(rank, world_size, master)
-        check_world(rank, world_size, master)
-        @rank = rank
-        @world_size = world_size
-        @local_size = devices.size
-        @size = world_size * @local_size
-        @local_ranks = Array.new(@local_size) { |index| (rank * @local_size) + index }.freeze
+      # Every process's String. The block gives the name of the call, and this one's.
+      def gather_strings
+        subject, string = yield
+        raise ArgumentError, "Expected a String, got #{string.class}" unless string.is_a?(String)
+
+        @engine.gather(subject, string)
+      rescue StandardError => e
+        world_size > 1 ? refuse(e) : raise
       end
     end
   end

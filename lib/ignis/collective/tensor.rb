@@ -36,16 +36,6 @@ module Ignis
           end
         end
 
-        # Tensors that are moved together, as Buffers. Plain bytes go with whatever the others are; among
-        # themselves they are float32 if they all divide into that, and otherwise uint8.
-        def views(tensors, dtype, nbytes)
-          as = ->(plain) { tensors.map { |tensor| Native.borrow(tensor, dtype, nbytes, plain) } }
-          views = as.call(nil)
-          return views if views.uniq(&:dtype).size <= 1
-
-          as.call(as.call(:uint8).map(&:dtype).find { |found| found != :uint8 } || :uint8)
-        end
-
         def stream_handle(stream)
           return 0 if stream.nil?
           return address_of(stream) if pointer?(stream)

@@ -1,6 +1,6 @@
 //! What must hold of a call's tensors before any is written.
 
-use super::request::{Kind, Request};
+use super::request::{Kind, Ranks, Request};
 use crate::{DType, Device, Result, Span, bail};
 use smallvec::SmallVec;
 use std::fmt;
@@ -26,19 +26,22 @@ impl fmt::Display for Tensor<'_> {
 pub type Tensors<'a> = SmallVec<[Tensor<'a>; 8]>;
 
 /// The inputs and the outputs, once their number, ranks and devices are right.
-pub fn identify<'a>(request: &Request<'a>, devices: &[Device]) -> Result<(Tensors<'a>, Tensors<'a>)> {
-    let (ranks, kind) = (devices.len(), request.kind);
+pub fn identify<'a>(request: &Request<'a>, ranks: &Ranks) -> Result<(Tensors<'a>, Tensors<'a>)> {
+    let (local, size, kind) = (ranks.devices.len(), ranks.size, request.kind);
+    let held = |rank: usize| usize::from(ranks.holds(rank));
     let expected = match kind {
-        Kind::AllReduce => (request.inputs.len().next_multiple_of(ranks), 0),
-        Kind::Broadcast { .. } | Kind::Reduce { .. } => (ranks, 0),
-        Kind::AllGather if request.outputs.len() > ranks => (ranks, ranks * ranks),
-        Kind::AllToAll => (ranks * ranks, ranks * ranks),
-        Kind::SendRecv(_) => (1, 1),
+        Kind::AllReduce => (request.inputs.len().next_multiple_of(local), 0),
+        Kind::Broadcast { .. } | Kind::Reduce { .. } => (local, 0),
+        Kind::AllGather if request.outputs.len() > local => (local, local * size),
+        Kind::AllGather | Kind::ReduceScatter => (local, local),
+        Kind::AllToAll => (local * size, local * size),
+        Kind::Gather { root } => (local, held(root) * size),
+        Kind::Scatter { root } => (held(root) * size, local),
+        Kind::SendRecv(pair) => (held(pair.from), held(pair.to)),
         Kind::Exchange { sends, recvs } => (sends.len(), recvs.len()),
-        _ => (ranks, ranks),
     };
     let check_rank = |rank: usize| {
-        if rank < ranks { Ok(()) } else { bail!(Argument, "Invalid GPU index: {rank}. Valid: 0-{}", ranks - 1) }
+        if rank < size { Ok(()) } else { bail!(Argument, "Invalid GPU index: {rank}. Valid: 0-{}", size - 1) }
     };
     match kind {
         Kind::SendRecv(pair) => check_rank(pair.from.max(pair.to))?,
@@ -52,29 +55,35 @@ pub fn identify<'a>(request: &Request<'a>, devices: &[Device]) -> Result<(Tensor
         if spans.len() != expected {
             bail!(Argument, "Expected {expected} tensors, got {}", spans.len());
         }
-        let (mut tensors, each) = (Tensors::new(), expected / ranks);
+        let (mut tensors, each) = (Tensors::new(), expected / local);
         for (index, span) in spans.iter().enumerate() {
             let (rank, position) = match (kind, is_output) {
                 (Kind::Gather { root }, true) | (Kind::Scatter { root }, false) => (root, Some(index)),
                 (Kind::SendRecv(pair), _) => (if is_output { pair.to } else { pair.from }, None),
                 (Kind::Exchange { sends, .. }, false) => (sends[index].from, None),
                 (Kind::Exchange { recvs, .. }, true) => (recvs[index].to, None),
-                _ if each == 1 => (index, None),
-                _ => (index / each, Some(index % each)),
+                _ if each == 1 => (ranks.first + index, None),
+                _ => (ranks.first + index / each, Some(index % each)),
             };
-            let tensor = Tensor { span, rank, written: is_output || kind.writes_input(index), is_output, position };
-            check_device(&tensor, devices[rank])?;
+            if !ranks.holds(rank) {
+                bail!(Argument, "Rank {rank} is in another process, so this one cannot send or receive for it");
+            }
+            let tensor = Tensor { span, rank, written: is_output || kind.writes_input(rank), is_output, position };
+            check_device(&tensor, ranks.device_of(rank))?;
             tensors.push(tensor);
         }
         Ok(tensors)
     };
-    Ok((side(request.inputs, expected.0, false)?, side(request.outputs, expected.1, true)?))
+    Ok((
+        side(request.inputs, expected.0, false)?,
+        side(request.outputs, if request.makes_outputs { 0 } else { expected.1 }, true)?,
+    ))
 }
 
 fn check_device(tensor: &Tensor, expected: Device) -> Result<()> {
     let found = tensor.span.device();
     // Another library's empty tensor may have a null pointer, which is nowhere.
-    if found != expected && (tensor.span.bytes() > 0 || tensor.span.pooled) {
+    if found != expected && (tensor.span.bytes() > 0 || tensor.span.home.is_some()) {
         let device = expected.literal();
         bail!(
             Argument,

@@ -1,17 +1,17 @@
 //! Turns each collective's tensors into transfers, checking as it goes.
 
-use super::checks::{Footprint, Tensor, common_dtype, same_size};
-use super::request::{Kind, Request, shard_range};
+use super::checks::{Footprint, Tensor, common_dtype, identify, same_size};
+use super::request::{Kind, Ranks, Request, shard_range};
 use crate::dtype::Reduction;
 use crate::job::{Job, Place};
-use crate::{DType, Result, bail};
+use crate::{DType, Result, Span, bail};
 use smallvec::{SmallVec, smallvec};
 
 /// One job, unless an all-reduce mixes dtypes.
 pub type Jobs = SmallVec<[Job; 1]>;
 
 pub fn place(tensor: &Tensor, offset: usize) -> Place {
-    Place { rank: tensor.rank, address: tensor.span.address() + offset as u64 }
+    Place { rank: tensor.rank, address: tensor.span.address() + offset as u64, home: tensor.span.home }
 }
 
 /// Any kind but an exchange, which the mailbox matches up.
@@ -44,6 +44,39 @@ pub fn build<'a>(request: &Request, ranks: usize, inputs: &'a [Tensor<'a>], outp
         }
     }
     footprint.check().map(|()| smallvec![job])
+}
+
+/// All that one process can tell of a call without the others' tensors.
+pub fn check_own(request: &Request, ranks: &Ranks) -> Result<()> {
+    let (inputs, outputs) = identify(request, ranks)?;
+    let (kind, all, mut footprint) = (request.kind, inputs.iter().chain(&outputs), Footprint::default());
+    let mut dtype = None;
+    match kind {
+        Kind::AllReduce => drop(all_reduce(request, ranks.devices.len(), &inputs)?),
+        Kind::Exchange { .. } => {
+            all.clone().try_for_each(|tensor| common_dtype([tensor].into_iter(), request.dtype, false).map(drop))?
+        }
+        _ => dtype = common_dtype(all.clone(), request.dtype, kind.collective().folds())?,
+    }
+    if let Kind::Broadcast { .. } | Kind::Reduce { .. } | Kind::ReduceScatter = kind {
+        inputs.iter().try_for_each(|tensor| same_size(&inputs[0], tensor))?;
+    }
+    if let Kind::ReduceScatter = kind {
+        for (input, output) in inputs.iter().zip(&outputs) {
+            own_shard(ranks.size, dtype.unwrap_or(DType::Float32), input, output, &mut footprint)?;
+        }
+        return footprint.check();
+    }
+    // Whether it is the right slice depends on the other ranks' sizes.
+    let within = |whole: &Span, part: &Span| {
+        whole.slice(part.address().wrapping_sub(whole.address()) as usize, part.bytes()).is_some()
+    };
+    let is_own_slice = |input: &Tensor| {
+        kind == Kind::AllGather
+            && outputs.iter().any(|output| output.rank == input.rank && within(output.span, input.span))
+    };
+    inputs.iter().filter(|input| !is_own_slice(input)).chain(&outputs).for_each(|tensor| footprint.add(tensor));
+    footprint.check()
 }
 
 fn all_reduce(request: &Request, ranks: usize, inputs: &[Tensor]) -> Result<Jobs> {
@@ -122,20 +155,32 @@ fn reduce_scatter<'a>(
     footprint: &mut Footprint<'a>,
 ) -> Result<()> {
     inputs.iter().try_for_each(|tensor| same_size(&inputs[0], tensor))?;
-    let (element, count) = (dtype.bytes(), inputs[0].span.bytes() / dtype.bytes());
     for (input, output) in inputs.iter().zip(outputs) {
-        let (offset, length) = shard_range(count, job.ranks, output.rank);
-        if output.span.bytes() != length * element {
-            let found = output.span.bytes() / element;
-            bail!(
-                Argument,
-                "Unequal sizes: {output} has {found} elements, but its shard of {count} has {length}. See comm.shard_range."
-            );
-        }
-        let is_own_slice = output.span.address() == place(input, offset * element).address;
-        footprint.add_except(input, is_own_slice.then_some(output.span));
-        footprint.add(output);
-        job.push(length * element, inputs.iter().map(|input| place(input, offset * element)).chain([place(output, 0)]));
+        let offset = own_shard(job.ranks, dtype, input, output, footprint)?;
+        job.push(output.span.bytes(), inputs.iter().map(|input| place(input, offset)).chain([place(output, 0)]));
     }
     Ok(())
+}
+
+/// Checks a rank's output of a reduce-scatter, and returns the byte at which its shard starts.
+fn own_shard<'a>(
+    ranks: usize,
+    dtype: DType,
+    input: &'a Tensor<'a>,
+    output: &'a Tensor<'a>,
+    footprint: &mut Footprint<'a>,
+) -> Result<usize> {
+    let (element, count) = (dtype.bytes(), input.span.bytes() / dtype.bytes());
+    let (offset, length) = shard_range(count, ranks, output.rank);
+    if output.span.bytes() != length * element {
+        let found = output.span.bytes() / element;
+        bail!(
+            Argument,
+            "Unequal sizes: {output} has {found} elements, but its shard of {count} has {length}. See comm.shard_range."
+        );
+    }
+    let is_own_slice = output.span.address() == place(input, offset * element).address;
+    footprint.add_except(input, is_own_slice.then_some(output.span));
+    footprint.add(output);
+    Ok(offset * element)
 }

@@ -23,8 +23,40 @@ struct Letter {
 #[derive(Default)]
 pub struct Mailbox {
     pending: FxHashMap<Pair, VecDeque<Letter>>,
-    /// The sender and the address of each buffer that a `send_recv` has just filled.
-    filled: VecDeque<(usize, u64)>,
+    filled: Filled,
+}
+
+/// The sender and the address of each buffer that a `send_recv` has just filled.
+#[derive(Default)]
+pub struct Filled(VecDeque<(usize, u64)>);
+
+impl Filled {
+    /// Whether the request is the original gem's idiom: a `recv` into one of them, with no message pending.
+    pub fn confirms(&mut self, request: &Request, is_pending: impl FnOnce(Pair) -> bool) -> bool {
+        let (Kind::Exchange { sends: [], recvs: [pair] }, [buffer]) = (request.kind, request.outputs) else {
+            return false;
+        };
+        let index = self.0.iter().position(|&filled| filled == (pair.from, buffer.address()));
+        index.filter(|_| !is_pending(*pair)).and_then(|index| self.0.remove(index)).is_some()
+    }
+
+    /// Notes a call that has run.
+    pub fn record(&mut self, request: &Request) {
+        match (request.kind, request.inputs, request.outputs) {
+            (Kind::SendRecv(pair), [_], [buffer]) => {
+                self.0.truncate(REMEMBERED - 1);
+                self.0.push_front((pair.from, buffer.address()));
+            }
+            _ => self.0.clear(),
+        }
+    }
+}
+
+pub fn nothing_sent<T>(Pair { from, to }: Pair) -> Result<T> {
+    bail!(
+        Communicator,
+        "Nothing has been sent from rank {from} to rank {to}, and within one process a receive cannot wait. Send first."
+    )
 }
 
 /// What an exchange changes in the mailbox, once it has run.
@@ -36,14 +68,8 @@ pub struct Delivery {
 }
 
 impl Mailbox {
-    /// Whether the request is the original gem's idiom: a `recv` into what a `send_recv` has just filled.
     pub fn confirms(&mut self, request: &Request) -> bool {
-        let (Kind::Exchange { sends: [], recvs: [pair] }, [buffer]) = (request.kind, request.outputs) else {
-            return false;
-        };
-        let waiting = self.pending.get(pair).is_some_and(|letters| !letters.is_empty());
-        let index = self.filled.iter().position(|&filled| !waiting && filled == (pair.from, buffer.address()));
-        index.and_then(|index| self.filled.remove(index)).is_some()
+        self.filled.confirms(request, |pair| self.pending.get(&pair).is_some_and(|letters| !letters.is_empty()))
     }
 
     /// A receive takes the oldest letter of its pair, or else a send of this very call, uncopied.
@@ -70,23 +96,19 @@ impl Mailbox {
                 letter.check_fits(*pair, output)?;
                 delivery.taken.push(*pair);
                 delivery.held.push(letter.memory.clone());
-                Place { rank: pair.from, address: letter.memory.address() }
+                Place::at(pair.from, letter.memory.address())
             } else if let Some(index) = unmatched.iter().position(|(sent, _)| *sent == pair) {
                 let (_, input) = unmatched.remove(index);
                 same_size(input, output).and(common_dtype([input, output].into_iter(), None, false))?;
                 place(input, 0)
             } else {
-                let Pair { from, to } = pair;
-                bail!(
-                    Communicator,
-                    "Nothing has been sent from rank {from} to rank {to}, and within one process a receive cannot wait. Send first."
-                );
+                return nothing_sent(*pair);
             };
             job.push(output.span.bytes(), [source, place(output, 0)]);
         }
         for (pair, input) in unmatched {
             let memory = memory::allocate(devices[pair.from], input.span.bytes(), caller)?;
-            job.push(memory.bytes(), [place(input, 0), Place { rank: pair.from, address: memory.address() }]);
+            job.push(memory.bytes(), [place(input, 0), Place::at(pair.from, memory.address())]);
             delivery.held.push(memory.clone());
             delivery.posted.push((*pair, Letter { memory, dtype: input.span.dtype.or(request.dtype) }));
         }
@@ -101,13 +123,7 @@ impl Mailbox {
         for (pair, letter) in delivery.posted {
             self.pending.entry(pair).or_default().push_back(letter);
         }
-        match (request.kind, request.outputs) {
-            (Kind::SendRecv(pair), [buffer]) => {
-                self.filled.truncate(REMEMBERED - 1);
-                self.filled.push_front((pair.from, buffer.address()));
-            }
-            _ => self.filled.clear(),
-        }
+        self.filled.record(request);
     }
 }
 

@@ -2,207 +2,368 @@
 
 mod checks;
 mod jobs;
+mod joint;
 mod mailbox;
 mod planner;
+mod queue;
 mod recent;
 mod request;
+mod results;
+mod solo;
+mod work;
 
 #[cfg(test)]
 mod tests;
 
 pub use planner::{Explanation, Planner};
-pub use request::{Kind, Pair, Request, shard_range};
+pub use request::{Kind, Pair, Ranks, Request, shard_range};
+pub use results::Made;
+pub use work::Work;
 
-use crate::device::DeviceManager;
-use crate::group::{Group, Signature};
-use crate::plan::Algorithm;
+use crate::caller::Keepsake;
+use crate::group::rendezvous::Invitation;
+use crate::group::{Group, Members};
+use crate::memory::{Allocation, lingering};
+use crate::process::{Process, lock};
 use crate::settings::Settings;
-use crate::topology::{Matrix, Selector};
-use crate::{Caller, Device, Error, MAX_RANKS, Result, bail, gpu, host, transport};
-use jobs::Jobs;
-use mailbox::{Delivery, Mailbox};
-use planner::Proved;
-use recent::Recent;
-use rustc_hash::FxHasher;
-use smallvec::{SmallVec, smallvec};
-use std::hash::Hasher;
-use std::sync::Arc;
+use crate::{Caller, Device, Error, MAX_RANKS, Result, bail, gpu};
+use joint::Joint;
+use queue::{Queue, Stored, Task};
+use solo::Solo;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+#[derive(Clone)]
 pub struct Options {
-    /// One a rank: all GPUs, or all the host.
+    /// One a local rank: all GPUs, or all the host.
     pub devices: Vec<Device>,
     pub timeout: Duration,
     pub reproducible: bool,
     pub settings: Settings,
 }
 
-pub struct Communicator {
-    settings: Settings,
-    planner: Planner,
-    group: Group,
-    mailbox: Mailbox,
-    recent: Recent<Box<Ready>>,
-    /// `None` for host ranks.
-    gpu: Option<gpu::Engine>,
-    /// What left a call half done.
-    failure: Option<Error>,
+impl Options {
+    fn gpus(&self) -> Vec<usize> {
+        self.devices.iter().filter_map(|device| if let Device::Gpu(id) = device { Some(*id) } else { None }).collect()
+    }
 }
 
-/// A call that has passed every check, and has what it needs.
-struct Ready {
-    signature: Signature,
-    jobs: Jobs,
-    plans: SmallVec<[Option<Proved>; 1]>,
-    gpu: gpu::Prepared,
+/// One caller at a time may make calls. Any thread may abort.
+pub struct Communicator {
+    shared: Arc<Shared>,
+    pub ranks: Ranks,
+    options: Options,
+    process: Process,
+}
+
+/// What the callers share with the queue's thread.
+struct Shared {
+    body: Mutex<Body>,
+    queue: Queue,
+    members: Weak<Members>,
+    status: Option<Arc<gpu::Status>>,
+    aborted: AtomicBool,
+    failed: AtomicBool,
+}
+
+enum Body {
+    Solo(Box<Solo>),
+    Joint(Box<Joint>),
+    /// With what became of it.
+    Ended(&'static str),
+}
+
+fn aborted() -> Error {
+    Error::Communicator("The communicator has been aborted".into())
 }
 
 impl Communicator {
-    pub fn new(Options { devices, timeout, reproducible, settings }: Options, caller: &mut dyn Caller) -> Result<Self> {
-        let ids: Vec<usize> =
-            devices.iter().filter_map(|device| if let Device::Gpu(id) = device { Some(*id) } else { None }).collect();
-        if !(1..=MAX_RANKS).contains(&devices.len()) || ![0, devices.len()].contains(&ids.len()) {
+    /// Without an invitation, this process is the only one.
+    pub fn new(options: Options, invitation: Option<&Invitation>, caller: &mut dyn Caller) -> Result<Self> {
+        let (local, processes) = (options.devices.len(), invitation.map_or(1, |invitation| invitation.world_size));
+        if !(1..=MAX_RANKS).contains(&local.saturating_mul(processes)) || ![0, local].contains(&options.gpus().len()) {
             bail!(
                 Argument,
-                "A communicator takes 1 to {MAX_RANKS} local ranks, all on GPUs or all on the host, got {}",
-                devices.len()
+                "A communicator takes 1 to {MAX_RANKS} ranks, and a process's are all on GPUs or all on the host"
             );
         }
-        let manager = DeviceManager::new(&ids);
-        let discover = || transport::p2p::connect(&manager).and_then(|()| Matrix::discover(&manager));
-        let selector = Selector::new(devices, caller.once(discover)?, settings.isolate);
-        let gpu = (!ids.is_empty()).then(|| gpu::Engine::new(&selector, settings, timeout, caller)).transpose()?;
-        Ok(Self {
-            settings,
-            planner: Planner::new(selector, reproducible),
-            group: Group::default(),
-            mailbox: Mailbox::default(),
-            recent: Recent::new(),
-            gpu,
-            failure: None,
-        })
+        lingering::sweep();
+        let group = invitation.map(|invitation| Group::join(invitation, local, options.timeout, caller)).transpose()?;
+        Self::of(group, &options, caller).map_err(|(error, _)| error)
     }
 
-    pub fn planner(&mut self) -> &mut Planner {
-        &mut self.planner
+    /// After a failure, the group comes back with the error.
+    fn of(
+        group: Option<Group>,
+        options: &Options,
+        caller: &mut dyn Caller,
+    ) -> std::result::Result<Self, (Error, Option<Group>)> {
+        let (devices, local) = (options.devices.clone(), options.devices.len());
+        let (body, members, status, ranks) = match group.filter(|group| group.members.count() > 1) {
+            Some(group) => {
+                let joint = Joint::new(group, options, caller).map_err(|failure| (failure.0, Some(failure.1)))?;
+                let (members, status) = (joint.members().clone(), joint.status().cloned());
+                let ranks = Ranks { devices, first: members.me * local, size: members.count() * local };
+                (Body::Joint(joint.into()), Arc::downgrade(&members), status, ranks)
+            }
+            None => {
+                let solo = Solo::new(options, caller).map_err(|error| (error, None))?;
+                let status = solo.status().cloned();
+                (Body::Solo(solo.into()), Weak::new(), status, Ranks { devices, first: 0, size: local })
+            }
+        };
+        let shared = Shared {
+            body: body.into(),
+            queue: Queue::default(),
+            members,
+            status,
+            aborted: false.into(),
+            failed: false.into(),
+        };
+        Ok(Self { shared: shared.into(), ranks, options: options.clone(), process: Process::current() })
     }
 
     /// Where a call that has already returned reports a failure.
     pub fn status(&self) -> Option<&Arc<gpu::Status>> {
-        self.gpu.as_ref().map(gpu::Engine::status)
+        self.shared.status.as_ref()
     }
 
     pub fn has_failed(&self) -> bool {
-        self.failure.is_some()
+        let Shared { failed, aborted, members, .. } = &*self.shared;
+        failed.load(Ordering::Acquire)
+            || aborted.load(Ordering::Acquire)
+            || members.upgrade().is_some_and(|members| members.verdict().is_some())
     }
 
-    pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<()> {
-        self.check_usable()?;
-        if self.mailbox.confirms(request) {
-            return self.barrier(caller);
+    pub fn is_busy(&self) -> bool {
+        !self.shared.queue.is_empty()
+    }
+
+    /// Waits for the queued calls, ahead of one that the other processes are going to wait for.
+    pub fn await_queue(&self, caller: &mut dyn Caller) -> Result<()> {
+        if !self.is_busy() {
+            return Ok(());
         }
-        let mut delivery = Delivery::default();
-        let found = self.find_or_prepare(request, &mut delivery, caller);
-        self.group.agree(found.clone().map(|index| self.recent.get(index).signature))?;
-
-        let ready = self.recent.get(found?);
-        let outcome = match &mut self.gpu {
-            Some(engine) => engine.run(&mut ready.gpu, &delivery.held, &request.order, caller),
-            None => ready.jobs.iter().zip(&ready.plans).try_for_each(|(job, plan)| match plan {
-                Some(proved) => host::run_plan(&proved.plan, job, &self.settings, caller),
-                None => host::run_direct(job, caller),
-            }),
-        };
-        self.note(outcome)?;
-        self.mailbox.record(request, delivery);
-        Ok(())
+        let waited = caller.drive(&mut || Ok(self.shared.queue.await_empty(Duration::from_millis(10))));
+        waited.inspect_err(|_| {
+            self.shared
+                .members
+                .upgrade()
+                .into_iter()
+                .for_each(|members| _ = members.give_up("was interrupted in a call"))
+        })
     }
 
-    /// Returns the call's index among the recent ones.
-    fn find_or_prepare(
-        &mut self,
-        request: &Request,
-        delivery: &mut Delivery,
+    fn in_turn<T>(
+        &self,
         caller: &mut dyn Caller,
-    ) -> Result<usize> {
-        let (selector, spans) = (&self.planner.selector, request.inputs.iter().chain(request.outputs));
-        let reachable = self.gpu.as_ref().map_or(Ok(true), |engine| engine.peers_reach(spans, selector))?;
-        if let Some(index) = self.recent.find(request, reachable) {
-            return Ok(index);
+        act: impl FnOnce(&mut Body, &mut dyn Caller) -> Result<T>,
+    ) -> Result<T> {
+        self.await_queue(caller)?;
+        self.shared.with_body(caller, act)
+    }
+
+    pub fn run(&self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
+        self.in_turn(caller, |body, caller| body.run(request, caller))
+    }
+
+    /// Queues a call, unless this process can already tell that it is wrong. The tensors must stay where they are
+    /// until the work is done.
+    pub fn start(&self, request: &Request, tensors: Keepsake) -> Result<Arc<Work>> {
+        jobs::check_own(request, &self.ranks)?;
+        self.shared.submit(Task::Call(Stored::new(request, tensors).into()))
+    }
+
+    pub fn barrier(&self, caller: &mut dyn Caller) -> Result<()> {
+        self.in_turn(caller, Body::barrier)
+    }
+
+    pub fn start_barrier(&self) -> Result<Arc<Work>> {
+        self.shared.submit(Task::Barrier)
+    }
+
+    /// Tells the other processes of a call that never got here: a collective, or else those `sends`.
+    pub fn refuse(&self, reason: &str, sends: Option<&[Pair]>, caller: &mut dyn Caller) -> Result<()> {
+        if self.is_busy() {
+            return self.shared.submit(Task::Refusal(reason.into(), sends.map(<[Pair]>::to_vec))).map(drop);
         }
-        let devices = selector.devices();
-        let (inputs, outputs) = checks::identify(request, devices)?;
-        let jobs = if let Kind::Exchange { .. } = request.kind {
-            let job;
-            (job, *delivery) = self.mailbox.match_up(request, devices, (&inputs, &outputs), caller)?;
-            smallvec![job]
-        } else {
-            jobs::build(request, devices.len(), &inputs, &outputs)?
-        };
-        let signature = Signature { root: request.kind.root(), ..Signature::of(request.kind.name()) };
-        let mut ready = Box::new(Ready { signature, jobs, plans: SmallVec::new(), gpu: gpu::Prepared::default() });
-        self.prepare(&mut ready, request.algorithm, reachable, caller)?;
-        Ok(self.recent.add(request, reachable, ready))
+        self.shared.with_body(caller, |body, caller| body.refuse(reason, sends, caller))
     }
 
-    fn prepare(
-        &mut self,
-        ready: &mut Ready,
-        asked: Option<Algorithm>,
-        reachable: bool,
-        caller: &mut dyn Caller,
-    ) -> Result<()> {
-        let (signature, mut sizes) = (&mut ready.signature, FxHasher::default());
-        for job in &ready.jobs {
-            let (bytes, idle) = (job.bytes(), job.is_idle());
-            signature.algorithm =
-                self.planner.choose(job.collective, asked, job.reduction, bytes / job.collective.parts(job.ranks))?;
-            let plan =
-                if idle { None } else { self.planner.plan(job.collective, signature.algorithm, reachable, caller)? };
-            if let (Some(engine), false) = (&mut self.gpu, idle) {
-                let mapped = self.planner.all_mapped && reachable;
-                engine.prepare(&mut ready.gpu, job, plan.as_ref().map(|proved| &proved.plan), mapped, caller)?;
+    /// Every process's bytes. `subject` names the call.
+    pub fn gather_bytes(&self, subject: &str, bytes: &[u8], caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
+        self.in_turn(caller, |body, caller| match body {
+            Body::Joint(joint) => joint.gather_bytes(subject, bytes, caller),
+            _ => body.solo().map(|_| vec![bytes.to_vec()]),
+        })
+    }
+
+    pub fn with_planner<T>(&self, caller: &mut dyn Caller, ask: impl FnOnce(&mut Planner) -> Result<T>) -> Result<T> {
+        if self.is_busy() {
+            caller.drive(&mut || Ok(self.shared.queue.await_empty(Duration::from_millis(10))))?;
+        }
+        self.shared.with_body(caller, |body, _| match body {
+            Body::Joint(joint) => ask(joint.planner()),
+            Body::Solo(solo) => ask(&mut solo.planner),
+            Body::Ended(how) => Body::ended(how),
+        })
+    }
+
+    /// `None` without a `color`.
+    pub fn split(&self, color: Option<i64>, key: i64, caller: &mut dyn Caller) -> Result<Option<Self>> {
+        let group = self.in_turn(caller, |body, caller| match body {
+            Body::Joint(joint) => joint.split(color, key, caller),
+            _ => body.solo().map(|_| None),
+        })?;
+        color.map(|_| Self::of(group, &self.options, caller).map_err(|(error, _)| error)).transpose()
+    }
+
+    /// Ends this communicator, and returns one of the processes that are left.
+    pub fn shrink(&self, caller: &mut dyn Caller) -> Result<Self> {
+        let mut group = self.in_turn(caller, |body, caller| {
+            if let Body::Ended(how) = body {
+                return Body::ended(how);
             }
-            job.transfers().for_each(|transfer| sizes.write_usize(transfer.bytes));
-            sizes.write_usize(job.reduction.map_or(0, |reduction| reduction.dtype as usize));
-            signature.reduction = signature.reduction.or(job.reduction);
-            signature.bytes += bytes;
-            signature.plan = signature.plan.rotate_left(1) ^ plan.as_ref().map_or(0, |proved| proved.hash);
-            ready.plans.push(plan);
+            let finished = body.finish(caller);
+            let group = body.end("has been shrunk. Use the one that shrink returned");
+            if finished == Err(Error::Interrupted) { Err(Error::Interrupted) } else { Ok(group) }
+        })?;
+        loop {
+            match Self::of(group.map(|group| group.shrink(caller)).transpose()?, &self.options, caller) {
+                Err((Error::PeerLost { .. } | Error::Timeout { .. }, Some(failed))) => group = Some(failed),
+                outcome => break outcome.map_err(|(error, _)| error),
+            }
         }
-        signature.sizes = sizes.finish();
+    }
+
+    /// Ends every call and leaves the group, at once and from any thread.
+    pub fn abort(&self) {
+        self.shared.aborted.store(true, Ordering::SeqCst);
+        self.shared.members.upgrade().into_iter().for_each(|members| members.abort());
+        self.status().into_iter().for_each(|status| status.abort());
+    }
+
+    /// Aborts if calls are still queued after `grace`, and waits for their thread to let go of their tensors.
+    pub fn halt(&self, grace: Duration) {
+        if !self.shared.queue.await_empty(grace) {
+            self.abort();
+            self.shared.queue.await_empty(Duration::from_secs(5));
+        }
+    }
+
+    /// Lets the calls that are still queued end, and leaves the group.
+    pub fn destroy(&self, caller: &mut dyn Caller) -> Result<()> {
+        let waited = self.await_queue(caller);
+        self.halt(Duration::ZERO);
+        let (mut body, was_aborted) = (lock(&self.shared.body), self.shared.aborted.load(Ordering::Acquire));
+        let outcome = waited.and_then(|()| if was_aborted { Ok(()) } else { body.finish(caller) });
+        drop(body.end("has been destroyed"));
+        lingering::sweep();
+        outcome.and_then(|()| crate::device::await_retired(caller))
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        // A forked child must not leave the group in its parent's name.
+        if !self.process.is_current() {
+            std::mem::forget(self.shared.clone());
+        } else if !self.is_busy() {
+            drop(lock(&self.shared.body).end("has been destroyed"));
+        }
+    }
+}
+
+impl Shared {
+    fn with_body<T>(
+        &self,
+        caller: &mut dyn Caller,
+        act: impl FnOnce(&mut Body, &mut dyn Caller) -> Result<T>,
+    ) -> Result<T> {
+        if self.aborted.load(Ordering::Acquire) {
+            return Err(aborted());
+        }
+        let mut body = lock(&self.body);
+        let outcome = act(&mut body, &mut Abortable { caller, aborted: &self.aborted });
+        if body.has_failed() {
+            self.failed.store(true, Ordering::Release);
+        }
+        outcome
+    }
+}
+
+impl Body {
+    fn ended<T>(how: &str) -> Result<T> {
+        bail!(Communicator, "This communicator {how}.")
+    }
+
+    fn solo(&mut self) -> Result<&mut Solo> {
+        match self {
+            Self::Solo(solo) => solo.check_usable().map(|()| &mut **solo),
+            Self::Ended(how) => Self::ended(how),
+            Self::Joint(_) => Self::ended("has several processes"),
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        match self {
+            Self::Solo(solo) => solo.failure.is_some(),
+            Self::Joint(joint) => joint.failure.is_some(),
+            Self::Ended(_) => true,
+        }
+    }
+
+    fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
+        match self {
+            Self::Solo(solo) => solo.run(request, caller),
+            Self::Joint(joint) => joint.run(request, caller),
+            Self::Ended(how) => Self::ended(how),
+        }
+    }
+
+    fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        if let Self::Joint(joint) = self { joint.barrier(caller) } else { self.solo()?.barrier(caller) }
+    }
+
+    fn refuse(&mut self, reason: &str, sends: Option<&[Pair]>, caller: &mut dyn Caller) -> Result<()> {
+        match (self, sends) {
+            (Self::Joint(joint), None) => return joint.refuse(reason, caller),
+            (Self::Joint(joint), Some(sends)) => joint.refuse_sends(sends, reason),
+            _ => {}
+        }
         Ok(())
     }
 
-    /// Returns once every rank has arrived and the GPUs are idle.
-    pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
-        self.check_usable()?;
-        self.group.agree(Ok(Signature::of("barrier")))?;
-        let outcome = self.gpu.as_mut().map_or(Ok(()), |engine| engine.barrier(caller));
-        self.note(outcome)
-    }
-
-    /// Lets the calls that are still queued end, unless the communicator has failed.
-    pub fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
-        match &mut self.gpu {
-            Some(engine) if self.failure.is_none() => engine.finish(caller),
-            _ => Ok(()),
+    fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        match self {
+            Self::Solo(solo) => solo.finish(caller),
+            Self::Joint(joint) => joint.finish(caller),
+            Self::Ended(_) => Ok(()),
         }
     }
 
-    fn check_usable(&mut self) -> Result<()> {
-        if let Some(failure) = &self.failure {
-            bail!(
-                Communicator,
-                "An earlier call did not finish, so this communicator is unusable. Call destroy!, or initialize! to start afresh. The cause: {failure}"
-            );
-        }
-        let outcome = self.status().map_or(Ok(()), |status| status.check());
-        self.note(outcome)
+    fn end(&mut self, how: &'static str) -> Option<Group> {
+        if let Self::Joint(joint) = std::mem::replace(self, Self::Ended(how)) { Some(joint.dissolve()) } else { None }
+    }
+}
+
+/// A caller whose waits an abort ends too.
+struct Abortable<'a> {
+    caller: &'a mut dyn Caller,
+    aborted: &'a AtomicBool,
+}
+
+impl Caller for Abortable<'_> {
+    fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()> {
+        self.caller.drive(&mut || if self.aborted.load(Ordering::Relaxed) { Err(aborted()) } else { step() })
     }
 
-    /// A failure after the agreement may have come in the middle of the writes.
-    fn note(&mut self, outcome: Result<()>) -> Result<()> {
-        outcome.inspect_err(|error| self.failure = Some(error.clone()))
+    fn keepsake(&mut self) -> Keepsake {
+        self.caller.keepsake()
+    }
+
+    fn allocate(&mut self, device: Device, bytes: usize) -> Result<Arc<Allocation>> {
+        self.caller.allocate(device, bytes)
     }
 }

@@ -7,15 +7,8 @@ use crate::plan::{Algorithm, Collective, Plan, lower, verify};
 use crate::topology::{Cost, Selector};
 use crate::transport::Transport;
 use crate::{Caller, Op, Result, bail};
-use rustc_hash::{FxBuildHasher, FxHashMap};
-use std::hash::BuildHasher;
+use rustc_hash::FxHashMap;
 use std::sync::Arc;
-
-#[derive(Clone)]
-pub struct Proved {
-    pub plan: Arc<Plan>,
-    pub hash: u64,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Explanation {
@@ -24,13 +17,23 @@ pub struct Explanation {
     pub predicted_us: f64,
 }
 
+/// Whose tensors a rank can address.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Reach {
+    /// Those of its own node.
+    Node,
+    /// Also those over mapped links.
+    Links,
+    /// Everyone's, since those out of reach have been staged.
+    All,
+}
+
 pub struct Planner {
     pub selector: Selector,
     pub all_mapped: bool,
     /// Whether `:auto` must fold in rank order.
     rank_order: bool,
-    /// The flag is whether peers can reach the call's tensors.
-    plans: FxHashMap<(Collective, Algorithm, bool), Proved>,
+    plans: FxHashMap<(Collective, Algorithm, Reach), Arc<Plan>>,
     costs: FxHashMap<(Collective, Algorithm), Cost>,
 }
 
@@ -38,6 +41,11 @@ impl Planner {
     pub fn new(selector: Selector, reproducible: bool) -> Self {
         let (all_mapped, rank_order) = (selector.all_mapped(), reproducible || selector.one_memory());
         Self { selector, all_mapped, rank_order, plans: FxHashMap::default(), costs: FxHashMap::default() }
+    }
+
+    /// Whether `:auto` goes by the cost model.
+    pub fn weighs_costs(&self) -> bool {
+        !self.rank_order
     }
 
     /// `part_bytes` is the size of one of the collective's parts.
@@ -87,26 +95,28 @@ impl Planner {
         &mut self,
         collective: Collective,
         algorithm: Algorithm,
-        reachable: bool,
+        reach: Reach,
         caller: &mut dyn Caller,
-    ) -> Result<Option<Proved>> {
-        if algorithm == Algorithm::Direct && self.all_mapped && reachable {
+    ) -> Result<Option<Arc<Plan>>> {
+        if algorithm == Algorithm::Direct && (reach == Reach::All || (reach == Reach::Links && self.all_mapped)) {
             return Ok(None);
         }
-        if let Some(proved) = self.plans.get(&(collective, algorithm, reachable)) {
+        if let Some(proved) = self.plans.get(&(collective, algorithm, reach)) {
             return Ok(Some(proved.clone()));
         }
         let selector = &self.selector;
         let proved = caller.once(|| {
             let node_of = selector.node_of();
             let mapped = |from: usize, to: usize| {
-                node_of[from] == node_of[to] || (reachable && selector.transport(from, to).is_mapped())
+                reach == Reach::All
+                    || node_of[from] == node_of[to]
+                    || (reach == Reach::Links && selector.transport(from, to).is_mapped())
             };
             let plan = lower(&algorithm.plan(collective, selector.order()), &mapped);
             verify(&plan, &mapped)?;
-            Ok(Proved { hash: FxBuildHasher.hash_one(&plan), plan: plan.into() })
+            Ok(Arc::new(plan))
         })?;
-        self.plans.insert((collective, algorithm, reachable), proved.clone());
+        self.plans.insert((collective, algorithm, reach), proved.clone());
         Ok(Some(proved))
     }
 

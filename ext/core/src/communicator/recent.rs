@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 const KEPT: usize = 8;
 
 /// Whether peers can reach the tensors is part of a call, since an address may come back as other memory.
-type Options = (Kind<'static>, Op, Option<DType>, Option<Algorithm>, bool);
+type Options = (Kind<'static>, Op, Option<DType>, Option<Algorithm>, bool, bool);
 
 struct Entry<T> {
     options: Option<Options>,
@@ -22,7 +22,7 @@ pub struct Recent<T>(VecDeque<Entry<T>>);
 
 /// `None` for an exchange, whose meaning depends on what is pending.
 fn options(request: &Request, reachable: bool) -> Option<Options> {
-    Some((request.kind.owned()?, request.op, request.dtype, request.algorithm, reachable))
+    Some((request.kind.owned()?, request.op, request.dtype, request.algorithm, request.makes_outputs, reachable))
 }
 
 impl<T> Recent<T> {

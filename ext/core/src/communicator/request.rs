@@ -2,16 +2,39 @@
 
 use crate::gpu::Order;
 use crate::plan::{Algorithm, Collective};
-use crate::{DType, Op, Span};
+use crate::{DType, Device, Op, Span};
+
+/// This process's ranks among those of all.
+#[derive(Clone)]
+pub struct Ranks {
+    /// One a local rank.
+    pub devices: Vec<Device>,
+    pub first: usize,
+    pub size: usize,
+}
+
+impl Ranks {
+    pub fn holds(&self, rank: usize) -> bool {
+        (self.first..self.first + self.devices.len()).contains(&rank)
+    }
+
+    pub fn device_of(&self, rank: usize) -> Device {
+        self.devices[rank - self.first]
+    }
+
+    pub fn are_all(&self) -> bool {
+        self.devices.len() == self.size
+    }
+}
 
 /// Two ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Pair {
     pub from: usize,
     pub to: usize,
 }
 
-/// Unless it says otherwise, a kind has one input a rank and no outputs.
+/// Unless it says otherwise, a kind has one input a rank and no outputs. A process gives only those of its ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind<'a> {
     /// Any number of inputs a rank, rank by rank.
@@ -45,10 +68,13 @@ pub enum Kind<'a> {
     },
 }
 
+#[derive(Clone)]
 pub struct Request<'a> {
     pub kind: Kind<'a>,
     pub inputs: &'a [Span],
     pub outputs: &'a [Span],
+    /// Whether the call is to make its outputs, whose sizes the senders decide.
+    pub makes_outputs: bool,
     pub op: Op,
     pub dtype: Option<DType>,
     /// `None` for `:auto`.
@@ -108,12 +134,16 @@ impl Kind<'_> {
         })
     }
 
+    pub fn is_collective(self) -> bool {
+        !matches!(self, Self::SendRecv(_) | Self::Exchange { .. })
+    }
+
     /// Outputs are always written.
-    pub fn writes_input(self, index: usize) -> bool {
+    pub fn writes_input(self, rank: usize) -> bool {
         match self {
             Self::AllReduce => true,
-            Self::Broadcast { root } => index != root,
-            Self::Reduce { root } => index == root,
+            Self::Broadcast { root } => rank != root,
+            Self::Reduce { root } => rank == root,
             _ => false,
         }
     }

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::caller::Patient;
+use crate::plan::Algorithm;
 use crate::settings::Isolate;
 use crate::{DType, Op, Span};
 use proptest::prelude::*;
@@ -11,6 +12,7 @@ fn communicator(ranks: usize, proxied: bool, tile_bytes: usize) -> Communicator 
     let settings = Settings { isolate, tile_bytes: Some(tile_bytes), portable_kernels: false };
     Communicator::new(
         Options { devices: vec![Device::Host; ranks], timeout: Duration::MAX, reproducible: false, settings },
+        None,
         &mut Patient,
     )
     .unwrap()
@@ -29,6 +31,7 @@ fn request<'a>(kind: Kind<'a>, algorithm: Algorithm, inputs: &'a [Span], outputs
         kind,
         inputs,
         outputs,
+        makes_outputs: false,
         op: Op::Sum,
         dtype: Some(DType::Int32),
         algorithm: Some(algorithm),
@@ -52,8 +55,8 @@ proptest! {
         proxied: bool,
         tile_vectors in 1..9usize,
     ) {
-        let (mut comm, root) = (communicator(ranks, proxied, 16 * tile_vectors), root % ranks);
-        let mut run = |kind, mut inputs: Vec<Vec<i32>>, mut outputs: Vec<Vec<i32>>| {
+        let (comm, root) = (communicator(ranks, proxied, 16 * tile_vectors), root % ranks);
+        let run = |kind, mut inputs: Vec<Vec<i32>>, mut outputs: Vec<Vec<i32>>| {
             comm.run(&request(kind, algorithm, &spans(&mut inputs), &spans(&mut outputs)), &mut Patient).unwrap();
             (inputs, outputs)
         };

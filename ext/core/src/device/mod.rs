@@ -2,7 +2,7 @@
 //!
 //! Tensors belong to other libraries, so work happens in the primary context and the thread's current
 //! context is left as it was found. Dropping anything here makes no driver call that could block, apart
-//! from a [`Slab`], which only a pool drops.
+//! from a [`Slab`], which only a pool drops, and what is held as [`Retired`].
 
 mod context;
 mod copy;
@@ -10,6 +10,8 @@ mod driver;
 mod kernel;
 mod manager;
 mod pointer;
+mod retired;
+mod shared;
 mod slab;
 mod stream;
 
@@ -18,5 +20,7 @@ pub use driver::{Driver, Properties, driver, gpu_count};
 pub use kernel::{Kernel, launch_lock, launch_lock_is_free};
 pub use manager::DeviceManager;
 pub use pointer::{Extent, locate};
+pub use retired::{Retired, await_retired, stop_retiring};
+pub use shared::{Imported, Registered};
 pub use slab::Slab;
 pub use stream::{Event, OwnedStream, Stream};

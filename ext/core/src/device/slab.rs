@@ -2,8 +2,12 @@
 
 use super::driver::cuda;
 use super::{Context, launch_lock};
-use crate::Result;
+use crate::{Result, bail};
 use cudarc::driver::sys;
+use std::os::fd::{FromRawFd, OwnedFd};
+
+pub(super) const DESCRIPTOR: sys::CUmemAllocationHandleType =
+    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -45,24 +49,14 @@ impl Slab {
 
     fn map(&mut self) -> Result<()> {
         let (_quiet, _entered) = (launch_lock(), self.context.enter()?);
-        // SAFETY: the pointers are to locals and fields, and all zeros is a valid CUmemAllocationProp.
-        // After a failure, Drop undoes the steps that succeeded.
+        // SAFETY: the pointers are to locals and fields. After a failure, Drop undoes the steps that succeeded.
         unsafe {
             if self.kind == Kind::Plain {
                 return cuda!(cuMemAlloc_v2(&mut self.address, self.bytes));
             }
-            let mut properties: sys::CUmemAllocationProp = std::mem::zeroed();
-            properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-            properties.location = location(self.context.device);
-            if self.context.gpu.exports_descriptors {
-                properties.requestedHandleTypes =
-                    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-            }
-            let (mut granularity, mut handle) = (0, 0);
-            let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-            cuda!(cuMemGetAllocationGranularity(&mut granularity, &properties, minimum))?;
-            self.bytes = self.bytes.next_multiple_of(granularity);
-            cuda!(cuMemCreate(&mut handle, self.bytes, &properties, 0))?;
+            let mut handle = 0;
+            self.bytes = self.bytes.next_multiple_of(Self::granularity(self.context)?);
+            cuda!(cuMemCreate(&mut handle, self.bytes, &properties(self.context), 0))?;
             self.handle = Some(handle);
             cuda!(cuMemAddressReserve(&mut self.address, self.bytes, 0, 0, 0))?;
             cuda!(cuMemMap(self.address, self.bytes, 0, handle, 0))
@@ -73,18 +67,34 @@ impl Slab {
         self.address
     }
 
-    /// Lets a GPU read and write the slab. Virtual memory ignores `cuCtxEnablePeerAccess`.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// What the size of virtual memory on that GPU must be a multiple of.
+    pub fn granularity(context: &Context) -> Result<usize> {
+        let (mut bytes, minimum) = (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+        // SAFETY: the pointers are to locals.
+        unsafe { cuda!(cuMemGetAllocationGranularity(&mut bytes, &properties(context), minimum))? };
+        Ok(bytes)
+    }
+
+    /// Lets a GPU read and write the slab.
     pub fn grant(&self, device: usize) -> Result<()> {
-        if self.kind != Kind::Mapped {
-            return Ok(());
-        }
-        let (_quiet, _entered) = (launch_lock(), self.context.enter()?);
-        let access = sys::CUmemAccessDesc {
-            location: location(device),
-            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        if self.kind == Kind::Mapped { grant(self.context, self.address, self.bytes, device) } else { Ok(()) }
+    }
+
+    /// A descriptor through which another process can map the slab. It keeps the memory alive.
+    pub fn export(&self) -> Result<OwnedFd> {
+        let Some(handle) = self.handle.filter(|_| self.context.gpu.exports_descriptors) else {
+            bail!(Device, "GPU {} cannot share its memory through file descriptors", self.context.device)
         };
-        // SAFETY: the range is this slab's mapping.
-        unsafe { cuda!(cuMemSetAccess(self.address, self.bytes, &access, 1)) }
+        let (_entered, mut descriptor) = (self.context.enter()?, -1i32);
+        // SAFETY: the pointer is to a local, and the descriptor that it gets is ours to close.
+        unsafe {
+            cuda!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), handle, DESCRIPTOR, 0))?;
+            Ok(OwnedFd::from_raw_fd(descriptor))
+        }
     }
 }
 
@@ -105,6 +115,28 @@ impl Drop for Slab {
             }
         }
     }
+}
+
+/// Lets a GPU read and write mapped virtual memory, which ignores `cuCtxEnablePeerAccess`.
+pub(super) fn grant(context: &Context, address: u64, bytes: usize, device: usize) -> Result<()> {
+    let (_quiet, _entered) = (launch_lock(), context.enter()?);
+    let access = sys::CUmemAccessDesc {
+        location: location(device),
+        flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    };
+    // SAFETY: the driver checks that the range is mapped.
+    unsafe { cuda!(cuMemSetAccess(address, bytes, &access, 1)) }
+}
+
+fn properties(context: &Context) -> sys::CUmemAllocationProp {
+    // SAFETY: all zeros is a valid value.
+    let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
+    properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location = location(context.device);
+    if context.gpu.exports_descriptors {
+        properties.requestedHandleTypes = DESCRIPTOR;
+    }
+    properties
 }
 
 fn location(device: usize) -> sys::CUmemLocation {

@@ -5,6 +5,7 @@ use super::driver::{check, cuda};
 use crate::process::{Process, lock};
 use crate::{Caller, Result, bail};
 use cudarc::driver::sys::{self, CUresult};
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 #[derive(Default)]
@@ -100,6 +101,27 @@ impl Stream {
         // SAFETY: the event and the stream are of the current context.
         unsafe { cuda!(cuEventRecord(raw, self.raw()))? };
         Ok(event)
+    }
+
+    /// Stores to a word of registered host memory, once all that is queued now is done and visible.
+    ///
+    /// # Safety
+    /// The word must stay registered until the stream has run the store.
+    pub unsafe fn write(self, word: &AtomicU64, value: u64) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(cuStreamWriteValue64_v2(self.raw(), word.as_ptr() as u64, value, 0)) }
+    }
+
+    /// Holds later work until a word of registered host memory is at least `value`. No kernel runs meanwhile,
+    /// so other processes have the GPU. Only a store to the word ends the wait.
+    ///
+    /// # Safety
+    /// The word must stay registered until the stream has passed the wait.
+    pub unsafe fn wait_until(self, word: &AtomicU64, value: u64) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise. The flag is CU_STREAM_WAIT_VALUE_GEQ.
+        unsafe { cuda!(cuStreamWaitValue64_v2(self.raw(), word.as_ptr() as u64, value, 0)) }
     }
 
     /// Orders later work after an event, of any context. The event may be dropped straight away.

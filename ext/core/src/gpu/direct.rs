@@ -22,7 +22,7 @@ pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) ->
     for node in 0..nodes.all.len() {
         let (mut table, mut aligned) = (Table::new(job.shape, TILE_BYTES), true);
         for transfer in job.transfers() {
-            let share = share(job, transfer, node, nodes.all.len(), &nodes.of_rank);
+            let share = share(job, transfer, nodes.first + node, nodes.count, &nodes.of_rank);
             aligned &= push_rows(
                 &mut table,
                 share.len(),
@@ -30,7 +30,7 @@ pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) ->
             );
         }
         table.add_guide(1);
-        let alone = nodes.all.len() == 1 && table.tiles <= MOST_BLOCKS;
+        let alone = nodes.count == 1 && table.tiles <= MOST_BLOCKS;
         let loaded = resources
             .kernels(if alone && aligned { Module::DirectAligned(dtype) } else { Module::Direct(dtype) }, caller)?
             [node];

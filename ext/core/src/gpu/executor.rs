@@ -2,6 +2,7 @@
 
 use super::kernels::Module;
 use super::launch::Launch;
+use super::peers::Peers;
 use super::resources::{BLOCK_SIZES, Purpose, Resources};
 use super::table::Table;
 use crate::job::{Job, Tiling};
@@ -18,10 +19,11 @@ pub fn prepare(
     plan: &Arc<Plan>,
     job: &Job,
     resources: &mut Resources,
+    peers: &mut dyn Peers,
     caller: &mut dyn Caller,
 ) -> Result<Option<SmallVec<[Launch; 1]>>> {
     let kernels = resources.kernels(Module::Plan(job.reduction.map(|reduction| reduction.dtype)), caller)?;
-    let programs = resources.programs(plan, caller)?;
+    let programs = resources.programs(plan, peers, caller)?;
     let nodes = resources.nodes.clone();
 
     // Lanes spin on each other, so every block must be resident.
@@ -30,9 +32,11 @@ pub fn prepare(
             kernels[node].resident_blocks(threads)
                 / nodes.sharing(node).map(|other| programs.lanes[other]).sum::<usize>()
         };
-        (0..kernels.len()).map(on_gpu).min().filter(|&instances| instances > 0).map(|instances| (threads, instances))
+        (0..kernels.len()).map(on_gpu).min().unwrap_or(usize::MAX)
     };
-    let Some((threads, instances)) = BLOCK_SIZES.into_iter().find_map(fitting) else { return Ok(None) };
+    let mut choices = BLOCK_SIZES.into_iter().map(|threads| Ok((threads, peers.least(fitting(threads), caller)?)));
+    let choice: Option<Result<_>> = choices.find(|choice| !matches!(choice, Ok((_, 0))));
+    let Some((threads, instances)) = choice.transpose()? else { return Ok(None) };
     let instances = instances.min(programs.most_instances);
 
     let job = &job.in_plan_order();
@@ -42,10 +46,11 @@ pub fn prepare(
     let tiling = Tiling::new(plan, job, resources.settings.tile_bytes(wanted, plan.tiles_held() * instances));
     let instances = instances.min(tiling.tiles());
 
-    let mut scratch = SmallVec::<[u64; 8]>::new();
-    for (node, chunks) in programs.scratch_chunks.iter().enumerate() {
-        scratch.push(resources.memory(Purpose::Scratch { node }, chunks * instances * tiling.tile_bytes, caller)?);
+    let mut own = vec![];
+    for (node, chunks) in programs.scratch_chunks[nodes.first..][..kernels.len()].iter().enumerate() {
+        own.push(resources.allocation(Purpose::Scratch { node }, chunks * instances * tiling.tile_bytes, caller)?);
     }
+    let scratch = peers.addresses(&own, caller)?;
     let mut launches = SmallVec::new();
     for (node, loaded) in kernels.iter().enumerate() {
         let mut table = Table::new(job.shape, tiling.tile_bytes);

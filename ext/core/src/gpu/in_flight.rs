@@ -12,13 +12,13 @@ use std::sync::{Arc, Mutex};
 
 /// The end of a call: an event for each node.
 pub struct Completion {
-    pub(super) events: SmallVec<[Event; 1]>,
+    pub events: SmallVec<[Event; 1]>,
     /// How many of the events, from the first, are known to be done.
     done: AtomicUsize,
 }
 
 impl Completion {
-    pub(super) fn new(events: SmallVec<[Event; 1]>) -> Self {
+    pub fn new(events: SmallVec<[Event; 1]>) -> Self {
         Self { events, done: AtomicUsize::new(0) }
     }
 
@@ -26,7 +26,7 @@ impl Completion {
         self.done.load(Ordering::Relaxed) == self.events.len()
     }
 
-    pub(super) fn is_done(&self) -> Result<bool> {
+    pub fn is_done(&self) -> Result<bool> {
         for index in self.done.load(Ordering::Relaxed)..self.events.len() {
             if !self.events[index].is_done()? {
                 return Ok(false);
@@ -51,7 +51,7 @@ impl Entry {
 
 static CALLS: PerProcess<Mutex<VecDeque<Entry>>> = PerProcess::new();
 
-pub(super) fn push(completion: Arc<Completion>, held: Keepsake) {
+pub fn push(completion: Arc<Completion>, held: Keepsake) {
     lock(CALLS.get()).push_back(Entry { completion, _held: held });
 }
 
@@ -75,4 +75,5 @@ pub fn reap_all() {
     (over, *calls) = calls.drain(..).partition(Entry::is_over);
     drop(calls);
     drop(over);
+    crate::memory::lingering::sweep();
 }

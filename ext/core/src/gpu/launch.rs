@@ -60,7 +60,7 @@ impl Launch {
         self.make_room(node, table, resources, caller)?;
         let nodes = &resources.nodes;
         self.call.meeting = nodes.all[node].meeting.address();
-        self.call.nodes = nodes.all.len() as u32;
+        self.call.nodes = nodes.count as u32;
         self.call.status = nodes.status.address();
         self.call.patience_ns = nodes.status.timeout.as_nanos().min(i64::MAX as u128) as u64;
         Ok(self)

@@ -8,23 +8,26 @@ mod kernels;
 mod launch;
 mod nodes;
 mod ordering;
+mod peers;
 mod program;
 mod resources;
 mod status;
 mod stepped;
 mod table;
 
+pub use nodes::Layout;
 pub use ordering::Order;
+pub use peers::{Alone, Peers};
 pub use status::Status;
 
 use crate::caller::briefly;
-use crate::device::{launch_lock, launch_lock_is_free};
+use crate::device::{Stream, launch_lock, launch_lock_is_free};
 use crate::job::Job;
 use crate::memory::Allocation;
 use crate::plan::Plan;
 use crate::settings::Settings;
 use crate::topology::Selector;
-use crate::{Caller, Device, Result, Span};
+use crate::{Caller, Device, Result, Span, bail};
 use in_flight::Completion;
 use kernels::Module;
 use launch::Launch;
@@ -63,8 +66,18 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(selector: &Selector, settings: Settings, timeout: Duration, caller: &mut dyn Caller) -> Result<Self> {
-        let mut resources = Resources::new(caller.once(|| Nodes::new(selector, settings.isolate, timeout))?, settings);
+    pub fn new(
+        layout: &Layout,
+        settings: Settings,
+        timeout: Duration,
+        peers: &mut dyn Peers,
+        caller: &mut dyn Caller,
+    ) -> Result<Self> {
+        let nodes = caller.once(|| Nodes::new(layout, settings.isolate, timeout))?;
+        let meetings =
+            peers.addresses(&Vec::from_iter(nodes.all.iter().map(|node| Some(node.meeting.clone()))), caller)?;
+        caller.once(|| nodes.introduce(&meetings))?;
+        let mut resources = Resources::new(nodes, settings);
         // Loading waits for the GPU, so what no dtype decides is loaded before any call is queued.
         for module in [Module::Direct(None), Module::DirectAligned(None), Module::Spill] {
             resources.kernels(module, caller)?;
@@ -76,13 +89,23 @@ impl Engine {
         &self.resources.nodes.status
     }
 
+    /// For when a call could not be prepared: other processes may then lack a program that this one has.
+    pub fn forget_programs(&mut self) {
+        self.resources.forget_programs();
+    }
+
+    /// Orders a stream's later work after every call so far.
+    pub fn precede(&self, stream: Stream) -> Result<()> {
+        self.previous.iter().flat_map(|previous| &previous.events).try_for_each(|event| stream.wait_for(event))
+    }
+
     /// Whether every node that has peer access to a span's GPU can address that span.
     pub fn peers_reach<'a>(&self, spans: impl Iterator<Item = &'a Span>, selector: &Selector) -> Result<bool> {
         let nodes = &self.resources.nodes.all;
         if nodes.len() == 1 {
             return Ok(true);
         }
-        for span in spans.filter(|span| !span.pooled && span.bytes() > 0) {
+        for span in spans.filter(|span| span.home.is_none() && span.bytes() > 0) {
             let Device::Gpu(id) = span.device() else { continue };
             let has_access =
                 |device| selector.matrix().path(device, id).is_none_or(|path| path.transport().is_mapped());
@@ -102,19 +125,23 @@ impl Engine {
         job: &Job,
         plan: Option<&Arc<Plan>>,
         mapped: bool,
+        peers: &mut dyn Peers,
         caller: &mut dyn Caller,
     ) -> Result<()> {
         let resources = &mut self.resources;
         let launches = match plan {
             None => Some(direct::prepare(job, resources, caller)?),
-            Some(plan) if mapped => executor::prepare(plan, job, resources, caller)?,
+            Some(plan) if mapped => executor::prepare(plan, job, resources, peers, caller)?,
             Some(_) => None,
         };
         match (launches, plan) {
+            (None, Some(_)) if resources.nodes.count > resources.nodes.all.len() => {
+                bail!(Plan, "The plan has more lanes than a GPU can run at once. Use algorithm: :direct.")
+            }
             (None, Some(plan)) => call.stepped.push(Stepped::prepare(plan, job, resources, caller)?),
             (launches, _) => {
                 call.launches.extend(launches);
-                call.spins |= plan.is_some() || resources.nodes.all.len() > 1;
+                call.spins |= plan.is_some() || resources.nodes.count > 1;
             }
         }
         call.held.append(&mut resources.held);
@@ -217,7 +244,7 @@ impl Engine {
             launch.call.ticket = self.tickets;
         }
         let receipts = match &last[..] {
-            [launch] if launch.blocks <= abi::RECEIPTS => launch.blocks,
+            [launch] if launch.call.nodes == 1 && launch.blocks <= abi::RECEIPTS => launch.blocks,
             launches => launches.len(),
         };
         wanted.then_some((self.tickets, receipts))
@@ -230,7 +257,7 @@ impl Engine {
             // Kernels that spin have the same patience, and know who is late: they get a moment to say so.
             let timeout = status.timeout.saturating_add(Duration::from_millis(100));
             if !caller.wait(timeout, || status.check().and_then(|()| completion.is_done()))? {
-                return Err(status.timed_out(|node| completion.events[node].is_done() != Ok(true)));
+                return Err(self.resources.nodes.timed_out(|node| completion.events[node].is_done() != Ok(true)));
             }
         }
         status.check()?;
@@ -245,7 +272,7 @@ impl Engine {
         for (index, node) in nodes.all.iter().enumerate() {
             let is_first = nodes.sharing(index).next() == Some(index);
             if is_first && !node.home.context.synchronize(nodes.status.timeout, caller)? {
-                return Err(nodes.status.timed_out(|late| nodes.all[late].context.device == node.context.device));
+                return Err(nodes.timed_out(|late| nodes.all[late].context.device == node.context.device));
             }
         }
         in_flight::reap_all();

@@ -2,9 +2,10 @@
 
 use super::abi::{Instruction, NO_PART, Operand, PLACES, Program};
 use super::nodes::Nodes;
-use crate::Result;
+use super::peers::Peers;
 use crate::memory::{Allocation, Kind, Pool};
 use crate::plan::{Chunk, Plan, Step};
+use crate::{Caller, Result};
 use bytemuck::{Zeroable, bytes_of, cast_slice};
 use std::sync::Arc;
 
@@ -12,7 +13,7 @@ use std::sync::Arc;
 const MOST_BLOCKS_EACH: usize = 8;
 
 pub struct Programs {
-    /// Each node's starts with its [`Program`].
+    /// For each node of this process. It starts with the node's [`Program`].
     pub memory: Vec<Arc<Allocation>>,
     /// A node without lanes gets an empty one, since it must still meet the others.
     pub lanes: Vec<usize>,
@@ -22,14 +23,14 @@ pub struct Programs {
 }
 
 impl Programs {
-    pub fn upload(plan: &Plan, nodes: &Nodes) -> Result<Self> {
+    pub fn upload(plan: &Plan, nodes: &Nodes, peers: &mut dyn Peers, caller: &mut dyn Caller) -> Result<Self> {
         let count = nodes.all.len();
-        let (scratch_starts, scratch_chunks) = plan.pack_scratch(count, |rank| nodes.of_rank[rank]);
+        let (scratch_starts, scratch_chunks) = plan.pack_scratch(nodes.count, |rank| nodes.of_rank[rank]);
         let mut codes: Vec<Code> =
-            (0..count).map(|node| Code::compile(plan, node, &nodes.of_rank, &scratch_starts)).collect();
+            (0..count).map(|node| Code::compile(plan, nodes.first + node, &nodes.of_rank, &scratch_starts)).collect();
         let lanes: Vec<usize> = codes.iter().map(|code| code.starts.len() - 1).collect();
         let fitting = |node: usize| nodes.all[node].context.gpu.multiprocessors * MOST_BLOCKS_EACH / lanes[node];
-        let most_instances = (0..count).map(fitting).min().unwrap_or(1).max(1);
+        let most_instances = peers.least((0..count).map(fitting).min().unwrap_or(usize::MAX), caller)?.max(1);
 
         // The header and the flags come first, so a flag's offset is the same on every node.
         let flag_bytes = 8 * most_instances * plan.channels.len();
@@ -39,11 +40,12 @@ impl Programs {
             .map(|(code, lanes)| code.layout(FLAGS + flag_bytes, 8 * most_instances * lanes))
             .collect();
         let allocate = |node: usize| Pool::of(Kind::Gpu(nodes.all[node].context.device))?.allocate(layouts[node][4]);
-        let memory: Vec<_> = (0..count).map(allocate).collect::<Result<_>>()?;
+        let memory: Vec<_> = caller.once(|| (0..count).map(allocate).collect())?;
+        let addresses = peers.addresses(&Vec::from_iter(memory.iter().cloned().map(Some)), caller)?;
 
         for (node, code) in codes.iter_mut().enumerate() {
             for &(operand, holder) in &code.flags {
-                code.operands[operand].at += memory[holder].address();
+                code.operands[operand].at += addresses[holder];
             }
             let [epochs, operands, instructions, starts, end] = layouts[node];
             let at = |offset: usize| memory[node].address() + offset as u64;
@@ -65,7 +67,7 @@ impl Programs {
                 (starts, cast_slice(&code.starts)),
             ];
             parts.iter().for_each(|(offset, bytes)| image[*offset..][..bytes.len()].copy_from_slice(bytes));
-            nodes.all[node].context.upload(&memory[node], &image)?;
+            caller.once(|| nodes.all[node].context.upload(&memory[node], &image))?;
         }
         Ok(Self { memory, lanes, scratch_chunks, most_instances })
     }

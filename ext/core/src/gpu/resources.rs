@@ -3,6 +3,7 @@
 
 use super::kernels::Module;
 use super::nodes::Nodes;
+use super::peers::Peers;
 use super::program::Programs;
 use crate::device::Kernel;
 use crate::memory::{Allocation, Kind, Pool};
@@ -64,11 +65,10 @@ impl Resources {
             return Ok(kernels.clone());
         }
         // The driver's own wait in a load could be neither interrupted nor timed out.
-        let status = &self.nodes.status;
         for (index, node) in self.nodes.all.iter().enumerate() {
             let loaded = module.is_loaded(node.context, self.settings.portable_kernels);
-            if !loaded && !node.context.synchronize(status.timeout, caller)? {
-                return Err(status.timed_out(|late| late == index));
+            if !loaded && !node.context.synchronize(self.nodes.status.timeout, caller)? {
+                return Err(self.nodes.timed_out(|late| late == index));
             }
         }
         let load = |context| {
@@ -79,10 +79,15 @@ impl Resources {
         Ok(self.kernels.entry(module).or_insert(kernels).clone())
     }
 
-    pub fn programs(&mut self, plan: &Arc<Plan>, caller: &mut dyn Caller) -> Result<Arc<Programs>> {
+    pub fn programs(
+        &mut self,
+        plan: &Arc<Plan>,
+        peers: &mut dyn Peers,
+        caller: &mut dyn Caller,
+    ) -> Result<Arc<Programs>> {
         let key = Arc::as_ptr(plan) as usize;
         if !self.programs.contains_key(&key) {
-            let programs = caller.once(|| Programs::upload(plan, &self.nodes))?;
+            let programs = Programs::upload(plan, &self.nodes, peers, caller)?;
             self.programs.insert(key, (plan.clone(), programs.into()));
         }
         let programs = self.programs[&key].1.clone();
@@ -90,10 +95,23 @@ impl Resources {
         Ok(programs)
     }
 
+    pub fn forget_programs(&mut self) {
+        self.programs.clear();
+    }
+
     /// The address of at least `bytes`, or 0 for none.
     pub fn memory(&mut self, purpose: Purpose, bytes: usize, caller: &mut dyn Caller) -> Result<u64> {
+        Ok(self.allocation(purpose, bytes, caller)?.map_or(0, |memory| memory.address()))
+    }
+
+    pub fn allocation(
+        &mut self,
+        purpose: Purpose,
+        bytes: usize,
+        caller: &mut dyn Caller,
+    ) -> Result<Option<Arc<Allocation>>> {
         if bytes == 0 {
-            return Ok(0);
+            return Ok(None);
         }
         if self.memory.get(&purpose).is_none_or(|memory| memory.bytes() < bytes) {
             let kind = match purpose {
@@ -105,6 +123,6 @@ impl Resources {
         }
         let memory = &self.memory[&purpose];
         self.held.push(memory.clone());
-        Ok(memory.address())
+        Ok(Some(memory.clone()))
     }
 }

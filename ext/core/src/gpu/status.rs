@@ -3,25 +3,33 @@
 
 use crate::memory::{Allocation, Kind, Pool};
 use crate::{Error, Result};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 const ABORTED: u64 = u64::MAX;
 /// The receipts start on a cache line of their own.
 const FIRST_RECEIPT: usize = 8;
 
+/// Has the last word on how the calls have gone, given what the kernels say.
+pub type Judge = Box<dyn Fn(Result<()>) -> Result<()> + Send + Sync>;
+
 pub struct Status {
     memory: Arc<Allocation>,
     node_of: Vec<usize>,
     pub timeout: Duration,
+    pub judge: OnceLock<Judge>,
 }
 
 impl Status {
     pub(super) fn new(device: usize, node_of: &[usize], timeout: Duration) -> Result<Self> {
         let words = FIRST_RECEIPT + super::abi::RECEIPTS.max(node_of.len());
-        let status =
-            Self { memory: Pool::of(Kind::Pinned(device))?.allocate(words * 8)?, node_of: node_of.to_vec(), timeout };
+        let status = Self {
+            memory: Pool::of(Kind::Pinned(device))?.allocate(words * 8)?,
+            node_of: node_of.to_vec(),
+            timeout,
+            judge: OnceLock::new(),
+        };
         (0..words).for_each(|index| status.word(index).store(0, Ordering::Release));
         Ok(status)
     }
@@ -40,15 +48,19 @@ impl Status {
         self.word(FIRST_RECEIPT + index)
     }
 
-    pub(super) fn abort(&self) {
+    pub fn abort(&self) {
         _ = self.word(0).compare_exchange(0, ABORTED, Ordering::AcqRel, Ordering::Acquire);
     }
 
     pub fn check(&self) -> Result<()> {
-        match self.word(0).load(Ordering::Acquire) {
+        let outcome = match self.word(0).load(Ordering::Acquire) {
             0 => Ok(()),
             ABORTED => Err(Error::Communicator("A call was abandoned before it finished".into())),
             peer => Err(self.timed_out(|node| node as u64 == peer - 1)),
+        };
+        match self.judge.get() {
+            Some(judge) => judge(outcome),
+            None => outcome,
         }
     }
 

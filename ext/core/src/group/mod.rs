@@ -1,118 +1,231 @@
 //! The processes of a communicator, and the agreement with which every collective starts.
+//!
+//! An agreement is a round: each process posts a vote on its board and reads everyone else's. A process that
+//! refuses a call still votes, so that no other waits for it. Either all go ahead or none does.
 
-use crate::dtype::Reduction;
-use crate::plan::Algorithm;
-use crate::{Error, Result, bail};
-use std::fmt;
+pub mod board;
+mod members;
+pub mod rendezvous;
+mod shrink;
+mod wait;
 
-/// All that processes must agree on before a tensor is written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Signature {
-    pub call: &'static str,
-    pub reduction: Option<Reduction>,
-    pub root: Option<usize>,
-    /// The bytes that the whole call moves.
-    pub bytes: usize,
-    /// A hash of how those bytes divide into transfers.
-    pub sizes: u64,
-    pub algorithm: Algorithm,
-    /// A hash of the plan, or 0 where none runs.
-    pub plan: u64,
+pub use members::{Members, Set, each_of};
+pub use wait::Pace;
+
+use crate::{Caller, Error, Result, bail};
+use board::{MOST_BALLOT_BYTES, Vote};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+
+/// The long form of a vote, which is read only if the votes' tokens differ.
+#[derive(Serialize, Deserialize)]
+struct Ballot<'a> {
+    /// What all must agree on.
+    subject: &'a str,
+    /// Goes on from the subject, in an error.
+    detail: &'a str,
+    content: std::result::Result<&'a [u8], &'a str>,
 }
 
-impl Signature {
-    /// A call that moves nothing.
-    pub fn of(call: &'static str) -> Self {
-        Self { call, reduction: None, root: None, bytes: 0, sizes: 0, algorithm: Algorithm::Direct, plan: 0 }
+/// Encodes a vote for a call.
+pub fn ballot(subject: &str, detail: &str, content: &impl Serialize) -> Result<Vec<u8>> {
+    let encoded = postcard::to_stdvec(content)
+        .and_then(|content| postcard::to_stdvec(&Ballot { subject, detail, content: Ok(&content) }));
+    match encoded {
+        Ok(bytes) if bytes.len() <= MOST_BALLOT_BYTES => Ok(bytes),
+        _ => bail!(Argument, "The call has too many tensors: 100,000 always fit in one"),
     }
 }
 
-impl fmt::Display for Signature {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{} of {} bytes", self.call, self.bytes)?;
-        if let Some(Reduction { dtype, op }) = self.reduction {
-            write!(out, " ({op} of {} {dtype})", self.bytes / dtype.bytes())?;
-        }
-        if let Some(root) = self.root {
-            write!(out, " with root {root}")?;
-        }
-        write!(out, " by {} (sizes {:x}, plan {:x})", self.algorithm, self.sizes, self.plan)
-    }
-}
-
-/// One process's word on one call. A process that refuses a call still votes, so that no other waits for it.
-#[derive(Clone, Debug)]
-struct Vote {
-    sequence: u64,
-    proposal: Result<Signature>,
-}
-
-/// A group of one process, whose own vote is all the votes.
-#[derive(Default)]
 pub struct Group {
-    sequence: u64,
+    pub members: Arc<Members>,
+    round: u64,
+    /// Whether the round is one that this process refused, and did not wait for.
+    owes_wait: bool,
+    marks: u64,
 }
 
 impl Group {
-    pub fn agree(&mut self, proposal: Result<Signature>) -> Result<()> {
-        self.sequence += 1;
-        decide(0, &[Vote { sequence: self.sequence, proposal }])
+    pub fn new(members: Members) -> Self {
+        Self { members: members.into(), round: 0, owes_wait: false, marks: 0 }
+    }
+
+    pub fn round(&self) -> u64 {
+        self.round
+    }
+
+    /// Takes the next `count` marks, as every process must. Returns the first.
+    pub fn take_marks(&mut self, count: usize) -> u64 {
+        self.marks += count as u64;
+        self.marks - count as u64 + 1
+    }
+
+    fn vote_of(&self, process: usize) -> &Vote {
+        &self.members.board(process).votes[self.round as usize % 2]
+    }
+
+    fn absent(&self) -> Set {
+        self.members.others_where(|process| self.vote_of(process).round.load(Acquire) != self.round)
+    }
+
+    /// Those that wait in a round which this process has not begun.
+    pub fn waiting_ahead(&self) -> Set {
+        self.members.others_where(|process| {
+            let vote = &self.members.board(process).votes[(self.round as usize + 1) % 2];
+            vote.round.load(Acquire) == self.round + 1 && !vote.refuses.load(Relaxed)
+        })
+    }
+
+    fn post(&mut self, ballot: &[u8], fill: impl FnOnce(&Vote), caller: &mut dyn Caller) -> Result<()> {
+        if std::mem::take(&mut self.owes_wait) {
+            self.await_votes(caller)?;
+        }
+        self.round += 1;
+        let vote = self.vote_of(self.members.me);
+        // SAFETY: all have voted in the last round, so all are done with the one before it.
+        unsafe { vote.ballot.set(ballot) };
+        fill(vote);
+        vote.round.store(self.round, Release);
+        // The last to vote sees all the others, and wakes them.
+        fence(SeqCst);
+        if self.absent() == 0 {
+            self.members.ring(self.members.others());
+        }
+        Ok(())
+    }
+
+    fn await_votes(&self, caller: &mut dyn Caller) -> Result<()> {
+        // Whoever has refused the call is free to go.
+        let has_refused = |vote: &Vote| vote.round.load(Acquire) == self.round && vote.refuses.load(Relaxed);
+        let needed = || self.members.others_where(|process| !has_refused(self.vote_of(process)));
+        self.members.pursue(needed, true, caller, || Ok(Pace::until_none_of(self.absent())))
+    }
+
+    /// One round. Returns whether all gave the same `token`, and it is not 0: then they are known to agree.
+    /// `settled` says that the process's tensors are ready, and `ride` writes its payload to an address.
+    pub fn vote(
+        &mut self,
+        token: u64,
+        settled: bool,
+        ballot: &[u8],
+        ride: impl FnOnce(u64),
+        caller: &mut dyn Caller,
+    ) -> Result<bool> {
+        let fill = |vote: &Vote| {
+            ride(vote.payload.0.address());
+            vote.token.store(token, Relaxed);
+            vote.settled.store(settled, Relaxed);
+            vote.refuses.store(false, Relaxed);
+        };
+        self.post(ballot, fill, caller)?;
+        self.await_votes(caller)?;
+        Ok(token != 0 && self.members.others_where(|process| self.vote_of(process).token.load(Relaxed) != token) == 0)
+    }
+
+    pub fn all_settled(&self) -> bool {
+        (0..self.members.count()).all(|process| self.vote_of(process).settled.load(Relaxed))
+    }
+
+    /// Votes against the next call, and does not wait for the others to get there.
+    pub fn refuse(&mut self, reason: &str, caller: &mut dyn Caller) -> Result<()> {
+        let reason: String = reason.chars().take(1000).collect();
+        let ballot =
+            postcard::to_stdvec(&Ballot { subject: "", detail: "", content: Err(&reason) }).unwrap_or_default();
+        let fill = |vote: &Vote| {
+            vote.token.store(0, Relaxed);
+            vote.refuses.store(true, Relaxed);
+        };
+        self.post(&ballot, fill, caller)?;
+        self.owes_wait = true;
+        Ok(())
+    }
+
+    /// What each process's ballot holds in the round that has just ended, if all are for the same call.
+    pub fn contents<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+        // SAFETY: the ballots stay until this process has voted again, which takes `&mut self`.
+        let ballots = (0..self.members.count()).map(|process| unsafe { self.vote_of(process).ballot.get() });
+        tally(self.members.me, self.members.each, ballots)
+    }
+
+    /// Gives every process everyone's value.
+    pub fn gather<T: Serialize + DeserializeOwned>(
+        &mut self,
+        subject: &str,
+        value: &T,
+        caller: &mut dyn Caller,
+    ) -> Result<Vec<T>> {
+        self.vote(0, true, &ballot(subject, "", value)?, |_| {}, caller)?;
+        self.contents()
+    }
+
+    /// The same for bytes of any length.
+    pub fn gather_bytes(&mut self, subject: &str, bytes: &[u8], caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
+        let (mut pieces, mut all) = (bytes.chunks(1 << 20), vec![vec![]; self.members.count()]);
+        loop {
+            let piece = pieces.next().unwrap_or_default().to_vec();
+            let round = self.gather(subject, &(piece, pieces.len() > 0), caller)?;
+            all.iter_mut().zip(&round).for_each(|(bytes, (piece, _))| bytes.extend(piece));
+            if !round.iter().any(|(_, more)| *more) {
+                return Ok(all);
+            }
+        }
     }
 }
 
-/// What process `me` makes of everyone's votes. Either all go ahead or none does.
-fn decide(me: usize, votes: &[Vote]) -> Result<()> {
-    let mine = votes[me].proposal.as_ref().map_err(Error::clone)?;
-    for (rank, vote) in votes.iter().enumerate() {
-        match &vote.proposal {
-            Ok(theirs) if theirs == mine && vote.sequence == votes[me].sequence => {}
-            Ok(theirs) => {
-                let (my_call, their_call) = (votes[me].sequence, vote.sequence);
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.members.leave();
+    }
+}
+
+/// What process `me` makes of everyone's ballots.
+fn tally<'a, T: DeserializeOwned>(me: usize, each: usize, ballots: impl Iterator<Item = &'a [u8]>) -> Result<Vec<T>> {
+    let unreadable = |_| Error::Mismatch("Another process's vote cannot be read".into());
+    let ballots: Vec<Ballot> =
+        ballots.map(postcard::from_bytes).collect::<postcard::Result<_>>().map_err(unreadable)?;
+    let Ballot { subject, detail, .. } = ballots[me];
+    let read = |(process, theirs): (usize, &Ballot)| {
+        let (mine, other) = (me * each, process * each);
+        match theirs.content {
+            Err(reason) => {
+                bail!(Mismatch, "Rank {mine} asked for {subject}{detail}, but rank {other} refused the call: {reason}")
+            }
+            Ok(_) if theirs.subject != subject => {
                 bail!(
                     Mismatch,
-                    "Rank {me} asked for {mine} as call {my_call}, but rank {rank} for {theirs} as call {their_call}"
+                    "Rank {mine} asked for {subject}{detail}, but rank {other} for {}{}",
+                    theirs.subject,
+                    theirs.detail
                 )
             }
-            Err(refusal) => bail!(Mismatch, "Rank {me} asked for {mine}, but rank {rank} refused the call: {refusal}"),
+            Ok(content) => postcard::from_bytes(content).map_err(unreadable),
         }
-    }
-    Ok(())
+    };
+    ballots.iter().enumerate().map(read).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{DType, Op};
 
-    fn vote(bytes: usize) -> Vote {
-        let reduction = Some(Reduction { dtype: DType::Float32, op: Op::Sum });
-        let signature = Signature { reduction, bytes, ..Signature::of("all_reduce") };
-        Vote { sequence: 7, proposal: Ok(signature) }
+    fn count(me: usize, ballots: &[Vec<u8>]) -> Result<Vec<u32>> {
+        tally(me, 2, ballots.iter().map(Vec::as_slice))
     }
 
     #[test]
-    fn equal_votes_pass() {
-        assert_eq!(decide(1, &[vote(16), vote(16), vote(16)]), Ok(()));
+    fn ballots_on_one_subject_give_their_contents() {
+        assert_eq!(count(1, &[5u32, 6, 7].map(|number| ballot("gather", "", &number).unwrap())), Ok(vec![5, 6, 7]));
     }
 
     #[test]
     fn every_process_sees_a_difference_and_both_sides_of_it() {
+        let ballots = ["sum", "sum", "max"].map(|op| ballot(op, " of 4", &0u32).unwrap());
         for me in 0..3 {
-            let Err(Error::Mismatch(text)) = decide(me, &[vote(16), vote(16), vote(8)]) else {
-                panic!("process {me} went ahead")
-            };
-            assert!(text.contains("sum of 4 float32") && text.contains("sum of 2 float32"), "{text}");
+            let Err(Error::Mismatch(text)) = count(me, &ballots) else { panic!("process {me} went ahead") };
+            assert!(text.contains("sum of 4") && text.contains("max of 4") && text.contains("ank 4 "), "{text}");
         }
-        assert!(decide(0, &[vote(16), Vote { sequence: 8, ..vote(16) }]).is_err());
-    }
-
-    #[test]
-    fn a_refusal_is_its_own_error_at_home_and_a_mismatch_elsewhere() {
-        let refusal = Error::Argument("Expected 4 tensors, got 3".into());
-        let votes = [vote(16), Vote { sequence: 7, proposal: Err(refusal.clone()) }];
-        assert_eq!(decide(1, &votes), Err(refusal));
-        assert!(
-            matches!(decide(0, &votes), Err(Error::Mismatch(text)) if text.contains("rank 1 refused the call: Expected 4"))
-        );
     }
 }

@@ -4,16 +4,18 @@ mod direct;
 mod elements;
 mod executor;
 mod fold;
+mod mapping;
 pub mod scalar;
 mod system;
 pub mod threads;
 
-pub use direct::run_direct;
-pub use executor::run_plan;
+pub use direct::{Direct, run_direct};
+pub use executor::{Mover, plan_tile_bytes, run_plan};
 pub use fold::{copy_bytes, instruction_set};
-pub use system::{Slab, is_readable, total_memory};
+pub use mapping::{Mapping, anonymous_file, set_length};
+pub use system::{Slab, arena_file, is_readable, total_memory};
 
 /// Below this traffic a call takes some tens of microseconds at most, and does not count as slow.
-const BRIEF_TRAFFIC: usize = 1 << 20;
+pub const BRIEF_TRAFFIC: usize = 1 << 20;
 /// The traffic a thread between two chances to interrupt a call: some tens of milliseconds at most.
 const WAVE_TRAFFIC: usize = 64 << 20;

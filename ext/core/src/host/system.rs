@@ -1,12 +1,11 @@
 //! Host memory from the kernel.
 
+use super::{Mapping, anonymous_file, set_length};
 use crate::process::{PerProcess, lock};
 use crate::{Error, Result};
 use range_alloc::RangeAllocator;
-use rustix::fs::{self, FallocateFlags, MemfdFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
-use rustix::process::{Resource, getrlimit};
-use std::os::fd::OwnedFd;
+use rustix::fs::{self, FallocateFlags};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Mutex;
 
 /// One anonymous file holds every slab, so that a peer needs one descriptor and nothing outlives the job.
@@ -25,61 +24,58 @@ impl Default for Arena {
 
 static ARENA: PerProcess<Mutex<Arena>> = PerProcess::new();
 
+/// The arena, for a peer to map. `None` until there has been a slab.
+pub fn arena_file() -> Option<std::io::Result<OwnedFd>> {
+    lock(ARENA.get()).file.as_ref().map(OwnedFd::try_clone)
+}
+
+/// A range of the arena. It starts as zeros.
 pub struct Slab {
-    address: u64,
+    mapping: Mapping,
     offset: u64,
-    bytes: usize,
 }
 
 impl Slab {
+    /// `bytes` is a whole number of pages.
     pub fn new(bytes: usize) -> Result<Self> {
         let mut arena = lock(ARENA.get());
         let range =
             arena.offsets.allocate_range(bytes as u64).map_err(|_| Error::OutOfMemory("it is too large".into()))?;
-        let address = Self::map(&mut arena, &range).map_err(|error| {
+        let mapping = Self::map(&mut arena, &range).map_err(|error| {
             arena.offsets.free_range(range.clone());
             Error::OutOfMemory(format!("mapping shared memory failed: {error}"))
         })?;
-        Ok(Self { address, offset: range.start, bytes })
+        Ok(Self { mapping, offset: range.start })
     }
 
-    fn map(arena: &mut Arena, range: &std::ops::Range<u64>) -> std::io::Result<u64> {
-        let file = match arena.file.take() {
-            Some(file) => file,
-            None => fs::memfd_create("ignis-collective", MemfdFlags::CLOEXEC)?,
-        };
+    fn map(arena: &mut Arena, range: &std::ops::Range<u64>) -> std::io::Result<Mapping> {
+        let file = arena.file.take().map_or_else(anonymous_file, Ok)?;
         let file = &*arena.file.insert(file);
         if range.end > arena.end {
-            // Going over the limit would kill the process with SIGXFSZ.
-            if getrlimit(Resource::Fsize).current.is_some_and(|limit| range.end > limit) {
-                return Err(std::io::Error::other("it counts as a file, and would pass the limit of `ulimit -f`"));
-            }
-            fs::ftruncate(file, range.end)?;
+            set_length(file, range.end)?;
             arena.end = range.end;
         }
-        let (bytes, access) = ((range.end - range.start) as usize, ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: a new mapping at an address that the kernel picks.
-        let pointer = unsafe { mm::mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, file, range.start)? };
-        // SAFETY: only a hint, which the kernel ignores unless shared memory may have huge pages.
-        _ = unsafe { mm::madvise(pointer, bytes, mm::Advice::LinuxHugepage) };
-        Ok(pointer as u64)
+        Mapping::of(file.as_fd(), range.start, (range.end - range.start) as usize)
     }
 
     pub fn address(&self) -> u64 {
-        self.address
+        self.mapping.address()
+    }
+
+    /// Where in the arena it starts.
+    pub fn offset(&self) -> u64 {
+        self.offset
     }
 }
 
 impl Drop for Slab {
     fn drop(&mut self) {
-        // SAFETY: the pool holds no allocation in this slab.
-        _ = unsafe { mm::munmap(self.address as *mut _, self.bytes) };
-        let mut arena = lock(ARENA.get());
+        let (mut arena, bytes) = (lock(ARENA.get()), self.mapping.bytes() as u64);
         if let Some(file) = &arena.file {
             let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            _ = fs::fallocate(file, hole, self.offset, self.bytes as u64);
+            _ = fs::fallocate(file, hole, self.offset, bytes);
         }
-        arena.offsets.free_range(self.offset..self.offset + self.bytes as u64);
+        arena.offsets.free_range(self.offset..self.offset + bytes);
     }
 }
 

@@ -22,13 +22,18 @@ pub fn for_traffic(bytes: usize) -> usize {
     if bytes < WORTHWHILE_TRAFFIC { 1 } else { count() }
 }
 
-/// Does every item, on the pool if `threads` is more than one and the system will start threads.
+/// Does every item, on that many threads of the pool if the system will start threads.
 pub fn each(threads: usize, items: Range<usize>, work: impl Fn(usize) -> Result<()> + Send + Sync) -> Result<()> {
     let start = || {
         rayon::ThreadPoolBuilder::new().num_threads(count()).thread_name(|index| format!("ignis-{index}")).build().ok()
     };
     match (threads > 1).then(|| POOL.get().get_or_init(start)) {
-        Some(Some(pool)) => pool.install(|| items.into_par_iter().try_for_each(work)),
+        Some(Some(pool)) if threads >= count() => pool.install(|| items.into_par_iter().try_for_each(work)),
+        Some(Some(pool)) => {
+            let share = |thread: usize| items.start + items.len() * thread / threads;
+            let run = |thread| (share(thread)..share(thread + 1)).try_for_each(&work);
+            pool.install(|| (0..threads).into_par_iter().try_for_each(run))
+        }
         _ => items.into_iter().try_for_each(work),
     }
 }

@@ -1,11 +1,14 @@
 //! The memory behind Buffers and scratch, on the host and on GPUs.
 
+mod allocation;
 mod foreign;
+pub mod lingering;
 mod pool;
 mod transfer;
 
+pub use allocation::Allocation;
 pub use foreign::resolve;
-pub use pool::{Allocation, Kind, Pool, Usage};
+pub use pool::{Kind, ON_RELEASE, Pool, Usage};
 pub use transfer::{copy, fill};
 
 use crate::{Caller, Device, Result};

@@ -3,12 +3,14 @@
 //! Dropping a GPU allocation only marks its range free, so a finalizer never calls the driver. Slabs go
 //! back to the system when the pool next grows or is trimmed.
 
+use super::Allocation;
 use crate::device::{self, Context};
 use crate::process::{PerProcess, Process, lock};
-use crate::{Device, Error, Result, Span, host};
+use crate::{Device, Error, Home, Result, host};
 use range_alloc::RangeAllocator;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::num::NonZeroU64;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 /// Requests up to this size share slabs. A larger one has its own, so that its memory can go back whole.
 const SMALL: usize = 2 << 20;
@@ -46,6 +48,7 @@ enum Backing {
 
 struct Slab {
     backing: Backing,
+    home: Home,
     bytes: usize,
     shared: bool,
     ranges: RangeAllocator<u64>,
@@ -75,6 +78,9 @@ pub struct Usage {
 }
 
 static POOLS: PerProcess<Mutex<Vec<&'static Pool>>> = PerProcess::new();
+
+/// Told of each slab of a GPU that goes back, since it stays in use for as long as another process maps it.
+pub static ON_RELEASE: PerProcess<OnceLock<fn(NonZeroU64)>> = PerProcess::new();
 
 impl Pool {
     pub fn of(kind: Kind) -> Result<&'static Self> {
@@ -110,12 +116,9 @@ impl Pool {
         let suits = |slab: &Slab| {
             if length <= SMALL { slab.shared } else { !slab.shared && slab.bytes < length + length / 4 + PAGE }
         };
-        let address = state
-            .slabs
-            .values_mut()
-            .filter(|slab| suits(slab))
-            .find_map(|slab| slab.ranges.allocate_range(length as u64).ok())?;
-        Some(self.register(&mut state, address.start, bytes))
+        let cut = |slab: &mut Slab| Some((slab.ranges.allocate_range(length as u64).ok()?.start, slab.home));
+        let (address, home) = state.slabs.values_mut().filter(|slab| suits(slab)).find_map(cut)?;
+        Some(self.register(&mut state, address, bytes, home))
     }
 
     pub fn allocate(&'static self, bytes: usize) -> Result<Arc<Allocation>> {
@@ -156,15 +159,19 @@ impl Pool {
             Backing::Host(slab) => slab.address(),
             Backing::Driver(slab) => peers.iter().try_for_each(|&peer| slab.grant(peer)).map(|()| slab.address())?,
         };
+        let home = match &backing {
+            Backing::Host(slab) => Home { id: Home::ARENA, base: start.wrapping_sub(slab.offset()) },
+            Backing::Driver(_) => Home { id: Home::new_id(), base: start },
+        };
         let mut ranges = RangeAllocator::new(start..start + size as u64);
         let address = ranges.allocate_range(length as u64).map_or(start, |range| range.start);
         let mut state = lock(&self.state);
-        state.slabs.insert(start, Slab { backing, bytes: size, shared, ranges });
-        Ok(self.register(&mut state, address, bytes))
+        state.slabs.insert(start, Slab { backing, home, bytes: size, shared, ranges });
+        Ok(self.register(&mut state, address, bytes, home))
     }
 
-    fn register(&'static self, state: &mut State, address: u64, bytes: usize) -> Arc<Allocation> {
-        let allocation = Arc::new(Allocation { pool: self, address, bytes });
+    fn register(&'static self, state: &mut State, address: u64, bytes: usize, home: Home) -> Arc<Allocation> {
+        let allocation = Arc::new(Allocation::pooled(self, address, bytes, home));
         state.live.insert(address, Arc::downgrade(&allocation));
         state.used += bytes;
         allocation
@@ -225,9 +232,21 @@ impl Pool {
         };
         let empty = state.slabs.iter().filter(|(_, slab)| slab.ranges.is_empty());
         let starts: Vec<u64> = empty.filter(|(_, slab)| over_limit(slab)).map(|(&start, _)| start).collect();
-        let released: Vec<_> = starts.iter().map(|start| state.slabs.remove(start)).collect();
+        let released: Vec<_> = starts.iter().filter_map(|start| state.slabs.remove(start)).collect();
         drop(state);
-        drop(released);
+        if let (Kind::Gpu(_), Some(announce)) = (self.kind, ON_RELEASE.get().get()) {
+            released.iter().for_each(|slab| announce(slab.home.id));
+        }
+    }
+
+    /// The GPU slab with that id, in whichever pool.
+    pub fn slab(id: NonZeroU64) -> Option<Arc<device::Slab>> {
+        Self::all().into_iter().find_map(|pool| {
+            match &lock(&pool.state).slabs.values().find(|slab| slab.home.id == id)?.backing {
+                Backing::Driver(slab) => Some(slab.clone()),
+                Backing::Host(_) => None,
+            }
+        })
     }
 
     pub fn usage(&self) -> Usage {
@@ -242,54 +261,27 @@ impl Pool {
         let nearest = (address < start + slab.bytes as u64).then(|| state.live.range(..=address).next_back())?;
         let nearest = nearest.and_then(|(_, allocation)| allocation.upgrade());
         drop(state);
-        Some(nearest.filter(|allocation| address <= allocation.address + allocation.bytes as u64))
-    }
-}
-
-pub struct Allocation {
-    pool: &'static Pool,
-    address: u64,
-    bytes: usize,
-}
-
-impl Allocation {
-    pub fn address(&self) -> u64 {
-        self.address
+        Some(nearest.filter(|allocation| address <= allocation.address() + allocation.bytes() as u64))
     }
 
-    pub fn bytes(&self) -> usize {
-        self.bytes
+    pub(super) fn device(&self) -> Device {
+        self.kind.device()
     }
 
-    pub fn process(&self) -> Process {
-        self.pool.process
-    }
-
-    /// # Safety
-    /// The allocation must outlive the span's use; see [`Span::new`].
-    pub unsafe fn span(&self) -> Span {
-        // SAFETY: the caller's promise.
-        let mut span = unsafe { Span::new(self.address, self.bytes, self.pool.kind.device()) };
-        span.pooled = true;
-        span
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
+    pub(super) fn free(&self, address: u64, bytes: usize) {
         // A forked child shares the host's pages with its parent, and must leave them alone.
-        if !self.pool.process.is_current() {
+        if !self.process.is_current() {
             return;
         }
-        let mut state = lock(&self.pool.state);
-        state.live.remove(&self.address);
-        state.used -= self.bytes;
-        let Some((_, slab)) = state.slabs.range_mut(..=self.address).next_back() else { return };
-        slab.ranges.free_range(self.address..self.address + Pool::length(self.bytes) as u64);
+        let mut state = lock(&self.state);
+        state.live.remove(&address);
+        state.used -= bytes;
+        let Some((_, slab)) = state.slabs.range_mut(..=address).next_back() else { return };
+        slab.ranges.free_range(address..address + Self::length(bytes) as u64);
         let emptied = slab.ranges.is_empty();
         drop(state);
-        if emptied && self.pool.kind == Kind::Host {
-            self.pool.trim();
+        if emptied && self.kind == Kind::Host {
+            self.trim();
         }
     }
 }
@@ -311,13 +303,13 @@ mod tests {
             let (pool, mut live) = (pool(1 << 32), vec![]);
             for (magnitude, pick, frees) in steps {
                 let new = pool.allocate((1 << magnitude) + pick).unwrap();
-                let apart = |old: &Arc<Allocation>| old.address + old.bytes as u64 <= new.address || new.address + new.bytes as u64 <= old.address;
+                let apart = |old: &Arc<Allocation>| old.address() + old.bytes() as u64 <= new.address() || new.address() + new.bytes() as u64 <= old.address();
                 prop_assert!(live.iter().all(apart));
                 live.push(new);
                 if frees {
                     live.swap_remove(pick % live.len());
                 }
-                prop_assert_eq!(pool.usage().used, live.iter().map(|allocation| allocation.bytes).sum::<usize>());
+                prop_assert_eq!(pool.usage().used, live.iter().map(|allocation| allocation.bytes()).sum::<usize>());
             }
             live.clear();
             pool.release(0);

@@ -21,7 +21,7 @@ pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
     }
     let Some(stream) = idle_stream([source.device(), target.device()], caller)? else {
         let mut job = Job::new(Collective::AllToAll, 1, None);
-        job.push(source.bytes(), [source, target].map(|span| Place { rank: 0, address: span.address() }));
+        job.push(source.bytes(), [source, target].map(|span| Place::at(0, span.address())));
         return host::run_direct(&job, caller);
     };
     // In pieces, so that the caller can interrupt a long copy.

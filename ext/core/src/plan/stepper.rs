@@ -37,6 +37,12 @@ impl<'a> Stepper<'a> {
         Self { plan, tiles, cursors: (0..plan.lanes.len()).map(|lane| Position { lane, step: 0, tile: 0 }).collect() }
     }
 
+    /// Leaves the lanes of all other ranks to someone else.
+    pub fn only(mut self, ranks: std::ops::Range<usize>) -> Self {
+        self.cursors.retain(|at| ranks.contains(&self.plan.lanes[at.lane].rank));
+        self
+    }
+
     /// Takes each lane as far as it can go in its tile. None gets more than a tile ahead of the slowest,
     /// which keeps the data in cache and the queues of signals short.
     pub fn advance(&mut self, machine: &mut impl Machine) -> Result<Progress> {

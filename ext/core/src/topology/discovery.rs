@@ -44,6 +44,18 @@ impl Matrix {
             Ok(Path { distance: known.unwrap_or(guess), p2p, native_atomics })
         })
     }
+
+    /// The GPUs of several processes, numbered in this order. The driver may hide some from this process, so
+    /// peer access is taken for granted, to be tried afterwards.
+    pub fn of_bus_ids(bus_ids: &[&str]) -> Result<Self> {
+        let nvml = if bus_ids.len() > 1 { nvml().as_ref().ok() } else { None };
+        let wirings: Vec<_> = bus_ids.iter().map(|bus_id| Wiring::of(nvml?, bus_id).ok()).collect();
+        Self::build(&Vec::from_iter(0..bus_ids.len()), |from, to| {
+            let known = wirings[from].as_ref().zip(wirings[to].as_ref()).and_then(|(from, to)| from.distance(to).ok());
+            let distance = known.unwrap_or(Distance::HostBridge);
+            Ok(Path { distance, p2p: true, native_atomics: matches!(distance, Distance::Nvlink(_)) })
+        })
+    }
 }
 
 struct Wiring<'a> {

@@ -1,9 +1,10 @@
 //! The path between each pair of GPUs.
 
 use crate::transport::Transport;
+use serde::{Deserialize, Serialize};
 
 /// What lies between two GPUs, nearest first. The names in comments are `nvidia-smi`'s.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Distance {
     /// NV#, with the number of links.
     Nvlink(u32),
@@ -19,7 +20,7 @@ pub enum Distance {
     System,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Path {
     pub distance: Distance,
     pub p2p: bool,
@@ -65,7 +66,7 @@ impl Path {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Matrix {
     ids: Vec<usize>,
     /// Row by row, with `None` on the diagonal.

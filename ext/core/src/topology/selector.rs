@@ -17,6 +17,10 @@ pub struct Selector {
     node_of: Vec<usize>,
     nodes: usize,
     order: Vec<usize>,
+    /// The ranks of one process.
+    each: usize,
+    /// Whether no process can address another's tensors.
+    staged: bool,
 }
 
 impl Selector {
@@ -41,7 +45,12 @@ impl Selector {
         let ring = matrix.ring_order();
         let mut order: Vec<usize> = (0..devices.len()).collect();
         order.sort_by_key(|&rank| ring.iter().position(|&id| devices[rank] == Device::Gpu(id)));
-        Self { devices, matrix, isolate, node_of, nodes: keys.len(), order }
+        Self { each: devices.len(), devices, matrix, isolate, node_of, nodes: keys.len(), order, staged: false }
+    }
+
+    /// For ranks that are spread over processes, `each` in one.
+    pub fn across_processes(self, each: usize, staged: bool) -> Self {
+        Self { each, staged, ..self }
     }
 
     pub fn devices(&self) -> &[Device] {
@@ -73,7 +82,8 @@ impl Selector {
     pub(super) fn path(&self, from: usize, to: usize) -> Option<Path> {
         let (Device::Gpu(source), Device::Gpu(target)) = (self.devices[from], self.devices[to]) else { return None };
         let path = self.matrix.path(source, target);
-        if self.isolate == Isolate::Contexts && self.node_of[from] != self.node_of[to] {
+        if (self.isolate == Isolate::Contexts && self.node_of[from] != self.node_of[to]) || (self.staged && from != to)
+        {
             return Some(Path {
                 distance: path.map_or(Distance::Switch, |path| path.distance),
                 p2p: false,
@@ -84,8 +94,12 @@ impl Selector {
     }
 
     pub fn transport(&self, from: usize, to: usize) -> Transport {
+        let apart = from / self.each != to / self.each;
         match (self.path(from, to), self.devices[from], self.node_of[from] == self.node_of[to]) {
             (Some(path), ..) => path.transport(),
+            _ if self.staged && from != to => Transport::HostStaged,
+            (None, Device::Host, true) if apart => Transport::SharedMemory,
+            (None, Device::Gpu(_), true) if apart => Transport::CudaIpc,
             (None, Device::Host, true) => Transport::HostMemory,
             (None, Device::Host, false) => Transport::HostStaged,
             (None, Device::Gpu(_), true) => Transport::DeviceMemory,

@@ -1,12 +1,16 @@
 //! How bytes get from one rank to another.
 //!
 //! A link is mapped if the peer's memory can be addressed: executors then load and store it like their own,
-//! once [`p2p`] has opened it. Otherwise it is proxied, and the bytes go through [`Slots`].
+//! once [`p2p`] has opened it, or a [`Peer`] in another process has handed it over. Otherwise it is proxied, and the bytes go through [`Slots`].
 
+pub mod desk;
 pub mod host_staged;
 pub mod p2p;
+mod peer;
+mod pulse;
 mod slots;
 
+pub use peer::{Import, Peer};
 pub use slots::Slots;
 
 use crate::dtype::named;
@@ -14,6 +18,8 @@ use crate::dtype::named;
 named!(Transport {
     HostMemory => "host_memory",
     DeviceMemory => "device_memory",
+    SharedMemory => "shared_memory",
+    CudaIpc => "cuda_ipc",
     Nvlink => "nvlink",
     PcieP2p => "pcie_p2p",
     IsolatedP2p => "p2p",

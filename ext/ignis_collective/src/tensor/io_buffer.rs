@@ -3,7 +3,9 @@
 use super::locks::Lock;
 use super::{Access, Held, Pins};
 use crate::errors::Result;
+use crate::roots::Root;
 use ignis_core::bail;
+use ignis_core::host::copy_bytes;
 use magnus::Value;
 use magnus::rb_sys::{AsRawValue, protect};
 use rb_sys::VALUE;
@@ -20,17 +22,43 @@ unsafe extern "C" {
     fn rb_io_buffer_unlock(buffer: VALUE) -> VALUE;
 }
 
+/// A copy that stands in for an IO::Buffer which cannot be locked.
+pub struct Bounced {
+    object: Root,
+    copy: Vec<u8>,
+    written: bool,
+}
+
+/// The address, the size and the flags.
+fn locate(object: Value) -> Result<(u64, usize, c_int)> {
+    let (mut base, mut bytes, mut flags) = (std::ptr::null_mut(), 0, 0);
+    protect(|| {
+        // SAFETY: the pointers are to locals, and Ruby checks the object's type.
+        flags = unsafe { rb_io_buffer_get_bytes(object.as_raw(), &mut base, &mut bytes) };
+        object.as_raw()
+    })?;
+    if base.is_null() && !magnus::value::ReprValue::funcall::<_, _, bool>(object, "null?", ())? {
+        bail!(Argument, "The IO::Buffer is a slice of one that has been freed or resized");
+    }
+    Ok((base as u64, bytes, flags))
+}
+
 impl Pins<'_> {
-    pub(super) fn hold_io_buffer(&mut self, object: Value, access: Access) -> Result<Held> {
-        let (mut base, mut bytes, mut flags) = (std::ptr::null_mut(), 0, 0);
-        protect(|| {
-            // SAFETY: the pointers are to locals, and Ruby checks the object's type.
-            flags = unsafe { rb_io_buffer_get_bytes(object.as_raw(), &mut base, &mut bytes) };
-            object.as_raw()
-        })?;
-        if base.is_null() && !magnus::value::ReprValue::funcall::<_, _, bool>(object, "null?", ())? {
-            bail!(Argument, "The IO::Buffer is a slice of one that has been freed or resized");
+    /// Gives the bounced tensors their results.
+    pub fn write_back(&self) -> Result<()> {
+        for Bounced { object, copy, .. } in self.bounced.iter().flatten().filter(|bounced| bounced.written) {
+            let (address, bytes, _) = locate(object.get(self.ruby))?;
+            if bytes != copy.len() {
+                bail!(Argument, "The IO::Buffer was freed or resized during the call");
+            }
+            // SAFETY: no Ruby code has run since the buffer was located.
+            unsafe { copy_bytes(address, copy.as_ptr() as u64, bytes) };
         }
+        Ok(())
+    }
+
+    pub(super) fn hold_io_buffer(&mut self, object: Value, access: Access) -> Result<Held> {
+        let (mut address, bytes, flags) = locate(object)?;
         if access == Access::Write && flags & READONLY != 0 {
             return Err(self.frozen(object, "read-only"));
         }
@@ -38,10 +66,22 @@ impl Pins<'_> {
         let lock = || unsafe { Lock::new(object, false, [rb_io_buffer_lock, rb_io_buffer_unlock]) };
         // A slice's lock does not stop its source from being freed, and a lock that the program holds may
         // end at any time.
-        match (flags & (INTERNAL | MAPPED) != 0).then(lock) {
-            Some(Ok(lock)) => self.locks.push(lock),
-            _ => self.need_gvl = true,
+        match ((flags & (INTERNAL | MAPPED) != 0).then(lock), &mut self.bounced) {
+            (Some(Ok(lock)), _) => self.locks.push(lock),
+            (_, None) => self.need_gvl = true,
+            (_, Some(bounced)) => {
+                let known = bounced.iter().position(|known| known.object.get(self.ruby).as_raw() == object.as_raw());
+                if known.is_none() {
+                    let mut copy = vec![0; bytes];
+                    // SAFETY: no Ruby code has run since the buffer was located.
+                    unsafe { copy_bytes(copy.as_mut_ptr() as u64, address, bytes) };
+                    bounced.push(Bounced { object: Root::new(object), copy, written: false });
+                }
+                let index = known.unwrap_or(bounced.len() - 1);
+                bounced[index].written |= access == Access::Write;
+                address = bounced[index].copy.as_mut_ptr() as u64;
+            }
         }
-        Ok(Held { address: base as u64, bytes, dtype: None })
+        Ok(Held { address, bytes, dtype: None })
     }
 }

@@ -75,6 +75,8 @@ pub struct Pins<'a> {
     roots: Vec<Root>,
     copies: Vec<Box<[u8]>>,
     need_gvl: bool,
+    /// `Some` if memory that only the GVL protects is to be copied instead, for a call that may have to wait.
+    bounced: Option<Vec<io_buffer::Bounced>>,
 }
 
 impl<'a> Pins<'a> {
@@ -90,6 +92,7 @@ impl<'a> Pins<'a> {
             roots: vec![],
             copies: vec![],
             need_gvl: false,
+            bounced: None,
         }
     }
 
@@ -209,7 +212,16 @@ impl<'a> Pins<'a> {
         self.need_gvl
     }
 
-    /// Only GPU tensors outlast a call, and those need no locks.
+    pub fn bounce_fragile_tensors(&mut self) {
+        self.bounced = Some(vec![]);
+    }
+
+    /// Whether some tensor can be used only by a call that is made at once, and waited for.
+    pub fn are_fragile(&self) -> bool {
+        self.need_gvl || self.bounced.as_ref().is_some_and(|bounced| !bounced.is_empty())
+    }
+
+    /// Keeps the memory, but no lock: that is enough for a GPU or another process, which use no Ruby object's bytes.
     pub fn keepsake(&self) -> Keepsake {
         Box::new((self.allocations.clone(), self.roots.clone()))
     }

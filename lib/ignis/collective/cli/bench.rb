@@ -1,7 +1,9 @@
 # frozen_string_literal: true
 
+require "stringio"
 require_relative "bench/options"
 require_relative "bench/pattern"
+require_relative "bench/foreign"
 require_relative "bench/workload"
 require_relative "bench/measurement"
 require_relative "bench/report"
@@ -11,19 +13,34 @@ module Ignis
     module CLI
       # Times a collective through the public API, as nccl-tests does, beside the copy floor.
       module Bench
-        class << self
-          # Returns whether every result was right.
-          def run(arguments, out)
-            options = Options.new(arguments)
-            return out.puts(options.help) || true if options.help
+        # What each process of +--processes+ runs.
+        RANK = "require 'ignis/collective/cli'; exit Ignis::Collective::CLI.run(['bench', '--as-rank', *ARGV])"
 
-            Communicator.open(**options.ranks, timeout: options[:timeout]) do |comm|
+        class << self
+          # Returns the exit status.
+          def run(arguments, out, err)
+            options = Options.new(arguments - ["--as-rank"])
+            return out.puts(options.help) || 0 if options.help
+            return measure(options, LauncherEnv.place, out) if arguments.include?("--as-rank")
+            return measure(options, { rank: 0, world_size: 1 }, out) if options[:processes] == 1
+
+            options.cases(options.devices.size)
+            Run::Launcher.new(["-e", RANK, "--", *arguments], count: options[:processes], out:, err:).run
+          end
+
+          private
+
+          def measure(options, place, out)
+            Communicator.open(**options.ranks(place[:rank]), **place.slice(:rank, :world_size),
+                              timeout: options[:timeout]) do |comm|
               cases = options.cases(comm.size)
-              report = Report.new(out, json: options[:json])
+              report = Report.new(comm.rank.zero? ? out : StringIO.new, json: options[:json])
               report.start(comm, options)
               cases.each { |job| report.add(Measurement.new(comm, job, options).row) }
-              report.finish
+              report.finish || comm.rank.positive? ? 0 : 1
             end
+          end
+        end
           end
         end
       end

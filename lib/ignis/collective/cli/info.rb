@@ -46,7 +46,9 @@ module Ignis
             on_gpu = matrix.device_ids.empty? ? "unavailable: there is no GPU" : "available"
             {
               host_memory: "available",
+              shared_memory: "available",
               device_memory: on_gpu,
+              cuda_ipc: on_gpu,
               nvlink: between_gpus(matrix, :nvlink, "no pair of GPUs has NVLink and peer access"),
               pcie_p2p: between_gpus(matrix, :pcie_p2p, "every pair has NVLink, or must be staged"),
               host_staged: on_gpu

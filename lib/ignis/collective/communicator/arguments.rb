@@ -32,14 +32,15 @@ module Ignis
           raise ArgumentError, "timeout must be a positive number of seconds, got #{timeout.inspect}"
         end
 
-        def check_world(rank, world_size, master)
+        def check_world(rank, world_size, local_size)
           unless [rank, world_size].all?(Integer) && rank.between?(0, world_size - 1)
             raise ArgumentError, "rank must be from 0 to world_size - 1, got rank #{rank.inspect} of " \
                                  "world_size #{world_size.inspect}"
           end
-          return if world_size == 1 || master || LauncherEnv.master
+          return if world_size * local_size <= Native::MAX_RANKS
 
-          raise ArgumentError, "world_size #{world_size} needs master: \"HOST:PORT\", or MASTER_ADDR and MASTER_PORT"
+          raise ArgumentError, "A communicator takes up to #{Native::MAX_RANKS} ranks, but world_size #{world_size} " \
+                               "with #{local_size} a process makes #{world_size * local_size}"
         end
 
         def check_rank(rank)
@@ -78,18 +79,18 @@ module Ignis
         # Results lose their outer Array if the tensors had none.
         def shaped_like(tensors, results) = tensors.is_a?(Array) ? results : results.first
 
+        # What the block makes of the Buffers that a call has made: now, or once its Work is done.
+        def result(outcome, async, &) = async ? Work.__send__(:new, outcome, &) : yield(outcome)
+
         # For a lone rank, whose result is its input. A broadcast checks and orders the call, and writes nothing.
-        def alone(tensors, dtype, op, algorithm, stream)
-          @engine.run(:broadcast, per_rank(tensors), NONE, 0, op, dtype, nil, algorithm, stream)
-          tensors
+        def alone(tensors, dtype, op, (algorithm, stream, async), &)
+          result(@engine.run(:broadcast, per_rank(tensors), NONE, 0, op, dtype, nil, algorithm, stream, async), async, &)
         end
 
-        # The tensors as Buffers, which tell the sizes of those to make.
-        def views_of(tensors, dtype, nbytes = nil)
+        # The tensor as a Buffer, which tells the size of those to make.
+        def view_of(tensor, dtype)
           @engine.check_started
-          return tensors if dtype.nil? && nbytes.nil? && tensors.all?(Buffer)
-
-          Tensor.views(tensors, dtype, nbytes)
+          Native.borrow(tensor, dtype, nil, nil)
         end
 
         def buffer_like(view, device, size = view.size) = Native.allocate_buffer(size, view.dtype, device)

@@ -4,8 +4,10 @@ module Ignis
   module Collective
     class Communicator
       # Calls between two ranks. +size+ is in bytes: it takes only so much of each tensor, and lets them be raw
-      # pointers. Within one process nothing waits, so a send must come before its receive.
+      # pointers. A send does not wait for its receive. Within one process a receive cannot wait either.
       module PointToPoint
+        include Arguments
+
         # Sends a copy of +tensor+ from +src_rank+, by default the first local rank. Returns nil.
         #
         #   send(tensor, dest_rank:, src_rank: nil, size: nil)
@@ -18,34 +20,43 @@ module Ignis
         end
 
         # Fills +buffer+ with the oldest message from +src_rank+ to +dst_rank+, by default the first local rank.
-        # With none pending, it is a barrier if #send_recv has just filled +buffer+, and otherwise raises.
-        def recv(buffer, src_rank:, dst_rank: nil, size: nil, dtype: nil, algorithm: :auto, stream: nil)
-          pairs = [Arguments::NONE, [pair(src_rank, dst_rank || local_ranks.first)]]
-          @engine.run(:exchange, Arguments::NONE, [buffer], pairs, :sum, dtype, size, algorithm, stream)
+        # With none pending from a rank of this process, it is a barrier if #send_recv has just filled +buffer+,
+        # and otherwise raises.
+        def recv(buffer, src_rank:, dst_rank: nil, size: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          pairs = [NONE, [pair(src_rank, dst_rank || local_ranks.first)]]
+          outcome = @engine.run(:exchange, NONE, [buffer], pairs, :sum, dtype, size, algorithm, stream, async)
+          result(outcome, async) { nil }
         end
 
         # Sends +tensor+ to rank +to+ and receives +into+ from rank +from+, at once. Returns +into+. The first
         # local rank does so; or all do, if each argument is an Array with an entry for each.
-        def exchange(tensor, to:, into:, from:, dtype: nil, algorithm: :auto, stream: nil)
+        def exchange(tensor, to:, into:, from:, dtype: nil, algorithm: :auto, stream: nil, async: false)
           listed = ->(given) { tensor.is_a?(Array) ? per_rank(given) : [given] }
           inputs, targets, outputs, sources = [tensor, to, into, from].map(&listed)
           sends = targets.zip(local_ranks).map { |target, rank| pair(rank, target) }
           recvs = sources.zip(local_ranks).map { |source, rank| pair(source, rank) }
-          @engine.run(:exchange, inputs, outputs, [sends, recvs], :sum, dtype, nil, algorithm, stream)
-          into
+          outcome = @engine.run(:exchange, inputs, outputs, [sends, recvs], :sum, dtype, nil, algorithm, stream, async)
+          result(outcome, async) { into }
         end
 
-        # Copies +buffer+ on +src_rank+ to +dst_buffer+ on +dst_rank+. Returns nil.
-        def send_recv(buffer, src_rank:, dst_buffer:, dst_rank:, size: nil, dtype: nil, algorithm: :auto, stream: nil)
-          pairs = [[pair(src_rank, dst_rank)], Arguments::NONE]
-          @engine.run(:send_recv, [buffer], [dst_buffer], pairs, :sum, dtype, size, algorithm, stream)
+        # Copies +buffer+ on +src_rank+ to +dst_buffer+ on +dst_rank+. The processes of both call it, and the buffer
+        # of another process is ignored. Returns nil.
+        def send_recv(buffer, src_rank:, dst_buffer:, dst_rank:, size: nil, dtype: nil, algorithm: :auto, stream: nil,
+                      async: false)
+          pairs = [[pair(src_rank, dst_rank)], NONE]
+          inputs = local?(src_rank) ? [buffer] : NONE
+          outputs = local?(dst_rank) ? [dst_buffer] : NONE
+          outcome = @engine.run(:send_recv, inputs, outputs, pairs, :sum, dtype, size, algorithm, stream, async)
+          result(outcome, async) { nil }
         end
 
         private
 
-        def send_tensor(tensor, dest_rank:, src_rank: nil, size: nil, dtype: nil, algorithm: :auto, stream: nil)
-          pairs = [[pair(src_rank || local_ranks.first, dest_rank)], Arguments::NONE]
-          @engine.run(:exchange, [tensor], Arguments::NONE, pairs, :sum, dtype, size, algorithm, stream)
+        def send_tensor(tensor, dest_rank:, src_rank: nil, size: nil, dtype: nil, algorithm: :auto, stream: nil,
+                        async: false)
+          pairs = [[pair(src_rank || local_ranks.first, dest_rank)], NONE]
+          outcome = @engine.run(:exchange, [tensor], NONE, pairs, :sum, dtype, size, algorithm, stream, async)
+          result(outcome, async) { nil }
         end
 
         def names_method?(first, options)

@@ -16,11 +16,12 @@ module Ignis
             @algorithm = options[:algorithm].to_sym
             @calls = options[:iterations] * options[:aggregated]
             @stream = Stream.new(device: comm.device) if options[:blocking].zero?
+            @own_work = Buffer.empty(1024, device: comm.device) if options[:compute]
           end
 
           def row
-            @workload = Workload.new(@comm, @job, @options[:offset], { algorithm: @algorithm, stream: @stream })
-            @floor = floor_buffers
+            @workload = Workload.new(@comm, @job, @options, { algorithm: @algorithm, stream: @stream })
+            @floor = floor_buffers if @comm.rank.zero?
             @workload.reset
             time(@options[:warmup])
             calls, floors = Array.new(BATCHES) { |batch| [time_batch(batch == BATCHES - 1), time_floor] }.transpose
@@ -50,13 +51,21 @@ module Ignis
 
           def time(calls)
             @stream&.synchronize
+            line_up
             start = Process.clock_gettime(Process::CLOCK_MONOTONIC)
-            calls.times { @workload.call }
+            @own_work ? calls.times { @workload.call if @own_work.fill(0) } : calls.times { @workload.call }
             @stream&.synchronize
             Process.clock_gettime(Process::CLOCK_MONOTONIC) - start
           end
 
+          # A process that has slept at the first barrier is awake at the second.
+          def line_up
+            2.times { DistributedEnv.new(@comm).all_gather("") } if @comm.world_size > 1
+          end
+
           def time_floor
+            return 0.0 unless @floor
+
             Native.time_copies(*@floor, 1)
             Native.time_copies(*@floor, @calls) / @calls
           end
@@ -64,9 +73,10 @@ module Ignis
           def median(seconds) = seconds.sort[seconds.size / 2] * 1e6
 
           def describe(time_us, floor_us)
-            wrong = @workload.count_wrong unless @options[:check].zero?
+            wrong = DistributedEnv.new(@comm).all_gather(@workload.count_wrong.to_s).sum(&:to_i) if @options[:check] > 0
             algbw = @workload.bytes / time_us / 1e3
             { collective: @job.collective, device: @comm.device == :cpu ? "cpu" : "gpu", ranks: @comm.size,
+              processes: @comm.world_size,
               algorithm: @algorithm, size: @workload.bytes, count: @workload.count, type: @job.dtype,
               redop: @job.op || :none, root: @job.root || -1, time_us: time_us.round(2), algbw: algbw.round(3),
               busbw: (algbw * @workload.bus_factor).round(3), wrong:,

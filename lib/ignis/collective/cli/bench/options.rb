@@ -34,13 +34,16 @@ module Ignis
             [:check, 1, 0, "-c", "--check N", "0 leaves the results unchecked (1)"],
             [:blocking, 1, 0, "-z", "--blocking N", "0 queues a batch on a stream and waits once (1)"],
             [:timeout, 300, 1, "-T", "--timeout SECONDS", "for each call (300)"],
-            [:average, 1, 0, "-a", "--average N", "no effect: one process times all ranks"],
-            [:parallel_init, 0, 0, "-p", "--parallel_init N", "no effect: one process starts all ranks"],
+            [:average, 1, 0, "-a", "--average N", "no effect: the times are the first process's"],
+            [:parallel_init, 0, 0, "-p", "--parallel_init N", "no effect"],
             [:graphs, "0", :text, "-G", "--cudagraph N", "only 0: calls are not captured"],
             [:op, "sum", :text, "-o", "--op OP", "sum, prod, min, max, avg or all (sum)"],
             [:dtype, "float32", :text, "-d", "--datatype DTYPE", "a dtype, nccl-tests' name for one, or all (float32)"],
             [:root, "0", :text, "-r", "--root RANK", "a rank or all (0)"],
             [:ranks, nil, 1, "--ranks N", "ranks, shared out over the devices (4, or one a GPU)"],
+            [:processes, 1, 1, "--processes N", "processes to share the ranks out over; one rank each by default (1)"],
+            [:foreign, false, :switch, "--foreign", "other libraries' tensors: Strings, or plain GPU memory"],
+            [:compute, false, :switch, "--compute", "each process runs a small kernel of its own before each call"],
             [:device, nil, :text, "--device DEVICES", "cpu, gpu, or GPU ids such as 0,0,1,1 (gpu if there is one)"],
             [:algorithm, "auto", :text, "--algorithm NAME", "#{ALGORITHMS.join(", ")} (auto)"],
             [:sizes, nil, :text, "--sizes FILE", "for all_reduce_many: a line a tensor, ending in its element count"],
@@ -61,13 +64,21 @@ module Ignis
 
           def [](key) = @values.fetch(key)
 
-          # The keywords for Communicator.new.
-          def ranks
-            ids = gpu_ids
-            return { host_ranks: self[:ranks] || requested_gpus || 4 } unless ids
+          # One a rank, over all processes.
+          def devices
+            ids = gpu_ids || [:cpu]
+            count = [rank_count(ids), Native::MAX_RANKS + 1].min
+            if self[:processes] > Native::MAX_RANKS || (count % self[:processes]).positive?
+              raise ArgumentError, "--processes must divide the number of ranks, up to #{Native::MAX_RANKS}"
+            end
 
-            count = self[:ranks] || requested_gpus || (ids.one? ? 4 : ids.size)
-            { gpu_ids: Array.new([count, Native::MAX_RANKS + 1].min) { |rank| ids[rank * ids.size / count] } }
+            Array.new(count) { |rank| ids[rank * ids.size / count] }
+          end
+
+          # One process's keywords for Communicator.new.
+          def ranks(process)
+            own = devices.then { |all| all.each_slice(all.size / self[:processes]).to_a[process] }
+            own.first == :cpu ? { host_ranks: own.size } : { gpu_ids: own }
           end
 
           def cases(ranks)
@@ -113,6 +124,10 @@ module Ignis
             return name if (name == "all_reduce_many") == !self[:sizes].nil?
 
             raise ArgumentError, "all_reduce_many needs --sizes FILE, and no other collective takes it"
+          end
+
+          def rank_count(ids)
+            self[:ranks] || (self[:processes] if self[:processes] > 1) || requested_gpus || (ids.one? ? 4 : ids.size)
           end
 
           def requested_gpus = self[:gpus] && (self[:gpus] * self[:threads])

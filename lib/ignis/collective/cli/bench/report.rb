@@ -23,10 +23,10 @@ module Ignis
           end
 
           def start(comm, options)
-            ranks = comm.devices.tally.map do |device, count|
-              gpu = comm.device_manager.device(device)
-              gpu ? "#{count} on GPU #{device} (#{gpu.name})" : "#{count} on the host"
+            ranks = options.devices.tally.map do |device, count|
+              device == :cpu ? "#{count} on the host" : "#{count} on GPU #{device} (#{Native.gpu_properties(device).first})"
             end
+            ranks << "in #{comm.world_size} processes" if comm.world_size > 1
             comment " #{options.collective}, algorithm #{options[:algorithm]}, ranks: #{ranks.join(", ")}"
             comment " floor: one copy that reads and writes as many bytes, on the first rank's device"
             [1, 2].each { |line| comment cells(COLUMNS.map { |column| column[line] }) }

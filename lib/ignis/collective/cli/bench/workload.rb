@@ -12,13 +12,14 @@ module Ignis
           # +floor_bytes+ is the size of a copy that reads and writes as much as the collective must.
           attr_reader :count, :bytes, :floor_bytes, :bus_factor
 
-          def initialize(comm, job, offset, call_options)
+          def initialize(comm, job, options, call_options)
             @comm = comm
             @job = job
             @options = call_options
             @ranks = comm.size
             @element = Native::ELEMENT_SIZES.fetch(job.dtype)
-            @lead = elements_in(offset)
+            @lead = elements_in(options[:offset])
+            @foreign = options[:foreign]
             @owned = []
             @inputs = []
             @outputs = []
@@ -62,10 +63,14 @@ module Ignis
 
           def others = (@ranks - 1).fdiv(@ranks)
           def each_rank(&) = Array.new(@ranks, &)
+          def each_local(&) = @comm.local_ranks.map(&)
 
           def allocate(rank, size)
-            @owned << Buffer.empty(@lead + size, dtype: @job.dtype, device: @comm.devices[rank])
-            @lead.zero? ? @owned.last : @owned.last.slice(@lead, size)
+            device = @comm.devices[rank % @comm.devices.size]
+            dtype = @job.dtype
+            @owned << (@foreign ? Foreign.new(@lead + size, dtype, device) : Buffer.empty(@lead + size, dtype:, device:))
+            whole = @foreign ? @owned.last.buffer : @owned.last
+            @lead.zero? ? whole : whole.slice(@lead, size)
           end
 
           def pattern(rank, index = 0) = Pattern.input(@job.dtype, @job.op, rank, @ranks, index)
@@ -80,20 +85,20 @@ module Ignis
           # For calls that make their results: the last ones go back to the pool first.
           def replace_results
             @results.each(&:free)
-            @results = yield
+            @results = yield || []
           end
 
           def all_reduce
-            tensors = each_rank { |rank| input(rank) }
+            tensors = each_local { |rank| input(rank) }
             expect(2 * @ranks, 2 * others) { tensors.product([reduction]) }
-            # Splatting the options would be a tenth of the smallest call's time.
+            # Splatting the options would allocate in every call.
             op = @job.op
             algorithm, stream = @options.values_at(:algorithm, :stream)
             -> { @comm.all_reduce(tensors, op:, algorithm:, stream:) }
           end
 
           def all_reduce_many
-            lists = each_rank { |rank| @job.sizes.map.with_index { |size, index| input(rank, size, index) } }
+            lists = each_local { |rank| @job.sizes.map.with_index { |size, index| input(rank, size, index) } }
             expect(2 * @ranks, 2 * others) do
               lists.transpose.each_with_index.flat_map { |tensors, index| tensors.product([reduction(index)]) }
             end
@@ -101,20 +106,20 @@ module Ignis
           end
 
           def broadcast
-            tensors = each_rank { |rank| input(rank) }
+            tensors = each_local { |rank| input(rank) }
             expect(@ranks, 1) { tensors.product([pattern(@job.root)]) }
             -> { @comm.broadcast!(tensors, root: @job.root, **@options) }
           end
 
           def reduce
-            tensors = each_rank { |rank| input(rank) }
-            expect(@ranks + 1, 1) { tensors.zip(each_rank { |rank| rank == @job.root ? reduction : pattern(rank) }) }
+            tensors = each_local { |rank| input(rank) }
+            expect(@ranks + 1, 1) { tensors.zip(each_local { |rank| rank == @job.root ? reduction : pattern(rank) }) }
             -> { @comm.reduce(tensors, root: @job.root, op: @job.op, **@options) }
           end
 
           def all_gather
-            tensors = each_rank { |rank| input(rank) }
-            into = each_rank { |rank| output(rank, count * @ranks) }
+            tensors = each_local { |rank| input(rank) }
+            into = each_local { |rank| output(rank, count * @ranks) }
             expect(@ranks + 1, others) do
               into.flat_map { |whole| each_rank { |rank| [whole.slice(rank * count, count), pattern(rank)] } }
             end
@@ -122,37 +127,37 @@ module Ignis
           end
 
           def reduce_scatter
-            tensors = each_rank { |rank| input(rank, count * @ranks) }
-            into = each_rank { |rank| output(rank) }
-            expect(@ranks + 1, others) { into.zip(each_rank { |rank| reduction.from(rank * count) }) }
+            tensors = each_local { |rank| input(rank, count * @ranks) }
+            into = each_local { |rank| output(rank) }
+            expect(@ranks + 1, others) { into.zip(each_local { |rank| reduction.from(rank * count) }) }
             -> { @comm.reduce_scatter(tensors, op: @job.op, into:, **@options) }
           end
 
           def all_to_all
-            sent = each_rank { |src| each_rank { |dst| input(src, count, dst) } }
-            received = each_rank { |dst| each_rank { output(dst) } }
-            patterns = each_rank { |dst| each_rank { |src| pattern(src, dst) } }
+            sent = each_local { |src| each_rank { |dst| input(src, count, dst) } }
+            received = each_local { |dst| each_rank { output(dst) } }
+            patterns = each_local { |dst| each_rank { |src| pattern(src, dst) } }
             expect(2 * @ranks, others) { received.flatten.zip(patterns.flatten) }
             -> { @comm.all_to_all(sent, received, **@options) }
           end
 
           def gather
-            tensors = each_rank { |rank| input(rank) }
+            tensors = each_local { |rank| input(rank) }
             expect(2, others) { @results.zip(each_rank { |rank| pattern(rank) }) }
             -> { replace_results { @comm.gather(tensors, root: @job.root, **@options) } }
           end
 
           def scatter
-            parts = each_rank { |rank| input(@job.root, count, rank) }
-            expect(2, others) { @results.zip(each_rank { |rank| pattern(@job.root, rank) }) }
+            parts = each_rank { |rank| input(@job.root, count, rank) } if @comm.local_ranks.include?(@job.root)
+            expect(2, others) { @results.zip(each_local { |rank| pattern(@job.root, rank) }) }
             -> { replace_results { @comm.scatter(parts, root: @job.root, **@options) } }
           end
 
           # Each rank sends to the next.
           def send_recv
-            tensors = each_rank { |rank| input(rank) }
-            into = each_rank { |rank| output(rank) }
-            to, from = [1, -1].map { |step| @comm.local_ranks.rotate(step) }
+            tensors = each_local { |rank| input(rank) }
+            into = each_local { |rank| output(rank) }
+            to, from = [1, -1].map { |step| each_local { |rank| (rank + step) % @ranks } }
             expect(2 * @ranks, 1) { into.zip(from.map { |rank| pattern(rank) }) }
             -> { @comm.exchange(tensors, to:, into:, from:, **@options) }
           end

@@ -1,0 +1,362 @@
+//! A communicator whose ranks are spread over several processes on one host.
+//!
+//! A collective starts with a vote. The first time, the votes describe every tensor, and each process checks and
+//! prepares the whole call. All then know the call by the number of that round, so a repeat needs only that.
+
+mod offer;
+mod on_gpu;
+mod on_host;
+mod post;
+mod prepare;
+mod schedule;
+mod setup;
+mod watch;
+
+use super::Options;
+use super::planner::Planner;
+use super::recent::Recent;
+use super::request::{Ranks, Request};
+use super::results::Made;
+use crate::caller::Keepsake;
+use crate::group::{self, Group, Members};
+use crate::memory::{Allocation, lingering};
+use crate::settings::Settings;
+use crate::transport::Import;
+use crate::{Caller, Error, Result, bail, gpu, host};
+use offer::{Call, Offer};
+use post::Post;
+use prepare::{Scheduled, Work};
+use setup::{Route, Setup};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::time::{Duration, Instant};
+
+const BARRIER: u64 = u64::MAX;
+/// How long a call that has failed waits for the others to let go of its tensors.
+const LETTING_GO: Duration = Duration::from_millis(80);
+
+pub struct Joint {
+    ranks: Ranks,
+    settings: Settings,
+    setup: Setup,
+    recent: Recent<Box<Known>>,
+    post: Post,
+    /// Each local rank's, on its GPU.
+    staging: Vec<Option<Arc<Allocation>>>,
+    barrier_ballot: Vec<u8>,
+    stage: Stage,
+    /// What ended the communicator.
+    pub failure: Option<Error>,
+    group: Group,
+}
+
+/// What an error of this process's own means at each point of a call.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// A refusal, of which the others must hear.
+    Agreeing,
+    /// A refusal that concerns no one else.
+    Exchanging,
+    /// A failure: tensors may have been written.
+    Running,
+}
+
+/// A call that this process has checked.
+struct Known {
+    ballot: Vec<u8>,
+    rides: bool,
+    /// The round in which all prepared it, and what came of that.
+    agreed: Option<(u64, Work)>,
+}
+
+/// Memory that other processes have been told of. After a failure, it stays until none can be touching it.
+struct Lent(Arc<Members>, Option<Keepsake>);
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        if let Some(held) = self.1.take().filter(|_| self.0.verdict().is_some()) {
+            let members = self.0.clone();
+            lingering::hold_until(move || members.are_quiet(), held);
+        }
+    }
+}
+
+impl Joint {
+    /// After a failure, the group comes back with the error.
+    pub fn new(
+        mut group: Group,
+        options: &Options,
+        caller: &mut dyn Caller,
+    ) -> std::result::Result<Self, Box<(Error, Group)>> {
+        let members = group.members.clone();
+        let made =
+            group::ballot("barrier", "", &()).and_then(|ballot| Ok((ballot, Setup::new(&mut group, options, caller)?)));
+        let (barrier_ballot, setup) = match made {
+            Ok(made) => made,
+            Err(error) => {
+                // All see a mismatch for themselves, and must not hear of a loss first.
+                if !matches!(error, Error::Mismatch(_)) {
+                    report(&members, &error);
+                }
+                return Err((error, group).into());
+            }
+        };
+        Ok(Self {
+            ranks: Ranks {
+                devices: options.devices.clone(),
+                first: members.me * members.each,
+                size: members.count() * members.each,
+            },
+            settings: options.settings,
+            setup,
+            recent: Recent::new(),
+            post: Post::new(&members),
+            staging: vec![None; members.each],
+            barrier_ballot,
+            stage: Stage::Agreeing,
+            failure: None,
+            group,
+        })
+    }
+
+    pub fn members(&self) -> &Arc<Members> {
+        &self.group.members
+    }
+
+    pub fn planner(&mut self) -> &mut Planner {
+        &mut self.setup.planner
+    }
+
+    pub fn status(&self) -> Option<&Arc<gpu::Status>> {
+        self.setup.gpus.as_ref().map(|gpus| gpus.engine.status())
+    }
+
+    pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
+        if request.kind.is_collective() {
+            return self
+                .attempt(Stage::Agreeing, caller, |this, caller| this.collective(request, &Made::default(), caller));
+        }
+        self.attempt(Stage::Exchanging, caller, |this, caller| this.exchange(request, caller)).map(|()| Made::default())
+    }
+
+    /// Returns once every process has arrived with its GPUs idle.
+    pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        self.attempt(Stage::Agreeing, caller, |this, caller| {
+            this.setup.gpus.iter_mut().try_for_each(|gpus| gpus.drain(caller))?;
+            let agreed = this.group.vote(BARRIER, true, &this.barrier_ballot, |_| {}, caller)?;
+            this.post.reclaim_all();
+            if agreed { Ok(()) } else { this.group.contents::<()>().map(drop) }
+        })
+    }
+
+    /// Votes against the next collective, which this process has found fault with.
+    pub fn refuse(&mut self, reason: &str, caller: &mut dyn Caller) -> Result<()> {
+        self.attempt(Stage::Running, caller, |this, caller| this.group.refuse(reason, caller))
+    }
+
+    pub fn gather_bytes(&mut self, subject: &str, bytes: &[u8], caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
+        self.attempt(Stage::Agreeing, caller, |this, caller| this.group.gather_bytes(subject, bytes, caller))
+    }
+
+    pub fn split(&mut self, color: Option<i64>, key: i64, caller: &mut dyn Caller) -> Result<Option<Group>> {
+        self.attempt(Stage::Agreeing, caller, |this, caller| this.group.split(color, key, caller))
+    }
+
+    /// Waits until a receive could run, or `gives_way`. Returns whether it could.
+    pub fn await_receive(
+        &mut self,
+        request: &Request,
+        gives_way: &(dyn Fn() -> bool + Sync),
+        caller: &mut dyn Caller,
+    ) -> Result<bool> {
+        self.attempt(Stage::Exchanging, caller, |this, caller| this.await_letters(request, gives_way, caller))
+    }
+
+    /// Lets the calls that are still queued end, unless the communicator has failed.
+    pub fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        if self.failure.is_some() {
+            return Ok(());
+        }
+        let outcome = self.setup.gpus.iter_mut().try_for_each(|gpus| gpus.finish(caller));
+        outcome.map_err(|error| self.fail(error, caller))
+    }
+
+    /// Lets go of all but the group. Peers may still be writing to the flags and the staging memory.
+    pub fn dissolve(self) -> Group {
+        let Self { setup, recent, staging, group, .. } = self;
+        let members = group.members.clone();
+        if setup.gpus.is_some() {
+            lingering::hold_until(move || members.are_quiet(), Box::new((setup, recent, staging)));
+        }
+        group
+    }
+
+    /// Runs a call, and sees to it that no other process is left waiting if it goes wrong.
+    fn attempt<T>(
+        &mut self,
+        stage: Stage,
+        caller: &mut dyn Caller,
+        call: impl FnOnce(&mut Self, &mut dyn Caller) -> Result<T>,
+    ) -> Result<T> {
+        match &self.failure {
+            Some(failure @ (Error::PeerLost { .. } | Error::Timeout { .. })) => return Err(failure.clone()),
+            Some(failure) => bail!(
+                Communicator,
+                "An earlier call did not finish, so only shrink and destroy! work. The cause: {failure}"
+            ),
+            None => self.stage = stage,
+        }
+        let error = match self.group.members.verdict().map_or_else(|| call(self, caller), Err) {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        let is_fatal = matches!(error, Error::PeerLost { .. } | Error::Timeout { .. } | Error::Interrupted);
+        if is_fatal || self.stage == Stage::Running || self.group.members.is_aborted() {
+            return Err(self.fail(error, caller));
+        }
+        if self.stage == Stage::Agreeing && !matches!(error, Error::Mismatch(_)) {
+            _ = self.refuse(&error.to_string(), caller);
+        }
+        Err(error)
+    }
+
+    /// Fails the group. Returns the error to raise.
+    pub fn fail(&mut self, error: Error, caller: &mut dyn Caller) -> Error {
+        let members = self.group.members.clone();
+        let error = report(&members, &error);
+        match &mut self.setup.gpus {
+            Some(gpus) => gpus.abandon(),
+            None => members.mine().committed.store(0, SeqCst),
+        }
+        // Not through the caller, which may have been interrupted already.
+        let start = Instant::now();
+        while !members.are_quiet() && start.elapsed() < LETTING_GO {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        drop(Lent(members, Some(caller.keepsake())));
+        self.failure.insert(error).clone()
+    }
+
+    /// `made` are the outputs that an earlier round has made for this very call.
+    fn collective(&mut self, request: &Request, made: &Made, caller: &mut dyn Caller) -> Result<Made> {
+        let index = match self.recent.find(request, true) {
+            Some(index) => index,
+            None => {
+                let offer = Offer::new(request, &self.ranks, self.setup.route == Route::SharedMemory)?;
+                let known = Known {
+                    ballot: offer.ballot(request, self.ranks.devices.len())?,
+                    rides: offer.rides,
+                    agreed: None,
+                };
+                self.recent.add(request, true, known.into())
+            }
+        };
+        let settled = request.order.waits();
+        self.setup.gpus.iter_mut().filter(|_| settled).try_for_each(|gpus| gpus.settle(&request.order, caller))?;
+
+        let known = self.recent.get(index);
+        let (token, mut imports) = match &known.agreed {
+            Some((round, Work::Ride(_))) => (*round, vec![]),
+            Some((round, Work::Scheduled(work))) => work
+                .imports
+                .iter()
+                .map(std::sync::Weak::upgrade)
+                .collect::<Option<Vec<Import>>>()
+                .map_or((0, vec![]), |imports| (*round, imports)),
+            None => (0, vec![]),
+        };
+        // SAFETY: the offer rides, and the address is the next vote's payload.
+        let ride = |payload| unsafe { offer::ride(if known.rides { request.inputs } else { &[] }, payload) };
+        let is_repeat = self.group.vote(token, settled, &known.ballot, ride, caller)?;
+        let all_settled = self.group.all_settled();
+        if !is_repeat {
+            let (round, call) = (self.group.round(), Call::new(request.kind, self.ranks.size, &self.group.contents()?));
+            if call.lacks_outputs {
+                let made = call.make_outputs(request, &self.ranks, caller)?;
+                let outputs = if request.makes_outputs { &made.spans() } else { request.outputs };
+                return self
+                    .collective(&Request { outputs, makes_outputs: false, ..request.clone() }, &made, caller)
+                    .map(|_| made);
+            }
+            let work;
+            (work, imports) = self.prepare(&call, request, caller)?;
+            self.recent.get(index).agreed = Some((round, work));
+        }
+
+        self.stage = Stage::Running;
+        let outcome = self.execute(index, all_settled, request, (imports, made), caller);
+        if let Err(error) = &outcome {
+            report(&self.group.members, error);
+            drop(Lent(self.group.members.clone(), Some(Box::new(made.clone()))));
+        }
+        self.post.filled.record(request);
+        outcome.map(|()| Made::default())
+    }
+
+    fn execute(
+        &mut self,
+        index: usize,
+        all_settled: bool,
+        request: &Request,
+        (imports, made): (Vec<Import>, &Made),
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
+        let Scheduled { schedule, launches, staging, .. } = match &mut self.recent.get(index).agreed {
+            Some((_, Work::Ride(jobs))) => {
+                return jobs[self.group.round() as usize % 2].iter().try_for_each(|job| host::run_direct(job, caller));
+            }
+            Some((_, Work::Scheduled(work))) if !work.schedule.windows.is_empty() => work,
+            _ => return Ok(()),
+        };
+        let (phases, route) = (schedule.phases(), self.setup.route);
+        let first_mark = self.group.take_marks(phases + 1);
+        let (members, last_mark) = (&self.group.members, first_mark + phases as u64);
+        let meets = |phase: usize| match route {
+            Route::CudaIpc { meets_in_kernels: true, .. } => false,
+            _ if phase == 0 => schedule.stages_in || !all_settled,
+            // A stream may still be reading a peer's staging memory when that peer starts its next call.
+            _ if phase == phases - 1 => {
+                route == Route::Staged && members.has_gpus.load(std::sync::atomic::Ordering::Relaxed)
+            }
+            _ => true,
+        };
+        members.commit(last_mark)?;
+        match &mut self.setup.gpus {
+            None => {
+                let (settings, threads, runs_all_lanes) = (&self.settings, self.setup.threads, route == Route::Staged);
+                on_host::Run { members, schedule, settings, threads, runs_all_lanes, first_mark, meets: &meets }
+                    .run(caller)?;
+            }
+            Some(gpus) if request.order.waits() && !schedule.stages() => {
+                let outcome = gpus.run_from_host(on_gpu::Run { schedule, launches, first_mark, meets: &meets }, caller);
+                outcome.inspect_err(|_| {
+                    let members = members.clone();
+                    lingering::hold_until(move || members.are_quiet(), Box::new(imports));
+                })?;
+            }
+            Some(gpus) => {
+                let held =
+                    Lent(members.clone(), Some(Box::new((caller.keepsake(), imports, made.clone(), staging.clone()))));
+                return gpus.run_on_stream(
+                    on_gpu::Run { schedule, launches, first_mark, meets: &meets },
+                    &request.order,
+                    Box::new(held),
+                    caller,
+                );
+            }
+        }
+        members.check_unspoiled(last_mark)?;
+        members.mine().progress.store(last_mark, Release);
+        Ok(())
+    }
+}
+
+/// Tells the other processes of an error that ends the group. Returns the error for this one to raise.
+fn report(members: &Members, error: &Error) -> Error {
+    match error {
+        Error::PeerLost { .. } | Error::Timeout { .. } if !members.is_aborted() => return members.fail(error.clone()),
+        Error::Interrupted => members.give_up("was interrupted in a call"),
+        _ => members.give_up(&format!("has failed: {error}")),
+    };
+    if members.is_aborted() { super::aborted() } else { error.clone() }
+}

@@ -1,0 +1,196 @@
+//! Runs this process's part of a call on the host, as one state machine that never blocks.
+
+use super::schedule::Schedule;
+use crate::caller::Patient;
+use crate::group::board::CHANNELS;
+use crate::group::{Members, Pace, Set};
+use crate::host::{self, Direct, Mover};
+use crate::job::{Job, Tiling};
+use crate::plan::{Machine, Plan, Position, Progress, Step, Stepper};
+use crate::settings::Settings;
+use crate::{Caller, Result, bail};
+use smallvec::SmallVec;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+pub struct Run<'a> {
+    pub members: &'a Members,
+    pub schedule: &'a Schedule,
+    pub settings: &'a Settings,
+    pub threads: usize,
+    /// Whether this process runs all of a plan's lanes, and not just those of its ranks.
+    pub runs_all_lanes: bool,
+    /// A mark for each phase and one for the end, and the phases that end with a meeting.
+    pub first_mark: u64,
+    pub meets: &'a (dyn Fn(usize) -> bool + Sync),
+}
+
+enum Action<'a> {
+    Move(&'a Job),
+    Plan(&'a Job, &'a Plan),
+    Meet(u64),
+}
+
+/// The action that is under way.
+enum State<'a> {
+    Idle,
+    Moving(Direct<'a>),
+    Stepping(Stepper<'a>, &'a Tiling<'a>, Vec<u64>),
+    Meeting(u64),
+}
+
+pub fn check_fits(plan: &Plan) -> Result<()> {
+    if plan.channels.len() > CHANNELS {
+        bail!(Plan, "The plan has {} channels, and between processes {CHANNELS} is the limit", plan.channels.len());
+    }
+    Ok(())
+}
+
+impl<'a> Run<'a> {
+    fn actions(&self) -> SmallVec<[Action<'a>; 8]> {
+        let (mut actions, windows) = (SmallVec::new(), &self.schedule.windows);
+        for phase in 0..self.schedule.phases() {
+            let [out, into, work] = self.schedule.phase(phase).map(|window| window.map(|index| &windows[index]));
+            let copies = [out.map(|window| &window.copies_out), into.map(|window| &window.copies_in)];
+            actions.extend(copies.into_iter().flatten().filter(|job| !job.is_idle()).map(Action::Move));
+            for (job, plan) in work.iter().flat_map(|window| &window.work) {
+                actions.push(plan.as_ref().map_or(Action::Move(job), |plan| Action::Plan(job, plan)));
+            }
+            actions.extend((self.meets)(phase).then_some(Action::Meet(self.first_mark + phase as u64)));
+        }
+        actions
+    }
+
+    pub fn run(&self, caller: &mut dyn Caller) -> Result<()> {
+        let (members, actions) = (self.members, self.actions());
+        let last_mark = self.first_mark + self.schedule.phases() as u64;
+        let (mut traffic, mut tilings) = (0, vec![]);
+        for action in &actions {
+            if let Action::Move(job) | Action::Plan(job, _) = action {
+                traffic += job.traffic();
+            }
+            if let Action::Plan(job, plan) = action {
+                tilings.push(Tiling::new(plan, job, host::plan_tile_bytes(plan, job, self.settings, members.each)));
+            }
+        }
+        let (mut actions, mut tilings, mut state) = (actions.iter(), tilings.iter(), State::Idle);
+        let mut signals = Signals { members, sent: vec![], taken: vec![] };
+
+        members.pursue(
+            || Set::MAX,
+            traffic < host::BRIEF_TRAFFIC,
+            caller,
+            || loop {
+                if !matches!(state, State::Meeting(_)) {
+                    members.check_unspoiled(last_mark)?;
+                }
+                let pace = match &mut state {
+                    State::Idle => {
+                        let Some(action) = actions.next() else { return Ok(Pace::Done) };
+                        state = self.begin(action, &mut tilings)?;
+                        continue;
+                    }
+                    State::Moving(direct) => {
+                        if direct.step()? {
+                            Pace::Done
+                        } else {
+                            Pace::Moved
+                        }
+                    }
+                    State::Stepping(stepper, tiling, scratch) => {
+                        signals.advance(stepper, Mover { tiling, first: 0, scratch })?
+                    }
+                    State::Meeting(mark) => Pace::until_none_of(members.behind(*mark)),
+                };
+                if pace != Pace::Done {
+                    return Ok(pace);
+                }
+                state = State::Idle;
+                return Ok(if actions.len() == 0 { Pace::Done } else { Pace::Moved });
+            },
+        )?;
+        // No one signals again before this process's next vote.
+        members.mine().signals[..signals.taken.len()].iter().for_each(|count| count.store(0, Relaxed));
+        Ok(())
+    }
+
+    fn begin<'b>(&self, action: &Action<'b>, tilings: &mut impl Iterator<Item = &'b Tiling<'b>>) -> Result<State<'b>> {
+        let members = self.members;
+        Ok(match *action {
+            Action::Move(job) => State::Moving(Direct::new(job, self.threads)),
+            Action::Meet(mark) => {
+                members.arrive(mark);
+                State::Meeting(mark)
+            }
+            Action::Plan(job, plan) => match tilings.next().filter(|_| !self.runs_all_lanes) {
+                None => host::run_plan(plan, job, self.settings, &mut Patient).map(|()| State::Idle)?,
+                Some(tiling) => {
+                    let (starts, _) = plan.pack_scratch(members.count(), |rank| rank / members.each);
+                    let scratch = |(rank, start): (usize, &usize)| {
+                        members.board(rank / members.each).scratch.0.address() + (start * tiling.tile_bytes) as u64
+                    };
+                    let stepper = Stepper::new(plan, tiling.tiles()).only(members.ranks_of(members.me));
+                    State::Stepping(stepper, tiling, starts.iter().enumerate().map(scratch).collect())
+                }
+            },
+        })
+    }
+}
+
+/// A channel is a count on its receiver's board, which only its sender writes. It runs on through a call.
+struct Signals<'a> {
+    members: &'a Members,
+    sent: Vec<u64>,
+    taken: Vec<u64>,
+}
+
+struct Lanes<'a, 'b> {
+    signals: &'a mut Signals<'b>,
+    mover: Mover<'a>,
+    signalled: Set,
+    awaited: Set,
+}
+
+impl Signals<'_> {
+    fn advance(&mut self, stepper: &mut Stepper, mover: Mover) -> Result<Pace> {
+        let channels = mover.tiling.plan.channels.len();
+        [&mut self.sent, &mut self.taken].into_iter().for_each(|counts| counts.resize(channels, 0));
+        let mut lanes = Lanes { signals: self, mover, signalled: 0, awaited: 0 };
+        let progress = stepper.advance(&mut lanes)?;
+        let Lanes { signalled, awaited, .. } = lanes;
+        if signalled != 0 {
+            self.members.ring(signalled);
+        }
+        Ok(match progress {
+            Progress::Done => Pace::Done,
+            Progress::Moved => Pace::Moved,
+            Progress::Stalled => Pace::Waiting(awaited & self.members.others()),
+        })
+    }
+}
+
+impl Machine for Lanes<'_, '_> {
+    fn try_step(&mut self, at: Position, step: &Step) -> Result<bool> {
+        let (plan, Signals { members, sent, taken }) = (self.mover.tiling.plan, &mut *self.signals);
+        let process_of = |lane: usize| plan.lanes[lane].rank / members.each;
+        match *step {
+            Step::Move { ref sources, ref targets, completes } => self.mover.run(at, sources, targets, completes),
+            Step::Signal(channel) => {
+                let receiver = process_of(plan.channels[channel].to);
+                sent[channel] += 1;
+                members.board(receiver).signals[channel].store(sent[channel], Release);
+                self.signalled |= 1 << receiver;
+            }
+            Step::Wait(channel) => {
+                if members.mine().signals[channel].load(Acquire) + plan.channels[channel].credits as u64
+                    <= taken[channel]
+                {
+                    self.awaited |= 1 << process_of(plan.channels[channel].from);
+                    return Ok(false);
+                }
+                taken[channel] += 1;
+            }
+            Step::Send { .. } | Step::Recv { .. } => bail!(Plan, "A lowered plan cannot run on shared memory"),
+        }
+        Ok(true)
+    }
+}

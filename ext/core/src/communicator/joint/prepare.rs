@@ -1,0 +1,209 @@
+//! Makes a call that all have agreed on ready to run. All processes do so together, or none does.
+
+use super::offer::{self, Call, own_address};
+use super::schedule::{BUFFERS, Division, STAGING, Schedule, Terms};
+use super::setup::{Others, Route};
+use super::{Joint, on_host};
+use crate::communicator::planner::Reach;
+use crate::communicator::request::Request;
+use crate::device::{Imported, Retired};
+use crate::gpu::{self, Peers};
+use crate::group::board::STAGING_BYTES;
+use crate::job::Job;
+use crate::memory::{self, Allocation};
+use crate::plan::{Algorithm, Plan};
+use crate::transport::Import;
+use crate::{Caller, Home, Result};
+use rustc_hash::FxHashMap;
+use std::sync::{Arc, Weak};
+
+/// A rank's staging memory on a GPU. Each window costs the processes that share a GPU a turn on it.
+const GPU_STAGING_BYTES: usize = 96 << 20;
+/// Smaller windows stay in cache, but this one already takes far longer than the meeting after it.
+const SMALLEST_HOST_BUFFER: usize = 192 << 10;
+
+pub enum Work {
+    /// For even and odd rounds.
+    Ride([Vec<Job>; 2]),
+    Scheduled(Scheduled),
+}
+
+pub struct Scheduled {
+    pub schedule: Schedule,
+    pub launches: Vec<gpu::Prepared>,
+    pub staging: Vec<Arc<Allocation>>,
+    /// A mapping goes when its process frees the memory, and the call must then be prepared anew.
+    pub imports: Vec<Weak<Retired<Imported>>>,
+}
+
+type Planned = Vec<(Job, Option<Arc<Plan>>)>;
+
+impl Joint {
+    /// Also returns the mappings that the work needs.
+    pub(super) fn prepare(
+        &mut self,
+        call: &Call,
+        request: &Request,
+        caller: &mut dyn Caller,
+    ) -> Result<(Work, Vec<Import>)> {
+        let (jobs, members) = (call.jobs(request)?, self.group.members.clone());
+        if call.rides {
+            let payload =
+                |parity: usize, rank: usize| members.board(rank / members.each).votes[parity].payload.0.address();
+            return Ok((
+                Work::Ride([0, 1].map(|parity| offer::from_payloads(&jobs, &self.ranks, |rank| payload(parity, rank)))),
+                vec![],
+            ));
+        }
+        let planned =
+            jobs.into_iter().map(|job| self.plan(job, request.algorithm, caller)).collect::<Result<Planned>>()?;
+        let schedule = self.schedule(&planned);
+        let mut work = Scheduled { schedule, launches: vec![], staging: vec![], imports: vec![] };
+        let outcome = self.translate(&mut work, caller).and_then(|imports| {
+            self.prepare_launches(&mut work, caller)?;
+            // Whoever has failed above votes against this.
+            self.group.gather(request.kind.name(), &(), caller).map(|_| imports)
+        });
+        if let (Err(_), Some(gpus)) = (&outcome, &mut self.setup.gpus) {
+            gpus.engine.forget_programs();
+        }
+        Ok((Work::Scheduled(work), outcome?))
+    }
+
+    fn plan(
+        &mut self,
+        job: Job,
+        asked: Option<Algorithm>,
+        caller: &mut dyn Caller,
+    ) -> Result<(Job, Option<Arc<Plan>>)> {
+        let planner = &mut self.setup.planner;
+        let mut algorithm =
+            planner.choose(job.collective, asked, job.reduction, job.bytes() / job.collective.parts(job.ranks))?;
+        if asked.is_none() && planner.weighs_costs() {
+            // The cost model reads the GPUs that its own process can see.
+            algorithm = self.group.gather("an algorithm", &algorithm, caller)?[0];
+        }
+        let plan = planner.plan(job.collective, algorithm, Reach::All, caller)?;
+        plan.iter()
+            .filter(|_| self.setup.route == Route::SharedMemory)
+            .try_for_each(|plan| on_host::check_fits(plan))?;
+        Ok((job, plan))
+    }
+
+    fn schedule(&self, planned: &Planned) -> Schedule {
+        let (members, selector, route) = (&self.group.members, &self.setup.planner.selector, self.setup.route);
+        let on_gpus = matches!(route, Route::CudaIpc { .. });
+        let division = match (route, planned.iter().any(|(_, plan)| plan.is_some())) {
+            (Route::SharedMemory | Route::Staged, false) => Division::Slices,
+            (Route::Staged, true) => Division::First,
+            (Route::CudaIpc { .. }, _) if selector.nodes() == 1 => Division::First,
+            _ => Division::Shared,
+        };
+        let is_near = |rank: usize| selector.devices()[rank] == selector.devices()[rank / members.each * members.each];
+        let buffer_bytes = |whole: usize| match on_gpus {
+            true if whole <= GPU_STAGING_BYTES => whole,
+            true => GPU_STAGING_BYTES / BUFFERS,
+            false if members.has_gpus.load(std::sync::atomic::Ordering::Relaxed) => STAGING_BYTES / BUFFERS,
+            false => (whole / 8).clamp(SMALLEST_HOST_BUFFER, STAGING_BYTES / BUFFERS),
+        };
+        let limited = |whole| {
+            buffer_bytes(whole).min(self.settings.tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16)))
+        };
+        let (me, processes, each, maps_buffers) = (members.me, members.count(), members.each, route != Route::Staged);
+        Schedule::new(
+            planned,
+            &Terms {
+                me,
+                processes,
+                each,
+                division,
+                maps_buffers,
+                is_near: &is_near,
+                stages_by_rank: on_gpus,
+                buffer_bytes: &limited,
+            },
+        )
+    }
+
+    /// Replaces the schedule's places by their addresses in this process.
+    fn translate(&mut self, work: &mut Scheduled, caller: &mut dyn Caller) -> Result<Vec<Import>> {
+        let (members, route) = (self.group.members.clone(), self.setup.route);
+        let staging = match route {
+            Route::CudaIpc { .. } if work.schedule.stages() => self.share_staging(work, caller)?,
+            _ => vec![],
+        };
+        let mut imports = FxHashMap::default();
+        for job in work.schedule.jobs_mut(!matches!(route, Route::CudaIpc { launches: false, .. })) {
+            let lengths: Vec<usize> = job.transfers().map(|transfer| transfer.bytes).collect();
+            let width = job.shape.width();
+            for (index, place) in job.places_mut().iter_mut().enumerate() {
+                let process = place.rank / members.each;
+                if let (Some(STAGING), Some(&Some((home, start)))) = (place.home, staging.get(place.rank)) {
+                    (place.home, place.address) = (Some(home), start + place.address);
+                }
+                place.address = match place.home {
+                    Some(STAGING) => members.board(process).staging.0.address() + place.address,
+                    Some(home) if process != members.me && home.id == Home::ARENA => {
+                        members.peers[process].view(home.offset_of(place.address), lengths[index / width])?
+                    }
+                    Some(home) if process != members.me => {
+                        let import: &Import = match imports.entry((process, home.id)) {
+                            std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
+                            new => new.or_insert(members.import(process, home.id, &self.setup.distinct, caller)?),
+                        };
+                        import.address() + home.offset_of(place.address)
+                    }
+                    _ => own_address(place.address),
+                };
+            }
+        }
+        work.imports = imports.values().map(Arc::downgrade).collect();
+        Ok(imports.into_values().collect())
+    }
+
+    /// Grows each local rank's staging memory to what the call needs. Returns where every rank's is.
+    fn share_staging(&mut self, work: &mut Scheduled, caller: &mut dyn Caller) -> Result<Vec<Option<(Home, u64)>>> {
+        let needs = &work.schedule.staging_bytes[self.ranks.first..];
+        for ((memory, &bytes), &device) in self.staging.iter_mut().zip(needs).zip(&self.ranks.devices) {
+            if memory.as_ref().map_or(0, |memory| memory.bytes()) < bytes {
+                *memory = Some(memory::allocate(
+                    device,
+                    bytes.next_power_of_two().min(GPU_STAGING_BYTES).max(bytes),
+                    caller,
+                )?);
+            }
+        }
+        work.staging = self.staging.iter().flatten().cloned().collect();
+        let own: Vec<_> = self
+            .staging
+            .iter()
+            .map(|memory| memory.as_ref().and_then(|memory| Some((memory.home()?, memory.address()))))
+            .collect();
+        Ok(self.group.gather("staging memory", &own, caller)?.concat())
+    }
+
+    fn prepare_launches(&mut self, work: &mut Scheduled, caller: &mut dyn Caller) -> Result<()> {
+        let Some(gpus) = &mut self.setup.gpus else { return Ok(()) };
+        let (mut others, mut alone, launches);
+        let peers: &mut dyn Peers = match self.setup.route {
+            Route::CudaIpc { launches: own, .. } if self.setup.planner.selector.nodes() > 1 => {
+                launches = own;
+                others =
+                    Others { group: &mut self.group, lasting: &gpus.lasting, devices: &self.setup.distinct, launches };
+                &mut others
+            }
+            route => {
+                (alone, launches) = (gpu::Alone, !matches!(route, Route::CudaIpc { launches: false, .. }));
+                &mut alone
+            }
+        };
+        for window in &work.schedule.windows {
+            let mut prepared = gpu::Prepared::default();
+            for (job, plan) in &window.work {
+                gpus.engine.prepare(&mut prepared, job, plan.as_ref(), true, peers, caller)?;
+            }
+            work.launches.extend(launches.then_some(prepared));
+        }
+        Ok(())
+    }
+}

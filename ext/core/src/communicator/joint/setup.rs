@@ -1,0 +1,229 @@
+//! What the processes find out about each other when a communicator starts, and the route that follows.
+
+use super::on_gpu::{Gpus, Lasting};
+use crate::communicator::Options;
+use crate::communicator::planner::Planner;
+use crate::device::{DeviceManager, Driver};
+use crate::group::Group;
+use crate::memory::{Allocation, Kind, Pool};
+use crate::process::lock;
+use crate::settings::{Isolate, Settings};
+use crate::topology::{Matrix, Selector};
+use crate::transport::Import;
+use crate::{Caller, Device, Error, Result, bail, gpu, host, transport};
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// How the processes' tensors reach each other.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    SharedMemory,
+    /// Every GPU can map the others' Buffers. A process `launches` unless an earlier one does for all its GPUs,
+    /// and `meets_in_kernels` says that no GPU is shared between processes.
+    CudaIpc {
+        launches: bool,
+        meets_in_kernels: bool,
+    },
+    /// Every tensor goes through the boards' staging memory, on the host.
+    Staged,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Profile {
+    /// The UUID and the bus id of each rank's GPU. A process's own numbers mean nothing to another.
+    gpus: Vec<(String, String)>,
+    /// Each with its name.
+    choices: Vec<(String, String)>,
+    cores: Vec<usize>,
+    threads: usize,
+}
+
+pub struct Setup {
+    pub route: Route,
+    pub planner: Planner,
+    pub gpus: Option<Gpus>,
+    /// This process's GPUs, each once.
+    pub distinct: Vec<usize>,
+    /// This process's share of the cores.
+    pub threads: usize,
+}
+
+impl Setup {
+    pub fn new(group: &mut Group, options: &Options, caller: &mut dyn Caller) -> Result<Self> {
+        let (members, ids) = (group.members.clone(), options.gpus());
+        let distinct = DeviceManager::new(&ids).ids().to_vec();
+        let profiles = group.gather("initialize!", &Profile::of(options, &ids)?, caller)?;
+        check_choices(&profiles, members.each)?;
+        let cores = usable_cores(&profiles);
+        members.crowded.store(profiles.len() > cores, Relaxed);
+        members.has_gpus.store(profiles.iter().any(|profile| !profile.gpus.is_empty()), Relaxed);
+
+        let (devices, bus_ids) = number_devices(&profiles, members.each);
+        let matrix = (members.me == 0).then(|| caller.once(|| Matrix::of_bus_ids(&bus_ids))).transpose()?;
+        let matrix = group.gather("initialize!", &matrix, caller)?.swap_remove(0).unwrap_or_default();
+        let on_host = devices.iter().filter(|&&device| device == Device::Host).count();
+        let selector = Selector::new(devices, matrix, options.settings.isolate);
+        let (size, first_rank) = (selector.devices().len(), members.me * members.each);
+
+        let route = if options.settings.isolate == Isolate::Contexts
+            || (1..size).contains(&on_host)
+            || !selector.all_mapped()
+        {
+            Route::Staged
+        } else if on_host == size {
+            Route::SharedMemory
+        } else if can_map_each_other(group, &distinct, caller)? {
+            let launcher = |rank: usize| {
+                selector.node_of().iter().position(|&node| node == selector.node_of()[rank]).unwrap_or(0) / members.each
+            };
+            let launches = members.ranks_of(members.me).any(|rank| launcher(rank) == members.me);
+            Route::CudaIpc { launches, meets_in_kernels: (0..size).all(|rank| launcher(rank) == rank / members.each) }
+        } else {
+            Route::Staged
+        };
+
+        let mut gpus = None;
+        if let Some(&first) = ids.first() {
+            let lasting = Arc::new(caller.once(|| Lasting::new(&members, first, route == Route::Staged))?);
+            let (settings, timeout) = (Settings { isolate: Isolate::Off, ..options.settings }, options.timeout);
+            let engine = if let Route::CudaIpc { launches, .. } = route {
+                let layout = gpu::Layout { node_of: selector.node_of(), first_rank, gpus: &ids, all_mapped: true };
+                gpu::Engine::new(
+                    &layout,
+                    settings,
+                    timeout,
+                    &mut Others { group, lasting: &lasting, devices: &distinct, launches },
+                    caller,
+                )?
+            } else {
+                let layout = gpu::Layout { node_of: &vec![0; size], first_rank: 0, gpus: &[first], all_mapped: true };
+                gpu::Engine::new(&layout, settings, timeout, &mut gpu::Alone, caller)?
+            };
+            gpus = Some(Gpus::new(engine, lasting, &members, &ids, &distinct)?);
+        }
+        group.gather("initialize!", &(), caller)?;
+        let staged = route == Route::Staged;
+        let planner = Planner::new(selector.across_processes(members.each, staged), options.reproducible || staged);
+        Ok(Self { route, planner, gpus, distinct, threads: (cores / profiles.len()).clamp(1, host::threads::count()) })
+    }
+}
+
+impl Profile {
+    fn of(options: &Options, ids: &[usize]) -> Result<Self> {
+        let Settings { isolate, tile_bytes, .. } = options.settings;
+        let choices = [
+            ("reproducible:", options.reproducible.to_string()),
+            ("IGNIS_ISOLATE", format!("{isolate:?}").to_lowercase()),
+            ("IGNIS_TILE_BYTES", tile_bytes.map_or("unset".into(), |bytes| bytes.to_string())),
+        ];
+        let allowed = sched_getaffinity(None).unwrap_or_default();
+        Ok(Self {
+            gpus: ids
+                .iter()
+                .map(|&id| Driver::gpu(id).map(|gpu| (gpu.uuid.clone(), gpu.pci_bus_id.clone())))
+                .collect::<Result<_>>()?,
+            choices: choices.map(|(name, value)| (name.into(), value)).into(),
+            cores: (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect(),
+            threads: std::thread::available_parallelism().map_or(1, usize::from),
+        })
+    }
+}
+
+fn check_choices(profiles: &[Profile], each: usize) -> Result<()> {
+    for (process, profile) in profiles.iter().enumerate() {
+        if let Some(((name, first), (_, theirs))) =
+            profiles[0].choices.iter().zip(&profile.choices).find(|(first, theirs)| first != theirs)
+        {
+            bail!(
+                Mismatch,
+                "{name} must be the same in all processes, but is {first} for rank 0 and {theirs} for rank {}",
+                process * each
+            );
+        }
+    }
+    Ok(())
+}
+
+/// A launcher may bind each process to cores of its own, and a container's quota may cover fewer than it sees.
+fn usable_cores(profiles: &[Profile]) -> usize {
+    let allowed: rustc_hash::FxHashSet<_> = profiles.iter().flat_map(|profile| &profile.cores).collect();
+    let quota =
+        profiles.iter().filter(|profile| profile.threads < profile.cores.len()).map(|profile| profile.threads).max();
+    allowed.len().min(quota.unwrap_or(usize::MAX)).max(1)
+}
+
+/// Every rank's device, with GPUs numbered as they first appear, and those GPUs' bus ids.
+fn number_devices(profiles: &[Profile], each: usize) -> (Vec<Device>, Vec<&str>) {
+    let (mut devices, mut known) = (vec![], Vec::<&(String, String)>::new());
+    for gpu in profiles.iter().flat_map(|profile| (0..each).map(|rank| profile.gpus.get(rank))) {
+        known.extend(gpu.filter(|gpu| !known.contains(gpu)));
+        devices.push(known.iter().position(|&known| Some(known) == gpu).map_or(Device::Host, Device::Gpu));
+    }
+    (devices, known.into_iter().map(|(_, bus_id)| bus_id.as_str()).collect())
+}
+
+/// Tries it: the driver may hide a peer's GPU, lack peer access, or have no descriptors to export.
+fn can_map_each_other(group: &mut Group, distinct: &[usize], caller: &mut dyn Caller) -> Result<bool> {
+    let manager = DeviceManager::new(distinct);
+    let (own, mut works) = caller.once(|| {
+        transport::p2p::connect(&manager)?;
+        let own: Vec<_> = distinct.iter().map(|&id| Pool::of(Kind::Gpu(id))?.allocate(1)).collect::<Result<_>>()?;
+        Ok((own, manager.enable_peer_access(true)?.iter().all(|(_, enabled)| *enabled)))
+    })?;
+    let homes = group.gather("initialize!", &Vec::from_iter(own.iter().filter_map(|memory| memory.home())), caller)?;
+    for (process, homes) in homes.iter().enumerate().filter(|(process, _)| *process != group.members.me) {
+        for home in homes {
+            match group.members.import(process, home.id, distinct, caller) {
+                Err(Error::Device(_) | Error::Transport(_)) => works = false,
+                outcome => drop(outcome?),
+            }
+        }
+    }
+    Ok(group.gather("initialize!", &works, caller)?.into_iter().all(|works| works))
+}
+
+/// The other processes, as the GPU engine sees them.
+pub struct Others<'a> {
+    pub group: &'a mut Group,
+    pub lasting: &'a Lasting,
+    pub devices: &'a [usize],
+    pub launches: bool,
+}
+
+impl gpu::Peers for Others<'_> {
+    fn least(&mut self, value: usize, caller: &mut dyn Caller) -> Result<usize> {
+        Ok(self.group.gather("the limits of its GPUs", &value, caller)?.into_iter().min().unwrap_or(value))
+    }
+
+    fn addresses(&mut self, own: &[Option<Arc<Allocation>>], caller: &mut dyn Caller) -> Result<Vec<u64>> {
+        let describe = |memory: &Option<Arc<Allocation>>| {
+            memory.as_ref().and_then(|memory| Some((memory.home()?, memory.address())))
+        };
+        let all = self.group.gather("working memory", &Vec::from_iter(own.iter().map(describe)), caller)?;
+        let (members, mut addresses) = (&self.group.members, vec![]);
+        for (process, memory) in
+            all.iter().enumerate().flat_map(|(process, list)| list.iter().map(move |memory| (process, memory)))
+        {
+            addresses.push(match *memory {
+                Some((_, address)) if process == members.me => address,
+                Some((home, address)) if self.launches => {
+                    self.keep(members.import(process, home.id, self.devices, caller)?) + home.offset_of(address)
+                }
+                _ => 0,
+            });
+        }
+        Ok(addresses)
+    }
+}
+
+impl Others<'_> {
+    fn keep(&self, import: Import) -> u64 {
+        let (mut kept, address) = (lock(&self.lasting.imports), import.address());
+        if !kept.iter().any(|known| Arc::ptr_eq(known, &import)) {
+            kept.push(import);
+        }
+        address
+    }
+}

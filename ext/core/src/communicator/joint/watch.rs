@@ -1,0 +1,102 @@
+//! The watchdog of a communicator on GPUs. A stream or a kernel that waits for another process cannot tell
+//! that it has died, so this thread does, and ends the wait. It never calls the driver, which may be blocked.
+
+use crate::gpu::Status;
+use crate::group::{Members, Set};
+use crate::process::{lock, spawn};
+use crate::{Error, Result};
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+const TICK: Duration = Duration::from_millis(20);
+/// A thread or a kernel that waits has the same patience, and knows better who is late.
+const HEAD_START: Duration = Duration::from_millis(200);
+/// Streams compare by signed difference.
+const OPEN: u64 = 1 << 62;
+
+/// A letter that a stream waits to be filled.
+struct Awaited {
+    sender: usize,
+    number: u64,
+    since: Instant,
+}
+
+pub struct Watch {
+    members: Arc<Members>,
+    status: Arc<Status>,
+    letters: Mutex<Vec<Awaited>>,
+}
+
+impl Watch {
+    pub fn start(members: &Arc<Members>, status: &Arc<Status>) -> Result<Arc<Self>> {
+        let group = Arc::downgrade(members);
+        let judge = move |outcome: Result<()>| match (group.upgrade(), outcome) {
+            (Some(members), Ok(())) => members.check_unspoiled(members.mine().committed.load(Acquire)),
+            (Some(members), Err(error @ Error::Timeout { .. })) => Err(members.fail(error)),
+            (members, outcome) => members.and_then(|members| members.verdict()).map_or(outcome, Err),
+        };
+        _ = status.judge.set(Box::new(judge));
+
+        let watch = Arc::new(Self { members: members.clone(), status: status.clone(), letters: Mutex::default() });
+        let own = watch.clone();
+        spawn("watch", move || {
+            let mut last_move = (0, Instant::now());
+            while own.look(&mut last_move) || Arc::strong_count(&own) > 1 {
+                own.members.peers.iter().for_each(|peer| peer.forget_released());
+                std::thread::sleep(TICK);
+            }
+        })?;
+        Ok(watch)
+    }
+
+    pub fn expect_letter(&self, sender: usize, number: u64) {
+        lock(&self.letters).push(Awaited { sender, number, since: Instant::now() });
+    }
+
+    /// Returns whether a stream may be waiting.
+    fn look(&self, last_move: &mut (u64, Instant)) -> bool {
+        let (members, mine) = (&*self.members, self.members.mine());
+        let (gone, mut letters) = (members.gone(), lock(&self.letters));
+        let filled = |letter: &Awaited| &members.board(letter.sender).trays[members.me].letter(letter.number).filled;
+        letters.retain(|letter| filled(letter).load(Acquire) < letter.number);
+        let (committed, progress) = (mine.committed.load(SeqCst), mine.progress.load(Acquire));
+        let is_busy = committed > progress;
+        if !is_busy || progress != last_move.0 {
+            *last_move = (progress, Instant::now());
+        }
+        if !is_busy && letters.is_empty() {
+            return false;
+        }
+
+        let patience = members.timeout.saturating_add(HEAD_START);
+        let senders = |test: &dyn Fn(&Awaited) -> bool| {
+            letters.iter().filter(|letter| test(letter)).fold(0, |set: Set, letter| set | 1 << letter.sender)
+        };
+        let lost = gone & (senders(&|_| true) | if is_busy { members.behind(committed) } else { 0 });
+        let late = senders(&|letter| letter.since.elapsed() > patience)
+            | if last_move.1.elapsed() > patience { self.hindmost() } else { 0 };
+        match self.status.check().err().or_else(|| members.verdict().filter(|_| !letters.is_empty())) {
+            Some(failure) => members.fail(failure),
+            None if lost != 0 => members.lose(lost),
+            None if late != 0 => members.time_out(late),
+            None => return true,
+        };
+        self.open_gates();
+        letters.drain(..).for_each(|letter| filled(&letter).store(letter.number, SeqCst));
+        true
+    }
+
+    fn hindmost(&self) -> Set {
+        let progress: Vec<u64> =
+            (0..self.members.count()).map(|process| self.members.board(process).progress.load(Acquire)).collect();
+        let least = progress.iter().min();
+        (0..progress.len()).fold(0, |set, process| set | Set::from(Some(&progress[process]) == least) << process)
+    }
+
+    /// Only after the group has failed. A late store by a peer may close a gate again, until the next tick.
+    pub fn open_gates(&self) {
+        self.status.abort();
+        self.members.mine().gates.iter().for_each(|gate| gate.store(OPEN, SeqCst));
+    }
+}

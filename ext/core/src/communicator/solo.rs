@@ -1,0 +1,177 @@
+//! A communicator whose ranks are all in this process.
+
+use super::jobs::{self, Jobs};
+use super::mailbox::{Delivery, Mailbox};
+use super::planner::{Planner, Reach};
+use super::recent::Recent;
+use super::request::{Kind, Ranks, Request};
+use super::results::{self, Made};
+use super::{Options, checks};
+use crate::device::DeviceManager;
+use crate::memory::Allocation;
+use crate::plan::{Algorithm, Plan};
+use crate::settings::Settings;
+use crate::topology::{Matrix, Selector};
+use crate::{Caller, Error, Result, bail, gpu, host, transport};
+use smallvec::{SmallVec, smallvec};
+use std::sync::Arc;
+
+pub struct Solo {
+    ranks: Ranks,
+    settings: Settings,
+    pub planner: Planner,
+    mailbox: Mailbox,
+    recent: Recent<Box<Ready>>,
+    /// `None` for host ranks.
+    gpu: Option<gpu::Engine>,
+    /// What left a call half done.
+    pub failure: Option<Error>,
+}
+
+/// A call that has passed every check, and has what it needs.
+struct Ready {
+    jobs: Jobs,
+    plans: SmallVec<[Option<Arc<Plan>>; 1]>,
+    gpu: gpu::Prepared,
+}
+
+impl Solo {
+    pub fn new(options: &Options, caller: &mut dyn Caller) -> Result<Self> {
+        let (&Options { ref devices, timeout, reproducible, settings }, gpus) = (options, &options.gpus());
+        let manager = DeviceManager::new(gpus);
+        let discover = || transport::p2p::connect(&manager).and_then(|()| Matrix::discover(&manager));
+        let selector = Selector::new(devices.clone(), caller.once(discover)?, settings.isolate);
+        let layout =
+            gpu::Layout { node_of: selector.node_of(), first_rank: 0, gpus, all_mapped: selector.all_mapped() };
+        let gpu = (!gpus.is_empty())
+            .then(|| gpu::Engine::new(&layout, settings, timeout, &mut gpu::Alone, caller))
+            .transpose()?;
+        Ok(Self {
+            ranks: Ranks { devices: devices.clone(), first: 0, size: devices.len() },
+            settings,
+            planner: Planner::new(selector, reproducible),
+            mailbox: Mailbox::default(),
+            recent: Recent::new(),
+            gpu,
+            failure: None,
+        })
+    }
+
+    pub fn status(&self) -> Option<&Arc<gpu::Status>> {
+        self.gpu.as_ref().map(gpu::Engine::status)
+    }
+
+    pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
+        self.check_usable()?;
+        if !request.makes_outputs {
+            return self.run_into(request, &[], caller).map(|()| Made::default());
+        }
+        let (inputs, _) = checks::identify(request, &self.ranks)?;
+        let made = results::make(request.kind, results::dtype(&inputs, request.dtype)?, &inputs, &self.ranks, caller)?;
+        self.run_into(
+            &Request { outputs: &made.spans(), makes_outputs: false, ..request.clone() },
+            &made.memory,
+            caller,
+        )?;
+        Ok(made)
+    }
+
+    fn run_into(&mut self, request: &Request, made: &[Arc<Allocation>], caller: &mut dyn Caller) -> Result<()> {
+        if self.mailbox.confirms(request) {
+            return self.barrier(caller);
+        }
+        let mut delivery = Delivery::default();
+        let index = self.find_or_prepare(request, &mut delivery, caller)?;
+        let ready = self.recent.get(index);
+        let outcome = match &mut self.gpu {
+            Some(engine) => {
+                engine.run(&mut ready.gpu, if made.is_empty() { &delivery.held } else { made }, &request.order, caller)
+            }
+            None => ready.jobs.iter().zip(&ready.plans).try_for_each(|(job, plan)| match plan {
+                Some(plan) => host::run_plan(plan, job, &self.settings, caller),
+                None => host::run_direct(job, caller),
+            }),
+        };
+        self.note(outcome)?;
+        self.mailbox.record(request, delivery);
+        Ok(())
+    }
+
+    /// Returns the call's index among the recent ones.
+    fn find_or_prepare(
+        &mut self,
+        request: &Request,
+        delivery: &mut Delivery,
+        caller: &mut dyn Caller,
+    ) -> Result<usize> {
+        let (selector, spans) = (&self.planner.selector, request.inputs.iter().chain(request.outputs));
+        let reachable = self.gpu.as_ref().map_or(Ok(true), |engine| engine.peers_reach(spans, selector))?;
+        if let Some(index) = self.recent.find(request, reachable) {
+            return Ok(index);
+        }
+        let (inputs, outputs) = checks::identify(request, &self.ranks)?;
+        let jobs = if let Kind::Exchange { .. } = request.kind {
+            let job;
+            (job, *delivery) = self.mailbox.match_up(request, &self.ranks.devices, (&inputs, &outputs), caller)?;
+            smallvec![job]
+        } else {
+            jobs::build(request, self.ranks.size, &inputs, &outputs)?
+        };
+        let mut ready = Box::new(Ready { jobs, plans: SmallVec::new(), gpu: gpu::Prepared::default() });
+        self.prepare(&mut ready, request.algorithm, reachable, caller)?;
+        Ok(self.recent.add(request, reachable, ready))
+    }
+
+    fn prepare(
+        &mut self,
+        ready: &mut Ready,
+        asked: Option<Algorithm>,
+        reachable: bool,
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
+        let reach = if reachable { Reach::Links } else { Reach::Node };
+        for job in &ready.jobs {
+            let part_bytes = job.bytes() / job.collective.parts(job.ranks);
+            let algorithm = self.planner.choose(job.collective, asked, job.reduction, part_bytes)?;
+            let plan =
+                if job.is_idle() { None } else { self.planner.plan(job.collective, algorithm, reach, caller)? };
+            if let (Some(engine), false) = (&mut self.gpu, job.is_idle()) {
+                let mapped = self.planner.all_mapped && reachable;
+                engine.prepare(&mut ready.gpu, job, plan.as_ref(), mapped, &mut gpu::Alone, caller)?;
+            }
+            ready.plans.push(plan);
+        }
+        Ok(())
+    }
+
+    /// Returns once the GPUs are idle.
+    pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        self.check_usable()?;
+        let outcome = self.gpu.as_mut().map_or(Ok(()), |engine| engine.barrier(caller));
+        self.note(outcome)
+    }
+
+    /// Lets the calls that are still queued end, unless the communicator has failed.
+    pub fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        match &mut self.gpu {
+            Some(engine) if self.failure.is_none() => engine.finish(caller),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_usable(&mut self) -> Result<()> {
+        if let Some(failure) = &self.failure {
+            bail!(
+                Communicator,
+                "An earlier call did not finish, so this communicator is unusable. Call destroy!, or initialize! to start afresh. The cause: {failure}"
+            );
+        }
+        let outcome = self.status().map_or(Ok(()), |status| status.check());
+        self.note(outcome)
+    }
+
+    /// A failure after the checks may have come in the middle of the writes.
+    fn note(&mut self, outcome: Result<()>) -> Result<()> {
+        outcome.inspect_err(|error| self.failure = Some(error.clone()))
+    }
+}

@@ -1,0 +1,137 @@
+//! One range of addresses over memory from several processes. Each makes a shard and says where it can be
+//! fetched; then each maps them all, end to end. The system frees a shard once no process maps it.
+
+use crate::device::{self, Context, Imported, Registered, Retired};
+use crate::host::{self, Mapping};
+use crate::memory::{self, Allocation};
+use crate::transport::desk::{Contact, Desk, Errand, Offer, Reply};
+use crate::{Caller, Device, Error, Result, Span, bail};
+use std::num::NonZeroU64;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+const HOST_GRANULARITY: usize = 2 << 20;
+/// A desk answers at once, unless its process is stopped.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// What the size of a shard on that device must be a multiple of.
+pub fn granularity(device: Device) -> Result<usize> {
+    match device {
+        Device::Host => Ok(HOST_GRANULARITY),
+        Device::Gpu(id) => device::Slab::granularity(Context::primary(id)?),
+    }
+}
+
+/// This process's shard, which others can fetch until this drops.
+pub struct Shard {
+    /// What they must be told.
+    pub ticket: Vec<u8>,
+    _offer: Offer,
+    _slab: Option<Retired<device::Slab>>,
+}
+
+impl Shard {
+    /// It starts as zeros. `whole` is the size of all the shards together.
+    pub fn new(device: Device, bytes: usize, whole: usize, caller: &mut dyn Caller) -> Result<Self> {
+        let out_of_memory = |cause: String| {
+            Error::OutOfMemory(format!("Out of memory allocating a shard of {bytes} bytes on {device}: {cause}"))
+        };
+        let (file, slab) = match device {
+            Device::Host if whole > host::total_memory() => {
+                return Err(out_of_memory(format!("all shards take {whole}, and it has {}", host::total_memory())));
+            }
+            Device::Host => {
+                let file = host::anonymous_file().and_then(|file| host::set_length(&file, bytes as u64).map(|()| file));
+                (file.map_err(|error| out_of_memory(error.to_string()))?, None)
+            }
+            Device::Gpu(id) => {
+                let slab = caller.once(|| device::Slab::on_gpu(Context::primary(id)?, bytes).map(Retired::new));
+                let slab =
+                    slab.map_err(
+                        |error| if let Error::OutOfMemory(cause) = error { out_of_memory(cause) } else { error },
+                    )?;
+                // SAFETY: the slab outlives the fill.
+                memory::fill(unsafe { Span::new(slab.address(), bytes, device) }, &[0], caller)?;
+                (slab.export()?, Some(slab))
+            }
+        };
+        let desk = Desk::get()?;
+        let offer = desk.offer((file, bytes));
+        Ok(Self {
+            ticket: postcard::to_stdvec(&(&desk.contact, offer.id)).unwrap_or_default(),
+            _offer: offer,
+            _slab: slab,
+        })
+    }
+}
+
+/// Maps the shards of `each` bytes that the tickets stand for. Host memory is made addressable for `gpu`, and so
+/// for every GPU.
+pub fn assemble(
+    tickets: &[Vec<u8>],
+    each: usize,
+    device: Device,
+    gpu: Option<usize>,
+    caller: &mut dyn Caller,
+) -> Result<Allocation> {
+    let files = tickets.iter().map(|ticket| fetch(ticket, each, caller)).collect::<Result<Vec<_>>>()?;
+    let (files, bytes): (Vec<_>, _) = (files.iter().map(OwnedFd::as_fd).collect(), tickets.len() * each);
+    caller.once(|| {
+        if let Device::Gpu(id) = device {
+            let imported = Imported::new(Context::primary(id)?, &files, each, &[id])?;
+            let address = imported.address();
+            // SAFETY: the range is that mapping.
+            return Ok(unsafe {
+                Allocation::adopt(
+                    Retired::new(AfterQueuedWork(Context::primary(id)?, imported)),
+                    address,
+                    bytes,
+                    device,
+                )
+            });
+        }
+        let mapping = Mapping::of_all(&files, each)
+            .map_err(|error| Error::OutOfMemory(format!("Out of memory mapping {bytes} bytes of shards: {error}")))?;
+        let address = mapping.address();
+        // SAFETY: the range is that mapping, which is unregistered before it is unmapped.
+        unsafe {
+            let Some(context) = gpu.map(Context::primary).transpose()? else {
+                return Ok(Allocation::adopt(mapping, address, bytes, device));
+            };
+            let registered = Registered::new(context, address, bytes)?;
+            Ok(Allocation::adopt(Retired::new(AfterQueuedWork(context, (registered, mapping))), address, bytes, device))
+        }
+    })
+}
+
+/// The program's own kernels may have been given the address.
+struct AfterQueuedWork<T>(&'static Context, #[allow(dead_code)] T);
+
+impl<T> Drop for AfterQueuedWork<T> {
+    fn drop(&mut self) {
+        _ = self.0.synchronize(Duration::MAX, &mut crate::caller::Patient);
+    }
+}
+
+fn fetch(ticket: &[u8], bytes: usize, caller: &mut dyn Caller) -> Result<OwnedFd> {
+    let Ok((contact, id)) = postcard::from_bytes::<(Contact, NonZeroU64)>(ticket) else {
+        bail!(Transport, "The env has changed the bytes that it was given to pass on")
+    };
+    let pid = contact.pid;
+    if let Some(obstacle) = Desk::get()?.obstacle(&contact) {
+        bail!(Transport, "The process {pid}, which holds a shard, {obstacle}");
+    }
+    let (mut errand, start, mut handle) = (Errand::ask(&contact, id)?, Instant::now(), None);
+    caller.drive(&mut || {
+        match errand.poll()? {
+            Reply::Done(answer) => handle = answer,
+            Reply::NotYet if start.elapsed() < PATIENCE => {}
+            _ => bail!(Transport, "The process {pid}, which holds a shard, has ended or does not answer"),
+        }
+        Ok(handle.is_some())
+    })?;
+    match handle {
+        Some((file, size)) if size == bytes => Ok(file),
+        _ => bail!(Transport, "The shard of the process {pid} does not have {bytes} bytes"),
+    }
+}

@@ -1,0 +1,218 @@
+//! What each process of a group shares with the others. Zeros are a fresh board, and only the pages that
+//! are touched take memory.
+
+use crate::memory::lingering;
+use crate::transport::Peer;
+use crate::{MAX_RANKS, Result, SCRATCH_BUDGET, host};
+use rustix::thread::futex;
+use std::cell::UnsafeCell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+use std::time::Duration;
+
+/// Up to this much of a process's input rides with its vote.
+pub const PAYLOAD_BYTES: usize = 8 << 10;
+const BALLOT_BYTES: usize = 4 << 20;
+/// The messages that may be on their way from one process to another.
+pub const LETTERS: usize = 1024;
+pub const CHANNELS: usize = 1 << 16;
+pub const STAGING_BYTES: usize = 12 << 20;
+
+/// Keeps a word off its neighbours' pair of cache lines.
+#[repr(C, align(128))]
+pub struct Line<T>(T);
+
+impl<T> std::ops::Deref for Line<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+#[repr(transparent)]
+pub struct Bytes<const N: usize>(UnsafeCell<[u8; N]>);
+
+// SAFETY: an atomic next to the bytes hands them from their writer to their readers.
+unsafe impl<const N: usize> Sync for Bytes<N> {}
+
+impl<const N: usize> Bytes<N> {
+    pub fn address(&self) -> u64 {
+        self.0.get() as u64
+    }
+}
+
+/// Bytes with their length.
+#[repr(C)]
+pub struct Text<const N: usize>(AtomicU32, Bytes<N>);
+
+impl<const N: usize> Text<N> {
+    pub const ROOM: usize = N;
+
+    /// # Safety
+    /// No one may be reading the text.
+    pub unsafe fn set(&self, bytes: &[u8]) {
+        let length = bytes.len().min(N);
+        // SAFETY: the caller's promise.
+        unsafe { host::copy_bytes(self.1.address(), bytes.as_ptr() as u64, length) };
+        self.0.store(length as u32, Relaxed);
+    }
+
+    /// # Safety
+    /// The text must have been published, and stay as it is while the result lives.
+    pub unsafe fn get(&self) -> &[u8] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.1.address() as *const u8, N.min(self.0.load(Relaxed) as usize)) }
+    }
+}
+
+/// A process's word in one round. The first bytes of the payload share the header's cache line.
+#[repr(C, align(128))]
+pub struct Vote {
+    pub round: AtomicU64,
+    pub token: AtomicU64,
+    pub settled: AtomicBool,
+    pub refuses: AtomicBool,
+    pub payload: Payload,
+    pub ballot: Text<BALLOT_BYTES>,
+}
+
+#[repr(C, align(32))]
+pub struct Payload(pub Bytes<PAYLOAD_BYTES>);
+
+pub const MOST_BALLOT_BYTES: usize = Text::<BALLOT_BYTES>::ROOM;
+
+/// One message from the board's process to another. `filled` and `taken` hold its number, counted from 1.
+#[repr(C, align(128))]
+pub struct Letter {
+    pub filled: AtomicU64,
+    pub taken: AtomicU64,
+    pub envelope: Text<236>,
+}
+
+#[repr(C)]
+pub struct Tray {
+    pub posted: Line<AtomicU64>,
+    letters: [Letter; LETTERS],
+}
+
+/// Written once or twice in a board's life, so it stays in every reader's cache.
+#[repr(C)]
+pub struct Standing {
+    pub left: AtomicBool,
+    /// The processes that will not touch this board again.
+    pub released: AtomicU64,
+    /// One more than the offset of this process's board after a shrink.
+    pub successor: AtomicU64,
+    /// In the first process's board: one more than the process whose `report` says why the group failed.
+    pub reporter: AtomicU64,
+    /// There too: the complement of the first mark that some process has given up on.
+    pub spoiled: AtomicU64,
+    /// There too: the processes that a shrink has kept.
+    pub survivors: AtomicU64,
+    pub report: Text<2048>,
+}
+
+/// Wakes the board's process.
+#[repr(C)]
+pub struct Bell {
+    rings: AtomicU32,
+    sleeping: AtomicBool,
+}
+
+/// GPUs address the fields up to the trays that are in use.
+#[repr(C)]
+pub struct Board {
+    /// The last mark that the process has reached. Every process counts the same marks through its calls.
+    pub progress: Line<AtomicU64>,
+    /// While this is ahead of `progress`, the process may touch its peers' memory.
+    pub committed: Line<AtomicU64>,
+    /// Each peer's progress, for this process's streams to wait on. Being its own, they can be forced open.
+    pub gates: [AtomicU64; MAX_RANKS],
+    pub bell: Line<Bell>,
+    pub standing: Line<Standing>,
+    pub trays: [Tray; MAX_RANKS],
+    /// For even and odd rounds. A process that votes has read all the votes of the round before.
+    pub votes: [Vote; 2],
+    /// The signals of a plan that this process's lanes wait for.
+    pub signals: [AtomicU64; CHANNELS],
+    pub scratch: Pages<SCRATCH_BUDGET>,
+    pub staging: Pages<STAGING_BYTES>,
+}
+
+#[repr(C, align(4096))]
+pub struct Pages<const N: usize>(pub Bytes<N>);
+
+impl Board {
+    pub const BYTES: usize = size_of::<Self>().next_multiple_of(64 << 10);
+
+    /// How much of its start a GPU must be able to address.
+    pub fn head_bytes(processes: usize) -> usize {
+        (std::mem::offset_of!(Self, trays) + processes * size_of::<Tray>()).next_multiple_of(4096)
+    }
+}
+
+impl Tray {
+    pub fn letter(&self, number: u64) -> &Letter {
+        &self.letters[number as usize % LETTERS]
+    }
+}
+
+impl Bell {
+    /// Must follow a sequentially consistent fence after the store that the process may be waiting for.
+    pub fn ring(&self) {
+        if self.sleeping.load(Relaxed) {
+            self.rings.fetch_add(1, Release);
+            _ = futex::wake(&self.rings, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    /// Sleeps for up to `nap`, unless `stays_awake` says that there is no need.
+    pub fn doze(&self, nap: Duration, stays_awake: impl FnOnce() -> bool) {
+        self.sleeping.store(true, Relaxed);
+        fence(SeqCst);
+        let rings = self.rings.load(Acquire);
+        if !stays_awake() {
+            let nap = futex::Timespec { tv_sec: 0, tv_nsec: nap.subsec_nanos().into() };
+            _ = futex::wait(&self.rings, futex::Flags::empty(), rings, Some(&nap));
+        }
+        self.sleeping.store(false, Relaxed);
+    }
+}
+
+/// The memory of this process's board. It is in the arena, which peers keep even if the process dies.
+pub struct Seat {
+    slab: Option<host::Slab>,
+    /// The processes that map it. While they are unknown, it can never be reused.
+    pub(super) users: Option<Vec<Arc<Peer>>>,
+}
+
+impl Seat {
+    pub fn new() -> Result<Self> {
+        Ok(Self { slab: Some(host::Slab::new(Board::BYTES)?), users: None })
+    }
+
+    pub fn offset(&self) -> u64 {
+        self.slab.as_ref().map_or(0, host::Slab::offset)
+    }
+
+    /// For a seat that no process is going to map.
+    pub fn discard(mut self) {
+        self.slab = None;
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let Some(slab) = self.slab.take() else { return };
+        // SAFETY: the slab is a board, and is held for as long as this reference is used.
+        let standing = unsafe { &(*(slab.address() as *const Board)).standing };
+        standing.left.store(true, SeqCst);
+        let Some(users) = self.users.take() else { return std::mem::forget(slab) };
+        let is_done = move |(user, peer): (usize, &Arc<Peer>)| {
+            standing.released.load(Acquire) >> user & 1 == 1 || peer.is_buried()
+        };
+        lingering::hold_until(move || users.iter().enumerate().all(is_done), Box::new(slab));
+    }
+}

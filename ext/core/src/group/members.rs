@@ -1,0 +1,251 @@
+//! The processes of a group, whether they live, and the one verdict with which the group fails.
+
+use super::board::{Board, Seat, Standing};
+use crate::error::name_ranks;
+use crate::host::Mapping;
+use crate::transport::desk::{Errand, Handle, Reply};
+use crate::transport::{Import, Peer};
+use crate::{Caller, Error, Result};
+use std::num::NonZeroU64;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
+use std::time::Duration;
+
+/// Processes, a bit each.
+pub type Set = u64;
+
+pub fn each_of(set: Set) -> impl Iterator<Item = usize> {
+    (0..Set::BITS as usize).filter(move |process| set >> process & 1 == 1)
+}
+
+pub struct Members {
+    pub me: usize,
+    /// The ranks of one process.
+    pub each: usize,
+    pub timeout: Duration,
+    pub peers: Vec<Arc<Peer>>,
+    /// Whether the processes outnumber their cores, so that a spin only keeps the awaited one from running.
+    pub crowded: AtomicBool,
+    /// Whether a stream may make the store that a wait is for. A stream rings no bell.
+    pub has_gpus: AtomicBool,
+    boards: Vec<Mapping>,
+    has_reported: AtomicBool,
+    has_aborted: AtomicBool,
+    _seat: Seat,
+}
+
+impl Members {
+    /// Each peer comes with the offset of its board.
+    pub fn new(
+        me: usize,
+        each: usize,
+        timeout: Duration,
+        peers: Vec<(Arc<Peer>, u64)>,
+        mut seat: Seat,
+    ) -> Result<Self> {
+        let boards = peers.iter().map(|(peer, offset)| peer.map(*offset, Board::BYTES)).collect::<Result<_>>()?;
+        let peers: Vec<_> = peers.into_iter().map(|(peer, _)| peer).collect();
+        seat.users = Some(peers.clone());
+        let (crowded, (has_gpus, has_reported, has_aborted)) = (true.into(), Default::default());
+        Ok(Self { me, each, timeout, peers, crowded, has_gpus, boards, has_reported, has_aborted, _seat: seat })
+    }
+
+    pub fn count(&self) -> usize {
+        self.boards.len()
+    }
+
+    pub fn board(&self, process: usize) -> &Board {
+        // SAFETY: the mapping is of a board, whose fields may all be shared and hold any bytes.
+        unsafe { &*(self.boards[process].address() as *const Board) }
+    }
+
+    pub fn mine(&self) -> &Board {
+        self.board(self.me)
+    }
+
+    pub(super) fn common(&self) -> &Standing {
+        &self.board(0).standing
+    }
+
+    /// The other processes for which `test` holds.
+    pub fn others_where(&self, mut test: impl FnMut(usize) -> bool) -> Set {
+        (0..self.count()).fold(0, |set, process| set | Set::from(process != self.me && test(process)) << process)
+    }
+
+    pub fn others(&self) -> Set {
+        self.others_where(|_| true)
+    }
+
+    pub fn ranks_of(&self, process: usize) -> Range<usize> {
+        process * self.each..(process + 1) * self.each
+    }
+
+    fn ranks_in(&self, set: Set) -> Vec<usize> {
+        each_of(set).flat_map(|process| self.ranks_of(process)).collect()
+    }
+
+    /// Those that have died or left.
+    pub fn gone(&self) -> Set {
+        self.others_where(|process| self.board(process).standing.left.load(Acquire) || self.peers[process].is_dead())
+    }
+
+    /// Wakes those of `set` that sleep, for a store that has just been made.
+    pub fn ring(&self, set: Set) {
+        fence(SeqCst);
+        (0..self.count()).filter(|process| set >> process & 1 == 1).for_each(|process| self.board(process).bell.ring());
+    }
+
+    pub fn leave(&self) {
+        self.mine().standing.left.store(true, SeqCst);
+        self.ring(Set::MAX);
+    }
+
+    pub fn abort(&self) {
+        self.has_aborted.store(true, SeqCst);
+        self.give_up("has called abort!");
+        self.leave();
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.has_aborted.load(SeqCst)
+    }
+
+    /// Why the group has failed, if it has.
+    pub fn verdict(&self) -> Option<Error> {
+        let reporter = self.common().reporter.load(SeqCst).checked_sub(1)?;
+        // SAFETY: a report is written once, before its process is named.
+        let report = postcard::from_bytes(unsafe { self.board(reporter as usize).standing.report.get() });
+        Some(report.unwrap_or_else(|_| Error::Communicator("Another process has failed".into())))
+    }
+
+    /// Fails the group, and with it every call that this process has not finished. Returns the first failure
+    /// that any process has reported, so that all name the same cause rather than each other.
+    pub fn fail(&self, error: Error) -> Error {
+        if !self.has_reported.swap(true, SeqCst) {
+            // SAFETY: no one reads the report before the exchange below.
+            unsafe { self.mine().standing.report.set(&postcard::to_stdvec(&error).unwrap_or_default()) };
+            _ = self.common().reporter.compare_exchange(0, self.me as u64 + 1, SeqCst, SeqCst);
+        }
+        self.common().spoiled.fetch_max(!(self.mine().progress.load(Acquire) + 1), SeqCst);
+        self.ring(Set::MAX);
+        self.verdict().unwrap_or(error)
+    }
+
+    /// Fails the group for a reason of this process's own, which reads on from "which".
+    pub fn give_up(&self, reason: &str) -> Error {
+        let (ranks, reason) = (self.ranks_in(1 << self.me), reason.chars().take(400).collect::<String>());
+        self.fail(Error::PeerLost { message: format!("Lost {}, whose process {reason}", name_ranks(&ranks)), ranks })
+    }
+
+    /// Fails the group for the loss of `gone`.
+    pub fn lose(&self, gone: Set) -> Error {
+        // Those that left may have done so only because the others died.
+        let died = gone & self.others_where(|process| !self.board(process).standing.left.load(Acquire));
+        let (ranks, how) = if died == 0 {
+            (self.ranks_in(gone), "has left the communicator")
+        } else {
+            (self.ranks_in(died), "has ended")
+        };
+        let message = format!("Lost {}, whose process {how}. Call shrink to go on with the rest.", name_ranks(&ranks));
+        self.fail(Error::PeerLost { message, ranks })
+    }
+
+    pub fn time_out(&self, late: Set) -> Error {
+        let (ranks, seconds) = (self.ranks_in(late), self.timeout.as_secs_f64());
+        let message = format!(
+            "Timed out after {seconds} s: {} never arrived. Raise timeout: if that is only slowness.",
+            name_ranks(&ranks)
+        );
+        self.fail(Error::Timeout { message, ranks })
+    }
+
+    /// Fails if a process has given up on the call that ends at `mark`: it may have changed its tensors
+    /// while others were still reading them.
+    pub fn check_unspoiled(&self, mark: u64) -> Result<()> {
+        if !self.common().spoiled.load(SeqCst) > mark {
+            return Ok(());
+        }
+        Err(self.verdict().unwrap_or_else(|| Error::Communicator("The call was abandoned".into())))
+    }
+
+    /// Must come before touching a peer's memory in the call that ends at `mark`. Either a failing process
+    /// sees the commitment, or this one sees the failure.
+    pub fn commit(&self, mark: u64) -> Result<()> {
+        self.mine().committed.store(mark, SeqCst);
+        self.check_unspoiled(mark)
+    }
+
+    pub fn is_busy(&self, process: usize) -> bool {
+        let board = self.board(process);
+        board.committed.load(SeqCst) > board.progress.load(Acquire) && !self.peers[process].is_buried()
+    }
+
+    /// Whether no process can be touching another's memory.
+    pub fn are_quiet(&self) -> bool {
+        !(0..self.count()).any(|process| self.is_busy(process))
+    }
+
+    /// Reaches a mark that others wait for.
+    pub fn arrive(&self, mark: u64) {
+        self.mine().progress.store(mark, Release);
+        if self.has_gpus.load(Relaxed) {
+            each_of(self.others()).for_each(|process| self.board(process).gates[self.me].store(mark, Release));
+        }
+        fence(SeqCst);
+        if self.behind(mark) == 0 {
+            self.ring(self.others());
+        }
+    }
+
+    pub fn behind(&self, mark: u64) -> Set {
+        self.others_where(|process| self.board(process).progress.load(Acquire) < mark)
+    }
+
+    /// Waits for another process's desk.
+    pub fn run_errand(&self, process: usize, mut errand: Errand, caller: &mut dyn Caller) -> Result<Option<Handle>> {
+        let mut answer = None;
+        self.pursue(
+            || 1 << process,
+            false,
+            caller,
+            || match errand.poll()? {
+                Reply::Done(handle) => {
+                    answer = handle;
+                    Ok(super::Pace::Done)
+                }
+                Reply::NotYet | Reply::Closed => Ok(super::Pace::Waiting(1 << process)),
+            },
+        )?;
+        Ok(answer)
+    }
+
+    /// Another process's GPU slab, mapped for `devices`.
+    pub fn import(&self, process: usize, id: NonZeroU64, devices: &[usize], caller: &mut dyn Caller) -> Result<Import> {
+        let peer = &self.peers[process];
+        if let Some(import) = peer.imported(id, devices) {
+            return Ok(import);
+        }
+        let mut handle = peer.take_gift(id);
+        if handle.is_none() && peer.is_dead() {
+            // Its last gift may still be in our desk's socket.
+            caller.wait(Duration::from_millis(100), || {
+                handle = peer.take_gift(id);
+                Ok(handle.is_some())
+            })?;
+        }
+        if handle.is_none() {
+            handle = self.run_errand(process, Errand::ask(&peer.contact, id)?, caller)?;
+        }
+        let handle = handle.ok_or_else(|| self.lose(1 << process))?;
+        caller.once(|| peer.import(id, handle, devices))
+    }
+}
+
+impl Drop for Members {
+    fn drop(&mut self) {
+        self.leave();
+        (0..self.count()).for_each(|process| _ = self.board(process).standing.released.fetch_or(1 << self.me, SeqCst));
+    }
+}

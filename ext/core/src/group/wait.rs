@@ -1,0 +1,110 @@
+//! Every wait for another process: a spin, then yields, then sleep, with an eye on deaths and the deadline.
+
+use super::{Members, Set};
+use crate::{Caller, Result};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+/// A yield is a system call, which would double the time of a small collective.
+const SPIN: Duration = Duration::from_micros(20);
+/// Ruby's lock is kept this long, for the reason given at [`crate::caller::briefly`].
+const BRIEF: Duration = Duration::from_micros(100);
+/// Waking takes some tens of microseconds, which is noise only in a wait longer than this.
+const AWAKE: Duration = Duration::from_millis(3);
+const AWAKE_IF_CROWDED: Duration = Duration::from_micros(200);
+/// The longest that a death or an interrupt goes unseen.
+const NAP: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    Done,
+    Moved,
+    Waiting(Set),
+}
+
+impl Pace {
+    pub fn until_none_of(late: Set) -> Self {
+        if late == 0 { Self::Done } else { Self::Waiting(late) }
+    }
+}
+
+impl Members {
+    /// Calls `step` until it is done. It fails if it has to wait while one of `needed` is gone, or waits too
+    /// long. Unless its steps are `brief`, other threads run from the start.
+    pub fn pursue(
+        &self,
+        needed: impl Fn() -> Set + Sync,
+        brief: bool,
+        caller: &mut dyn Caller,
+        mut step: impl FnMut() -> Result<Pace> + Send,
+    ) -> Result<()> {
+        let crowded = self.crowded.load(Relaxed);
+        let spin = if crowded { Duration::ZERO } else { SPIN };
+        if brief && Self::briefly(spin, &mut step)? {
+            return Ok(());
+        }
+        let mut since = None;
+        caller.drive(&mut || {
+            // Looked at first: whatever a process did before it went is then seen by the step.
+            let (verdict, gone) = (self.verdict(), self.gone());
+            let late = match step()? {
+                Pace::Done => return Ok(true),
+                Pace::Moved => {
+                    since = None;
+                    return Ok(false);
+                }
+                Pace::Waiting(late) => late,
+            };
+            let waited = since.get_or_insert_with(Instant::now).elapsed();
+            if let Some(verdict) = verdict {
+                return Err(self.fail(verdict));
+            }
+            if gone != 0 && gone & needed() != 0 {
+                return Err(self.lose(gone & needed()));
+            }
+            if waited > self.timeout {
+                return Err(self.time_out(late));
+            }
+            if waited > if crowded { AWAKE_IF_CROWDED } else { AWAKE } {
+                let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(NAP) } else { NAP };
+                let mut last = Ok(Pace::Waiting(late));
+                self.mine().bell.doze(nap, || {
+                    last = step();
+                    !matches!(last, Ok(Pace::Waiting(_)))
+                });
+                since = since.filter(|_| last != Ok(Pace::Moved));
+                return Ok(last? == Pace::Done);
+            }
+            if waited >= spin {
+                std::thread::yield_now();
+            }
+            Ok(false)
+        })
+    }
+
+    fn briefly(spin: Duration, step: &mut impl FnMut() -> Result<Pace>) -> Result<bool> {
+        let (mut start, mut yields) = (None, spin.is_zero());
+        for polls in 1u32.. {
+            match step()? {
+                Pace::Done => return Ok(true),
+                Pace::Waiting(_) if yields => std::thread::yield_now(),
+                Pace::Waiting(_) => std::hint::spin_loop(),
+                Pace::Moved => {}
+            }
+            if yields || polls % 32 == 0 {
+                let waited = start.get_or_insert_with(Instant::now).elapsed();
+                if waited > BRIEF {
+                    break;
+                }
+                yields = waited >= spin;
+            }
+        }
+        Ok(false)
+    }
+
+    /// Reaches a mark, and waits for all the others to.
+    pub fn meet(&self, mark: u64, caller: &mut dyn Caller) -> Result<()> {
+        self.arrive(mark);
+        self.pursue(|| Set::MAX, true, caller, || Ok(Pace::until_none_of(self.behind(mark))))
+    }
+}

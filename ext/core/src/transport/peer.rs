@@ -1,0 +1,174 @@
+//! Another process on this host, and as much of its memory as this one maps: its arena of shared memory, and
+//! the GPU slabs that calls have needed.
+
+use super::desk::{Contact, Desk, Errand, Handle, Name, Reply};
+use super::pulse::{self, Pulse};
+use crate::device::{Context, Imported, Retired};
+use crate::host::Mapping;
+use crate::process::{PerProcess, lock};
+use crate::{Caller, Error, Home, Result, bail};
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use std::num::NonZeroU64;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+/// The GPU slabs of one peer that stay mapped. Beyond that, the half that was mapped first goes.
+const MOST_IMPORTS: usize = 1024;
+
+pub type Import = Arc<Retired<Imported>>;
+
+#[derive(Default)]
+struct Imports {
+    /// By slab and by the GPUs that may use it, each with its place in the order of mapping.
+    mapped: FxHashMap<(NonZeroU64, Vec<usize>), (Import, u64)>,
+    count: u64,
+    releases_seen: u64,
+}
+
+pub struct Peer {
+    pub contact: Contact,
+    arena: OwnedFd,
+    pulse: Mapping,
+    /// `None` across pid namespaces, and before Linux 5.3.
+    process: Option<OwnedFd>,
+    /// Ever longer mappings of the arena. The old ones stay, since prepared calls have addresses in them.
+    views: Mutex<Vec<Mapping>>,
+    imports: Mutex<Imports>,
+    /// Our slabs that the peer has been given.
+    given: Mutex<FxHashSet<NonZeroU64>>,
+}
+
+static PEERS: PerProcess<Mutex<FxHashMap<Name, Weak<Peer>>>> = PerProcess::new();
+
+impl Peer {
+    /// The process may be this one. `ranks` name it in an error.
+    pub fn connect(
+        contact: &Contact,
+        ranks: &[usize],
+        timeout: Duration,
+        caller: &mut dyn Caller,
+    ) -> Result<Arc<Self>> {
+        if let Some(peer) = lock(PEERS.get()).get(&contact.name).and_then(Weak::upgrade) {
+            return Ok(peer);
+        }
+        let (desk, who) = (Desk::get()?, crate::error::name_ranks(ranks));
+        if let Some(obstacle) = desk.obstacle(contact) {
+            bail!(Transport, "The process of {who} {obstacle}");
+        }
+        let pid = Pid::from_raw(contact.pid as i32).filter(|_| contact.pid_namespace == desk.contact.pid_namespace);
+        let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        let (mut errand, start, mut arena) = (Errand::ask(contact, Home::ARENA)?, Instant::now(), None);
+        caller.drive(&mut || {
+            let ended = process.as_ref().is_some_and(has_exited);
+            match errand.poll()? {
+                Reply::Done(handle) => arena = handle,
+                Reply::NotYet if !ended && start.elapsed() > timeout => {
+                    let message = format!("Timed out after {} s: {who} did not answer", timeout.as_secs_f64());
+                    return Err(Error::Timeout { message, ranks: ranks.to_vec() });
+                }
+                Reply::NotYet if !ended => {}
+                _ => {
+                    return Err(Error::PeerLost {
+                        message: format!("Lost {who}, whose process has ended"),
+                        ranks: ranks.to_vec(),
+                    });
+                }
+            }
+            Ok(arena.is_some())
+        })?;
+        let (arena, _) = arena.ok_or(Error::Interrupted)?;
+        let pulse = Mapping::of(arena.as_fd(), contact.pulse_offset, pulse::BYTES)
+            .map_err(Error::system("Mapping shared memory"))?;
+        let (views, imports, given) = Default::default();
+        let peer = Arc::new(Self { contact: contact.clone(), arena, pulse, process, views, imports, given });
+        let mut peers = lock(PEERS.get());
+        peers.retain(|_, peer| peer.strong_count() > 0);
+        peers.insert(contact.name, Arc::downgrade(&peer));
+        Ok(peer)
+    }
+
+    fn pulse(&self) -> &Pulse {
+        // SAFETY: the mapping is of a pulse, which is all atomics.
+        unsafe { &*(self.pulse.address() as *const Pulse) }
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.pulse().has_stopped().unwrap_or_else(|| self.process.as_ref().is_some_and(has_exited))
+    }
+
+    /// Whether the system has also torn the process down. Until then, its queued GPU work may still run.
+    pub fn is_buried(&self) -> bool {
+        self.is_dead() && self.process.as_ref().is_none_or(has_exited)
+    }
+
+    /// A range of the arena, in a mapping of its own.
+    pub fn map(&self, offset: u64, bytes: usize) -> Result<Mapping> {
+        Mapping::of(self.arena.as_fd(), offset, bytes).map_err(Error::system("Mapping another process's shared memory"))
+    }
+
+    /// The address here of a range of the arena. It holds for as long as the peer does.
+    pub fn view(&self, offset: u64, bytes: usize) -> Result<u64> {
+        let (mut views, end) = (lock(&self.views), offset as usize + bytes);
+        if views.last().is_none_or(|view| view.bytes() < end) {
+            views.push(self.map(0, end.next_power_of_two().max(256 << 20))?);
+        }
+        Ok(views[views.len() - 1].address() + offset)
+    }
+
+    /// The slab, if it is mapped for those GPUs.
+    pub fn imported(&self, id: NonZeroU64, devices: &[usize]) -> Option<Import> {
+        lock(&self.imports).mapped.get(&(id, devices.to_vec())).map(|(import, _)| import.clone())
+    }
+
+    pub fn take_gift(&self, id: NonZeroU64) -> Option<Handle> {
+        lock(&Desk::get().ok()?.gifts).remove(&(self.contact.name, id))
+    }
+
+    /// Maps a slab that the peer has handed over.
+    pub fn import(&self, id: NonZeroU64, (file, bytes): Handle, devices: &[usize]) -> Result<Import> {
+        let import =
+            Arc::new(Retired::new(Imported::new(Context::primary(devices[0])?, &[file.as_fd()], bytes, devices)?));
+        let mut imports = lock(&self.imports);
+        imports.count += 1;
+        let count = imports.count;
+        if imports.mapped.len() >= MOST_IMPORTS {
+            imports.mapped.retain(|_, (_, number)| count - *number < MOST_IMPORTS as u64 / 2);
+        }
+        imports.mapped.insert((id, devices.to_vec()), (import.clone(), count));
+        Ok(import)
+    }
+
+    /// Unmaps the slabs that the peer has given back, so that their memory is really freed.
+    pub fn forget_released(&self) {
+        let mut imports = lock(&self.imports);
+        let released = self.pulse().released_since(&mut imports.releases_seen);
+        if released.as_ref().is_some_and(Vec::is_empty) {
+            return;
+        }
+        let stays = |id: NonZeroU64| released.as_ref().is_some_and(|ids| !ids.contains(&id.get()));
+        imports.mapped.retain(|(id, _), _| stays(*id));
+        if let Ok(desk) = Desk::get() {
+            lock(&desk.gifts).retain(|(from, id), _| *from != self.contact.name || stays(*id));
+        }
+    }
+
+    /// An errand that gives the peer one of our slabs, unless it has had that one.
+    pub fn give(&self, id: NonZeroU64) -> Result<Option<Errand>> {
+        lock(&self.given).insert(id).then(|| Errand::give(&self.contact, id)).transpose()
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        if let Ok(desk) = Desk::get() {
+            lock(&desk.gifts).retain(|(from, _), _| *from != self.contact.name);
+        }
+    }
+}
+
+fn has_exited(process: &OwnedFd) -> bool {
+    poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&Timespec { tv_sec: 0, tv_nsec: 0 })) == Ok(1)
+}

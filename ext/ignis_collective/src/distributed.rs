@@ -1,0 +1,49 @@
+//! The steps behind `DistributedBuffer`. Its env carries what they need from one process to another.
+
+use crate::buffer::Buffer;
+use crate::errors::Result;
+use crate::{gvl, names};
+use ignis_core::{DType, distributed};
+use magnus::{Module, Object, RArray, RModule, RString, Ruby, TypedData, Value, function, method};
+use std::cell::Cell;
+
+#[magnus::wrap(class = "Ignis::Collective::Native::Shard", free_immediately)]
+struct Shard {
+    ticket: Vec<u8>,
+    shard: Cell<Option<distributed::Shard>>,
+}
+
+impl Shard {
+    fn new(ruby: &Ruby, device: Value, bytes: usize, whole: usize) -> Result<Self> {
+        let device = names::device(ruby, device)?;
+        let shard = gvl::call(ruby, |caller| distributed::Shard::new(device, bytes, whole, caller))?;
+        Ok(Self { ticket: shard.ticket.clone(), shard: Some(shard).into() })
+    }
+}
+
+fn granularity(ruby: &Ruby, device: Value) -> Result<usize> {
+    let device = names::device(ruby, device)?;
+    gvl::once(ruby, || distributed::granularity(device))
+}
+
+/// A Buffer of bytes over all the shards.
+fn assemble(ruby: &Ruby, tickets: RArray, each: usize, device: Value, gpu: Option<usize>) -> Result<Buffer> {
+    // SAFETY: the bytes are copied at once.
+    let read = |index| tickets.entry::<RString>(index).map(|ticket| unsafe { ticket.as_slice() }.to_vec());
+    let tickets = (0..tickets.len() as isize).map(read).collect::<std::result::Result<Vec<_>, _>>()?;
+    let device = names::device(ruby, device)?;
+    let memory = gvl::call(ruby, |caller| distributed::assemble(&tickets, each, device, gpu, caller))?;
+    Ok(Buffer::owning(ruby, memory.into(), DType::UInt8))
+}
+
+pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
+    let class = native.define_class("Shard", ruby.class_object())?;
+    class.define_singleton_method("new", function!(Shard::new, 3))?;
+    class.define_singleton_method("granularity", function!(granularity, 1))?;
+    class.define_singleton_method("assemble", function!(assemble, 4))?;
+    class.define_method("ticket", method!(|ruby: &Ruby, this: &Shard| ruby.str_from_slice(&this.ticket), 0))?;
+    class.define_method("withdraw", method!(|this: &Shard| drop(this.shard.take()), 0))?;
+    // Finds the class by name while `Native` is still public.
+    _ = <Shard as TypedData>::class(ruby);
+    Ok(())
+}

@@ -1,0 +1,208 @@
+//! The calls of `Native::Engine`.
+
+use super::Engine;
+use crate::buffer::Buffer;
+use crate::errors::{Result, mark_heard};
+use crate::names::{self, Symbols};
+use crate::tensor::{Access, Pins};
+use crate::work::{self, Work};
+use crate::{gvl, stream};
+use ignis_core::communicator::{self, Communicator, Kind, Pair, Request, shard_range};
+use ignis_core::dtype::Reduction;
+use ignis_core::gpu::Order;
+use magnus::value::ReprValue;
+use magnus::{
+    Exception, IntoValue, Module, Object, RArray, RClass, RModule, RString, Ruby, Symbol, Value, function, method,
+};
+
+/// Builds a kind from its root, or from the pairs of ranks that send and receive.
+type Shape = for<'a> fn(usize, &'a [Pair], &'a [Pair]) -> Kind<'a>;
+
+static KINDS: Symbols<Shape> = Symbols::new(|| {
+    vec![
+        ("all_reduce", |_, _, _| Kind::AllReduce),
+        ("broadcast", |root, _, _| Kind::Broadcast { root }),
+        ("reduce", |root, _, _| Kind::Reduce { root }),
+        ("all_gather", |_, _, _| Kind::AllGather),
+        ("reduce_scatter", |_, _, _| Kind::ReduceScatter),
+        ("all_to_all", |_, _, _| Kind::AllToAll),
+        ("gather", |root, _, _| Kind::Gather { root }),
+        ("scatter", |root, _, _| Kind::Scatter { root }),
+        ("send_recv", |_, sends, _| Kind::SendRecv(sends.first().copied().unwrap_or(Pair { from: 0, to: 0 }))),
+        ("exchange", |_, sends, recvs| Kind::Exchange { sends, recvs }),
+    ]
+});
+
+/// The Ruby values of one call.
+struct Tensors<'a> {
+    kind: Kind<'a>,
+    inputs: RArray,
+    outputs: Option<RArray>,
+    size: Option<usize>,
+    streams: Value,
+}
+
+impl Tensors<'_> {
+    /// Also returns how many of the spans are inputs.
+    fn pin(&self, ruby: &Ruby, communicator: &Communicator, pins: &mut Pins) -> Result<(Order, usize)> {
+        let ranks = &communicator.ranks;
+        if !ranks.are_all() {
+            pins.bounce_fragile_tensors();
+        }
+        let order = stream::order(ruby, self.streams, &ranks.devices, communicator.status(), pins)?;
+        let count = self.inputs.len();
+        for index in 0..count {
+            let access = if self.kind.writes_input(ranks.first + index) { Access::Write } else { Access::Read };
+            pins.add(self.inputs.entry(index as isize)?, access, self.size)?;
+        }
+        if let Some(outputs) = self.outputs {
+            (0..outputs.len())
+                .try_for_each(|index| pins.add(outputs.entry(index as isize)?, Access::Write, self.size))?;
+        }
+        pins.hold().map(|()| (order, count))
+    }
+}
+
+impl Engine {
+    /// Without `outputs`, the call makes them. `ranks` is the root, or the Arrays of `[from, to]` that send and
+    /// that receive. `size` is in bytes. Returns the Buffers that it has made, or with `is_async` a `Work`.
+    #[allow(clippy::too_many_arguments)]
+    fn run(
+        ruby: &Ruby,
+        this: &Self,
+        kind: Value,
+        inputs: RArray,
+        outputs: Value,
+        ranks: Value,
+        op: Value,
+        dtype: Value,
+        size: Value,
+        algorithm: Value,
+        streams: Value,
+        is_async: Value,
+    ) -> Result<Value> {
+        let (op, dtype, algorithm) =
+            (names::op(ruby, op)?, names::optional_dtype(ruby, dtype)?, names::algorithm(ruby, algorithm)?);
+        let size = names::optional_natural(size, "A size in bytes")?;
+        let (root, (sends, recvs)) = match RArray::from_value(ranks) {
+            Some(lists) => (0, (pairs(lists.entry(0)?), pairs(lists.entry(1)?))),
+            None => (names::natural(ranks, "root")?, Default::default()),
+        };
+        let kind = KINDS.expect(ruby, kind, "collective")?(root, &sends, &recvs);
+        let tensors = Tensors { kind, inputs, outputs: RArray::from_value(outputs), size, streams };
+
+        let (_turn, communicator) = this.take_turn(ruby)?;
+        work::unpin_done(ruby);
+        let mut pins = Pins::new(work::lasting(ruby));
+        let (mut order, mut input_count) = tensors.pin(ruby, &communicator, &mut pins)?;
+        if pins.are_fragile() && communicator.is_busy() {
+            pins = Pins::new(work::lasting(ruby));
+            gvl::call(ruby, |caller| communicator.await_queue(caller))?;
+            (order, input_count) = tensors.pin(ruby, &communicator, &mut pins)?;
+        }
+        let (inputs, outputs) = pins.spans().split_at(input_count);
+        let request =
+            Request { kind, inputs, outputs, makes_outputs: tensors.outputs.is_none(), op, dtype, algorithm, order };
+        // A call on a stream must be queued there before the caller's next work.
+        if is_async.to_bool() && request.order.waits() && !pins.are_fragile() {
+            let work = communicator.start(&request, pins.keepsake())?;
+            return Ok(Work::pinning(work, communicator, pins).into_value_with(ruby));
+        }
+        let made = gvl::call_with(ruby, Some(&pins), |caller| communicator.run(&request, caller))
+            .map_err(|error| error.heard(ruby));
+        work::unpin_done(ruby);
+        let made = made.and_then(|made| pins.write_back().map(|()| made).map_err(|error| error.heard(ruby)))?;
+        if is_async.to_bool() {
+            return Ok(Work::new(communicator::Work::on_streams(made, &request.order, communicator.status())?)
+                .into_value_with(ruby));
+        }
+        Ok(Buffer::all_of(ruby, made).into_value_with(ruby))
+    }
+
+    /// A barrier waits for every stream and needs no algorithm, but bad ones are refused as anywhere else.
+    fn barrier(ruby: &Ruby, this: &Self, algorithm: Value, streams: Value, is_async: Value) -> Result<Option<Work>> {
+        names::algorithm(ruby, algorithm)?;
+        stream::order(ruby, streams, &this.devices, None, &mut Pins::new(ruby))?;
+        let (_turn, communicator) = this.take_turn(ruby)?;
+        if is_async.to_bool() {
+            return Ok(Some(Work::pinning(
+                communicator.start_barrier()?,
+                communicator,
+                Pins::new(work::lasting(ruby)),
+            )));
+        }
+        let outcome = gvl::call(ruby, |caller| communicator.barrier(caller));
+        work::unpin_done(ruby);
+        outcome.map(|()| None).map_err(|error| error.heard(ruby))
+    }
+
+    /// Tells the other processes that a call has raised, unless they know. It was a collective, or made `sends`.
+    fn refuse(
+        ruby: &Ruby,
+        this: &Self,
+        exception: Exception,
+        reason: String,
+        sends: Option<Vec<(usize, usize)>>,
+    ) -> Result<()> {
+        if mark_heard(exception) || !this.is_ready() {
+            return Ok(());
+        }
+        let (_turn, communicator) = this.take_turn(ruby)?;
+        // The call's own error is the one to raise. A failure here shows at the next call.
+        gvl::call(ruby, |caller| Ok(_ = communicator.refuse(&reason, sends.map(pairs).as_deref(), caller)))
+    }
+
+    /// Every process's String.
+    fn gather(ruby: &Ruby, this: &Self, subject: String, string: RString) -> Result<RArray> {
+        // SAFETY: the bytes are copied at once.
+        let bytes = unsafe { string.as_slice() }.to_vec();
+        let (_turn, communicator) = this.take_turn(ruby)?;
+        let all = gvl::call(ruby, |caller| communicator.gather_bytes(&subject, &bytes, caller))
+            .map_err(|error| error.heard(ruby))?;
+        Ok(ruby.ary_from_iter(all.iter().map(|bytes| ruby.str_from_slice(bytes))))
+    }
+
+    /// The algorithm, the transports and the predicted microseconds.
+    fn explain(
+        ruby: &Ruby,
+        this: &Self,
+        kind: Value,
+        bytes: Value,
+        dtype: Value,
+        op: Value,
+        algorithm: Value,
+    ) -> Result<(Symbol, RArray, f64)> {
+        let (shape, bytes) = (KINDS.expect(ruby, kind, "collective")?, names::natural(bytes, "bytes")?);
+        let (reduction, algorithm) = (
+            Reduction { dtype: names::dtype(ruby, dtype)?, op: names::op(ruby, op)? },
+            names::algorithm(ruby, algorithm)?,
+        );
+        let (_turn, communicator) = this.take_turn(ruby)?;
+        let neighbours = [Pair { from: 0, to: 1 % communicator.ranks.size }];
+        let explanation = gvl::call(ruby, |caller| {
+            communicator.with_planner(caller, |planner| {
+                planner.explain(shape(0, &neighbours, &[]), bytes, algorithm, reduction)
+            })
+        })?;
+        let transports =
+            ruby.ary_from_iter(explanation.transports.iter().map(|transport| ruby.to_symbol(transport.name())));
+        Ok((ruby.to_symbol(explanation.algorithm.name()), transports, explanation.predicted_us))
+    }
+}
+
+fn pairs(list: Vec<(usize, usize)>) -> Vec<Pair> {
+    list.into_iter().map(|(from, to)| Pair { from, to }).collect()
+}
+
+fn shard(count: Value, ranks: usize, rank: usize) -> Result<(usize, usize)> {
+    Ok(shard_range(names::natural(count, "count")?, ranks.max(1), rank))
+}
+
+pub fn init(class: RClass, native: RModule) -> std::result::Result<(), magnus::Error> {
+    native.define_singleton_method("shard_range", function!(shard, 3))?;
+    class.define_method("run", method!(Engine::run, 10))?;
+    class.define_method("barrier", method!(Engine::barrier, 3))?;
+    class.define_method("refuse", method!(Engine::refuse, 3))?;
+    class.define_method("gather", method!(Engine::gather, 2))?;
+    class.define_method("explain", method!(Engine::explain, 5))
+}

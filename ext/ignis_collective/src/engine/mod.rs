@@ -1,0 +1,152 @@
+//! `Native::Engine`: the communicator behind `Communicator`, from its start to its end.
+
+mod calls;
+
+use crate::errors::Result;
+use crate::turn::{Turn, Turns};
+use crate::{gvl, names, work};
+use ignis_core::communicator::{Communicator, Options};
+use ignis_core::group::rendezvous::Invitation;
+use ignis_core::process::Process;
+use ignis_core::settings::Settings;
+use ignis_core::{Device, bail};
+use magnus::typed_data::Obj;
+use magnus::{DataTypeFunctions, Module, Object, RArray, RModule, Ruby, TypedData, function, gc, method};
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+#[derive(TypedData)]
+#[magnus(class = "Ignis::Collective::Native::Engine", mark, free_immediately)]
+pub struct Engine {
+    devices: Vec<Device>,
+    timeout: Duration,
+    reproducible: bool,
+    turns: Turns,
+    /// With the process that started it.
+    communicator: RefCell<Option<(Arc<Communicator>, Process)>>,
+}
+
+impl DataTypeFunctions for Engine {
+    fn mark(&self, marker: &gc::Marker) {
+        self.turns.mark(marker);
+    }
+}
+
+/// The rank, the world size, the master address, the job's name, the launcher's file of exits, and the version.
+type Place = (usize, usize, Option<String>, String, Option<String>, String);
+
+/// An engine that has been started, its process's rank, and the world size.
+type Derived = (Obj<Engine>, usize, usize);
+
+impl Engine {
+    fn new(ruby: &Ruby, devices: RArray, timeout: f64, reproducible: bool) -> Result<Obj<Self>> {
+        let devices = devices.into_iter().map(|device| names::device(ruby, device)).collect::<Result<_>>()?;
+        let timeout = Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX);
+        Ok(Turns::make(ruby, |turns| {
+            ruby.obj_wrap(Self { devices, timeout, reproducible, turns, communicator: None.into() })
+        }))
+    }
+
+    fn started(&self) -> Result<Arc<Communicator>> {
+        let Some((communicator, process)) = &*self.communicator.borrow() else {
+            bail!(Communicator, "Communicator not initialized. Call initialize! first.")
+        };
+        process.check("communicator")?;
+        Ok(communicator.clone())
+    }
+
+    fn take_turn(&self, ruby: &Ruby) -> Result<(Turn, Arc<Communicator>)> {
+        Ok((self.turns.take(ruby)?, self.started()?))
+    }
+
+    fn is_ready(&self) -> bool {
+        self.started().is_ok_and(|communicator| !communicator.has_failed())
+    }
+
+    fn start(ruby: &Ruby, this: &Self, (rank, world_size, master, job, exits, version): Place) -> Result<()> {
+        let _turn = this.turns.take(ruby)?;
+        if this.communicator.borrow().is_some() && !this.started()?.has_failed() {
+            return Ok(());
+        }
+        if world_size > 1 && master.is_none() {
+            bail!(Communicator, "A communicator that split or shrink has made cannot be initialized again");
+        }
+        this.end(ruby)?;
+        let invitation = master.filter(|_| world_size > 1).map(|master| Invitation {
+            rank,
+            world_size,
+            master,
+            job,
+            exits,
+            version,
+        });
+        let (devices, settings) = (this.devices.clone(), Settings::from_env()?);
+        let options = Options { devices, timeout: this.timeout, reproducible: this.reproducible, settings };
+        let communicator = gvl::call(ruby, |caller| Communicator::new(options, invitation.as_ref(), caller))?;
+        this.communicator.replace(Some((communicator.into(), Process::current())));
+        Ok(())
+    }
+
+    fn stop(ruby: &Ruby, this: &Self) -> Result<()> {
+        let _turn = this.turns.take(ruby)?;
+        this.end(ruby)
+    }
+
+    fn end(&self, ruby: &Ruby) -> Result<()> {
+        // It stays in place meanwhile, so that another thread can abort it.
+        let outcome =
+            self.started().map_or(Ok(()), |communicator| gvl::call(ruby, |caller| communicator.destroy(caller)));
+        self.communicator.take();
+        work::unpin_done(ruby);
+        outcome
+    }
+
+    fn abort(&self) {
+        self.started().into_iter().for_each(|communicator| communicator.abort());
+    }
+
+    fn derive(&self, ruby: &Ruby, communicator: Communicator) -> Derived {
+        let (Self { timeout, reproducible, .. }, devices) = (self, self.devices.clone());
+        let (rank, world_size) = (communicator.ranks.first / devices.len(), communicator.ranks.size / devices.len());
+        let communicator = Some((communicator.into(), Process::current())).into();
+        let build = |turns| {
+            ruby.obj_wrap(Self { devices, timeout: *timeout, reproducible: *reproducible, turns, communicator })
+        };
+        (Turns::make(ruby, build), rank, world_size)
+    }
+
+    fn split(ruby: &Ruby, this: &Self, color: Option<i64>, key: i64) -> Result<Option<Derived>> {
+        let (_turn, communicator) = this.take_turn(ruby)?;
+        let part =
+            gvl::call(ruby, |caller| communicator.split(color, key, caller)).map_err(|error| error.heard(ruby))?;
+        Ok(part.map(|part| this.derive(ruby, part)))
+    }
+
+    fn shrink(ruby: &Ruby, this: &Self) -> Result<Derived> {
+        let (_turn, communicator) = this.take_turn(ruby)?;
+        let rest = gvl::call(ruby, |caller| communicator.shrink(caller));
+        work::unpin_done(ruby);
+        Ok(this.derive(ruby, rest?))
+    }
+}
+
+pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
+    let class = native.define_class("Engine", ruby.class_object())?;
+    class.define_singleton_method("new", function!(Engine::new, 3))?;
+    class.define_method("start", method!(Engine::start, 1))?;
+    class.define_method("stop", method!(Engine::stop, 0))?;
+    class.define_method("abort", method!(Engine::abort, 0))?;
+    class.define_method("split", method!(Engine::split, 2))?;
+    class.define_method("shrink", method!(Engine::shrink, 0))?;
+    class.define_method("ready?", method!(Engine::is_ready, 0))?;
+    class.define_method(
+        "busy?",
+        method!(|this: &Engine| this.started().is_ok_and(|communicator| communicator.is_busy()), 0),
+    )?;
+    class.define_method("check_started", method!(|this: &Engine| this.started().map(drop), 0))?;
+    calls::init(class, native)?;
+    // Finds the class by name while `Native` is still public.
+    _ = <Engine as TypedData>::class(ruby);
+    Ok(())
+}

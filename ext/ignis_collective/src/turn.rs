@@ -1,0 +1,61 @@
+//! The lock that lets threads share a communicator.
+
+use crate::errors::Result;
+use ignis_core::bail;
+use magnus::value::Opaque;
+use magnus::{Mutex, Ruby, gc};
+
+pub struct Turns {
+    /// Ruby's own, so that waiting for it can be interrupted and lets other fibers run.
+    turn: Opaque<Mutex>,
+    /// Held by the next in line while it waits. Ruby's locks are not fair: without this, a thread that
+    /// calls in a loop would take every turn.
+    queue: Opaque<Mutex>,
+}
+
+pub struct Turn(Mutex);
+
+impl Turns {
+    /// Until `build` has put the locks where they are marked, only the stack keeps them alive.
+    pub fn make<T>(ruby: &Ruby, build: impl FnOnce(Self) -> T) -> T {
+        let (turn, queue) = (ruby.mutex_new(), ruby.mutex_new());
+        let built = build(Self { turn: turn.into(), queue: queue.into() });
+        std::hint::black_box((turn, queue));
+        built
+    }
+
+    pub fn mark(&self, marker: &gc::Marker) {
+        marker.mark(self.turn);
+        marker.mark(self.queue);
+    }
+
+    pub fn take(&self, ruby: &Ruby) -> Result<Turn> {
+        let (mutex, queue) = (ruby.get_inner(self.turn), ruby.get_inner(self.queue));
+        if !queue.is_locked() && mutex.trylock() {
+            return Ok(Turn(mutex));
+        }
+        acquire(ruby, queue)?;
+        let taken = acquire(ruby, mutex);
+        _ = queue.unlock();
+        taken.map(|()| Turn(mutex))
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        _ = self.0.unlock();
+    }
+}
+
+/// A trap handler may try a lock, but not wait for one.
+fn acquire(ruby: &Ruby, mutex: Mutex) -> Result<()> {
+    match if mutex.trylock() { Ok(()) } else { mutex.lock() } {
+        Err(error) if error.is_kind_of(ruby.exception_thread_error()) => {
+            bail!(
+                Communicator,
+                "The communicator is in the middle of a call, and a trap handler or a tensor's own method cannot wait for that. Use a new Thread."
+            )
+        }
+        outcome => Ok(outcome?),
+    }
+}

@@ -1,0 +1,43 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    module CLI
+      module Bench
+        # Memory as another library would have it: a String on the host, and the driver's plain kind on a GPU.
+        class Foreign
+          attr_reader :buffer
+
+          def initialize(size, dtype, device)
+            bytes = size * Native::ELEMENT_SIZES.fetch(dtype)
+            @address = device == :cpu || bytes.zero? ? nil : allocate(bytes, device)
+            @buffer = Buffer.wrap(@address || ("\0".b * bytes), dtype:, nbytes: bytes)
+            @buffer = Buffer.empty(0, dtype:, device:) if bytes.zero?
+          end
+
+          def free
+            buffer.free
+            driver("cuMemFree_v2", @address) if @address
+            nil
+          end
+
+          private
+
+          def allocate(bytes, device)
+            require "fiddle"
+            Native.make_current(device)
+            result = Fiddle::Pointer.malloc(8, Fiddle::RUBY_FREE)
+            driver("cuMemAlloc_v2", result.to_i, bytes)
+            result[0, 8].unpack1("Q")
+          end
+
+          def driver(name, *arguments)
+            types = arguments.map { Fiddle::TYPE_SIZE_T }
+            status = Fiddle::Function.new(Fiddle.dlopen("libcuda.so.1")[name], types, Fiddle::TYPE_INT).call(*arguments)
+            raise DeviceError, "#{name} failed with error #{status}" unless status.zero?
+          end
+        end
+      end
+    end
+  end
+end

@@ -1,0 +1,99 @@
+# frozen_string_literal: true
+
+require "socket"
+require "tempfile"
+
+module Ignis
+  module Collective
+    module CLI
+      module Run
+        # The processes of one job, and what they are told.
+        class Job
+          RUBY = [RbConfig.ruby, "-I", File.expand_path("../../../..", __dir__), "-r", "#{__dir__}/rank.rb"].freeze
+
+          def initialize(arguments, count)
+            @arguments = arguments
+            @count = count
+            @pids = {}
+            @port = reserve_port
+            # A byte for each rank that has exited, then one for each that has lost a peer. The file has no name.
+            @exits = Tempfile.create("ignis-collective").tap { |file| File.unlink(file.path) }
+            @exits.truncate(2 * count)
+          end
+
+          # Yields each rank with its two outputs.
+          def start
+            shared = variables
+            @count.times do |rank|
+              out, err = Array.new(2) { IO.pipe }
+              own = %w[RANK LOCAL_RANK ROLE_RANK].to_h { |name| [name, rank.to_s] }
+              @pids[rank] = spawn_rank(shared.merge(own), in: rank.zero? ? :in : File::NULL, out: out.last, err: err.last)
+              [out, err].each { |_, writer| writer.close }
+              yield rank, out.first, err.first
+            end
+          end
+
+          def running? = @pids.any?
+
+          # The ranks that have ended since the last time, with their statuses.
+          def reap
+            ended = @pids.transform_values { |pid| Process.wait2(pid, Process::WNOHANG)&.last }.compact
+            ended.each_key do |rank|
+              @pids.delete(rank)
+              @exits.pwrite("\1", rank)
+            end
+          end
+
+          def lost_a_peer?(rank) = @exits.pread(1, @count + rank) != "\0"
+
+          # Signals the ranks, and the processes that they have started.
+          def signal(name)
+            @pids.each_value { |pid| Process.kill(name, Process.getpgid(pid) == pid ? -pid : pid) }
+          end
+
+          def close
+            signal("KILL")
+            @pids.each_value { |pid| Process.wait(pid) }.clear
+            [@port, @exits].each(&:close)
+          end
+
+          private
+
+          # Bound but not listening, so that only rank 0 can listen there, however late it starts.
+          def reserve_port
+            Socket.new(:INET, :STREAM).tap do |socket|
+              socket.bind(Addrinfo.tcp("127.0.0.1", 0))
+              socket.setsockopt(:SOCKET, :REUSEADDR, true)
+            end
+          end
+
+          def variables
+            token = ENV.fetch("IGNIS_TOKEN", "")
+            { "MASTER_ADDR" => "127.0.0.1", "MASTER_PORT" => @port.local_address.ip_port.to_s,
+              **%w[WORLD_SIZE LOCAL_WORLD_SIZE ROLE_WORLD_SIZE].to_h { |name| [name, @count.to_s] },
+              "GROUP_RANK" => "0", "GROUP_WORLD_SIZE" => "1", "ROLE_NAME" => "default",
+              "TORCHELASTIC_RUN_ID" => random_hex, "TORCHELASTIC_RESTART_COUNT" => "0",
+              "TORCHELASTIC_MAX_RESTARTS" => "0", "TORCHELASTIC_USE_AGENT_STORE" => "False", "IGNIS_MASTER" => nil,
+              "IGNIS_TOKEN" => token.empty? ? random_hex : token,
+              "IGNIS_EXITS" => "/proc/#{Process.pid}/fd/#{@exits.fileno}" }
+          end
+
+          def random_hex = Random.urandom(16).unpack1("H*")
+
+          def spawn_rank(variables, **redirections)
+            launcher = Process.pid
+            fork do
+              Native.die_with_parent
+              Process.setsid
+              exec(variables, *RUBY, *@arguments, **redirections) if Process.ppid == launcher
+            rescue SystemCallError => e
+              warn "ignis-collective: #{e.message}"
+            ensure
+              exit!(127)
+            end
+          end
+        end
+      end
+    end
+  end
+end

@@ -1,0 +1,75 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    class Communicator
+      # Which processes a communicator has, and how that changes.
+      module Membership
+        INT64 = (-(2**63)...(2**63))
+
+        # A new communicator of the processes that give the same +color+, in the order of +key+ and then of
+        # their ranks. Every process calls it, and its local ranks stay together. Returns nil for no +color+.
+        def split(color:, key: 0)
+          unless [color.nil? ? 0 : color, key].all? { |number| number.is_a?(Integer) && INT64.cover?(number) }
+            raise ArgumentError, "color must be a 64-bit Integer or nil, and key an Integer; got #{[color, key]}"
+          end
+
+          @engine.split(color, key)&.then { |part| sibling(*part) }
+        end
+
+        # Ends this communicator, and returns a new one of the processes that are left, renumbered in order.
+        # Each of them calls it.
+        def shrink = sibling(*@engine.shrink)
+
+        # Ends this communicator's calls and leaves its group, at once. Any thread may call it, and so may a
+        # trap handler. The other processes raise PeerLostError.
+        def abort! = @engine.abort
+
+        private
+
+        def sibling(engine, rank, world_size)
+          Communicator.allocate.__send__(:adopt, engine, devices, timeout, rank, world_size).initialize!
+        end
+
+        def adopt(engine, devices, timeout, rank, world_size)
+          @engine = engine
+          @devices = devices
+          @gpu_ids = devices.grep(Integer).freeze
+          @timeout = timeout
+          @device_manager = DeviceManager.new(device_ids: @gpu_ids)
+          @transport_selector = TransportSelector.new(@gpu_ids)
+          take_place(rank, world_size)
+        end
+
+        def take_place(rank, world_size)
+          @rank = rank
+          @world_size = world_size
+          @local_size = devices.size
+          @size = world_size * @local_size
+          @local_ranks = Array.new(@local_size) { |index| (rank * @local_size) + index }.freeze
+          @master = @exits = nil
+          @job = ""
+          world_size > 1 ? extend(Refusals) : self
+        end
+
+        def find_master(master)
+          @job = master ? "" : LauncherEnv.job
+          @master = master || LauncherEnv.master
+          return if @master.is_a?(String) && @master.match?(/\A(@.+|.+:0*[1-9]\d{0,4})\z/)
+          raise ArgumentError, "master must be \"HOST:PORT\", got #{@master.inspect}" if @master
+
+          raise ArgumentError, "world_size #{world_size} needs master: \"HOST:PORT\", or MASTER_ADDR and MASTER_PORT"
+        end
+
+        # Only a communicator whose ranks are the launcher's can make sense of the launcher's record of exits.
+        def watch_launcher
+          @exits = ENV.fetch("IGNIS_EXITS", nil)
+          self
+        end
+
+        def local?(rank) = rank / @local_size == @rank
+      end
+      private_constant :Membership
+    end
+  end
+end

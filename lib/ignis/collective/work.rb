@@ -1,0 +1,42 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    # A call that was made with <tt>async: true</tt>. It goes on without any Ruby thread, and keeps its tensors
+    # alive whether or not this handle is kept.
+    class Work
+      private_class_method :new
+
+      # The block turns the Buffers that the call has made into its value.
+      def initialize(native, &result)
+        @native = native
+        @result = result
+        @values = []
+        @lock = Mutex.new
+      end
+
+      # Whether the call has ended, even if it has failed.
+      def done? = @native.done?
+
+      # Waits for the call, and raises if it has failed. If this wait is interrupted, the call goes on.
+      def wait
+        @native.wait
+        self
+      end
+
+      # Waits, and returns what the call returns without +async+.
+      def value
+        wait
+        @lock.synchronize { @values << @result.call(@native.take) if @values.empty? }
+        @values.first
+      end
+
+      def inspect
+        "#<#{self.class} #{done? ? "done" : "pending"}>"
+      rescue CommunicatorError
+        "#<#{self.class} unusable>"
+      end
+      alias to_s inspect
+    end
+  end
+end

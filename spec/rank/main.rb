@@ -1,0 +1,42 @@
+# frozen_string_literal: true
+
+# One process of a Crew.
+
+require "ffi"
+require "timeout"
+require_relative "../../lib/ignis-collective"
+require_relative "../support/crew"
+require_relative "../support/cuda"
+require_relative "../support/reference"
+
+C = Ignis::Collective
+Warning[:experimental] = false # IO::Buffer
+require_relative "trial"
+
+def rank = ENV.fetch("RANK").to_i
+def now = Crew.now
+
+# SPEC_GPUS says how many GPUs the ranks are shared out over.
+def open_communicator(local_ranks = 1, timeout: 30, **options)
+  world_size, gpus = ENV.values_at("WORLD_SIZE", "SPEC_GPUS").map(&:to_i)
+  ids = Array.new(local_ranks) { |index| ((rank * local_ranks) + index) * gpus / (world_size * local_ranks) }
+  C::Communicator.open(**(gpus.zero? ? { host_ranks: local_ranks } : { gpu_ids: ids }), rank:, world_size:, timeout:, **options)
+end
+
+def comm = @comm ||= open_communicator
+def buffer(numbers, dtype: :float32) = C::Buffer.from(numbers, dtype:, device: comm.device)
+def values(tensors) = tensors.is_a?(Array) ? tensors.map { values(_1) } : tensors&.to_a
+
+# The sum of all the processes' ranks, counted from 1.
+def roll_call(communicator = comm) = communicator.all_reduce(C::Buffer.from([rank + 1], device: communicator.device)).to_a.first
+
+def outcome
+  yield
+rescue StandardError, Interrupt => e
+  Crew::Raised.new(e.class.name.delete_prefix("Ignis::Collective::"), e.message, (e.ranks if e.respond_to?(:ranks)), now)
+end
+
+def scope = binding
+
+line = UNIXSocket.for_fd(3)
+line.write(Marshal.dump(outcome { scope.eval(Marshal.load(line)) })) until line.eof? # rubocop:disable Security/MarshalLoad
