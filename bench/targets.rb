@@ -1,34 +1,27 @@
 # frozen_string_literal: true
 
-# Measures every speed target, and prints each beside its limit as a Markdown table.
+# Measures every speed target of one process, and prints each beside its limit as a Markdown table.
 #
 #   ruby bench/targets.rb [--nccl FILE] [--gradients FILE] [--only PATTERN] [--rows FILE]
 #
 # docs/performance.md describes the files.
 
-require "json"
 require "open3"
-require "optparse"
-require "stringio"
-require_relative "../lib/ignis/collective/cli"
+require_relative "support/judge"
 
-# Runs `ignis-collective bench` for each target, and judges its worst row.
-class Targets
-  C = Ignis::Collective
+# The targets for ranks in one process.
+class Targets < Judge
   LARGE = "-b 256M -e 256M -n 5"
   SWEEP = "-b 1K -e 256M -f 4 -n 50"
   OTHERS = %w[broadcast reduce all_gather reduce_scatter all_to_all gather scatter send_recv].freeze
 
-  def initialize(nccl: nil, gradients: nil, only: "", rows: File::NULL)
+  def initialize(nccl: nil, gradients: nil, **options)
+    super(**options)
     @nccl = nccl && File.readlines(nccl).to_h { |line| JSON.parse(line).values_at("bytes", "us") }
     @gradients = gradients
-    @only = Regexp.new(only)
-    @log = File.open(rows, "w")
-    @measured = {}
   end
 
   def run
-    puts "| case | target | worst measured | at | met |", "|---|---|---|---|---|"
     if C.gpu_count.positive?
       direct
       against_nccl if @nccl
@@ -88,43 +81,13 @@ class Targets
   def sweep_of(algorithm, ranks = 4) = both("all_reduce #{SWEEP} --ranks #{ranks} --algorithm #{algorithm}")
   def largest(rows) = rows.select { |row| row[:size] == 256 << 20 }
 
-  def near_floor(name, limit, &rows) = judge(name, "%.2f x floor", ..limit, rows) { |row| row[:floor_ratio] }
-
   def faster(name, factor, &rows)
     judge(name, "%.2f x NCCL's speed", factor.., rows) { |row| @nccl.fetch(row[:size]) / row[:time_us] }
-  end
-
-  def judge(name, unit, range, rows, &figure)
-    return unless name.match?(@only)
-
-    worst = range.end ? rows.call.max_by(&figure) : rows.call.min_by(&figure)
-    value = figure.call(worst)
-    target = "#{range.end ? "at most" : "at least"} #{format(unit, range.end || range.begin)}"
-    where = [worst[:type], "#{worst[:size] >> 10} KiB", worst[:time_us]&.then { |time| "#{time.round(1)} us" }]
-    cells = [name, target, format("%.2f", value), where.compact.join(", "), range.cover?(value) ? "yes" : "NO"]
-    puts "| #{cells.join(" | ")} |"
-    $stdout.flush
   end
 
   def both(command, isolate = nil, device = "0")
     %w[float32 bfloat16].flat_map { |dtype| bench("#{command} -d #{dtype} --device #{device}", isolate) }
   end
-
-  def bench(command, isolate = nil)
-    @measured[[command, isolate]] ||= begin
-      ENV["IGNIS_ISOLATE"] = isolate
-      out = StringIO.new
-      abort "failed: #{command}\n#{out.string}" unless C::CLI.run(["bench", *command.split, "--json"], out:).zero?
-      @log.puts "# #{command} #{isolate}", out.string
-      out.string.lines.map { |line| JSON.parse(line, symbolize_names: true) }
-    ensure
-      ENV["IGNIS_ISOLATE"] = nil
-    end
-  end
 end
 
-options = {}
-parser = OptionParser.new
-%w[nccl gradients only rows].each { |name| parser.on("--#{name} VALUE") }
-parser.parse!(into: options)
-Targets.new(**options).run
+Targets.main("nccl", "gradients")

@@ -4,6 +4,7 @@
 # every batch; the gem averages their gradients, so all copies take the same step.
 #
 #   ruby examples/data_parallel.rb FILE.csv [--ranks 4] [--epochs 15] [--device cpu|GPU_ID]
+#   ignis-collective run -n 4 examples/data_parallel.rb FILE.csv
 #
 # Each row of the file is numbers, and the last is the label. Every fifth row is held out.
 
@@ -18,7 +19,7 @@ BATCH = 64
 def options_from(arguments)
   options = { ranks: 4, epochs: 15 }
   parser = OptionParser.new("Usage: data_parallel.rb FILE.csv [options]") do |flags|
-    flags.on("--ranks N", OptionParser::DecimalInteger, "ranks to train on (4)")
+    flags.on("--ranks N", OptionParser::DecimalInteger, "ranks to train on, if there is no launcher (4)")
     flags.on("--epochs N", OptionParser::DecimalInteger, "passes over the training rows (15)")
     flags.on("--device DEVICE", /\A(?:cpu|\d+)\z/, "cpu or a GPU id (all the GPUs, if there are any)")
   end
@@ -33,13 +34,22 @@ def placement(ranks:, device: nil, **)
   { gpu_ids: Array.new(ranks) { |rank| device ? device.to_i : rank % C.gpu_count } }
 end
 
+# Under a launcher, each process is one rank.
+def communicator(options)
+  launched = C::Communicator.from_env(device: Integer(options[:device], exception: false) || options[:device]&.to_sym)
+  return launched if launched.world_size > 1
+
+  launched.destroy!
+  C::Communicator.open(**placement(**options))
+end
+
 # One step on one batch. Returns the batch's mean loss.
 def train_on(batch, comm, networks, buffers)
   # Shares may differ in size, so each is scaled to make the average over ranks the mean over the batch.
   scale = comm.size.fdiv(batch.size)
-  comm.local_ranks.each do |rank|
-    loss, gradient = networks[rank].loss_and_gradient(batch[*comm.shard_range(batch.size, rank)], scale)
-    buffers[rank].copy_from(gradient << loss)
+  comm.local_ranks.zip(networks, buffers) do |rank, network, buffer|
+    loss, gradient = network.loss_and_gradient(batch[*comm.shard_range(batch.size, rank)], scale)
+    buffer.copy_from(gradient << loss)
   end
 
   comm.all_reduce(buffers, op: :avg)
@@ -58,21 +68,26 @@ def train(comm, data, epochs)
   1.upto(epochs) do |epoch|
     batches = data.training.shuffle(random: Random.new(epoch)).each_slice(BATCH)
     loss = batches.sum { |batch| train_on(batch, comm, networks, buffers) * batch.size } / data.training.size
-    puts format("epoch %<epoch>2d  loss %<loss>.6f", epoch:, loss:)
+    puts format("epoch %<epoch>2d  loss %<loss>.6f", epoch:, loss:) if comm.rank.zero?
   end
   networks.first
+end
+
+def report(network, data)
+  right = data.held_out.count { |inputs, label| network.predict(inputs) == label }
+  puts "weights #{network.digest}"
+  puts format("held-out accuracy %<percent>.2f%% (%<right>d of %<all>d)",
+              percent: 100.0 * right / data.held_out.size, right:, all: data.held_out.size)
 end
 
 begin
   options = options_from(ARGV)
   data = Dataset.new(options[:file])
-  C::Communicator.open(**placement(**options)) do |comm|
-    puts "#{data}; #{comm}"
-    network = train(comm, data, options[:epochs])
-    right = data.held_out.count { |inputs, label| network.predict(inputs) == label }
-    puts format("held-out accuracy %<percent>.2f%% (%<right>d of %<all>d)",
-                percent: 100.0 * right / data.held_out.size, right:, all: data.held_out.size)
-  end
+  comm = communicator(options)
+  puts "#{data}; #{comm.size} ranks on #{comm.device == :cpu ? "the host" : "GPUs"}" if comm.rank.zero?
+  network = train(comm, data, options[:epochs])
+  report(network, data) if comm.rank.zero?
+  comm.destroy!
 rescue NumberTable::Error, OptionParser::ParseError, ArgumentError, C::Error => e
   abort "data_parallel.rb: #{e.message}"
 end

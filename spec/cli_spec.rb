@@ -33,6 +33,14 @@ RSpec.describe "The ignis-collective command" do
     expect(out).to match(/host_memory +available/).and match(/nvlink +(available|unavailable: \w+)/)
   end
 
+  { "cpu" => {}, "0" => { gpus: 1 } }.each do |device, metadata|
+    it "checks collectives in several processes on device #{device}", :slow, metadata do
+      lines = ["all_reduce --foreign --compute", "gather --ranks 4 -r 3", "scatter -r 1", "all_to_all --ranks 4", "send_recv"]
+      rows = lines.flat_map { bench("#{_1} --processes 2 --device #{device} -b 40K -e 40K") }
+      expect(rows.map { _1.values_at(:ranks, :processes, :wrong) }).to eq([2, 4, 2, 4, 2].map { [_1, 2, 0] })
+    end
+  end
+
   it "prints nccl-tests' columns and the floor" do
     _, out, = run("bench all_reduce -b 8 -e 1K -f 8 -n 2 --device cpu")
     expect(out).to match(/size +count +type +redop +root +time +algbw +busbw +#wrong +floor/)

@@ -8,10 +8,10 @@ RSpec.describe "examples/data_parallel.rb", :slow do
   end
   let(:plain) { table.map { "#{_1.join(",")}\n" }.join }
 
-  def train(text, *options)
+  def train(text, *options, launcher: [])
     Dir.mktmpdir do |folder|
       path = File.join(folder, "data.csv").tap { File.binwrite(_1, text) }
-      ruby(File.join(ROOT, "examples/data_parallel.rb"), path, "--epochs", "4", *options)
+      ruby(*launcher, File.join(ROOT, "examples/data_parallel.rb"), path, "--epochs", "4", *options)
     end
   end
 
@@ -21,6 +21,11 @@ RSpec.describe "examples/data_parallel.rb", :slow do
       losses = [one, four].map { _1.scan(/loss (\S+)/).flatten.map(&:to_f) }
       expect(losses.last).to match(losses.first.map { be_within(1e-4).of(_1) }).and have_attributes(size: 4)
       expect(four[/accuracy ([\d.]+)%/, 1].to_f).to be >= 95
+    end
+
+    it "ends with the same bits on device #{device} under the launcher as in one process", metadata do
+      outputs = [[], [File.join(ROOT, "exe/ignis-collective"), "run", "-n", "4"]].map { train(plain, "--device", device, launcher: _1).first }
+      expect(outputs.uniq).to match([/^weights \h{16}$/])
     end
   end
 

@@ -1,5 +1,7 @@
 # frozen_string_literal: true
 
+require "digest/sha2"
+
 # A classifier with one hidden layer, trained by gradient descent with momentum. Every copy starts alike.
 class Network
   HIDDEN = 24
@@ -16,6 +18,9 @@ class Network
   end
 
   def size = (@hidden + @output).sum(&:size)
+
+  # Equal only for weights with the same bits.
+  def digest = Digest::SHA256.hexdigest((@hidden + @output).flatten.pack("d*"))[0, 16]
 
   def predict(inputs) = forward(inputs).last.each_with_index.max.last
 

@@ -7,10 +7,16 @@ use ignis_core::memory::{self, Allocation};
 use ignis_core::process::Process;
 use ignis_core::{Caller, Device, Error as Core};
 use magnus::Ruby;
+use magnus::rb_sys::AsRawValue;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+/// Ruby 3.1 wakes the main thread for a signal only if it was alone when it let go of the GVL, or another thread is
+/// still there to do so. Otherwise it must come back this often and look.
+const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
 type Step<'a> = dyn FnMut() -> ignis_core::Result<bool> + Send + 'a;
 
@@ -49,16 +55,27 @@ impl Caller for RubyCaller<'_> {
         if self.pins.is_some_and(Pins::need_gvl) {
             return ignis_core::caller::Patient.drive(step);
         }
-        let process = Process::current();
+        let (process, mut interval) = (Process::current(), SIGNAL_CHECK);
         // Ruby also wakes us for what raises nothing, such as a trapped signal. Then the work goes on.
-        while !without_gvl(step)? {
+        loop {
+            let may_miss_signals =
+                !self.ruby.thread_alone() && self.ruby.thread_current().as_raw() == self.ruby.thread_main().as_raw();
+            let until = may_miss_signals.then(|| Instant::now() + interval);
+            if without_gvl(step, until)? {
+                return Ok(());
+            }
+            // A thread that was slow to give the GVL back is busy, and so looks out for signals itself.
+            interval = if until.is_some_and(|until| until.elapsed() > SIGNAL_CHECK) {
+                20 * SIGNAL_CHECK
+            } else {
+                SIGNAL_CHECK
+            };
             if let Err(interrupt) = self.ruby.thread_check_ints() {
                 self.interrupt = Some(interrupt);
                 return Err(Core::Interrupted);
             }
             process.check("call")?;
         }
-        Ok(())
     }
 
     fn keepsake(&mut self) -> Keepsake {
@@ -92,20 +109,21 @@ impl Caller for RubyCaller<'_> {
     }
 }
 
-/// Steps until done (true) or until Ruby wants the thread back (false).
-fn without_gvl(step: &mut Step) -> ignis_core::Result<bool> {
+/// Steps until done (true), or until that time has come or Ruby wants the thread back (false).
+fn without_gvl(step: &mut Step, until: Option<Instant>) -> ignis_core::Result<bool> {
     struct Shared<'a, 'b> {
         step: &'a mut Step<'b>,
         woken: &'a AtomicBool,
+        until: Option<Instant>,
         outcome: ignis_core::Result<bool>,
     }
 
     unsafe extern "C" fn run(shared: *mut c_void) -> *mut c_void {
         // SAFETY: the pointer is to the `Shared` below, which nothing else uses meanwhile.
-        let Shared { step, woken, outcome } = unsafe { &mut *shared.cast::<Shared>() };
+        let Shared { step, woken, until, outcome } = unsafe { &mut *shared.cast::<Shared>() };
         let steps = || loop {
             let done = step()?;
-            if done || woken.load(Ordering::Relaxed) {
+            if done || woken.load(Ordering::Relaxed) || until.is_some_and(|until| Instant::now() > until) {
                 return Ok(done);
             }
         };
@@ -121,7 +139,7 @@ fn without_gvl(step: &mut Step) -> ignis_core::Result<bool> {
     }
 
     let woken = AtomicBool::new(false);
-    let mut shared = Shared { step, woken: &woken, outcome: Ok(false) };
+    let mut shared = Shared { step, woken: &woken, until, outcome: Ok(false) };
     // With INTR_FAIL, Ruby raises nothing here, so no destructor is skipped; it may not call `run` at all.
     let flags = (rb_sys::RB_NOGVL_INTR_FAIL | rb_sys::RB_NOGVL_UBF_ASYNC_SAFE) as i32;
     // SAFETY: both pointers outlive the call, `run` touches no Ruby object, and `wake` is signal-safe.

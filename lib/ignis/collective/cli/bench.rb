@@ -41,8 +41,6 @@ module Ignis
             end
           end
         end
-          end
-        end
       end
     end
   end

@@ -25,7 +25,7 @@ pub struct Invitation {
     pub master: String,
     /// What the launcher calls the job, if anything.
     pub job: String,
-    /// A file in which the launcher sets a byte for each rank that has exited.
+    /// A file in which the launcher numbers the ranks as they exit, in a byte each.
     pub exits: Option<String>,
     pub version: String,
 }
@@ -102,8 +102,8 @@ impl Attempt<'_> {
     /// A process that ends before it connects is known only to the launcher.
     fn check_exits(&self) -> Result<()> {
         let marks = self.invitation.exits.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
-        let exited: Vec<usize> = (0..marks.len().min(self.entry.world_size)).filter(|&rank| marks[rank] != 0).collect();
-        if exited.is_empty() { Ok(()) } else { Err(self.lost(&exited)) }
+        let exited = (0..marks.len().min(self.entry.world_size)).filter(|&rank| marks[rank] != 0);
+        exited.min_by_key(|&rank| marks[rank]).map_or(Ok(()), |first| Err(self.lost(&[first])))
     }
 }
 

@@ -16,7 +16,7 @@ module Ignis
             @count = count
             @pids = {}
             @port = reserve_port
-            # A byte for each rank that has exited, then one for each that has lost a peer. The file has no name.
+            # A byte a rank with its place in the order of exits, then one for whether it has lost a peer.
             @exits = Tempfile.create("ignis-collective").tap { |file| File.unlink(file.path) }
             @exits.truncate(2 * count)
           end
@@ -40,7 +40,7 @@ module Ignis
             ended = @pids.transform_values { |pid| Process.wait2(pid, Process::WNOHANG)&.last }.compact
             ended.each_key do |rank|
               @pids.delete(rank)
-              @exits.pwrite("\1", rank)
+              @exits.pwrite((@count - @pids.size).chr, rank)
             end
           end
 

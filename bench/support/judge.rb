@@ -1,0 +1,57 @@
+# frozen_string_literal: true
+
+require "json"
+require "optparse"
+require "stringio"
+require_relative "../../lib/ignis/collective/cli"
+
+# Runs `ignis-collective bench` for each target of a subclass, and prints its worst row as a line of Markdown.
+class Judge
+  C = Ignis::Collective
+
+  # +files+ are the subclass's own options.
+  def self.main(*files)
+    options = {}
+    parser = OptionParser.new
+    [*files, "only", "rows"].each { |name| parser.on("--#{name} VALUE") }
+    parser.parse!(into: options)
+    puts "| case | target | worst measured | at | met |", "|---|---|---|---|---|"
+    new(**options).run
+  end
+
+  def initialize(only: "", rows: File::NULL)
+    @only = Regexp.new(only)
+    @log = File.open(rows, "w")
+    @measured = {}
+  end
+
+  private
+
+  def near_floor(name, limit, &rows) = judge(name, "%.2f x floor", ..limit, rows) { |row| row[:floor_ratio] }
+
+  def judge(name, unit, range, rows, &figure)
+    return unless name.match?(@only)
+
+    worst = range.end ? rows.call.max_by(&figure) : rows.call.min_by(&figure)
+    value = figure.call(worst)
+    target = "#{range.end ? "at most" : "at least"} #{format(unit, range.end || range.begin)}"
+    where = [worst[:type], size_text(worst[:size]), worst[:time_us]&.then { |time| "#{time.round(1)} us" }]
+    cells = [name, target, format("%.2f", value), where.compact.join(", "), range.cover?(value) ? "yes" : "NO"]
+    puts "| #{cells.join(" | ")} |"
+    $stdout.flush
+  end
+
+  def size_text(bytes) = bytes < 1024 ? "#{bytes} B" : "#{bytes >> 10} KiB"
+
+  def bench(command, isolate = nil)
+    @measured[[command, isolate]] ||= begin
+      ENV["IGNIS_ISOLATE"] = isolate
+      out = StringIO.new
+      abort "failed: #{command}\n#{out.string}" unless C::CLI.run(["bench", *command.split, "--json"], out:).zero?
+      @log.puts "# #{command} #{isolate}", out.string
+      out.string.lines.map { |line| JSON.parse(line, symbolize_names: true) }
+    ensure
+      ENV["IGNIS_ISOLATE"] = nil
+    end
+  end
+end

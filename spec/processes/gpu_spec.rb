@@ -1,0 +1,86 @@
+# frozen_string_literal: true
+
+RSpec.describe "GPUs between processes" do
+  Helpers::GPU_MODES.each do |mode|
+    context "with #{mode.name}", mode.metadata do
+      # A kernel's first use waits for the GPU, so each is used once before a stream is held.
+      def warmed(crew) = crew.tap { crew.run("@tensor = buffer([rank + 1] * 5000); @stream = C::Stream.new(device: comm.device); comm.all_reduce(@tensor, op: :max); nil") }
+
+      it "follows another library's tensor inside an allocation, and after its address comes back" do
+        expect(standing_crew(3).run(<<~RUBY)).to all(match([[[0, 3, 3, 0], [1, 6, 6, 1], [2, 9, 9, 2]].each { _1[0] = _1[3] = anything }, 1]))
+          addresses = []
+          results = Array.new(3) do |round|
+            tensor = Cuda::Tensor.new([rank + round] * 4, comm.device)
+            addresses << tensor.data_ptr
+            comm.all_reduce(C::Buffer.wrap(tensor).slice(1, 2))
+            tensor.to_a.tap { |found| raise "wrote outside" if found.values_at(0, 3).uniq != [rank + round] }.tap { tensor.free }
+          end
+          [results, addresses.uniq.size]
+        RUBY
+      end
+
+      it "follows a Buffer whose memory has gone back to the driver" do
+        expect(standing_crew(3).run(<<~RUBY)).to all(eq([[3], [6], [9]]))
+          Array.new(3) do |round|
+            tensor = C::Buffer.empty(1 << 21, device: comm.device).fill(rank + round)
+            comm.all_reduce(tensor).slice(1 << 20, 1).to_a.tap { tensor.free.then { C.release_memory } }
+          end
+        RUBY
+      end
+
+      it "queues calls on a stream that is held, and lets the others wait for it" do
+        crew = warmed(standing_crew(3))
+        expect(crew.run(<<~RUBY)).to all(eq([27]))
+          next_calls = -> { 2.times { comm.all_reduce(@tensor, stream: (@stream unless rank == 2)) } }
+          if rank == 1
+            Cuda.holding(@stream.handle, comm.device) { comm.all_reduce(@tensor, stream: @stream); sleep 0.1; raise "ran early" if @stream.completed? }
+            comm.all_reduce(@tensor, stream: @stream)
+          else
+            next_calls.call
+          end
+          @stream.synchronize
+          @tensor.to_a.uniq
+        RUBY
+      end
+
+      it "frees a stream that waits for a process which is killed" do
+        crew = warmed(crew_of(3))
+        crew.start("Cuda.holding(@stream.handle, comm.device) { comm.all_reduce(@tensor, stream: @stream); sleep }", on: [0])
+        crew.run("@work = comm.all_reduce(@tensor, stream: @stream, async: true); nil", on: [1, 2])
+        killed = crew.signal("KILL", 0)
+        expect(crew.try("rank == 1 ? @stream.synchronize : @work.wait", on: [1, 2])).to all(have_raised("PeerLostError", ranks: [0], time: be < killed + 1))
+        expect(crew.run("roll_call(comm.shrink)", on: [1, 2])).to eq([5, 5])
+      end
+
+      it "names a process whose stream never gets to the call" do
+        crew = standing_crew(3).tap { _1.run("roll_call; comm.destroy!; @comm = open_communicator(timeout: 1.5); nil") }
+        outcomes = warmed(crew).try(<<~RUBY)
+          Cuda.holding(@stream.handle, comm.device) { comm.all_reduce(@tensor, stream: @stream); sleep 2.5 } if rank == 2
+          comm.all_reduce(@tensor, stream: (@stream if rank == 1)) && @stream.synchronize
+        RUBY
+        expect(outcomes).to all(have_raised("TimeoutError", ranks: mode.gpus > 1 ? include(2) : [2]))
+      end
+    end
+  end
+
+  it "knows a GPU by its UUID, whatever each process calls it", gpus: 1 do
+    uuid = C::DeviceManager.new.device(0).uuid
+    crew = crew_of(2) { { "CUDA_VISIBLE_DEVICES" => [uuid, "0"][_1], "LOCAL_RANK" => _1.to_s } }
+    expect(crew.run("@comm = C::Communicator.from_env; [comm.device, roll_call]")).to all(eq([0, 3]))
+  end
+
+  it "works when each of two GPUs is device 0 of its process", gpus: 2 do
+    crew = crew_of(2) { { "CUDA_VISIBLE_DEVICES" => C::DeviceManager.new.device(_1).uuid } }
+    expect(crew.run("@comm = C::Communicator.from_env; 30.times { Trial.new(comm, _1).run }; roll_call")).to eq([3, 3])
+  end
+
+  it "mixes processes on a GPU with processes on the host", gpus: 1 do
+    expect(crew_of(3).run(<<~RUBY)).to all(eq(6))
+      [0, 1].each do |on_host|
+        @comm = C::Communicator.from_env(device: rank == on_host ? :cpu : 0)
+        40.times { Trial.new(comm, _1, largest: 900_000).run }
+      end
+      roll_call
+    RUBY
+  end
+end

@@ -1,0 +1,99 @@
+# frozen_string_literal: true
+
+RSpec.describe "ignis-collective run" do
+  around { |example| Dir.mktmpdir { |folder| (@folder = folder) && example.run } }
+
+  def command(source, *flags, arguments: [])
+    File.write(script = File.join(@folder, "script.rb"), <<~RUBY + source)
+      require "ignis-collective"
+      C = Ignis::Collective
+      rank = ENV["RANK"].to_i
+    RUBY
+    [{ "RUBYOPT" => nil, "TMPDIR" => @folder }, RbConfig.ruby, File.join(ROOT, "exe/ignis-collective"), "run", *flags, script, *arguments]
+  end
+
+  def launch(...) = Timeout.timeout(60) { Open3.capture3(*command(...)) }
+
+  # Yields once each of the ranks has printed its pid.
+  def while_running(source, count)
+    Open3.popen2e(*command(source, "-n", count.to_s)) do |_, out, launcher|
+      Timeout.timeout(60) { yield launcher, Array.new(count) { out.gets.to_i }, out }
+    end
+  end
+
+  def alive?(pid) = File.read("/proc/#{pid}/stat").split[2] != "Z" rescue false # rubocop:disable Style/RescueModifier
+
+  it "sets torchrun's variables and a token, and leaves the script its own arguments" do
+    out, _, status = launch(<<~RUBY, "-n", "3", "--tag", arguments: %w[-n 9 --tag])
+      comm = C::Communicator.from_env(device: :cpu)
+      puts [*ENV.values_at(*%w[LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR]), ENV["IGNIS_TOKEN"].size, *ARGV, comm.all_reduce([rank].pack("l"), dtype: :int32).unpack1("l")].join(" ")
+    RUBY
+    expect([out.lines.sort, status.exitstatus]).to eq([Array.new(3) { "[#{_1}] #{_1} 3 3 127.0.0.1 32 -n 9 --tag 3\n" }, 0])
+  end
+
+  it "keeps lines whole, however they are written" do
+    out, err, = launch('50.times { 5.times { print rank.to_s * 20_000 }; puts }; $stderr.print "é#{rank}"', "-n", "4")
+    expect([out.lines.tally, err.force_encoding("UTF-8").lines.sort]).to eq([Array.new(4) { ["#{_1.to_s * 100_000}\n", 50] }.to_h, Array.new(4) { "é#{_1}\n" }])
+  end
+
+  it "stops the rest when a rank fails, even one that ignores SIGTERM", :slow do
+    _, err, status = launch('trap("TERM", "IGNORE") if rank.zero?; C::Communicator.from_env(device: :cpu); rank == 2 ? exit(7) : sleep', "-n", "3")
+    expect([err, status.exitstatus]).to match([/rank 2 failed first: it exited with status 7/, 7])
+  end
+
+  it "blames the rank that the others have lost, even if it ends last" do
+    _, err, status = launch(<<~RUBY, "-n", "3")
+      comm = C::Communicator.from_env(device: :cpu)
+      (comm.destroy!; sleep 0.4; Process.kill("KILL", $$)) if rank == 1
+      comm.barrier
+    RUBY
+    expect([err, status.exitstatus]).to match([/rank 1 failed first: it was killed by signal 9 \(SIGKILL\)/, 137])
+  end
+
+  it "leaves the others running with --keep-going" do
+    out, _, status = launch(<<~RUBY, "-n", "3", "--keep-going")
+      comm = C::Communicator.from_env(device: :cpu)
+      exit 3 if rank.zero?
+      puts((comm.barrier rescue sleep(0.3) && comm.shrink.size))
+    RUBY
+    expect([out, status.exitstatus]).to eq(["2\n2\n", 3])
+  end
+
+  it "tells the others of a rank that exits before it joins" do
+    [0, 2].each do |early|
+      out, = launch("exit if rank == #{early}; p((C::Communicator.from_env(device: :cpu) rescue [$!.class, $!.ranks]))", "-n", "3")
+      expect(out).to eq("[Ignis::Collective::PeerLostError, [#{early}]]\n" * 2)
+    end
+  end
+
+  it "forwards signals" do
+    while_running('%w[USR1 TERM].each { |name| trap(name) { puts name; exit if name == "TERM" } }; puts $$; sleep', 2) do |launcher, _, out|
+      heard = %w[USR1 TERM].map { |name| Process.kill(name, launcher.pid).then { Array.new(2) { out.gets.chomp } } }
+      expect([heard, launcher.value.exitstatus]).to eq([[%w[USR1 USR1], %w[TERM TERM]], 0])
+    end
+  end
+
+  it "leaves no rank and no file when it is killed, ten times, some during the start", :slow do
+    before = Dir.children("/dev/shm")
+    10.times do |round|
+      while_running('puts $$; comm = C::Communicator.from_env(device: :cpu); loop { comm.all_reduce("\0" * 400_000) }', 3) do |launcher, pids|
+        sleep round * 0.005
+        Process.kill("KILL", round.even? ? launcher.pid : pids.first)
+        sleep 0.01 while launcher.alive? || pids.any? { alive?(_1) }
+      end
+    end
+    expect([Dir.children(@folder), Dir.children("/dev/shm") - before]).to eq([["script.rb"], []])
+  end
+
+  it "keeps its shared memory out of /dev/shm, whose size is then no limit" do
+    out, = launch('C::Communicator.from_env(device: :cpu).all_reduce(C::Buffer.zeros(9999)); puts File.readlines("/proc/self/maps").grep(/ rw-s /).map { _1.split[5] }.uniq', "-n", "2")
+    expect(out).to eq("/memfd:ignis-collective\n" * 2)
+  end
+
+  { %w[-n 0 x.rb] => /-n takes/, %w[-n 2] => /needs a script/, %w[-n 2 missing.rb] => /no script "missing.rb"/, %w[--nope] => /invalid option/ }.each do |flags, message|
+    it "refuses #{flags.join(" ")}" do
+      _, err, status = ruby(File.join(ROOT, "exe/ignis-collective"), "run", *flags)
+      expect([err, status.exitstatus]).to match([message, 2])
+    end
+  end
+end

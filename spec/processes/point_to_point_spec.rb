@@ -1,0 +1,70 @@
+# frozen_string_literal: true
+
+RSpec.describe "Messages between processes" do
+  Helpers::MODES.each do |mode|
+    context "with #{mode.name}", mode.metadata do
+      let(:crew) { standing_crew(3).tap { _1.run("roll_call") } }
+
+      it "lets two ranks both send and then receive, while a third does nothing" do
+        expect(crew.run(<<~RUBY, on: [0, 1])).to eq([[[], [1], [1], [1]], [[], [0], [0], [0]]])
+          sizes = [0, 1, 1 << 18, 1 << 22]
+          sizes.each { comm.send(C::Buffer.empty(_1, device: comm.device).fill(rank), dest_rank: 1 - rank) }
+          sizes.map { |size| C::Buffer.empty(size, device: comm.device).tap { comm.recv(_1, src_rank: 1 - rank) }.to_binary.unpack("f*").uniq }
+        RUBY
+      end
+
+      it "keeps the order of more messages than can be pending" do
+        crew.start("tensor = buffer([0]); 1100.times { comm.send(tensor.fill(_1), dest_rank: 2) }", on: [0])
+        expect(crew.run("sleep 0.2; tensor = buffer([0]); Array.new(1100) { comm.recv(tensor, src_rank: 0) || tensor.to_a.first }", on: [2])).to eq([[*0...1100]])
+        crew.outcomes(of: [0])
+      end
+
+      it "matches each pair of ranks by itself" do
+        expect(crew.run(<<~RUBY).map(&:last)).to eq([[[1], [0]], [[1], [0]], [[1], [0]]])
+          @comm = open_communicator(2)
+          on = ->(index, numbers) { C::Buffer.from(numbers, device: comm.devices[index]) }
+          [0, 1].each { |src| [1, 2, 4].each { comm.send(on[src, [src]], src_rank: src, dest_rank: _1) } } if rank.zero?
+          dst = [1, 2, 4][rank]
+          [nil, [1, 0].map { |src| on[dst % 2, [9]].tap { comm.recv(_1, src_rank: src, dst_rank: dst) }.to_a }]
+        RUBY
+      end
+
+      it "has both ends call send_recv" do
+        expect(crew.run(<<~RUBY)).to eq([[2, 0], [1, 1], [2, 2]])
+          tensor = buffer([rank, rank])
+          comm.send_recv(rank == 2 ? tensor : nil, src_rank: 2, dst_buffer: rank.zero? ? tensor : nil, dst_rank: 0, size: 4)
+          tensor.to_a
+        RUBY
+      end
+
+      it "raises at the receiver for a wrong size, and keeps the message" do
+        crew.run("comm.send(buffer([1, 2]), dest_rank: 1)", on: [0])
+        expect(crew.try("comm.recv(buffer([0]), src_rank: 0)", on: [1])).to all(have_raised("MismatchError", /sent 8 bytes.*has 4/))
+        expect(crew.run("buffer([0, 0]).tap { comm.recv(_1, src_rank: 0) }.to_a", on: [1])).to eq([[1, 2]])
+      end
+
+      it "tells the receiver of a refused send", :bad_input do
+        expect(crew.try("rank.zero? ? comm.send(Object.new, dest_rank: 1) : comm.recv(buffer([0]), src_rank: 0)", on: [0, 1]))
+          .to match([have_raised("ArgumentError"), have_raised("MismatchError", /rank 0 refused/)])
+        expect(crew.try("comm.send(buffer([1]), src_rank: 2, dest_rank: 1)", on: [0])).to all(have_raised("ArgumentError", /another process/))
+        expect(crew.run("roll_call")).to all(eq(6))
+      end
+
+      it "lets a send overtake receives that are under way" do
+        expect(crew.run(<<~RUBY)).to eq([[2], [0], [1]])
+          work = comm.recv(into = buffer([9]), src_rank: (rank - 1) % 3, async: true)
+          comm.send(buffer([rank]), dest_rank: (rank + 1) % 3)
+          work.wait.then { into.to_a }
+        RUBY
+      end
+
+      it "delivers a message whose sender has exited, and then names the sender" do
+        pair = crew_of(2).tap { _1.run("roll_call") }
+        pair.start("comm.send(C::Buffer.empty(1 << 21, device: comm.device).fill(7), dest_rank: 1); exit", on: [0])
+        expect(pair.status_of(0)).to be_success
+        receive = "C::Buffer.empty(1 << 21, device: comm.device).tap { comm.recv(_1, src_rank: 0) }.slice(99_999, 1).to_a"
+        expect(pair.try(receive, on: [1]) + pair.try(receive, on: [1])).to match([[7], have_raised("PeerLostError", ranks: [0])])
+      end
+    end
+  end
+end

@@ -1,0 +1,137 @@
+# frozen_string_literal: true
+
+RSpec.describe "Starting several processes" do
+  join = "@comm = C::Communicator.from_env(device: :cpu, timeout: 20); roll_call"
+
+  def connect(port) = Timeout.timeout(10) { Enumerator.produce { TCPSocket.new("127.0.0.1", port) rescue sleep(0.01) }.find { _1.is_a?(IO) } } # rubocop:disable Style/RescueModifier
+
+  it "takes ranks in any order, and listens only on loopback and only meanwhile" do
+    crew = crew_of(3)
+    listening = -> { File.readlines("/proc/net/tcp").map(&:split).select { _1[1].end_with?(format(":%04X", crew.port)) && _1[3] == "0A" }.map { _1[1][0, 8] } }
+    [[2], [0]].each { |ranks| crew.start(join, on: ranks).then { sleep 0.1 } }
+    connect(crew.port).close
+    expect(listening.call).to eq(["0100007F"])
+    expect([crew.run(join, on: [1]), crew.outcomes(of: [0, 2]), listening.call]).to eq([[6], [6, 6], []])
+  end
+
+  it "runs two jobs at once" do
+    crews = [crew_of(2), crew_of(3)].each { _1.start(join) }
+    expect(crews.map(&:outcomes)).to eq([[3, 3], [6, 6, 6]])
+  end
+
+  {
+    "Open MPI" => { "OMPI_COMM_WORLD_SIZE" => "2", "OMPI_COMM_WORLD_LOCAL_SIZE" => "2", "PMIX_NAMESPACE" => "job #{Process.pid}", rank: "OMPI_COMM_WORLD_RANK" },
+    "Slurm" => { "SLURM_STEP_NUM_TASKS" => "2", "SLURM_STEP_NUM_NODES" => "1", "SLURM_JOB_ID" => Process.pid.to_s, "SLURM_STEP_ID" => "0", rank: "SLURM_PROCID" }
+  }.each do |launcher, variables|
+    it "needs no master address with the variables of #{launcher}" do
+      crew = crew_of(2, env: { **variables.except(:rank), "WORLD_SIZE" => nil, "MASTER_ADDR" => nil, "MASTER_PORT" => nil }) { { variables[:rank] => _1.to_s } }
+      expect(crew.run(join)).to eq([3, 3])
+    end
+  end
+
+  it "keeps off the port of torchrun's agent" do
+    TCPServer.open("127.0.0.1", 0) do |agent|
+      env = { "MASTER_PORT" => agent.addr[1].to_s, "TORCHELASTIC_USE_AGENT_STORE" => "True", "TORCHELASTIC_RUN_ID" => "none", "LOCAL_WORLD_SIZE" => "2" }
+      expect(crew_of(2, env:).run(join)).to eq([3, 3])
+    end
+  end
+
+  { "mpirun" => %w[--allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo -np 3],
+    "torchrun" => %w[--master-addr 127.0.0.1 --master-port PORT --nproc-per-node 3 --no-python] }.each do |program, flags|
+    it "works under the real #{program}", :slow do
+      skip "needs #{program}" unless ENV.fetch("PATH").split(":").any? { File.executable?(File.join(_1, program)) }
+      port = Crew.reserve_port.then { |socket| socket.local_address.ip_port.tap { socket.close } }
+      script = "comm = Ignis::Collective::Communicator.from_env(timeout: 60); print comm.all_reduce(comm.buffers([[comm.rank + 1]]))[0].to_a.inspect + $/"
+      out, err, = Open3.capture3(program, *flags.map { _1.sub("PORT", port.to_s) }, RbConfig.ruby, "-I#{ROOT}/lib", "-rignis-collective", "-e", script)
+      expect(out).to eq("[6.0]\n" * 3), err
+    end
+  end
+
+  {
+    { "WORLD_SIZE" => "two" } => /WORLD_SIZE is "two"/, { "WORLD_SIZE" => "0" } => /WORLD_SIZE is 0/, { "RANK" => "2" } => /RANK is 2.*WORLD_SIZE is 2/,
+    { "RANK" => nil } => /RANK is not set/, { "WORLD_SIZE" => nil } => /WORLD_SIZE is not set/, { "LOCAL_WORLD_SIZE" => "3" } => /LOCAL_WORLD_SIZE is 3/,
+    { "LOCAL_RANK" => "1", "LOCAL_WORLD_SIZE" => "1" } => /LOCAL_RANK is 1.*LOCAL_WORLD_SIZE is 1/, { "MASTER_PORT" => "70000" } => /MASTER_PORT is 70000/,
+    { "MASTER_ADDR" => nil } => /MASTER_ADDR/, { "WORLD_SIZE" => "65" } => /up to 64 ranks/, { "IGNIS_MASTER" => "here" } => /HOST:PORT.*"here"/
+  }.each do |variables, message|
+    it "names the fault in #{variables}" do
+      with_env("RANK" => "1", "WORLD_SIZE" => "2", "MASTER_ADDR" => "127.0.0.1", "MASTER_PORT" => "1", **variables) do
+        expect { C::Communicator.from_env(device: :cpu, timeout: 1) }.to raise_error(ArgumentError, message)
+      end
+    end
+  end
+
+  it "is a world of one in a Slurm batch script" do
+    with_env("SLURM_PROCID" => "0", "SLURM_NTASKS" => "4") { expect(C::Communicator.from_env(device: :cpu).size).to eq(1) }
+  end
+
+  { "rank 1 claimed twice" => ["ENV['RANK'] = '1' if rank == 2", /Rank 1 is claimed twice/],
+    "rank 0 claimed twice" => ["ENV['RANK'] = '0' if rank == 2", /Rank 0 is claimed twice/],
+    "another world size" => ["ENV['WORLD_SIZE'] = '4' if rank == 2", /Rank 2 has world_size 4.*rank 0 has 3/],
+    "another version" => ["C.send(:remove_const, :VERSION).then { C::VERSION = '9.9' } if rank == 2", /Rank 2 runs version 9\.9.*#{C::VERSION}/o],
+    "another setting" => ["ENV['IGNIS_ISOLATE'] = 'contexts' if rank == 2", /IGNIS_ISOLATE.*contexts for rank 2/] }.each do |fault, (change, message)|
+    it "names #{fault} in every process" do
+      crew = crew_of(3).tap { _1.run("@late = rank == 2; #{change}") }
+      expect(crew.try("sleep 0.1 if @late; #{join}")).to all(have_raised("MismatchError", message))
+    end
+  end
+
+  it "names unequal numbers of local ranks" do
+    expect(crew_of(2).try("open_communicator(rank + 1)")).to all(have_raised("MismatchError", /has 2 local ranks.*has 1/))
+  end
+
+  it "names a port in use" do
+    TCPServer.open("127.0.0.1", 0) do |server|
+      Thread.new { 2.times { server.accept.write("HTTP/1.1 400 Bad Request\r\n\r\n") } }
+      expect(crew_of(2, env: { "MASTER_PORT" => server.addr[1].to_s }).try(join)).to all(have_raised("TransportError", /:#{server.addr[1]}.*in use/))
+    end
+  end
+
+  it "names the ranks that never come" do
+    crew = crew_of(4).tap { _1.run("nil") }
+    expect(crew.try("open_communicator(timeout: 0.5)", on: [0, 2])).to all(have_raised("TimeoutError", ranks: [1, 3]))
+    expect(crew.try("open_communicator(timeout: 0.2)", on: [1])).to all(have_raised("TimeoutError", ranks: [0]))
+  end
+
+  it "names a rank that dies while the others wait, and lets Timeout end that wait" do
+    crew = crew_of(4).tap { _1.run("nil") }
+    expect(crew.try("Timeout.timeout(0.1) { #{join} }", on: [1])).to all(have_raised("Timeout::Error"))
+    crew.start(join, on: [0, 1, 2])
+    killed = sleep(0.3).then { crew.signal("KILL", 2) }
+    expect(crew.outcomes(of: [0, 1])).to all(have_raised("PeerLostError", ranks: [2], time: be < killed + 1))
+  end
+
+  it "keeps out a process without the token, and goes on" do
+    crew = crew_of(2, env: { "IGNIS_TOKEN" => "sesame" })
+    crew.start(join, on: [0])
+    [nil, "wrong"].each { expect(crew.try("ENV['IGNIS_TOKEN'] = #{_1.inspect}; #{join}", on: [1])).to all(have_raised("CommunicatorError", /IGNIS_TOKEN/)) }
+    expect(crew.run("ENV['IGNIS_TOKEN'] = 'sesame'; #{join}", on: [1]) + crew.outcomes(of: [0])).to eq([3, 3])
+  end
+
+  it "never sends the token" do
+    TCPServer.open("127.0.0.1", 0) do |relay|
+      crew = crew_of(2, env: { "IGNIS_TOKEN" => "open sesame" }) { _1.zero? ? {} : { "MASTER_PORT" => relay.addr[1].to_s } }
+      crew.start(join)
+      copies = [relay.accept, connect(crew.port)].permutation.map do |from, to|
+        Thread.new { "".b.tap { |seen| seen << from.readpartial(9999).tap { to.write(_1) } until from.eof? } }
+      end
+      expect([crew.outcomes, copies.map(&:value)]).to match([[3, 3], all(satisfy { _1.size > 50 && !_1.include?("sesame") })])
+    end
+  end
+
+  it "is not held up by stray, silent or oversized connections" do
+    crew = crew_of(2)
+    crew.start(join, on: [0])
+    strays = (["", "GET / HTTP/1.0\r\n\r\n", "IGNS\xFF\xFF\xFF\x7F", "IGNS\x02\0\0\0\x09\x09", "IGNS\x40\0\0\0"] * 40).map do |bytes|
+      connect(crew.port).tap { _1.write(bytes) }
+    end
+    expect(crew.run(join, on: [1]) + crew.outcomes(of: [0])).to eq([3, 3])
+  ensure
+    strays&.each(&:close)
+  end
+
+  it "shares no memory with another user's process" do
+    skip "needs to be root" unless Process.uid.zero?
+    crew = crew_of(2).tap { _1.run("Process::Sys.setuid(65_534) if rank == 1") }
+    expect(crew.try(join)).to all(have_raised("TransportError", /another user/))
+  end
+end

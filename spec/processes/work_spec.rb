@@ -1,0 +1,77 @@
+# frozen_string_literal: true
+
+RSpec.describe C::Work do
+  Helpers::MODES.each do |mode|
+    context "with #{mode.name}", mode.metadata do
+      it "gives each call's own value in one process, in order" do
+        comm = communicator(2)
+        tensors = comm.buffers([[1, 2], [3, 4]])
+        works = [comm.all_reduce(tensors, async: true), comm.all_gather(tensors, async: true), comm.barrier(async: true),
+                 comm.reduce(tensors, root: 1, async: true, stream: C::Stream.new(device: comm.device))]
+        expect(works.reverse.map(&:wait)).to all(be_a(described_class).and(be_done))
+        expect(works.map(&:value)).to match([be(tensors), be(works[1].value), nil, be(tensors[1])])
+        expect([values(works[1].value), tensors[1].to_a]).to eq([[[[4, 6]] * 2] * 2, [8, 12]])
+      end
+
+      it "returns before the other processes call, and goes on through an interrupted wait" do
+        crew = standing_crew(3).tap { _1.run("roll_call") }
+        expect(crew.run(<<~RUBY, on: [0])).to eq([[false, "Timeout::Error", true]])
+          @works = [comm.all_reduce(buffer([1]), async: true), comm.all_gather(buffer([0]), async: true)]
+          [@works.first.done?, outcome { Timeout.timeout(0.05) { @works.last.wait } }.name, comm.ready?]
+        RUBY
+        crew.run("roll_call; comm.all_gather(buffer([rank] * rank)); nil", on: [1, 2])
+        expect(crew.run("values(@works.map(&:value))", on: [0])).to eq([[[6], [[0], [1], [2, 2]]]])
+      end
+    end
+  end
+
+  it "makes progress while no Ruby thread can run" do
+    crew = crew_of(2).tap { _1.run("roll_call") }
+    crew.start(<<~RUBY, on: [0])
+      libc = Module.new.extend(FFI::Library).tap { _1.ffi_lib("c") && _1.attach_function(:sleep, [:uint], :uint) }
+      comm.all_reduce([1].pack("f") * 500_000, async: true)
+      libc.sleep(60) # FFI keeps the GVL
+    RUBY
+    expect(crew.run("comm.all_reduce(buffer([2] * 500_000)).to_a.uniq", on: [1])).to eq([[3]])
+  end
+
+  it "keeps the tensors of a dropped handle alive, locked and in place" do
+    crew = crew_of(2).tap { _1.run("roll_call") }
+    expect(crew.run(<<~RUBY, on: [0])).to eq([["RuntimeError"]])
+      comm.all_reduce(@kept = [1].pack("f") * 3, async: true)
+      20.times { comm.all_reduce_many([[1].pack("f") * 9000, buffer([1] * 9000).tap { @last = _1 }], async: true) }
+      @last.free
+      GC.start
+      GC.compact
+      @junk = Array.new(40) { ["\\0" * 36_000, buffer([0] * 9000)] }
+      [outcome { @kept << "more" }.name]
+    RUBY
+    expect(crew.run(<<~RUBY, on: [1])).to eq([[[3], [3]]])
+      [comm.all_reduce(buffer([2] * 3)).to_a.uniq, Array.new(20) { values(comm.all_reduce_many(Array.new(2) { buffer([2] * 9000) })) }.flatten.uniq]
+    RUBY
+    expect(crew.run("comm.barrier; rank.zero? && [(@kept << '').unpack('f*'), @junk.flat_map { _1.bytes.uniq + _2.to_a.uniq }.map(&:to_i).uniq]").first)
+      .to eq([[3, 3, 3], [0]])
+  end
+
+  it "raises a later failure from wait, from value and from the next call" do
+    crew = crew_of(2).tap { _1.run("roll_call") }
+    crew.run("@work = comm.all_reduce(buffer([1]), async: true); nil", on: [0])
+    crew.signal("KILL", 1)
+    expect(%w[@work.wait @work.value roll_call].flat_map { crew.try(_1, on: [0]) }).to all(have_raised("PeerLostError", ranks: [1]))
+  end
+
+  it "lets a process exit with a call that can never end" do
+    crew = crew_of(2).tap { _1.run("roll_call") }
+    crew.start("comm.all_reduce(FFI::MemoryPointer.new(1 << 20), async: true); exit", on: [0])
+    expect(crew.status_of(0)).to be_success
+    expect(crew.try("roll_call", on: [1])).to all(have_raised("PeerLostError", ranks: [0]))
+  end
+
+  it "refuses bad input at once, and cannot be made by hand or used in a forked child", :bad_input do
+    comm = communicator(2)
+    expect { comm.all_reduce(comm.buffers([[1], [1, 2]]), async: true) }.to raise_error(ArgumentError, /Unequal sizes/)
+    expect { described_class.new }.to raise_error(NoMethodError)
+    work = comm.barrier(async: true)
+    expect(in_child { work.wait }).to match(/CommunicatorError.*forked child/)
+  end
+end
