@@ -33,22 +33,21 @@ class ProcessTargets < Judge
   private
 
   def times_in(file)
-    File.readlines(file).to_h { |line| JSON.parse(line).then { [_1.values_at("peer", "device", "ranks", "bytes"), _1["us"]] } }
+    lines = File.readlines(file).map { |line| JSON.parse(line) }
+    lines.to_h { |line| [line.values_at("peer", "device", "ranks", "bytes"), line["us"]] }
   end
 
   def rows(count, size, flags) = -> { bench("all_reduce --processes #{count} #{SIZES.fetch(size)} #{flags}") }
   def peer(name, device, row, times = @peers) = times.fetch([name, device, row[:ranks], row[:size]])
+  def open_mpi(row) = peer("openmpi-shm", "cpu", row)
 
   def host(count)
     { "Buffers" => ["", 3, 3], "Strings" => ["--foreign", 1.5, 2] }.each do |kind, (flag, *factors)|
       name = "host, #{count} processes, #{kind}"
-      judge("#{name}, 8 B to 1 KiB", "Open MPI + %.2f us", ..1, rows(count, "8 B to 1 KiB", "--device cpu #{flag}")) do |row|
-        row[:time_us] - peer("openmpi-shm", "cpu", row)
-      end
+      sized = ->(size) { rows(count, size, "--device cpu #{flag}") }
+      judge("#{name}, 8 B to 1 KiB", "Open MPI + %.2f us", ..1, sized["8 B to 1 KiB"]) { _1[:time_us] - open_mpi(_1) }
       ["1 MiB", "64 MiB"].zip(factors) do |size, factor|
-        judge("#{name}, #{size}", "%.2f x Open MPI's speed", factor.., rows(count, size, "--device cpu #{flag}")) do |row|
-          peer("openmpi-shm", "cpu", row) / row[:time_us]
-        end
+        judge("#{name}, #{size}", "%.2f x Open MPI's speed", factor.., sized[size]) { open_mpi(_1) / _1[:time_us] }
       end
     end
   end
@@ -58,7 +57,8 @@ class ProcessTargets < Judge
     { "1 KiB" => 2, "256 MiB" => 1.1 }.each do |size, limit|
       near_floor("#{name}, Buffers, #{size}", limit, &rows(count, size, "--device 0"))
     end
-    judge("#{name}, other tensors, 64 MiB", "%.2f x Gloo's speed", 20.., rows(count, "64 MiB", "--device 0 --foreign")) do |row|
+    foreign = rows(count, "64 MiB", "--device 0 --foreign")
+    judge("#{name}, other tensors, 64 MiB", "%.2f x Gloo's speed", 20.., foreign) do |row|
       peer("gloo", "cuda", row) / row[:time_us]
     end
   end

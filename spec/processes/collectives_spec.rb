@@ -59,8 +59,8 @@ RSpec.describe "Collectives between processes" do
             Reference.exact(Reference.unpack(comm.all_reduce(tensor, op:).slice(tensor.size - 158, 158).to_binary, dtype))
           end
         RUBY
-        expected = cases.map { |dtype, op| Reference.exact(Reference.reduce(codes[dtype].map { |row| row.map { Reference.decode(_1, dtype) } }, dtype, op)) }
-        expect(found).to all(eq(expected))
+        given = codes.to_h { |dtype, lists| [dtype, lists.map { |list| list.map { Reference.decode(_1, dtype) } }] }
+        expect(found).to all(eq(cases.map { |dtype, op| Reference.exact(Reference.reduce(given[dtype], dtype, op)) }))
       end
 
       it "reduces 2,000 tensors of mixed dtypes at once" do

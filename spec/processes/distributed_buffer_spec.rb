@@ -32,9 +32,10 @@ RSpec.describe C::DistributedBuffer do
       end
 
       it "raises everywhere if the sizes differ, or one process refuses", :bad_input do
-        expect(crew.try("C::DistributedBuffer.new(rank + 1, env: @env, location: :#{location})")).to all(have_raised("MismatchError", /of \d bytes.*of \d bytes/))
-        expect(crew.try("C::DistributedBuffer.new(rank - 1, env: @env, location: :#{location})").map(&:name)).to eq(%w[ArgumentError ArgumentError MismatchError])
-        expect(crew.try("C::DistributedBuffer.new(2**50, env: @env, location: :#{location})")).to all(have_raised("DeviceError", /Out of memory/))
+        of_size = ->(size) { crew.try("C::DistributedBuffer.new(#{size}, env: @env, location: :#{location})") }
+        expect(of_size["rank + 1"]).to all(have_raised("MismatchError", /of \d bytes.*of \d bytes/))
+        expect(of_size["rank - 1"].map(&:name)).to eq(%w[ArgumentError ArgumentError MismatchError])
+        expect(of_size["2**50"]).to all(have_raised("DeviceError", /Out of memory/))
       end
     end
   end
@@ -60,7 +61,8 @@ RSpec.describe C::DistributedBuffer do
 
   it "raises everywhere if one process cannot allocate its shard" do
     crew = crew_of(3).tap { _1.run("roll_call") }
-    outcomes = crew.try("Process.setrlimit(:FSIZE, 1 << 20) if rank == 1; C::DistributedBuffer.new(1, env: C::DistributedEnv.new(comm), location: :host)")
+    crew.run("Process.setrlimit(:FSIZE, 1 << 20)", on: [1])
+    outcomes = crew.try("C::DistributedBuffer.new(1, env: C::DistributedEnv.new(comm), location: :host)")
     expect(outcomes).to match([/Rank 1 could not/, /\AOut of memory/, /Rank 1 could not/].map { have_raised("DeviceError", _1) })
     expect(crew.run("roll_call")).to all(eq(6))
   end

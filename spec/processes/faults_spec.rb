@@ -70,9 +70,11 @@ RSpec.describe "Faults between processes" do
         crew.run("roll_call")
         crew.start("roll_call", on: [0, 1, 2])
         killed = settle.then { crew.signal("KILL", 1) }
-        expect(crew.outcomes(of: [0, 2]) + crew.try("roll_call", on: [3])).to all(have_raised("PeerLostError", /rank 1/, ranks: [1], time: be < killed + 1))
+        expect(crew.outcomes(of: [0, 2]) + crew.try("roll_call", on: [3]))
+          .to all(have_raised("PeerLostError", /rank 1/, ranks: [1], time: be < killed + 1))
         expect(crew.try("comm.barrier", on: [0, 2, 3])).to all(have_raised("PeerLostError", ranks: [1]))
-        expect(crew.run("rest = comm.shrink; comm.destroy!; [rest.rank, rest.size, roll_call(rest)]", on: [0, 2, 3])).to eq(Array.new(3) { [_1, 3, 8] })
+        expect(crew.run("rest = comm.shrink; comm.destroy!; [rest.rank, rest.size, roll_call(rest)]", on: [0, 2, 3]))
+          .to eq(Array.new(3) { [_1, 3, 8] })
       end
 
       it "names a stopped process in a timeout, and shrinks without it" do

@@ -1,15 +1,17 @@
 # frozen_string_literal: true
 
 RSpec.describe "ignis-collective run" do
-  around { |example| Dir.mktmpdir { |folder| (@folder = folder) && example.run } }
+  let(:folder) { Dir.mktmpdir }
+
+  after { FileUtils.remove_entry(folder) }
 
   def command(source, *flags, arguments: [])
-    File.write(script = File.join(@folder, "script.rb"), <<~RUBY + source)
+    File.write(script = File.join(folder, "script.rb"), <<~RUBY + source)
       require "ignis-collective"
       C = Ignis::Collective
       rank = ENV["RANK"].to_i
     RUBY
-    [{ "RUBYOPT" => nil, "TMPDIR" => @folder }, RbConfig.ruby, File.join(ROOT, "exe/ignis-collective"), "run", *flags, script, *arguments]
+    [{ "RUBYOPT" => nil, "TMPDIR" => folder }, RbConfig.ruby, File.join(ROOT, "exe/ignis-collective"), "run", *flags, script, *arguments]
   end
 
   def launch(...) = Timeout.timeout(60) { Open3.capture3(*command(...)) }
@@ -32,8 +34,9 @@ RSpec.describe "ignis-collective run" do
   end
 
   it "keeps lines whole, however they are written" do
-    out, err, = launch('50.times { 5.times { print rank.to_s * 20_000 }; puts }; $stderr.print "é#{rank}"', "-n", "4")
-    expect([out.lines.tally, err.force_encoding("UTF-8").lines.sort]).to eq([Array.new(4) { ["#{_1.to_s * 100_000}\n", 50] }.to_h, Array.new(4) { "é#{_1}\n" }])
+    out, err, = launch('50.times { 5.times { print rank.to_s * 20_000 }; puts }; $stderr.print "é", rank', "-n", "4")
+    expect(out.lines.tally).to eq(Array.new(4) { ["#{_1.to_s * 100_000}\n", 50] }.to_h)
+    expect(err.force_encoding("UTF-8").lines.sort).to eq(Array.new(4) { "é#{_1}\n" })
   end
 
   it "stops the rest when a rank fails, even one that ignores SIGTERM", :slow do
@@ -82,15 +85,19 @@ RSpec.describe "ignis-collective run" do
         sleep 0.01 while launcher.alive? || pids.any? { alive?(_1) }
       end
     end
-    expect([Dir.children(@folder), Dir.children("/dev/shm") - before]).to eq([["script.rb"], []])
+    expect([Dir.children(folder), Dir.children("/dev/shm") - before]).to eq([["script.rb"], []])
   end
 
   it "keeps its shared memory out of /dev/shm, whose size is then no limit" do
-    out, = launch('C::Communicator.from_env(device: :cpu).all_reduce(C::Buffer.zeros(9999)); puts File.readlines("/proc/self/maps").grep(/ rw-s /).map { _1.split[5] }.uniq', "-n", "2")
+    out, = launch(<<~RUBY, "-n", "2")
+      comm = C::Communicator.from_env(device: :cpu).tap { _1.all_reduce(C::Buffer.zeros(9999)) }
+      puts File.readlines("/proc/self/maps").grep(/ rw-s /).map { _1.split[5] }.uniq
+    RUBY
     expect(out).to eq("/memfd:ignis-collective\n" * 2)
   end
 
-  { %w[-n 0 x.rb] => /-n takes/, %w[-n 2] => /needs a script/, %w[-n 2 missing.rb] => /no script "missing.rb"/, %w[--nope] => /invalid option/ }.each do |flags, message|
+  { %w[-n 0 x.rb] => /-n takes/, %w[-n 2] => /needs a script/,
+    %w[-n 2 missing.rb] => /no script "missing.rb"/, %w[--nope] => /invalid option/ }.each do |flags, message|
     it "refuses #{flags.join(" ")}" do
       _, err, status = ruby(File.join(ROOT, "exe/ignis-collective"), "run", *flags)
       expect([err, status.exitstatus]).to match([message, 2])

@@ -3,15 +3,23 @@
 RSpec.describe "Starting several processes" do
   join = "@comm = C::Communicator.from_env(device: :cpu, timeout: 20); roll_call"
 
-  def connect(port) = Timeout.timeout(10) { Enumerator.produce { TCPSocket.new("127.0.0.1", port) rescue sleep(0.01) }.find { _1.is_a?(IO) } } # rubocop:disable Style/RescueModifier
+  def connect(port, tries = 1000)
+    TCPSocket.new("127.0.0.1", port)
+  rescue Errno::ECONNREFUSED
+    tries.zero? ? raise : sleep(0.01).then { connect(port, tries - 1) }
+  end
+
+  # The IPv4 addresses that listen at a port, as the kernel prints them.
+  def listeners(port)
+    File.readlines("/proc/net/tcp").map(&:split).select { _1[1].end_with?(format(":%04X", port)) && _1[3] == "0A" }.map { _1[1][0, 8] }
+  end
 
   it "takes ranks in any order, and listens only on loopback and only meanwhile" do
     crew = crew_of(3)
-    listening = -> { File.readlines("/proc/net/tcp").map(&:split).select { _1[1].end_with?(format(":%04X", crew.port)) && _1[3] == "0A" }.map { _1[1][0, 8] } }
     [[2], [0]].each { |ranks| crew.start(join, on: ranks).then { sleep 0.1 } }
     connect(crew.port).close
-    expect(listening.call).to eq(["0100007F"])
-    expect([crew.run(join, on: [1]), crew.outcomes(of: [0, 2]), listening.call]).to eq([[6], [6, 6], []])
+    expect(listeners(crew.port)).to eq(["0100007F"])
+    expect([crew.run(join, on: [1]), crew.outcomes(of: [0, 2]), listeners(crew.port)]).to eq([[6], [6, 6], []])
   end
 
   it "runs two jobs at once" do
@@ -20,18 +28,22 @@ RSpec.describe "Starting several processes" do
   end
 
   {
-    "Open MPI" => { "OMPI_COMM_WORLD_SIZE" => "2", "OMPI_COMM_WORLD_LOCAL_SIZE" => "2", "PMIX_NAMESPACE" => "job #{Process.pid}", rank: "OMPI_COMM_WORLD_RANK" },
-    "Slurm" => { "SLURM_STEP_NUM_TASKS" => "2", "SLURM_STEP_NUM_NODES" => "1", "SLURM_JOB_ID" => Process.pid.to_s, "SLURM_STEP_ID" => "0", rank: "SLURM_PROCID" }
+    "Open MPI" => { "OMPI_COMM_WORLD_SIZE" => "2", "OMPI_COMM_WORLD_LOCAL_SIZE" => "2", "PMIX_NAMESPACE" => "job #{Process.pid}",
+                    rank: "OMPI_COMM_WORLD_RANK" },
+    "Slurm" => { "SLURM_STEP_NUM_TASKS" => "2", "SLURM_STEP_NUM_NODES" => "1", "SLURM_JOB_ID" => Process.pid.to_s, "SLURM_STEP_ID" => "0",
+                 rank: "SLURM_PROCID" }
   }.each do |launcher, variables|
     it "needs no master address with the variables of #{launcher}" do
-      crew = crew_of(2, env: { **variables.except(:rank), "WORLD_SIZE" => nil, "MASTER_ADDR" => nil, "MASTER_PORT" => nil }) { { variables[:rank] => _1.to_s } }
+      env = { **variables.except(:rank), "WORLD_SIZE" => nil, "MASTER_ADDR" => nil, "MASTER_PORT" => nil }
+      crew = crew_of(2, env:) { { variables[:rank] => _1.to_s } }
       expect(crew.run(join)).to eq([3, 3])
     end
   end
 
   it "keeps off the port of torchrun's agent" do
     TCPServer.open("127.0.0.1", 0) do |agent|
-      env = { "MASTER_PORT" => agent.addr[1].to_s, "TORCHELASTIC_USE_AGENT_STORE" => "True", "TORCHELASTIC_RUN_ID" => "none", "LOCAL_WORLD_SIZE" => "2" }
+      env = { "MASTER_PORT" => agent.addr[1].to_s, "TORCHELASTIC_USE_AGENT_STORE" => "True", "TORCHELASTIC_RUN_ID" => "none",
+              "LOCAL_WORLD_SIZE" => "2" }
       expect(crew_of(2, env:).run(join)).to eq([3, 3])
     end
   end
@@ -41,17 +53,20 @@ RSpec.describe "Starting several processes" do
     it "works under the real #{program}", :slow do
       skip "needs #{program}" unless ENV.fetch("PATH").split(":").any? { File.executable?(File.join(_1, program)) }
       port = Crew.reserve_port.then { |socket| socket.local_address.ip_port.tap { socket.close } }
-      script = "comm = Ignis::Collective::Communicator.from_env(timeout: 60); print comm.all_reduce(comm.buffers([[comm.rank + 1]]))[0].to_a.inspect + $/"
-      out, err, = Open3.capture3(program, *flags.map { _1.sub("PORT", port.to_s) }, RbConfig.ruby, "-I#{ROOT}/lib", "-rignis-collective", "-e", script)
+      script = "comm = Ignis::Collective::Communicator.from_env; print comm.all_reduce(comm.buffers([[comm.rank + 1]]))[0].to_a.inspect + $/"
+      command = [RbConfig.ruby, "-I#{ROOT}/lib", "-rignis-collective", "-e", script]
+      out, err, = Open3.capture3(program, *flags.map { _1.sub("PORT", port.to_s) }, *command)
       expect(out).to eq("[6.0]\n" * 3), err
     end
   end
 
   {
-    { "WORLD_SIZE" => "two" } => /WORLD_SIZE is "two"/, { "WORLD_SIZE" => "0" } => /WORLD_SIZE is 0/, { "RANK" => "2" } => /RANK is 2.*WORLD_SIZE is 2/,
-    { "RANK" => nil } => /RANK is not set/, { "WORLD_SIZE" => nil } => /WORLD_SIZE is not set/, { "LOCAL_WORLD_SIZE" => "3" } => /LOCAL_WORLD_SIZE is 3/,
-    { "LOCAL_RANK" => "1", "LOCAL_WORLD_SIZE" => "1" } => /LOCAL_RANK is 1.*LOCAL_WORLD_SIZE is 1/, { "MASTER_PORT" => "70000" } => /MASTER_PORT is 70000/,
-    { "MASTER_ADDR" => nil } => /MASTER_ADDR/, { "WORLD_SIZE" => "65" } => /up to 64 ranks/, { "IGNIS_MASTER" => "here" } => /HOST:PORT.*"here"/
+    { "WORLD_SIZE" => "two" } => /WORLD_SIZE is "two"/, { "WORLD_SIZE" => "0" } => /WORLD_SIZE is 0/,
+    { "RANK" => "2" } => /RANK is 2.*WORLD_SIZE is 2/, { "RANK" => nil } => /RANK is not set/,
+    { "WORLD_SIZE" => nil } => /WORLD_SIZE is not set/, { "LOCAL_WORLD_SIZE" => "3" } => /LOCAL_WORLD_SIZE is 3/,
+    { "LOCAL_RANK" => "1", "LOCAL_WORLD_SIZE" => "1" } => /LOCAL_RANK is 1.*LOCAL_WORLD_SIZE is 1/,
+    { "MASTER_PORT" => "70000" } => /MASTER_PORT is 70000/, { "MASTER_ADDR" => nil } => /MASTER_ADDR/,
+    { "WORLD_SIZE" => "65" } => /up to 64 ranks/, { "IGNIS_MASTER" => "here" } => /HOST:PORT.*"here"/
   }.each do |variables, message|
     it "names the fault in #{variables}" do
       with_env("RANK" => "1", "WORLD_SIZE" => "2", "MASTER_ADDR" => "127.0.0.1", "MASTER_PORT" => "1", **variables) do
@@ -103,7 +118,8 @@ RSpec.describe "Starting several processes" do
   it "keeps out a process without the token, and goes on" do
     crew = crew_of(2, env: { "IGNIS_TOKEN" => "sesame" })
     crew.start(join, on: [0])
-    [nil, "wrong"].each { expect(crew.try("ENV['IGNIS_TOKEN'] = #{_1.inspect}; #{join}", on: [1])).to all(have_raised("CommunicatorError", /IGNIS_TOKEN/)) }
+    outcomes = [nil, "wrong"].flat_map { crew.try("ENV['IGNIS_TOKEN'] = #{_1.inspect}; #{join}", on: [1]) }
+    expect(outcomes).to all(have_raised("CommunicatorError", /IGNIS_TOKEN/))
     expect(crew.run("ENV['IGNIS_TOKEN'] = 'sesame'; #{join}", on: [1]) + crew.outcomes(of: [0])).to eq([3, 3])
   end
 

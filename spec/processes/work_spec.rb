@@ -49,8 +49,8 @@ RSpec.describe C::Work do
     expect(crew.run(<<~RUBY, on: [1])).to eq([[[3], [3]]])
       [comm.all_reduce(buffer([2] * 3)).to_a.uniq, Array.new(20) { values(comm.all_reduce_many(Array.new(2) { buffer([2] * 9000) })) }.flatten.uniq]
     RUBY
-    expect(crew.run("comm.barrier; rank.zero? && [(@kept << '').unpack('f*'), @junk.flat_map { _1.bytes.uniq + _2.to_a.uniq }.map(&:to_i).uniq]").first)
-      .to eq([[3, 3, 3], [0]])
+    expect(crew.run("comm.barrier; @kept && [(@kept << '').unpack('f*'), @junk.flatten.flat_map { C::Buffer.wrap(_1).to_a.uniq }.uniq]"))
+      .to eq([[[3, 3, 3], [0]], nil])
   end
 
   it "raises a later failure from wait, from value and from the next call" do

@@ -78,7 +78,8 @@ class Trial
     share = count.fdiv(@comm.size).ceil
     ranges = mine.map { |rank| [[rank * share, count].min, (count - (rank * share)).clamp(0, share)] }
     tensors = inputs
-    into = [nil, tensors.zip(ranges).map { _1.slice(*_2) }, mine.zip(ranges).map { junk(_1, _2.last) }].sample(random: @own)
+    own = tensors.zip(ranges).map { |tensor, range| tensor.slice(*range) }
+    into = [nil, own, mine.zip(ranges).map { |rank, range| junk(rank, range.last) }].sample(random: @own)
     [make(:reduce_scatter, tensors, op: @op, into:), ranges.map { |offset, size| reduced(size, offset) }]
   end
 
@@ -113,7 +114,7 @@ class Trial
 
   def exchange
     to, from = [@root, -@root].map { |step| mine.map { (_1 + step) % @comm.size } }
-    into = mine.zip(from).map { junk(_1, @counts[_2]) }
+    into = mine.zip(from).map { |rank, sender| junk(rank, @counts[sender]) }
     [make(:exchange, inputs { @counts[_1] }, to:, into:, from:), ragged.values_at(*from)]
   end
 end

@@ -55,7 +55,7 @@ module Helpers
   end
 
   # Matches what a process of a Crew has raised.
-  def have_raised(name, message = //, **attributes) = have_attributes(name:, message:, **attributes) # rubocop:disable Naming/PredicateName
+  def have_raised(name, message = //, **attributes) = have_attributes(name:, message:, **attributes)
 
   def with_env(variables)
     before = variables.to_h { |name, _| [name, ENV.fetch(name, nil)] }

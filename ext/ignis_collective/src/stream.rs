@@ -56,7 +56,7 @@ impl Stream {
         in_flight::reap_all();
         // Another thread may have queued more meanwhile, so only a status that has failed is forgotten.
         this.watched.borrow_mut().retain(|status| status.check().is_ok());
-        Ok(watched.iter().try_for_each(|status| status.check())?)
+        Ok(watched.iter().try_for_each(|status| status.report())?)
     }
 
     fn watch(&self, status: &Arc<Status>) {

@@ -76,7 +76,7 @@ impl Work {
         this.1.check("Work")?;
         let outcome = gvl::call(ruby, |caller| this.0.wait(caller).map(drop));
         unpin_done(ruby);
-        outcome
+        outcome.map_err(|error| error.heard(ruby))
     }
 
     /// The Buffers that the call has made, if any. Only the first to ask gets them.

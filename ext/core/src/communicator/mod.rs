@@ -229,10 +229,11 @@ impl Communicator {
             let group = body.end("has been shrunk. Use the one that shrink returned");
             if finished == Err(Error::Interrupted) { Err(Error::Interrupted) } else { Ok(group) }
         })?;
+        let caller = &mut Abortable { caller, aborted: &self.shared.aborted };
         loop {
             match Self::of(group.map(|group| group.shrink(caller)).transpose()?, &self.options, caller) {
                 Err((Error::PeerLost { .. } | Error::Timeout { .. }, Some(failed))) => group = Some(failed),
-                outcome => break outcome.map_err(|(error, _)| error),
+                outcome => break outcome.map_err(|(error, _)| error).inspect(|_| lingering::sweep()),
             }
         }
     }

@@ -44,7 +44,7 @@ impl Work {
         if let Some((events, status)) = &self.streams {
             caller.wait(Duration::MAX, || Ok(self.is_done()))?;
             events.iter().try_for_each(|event| event.is_done().map(drop))?;
-            status.check()?;
+            status.report()?;
         }
         if lock(&self.outcome).is_none() {
             caller.drive(&mut || Ok(self.await_end(Duration::from_millis(10))))?;

@@ -3,7 +3,7 @@
 
 use crate::memory::{Allocation, Kind, Pool};
 use crate::{Error, Result};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ pub struct Status {
     node_of: Vec<usize>,
     pub timeout: Duration,
     pub judge: OnceLock<Judge>,
+    has_reported: AtomicBool,
 }
 
 impl Status {
@@ -29,6 +30,7 @@ impl Status {
             node_of: node_of.to_vec(),
             timeout,
             judge: OnceLock::new(),
+            has_reported: false.into(),
         };
         (0..words).for_each(|index| status.word(index).store(0, Ordering::Release));
         Ok(status)
@@ -62,6 +64,15 @@ impl Status {
             Some(judge) => judge(outcome),
             None => outcome,
         }
+    }
+
+    /// [`Self::check`], for raising what it finds.
+    pub fn report(&self) -> Result<()> {
+        self.check().inspect_err(|_| self.has_reported.store(true, Ordering::Relaxed))
+    }
+
+    pub fn has_reported(&self) -> bool {
+        self.has_reported.load(Ordering::Relaxed)
     }
 
     pub(super) fn timed_out(&self, is_late: impl Fn(usize) -> bool) -> Error {

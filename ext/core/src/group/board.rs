@@ -210,9 +210,11 @@ impl Drop for Seat {
         let standing = unsafe { &(*(slab.address() as *const Board)).standing };
         standing.left.store(true, SeqCst);
         let Some(users) = self.users.take() else { return std::mem::forget(slab) };
-        let is_done = move |(user, peer): (usize, &Arc<Peer>)| {
+        let is_done = move |(user, peer): &(usize, Arc<Peer>)| {
             standing.released.load(Acquire) >> user & 1 == 1 || peer.is_buried()
         };
-        lingering::hold_until(move || users.iter().enumerate().all(is_done), Box::new(slab));
+        // Holding a peer keeps all of its arena alive.
+        let users: Vec<_> = users.into_iter().enumerate().filter(|user| !is_done(user)).collect();
+        lingering::hold_until(move || users.iter().all(is_done), Box::new(slab));
     }
 }

@@ -17,7 +17,8 @@ use std::time::Duration;
 pub type Set = u64;
 
 pub fn each_of(set: Set) -> impl Iterator<Item = usize> {
-    (0..Set::BITS as usize).filter(move |process| set >> process & 1 == 1)
+    let rests = std::iter::successors(Some(set), |rest| Some(rest & rest.wrapping_sub(1)));
+    rests.take_while(|&rest| rest != 0).map(|rest| rest.trailing_zeros() as usize)
 }
 
 pub struct Members {

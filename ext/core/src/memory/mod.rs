@@ -32,7 +32,10 @@ pub fn allocate(device: Device, bytes: usize, caller: &mut dyn Caller) -> Result
 
 /// Gives every pool's idle memory back to the system, once the GPUs have run what is queued.
 pub fn release_all(caller: &mut dyn Caller) -> Result<()> {
+    // Another process lets go of a GPU slab that it maps within about this time.
+    const UNMAPPING: std::time::Duration = std::time::Duration::from_millis(60);
     for pool in Pool::all() {
+        let before = pool.usage().reserved;
         if let Some(context) = pool.context()? {
             context.synchronize(std::time::Duration::MAX, caller)?;
         }
@@ -41,6 +44,9 @@ pub fn release_all(caller: &mut dyn Caller) -> Result<()> {
             pool.release(0);
             Ok(())
         })?;
+        if pool.device() != Device::Host && pool.usage().reserved < before && ON_RELEASE.get().get().is_some() {
+            caller.wait(UNMAPPING, || Ok(false))?;
+        }
     }
     Ok(())
 }

@@ -133,13 +133,10 @@ impl Pool {
             return Err(out_of_memory(format!("it has {} in all, and Buffers use {used}", self.capacity)));
         }
         self.trim();
-        let grown = match self.grow(bytes) {
-            Err(Error::OutOfMemory(_)) => {
-                self.release(0);
-                self.grow(bytes)
-            }
-            grown => grown,
-        };
+        let grown = self.grow(bytes).or_else(|_| {
+            self.release(0);
+            self.grow(bytes)
+        });
         grown.map_err(|error| if let Error::OutOfMemory(cause) = error { out_of_memory(cause) } else { error })
     }
 

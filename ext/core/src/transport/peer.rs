@@ -7,7 +7,7 @@ use crate::device::{Context, Imported, Retired};
 use crate::host::Mapping;
 use crate::process::{PerProcess, lock};
 use crate::{Caller, Error, Home, Result, bail};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::num::NonZeroU64;
@@ -26,6 +26,8 @@ struct Imports {
     mapped: FxHashMap<(NonZeroU64, Vec<usize>), (Import, u64)>,
     count: u64,
     releases_seen: u64,
+    /// The communicators that may use them.
+    users: usize,
 }
 
 pub struct Peer {
@@ -37,8 +39,6 @@ pub struct Peer {
     /// Ever longer mappings of the arena. The old ones stay, since prepared calls have addresses in them.
     views: Mutex<Vec<Mapping>>,
     imports: Mutex<Imports>,
-    /// Our slabs that the peer has been given.
-    given: Mutex<FxHashSet<NonZeroU64>>,
 }
 
 static PEERS: PerProcess<Mutex<FxHashMap<Name, Weak<Peer>>>> = PerProcess::new();
@@ -82,8 +82,8 @@ impl Peer {
         let (arena, _) = arena.ok_or(Error::Interrupted)?;
         let pulse = Mapping::of(arena.as_fd(), contact.pulse_offset, pulse::BYTES)
             .map_err(Error::system("Mapping shared memory"))?;
-        let (views, imports, given) = Default::default();
-        let peer = Arc::new(Self { contact: contact.clone(), arena, pulse, process, views, imports, given });
+        let (views, imports) = Default::default();
+        let peer = Arc::new(Self { contact: contact.clone(), arena, pulse, process, views, imports });
         let mut peers = lock(PEERS.get());
         peers.retain(|_, peer| peer.strong_count() > 0);
         peers.insert(contact.name, Arc::downgrade(&peer));
@@ -155,15 +155,16 @@ impl Peer {
         }
     }
 
-    /// An errand that gives the peer one of our slabs, unless it has had that one.
-    pub fn give(&self, id: NonZeroU64) -> Result<Option<Errand>> {
-        lock(&self.given).insert(id).then(|| Errand::give(&self.contact, id)).transpose()
+    /// Slabs stay mapped only while someone has called this more often than [`Self::stop_using`].
+    pub fn start_using(&self) {
+        lock(&self.imports).users += 1;
     }
-}
 
-impl Drop for Peer {
-    fn drop(&mut self) {
-        if let Ok(desk) = Desk::get() {
+    pub fn stop_using(&self) {
+        let mut imports = lock(&self.imports);
+        imports.users -= 1;
+        if let (0, Ok(desk)) = (imports.users, Desk::get()) {
+            imports.mapped.clear();
             lock(&desk.gifts).retain(|(from, _), _| *from != self.contact.name);
         }
     }

@@ -83,8 +83,8 @@ module Ignis
         def result(outcome, async, &) = async ? Work.__send__(:new, outcome, &) : yield(outcome)
 
         # For a lone rank, whose result is its input. A broadcast checks and orders the call, and writes nothing.
-        def alone(tensors, dtype, op, (algorithm, stream, async), &)
-          result(@engine.run(:broadcast, per_rank(tensors), NONE, 0, op, dtype, nil, algorithm, stream, async), async, &)
+        def alone(inputs, dtype, op, (algorithm, stream, async), &)
+          result(@engine.run(:broadcast, inputs, NONE, 0, op, dtype, nil, algorithm, stream, async), async, &)
         end
 
         # The tensor as a Buffer, which tells the size of those to make.

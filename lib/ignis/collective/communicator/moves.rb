@@ -66,8 +66,7 @@ module Ignis
         private
 
         def flatten_pairs(lists) = lists_per_rank(lists).flat_map { |list| exactly(size, list) }
-
-        end
+      end
       private_constant :Moves
     end
   end

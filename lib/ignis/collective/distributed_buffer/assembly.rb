@@ -97,8 +97,9 @@ module Ignis
           content = message.byteslice(1..).to_s
           return content if message.start_with?("+")
 
+          reason = content.force_encoding(Encoding::UTF_8).scrub
           raise RELAYED.fetch(message[0], MismatchError),
-                "Rank #{rank} could not make its part of the DistributedBuffer: #{content.force_encoding("UTF-8").scrub}"
+                "Rank #{rank} could not make its part of the DistributedBuffer: #{reason}"
         end
       end
       private_constant :Assembly

@@ -10,6 +10,7 @@ mod post;
 mod prepare;
 mod schedule;
 mod setup;
+mod turn;
 mod watch;
 
 use super::Options;
@@ -28,7 +29,7 @@ use post::Post;
 use prepare::{Scheduled, Work};
 use setup::{Route, Setup};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
 const BARRIER: u64 = u64::MAX;
@@ -172,13 +173,18 @@ impl Joint {
         self.attempt(Stage::Exchanging, caller, |this, caller| this.await_letters(request, gives_way, caller))
     }
 
-    /// Lets the calls that are still queued end, unless the communicator has failed.
+    /// Lets the calls that are still queued end. A failure that has been raised before is not raised again.
     pub fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
         if self.failure.is_some() {
             return Ok(());
         }
         let outcome = self.setup.gpus.iter_mut().try_for_each(|gpus| gpus.finish(caller));
-        outcome.map_err(|error| self.fail(error, caller))
+        match outcome.map_err(|error| self.fail(error, caller)) {
+            Err(error) if error != Error::Interrupted && self.status().is_some_and(|status| status.has_reported()) => {
+                Ok(())
+            }
+            outcome => outcome,
+        }
     }
 
     /// Lets go of all but the group. Peers may still be writing to the flags and the staging memory.
@@ -309,15 +315,18 @@ impl Joint {
             _ => return Ok(()),
         };
         let (phases, route) = (schedule.phases(), self.setup.route);
+        let waits_on_gpus = match route {
+            Route::CudaIpc { .. } => self.setup.planner.selector.nodes() > 1 || schedule.stages() || !all_settled,
+            _ => self.group.members.has_gpus.load(Relaxed),
+        };
+        let _turn = waits_on_gpus.then(|| turn::take(&mut self.group, caller)).transpose()?;
         let first_mark = self.group.take_marks(phases + 1);
         let (members, last_mark) = (&self.group.members, first_mark + phases as u64);
         let meets = |phase: usize| match route {
             Route::CudaIpc { meets_in_kernels: true, .. } => false,
             _ if phase == 0 => schedule.stages_in || !all_settled,
             // A stream may still be reading a peer's staging memory when that peer starts its next call.
-            _ if phase == phases - 1 => {
-                route == Route::Staged && members.has_gpus.load(std::sync::atomic::Ordering::Relaxed)
-            }
+            _ if phase == phases - 1 => route == Route::Staged && members.has_gpus.load(Relaxed),
             _ => true,
         };
         members.commit(last_mark)?;

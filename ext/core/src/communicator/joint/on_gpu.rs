@@ -240,7 +240,8 @@ impl Gpus {
         self.previous = Some(completion.clone());
         outcome?;
         others().try_for_each(|stream| stream.wait_for(&completion.events[0]))?;
-        if order.waits() { self.finish(caller) } else { Ok(in_flight::reap()) }
+        in_flight::reap();
+        if order.waits() { self.finish(caller) } else { Ok(()) }
     }
 
     /// After the group has failed: ends this process's waits, and withdraws its commitment behind all that it

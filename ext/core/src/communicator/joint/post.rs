@@ -10,7 +10,9 @@ use crate::communicator::request::{Kind, Pair, Request};
 use crate::group::board::LETTERS;
 use crate::group::{Members, Pace, Set, each_of};
 use crate::memory::{self, Allocation, lingering};
+use crate::transport::desk::Errand;
 use crate::{Caller, DType, Device, Error, Home, MAX_RANKS, Result, Span, bail};
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
@@ -35,6 +37,8 @@ struct Line {
     posted: u64,
     /// The copies of the last letters, from the oldest that has not been taken.
     untaken: VecDeque<Option<Arc<Allocation>>>,
+    /// Our GPU slabs that the other process has been given.
+    given: FxHashSet<NonZeroU64>,
     seen: u64,
     arrived: VecDeque<(u64, Envelope)>,
 }
@@ -69,7 +73,7 @@ impl Post {
         (0..self.lines.len()).for_each(|to| _ = !self.lines[to].untaken.is_empty() && self.reclaim(to));
     }
 
-    /// Returns the letter's number. Its receiver reads it once it is also marked as filled.
+    /// Returns the letter's number. Its receiver sees it after [`Self::publish`], and reads it once it is filled.
     fn post(&mut self, envelope: &Envelope, copy: Option<Arc<Allocation>>, is_filled: bool) -> u64 {
         let to = envelope.pair.to / self.members.each;
         let (line, tray) = (&mut self.lines[to], &self.members.mine().trays[to]);
@@ -80,9 +84,12 @@ impl Post {
         if is_filled {
             tray.letter(line.posted).filled.store(line.posted, Release);
         }
-        tray.posted.store(line.posted, Release);
-        self.members.ring(1 << to);
         line.posted
+    }
+
+    fn publish(&self, receivers: Set) {
+        each_of(receivers).for_each(|to| self.members.mine().trays[to].posted.store(self.lines[to].posted, Release));
+        self.members.ring(receivers);
     }
 
     /// The place of the pair's oldest letter among those that have arrived.
@@ -209,6 +216,7 @@ impl Joint {
         {
             if post.reclaim(pair.to / post.members.each) {
                 post.post(&Envelope { pair, bytes: 0, dtype: None, content: Err(reason.clone()) }, None, true);
+                post.publish(1 << (pair.to / post.members.each));
             }
         }
     }
@@ -241,8 +249,8 @@ impl Joint {
             if !on_gpus {
                 // SAFETY: the allocation is held.
                 memory::copy(unsafe { copy.span() }, *input, caller)?;
-            } else if let Some(errand) = if to == members.me { None } else { members.peers[to].give(home.id)? } {
-                members.run_errand(to, errand, caller)?;
+            } else if to != members.me && self.post.lines[to].given.insert(home.id) {
+                members.run_errand(to, Errand::give(&members.peers[to].contact, home.id)?, caller)?;
             }
             let content = Ok((home.id, if to == members.me { copy.address() } else { home.offset_of(copy.address()) }));
             let envelope = Envelope { pair, bytes: input.bytes(), dtype: input.dtype.or(request.dtype), content };
@@ -258,8 +266,12 @@ impl Joint {
                         hub.write(&members.mine().trays[to].letter(number).filled, number)?;
                     }
                 }
+                // Only now: a receiver's stream must never wait for work that has yet to be queued.
+                self.post.publish(receivers);
                 Ok(())
             })?;
+        } else {
+            self.post.publish(receivers);
         }
         self.stage = Stage::Exchanging;
         Ok(())

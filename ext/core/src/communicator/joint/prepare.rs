@@ -93,6 +93,7 @@ impl Joint {
     fn schedule(&self, planned: &Planned) -> Schedule {
         let (members, selector, route) = (&self.group.members, &self.setup.planner.selector, self.setup.route);
         let on_gpus = matches!(route, Route::CudaIpc { .. });
+        let has_gpus = members.has_gpus.load(std::sync::atomic::Ordering::Relaxed);
         let division = match (route, planned.iter().any(|(_, plan)| plan.is_some())) {
             (Route::SharedMemory | Route::Staged, false) => Division::Slices,
             (Route::Staged, true) => Division::First,
@@ -103,7 +104,7 @@ impl Joint {
         let buffer_bytes = |whole: usize| match on_gpus {
             true if whole <= GPU_STAGING_BYTES => whole,
             true => GPU_STAGING_BYTES / BUFFERS,
-            false if members.has_gpus.load(std::sync::atomic::Ordering::Relaxed) => STAGING_BYTES / BUFFERS,
+            false if has_gpus => STAGING_BYTES / BUFFERS,
             false => (whole / 8).clamp(SMALLEST_HOST_BUFFER, STAGING_BYTES / BUFFERS),
         };
         let limited = |whole| {
@@ -120,6 +121,7 @@ impl Joint {
                 maps_buffers,
                 is_near: &is_near,
                 stages_by_rank: on_gpus,
+                refills_slots: !has_gpus,
                 buffer_bytes: &limited,
             },
         )

@@ -40,6 +40,9 @@ pub struct Terms<'a> {
     pub is_near: &'a dyn Fn(usize) -> bool,
     /// Whether each rank has staging memory of its own, rather than each process.
     pub stages_by_rank: bool,
+    /// Whether the result of a slice goes back to every slot that was a source, rather than to one for all. Between
+    /// cores that is far faster: a cache line that several have read is slow to write again.
+    pub refills_slots: bool,
     /// The size of a buffer, given what the call would take in one.
     pub buffer_bytes: &'a dyn Fn(usize) -> usize,
 }
@@ -201,7 +204,7 @@ impl Packer<'_> {
         for transfer in task.transfers.clone().map(|index| job.transfer(index)).filter(|transfer| transfer.bytes > 0) {
             let mut any = false;
             for (column, place) in transfer.places.iter().enumerate().filter(|(_, place)| self.is_staged(task, place)) {
-                // All the staged targets of a slice read one slot.
+                // A target of a slice needs no slot of its own.
                 if std::mem::replace(&mut any, true)
                     && self.terms.division == Division::Slices
                     && column >= job.shape.sources
@@ -243,7 +246,8 @@ impl Packer<'_> {
         let ((job, plan), sliced) = (&self.jobs[task.job], self.terms.division == Division::Slices);
         let (shape, transfer) = (job.shape, job.transfer(transfer));
         let bytes = task.bytes.end.min(transfer.bytes).saturating_sub(task.bytes.start);
-        let (mut places, mut result) = (SmallVec::<[Place; 16]>::new(), None);
+        let (mut places, mut results, mut result) =
+            (SmallVec::<[Place; 16]>::new(), SmallVec::<[Place; 16]>::new(), None);
         for (column, place) in transfer.places.iter().map(|place| place.plus(task.bytes.start)).enumerate() {
             if bytes == 0 || !self.is_staged(task, &place) {
                 places.push(if bytes == 0 { Place::at(place.rank, 0) } else { place });
@@ -253,7 +257,13 @@ impl Packer<'_> {
             let slot = result
                 .filter(|_| sliced && !is_source)
                 .unwrap_or_else(|| self.new_slot(self.holder(task, &place), bytes));
-            let read_from = if sliced { *result.get_or_insert(slot) } else { slot };
+            let first = *result.get_or_insert(slot);
+            let read_from = if sliced && !self.terms.refills_slots { first } else { slot };
+            if shape.target_columns().contains(&column)
+                && !results.iter().any(|known: &Place| known.address == read_from.address)
+            {
+                results.push(read_from);
+            }
             self.stages_in |= is_source;
             if self.is_mine(&place) && is_source {
                 window.copies_in.push(bytes, [place, slot]);
@@ -278,7 +288,7 @@ impl Packer<'_> {
             all.iter().copied().filter(|place| place.home != Some(STAGING)).collect();
         // A copy's staged source is its result already.
         let is_in_place = shape.sources == 1 && sources[0].home == Some(STAGING);
-        targets.extend(result.filter(|_| targets.len() < all.len() && !is_in_place));
+        targets.extend(results.into_iter().filter(|_| !is_in_place));
         if !targets.is_empty() {
             moves_like(moves, job, targets.len()).push(bytes, sources.iter().copied().chain(targets));
         }

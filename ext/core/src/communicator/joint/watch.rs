@@ -40,12 +40,14 @@ impl Watch {
 
         let watch = Arc::new(Self { members: members.clone(), status: status.clone(), letters: Mutex::default() });
         let own = watch.clone();
+        members.peers.iter().for_each(|peer| peer.start_using());
         spawn("watch", move || {
             let mut last_move = (0, Instant::now());
             while own.look(&mut last_move) || Arc::strong_count(&own) > 1 {
                 own.members.peers.iter().for_each(|peer| peer.forget_released());
                 std::thread::sleep(TICK);
             }
+            own.members.peers.iter().for_each(|peer| peer.stop_using());
         })?;
         Ok(watch)
     }

@@ -8,11 +8,11 @@ module Ignis
         class Foreign
           attr_reader :buffer
 
-          def initialize(size, dtype, device)
+          def initialize(size, dtype:, device:)
             bytes = size * Native::ELEMENT_SIZES.fetch(dtype)
             @address = device == :cpu || bytes.zero? ? nil : allocate(bytes, device)
-            @buffer = Buffer.wrap(@address || ("\0".b * bytes), dtype:, nbytes: bytes)
-            @buffer = Buffer.empty(0, dtype:, device:) if bytes.zero?
+            memory = bytes.zero? ? Buffer.empty(0, dtype:, device:) : @address || ("\0".b * bytes)
+            @buffer = Buffer.wrap(memory, dtype:, nbytes: bytes)
           end
 
           def free

@@ -11,6 +11,7 @@ module Ignis
 
           def initialize(comm, job, options)
             @comm = comm
+            @env = DistributedEnv.new(comm)
             @job = job
             @options = options
             @algorithm = options[:algorithm].to_sym
@@ -60,7 +61,7 @@ module Ignis
 
           # A process that has slept at the first barrier is awake at the second.
           def line_up
-            2.times { DistributedEnv.new(@comm).all_gather("") } if @comm.world_size > 1
+            2.times { @env.all_gather("") } if @comm.world_size > 1
           end
 
           def time_floor
@@ -73,7 +74,7 @@ module Ignis
           def median(seconds) = seconds.sort[seconds.size / 2] * 1e6
 
           def describe(time_us, floor_us)
-            wrong = DistributedEnv.new(@comm).all_gather(@workload.count_wrong.to_s).sum(&:to_i) if @options[:check] > 0
+            wrong = @env.all_gather(@workload.count_wrong.to_s).sum(&:to_i) unless @options[:check].zero?
             algbw = @workload.bytes / time_us / 1e3
             { collective: @job.collective, device: @comm.device == :cpu ? "cpu" : "gpu", ranks: @comm.size,
               processes: @comm.world_size,

@@ -24,7 +24,7 @@ module Ignis
 
           def start(comm, options)
             ranks = options.devices.tally.map do |device, count|
-              device == :cpu ? "#{count} on the host" : "#{count} on GPU #{device} (#{Native.gpu_properties(device).first})"
+              "#{count} on #{device == :cpu ? "the host" : "GPU #{device} (#{Native.gpu_properties(device).first})"}"
             end
             ranks << "in #{comm.world_size} processes" if comm.world_size > 1
             comment " #{options.collective}, algorithm #{options[:algorithm]}, ranks: #{ranks.join(", ")}"

@@ -67,8 +67,8 @@ module Ignis
 
           def allocate(rank, size)
             device = @comm.devices[rank % @comm.devices.size]
-            dtype = @job.dtype
-            @owned << (@foreign ? Foreign.new(@lead + size, dtype, device) : Buffer.empty(@lead + size, dtype:, device:))
+            options = { dtype: @job.dtype, device: }
+            @owned << (@foreign ? Foreign.new(@lead + size, **options) : Buffer.empty(@lead + size, **options))
             whole = @foreign ? @owned.last.buffer : @owned.last
             @lead.zero? ? whole : whole.slice(@lead, size)
           end

@@ -27,7 +27,8 @@ module Ignis
             @count.times do |rank|
               out, err = Array.new(2) { IO.pipe }
               own = %w[RANK LOCAL_RANK ROLE_RANK].to_h { |name| [name, rank.to_s] }
-              @pids[rank] = spawn_rank(shared.merge(own), in: rank.zero? ? :in : File::NULL, out: out.last, err: err.last)
+              input = rank.zero? ? :in : File::NULL
+              @pids[rank] = spawn_rank(shared.merge(own), in: input, out: out.last, err: err.last)
               [out, err].each { |_, writer| writer.close }
               yield rank, out.first, err.first
             end

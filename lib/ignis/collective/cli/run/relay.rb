@@ -39,8 +39,10 @@ module Ignis
 
           # A rank's children may hold its pipes open for ever, so this takes only what is there.
           def finish
-            @sources.dup.each_key { |pipe| read(pipe) }
-            @sources.dup.each_key { |pipe| close(pipe) }
+            @sources.dup.each_key do |pipe|
+              read(pipe)
+              close(pipe)
+            end
           end
 
           private
