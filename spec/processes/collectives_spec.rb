@@ -110,6 +110,24 @@ RSpec.describe "Collectives between processes" do
       RUBY
     end
 
+    it "reduces a short String by its keywords, and leaves its copies alone" do
+      expect(crew.run(<<~RUBY)).to eq(Array.new(3) { [[2] * 40, [_1] * 40, true] })
+        original = [rank].pack("s") * 40
+        tensor = original.dup
+        result = comm.all_reduce([tensor], op: :max, dtype: :int16, algorithm: :ring, stream: nil, async: false)
+        [tensor.unpack("s*"), original.unpack("s*"), result.first.equal?(tensor)]
+      RUBY
+    end
+
+    it "raises if another thread resizes a short String during the wait" do
+      outcomes = crew.tap { _1.run("roll_call") }.try(<<~RUBY)
+        tensor = "\0" * 8
+        rank.zero? ? Thread.new { sleep 0.1; tensor.clear } : sleep(0.3)
+        comm.all_reduce(tensor).bytesize
+      RUBY
+      expect(outcomes + crew.run("roll_call")).to match([have_raised("ArgumentError", /resized/), 8, 8, 6, 6, 6])
+    end
+
     it "gives plain bytes the dtype that they all divide into" do
       expect(crew.run("[4, rank + 3].map { |size| comm.all_gather('x' * size).map(&:dtype).uniq }")).to all(eq([[:float32], [:uint8]]))
     end

@@ -7,7 +7,6 @@ use ignis_core::communicator::Made;
 use ignis_core::memory::{self, Allocation, Pool};
 use ignis_core::process::Process;
 use ignis_core::{DType, Device, bail};
-use magnus::rb_sys::AsRawValue;
 use magnus::typed_data::Obj;
 use magnus::value::{Opaque, ReprValue};
 use magnus::{
@@ -53,15 +52,8 @@ impl Drop for Buffer {
 struct Lease(#[allow(dead_code)] Vec<Arc<Allocation>>);
 
 impl Buffer {
-    /// Unlike magnus's conversion, this sets up no exception handler.
     pub fn from_value(value: &Value) -> Option<&Self> {
-        // SAFETY: a `DataType` is an `rb_data_type_t`, and an object of ours wraps a `Buffer`. The reference
-        // to the value keeps it on the stack, where the GC sees it.
-        unsafe {
-            let is_buffer =
-                rb_sys::rb_typeddata_is_kind_of(value.as_raw(), std::ptr::from_ref(Self::data_type()).cast()) != 0;
-            is_buffer.then(|| &*rb_sys::RTYPEDDATA_GET_DATA(value.as_raw()).cast::<Self>())
-        }
+        names::wrapped(value)
     }
 
     pub fn check_usable(&self) -> Result<()> {

@@ -35,19 +35,34 @@ pub fn call_with<T>(
     pins: Option<&Pins>,
     work: impl FnOnce(&mut dyn Caller) -> ignis_core::Result<T>,
 ) -> Result<T> {
-    let mut caller = RubyCaller { ruby, pins, interrupt: None };
-    let outcome = work(&mut caller);
-    match caller.interrupt {
-        Some(interrupt) => Err(Error::Ruby(interrupt)),
-        None => Ok(outcome?),
-    }
+    RubyCaller { ruby, pins, memory: None, interrupt: None }.run(work)
+}
+
+/// Runs engine code whose only tensor is that memory.
+pub fn call_on<T>(
+    ruby: &Ruby,
+    memory: &Arc<Allocation>,
+    work: impl FnOnce(&mut dyn Caller) -> ignis_core::Result<T>,
+) -> Result<T> {
+    RubyCaller { ruby, pins: None, memory: Some(memory), interrupt: None }.run(work)
 }
 
 struct RubyCaller<'a> {
     ruby: &'a Ruby,
     pins: Option<&'a Pins<'a>>,
+    memory: Option<&'a Arc<Allocation>>,
     /// An exception, a `throw` or a kill, to be resumed once the engine has let go of the tensors.
     interrupt: Option<magnus::Error>,
+}
+
+impl RubyCaller<'_> {
+    fn run<T>(mut self, work: impl FnOnce(&mut dyn Caller) -> ignis_core::Result<T>) -> Result<T> {
+        let outcome = work(&mut self);
+        match self.interrupt {
+            Some(interrupt) => Err(Error::Ruby(interrupt)),
+            None => Ok(outcome?),
+        }
+    }
 }
 
 impl Caller for RubyCaller<'_> {
@@ -79,7 +94,7 @@ impl Caller for RubyCaller<'_> {
     }
 
     fn keepsake(&mut self) -> Keepsake {
-        self.pins.map_or_else(|| Box::new(()) as Keepsake, Pins::keepsake)
+        self.pins.map_or_else(|| Box::new(self.memory.cloned()) as Keepsake, Pins::keepsake)
     }
 
     fn allocate(&mut self, device: Device, bytes: usize) -> ignis_core::Result<Arc<Allocation>> {

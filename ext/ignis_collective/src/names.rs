@@ -6,7 +6,7 @@ use ignis_core::plan::Algorithm;
 use ignis_core::{DType, Device, MAX_RANKS, Op, bail};
 use magnus::rb_sys::AsRawValue;
 use magnus::value::ReprValue;
-use magnus::{Fixnum, IntoValue, Module, RModule, Ruby, Symbol, Value};
+use magnus::{Fixnum, IntoValue, Module, RModule, Ruby, Symbol, TypedData, Value};
 use std::sync::OnceLock;
 
 /// Finds a Symbol by identity, so that a call compares no strings.
@@ -45,15 +45,25 @@ impl<T: Copy> Symbols<T> {
     }
 }
 
-static DTYPES: Symbols<DType> = Symbols::new(|| DType::ALL.iter().map(|&dtype| (dtype.name(), dtype)).collect());
-static OPS: Symbols<Op> = Symbols::new(|| Op::ALL.iter().map(|&op| (op.name(), op)).collect());
-static ALGORITHMS: Symbols<Option<Algorithm>> = Symbols::new(|| {
+pub static DTYPES: Symbols<DType> = Symbols::new(|| DType::ALL.iter().map(|&dtype| (dtype.name(), dtype)).collect());
+pub static OPS: Symbols<Op> = Symbols::new(|| Op::ALL.iter().map(|&op| (op.name(), op)).collect());
+pub static ALGORITHMS: Symbols<Option<Algorithm>> = Symbols::new(|| {
     [("auto", None)]
         .into_iter()
         .chain(Algorithm::ALL.iter().map(|&algorithm| (algorithm.name(), Some(algorithm))))
         .collect()
 });
 static HOST: Symbols<Device> = Symbols::new(|| vec![("cpu", Device::Host)]);
+
+/// What an object of ours wraps. Unlike magnus's conversion, this sets up no exception handler.
+pub fn wrapped<T: TypedData>(value: &Value) -> Option<&T> {
+    // SAFETY: a `DataType` is an `rb_data_type_t`, and an object of that type wraps a `T`. The reference to the
+    // value keeps it on the stack, where the GC sees it.
+    unsafe {
+        let is_ours = rb_sys::rb_typeddata_is_kind_of(value.as_raw(), std::ptr::from_ref(T::data_type()).cast()) != 0;
+        is_ours.then(|| &*rb_sys::RTYPEDDATA_GET_DATA(value.as_raw()).cast::<T>())
+    }
+}
 
 pub fn dtype(ruby: &Ruby, value: Value) -> Result<DType> {
     DTYPES.expect(ruby, value, "dtype")

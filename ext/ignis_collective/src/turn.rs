@@ -29,11 +29,17 @@ impl Turns {
         marker.mark(self.queue);
     }
 
+    /// `None` if another has the turn or waits for it.
+    pub fn try_take(&self, ruby: &Ruby) -> Option<Turn> {
+        let mutex = ruby.get_inner(self.turn);
+        (!ruby.get_inner(self.queue).is_locked() && mutex.trylock()).then(|| Turn(mutex))
+    }
+
     pub fn take(&self, ruby: &Ruby) -> Result<Turn> {
-        let (mutex, queue) = (ruby.get_inner(self.turn), ruby.get_inner(self.queue));
-        if !queue.is_locked() && mutex.trylock() {
-            return Ok(Turn(mutex));
+        if let Some(turn) = self.try_take(ruby) {
+            return Ok(turn);
         }
+        let (mutex, queue) = (ruby.get_inner(self.turn), ruby.get_inner(self.queue));
         acquire(ruby, queue)?;
         let taken = acquire(ruby, mutex);
         _ = queue.unlock();

@@ -162,7 +162,7 @@ impl Tray {
 impl Bell {
     /// Must follow a sequentially consistent fence after the store that the process may be waiting for.
     pub fn ring(&self) {
-        if self.sleeping.load(Relaxed) {
+        if self.sleeping.load(Relaxed) && self.sleeping.swap(false, SeqCst) {
             self.rings.fetch_add(1, Release);
             _ = futex::wake(&self.rings, futex::Flags::empty(), i32::MAX as u32);
         }
@@ -170,9 +170,10 @@ impl Bell {
 
     /// Sleeps for up to `nap`, unless `stays_awake` says that there is no need.
     pub fn doze(&self, nap: Duration, stays_awake: impl FnOnce() -> bool) {
-        self.sleeping.store(true, Relaxed);
-        fence(SeqCst);
+        // Read first: a ring that clears the flag must also end this sleep.
         let rings = self.rings.load(Acquire);
+        self.sleeping.store(true, SeqCst);
+        fence(SeqCst);
         if !stays_awake() {
             let nap = futex::Timespec { tv_sec: 0, tv_nsec: nap.subsec_nanos().into() };
             _ = futex::wait(&self.rings, futex::Flags::empty(), rings, Some(&nap));

@@ -76,7 +76,7 @@ impl Members {
     }
 
     pub fn others(&self) -> Set {
-        self.others_where(|_| true)
+        Set::MAX >> (Set::BITS as usize - self.count()) & !(1 << self.me)
     }
 
     pub fn ranks_of(&self, process: usize) -> Range<usize> {

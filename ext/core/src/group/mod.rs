@@ -17,8 +17,7 @@ use board::{MOST_BALLOT_BYTES, Vote};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// The long form of a vote, which is read only if the votes' tokens differ.
 #[derive(Serialize, Deserialize)]
@@ -79,21 +78,20 @@ impl Group {
         })
     }
 
-    fn post(&mut self, ballot: &[u8], fill: impl FnOnce(&Vote), caller: &mut dyn Caller) -> Result<()> {
+    fn post(&mut self, token: u64, ballot: &[u8], fill: impl FnOnce(&Vote), caller: &mut dyn Caller) -> Result<()> {
         if std::mem::take(&mut self.owes_wait) {
             self.await_votes(caller)?;
         }
         self.round += 1;
         let vote = self.vote_of(self.members.me);
-        // SAFETY: all have voted in the last round, so all are done with the one before it.
-        unsafe { vote.ballot.set(ballot) };
-        fill(vote);
-        vote.round.store(self.round, Release);
-        // The last to vote sees all the others, and wakes them.
-        fence(SeqCst);
-        if self.absent() == 0 {
-            self.members.ring(self.members.others());
+        // One token has one ballot.
+        if token == 0 || vote.token.load(Relaxed) != token {
+            // SAFETY: all have voted in the last round, so all are done with the one before it.
+            unsafe { vote.ballot.set(ballot) };
         }
+        fill(vote);
+        vote.token.store(token, Relaxed);
+        vote.round.store(self.round, Release);
         Ok(())
     }
 
@@ -116,12 +114,12 @@ impl Group {
     ) -> Result<bool> {
         let fill = |vote: &Vote| {
             ride(vote.payload.0.address());
-            vote.token.store(token, Relaxed);
             vote.settled.store(settled, Relaxed);
             vote.refuses.store(false, Relaxed);
         };
-        self.post(ballot, fill, caller)?;
+        self.post(token, ballot, fill, caller)?;
         self.await_votes(caller)?;
+        self.members.ring(self.members.others());
         Ok(token != 0 && self.members.others_where(|process| self.vote_of(process).token.load(Relaxed) != token) == 0)
     }
 
@@ -134,11 +132,8 @@ impl Group {
         let reason: String = reason.chars().take(1000).collect();
         let ballot =
             postcard::to_stdvec(&Ballot { subject: "", detail: "", content: Err(&reason) }).unwrap_or_default();
-        let fill = |vote: &Vote| {
-            vote.token.store(0, Relaxed);
-            vote.refuses.store(true, Relaxed);
-        };
-        self.post(&ballot, fill, caller)?;
+        self.post(0, &ballot, |vote| vote.refuses.store(true, Relaxed), caller)?;
+        self.members.ring(self.members.others());
         self.owes_wait = true;
         Ok(())
     }

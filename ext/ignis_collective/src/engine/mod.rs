@@ -1,6 +1,7 @@
 //! `Native::Engine`: the communicator behind `Communicator`, from its start to its end.
 
 mod calls;
+mod express;
 
 use crate::errors::Result;
 use crate::turn::{Turn, Turns};
@@ -12,7 +13,7 @@ use ignis_core::settings::Settings;
 use ignis_core::{Device, bail};
 use magnus::typed_data::Obj;
 use magnus::{DataTypeFunctions, Module, Object, RArray, RModule, Ruby, TypedData, function, gc, method};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,6 +24,8 @@ pub struct Engine {
     timeout: Duration,
     reproducible: bool,
     turns: Turns,
+    /// Kept, so that its address is the same in every call.
+    string_copy: Cell<Vec<u8>>,
     /// With the process that started it.
     communicator: RefCell<Option<(Arc<Communicator>, Process)>>,
 }
@@ -44,7 +47,14 @@ impl Engine {
         let devices = devices.into_iter().map(|device| names::device(ruby, device)).collect::<Result<_>>()?;
         let timeout = Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX);
         Ok(Turns::make(ruby, |turns| {
-            ruby.obj_wrap(Self { devices, timeout, reproducible, turns, communicator: None.into() })
+            ruby.obj_wrap(Self {
+                devices,
+                timeout,
+                reproducible,
+                turns,
+                string_copy: Cell::default(),
+                communicator: None.into(),
+            })
         }))
     }
 
@@ -111,7 +121,14 @@ impl Engine {
         let (rank, world_size) = (communicator.ranks.first / devices.len(), communicator.ranks.size / devices.len());
         let communicator = Some((communicator.into(), Process::current())).into();
         let build = |turns| {
-            ruby.obj_wrap(Self { devices, timeout: *timeout, reproducible: *reproducible, turns, communicator })
+            ruby.obj_wrap(Self {
+                devices,
+                timeout: *timeout,
+                reproducible: *reproducible,
+                turns,
+                string_copy: Cell::default(),
+                communicator,
+            })
         };
         (Turns::make(ruby, build), rank, world_size)
     }
@@ -146,6 +163,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     )?;
     class.define_method("check_started", method!(|this: &Engine| this.started().map(drop), 0))?;
     calls::init(class, native)?;
+    express::init(native)?;
     // Finds the class by name while `Native` is still public.
     _ = <Engine as TypedData>::class(ruby);
     Ok(())

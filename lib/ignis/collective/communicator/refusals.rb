@@ -7,9 +7,7 @@ module Ignis
       # for it. It wraps each method, since a wrong keyword raises before the method's body starts. Only a
       # communicator of several processes has it.
       module Refusals
-        include Arguments
-
-        %i[all_reduce_async all_reduce_many reduce reduce_scatter broadcast broadcast! all_gather all_to_all
+        %i[all_reduce all_reduce_async all_reduce_many reduce reduce_scatter broadcast broadcast! all_gather all_to_all
            gather scatter barrier split].each do |name|
           module_eval <<~RUBY, __FILE__, __LINE__ + 1
             def #{name}(...)          # def reduce(...)
@@ -18,16 +16,6 @@ module Ignis
               refuse(e)
             end
           RUBY
-        end
-
-        # Forwarding keywords takes as long as a small all-reduce does, so the usual call is made from here.
-        def all_reduce(*given, op: :sum, dtype: nil, algorithm: :auto, stream: nil, async: false, **unknown)
-          return super if async || given.size != 1 || !unknown.empty?
-
-          @engine.run(:all_reduce, per_rank(given[0]), NONE, 0, op, dtype, nil, algorithm, stream, false)
-          given[0]
-        rescue StandardError => e
-          refuse(e)
         end
 
         def exchange(*, **options)

@@ -274,7 +274,7 @@ impl Joint {
         // SAFETY: the offer rides, and the address is the next vote's payload.
         let ride = |payload| unsafe { offer::ride(if known.rides { request.inputs } else { &[] }, payload) };
         let is_repeat = self.group.vote(token, settled, &known.ballot, ride, caller)?;
-        let all_settled = self.group.all_settled();
+        let all_settled = self.setup.route == Route::SharedMemory || self.group.all_settled();
         if !is_repeat {
             let (round, call) = (self.group.round(), Call::new(request.kind, self.ranks.size, &self.group.contents()?));
             if call.lacks_outputs {

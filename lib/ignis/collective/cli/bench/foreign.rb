@@ -6,13 +6,15 @@ module Ignis
       module Bench
         # Memory as another library would have it: a String on the host, and the driver's plain kind on a GPU.
         class Foreign
-          attr_reader :buffer
+          # +tensor+ is the String itself, if there is one.
+          attr_reader :buffer, :tensor
 
           def initialize(size, dtype:, device:)
             bytes = size * Native::ELEMENT_SIZES.fetch(dtype)
             @address = device == :cpu || bytes.zero? ? nil : allocate(bytes, device)
             memory = bytes.zero? ? Buffer.empty(0, dtype:, device:) : @address || ("\0".b * bytes)
             @buffer = Buffer.wrap(memory, dtype:, nbytes: bytes)
+            @tensor = memory.is_a?(String) ? memory : buffer
           end
 
           def free

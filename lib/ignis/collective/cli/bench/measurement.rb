@@ -54,7 +54,7 @@ module Ignis
             @stream&.synchronize
             line_up
             start = Process.clock_gettime(Process::CLOCK_MONOTONIC)
-            @own_work ? calls.times { @workload.call if @own_work.fill(0) } : calls.times { @workload.call }
+            @own_work ? calls.times { @workload.call if @own_work.fill(0) } : @workload.repeat(calls)
             @stream&.synchronize
             Process.clock_gettime(Process::CLOCK_MONOTONIC) - start
           end

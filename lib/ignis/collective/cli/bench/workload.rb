@@ -29,6 +29,7 @@ module Ignis
           end
 
           def call = @call.call
+          def repeat(calls) = calls.times(&@call)
 
           # Writes the inputs again, and spoils the outputs.
           def reset
@@ -89,12 +90,16 @@ module Ignis
           end
 
           def all_reduce
-            tensors = each_local { |rank| input(rank) }
-            expect(2 * @ranks, 2 * others) { tensors.product([reduction]) }
+            views = each_local { |rank| input(rank) }
+            expect(2 * @ranks, 2 * others) { views.product([reduction]) }
+            tensors = @foreign && @lead.zero? && @job.dtype == :float32 ? @owned.map(&:tensor) : views
             # Splatting the options would allocate in every call.
             op = @job.op
             algorithm, stream = @options.values_at(:algorithm, :stream)
-            -> { @comm.all_reduce(tensors, op:, algorithm:, stream:) }
+            comm = @comm
+            return proc { comm.all_reduce(tensors, op:) } if algorithm == :auto && stream.nil?
+
+            proc { comm.all_reduce(tensors, op:, algorithm:, stream:) }
           end
 
           def all_reduce_many
@@ -102,19 +107,19 @@ module Ignis
             expect(2 * @ranks, 2 * others) do
               lists.transpose.each_with_index.flat_map { |tensors, index| tensors.product([reduction(index)]) }
             end
-            -> { @comm.all_reduce_many(lists, op: @job.op, **@options) }
+            proc { @comm.all_reduce_many(lists, op: @job.op, **@options) }
           end
 
           def broadcast
             tensors = each_local { |rank| input(rank) }
             expect(@ranks, 1) { tensors.product([pattern(@job.root)]) }
-            -> { @comm.broadcast!(tensors, root: @job.root, **@options) }
+            proc { @comm.broadcast!(tensors, root: @job.root, **@options) }
           end
 
           def reduce
             tensors = each_local { |rank| input(rank) }
             expect(@ranks + 1, 1) { tensors.zip(each_local { |rank| rank == @job.root ? reduction : pattern(rank) }) }
-            -> { @comm.reduce(tensors, root: @job.root, op: @job.op, **@options) }
+            proc { @comm.reduce(tensors, root: @job.root, op: @job.op, **@options) }
           end
 
           def all_gather
@@ -123,14 +128,14 @@ module Ignis
             expect(@ranks + 1, others) do
               into.flat_map { |whole| each_rank { |rank| [whole.slice(rank * count, count), pattern(rank)] } }
             end
-            -> { @comm.all_gather(tensors, into:, **@options) }
+            proc { @comm.all_gather(tensors, into:, **@options) }
           end
 
           def reduce_scatter
             tensors = each_local { |rank| input(rank, count * @ranks) }
             into = each_local { |rank| output(rank) }
             expect(@ranks + 1, others) { into.zip(each_local { |rank| reduction.from(rank * count) }) }
-            -> { @comm.reduce_scatter(tensors, op: @job.op, into:, **@options) }
+            proc { @comm.reduce_scatter(tensors, op: @job.op, into:, **@options) }
           end
 
           def all_to_all
@@ -138,19 +143,19 @@ module Ignis
             received = each_local { |dst| each_rank { output(dst) } }
             patterns = each_local { |dst| each_rank { |src| pattern(src, dst) } }
             expect(2 * @ranks, others) { received.flatten.zip(patterns.flatten) }
-            -> { @comm.all_to_all(sent, received, **@options) }
+            proc { @comm.all_to_all(sent, received, **@options) }
           end
 
           def gather
             tensors = each_local { |rank| input(rank) }
             expect(2, others) { @results.zip(each_rank { |rank| pattern(rank) }) }
-            -> { replace_results { @comm.gather(tensors, root: @job.root, **@options) } }
+            proc { replace_results { @comm.gather(tensors, root: @job.root, **@options) } }
           end
 
           def scatter
             parts = each_rank { |rank| input(@job.root, count, rank) } if @comm.local_ranks.include?(@job.root)
             expect(2, others) { @results.zip(each_local { |rank| pattern(@job.root, rank) }) }
-            -> { replace_results { @comm.scatter(parts, root: @job.root, **@options) } }
+            proc { replace_results { @comm.scatter(parts, root: @job.root, **@options) } }
           end
 
           # Each rank sends to the next.
@@ -159,7 +164,7 @@ module Ignis
             into = each_local { |rank| output(rank) }
             to, from = [1, -1].map { |step| each_local { |rank| (rank + step) % @ranks } }
             expect(2 * @ranks, 1) { into.zip(from.map { |rank| pattern(rank) }) }
-            -> { @comm.exchange(tensors, to:, into:, from:, **@options) }
+            proc { @comm.exchange(tensors, to:, into:, from:, **@options) }
           end
         end
       end
