@@ -43,11 +43,12 @@ RSpec.describe "Faults between processes" do
          "comm.all_reduce([])", "comm.all_reduce(buffer([1]), opp: :sum)", "comm.all_reduce", "comm.reduce(buffer([1]), root: 9)",
          "comm.all_reduce(buffer([1]).tap(&:free), async: true)", "buffer([1]).then { comm.all_reduce_many([_1, _1]) }",
          "buffer([1]).then { comm.all_reduce_many([_1, _1], async: true) }", "comm.split(color: 'red')",
-         "C::DistributedEnv.new(comm).all_gather(3)"].each do |call|
+         "C::DistributedEnv.new(comm).all_gather(3)", "C::DistributedEnv.new(comm).broadcast('', rot: 1)",
+         "comm.all_reduce(Class.new { def nbytes = raise(NotImplementedError) }.new)"].each do |call|
           it "of #{call} is a mismatch elsewhere" do
             crew.run("roll_call")
             outcomes = crew.try("rank == 1 ? #{call} : roll_call")
-            expect(outcomes.delete_at(1).name).to match(/ArgumentError|FrozenError/)
+            expect(outcomes.delete_at(1).name).to match(/ArgumentError|FrozenError|NotImplementedError/)
             expect(outcomes).to all(have_raised("MismatchError", /rank 1 refused the call/))
             expect(crew.run("roll_call")).to all(eq(6))
           end
@@ -137,6 +138,35 @@ RSpec.describe "Faults between processes" do
       expect(crew.try("roll_call", on: [0])).to all(have_raised("PeerLostError", ranks: [1], time: be < start + 1))
       expect(crew.run("[roll_call(comm.shrink), comm.destroy!.then { comm.ready? }]", on: [0])).to eq([[1, false]])
     end
+  end
+
+  it "blames a late process, and not one that waits for it" do
+    crew = crew_of(3).tap { _1.run("@comm = open_communicator(timeout: 1); roll_call") }
+    expect(crew.try("sleep 0.3 if rank == 1; comm.recv(buffer([0]), src_rank: rank - 1)", on: [1, 2])).to all(have_raised("TimeoutError", ranks: [0]))
+  end
+
+  it "names a process that is stopped in the middle of a ring", :slow do
+    3.times do |round|
+      crew = crew_of(4).tap { _1.run("@comm = open_communicator(timeout: 1); @t = C::Buffer.zeros(1 << 22); roll_call") }
+      crew.start("loop { comm.all_reduce(@t, algorithm: :ring) }")
+      sleep(0.05 + (round * 0.007)).then { crew.signal("STOP", 2) }
+      expect(crew.outcomes(of: [0, 1, 3])).to all(have_raised("TimeoutError", ranks: [2]))
+    end
+  end
+
+  { "waits for its turn" => "Thread.new { outcome { roll_call } }; sleep 0.05; Timeout.timeout(0.1, IOError) { roll_call }",
+    "asks a tensor for its size" => "catch(:out) { comm.all_reduce(Class.new { def nbytes = throw(:out) }.new) }" }.each do |moment, code|
+    it "never pairs a later call with one that was interrupted while it #{moment}" do
+      crew = crew_of(2).tap { _1.run("roll_call") }
+      crew.try(code, on: [0])
+      expect(crew.try("roll_call")).to all(have_raised("PeerLostError", /interrupted/, ranks: [0]))
+    end
+  end
+
+  it "lets another thread abort a start" do
+    comm = C::Communicator.new(host_ranks: 1, rank: 1, world_size: 2, master: "127.0.0.1:#{crew_of(0).port}", timeout: 20)
+    Thread.new { sleep(0.1).then { comm.abort! } }
+    expect { comm.initialize! }.to raise_error(C::CommunicatorError, /aborted/)
   end
 
   it "does not take a forked child's exit for its parent's" do

@@ -53,6 +53,19 @@ RSpec.describe "ignis-collective run" do
     expect([err, status.exitstatus]).to match([/rank 1 failed first: it was killed by signal 9 \(SIGKILL\)/, 137])
   end
 
+  it "says why a rank has failed if another has exited early, and ends a failed rank's children" do
+    out, err, = launch('comm = C::Communicator.from_env(device: :cpu); (puts spawn("sleep", "60"); comm.barrier) if rank.zero?', "-n", "2")
+    expect(err).to match(/rank 0 failed first: it exited with status 1 because of another rank \(Lost rank 1/)
+    expect(Timeout.timeout(5) { sleep 0.01 while alive?(Integer(out)) }).to be_nil
+  end
+
+  it "forwards a signal while no one reads its output" do
+    while_running('puts $$; C::Communicator.from_env(device: :cpu); sleep 0.1; loop { puts "x" * 999 }', 2) do |launcher, pids|
+      sleep(0.6).then { Process.kill("TERM", launcher.pid) }
+      expect([launcher.value.exitstatus, pids.select { alive?(_1) }]).to eq([143, []])
+    end
+  end
+
   it "leaves the others running with --keep-going" do
     out, _, status = launch(<<~RUBY, "-n", "3", "--keep-going")
       comm = C::Communicator.from_env(device: :cpu)

@@ -59,6 +59,24 @@ RSpec.describe "Messages between processes" do
         RUBY
       end
 
+      it "lets collectives pass a receive, but not one on its buffer" do
+        expect(crew.run(<<~RUBY)).to all(eq([6, [3], [15]]))
+          tensor = buffer([rank.zero? ? 0 : 5])
+          comm.recv(tensor, src_rank: 1, async: true) if rank.zero?
+          results = [roll_call, comm.all_reduce(buffer([1]), async: true).value.to_a]
+          sleep(0.05).then { comm.send(tensor, dest_rank: 0) } if rank == 1
+          results << comm.all_reduce(tensor).to_a
+        RUBY
+      end
+
+      it "leaves no message behind from a send_recv or an exchange that raises", :bad_input do
+        crew.run("def pass(tensor) = comm.send_recv(tensor, src_rank: 0, dst_buffer: tensor, dst_rank: 1) || tensor.to_a")
+        crew.run("def swap(into) = comm.exchange(buffer([rank + 5]), to: 1 - rank, into:, from: 1 - rank).to_a")
+        calls = ["pass(buffer([1]).freeze)", "pass(buffer([2] * (rank + 1)))", "swap(rank.zero? ? buffer([0]).freeze : buffer([0]))"]
+        expect(calls.map { crew.try(_1, on: [0, 1]).last.name }).to eq(%w[FrozenError MismatchError MismatchError])
+        expect(crew.run("[pass(buffer([3 - rank])), swap(buffer([0]))]", on: [0, 1])).to eq([[[3], [6]], [[3], [5]]])
+      end
+
       it "delivers a message whose sender has exited, and then names the sender" do
         pair = crew_of(2).tap { _1.run("roll_call") }
         pair.start("comm.send(C::Buffer.empty(1 << 21, device: comm.device).fill(7), dest_rank: 1); exit", on: [0])

@@ -22,6 +22,21 @@ RSpec.describe "Communicator#split" do
     expect(crew.try("@part.destroy!; @part.initialize!", on: [0])).to all(have_raised("CommunicatorError", /split or shrink/))
   end
 
+  it "returns a communicator even if a faster process has already ended it" do
+    expect(standing_crew(3).run(<<~RUBY)).to all(eq([[3], 6]))
+      [Array.new(20) { comm.split(color: 0).shrink.shrink.tap { _1.abort! if rank.zero? }.size }.uniq, roll_call]
+    RUBY
+  end
+
+  it "names a process that dies during a split by its rank in the whole" do
+    12.times do |round|
+      crew = crew_of(3).tap { _1.run("roll_call") }
+      crew.start("loop { comm.split(color: 0, key: -rank).destroy! }")
+      sleep(0.01 + (round * 0.001)).then { crew.signal("KILL", 2) }
+      expect(crew.outcomes(of: [0, 1])).to all(have_raised("PeerLostError", ranks: [2]))
+    end
+  end
+
   it "works in one process, as do shrink and abort!" do
     comm = communicator(2)
     part = comm.split(color: 3).shrink

@@ -32,7 +32,7 @@ def roll_call(communicator = comm) = communicator.all_reduce(C::Buffer.from([ran
 
 def outcome
   yield
-rescue StandardError, Interrupt => e
+rescue StandardError, NotImplementedError, Interrupt => e
   Crew::Raised.new(e.class.name.delete_prefix("Ignis::Collective::"), e.message, (e.ranks if e.respond_to?(:ranks)), now)
 end
 

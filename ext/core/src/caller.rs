@@ -1,9 +1,10 @@
 //! How the engine waits without knowing who calls it.
 
 use crate::memory::{self, Allocation};
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 /// Keeps something alive, and does nothing else.
@@ -11,7 +12,7 @@ pub type Keepsake = Box<dyn Any + Send>;
 
 pub trait Caller {
     /// Calls `step` until it returns true. Other threads of the program may run meanwhile, and the caller
-    /// may give up between two steps with [`Error::Interrupted`](crate::Error::Interrupted).
+    /// may give up between two steps with [`Error::Interrupted`].
     fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()>;
 
     /// What keeps the call's tensors alive, for GPU work that outlasts the call.
@@ -31,7 +32,7 @@ impl dyn Caller + '_ {
             outcome = work.take().map(|work| work()).transpose()?;
             Ok(true)
         })?;
-        outcome.ok_or(crate::Error::Interrupted)
+        outcome.ok_or(Error::Interrupted)
     }
 
     /// Polls `ready`, ever more gently. Returns false if `timeout` passes first.
@@ -79,5 +80,25 @@ impl Caller for Patient {
 
     fn keepsake(&mut self) -> Keepsake {
         Box::new(())
+    }
+}
+
+/// A caller whose waits an abort ends too.
+pub struct Abortable<'a> {
+    pub caller: &'a mut dyn Caller,
+    pub aborted: &'a AtomicBool,
+}
+
+impl Caller for Abortable<'_> {
+    fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()> {
+        self.caller.drive(&mut || if self.aborted.load(Ordering::Relaxed) { Err(Error::aborted()) } else { step() })
+    }
+
+    fn keepsake(&mut self) -> Keepsake {
+        self.caller.keepsake()
+    }
+
+    fn allocate(&mut self, device: Device, bytes: usize) -> Result<Arc<Allocation>> {
+        self.caller.allocate(device, bytes)
     }
 }

@@ -31,6 +31,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn aborted() -> Self {
+        Self::Communicator("The communicator has been aborted".into())
+    }
+
     /// For `map_err` on a system call that a transport depends on.
     pub(crate) fn system<E: std::fmt::Display>(doing: &str) -> impl Fn(E) -> Self {
         move |error| Self::Transport(format!("{doing} failed: {error}"))

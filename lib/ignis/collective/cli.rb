@@ -25,9 +25,9 @@ module Ignis
           command, *rest = arguments
           runner = { "bench" => Bench, "run" => Run }[command]
           runner ? runner.run(rest, out, err) : describe(command, rest, out)
-        rescue ArgumentError, OptionParser::ParseError, Error => e
+        rescue ArgumentError, OptionParser::ParseError, Error, SystemCallError => e
           err.puts "ignis-collective: #{e.message}"
-          e.is_a?(Error) ? 1 : 2
+          e.is_a?(Error) || e.is_a?(SystemCallError) ? 1 : 2
         rescue Interrupt
           130
         end

@@ -72,9 +72,7 @@ module Ignis
       # after #destroy! or a failure.
       def initialize!
         @engine.start([rank, world_size, @master, @job, @exits, VERSION])
-        device_manager.initialize!
-        transport_selector.initialize!
-        self
+        open_devices
       end
 
       def ready? = @engine.ready?
@@ -127,14 +125,18 @@ module Ignis
 
       private
 
+      def open_devices
+        device_manager.initialize!
+        transport_selector.initialize!
+        self
+      end
+
       # Every process's String. The block gives the name of the call, and this one's.
       def gather_strings
         subject, string = yield
         raise ArgumentError, "Expected a String, got #{string.class}" unless string.is_a?(String)
 
         @engine.gather(subject, string)
-      rescue StandardError => e
-        world_size > 1 ? refuse(e) : raise
       end
     end
   end

@@ -15,9 +15,11 @@ module Ignis
 
       # Every process calls it, and either all succeed or all raise. +env+ is a {DistributedEnv}, or any object
       # with its methods. The size is rounded up to a whole number of granules a shard, and starts as zeros.
-      def initialize(bytes, env:, location: :gpu)
+      def initialize(bytes, env:, location: :gpu, **unknown)
         assembly = Assembly.new(env)
-        @memory = assembly.build(bytes, location)
+        @memory = assembly.build(bytes, location) do
+          raise ArgumentError, "unknown keyword: #{unknown.keys.first.inspect}" unless unknown.empty?
+        end
         @location = location
         @shard_size = assembly.shard_size
         @num_shards = assembly.holders.size

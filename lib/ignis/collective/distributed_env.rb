@@ -30,8 +30,9 @@ module Ignis
       def barrier = communicator.barrier
 
       # The root's String. What the other processes pass is ignored.
-      def broadcast(string, root: 0)
+      def broadcast(string, root: 0, **unknown)
         strings = communicator.__send__(:gather_strings) do
+          raise ArgumentError, "unknown keyword: #{unknown.keys.first.inspect}" unless unknown.empty?
           unless root.is_a?(Integer) && root.between?(0, world_size - 1)
             raise ArgumentError, "Invalid root: #{root.inspect}. Valid: 0-#{world_size - 1}"
           end

@@ -1,5 +1,6 @@
 //! The communicator: checks a call, chooses how to run it, agrees on it, and hands it to an executor.
 
+mod body;
 mod checks;
 mod jobs;
 mod joint;
@@ -16,17 +17,18 @@ mod work;
 mod tests;
 
 pub use planner::{Explanation, Planner};
-pub use request::{Kind, Pair, Ranks, Request, shard_range};
+pub use request::{Kind, Pair, Pairs, Ranks, Request, shard_range};
 pub use results::Made;
 pub use work::Work;
 
-use crate::caller::Keepsake;
+use crate::caller::{Abortable, Keepsake};
 use crate::group::rendezvous::Invitation;
 use crate::group::{Group, Members};
-use crate::memory::{Allocation, lingering};
+use crate::memory::lingering;
 use crate::process::{Process, lock};
 use crate::settings::Settings;
-use crate::{Caller, Device, Error, MAX_RANKS, Result, bail, gpu};
+use crate::{Caller, Device, Error, MAX_RANKS, Result, Span, bail, gpu};
+use body::Body;
 use joint::Joint;
 use queue::{Queue, Stored, Task};
 use solo::Solo;
@@ -67,16 +69,7 @@ struct Shared {
     failed: AtomicBool,
 }
 
-enum Body {
-    Solo(Box<Solo>),
-    Joint(Box<Joint>),
-    /// With what became of it.
-    Ended(&'static str),
-}
-
-fn aborted() -> Error {
-    Error::Communicator("The communicator has been aborted".into())
-}
+const NO_TENSORS: Option<[&[Span]; 2]> = Some([&[], &[]]);
 
 impl Communicator {
     /// Without an invitation, this process is the only one.
@@ -140,32 +133,30 @@ impl Communicator {
         !self.shared.queue.is_empty()
     }
 
-    /// Waits for the queued calls, ahead of one that the other processes are going to wait for.
-    pub fn await_queue(&self, caller: &mut dyn Caller) -> Result<()> {
-        if !self.is_busy() {
-            return Ok(());
-        }
-        let waited = caller.drive(&mut || Ok(self.shared.queue.await_empty(Duration::from_millis(10))));
-        waited.inspect_err(|_| {
-            self.shared
-                .members
-                .upgrade()
-                .into_iter()
-                .for_each(|members| _ = members.give_up("was interrupted in a call"))
-        })
+    /// Fails the group, for a call that the other processes are going to wait for in vain.
+    pub fn give_up(&self) {
+        self.shared.members.upgrade().into_iter().for_each(|members| _ = members.give_up("was interrupted in a call"));
     }
 
+    /// Waits for every queued call.
+    pub fn await_queue(&self, caller: &mut dyn Caller) -> Result<()> {
+        self.shared.pass(None, caller).map(drop).inspect_err(|_| self.give_up())
+    }
+
+    /// Acts after the queued calls, or ahead of receives that write none of the `tensors`, if any are given.
     fn in_turn<T>(
         &self,
+        tensors: Option<[&[Span]; 2]>,
         caller: &mut dyn Caller,
         act: impl FnOnce(&mut Body, &mut dyn Caller) -> Result<T>,
     ) -> Result<T> {
-        self.await_queue(caller)?;
+        let _pass = self.shared.pass(tensors, caller).inspect_err(|_| self.give_up())?;
         self.shared.with_body(caller, act)
     }
 
     pub fn run(&self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
-        self.in_turn(caller, |body, caller| body.run(request, caller))
+        let tensors = (!request.receives()).then_some([request.inputs, request.outputs]);
+        self.in_turn(tensors, caller, |body, caller| body.run(request, caller))
     }
 
     /// Queues a call, unless this process can already tell that it is wrong. The tensors must stay where they are
@@ -176,33 +167,31 @@ impl Communicator {
     }
 
     pub fn barrier(&self, caller: &mut dyn Caller) -> Result<()> {
-        self.in_turn(caller, Body::barrier)
+        self.in_turn(NO_TENSORS, caller, Body::barrier)
     }
 
     pub fn start_barrier(&self) -> Result<Arc<Work>> {
         self.shared.submit(Task::Barrier)
     }
 
-    /// Tells the other processes of a call that never got here: a collective, or else those `sends`.
-    pub fn refuse(&self, reason: &str, sends: Option<&[Pair]>, caller: &mut dyn Caller) -> Result<()> {
+    /// Tells the other processes of a call that never got here: a collective, or else one with `pairs`.
+    pub fn refuse(&self, reason: &str, pairs: Option<Pairs>, caller: &mut dyn Caller) -> Result<()> {
         if self.is_busy() {
-            return self.shared.submit(Task::Refusal(reason.into(), sends.map(<[Pair]>::to_vec))).map(drop);
+            return self.shared.submit(Task::Refusal(reason.into(), pairs)).map(drop);
         }
-        self.shared.with_body(caller, |body, caller| body.refuse(reason, sends, caller))
+        self.shared.with_body(caller, |body, caller| body.refuse(reason, pairs.as_ref(), caller))
     }
 
     /// Every process's bytes. `subject` names the call.
     pub fn gather_bytes(&self, subject: &str, bytes: &[u8], caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
-        self.in_turn(caller, |body, caller| match body {
+        self.in_turn(NO_TENSORS, caller, |body, caller| match body {
             Body::Joint(joint) => joint.gather_bytes(subject, bytes, caller),
             _ => body.solo().map(|_| vec![bytes.to_vec()]),
         })
     }
 
     pub fn with_planner<T>(&self, caller: &mut dyn Caller, ask: impl FnOnce(&mut Planner) -> Result<T>) -> Result<T> {
-        if self.is_busy() {
-            caller.drive(&mut || Ok(self.shared.queue.await_empty(Duration::from_millis(10))))?;
-        }
+        let _pass = self.shared.pass(NO_TENSORS, caller)?;
         self.shared.with_body(caller, |body, _| match body {
             Body::Joint(joint) => ask(joint.planner()),
             Body::Solo(solo) => ask(&mut solo.planner),
@@ -212,21 +201,25 @@ impl Communicator {
 
     /// `None` without a `color`.
     pub fn split(&self, color: Option<i64>, key: i64, caller: &mut dyn Caller) -> Result<Option<Self>> {
-        let group = self.in_turn(caller, |body, caller| match body {
+        let group = self.in_turn(NO_TENSORS, caller, |body, caller| match body {
             Body::Joint(joint) => joint.split(color, key, caller),
             _ => body.solo().map(|_| None),
         })?;
-        color.map(|_| Self::of(group, &self.options, caller).map_err(|(error, _)| error)).transpose()
+        let blame = |(error, part): (Error, Option<Group>)| match self.shared.members.upgrade().zip(part) {
+            Some((whole, part)) => whole.adopt_failure(&part.members, error),
+            None => error,
+        };
+        color.map(|_| Self::of(group, &self.options, caller).map_err(blame)).transpose()
     }
 
     /// Ends this communicator, and returns one of the processes that are left.
     pub fn shrink(&self, caller: &mut dyn Caller) -> Result<Self> {
-        let mut group = self.in_turn(caller, |body, caller| {
+        let mut group = self.in_turn(None, caller, |body, caller| {
             if let Body::Ended(how) = body {
                 return Body::ended(how);
             }
             let finished = body.finish(caller);
-            let group = body.end("has been shrunk. Use the one that shrink returned");
+            let group = body.end("has ended in a shrink. Use the one that it returned, if it did");
             if finished == Err(Error::Interrupted) { Err(Error::Interrupted) } else { Ok(group) }
         })?;
         let caller = &mut Abortable { caller, aborted: &self.shared.aborted };
@@ -283,7 +276,7 @@ impl Shared {
         act: impl FnOnce(&mut Body, &mut dyn Caller) -> Result<T>,
     ) -> Result<T> {
         if self.aborted.load(Ordering::Acquire) {
-            return Err(aborted());
+            return Err(Error::aborted());
         }
         let mut body = lock(&self.body);
         let outcome = act(&mut body, &mut Abortable { caller, aborted: &self.aborted });
@@ -291,80 +284,5 @@ impl Shared {
             self.failed.store(true, Ordering::Release);
         }
         outcome
-    }
-}
-
-impl Body {
-    fn ended<T>(how: &str) -> Result<T> {
-        bail!(Communicator, "This communicator {how}.")
-    }
-
-    fn solo(&mut self) -> Result<&mut Solo> {
-        match self {
-            Self::Solo(solo) => solo.check_usable().map(|()| &mut **solo),
-            Self::Ended(how) => Self::ended(how),
-            Self::Joint(_) => Self::ended("has several processes"),
-        }
-    }
-
-    fn has_failed(&self) -> bool {
-        match self {
-            Self::Solo(solo) => solo.failure.is_some(),
-            Self::Joint(joint) => joint.failure.is_some(),
-            Self::Ended(_) => true,
-        }
-    }
-
-    fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
-        match self {
-            Self::Solo(solo) => solo.run(request, caller),
-            Self::Joint(joint) => joint.run(request, caller),
-            Self::Ended(how) => Self::ended(how),
-        }
-    }
-
-    fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
-        if let Self::Joint(joint) = self { joint.barrier(caller) } else { self.solo()?.barrier(caller) }
-    }
-
-    fn refuse(&mut self, reason: &str, sends: Option<&[Pair]>, caller: &mut dyn Caller) -> Result<()> {
-        match (self, sends) {
-            (Self::Joint(joint), None) => return joint.refuse(reason, caller),
-            (Self::Joint(joint), Some(sends)) => joint.refuse_sends(sends, reason),
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
-        match self {
-            Self::Solo(solo) => solo.finish(caller),
-            Self::Joint(joint) => joint.finish(caller),
-            Self::Ended(_) => Ok(()),
-        }
-    }
-
-    fn end(&mut self, how: &'static str) -> Option<Group> {
-        if let Self::Joint(joint) = std::mem::replace(self, Self::Ended(how)) { Some(joint.dissolve()) } else { None }
-    }
-}
-
-/// A caller whose waits an abort ends too.
-struct Abortable<'a> {
-    caller: &'a mut dyn Caller,
-    aborted: &'a AtomicBool,
-}
-
-impl Caller for Abortable<'_> {
-    fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()> {
-        self.caller.drive(&mut || if self.aborted.load(Ordering::Relaxed) { Err(aborted()) } else { step() })
-    }
-
-    fn keepsake(&mut self) -> Keepsake {
-        self.caller.keepsake()
-    }
-
-    fn allocate(&mut self, device: Device, bytes: usize) -> Result<Arc<Allocation>> {
-        self.caller.allocate(device, bytes)
     }
 }

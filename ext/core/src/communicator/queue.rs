@@ -1,6 +1,9 @@
 //! The calls that a thread of the communicator's own runs, in order, while their callers go on.
+//!
+//! A receive whose message has not come lets later calls pass, unless they receive too or touch its buffer.
+//! Otherwise a rank that starts a receive early would hold up the very calls that its sender waits for.
 
-use super::request::{Kind, Pair, Request};
+use super::request::{Kind, Pairs, Request};
 use super::results::Made;
 use super::work::Work;
 use super::{Body, Shared};
@@ -10,7 +13,7 @@ use crate::{Caller, Error, Result, Span};
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 /// The thread ends once it has had nothing to do for this long.
@@ -19,14 +22,14 @@ const IDLE: Duration = Duration::from_secs(2);
 pub enum Task {
     Call(Box<Stored>),
     Barrier,
-    /// Tells the others of a call that was refused: of a collective, or else of these sends.
-    Refusal(String, Option<Vec<Pair>>),
+    /// Tells the others of a call that was refused: of a collective, or else of one with these pairs.
+    Refusal(String, Option<Pairs>),
 }
 
 /// A request that owns its lists.
 pub struct Stored {
     request: Request<'static>,
-    pairs: Option<[Vec<Pair>; 2]>,
+    pairs: Option<Pairs>,
     inputs: Vec<Span>,
     outputs: Vec<Span>,
     tensors: Arc<Mutex<Keepsake>>,
@@ -57,7 +60,7 @@ impl Stored {
     }
 
     fn only_receives(&self) -> bool {
-        !self.request().kind.is_collective() && self.inputs.is_empty()
+        self.request().receives() && self.inputs.is_empty()
     }
 }
 
@@ -65,6 +68,10 @@ impl Stored {
 struct Waiting {
     tasks: VecDeque<(Task, Arc<Work>)>,
     has_thread: bool,
+    /// The buffers of the receive that the thread waits in.
+    parked: Option<Vec<Span>>,
+    /// Whether a caller is passing it.
+    is_passed: bool,
 }
 
 #[derive(Default)]
@@ -85,23 +92,72 @@ impl Queue {
         self.is_empty()
     }
 
-    /// The place of a send that may go ahead of the receives before it. Otherwise two ranks that each start a
-    /// receive and then send would wait for each other.
-    fn overtaker(&self, receive: &Stored) -> Option<usize> {
-        let (waiting, mut written) = (lock(&self.waiting), receive.outputs.clone());
-        for (index, (task, _)) in waiting.tasks.iter().enumerate() {
-            let Task::Call(call) = task else { return None };
-            if !call.only_receives() {
-                let is_free = !call.inputs.iter().any(|input| written.iter().any(|output| output.overlaps(input)));
-                return (!call.request().kind.is_collective() && call.outputs.is_empty() && is_free).then_some(index);
-            }
-            written.extend(&call.outputs);
+    fn update<T>(&self, change: impl FnOnce(&mut Waiting) -> T) -> T {
+        let result = change(&mut lock(&self.waiting));
+        self.changed.notify_all();
+        result
+    }
+}
+
+impl Waiting {
+    /// The receives at the head of the queue, and whether these tensors may pass them.
+    fn receives(&self, tensors: [&[Span]; 2]) -> (usize, bool) {
+        let receives = self.tasks.iter().map_while(|(task, _)| match task {
+            Task::Call(call) if call.only_receives() => Some(&call.outputs),
+            _ => None,
+        });
+        let mut written = receives.clone().chain(&self.parked).flatten();
+        let clashes = written.any(|output| tensors.into_iter().flatten().any(|tensor| tensor.overlaps(output)));
+        (receives.count(), self.parked.is_some() && !clashes)
+    }
+
+    /// The place of a task that may pass the receives before it.
+    fn overtaker(&self) -> Option<usize> {
+        let (index, _) = self.receives([&[], &[]]);
+        match &self.tasks.get(index)?.0 {
+            Task::Call(call) => !call.request().receives() && self.receives([&call.inputs, &call.outputs]).1,
+            Task::Barrier | Task::Refusal(_, None) => true,
+            Task::Refusal(_, Some([_, recvs])) => recvs.is_empty(),
         }
-        None
+        .then_some(index)
+    }
+}
+
+/// Keeps the queue's thread out of the way.
+pub struct Pass<'a>(&'a Queue);
+
+impl Drop for Pass<'_> {
+    fn drop(&mut self) {
+        self.0.update(|waiting| waiting.is_passed = false);
     }
 }
 
 impl Shared {
+    /// Waits until the queue is empty, or holds only receives that a call on `tensors` may pass.
+    pub(super) fn pass(&self, tensors: Option<[&[Span]; 2]>, caller: &mut dyn Caller) -> Result<Option<Pass<'_>>> {
+        let (queue, mut pass) = (&self.queue, None);
+        if queue.is_empty() {
+            return Ok(None);
+        }
+        let may_pass =
+            |waiting: &Waiting| tensors.is_some_and(|tensors| waiting.receives(tensors) == (waiting.tasks.len(), true));
+        caller.drive(&mut || {
+            let waited = queue.changed.wait_timeout_while(lock(&queue.waiting), Duration::from_millis(10), |waiting| {
+                !queue.is_empty() && !may_pass(waiting)
+            });
+            let mut waiting = waited.unwrap_or_else(PoisonError::into_inner).0;
+            waiting.is_passed = may_pass(&waiting);
+            pass = waiting.is_passed.then(|| Pass(queue));
+            Ok(pass.is_some() || queue.is_empty())
+        })?;
+        self.ring();
+        Ok(pass)
+    }
+
+    fn ring(&self) {
+        self.members.upgrade().into_iter().for_each(|members| members.ring(1 << members.me));
+    }
+
     pub(super) fn submit(self: &Arc<Self>, task: Task) -> Result<Arc<Work>> {
         let (mut waiting, work, shared) = (lock(&self.queue.waiting), Arc::new(Work::default()), self.clone());
         if !waiting.has_thread {
@@ -112,7 +168,7 @@ impl Shared {
         self.queue.pending.fetch_add(1, AcqRel);
         drop(waiting);
         self.queue.changed.notify_all();
-        self.members.upgrade().into_iter().for_each(|members| members.ring(1 << members.me));
+        self.ring();
         Ok(work)
     }
 
@@ -122,7 +178,7 @@ impl Shared {
                 .queue
                 .changed
                 .wait_timeout_while(lock(&self.queue.waiting), IDLE, |waiting| waiting.tasks.is_empty());
-            let mut waiting = waited.unwrap_or_else(std::sync::PoisonError::into_inner).0;
+            let mut waiting = waited.unwrap_or_else(PoisonError::into_inner).0;
             let Some((task, work)) = waiting.tasks.pop_front() else { return waiting.has_thread = false };
             drop(waiting);
             self.carry_out(task, &work);
@@ -146,22 +202,42 @@ impl Shared {
         let call = match task {
             Task::Call(call) => call,
             Task::Barrier => return self.with_body(&mut Patient, Body::barrier).map(|()| Made::default()),
-            Task::Refusal(reason, sends) => {
+            Task::Refusal(reason, pairs) => {
                 return self
-                    .with_body(&mut Patient, |body, caller| body.refuse(reason, sends.as_deref(), caller))
+                    .with_body(&mut Patient, |body, caller| body.refuse(reason, pairs.as_ref(), caller))
                     .map(|()| Made::default());
             }
         };
         let (request, caller) = (call.request(), &mut Unattended(call.tensors.clone()));
-        let is_in = |body: &mut Body, caller: &mut dyn Caller| match body {
-            Body::Joint(joint) => joint.await_receive(&request, &|| self.queue.overtaker(call).is_some(), caller),
-            _ => Ok(true),
-        };
-        while call.only_receives() && !self.with_body(caller, is_in)? {
-            let next = self.queue.overtaker(call).and_then(|index| lock(&self.queue.waiting).tasks.remove(index));
+        while call.only_receives() && !self.await_message(call)? {
+            let next = self.queue.update(|waiting| {
+                waiting.overtaker().and_then(|index| waiting.tasks.remove(index)).inspect(|_| waiting.parked = None)
+            });
             next.into_iter().for_each(|(task, work)| self.carry_out(task, &work));
         }
         self.with_body(caller, |body, caller| body.run(&request, caller))
+    }
+}
+
+impl Shared {
+    /// Returns false if it has given way instead, and stays parked then.
+    fn await_message(&self, call: &Stored) -> Result<bool> {
+        let gives_way = || {
+            let mut waiting = lock(&self.queue.waiting);
+            if waiting.parked.is_none() {
+                waiting.parked = Some(call.outputs.clone());
+                self.queue.changed.notify_all();
+            }
+            waiting.is_passed || waiting.overtaker().is_some()
+        };
+        let is_in = self.with_body(&mut Patient, |body, caller| match body {
+            Body::Joint(joint) => joint.await_receive(&call.request(), &gives_way, caller),
+            _ => Ok(true),
+        });
+        let waited = self.queue.changed.wait_while(lock(&self.queue.waiting), |waiting| waiting.is_passed);
+        let mut waiting = waited.unwrap_or_else(PoisonError::into_inner);
+        waiting.parked.take_if(|_| is_in != Ok(false));
+        is_in
     }
 }
 

@@ -34,6 +34,9 @@ pub struct Pair {
     pub to: usize,
 }
 
+/// Those that a call sends between, and those that it receives between.
+pub type Pairs = [Vec<Pair>; 2];
+
 /// Unless it says otherwise, a kind has one input a rank and no outputs. A process gives only those of its ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind<'a> {
@@ -80,6 +83,12 @@ pub struct Request<'a> {
     /// `None` for `:auto`.
     pub algorithm: Option<Algorithm>,
     pub order: Order,
+}
+
+impl Request<'_> {
+    pub fn receives(&self) -> bool {
+        !self.kind.is_collective() && !self.outputs.is_empty()
+    }
 }
 
 impl Kind<'_> {

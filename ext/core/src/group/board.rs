@@ -131,6 +131,8 @@ pub struct Board {
     /// Each peer's progress, for this process's streams to wait on. Being its own, they can be forced open.
     pub gates: [AtomicU64; MAX_RANKS],
     pub bell: Line<Bell>,
+    /// Whom the process waits for, and when it last said so.
+    pub awaits: Line<[AtomicU64; 2]>,
     pub standing: Line<Standing>,
     pub trays: [Tray; MAX_RANKS],
     /// For even and odd rounds. A process that votes has read all the votes of the round before.

@@ -9,7 +9,7 @@ use crate::{Caller, Error, Result};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 use std::time::Duration;
 
@@ -143,7 +143,10 @@ impl Members {
     /// Fails the group for the loss of `gone`.
     pub fn lose(&self, gone: Set) -> Error {
         // Those that left may have done so only because the others died.
-        let died = gone & self.others_where(|process| !self.board(process).standing.left.load(Acquire));
+        let died = gone
+            & self.others_where(|process| {
+                self.peers[process].is_dead() && !self.board(process).standing.left.load(Acquire)
+            });
         let (ranks, how) = if died == 0 {
             (self.ranks_in(gone), "has left the communicator")
         } else {
@@ -188,10 +191,10 @@ impl Members {
         !(0..self.count()).any(|process| self.is_busy(process))
     }
 
-    /// Reaches a mark that others wait for.
-    pub fn arrive(&self, mark: u64) {
+    /// Reaches a mark that others wait for, some perhaps `on_streams`.
+    pub fn arrive(&self, mark: u64, on_streams: bool) {
         self.mine().progress.store(mark, Release);
-        if self.has_gpus.load(Relaxed) {
+        if on_streams {
             each_of(self.others()).for_each(|process| self.board(process).gates[self.me].store(mark, Release));
         }
         fence(SeqCst);

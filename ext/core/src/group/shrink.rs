@@ -3,6 +3,7 @@
 use super::board::Seat;
 use super::{Group, Members, Set, each_of};
 use crate::{Caller, Error, Result, bail};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,21 @@ use std::time::{Duration, Instant};
 const GRACE: Duration = Duration::from_millis(500);
 /// How long it waits for the system to tear down a dead process whose GPU work might still run.
 const BURIAL: Duration = Duration::from_secs(5);
+
+impl Members {
+    /// For a part of this group that could not start. Its caller knows only this group's ranks.
+    pub fn adopt_failure(&self, part: &Self, error: Error) -> Error {
+        let named = |ranks: &[usize]| {
+            let is_named = |peer| ranks.iter().any(|rank| Arc::ptr_eq(&part.peers[rank / part.each], peer));
+            (0..self.count()).fold(0, |set: Set, process| set | Set::from(is_named(&self.peers[process])) << process)
+        };
+        match &error {
+            Error::PeerLost { ranks, .. } => self.lose(named(ranks)),
+            Error::Timeout { ranks, .. } => self.time_out(named(ranks)),
+            _ => error,
+        }
+    }
+}
 
 impl Group {
     /// The group of the processes with this one's `color`, in the order of their keys and then their ranks.

@@ -1,8 +1,8 @@
 //! Every wait for another process: a spin, then yields, then sleep, with an eye on deaths and the deadline.
 
-use super::{Members, Set};
+use super::{Members, Set, each_of};
 use crate::{Caller, Result};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 /// A yield is a system call, which would double the time of a small collective.
@@ -14,6 +14,8 @@ const AWAKE: Duration = Duration::from_millis(3);
 const AWAKE_IF_CROWDED: Duration = Duration::from_micros(200);
 /// The longest that a death or an interrupt goes unseen.
 const NAP: Duration = Duration::from_millis(10);
+/// A waiter that has been silent for this long has been stopped.
+const HEARTBEAT: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pace {
@@ -26,6 +28,11 @@ impl Pace {
     pub fn until_none_of(late: Set) -> Self {
         if late == 0 { Self::Done } else { Self::Waiting(late) }
     }
+}
+
+/// The same in every process.
+fn clock() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
 impl Members {
@@ -43,8 +50,8 @@ impl Members {
         if brief && Self::briefly(spin, &mut step)? {
             return Ok(());
         }
-        let mut since = None;
-        caller.drive(&mut || {
+        let (mut since, [awaited, said_at]) = (None, &*self.mine().awaits);
+        let outcome = caller.drive(&mut || {
             // Looked at first: whatever a process did before it went is then seen by the step.
             let (verdict, gone) = (self.verdict(), self.gone());
             let late = match step()? {
@@ -63,9 +70,11 @@ impl Members {
                 return Err(self.lose(gone & needed()));
             }
             if waited > self.timeout {
-                return Err(self.time_out(late));
+                return Err(self.time_out(self.holding_up(late)));
             }
             if waited > if crowded { AWAKE_IF_CROWDED } else { AWAKE } {
+                awaited.store(late, Relaxed);
+                said_at.store(clock().as_micros() as u64, Release);
                 let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(NAP) } else { NAP };
                 let mut last = Ok(Pace::Waiting(late));
                 self.mine().bell.doze(nap, || {
@@ -79,7 +88,22 @@ impl Members {
                 std::thread::yield_now();
             }
             Ok(false)
-        })
+        });
+        said_at.store(0, Release);
+        outcome
+    }
+
+    /// Follows `late` to the processes that do not themselves wait. If all do, it is a deadlock among them.
+    fn holding_up(&self, late: Set) -> Set {
+        let fresh_since = clock().saturating_sub(HEARTBEAT.min(self.timeout / 2)).as_micros() as u64;
+        let awaited_by = |process: usize| {
+            let [awaited, said_at] = &*self.board(process).awaits;
+            if said_at.load(Acquire) > fresh_since { awaited.load(Relaxed) } else { 0 }
+        };
+        let reached =
+            (0..self.count()).fold(late, |set, _| each_of(set).fold(set, |set, process| set | awaited_by(process)));
+        let causes = reached & self.others_where(|process| awaited_by(process) == 0);
+        if causes == 0 { late } else { causes }
     }
 
     fn briefly(spin: Duration, step: &mut impl FnMut() -> Result<Pace>) -> Result<bool> {
@@ -103,8 +127,8 @@ impl Members {
     }
 
     /// Reaches a mark, and waits for all the others to.
-    pub fn meet(&self, mark: u64, caller: &mut dyn Caller) -> Result<()> {
-        self.arrive(mark);
+    pub fn meet(&self, mark: u64, on_streams: bool, caller: &mut dyn Caller) -> Result<()> {
+        self.arrive(mark, on_streams);
         self.pursue(|| Set::MAX, true, caller, || Ok(Pace::until_none_of(self.behind(mark))))
     }
 }

@@ -91,7 +91,7 @@ impl Engine {
         let kind = KINDS.expect(ruby, kind, "collective")?(root, &sends, &recvs);
         let tensors = Tensors { kind, inputs, outputs: RArray::from_value(outputs), size, streams };
 
-        let (_turn, communicator) = this.take_turn(ruby)?;
+        let (_turn, communicator) = this.take_turn_to_call(ruby)?;
         work::unpin_done(ruby);
         let mut pins = Pins::new(work::lasting(ruby));
         let (mut order, mut input_count) = tensors.pin(ruby, &communicator, &mut pins)?;
@@ -123,7 +123,7 @@ impl Engine {
     fn barrier(ruby: &Ruby, this: &Self, algorithm: Value, streams: Value, is_async: Value) -> Result<Option<Work>> {
         names::algorithm(ruby, algorithm)?;
         stream::order(ruby, streams, &this.devices, None, &mut Pins::new(ruby))?;
-        let (_turn, communicator) = this.take_turn(ruby)?;
+        let (_turn, communicator) = this.take_turn_to_call(ruby)?;
         if is_async.to_bool() {
             return Ok(Some(Work::pinning(
                 communicator.start_barrier()?,
@@ -136,27 +136,29 @@ impl Engine {
         outcome.map(|()| None).map_err(|error| error.heard(ruby))
     }
 
-    /// Tells the other processes that a call has raised, unless they know. It was a collective, or made `sends`.
+    /// Tells the other processes that a call has raised, unless they know. It was a collective, or had `ranks`.
     fn refuse(
         ruby: &Ruby,
         this: &Self,
         exception: Exception,
         reason: String,
-        sends: Option<Vec<(usize, usize)>>,
+        ranks: Option<(RubyPairs, RubyPairs)>,
     ) -> Result<()> {
         if mark_heard(exception) || !this.is_ready() {
             return Ok(());
         }
-        let (_turn, communicator) = this.take_turn(ruby)?;
+        let (_turn, communicator) = this.take_turn_to_call(ruby)?;
         // The call's own error is the one to raise. A failure here shows at the next call.
-        gvl::call(ruby, |caller| Ok(_ = communicator.refuse(&reason, sends.map(pairs).as_deref(), caller)))
+        gvl::call(ruby, |caller| {
+            Ok(_ = communicator.refuse(&reason, ranks.map(|(sends, recvs)| [pairs(sends), pairs(recvs)]), caller))
+        })
     }
 
     /// Every process's String.
     fn gather(ruby: &Ruby, this: &Self, subject: String, string: RString) -> Result<RArray> {
         // SAFETY: the bytes are copied at once.
         let bytes = unsafe { string.as_slice() }.to_vec();
-        let (_turn, communicator) = this.take_turn(ruby)?;
+        let (_turn, communicator) = this.take_turn_to_call(ruby)?;
         let all = gvl::call(ruby, |caller| communicator.gather_bytes(&subject, &bytes, caller))
             .map_err(|error| error.heard(ruby))?;
         Ok(ruby.ary_from_iter(all.iter().map(|bytes| ruby.str_from_slice(bytes))))
@@ -190,7 +192,9 @@ impl Engine {
     }
 }
 
-fn pairs(list: Vec<(usize, usize)>) -> Vec<Pair> {
+type RubyPairs = Vec<(usize, usize)>;
+
+fn pairs(list: RubyPairs) -> Vec<Pair> {
     list.into_iter().map(|(from, to)| Pair { from, to }).collect()
 }
 

@@ -3,18 +3,20 @@
 mod calls;
 mod express;
 
-use crate::errors::Result;
+use crate::errors::{Error, Result};
 use crate::turn::{Turn, Turns};
 use crate::{gvl, names, work};
+use ignis_core::caller::Abortable;
 use ignis_core::communicator::{Communicator, Options};
 use ignis_core::group::rendezvous::Invitation;
 use ignis_core::process::Process;
 use ignis_core::settings::Settings;
-use ignis_core::{Device, bail};
+use ignis_core::{Caller, Device, bail};
 use magnus::typed_data::Obj;
 use magnus::{DataTypeFunctions, Module, Object, RArray, RModule, Ruby, TypedData, function, gc, method};
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 #[derive(TypedData)]
@@ -24,6 +26,8 @@ pub struct Engine {
     timeout: Duration,
     reproducible: bool,
     turns: Turns,
+    /// Ends a start, during which there is no communicator to abort.
+    aborted: AtomicBool,
     /// Kept, so that its address is the same in every call.
     string_copy: Cell<Vec<u8>>,
     /// With the process that started it.
@@ -52,6 +56,7 @@ impl Engine {
                 timeout,
                 reproducible,
                 turns,
+                aborted: false.into(),
                 string_copy: Cell::default(),
                 communicator: None.into(),
             })
@@ -68,6 +73,15 @@ impl Engine {
 
     fn take_turn(&self, ruby: &Ruby) -> Result<(Turn, Arc<Communicator>)> {
         Ok((self.turns.take(ruby)?, self.started()?))
+    }
+
+    /// For a call that the other processes are going to wait for, even if this wait is interrupted.
+    fn take_turn_to_call(&self, ruby: &Ruby) -> Result<(Turn, Arc<Communicator>)> {
+        self.take_turn(ruby).inspect_err(|error| {
+            if let Error::Ruby(_) = error {
+                self.give_up()
+            }
+        })
     }
 
     fn is_ready(&self) -> bool {
@@ -93,7 +107,11 @@ impl Engine {
         });
         let (devices, settings) = (this.devices.clone(), Settings::from_env()?);
         let options = Options { devices, timeout: this.timeout, reproducible: this.reproducible, settings };
-        let communicator = gvl::call(ruby, |caller| Communicator::new(options, invitation.as_ref(), caller))?;
+        this.aborted.store(false, Ordering::Relaxed);
+        let start = |caller: &mut dyn Caller| {
+            Communicator::new(options, invitation.as_ref(), &mut Abortable { caller, aborted: &this.aborted })
+        };
+        let communicator = gvl::call(ruby, start)?;
         this.communicator.replace(Some((communicator.into(), Process::current())));
         Ok(())
     }
@@ -112,7 +130,12 @@ impl Engine {
         outcome
     }
 
+    fn give_up(&self) {
+        self.started().into_iter().for_each(|communicator| communicator.give_up());
+    }
+
     fn abort(&self) {
+        self.aborted.store(true, Ordering::Relaxed);
         self.started().into_iter().for_each(|communicator| communicator.abort());
     }
 
@@ -126,6 +149,7 @@ impl Engine {
                 timeout: *timeout,
                 reproducible: *reproducible,
                 turns,
+                aborted: false.into(),
                 string_copy: Cell::default(),
                 communicator,
             })
@@ -134,7 +158,7 @@ impl Engine {
     }
 
     fn split(ruby: &Ruby, this: &Self, color: Option<i64>, key: i64) -> Result<Option<Derived>> {
-        let (_turn, communicator) = this.take_turn(ruby)?;
+        let (_turn, communicator) = this.take_turn_to_call(ruby)?;
         let part =
             gvl::call(ruby, |caller| communicator.split(color, key, caller)).map_err(|error| error.heard(ruby))?;
         Ok(part.map(|part| this.derive(ruby, part)))
@@ -153,14 +177,11 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_singleton_method("new", function!(Engine::new, 3))?;
     class.define_method("start", method!(Engine::start, 1))?;
     class.define_method("stop", method!(Engine::stop, 0))?;
+    class.define_method("give_up", method!(Engine::give_up, 0))?;
     class.define_method("abort", method!(Engine::abort, 0))?;
     class.define_method("split", method!(Engine::split, 2))?;
     class.define_method("shrink", method!(Engine::shrink, 0))?;
     class.define_method("ready?", method!(Engine::is_ready, 0))?;
-    class.define_method(
-        "busy?",
-        method!(|this: &Engine| this.started().is_ok_and(|communicator| communicator.is_busy()), 0),
-    )?;
     class.define_method("check_started", method!(|this: &Engine| this.started().map(drop), 0))?;
     calls::init(class, native)?;
     express::init(native)?;

@@ -25,6 +25,7 @@ module Ignis
 
           def parser_for(options)
             OptionParser.new("Usage: ignis-collective run -n N [options] script.rb [ARGS]") do |parser|
+              parser.version = VERSION
               parser.on("-n", "--nproc-per-node N", "the number of ranks (1)") { |text| options[:count] = count(text) }
               parser.on("--tag", "start each line of output with its rank") { options[:tag] = true }
               parser.on("--keep-going", "leave the other ranks running when one fails") { options[:keep_going] = true }

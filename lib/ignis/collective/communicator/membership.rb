@@ -28,7 +28,7 @@ module Ignis
         private
 
         def sibling(engine, rank, world_size)
-          Communicator.allocate.__send__(:adopt, engine, devices, timeout, rank, world_size).initialize!
+          Communicator.allocate.__send__(:adopt, engine, devices, timeout, rank, world_size).__send__(:open_devices)
         end
 
         def adopt(engine, devices, timeout, rank, world_size)
@@ -56,7 +56,7 @@ module Ignis
           @job = master ? "" : LauncherEnv.job
           @master = master || LauncherEnv.master
           return if @master.is_a?(String) && @master.match?(/\A(@.+|.+:0*[1-9]\d{0,4})\z/)
-          raise ArgumentError, "master must be \"HOST:PORT\", got #{@master.inspect}" if @master
+          raise ArgumentError, "master: or IGNIS_MASTER must be \"HOST:PORT\", got #{@master.inspect}" if @master
 
           raise ArgumentError, "world_size #{world_size} needs master: \"HOST:PORT\", or MASTER_ADDR and MASTER_PORT"
         end

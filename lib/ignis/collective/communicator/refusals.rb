@@ -3,51 +3,46 @@
 module Ignis
   module Collective
     class Communicator
-      # Tells the other processes of a call that raises before it reaches the engine, so that they do not wait
-      # for it. It wraps each method, since a wrong keyword raises before the method's body starts. Only a
-      # communicator of several processes has it.
+      # Tells the other processes of a call that ends before it reaches the engine. They would wait for it, or
+      # take this process's next call for it. Each method is wrapped, since a wrong keyword raises before its
+      # body starts. Only a communicator of several processes has this module.
       module Refusals
         %i[all_reduce all_reduce_async all_reduce_many reduce reduce_scatter broadcast broadcast! all_gather all_to_all
            gather scatter barrier split].each do |name|
           module_eval <<~RUBY, __FILE__, __LINE__ + 1
-            def #{name}(...)          # def reduce(...)
-              super                   #   super
-            rescue StandardError => e #   ...
-              refuse(e)
-            end
+            def #{name}(...) = guarded { super } # def reduce(...) = guarded { super }
           RUBY
         end
 
         def exchange(*, **options)
-          super
-        rescue StandardError => e
-          refuse(e, local_ranks.zip([options[:to]].flatten))
+          sends, recvs = options.values_at(:to, :from).map { |ranks| local_ranks.zip([ranks].flatten) }
+          guarded([sends, recvs.map(&:reverse)]) { super }
         end
 
-        def send_recv(*, **options)
-          super
-        rescue StandardError => e
-          refuse(e, [options.values_at(:src_rank, :dst_rank)])
-        end
+        def send_recv(*, **options) = guarded([[options.values_at(:src_rank, :dst_rank)]] * 2) { super }
 
         private
 
-        # Behind calls that are under way, a send joins their queue, where it can overtake a receive.
-        def send_tensor(tensor, *rest, **options)
-          return super if !@engine.busy? || options[:async] || options[:stream]
-
-          super(tensor, *rest, **options, async: true).value
-        rescue StandardError => e
-          refuse(e, [[options[:src_rank] || local_ranks.first, options[:dest_rank]]])
+        def send_tensor(*, **options)
+          guarded([[[options[:src_rank] || local_ranks.first, options[:dest_rank]]], []]) { super }
         end
 
-        # +sends+ are the pairs of ranks between which the call was to send, unless it is a collective.
-        def refuse(error, sends = nil)
-          valid = sends&.select { |pair| pair.all? { |rank| rank.is_a?(Integer) && rank.between?(0, size - 1) } }
-          reason = error.message.to_s.encode(Encoding::UTF_8, invalid: :replace, undef: :replace).scrub
-          @engine.refuse(error, reason, valid)
-          raise error
+        def gather_strings = guarded { super }
+
+        # +pairs+ are the ranks between which the call is to send and to receive, unless it is a collective.
+        def guarded(pairs = nil)
+          ended = false
+          yield.tap { ended = true }
+        rescue StandardError, ScriptError => e
+          reason = e.message.to_s.encode(Encoding::UTF_8, invalid: :replace, undef: :replace).scrub
+          @engine.refuse(e, reason, pairs&.map { |list| list.select { |pair| ranks?(pair) } })
+          ended = true
+          raise
+        ensure
+          @engine.give_up unless ended
         end
+
+        def ranks?(pair) = pair.all? { |rank| rank.is_a?(Integer) && rank.between?(0, size - 1) }
       end
       private_constant :Refusals
     end

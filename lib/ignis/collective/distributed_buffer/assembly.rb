@@ -22,9 +22,10 @@ module Ignis
           @holders = []
         end
 
-        # A Buffer over all the shards, or nil in a process that has no GPU to address them with.
+        # A Buffer over all the shards, or nil in a process that has no GPU to address them with. The block
+        # may refuse the call.
         def build(bytes, location)
-          divide(bytes, together { proposal(bytes, location) }.map(&:split))
+          divide(bytes, together { yield || proposal(bytes, location) }.map(&:split))
           shard = memory = nil
           tickets = together { (shard = new_shard(location))&.ticket || "" }.values_at(*holders)
           together { "".tap { memory = assemble(tickets, location) } }

@@ -3,6 +3,7 @@
 //! A collective starts with a vote. The first time, the votes describe every tensor, and each process checks and
 //! prepares the whole call. All then know the call by the number of that round, so a repeat needs only that.
 
+mod messages;
 mod offer;
 mod on_gpu;
 mod on_host;
@@ -170,7 +171,7 @@ impl Joint {
         gives_way: &(dyn Fn() -> bool + Sync),
         caller: &mut dyn Caller,
     ) -> Result<bool> {
-        self.attempt(Stage::Exchanging, caller, |this, caller| this.await_letters(request, gives_way, caller))
+        self.attempt(Stage::Exchanging, caller, |this, caller| this.await_letters(request, Some(gives_way), caller))
     }
 
     /// Lets the calls that are still queued end. A failure that has been raised before is not raised again.
@@ -337,7 +338,11 @@ impl Joint {
                     .run(caller)?;
             }
             Some(gpus) if request.order.waits() && !schedule.stages() => {
-                let outcome = gpus.run_from_host(on_gpu::Run { schedule, launches, first_mark, meets: &meets }, caller);
+                let outcome = gpus.run_from_host(
+                    on_gpu::Run { schedule, launches, first_mark, meets: &meets },
+                    all_settled,
+                    caller,
+                );
                 outcome.inspect_err(|_| {
                     let members = members.clone();
                     lingering::hold_until(move || members.are_quiet(), Box::new(imports));
@@ -367,5 +372,5 @@ fn report(members: &Members, error: &Error) -> Error {
         Error::Interrupted => members.give_up("was interrupted in a call"),
         _ => members.give_up(&format!("has failed: {error}")),
     };
-    if members.is_aborted() { super::aborted() } else { error.clone() }
+    if members.is_aborted() { Error::aborted() } else { error.clone() }
 }

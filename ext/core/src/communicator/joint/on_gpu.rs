@@ -128,14 +128,14 @@ impl Gpus {
     }
 
     /// For a settled call that stages nothing. Only the process that launches queues anything.
-    pub fn run_from_host(&mut self, run: Run, caller: &mut dyn Caller) -> Result<()> {
+    pub fn run_from_host(&mut self, run: Run, all_settled: bool, caller: &mut dyn Caller) -> Result<()> {
         for phase in 0..run.schedule.phases() {
             if let Some(launch) = run.schedule.phase(phase)[2].and_then(|window| run.launches.get_mut(window)) {
                 self.members.check_unspoiled(run.first_mark + run.schedule.phases() as u64)?;
                 self.engine.run(launch, &[], &Order::default(), caller)?;
             }
             if (run.meets)(phase) {
-                self.members.meet(run.first_mark + phase as u64, caller)?;
+                self.members.meet(run.first_mark + phase as u64, !all_settled, caller)?;
             }
         }
         Ok(())

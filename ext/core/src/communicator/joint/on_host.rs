@@ -118,7 +118,7 @@ impl<'a> Run<'a> {
         Ok(match *action {
             Action::Move(job) => State::Moving(Direct::new(job, self.threads)),
             Action::Meet(mark) => {
-                members.arrive(mark);
+                members.arrive(mark, members.has_gpus.load(Relaxed));
                 State::Meeting(mark)
             }
             Action::Plan(job, plan) => match tilings.next().filter(|_| !self.runs_all_lanes) {

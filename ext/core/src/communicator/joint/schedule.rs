@@ -167,6 +167,8 @@ fn divide(jobs: &[(Job, Option<Arc<Plan>>)], terms: &Terms) -> Vec<VecDeque<Task
             }
         }
     }
+    // Each process visits the workers in another order, so that they do not all draw on one core at once.
+    queues.rotate_left(if sliced { terms.me } else { 0 });
     queues
 }
 

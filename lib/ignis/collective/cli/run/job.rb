@@ -10,15 +10,17 @@ module Ignis
         # The processes of one job, and what they are told.
         class Job
           RUBY = [RbConfig.ruby, "-I", File.expand_path("../../../..", __dir__), "-r", "#{__dir__}/rank.rb"].freeze
+          # The file of exits starts with a byte a rank: its place in the order of exits. Then comes a page a rank,
+          # for the error through which another rank has made it fail.
+          PAGE = 256
 
           def initialize(arguments, count)
             @arguments = arguments
             @count = count
             @pids = {}
             @port = reserve_port
-            # A byte a rank with its place in the order of exits, then one for whether it has lost a peer.
             @exits = Tempfile.create("ignis-collective").tap { |file| File.unlink(file.path) }
-            @exits.truncate(2 * count)
+            @exits.truncate(PAGE * (count + 1))
           end
 
           # Yields each rank with its two outputs.
@@ -39,13 +41,17 @@ module Ignis
           # The ranks that have ended since the last time, with their statuses.
           def reap
             ended = @pids.transform_values { |pid| Process.wait2(pid, Process::WNOHANG)&.last }.compact
-            ended.each_key do |rank|
-              @pids.delete(rank)
+            ended.each do |rank, status|
+              pid = @pids.delete(rank)
+              end_children(pid) unless status.success?
               @exits.pwrite((@count - @pids.size).chr, rank)
             end
           end
 
-          def lost_a_peer?(rank) = @exits.pread(1, @count + rank) != "\0"
+          # Nil unless the rank has failed because of another.
+          def complaint_of(rank)
+            @exits.pread(PAGE, PAGE * (rank + 1)).delete("\0").force_encoding(Encoding::UTF_8).scrub[/.+/]
+          end
 
           # Signals the ranks, and the processes that they have started.
           def signal(name)
@@ -59,6 +65,12 @@ module Ignis
           end
 
           private
+
+          def end_children(pid)
+            Process.kill("TERM", -pid)
+          rescue Errno::ESRCH, Errno::EPERM
+            nil
+          end
 
           # Bound but not listening, so that only rank 0 can listen there, however late it starts.
           def reserve_port

@@ -11,8 +11,9 @@ module Ignis
         # Watches over a job's ranks until all have ended.
         class Launcher
           TICK = 0.05
-          # A rank that fails because it has lost a peer may end before that peer does.
-          WAIT_FOR_CAUSE = 1
+          ENDING = %w[INT TERM HUP QUIT].freeze
+          # A rank that fails because of another may end before that one does.
+          WAIT_FOR_CAUSE = 3
           WAIT_BEFORE_KILL = 3
 
           # +arguments+ are Ruby's.
@@ -22,7 +23,7 @@ module Ignis
             @keep_going = keep_going
             @ended = {}
             @first_failure = @culprit = @kill_time = nil
-            @interrupts = 0
+            @forwarded = []
           end
 
           # Returns the exit status of the rank that failed first, or 0.
@@ -31,7 +32,7 @@ module Ignis
               @job.start { |rank, out, err| @relay.add(rank, out, err) }
               step(signals) while @job.running?
             end
-            @relay.finish
+            @relay.finish(@forwarded.intersect?(ENDING) ? WAIT_BEFORE_KILL : nil)
             @culprit ? @ended[@culprit].then { |status| status.exitstatus || (128 + status.termsig) } : 0
           ensure
             @job.close
@@ -51,8 +52,9 @@ module Ignis
 
           # The ranks have sessions of their own, so the terminal's signals reach them only from here.
           def forward(name)
-            @interrupts += 1 if name == "INT"
-            @job.signal({ "TSTP" => "STOP", "INT" => @interrupts > 1 ? "KILL" : "INT" }.fetch(name, name))
+            @job.signal({ "TSTP" => "STOP", "INT" => @forwarded.include?("INT") ? "KILL" : "INT" }.fetch(name, name))
+            @job.signal("CONT") if ENDING.include?(name)
+            @forwarded |= [name]
             Process.kill("STOP", Process.pid) if name == "TSTP"
           end
 
@@ -66,8 +68,8 @@ module Ignis
 
           def blame
             failed = @ended.reject { |_, status| status.success? }.keys
-            cause = failed.find { |rank| !@job.lost_a_peer?(rank) }
-            return if cause.nil? && @job.running? && now < @first_failure + WAIT_FOR_CAUSE
+            cause = failed.find { |rank| !@job.complaint_of(rank) }
+            return if cause.nil? && @job.running? && failed.size == @ended.size && now < @first_failure + WAIT_FOR_CAUSE
 
             @culprit = cause || failed.first
             announce(failed - [@culprit])
@@ -76,8 +78,9 @@ module Ignis
 
           def announce(others)
             stopping = "; stopping the other ranks" if @job.running? && !@keep_going
-            lost = ", having lost a peer" if @job.lost_a_peer?(@culprit)
-            @relay.say("rank #{@culprit} failed first: it #{fate(@ended[@culprit])}#{lost}#{stopping}", after: @culprit)
+            complaint = @job.complaint_of(@culprit)&.then { |text| " because of another rank (#{text})" }
+            @relay.say("rank #{@culprit} failed first: it #{fate(@ended[@culprit])}#{complaint}#{stopping}",
+                       after: @culprit)
             others.each { |rank| @relay.say("rank #{rank} #{fate(@ended[rank])}", after: rank) } if @keep_going
           end
 

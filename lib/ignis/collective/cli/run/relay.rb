@@ -1,5 +1,8 @@
 # frozen_string_literal: true
 
+require "io/wait"
+require_relative "writer"
+
 module Ignis
   module Collective
     module CLI
@@ -19,14 +22,19 @@ module Ignis
             @err = err
             @tag = tag
             @sources = {}
+            @writer = Writer.new
           end
 
           def add(rank, out, err)
             { out => @out, err => @err }.each { |pipe, target| @sources[pipe] = Source.new(rank, target, "".b) }
           end
 
-          # Waits for output, but not once +alarm+ can be read or +seconds+ have passed.
+          # Waits for output, but not once +alarm+ can be read or +seconds+ have passed. If the output is slow or
+          # closed, the ranks find that out as they would on their own.
           def pass_on(alarm, seconds)
+            @sources.select { |_, source| @writer.broken?(source.target) }.each_key { |pipe| close(pipe) }
+            return alarm.wait_readable(seconds / 10) if @writer.behind?
+
             ready, = IO.select([alarm, *@sources.keys], nil, nil, seconds)
             ready&.each { |pipe| read(pipe) if @sources.key?(pipe) }
           end
@@ -34,15 +42,16 @@ module Ignis
           # A line of the launcher's own, after the last words of the rank that it is about.
           def say(text, after:)
             @sources.select { |_, source| source.rank == after }.each_key { |pipe| read(pipe) }
-            write(@err, "ignis-collective: #{text}\n")
+            @writer.write(@err, "ignis-collective: #{text}\n")
           end
 
           # A rank's children may hold its pipes open for ever, so this takes only what is there.
-          def finish
+          def finish(seconds)
             @sources.dup.each_key do |pipe|
               read(pipe)
               close(pipe)
             end
+            @writer.finish(seconds)
           end
 
           private
@@ -69,15 +78,7 @@ module Ignis
           def emit(source, bytes)
             prefix = @tag ? "[#{source.rank}] " : ""
             lines = source.begun.slice!(0, bytes).lines.map { |line| "#{prefix}#{line.delete_suffix("\n")}\n" }
-            write(source.target, lines.join)
-          end
-
-          # If no one reads the output any more, the ranks find that out as they would on their own.
-          def write(target, text)
-            target.write(text)
-            target.flush
-          rescue Errno::EPIPE, Errno::EIO
-            @sources.delete_if { |pipe, source| source.target == target && !pipe.close }
+            @writer.write(source.target, lines.join)
           end
         end
       end

@@ -1,0 +1,258 @@
+//! Sends and receives between processes. A send leaves a letter and does not wait; the receiver maps its copy
+//! and reads it. No other process takes part.
+
+use super::post::Envelope;
+use super::setup::Route;
+use super::{Joint, Stage};
+use crate::caller::Keepsake;
+use crate::communicator::jobs;
+use crate::communicator::mailbox::nothing_sent;
+use crate::communicator::request::{Kind, Pair, Request};
+use crate::group::{Pace, Set, each_of};
+use crate::transport::desk::Errand;
+use crate::{Caller, Device, Error, Home, Result, Span, bail, memory};
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+/// Whether the senders make the same call. If it fails here, their messages must not be left for the next one.
+fn is_mutual(request: &Request) -> bool {
+    !matches!(request.kind, Kind::Exchange { sends: [], .. })
+}
+
+/// The pairs that this process sends and receives for.
+fn pairs<'a>(request: &'a Request) -> (&'a [Pair], &'a [Pair]) {
+    match &request.kind {
+        Kind::Exchange { sends, recvs } => (sends, recvs),
+        Kind::SendRecv(pair) => (
+            &std::slice::from_ref(pair)[..request.inputs.len().min(1)],
+            &std::slice::from_ref(pair)[..request.outputs.len().min(1)],
+        ),
+        _ => (&[], &[]),
+    }
+}
+
+impl Joint {
+    pub(super) fn exchange(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<()> {
+        let (sends, recvs) = pairs(request);
+        if let Err(refusal) = jobs::check_own(request, &self.ranks).and_then(|()| self.check_within(request)) {
+            self.refuse_letters(sends, if is_mutual(request) { recvs } else { &[] }, &refusal.to_string());
+            return Err(refusal);
+        }
+        let mut filled = std::mem::take(&mut self.post.filled);
+        let confirms = filled.confirms(request, |pair| self.post.find(pair).is_some());
+        self.post.filled = filled;
+        let on_gpus = matches!(self.setup.route, Route::CudaIpc { .. });
+        if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| request.order.waits() || !on_gpus || confirms) {
+            gpus.settle(&request.order, caller)?;
+        }
+        if confirms {
+            return Ok(());
+        }
+        if let Some(&pair) = recvs
+            .iter()
+            .find(|&&pair| self.ranks.holds(pair.from) && !sends.contains(&pair) && self.post.find(pair).is_none())
+        {
+            return nothing_sent(pair);
+        }
+        if !sends.is_empty() {
+            self.send(request, sends, on_gpus, caller)?;
+        }
+        if !recvs.is_empty() {
+            self.await_letters(request, None, caller)?;
+            self.check_letters(request, recvs)?;
+            self.stage = Stage::Running;
+            self.receive(request, recvs, on_gpus, caller)?;
+        }
+        self.post.filled.record(request);
+        Ok(())
+    }
+
+    /// A `send_recv` within this process must not leave a letter behind if its sizes differ.
+    fn check_within(&self, request: &Request) -> Result<()> {
+        match (request.kind, request.inputs, request.outputs) {
+            (Kind::SendRecv(Pair { from, to }), [input], [output]) if input.bytes() != output.bytes() => {
+                bail!(
+                    Argument,
+                    "Unequal sizes: rank {from}'s tensor has {} bytes, but rank {to}'s output has {}",
+                    input.bytes(),
+                    output.bytes()
+                )
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Tells each receiver in another process, so that it does not wait for the message, and drops those of `recvs`.
+    pub fn refuse_letters(&mut self, sends: &[Pair], recvs: &[Pair], reason: &str) {
+        let reason: String = reason.char_indices().take_while(|(at, _)| *at < 180).map(|(_, letter)| letter).collect();
+        let (each, Self { ranks, post, .. }) = (self.group.members.each, self);
+        recvs
+            .iter()
+            .filter(|pair| ranks.holds(pair.to) && !ranks.holds(pair.from) && pair.from < ranks.size)
+            .for_each(|&pair| post.discard(pair));
+        for &pair in sends.iter().filter(|pair| ranks.holds(pair.from) && !ranks.holds(pair.to) && pair.to < ranks.size)
+        {
+            if post.reclaim(pair.to / each) {
+                post.post(&Envelope { pair, bytes: 0, dtype: None, content: Err(reason.clone()) }, None, true);
+                post.publish(1 << (pair.to / each));
+            }
+        }
+    }
+
+    fn send(&mut self, request: &Request, sends: &[Pair], on_gpus: bool, caller: &mut dyn Caller) -> Result<()> {
+        let (members, post) = (self.group.members.clone(), &mut self.post);
+        let receivers = sends.iter().fold(0, |set: Set, pair| set | 1 << (pair.to / members.each));
+        if receivers & members.gone() != 0 {
+            return Err(members.lose(receivers & members.gone()));
+        }
+        if receivers >> members.me & 1 == 1 && !post.reclaim(members.me) {
+            bail!(Communicator, "Too many messages are pending between this process's own ranks. Receive some first.");
+        }
+        members.pursue(
+            || receivers,
+            true,
+            caller,
+            || Ok(Pace::until_none_of(members.others_where(|to| receivers >> to & 1 == 1 && !post.reclaim(to)))),
+        )?;
+
+        let allocate = |(pair, input): (&Pair, &Span)| {
+            caller.allocate(if on_gpus { self.ranks.device_of(pair.from) } else { Device::Host }, input.bytes())
+        };
+        let copies = sends.iter().zip(request.inputs).map(allocate).collect::<Result<Vec<_>>>();
+        let copies =
+            copies.inspect_err(|refusal| self.refuse_letters(sends, pairs(request).1, &refusal.to_string()))?;
+        self.stage = Stage::Running;
+        let mut letters = vec![];
+        for ((&pair, input), copy) in sends.iter().zip(request.inputs).zip(&copies) {
+            let (home, to) = (copy.home().ok_or(Error::Interrupted)?, pair.to / members.each);
+            if !on_gpus {
+                // SAFETY: the allocation is held.
+                memory::copy(unsafe { copy.span() }, *input, caller)?;
+            } else if to != members.me && self.post.is_new_to(to, home.id) {
+                members.run_errand(to, Errand::give(&members.peers[to].contact, home.id)?, caller)?;
+            }
+            let content = Ok((home.id, if to == members.me { copy.address() } else { home.offset_of(copy.address()) }));
+            let envelope = Envelope { pair, bytes: input.bytes(), dtype: input.dtype.or(request.dtype), content };
+            letters.push((to, self.post.post(&envelope, Some(copy.clone()), !on_gpus)));
+        }
+        if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_gpus) {
+            gpus.on_stream(&request.order, Box::new((caller.keepsake(), copies.clone())), caller, |gpus, hub, _| {
+                for (((pair, input), copy), (to, number)) in sends.iter().zip(request.inputs).zip(&copies).zip(letters)
+                {
+                    // SAFETY: the tensor, the copy and the boards are held until the call is over.
+                    unsafe {
+                        gpus.copy(hub, pair.from, copy.address(), input.address(), input.bytes())?;
+                        hub.write(&members.mine().trays[to].letter(number).filled, number)?;
+                    }
+                }
+                // Only now: a receiver's stream must never wait for work that has yet to be queued.
+                self.post.publish(receivers);
+                Ok(())
+            })?;
+        } else {
+            self.post.publish(receivers);
+        }
+        self.stage = Stage::Exchanging;
+        Ok(())
+    }
+
+    /// Waits for the call's letters from other processes, unless `gives_way` first. Returns whether they are in.
+    /// A call that cannot give way is stuck if a sender waits in a later collective.
+    pub(super) fn await_letters(
+        &mut self,
+        request: &Request,
+        gives_way: Option<&(dyn Fn() -> bool + Sync)>,
+        caller: &mut dyn Caller,
+    ) -> Result<bool> {
+        let (Self { group, post, .. }, (_, recvs)) = (self, pairs(request));
+        let (needed, mut stuck) = (std::sync::atomic::AtomicU64::new(0), 0);
+        let step = || {
+            // Read first: a letter that was sent before the vote is then seen.
+            let (ahead, awaited) = (if gives_way.is_some() { 0 } else { group.waiting_ahead() }, post.awaited(recvs));
+            needed.store(awaited, Release);
+            stuck = ahead & awaited;
+            let stops = stuck != 0 || (awaited != 0 && gives_way.is_some_and(|gives_way| gives_way()));
+            Ok(if stops { Pace::Done } else { Pace::until_none_of(awaited) })
+        };
+        group.members.pursue(|| needed.load(Acquire), true, caller, step)?;
+        let Some(sender) = each_of(stuck).next() else { return Ok(post.awaited(recvs) == 0) };
+        let (mine, theirs) = (group.members.me * group.members.each, sender * group.members.each);
+        group.refuse(&format!("it waits for a message from rank {theirs}"), caller)?;
+        bail!(
+            Mismatch,
+            "Rank {mine} asked for a message from rank {theirs}, but rank {theirs} for a collective without sending it"
+        )
+    }
+
+    fn check_letters(&mut self, request: &Request, recvs: &[Pair]) -> Result<()> {
+        for (&pair, output) in recvs.iter().zip(request.outputs) {
+            let Some(Envelope { bytes, dtype, content, .. }) = self.post.peek(pair).cloned() else {
+                return nothing_sent(pair);
+            };
+            let Pair { from, to } = pair;
+            let fault = match (content, dtype.zip(output.dtype.or(request.dtype))) {
+                (Err(reason), _) => {
+                    recvs.iter().for_each(|&pair| self.post.discard(pair));
+                    bail!(
+                        Mismatch,
+                        "Rank {to} asked for a message, but rank {from} refused the call that sends it: {reason}"
+                    )
+                }
+                _ if bytes != output.bytes() => format!(
+                    "Unequal sizes: rank {from} sent {bytes} bytes, but rank {to}'s output has {}",
+                    output.bytes()
+                ),
+                (_, Some((sent, held))) if sent != held => {
+                    format!("Unequal dtypes: rank {from} sent {sent}, but rank {to}'s output is {held}")
+                }
+                _ => continue,
+            };
+            recvs.iter().filter(|_| is_mutual(request)).for_each(|&pair| self.post.discard(pair));
+            let message = format!(
+                "{fault}. The message {}.",
+                if is_mutual(request) { "has been dropped" } else { "is still pending" }
+            );
+            return Err(if self.ranks.holds(from) { Error::Argument(message) } else { Error::Mismatch(message) });
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, request: &Request, recvs: &[Pair], on_gpus: bool, caller: &mut dyn Caller) -> Result<()> {
+        let (members, mut letters, mut imports) = (self.group.members.clone(), vec![], vec![]);
+        for (&pair, output) in recvs.iter().zip(request.outputs) {
+            let ((number, envelope), from) = (self.post.take(pair)?, pair.from / members.each);
+            let (id, offset) = envelope.content.map_err(Error::Mismatch)?;
+            let source = match id {
+                _ if from == members.me => offset,
+                Home::ARENA => members.peers[from].view(offset, envelope.bytes)?,
+                _ => {
+                    imports.push(members.import(from, id, &self.setup.distinct, caller)?);
+                    imports[imports.len() - 1].address() + offset
+                }
+            };
+            if on_gpus {
+                letters.push((from, number, source));
+            } else {
+                // SAFETY: the sender keeps its copy until the letter is acknowledged.
+                memory::copy(*output, unsafe { Span::new(source, envelope.bytes, Device::Host) }, caller)?;
+                self.post.acknowledge(from, number);
+            }
+        }
+        let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_gpus) else { return Ok(()) };
+        let held: Keepsake = Box::new((caller.keepsake(), imports));
+        gpus.on_stream(&request.order, held, caller, |gpus, hub, _| {
+            for ((pair, output), (from, number, source)) in recvs.iter().zip(request.outputs).zip(letters) {
+                let letter = members.board(from).trays[members.me].letter(number);
+                // SAFETY: the tensor, the mapping and the boards are held until the call is over.
+                unsafe {
+                    if letter.filled.load(Acquire) != number && from != members.me {
+                        gpus.watch.expect_letter(from, number);
+                        hub.wait_until(&letter.filled, number)?;
+                    }
+                    gpus.copy(hub, pair.to, output.address(), source, output.bytes())?;
+                    hub.write(&letter.taken, number)?;
+                }
+            }
+            Ok(())
+        })
+    }
+}
