@@ -17,7 +17,7 @@ RSpec.describe "Collectives between processes" do
         end
       end
 
-      it "gets large random calls right" do
+      it "gets large random calls right", :memcheck do
         expect(crew.run("50.times { |seed| Trial.new(comm, seed, largest: 2_000_000).run }")).to all(eq(50))
       end
 

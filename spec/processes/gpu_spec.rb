@@ -67,6 +67,16 @@ RSpec.describe "GPUs between processes" do
         expect(crew.run("roll_call(comm.shrink)", on: [1, 2])).to eq([5, 5])
       end
 
+      it "never passes on what a receive on a stream has failed to get" do
+        skip "a staged message waits for its stream" if mode.isolate == "contexts"
+        crew = warmed(crew_of(3))
+        crew.start("Cuda.holding(@stream.handle, comm.device) { comm.send(@tensor, dest_rank: 1, stream: @stream); sleep }", on: [0])
+        crew.run("comm.recv(@tensor, src_rank: 0, stream: @stream); comm.send(@tensor, dest_rank: 2, stream: @stream)", on: [1])
+        crew.run("comm.recv(@tensor, src_rank: 1, stream: @stream)", on: [2])
+        crew.signal("KILL", 0)
+        expect(crew.try("@stream.synchronize; nil", on: [1, 2])).to all(have_raised("PeerLostError", ranks: [0]))
+      end
+
       it "names a process whose stream never gets to the call" do
         crew = standing_crew(3).tap { _1.run("roll_call; comm.destroy!; @comm = open_communicator(timeout: 1.5); nil") }
         outcomes = warmed(crew).try(<<~RUBY)
@@ -75,6 +85,13 @@ RSpec.describe "GPUs between processes" do
         RUBY
         expect(outcomes).to all(have_raised("TimeoutError", ranks: mode.gpus > 1 ? include(2) : [2]))
       end
+    end
+  end
+
+  # A GPU is split into at most eight nodes, so with more ranks some are launched for by another process.
+  [[3, 4], [9, 1]].each do |processes, local_ranks|
+    it "gets random calls right when #{processes} processes of #{local_ranks} ranks share only some nodes", Helpers::MODES[3].metadata do
+      expect(crew_of(processes).run("@comm = open_communicator(#{local_ranks}); 40.times { Trial.new(comm, _1).run }")).to all(eq(40))
     end
   end
 

@@ -238,6 +238,7 @@ impl Joint {
             }
         }
         let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_gpus) else { return Ok(()) };
+        gpus.watch.is_receiving.store(true, Release);
         let held: Keepsake = Box::new((caller.keepsake(), imports));
         gpus.on_stream(&request.order, held, caller, |gpus, hub, _| {
             for ((pair, output), (from, number, source)) in recvs.iter().zip(request.outputs).zip(letters) {

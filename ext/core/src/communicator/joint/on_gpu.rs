@@ -111,6 +111,7 @@ impl Gpus {
         if let Some(previous) = &self.previous {
             self.await_own(caller, || previous.is_done())?;
             self.previous = None;
+            self.watch.is_receiving.store(false, SeqCst);
             in_flight::reap();
         }
         Ok(())

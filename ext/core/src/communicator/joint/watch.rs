@@ -5,6 +5,7 @@ use crate::gpu::Status;
 use crate::group::{Members, Set};
 use crate::process::{lock, spawn};
 use crate::{Error, Result};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -26,19 +27,28 @@ pub struct Watch {
     members: Arc<Members>,
     status: Arc<Status>,
     letters: Mutex<Vec<Awaited>>,
+    /// While this is set, any failure counts: a sender's stream that is forced open sends whatever it has.
+    pub is_receiving: Arc<AtomicBool>,
 }
 
 impl Watch {
     pub fn start(members: &Arc<Members>, status: &Arc<Status>) -> Result<Arc<Self>> {
-        let group = Arc::downgrade(members);
+        let (group, is_receiving) = (Arc::downgrade(members), Arc::new(AtomicBool::new(false)));
+        let receiving = is_receiving.clone();
         let judge = move |outcome: Result<()>| match (group.upgrade(), outcome) {
+            (Some(members), Ok(())) if receiving.load(Acquire) => members.verdict().map_or(Ok(()), Err),
             (Some(members), Ok(())) => members.check_unspoiled(members.mine().committed.load(Acquire)),
             (Some(members), Err(error @ Error::Timeout { .. })) => Err(members.fail(error)),
             (members, outcome) => members.and_then(|members| members.verdict()).map_or(outcome, Err),
         };
         _ = status.judge.set(Box::new(judge));
 
-        let watch = Arc::new(Self { members: members.clone(), status: status.clone(), letters: Mutex::default() });
+        let watch = Arc::new(Self {
+            members: members.clone(),
+            status: status.clone(),
+            letters: Mutex::default(),
+            is_receiving,
+        });
         let own = watch.clone();
         members.peers.iter().for_each(|peer| peer.start_using());
         spawn("watch", move || {
