@@ -104,7 +104,8 @@ RSpec.describe "Collectives between processes" do
         [2, 50_000].map do |count|
           binary = [rank].pack("f") * count
           whole = IO::Buffer.new(binary.bytesize + 8).tap { _1.set_string(binary, 8) }
-          tensor = [binary, FFI::MemoryPointer.new(binary.bytesize).put_bytes(0, binary), whole.slice(8, binary.bytesize)][rank]
+          tensor = rank == 2 ? whole.slice(8, binary.bytesize) : [binary, FFI::MemoryPointer.new(binary.bytesize).put_bytes(0, binary)][rank]
+          (@kept ||= []) << tensor # Ruby 3.1 may crash when it collects a slice together with its source
           C::Buffer.wrap(comm.all_reduce(tensor)).to_a.uniq
         end
       RUBY
