@@ -178,6 +178,14 @@ RSpec.describe "Faults between processes" do
     RUBY
   end
 
+  it "lets no child that a trap handler forks in a wait speak for its parent" do
+    crew = crew_of(2).tap { _1.run("roll_call") }
+    crew.start("parent = $$; trap('USR1') { fork }; outcome { roll_call }.tap { exit! if $$ != parent }", on: [0])
+    settle.then { crew.signal("USR1", 0) }
+    expect(crew.run("sleep 0.3; roll_call", on: [1]) + crew.outcomes(of: [0])).to eq([3, 3])
+    expect(crew.run("sleep 0.1 * (1 - rank); roll_call")).to eq([3, 3])
+  end
+
   it "shrinks past a process that dies during the shrink" do
     crew = crew_of(4)
     crew.run("roll_call")

@@ -217,9 +217,7 @@ impl Shared {
         }
         self.with_body(caller, |body, caller| body.run(&request, caller))
     }
-}
 
-impl Shared {
     /// Returns false if it has given way instead, and stays parked then.
     fn await_message(&self, call: &Stored) -> Result<bool> {
         let gives_way = || {

@@ -22,6 +22,7 @@ use super::results::Made;
 use crate::caller::Keepsake;
 use crate::group::{self, Group, Members};
 use crate::memory::{Allocation, lingering};
+use crate::process::Process;
 use crate::settings::Settings;
 use crate::transport::Import;
 use crate::{Caller, Error, Result, bail, gpu, host};
@@ -47,6 +48,7 @@ pub struct Joint {
     staging: Vec<Option<Arc<Allocation>>>,
     barrier_ballot: Vec<u8>,
     stage: Stage,
+    process: Process,
     /// What ended the communicator.
     pub failure: Option<Error>,
     group: Group,
@@ -116,6 +118,7 @@ impl Joint {
             staging: vec![None; members.each],
             barrier_ballot,
             stage: Stage::Agreeing,
+            process: Process::current(),
             failure: None,
             group,
         })
@@ -215,6 +218,8 @@ impl Joint {
         }
         let error = match self.group.members.verdict().map_or_else(|| call(self, caller), Err) {
             Ok(value) => return Ok(value),
+            // A trap handler has forked during the wait, and the child must not speak for its parent.
+            Err(error) if !self.process.is_current() => return Err(error),
             Err(error) => error,
         };
         let is_fatal = matches!(error, Error::PeerLost { .. } | Error::Timeout { .. } | Error::Interrupted);
