@@ -8,7 +8,7 @@ module Ignis
         class Signals
           FORWARDED = %w[INT TERM HUP QUIT USR1 USR2 TSTP CONT].freeze
 
-          # A signal that was being ignored, as under +nohup+, stays so.
+          # An ignored SIGHUP, as under +nohup+, stays so.
           def self.catching
             reader, writer = IO.pipe
             before = [*FORWARDED, "CHLD"].to_h do |name|
