@@ -8,6 +8,7 @@ constexpr u32 MAX_RANKS = 64;
 constexpr u32 INLINE_WORDS = 160;  // holds any one move
 constexpr u32 RECEIPTS = 16;  // the most blocks that each write their own; 64 is slower than counting
 constexpr u32 SPILL_WORDS = 496;
+constexpr u32 CONVERSIONS = 124, CONVERTED_A_BLOCK = 2048;
 
 // A table has one row a transfer: these words, then the addresses of its sources and targets.
 enum Column : u32 {
@@ -28,13 +29,14 @@ struct Call {
   u64 patience_ns;  // the longest that one spin may last
   u64 reciprocal;   // 2^64 / divisor, rounded up
   u64 program;      // a Program
+  u64 scale;        // the bits of a factor, in the accumulator's type
   u32 op, divisor;
   u32 rows, row_words;
   u32 sources, targets, first_target;
   u32 tile_bytes;
   u32 nodes;               // the launches that make up the call
   u32 guide, guide_shift;  // the table's word `guide + (tile >> guide_shift)` bounds a tile's row
-  u32 padding;
+  u32 scales;
   u64 words[INLINE_WORDS];
 
   // Not through one pointer for both: an index into `words` reads the constant cache, which is warm.
@@ -54,6 +56,16 @@ struct Words {
 struct Spill {
   u64 address, count;
   u64 words[SPILL_WORDS];
+};
+
+// float32 elements and their bfloat16 forms.
+struct Conversion {
+  u64 wide, narrow, count, first_block;
+};
+
+struct Conversions {
+  u32 count, narrows;
+  Conversion entries[CONVERSIONS];
 };
 
 // Where the launches of one call meet. Each GPU has its own, and polls only that.
@@ -81,7 +93,7 @@ struct Instruction {
   u32 first_operand;
   u32 part, chunk;  // whose length the move has; `part` is NO_PART for a whole tile
   u16 waits, sources, targets, signals;
-  u32 completes;  // the fold has every rank's share, so an average divides here
+  u32 completes;  // the fold has every rank's share, so an average divides here and a scale applies
 };
 constexpr u32 NO_PART = ~0u;
 
@@ -91,8 +103,9 @@ struct Operand {
   u16 per_tile, peer;
 };
 
-static_assert(sizeof(Call) == 1400 && sizeof(Spill) == 3984 && sizeof(Meeting) == 1056);
+static_assert(sizeof(Call) == 1408 && sizeof(Spill) == 3984 && sizeof(Meeting) == 1056);
 static_assert(sizeof(Program) == 48 && sizeof(Instruction) == 24 && sizeof(Operand) == 16);
+static_assert(sizeof(Conversions) == 3976);
 
 // The first of the `group` rows that hold `tile`, which becomes relative to them. Every block of the direct
 // kernel starts here with no load in flight, so the guide narrows the search to a step or two.

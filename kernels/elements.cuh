@@ -35,6 +35,7 @@ struct Divisor {
 template <class F>
 struct Floating {
   using Wide = F;
+  static constexpr bool scalable = true;
 
   static DEVICE F identity(u32 op) {
     const F infinity = float_of(0x7f800000);
@@ -50,6 +51,7 @@ struct Floating {
   }
 
   static DEVICE F mean(F sum, Divisor by) { return sum / F(by.value); }
+  static DEVICE F factor(u64 bits) { return sizeof(F) == 8 ? F(double_of(bits)) : F(float_of(u32(bits))); }
 };
 
 struct Float64 : Floating<double> {
@@ -122,10 +124,11 @@ template <class T, class Unsigned, class Word, class Sum>
 struct Integer {
   using Bits = Unsigned;
   using Wide = Sum;
-  static constexpr bool is_signed = T(-1) < T(1);
+  static constexpr bool is_signed = T(-1) < T(1), scalable = false;
   static constexpr T highest = T(Unsigned(~Unsigned(0)) >> is_signed), lowest = T(~highest);
 
   static DEVICE Sum identity(u32 op) { return op == PROD ? 1 : op == MIN ? highest : op == MAX ? lowest : 0; }
+  static DEVICE Sum factor(u64) { return 1; }
   static DEVICE Sum widen(const Pack& pack, int i) { return pack.get<T>(i); }
   static DEVICE void narrow(Pack& pack, int i, Sum a, Sum b) { pack.set(i, Bits(a)), pack.set(i + 1, Bits(b)); }
 

@@ -12,6 +12,8 @@ struct Move {
   u32 op;
   bool divides;
   Divisor divisor;
+  bool scales;
+  u64 scale;
 };
 
 // Pack `i` of `packs`, in accesses of one Word. An elementwise op does not care which elements share a
@@ -104,6 +106,8 @@ DEVICE void fold_at(const Move& move, u64 offset, u32 first, u32 packs) {
 
   if (move.divides)
     UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] = E::mean(wide[i / lanes][i % lanes], move.divisor);
+  if (E::scalable && move.scales)
+    UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] *= E::factor(move.scale);
   Pack out[depth];
   UNROLL for (int d = 0; d < depth; d++)
     UNROLL for (int i = 0; i < lanes; i += 2) E::narrow(out[d], i, wide[d][i], wide[d][i + 1]);

@@ -47,7 +47,8 @@ DEVICE bool execute(const Call& call, const Turn& turn, const Instruction step, 
   u32 low_bits = 16;
   ROLLED for (u32 i = 0; i < place_count; i++) low_bits |= u32(places[i]);
   const Move<const u64*> move{places, places + step.sources, step.sources, step.targets, 0, bytes, low_bits & -low_bits,
-                  call.op, call.op == AVG && step.completes, {call.divisor, call.reciprocal}};
+                  call.op, call.op == AVG && step.completes, {call.divisor, call.reciprocal},
+                  call.scales && step.completes, call.scale};
   if (step.sources == 1) copy<4>(move);
   if constexpr (folds<E>)
     if (step.sources > 1) fold<E, sizeof(typename E::Bits) == 1 ? 1 : 2, 2>(move);

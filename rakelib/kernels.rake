@@ -12,7 +12,8 @@ module Kernels
   HOPPER_ELEMENTS = %w[BFloat16 Float8E4M3 Float8E5M2].freeze
   VARIANTS = ELEMENTS.product([70]) + HOPPER_ELEMENTS.product([90])
   # Source, element and architecture of each module.
-  MODULES = [["spill", "Bytes", 70], *%w[aligned direct plan].product(VARIANTS).map(&:flatten)].freeze
+  MODULES = [["spill", "Bytes", 70], ["convert", "BFloat16", 70],
+             *%w[aligned direct plan].product(VARIANTS).map(&:flatten)].freeze
   MISSING = "nvcc 12.4 is missing: install micromamba and run bin/setup --dev, or set NVCC"
 
   module_function

@@ -93,7 +93,7 @@ RSpec.describe Ignis::Collective::Buffer do
     }.each { |call, message| expect(&call).to raise_error(ArgumentError, message) }
   end
 
-  it "is accepted by FFI functions, through a pointer that keeps it alive" do
+  it "is accepted by FFI functions, through a pointer that keeps it alive", needs: :ffi do
     memset = FFI::Function.new(:pointer, %i[pointer int size_t], FFI::DynamicLibrary.open(nil, 1).find_function("memset"))
     pointer = described_class.zeros(3 << 20, dtype: :uint8).tap { memset.call(_1, 7, 2) }.to_ptr
     GC.start
@@ -106,6 +106,14 @@ RSpec.describe Ignis::Collective::Buffer do
     pointer = buffer.to_ptr.tap { buffer.free }
     C.release_memory
     expect(pointer.read_float).to eq(2)
+  end
+
+  it "holds complex numbers and bools, and keeps them out of other dtypes", :bad_input do
+    expect(described_class.from([1, 2.5 - 1i], dtype: :complex64).to_binary.unpack("f*")).to eq([1, 0, 2.5, -1])
+    expect(described_class.zeros(2, dtype: :bool).tap { _1.slice(1, 1).fill(true) }).to have_attributes(to_a: [false, true], to_binary: "\0\1")
+    { float32: 1i, int8: true, complex64: false, bool: 2 }.each do |dtype, value|
+      expect { described_class.from([value], dtype:) }.to raise_error(ArgumentError, /#{dtype}/)
+    end
   end
 
   it "gives a Fiddle pointer when FFI is not loaded" do

@@ -12,6 +12,7 @@ RSpec.describe "Collectives" do
       end
 
       it_behaves_like "exact arithmetic"
+      it_behaves_like "scales, complex numbers and bools"
       it_behaves_like "point-to-point calls"
       it_behaves_like "the faults of other libraries"
 

@@ -21,9 +21,9 @@ RSpec.describe "Loading" do
 
   it "keeps its internals private" do
     expect(C.constants).to match_array(
-      %i[ALGORITHMS Buffer Communicator CommunicatorError DTYPES DeviceError DeviceManager DistributedBuffer
-         DistributedEnv Error MismatchError PeerLostError PlanError REDUCTION_OPS Stream TimeoutError Topology TopologyError TransportError
-         TransportSelector VERSION Work] + (C.constants & [:CLI])
+      %i[ALGORITHMS Buffer CaptureError Communicator CommunicatorError DTYPES DataParallel DeviceError DeviceManager DistributedBuffer
+         DistributedEnv Error Graph MismatchError PeerLostError PlanError REDUCTION_OPS Sampler Stream TimeoutError Topology TopologyError
+         TransportError TransportSelector VERSION Work] + (C.constants & [:CLI])
     )
   end
 end

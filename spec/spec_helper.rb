@@ -1,8 +1,6 @@
 # frozen_string_literal: true
 
-require "ffi"
 require "fiddle"
-require "narray"
 require "timeout"
 require "tmpdir"
 require_relative "../lib/ignis-collective"
@@ -10,7 +8,9 @@ require_relative "../lib/ignis-collective"
 C = Ignis::Collective
 ROOT = File.expand_path("..", __dir__)
 Warning[:experimental] = false # IO::Buffer
-Dir[File.join(__dir__, "{support,shared}/*.rb")].each { |file| require file }
+require_relative "support/libraries"
+needing_ffi = Libraries.load(:ffi) ? [] : Dir[File.join(__dir__, "support/{cuda,exporter}.rb")]
+(Dir[File.join(__dir__, "{support,shared}/*.rb")] - needing_ffi).each { |file| require file }
 
 RSpec.configure do |config|
   config.disable_monkey_patching!
@@ -21,6 +21,11 @@ RSpec.configure do |config|
   config.before(:example, :gpus) do |example|
     needed = [example.metadata[:gpus], example.metadata[:mode]&.gpus].compact.max
     skip "needs #{needed == 1 ? "a GPU" : "#{needed} GPUs"}" if C.gpu_count < needed
+    skip "needs ffi" unless Libraries.load(:ffi)
+  end
+
+  config.before(:example, :needs) do |example|
+    Array(example.metadata[:needs]).each { |name| skip "needs #{Libraries::PATHS.fetch(name)}" unless Libraries.load(name) }
   end
 
   config.before { |example| @mode = example.metadata.fetch(:mode, Helpers::MODES.first) }

@@ -14,7 +14,7 @@ RSpec.describe Ignis::Collective::Stream do
         expect(values(gathered)).to all(eq([[8], [12]]))
       end
 
-      it "takes a null stream for none, and a handle in any form" do
+      it "takes a null stream for none, and a handle in any form", needs: :ffi do
         tensors = comm.buffers([[1], [1]])
         forms = [0, FFI::Pointer::NULL, duck(ptr: nil), stream.handle, stream.to_ptr, duck(to_ptr: Fiddle::Pointer.new(stream.handle))]
         forms.each { |form| comm.all_reduce(tensors, stream: form) }

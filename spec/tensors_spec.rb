@@ -24,15 +24,15 @@ RSpec.describe "Host tensors" do
     }
   end
 
-  %i[string ffi fiddle io_buffer narray memory_view duck].each do |kind|
-    it "reduces a #{kind} in place, whatever its size" do
+  { string: [], ffi: :ffi, fiddle: [], io_buffer: [], narray: :narray, memory_view: :ffi, duck: :ffi }.each do |kind, needs|
+    it "reduces a #{kind} in place, whatever its size", needs: needs do
       make, read = kinds.fetch(kind)
       [1, 5, 100, 200_000].each do |count|
         expect(comm.all_reduce(rows(2, count).map(&make)).map(&read)).to all(eq(sum_of(rows(2, count))))
       end
     end
 
-    it "keeps a wrapped #{kind} alive and in reach under GC stress and compaction", :slow do
+    it "keeps a wrapped #{kind} alive and in reach under GC stress and compaction", :slow, needs: needs do
       wrapped = rows(2, 3).map { C::Buffer.wrap(kinds.fetch(kind).first.call(_1)) }
       compact_heap
       comm.size
@@ -42,7 +42,7 @@ RSpec.describe "Host tensors" do
     end
   end
 
-  it "takes every way that the original had of giving a pointer and a size" do
+  it "takes every way that the original had of giving a pointer and a size", needs: :ffi do
     %i[device_ffi_ptr device_ptr data_ptr ptr].product(%i[nbytes size_bytes byte_size]).each do |pointer, size|
       memory = [ffi([1, 2]), ffi([3, 4])]
       comm.all_reduce([memory[0].address, Fiddle::Pointer.new(memory[1].address)].map { duck(pointer => _1, size => 8) })
@@ -50,9 +50,10 @@ RSpec.describe "Host tensors" do
     end
   end
 
-  it "takes the dtype from the tensor, or from the call for plain bytes" do
+  it "takes the dtype from the tensor, or from the call for plain bytes", needs: %i[ffi narray] do
     expect(comm.all_reduce([[1, -2], [3, -4]].map { _1.pack("s*") }, dtype: :int16).map { _1.unpack("s*") }).to all(eq([4, -6]))
     expect(values(comm.all_reduce([NArray[1, 2], NArray[3, 4]], op: :prod))).to all(eq([3, 8]))
+    expect(values(comm.all_reduce([NArray[1i], NArray[2 + 3i]]))).to all(eq([2 + 4i]))
     expect(values(comm.all_reduce([NArray[0.1], Exporter.new([0.2], format: "d")]))).to all(eq([0.1 + 0.2]))
     expect(C::Buffer.wrap(duck(ptr: ffi([0, 0]), nbytes: 8, dtype: :int16))).to have_attributes(dtype: :int16, size: 4)
   end
@@ -81,14 +82,14 @@ RSpec.describe "Host tensors" do
     expect([string.ascii_only?, (string << "more").unpack("l2")]).to eq([false, [-2, -2]])
   end
 
-  it "reads frozen and read-only tensors", :bad_input do
+  it "reads frozen and read-only tensors", :bad_input, needs: :ffi do
     [[7].pack("f").freeze, Exporter.new([7], format: nil, readonly: true), IO::Buffer.for([7].pack("f").freeze)].each do |tensor|
       expect(comm.reduce([C::Buffer.from([1]), tensor]).to_a).to eq([8])
       expect { comm.all_reduce([C::Buffer.from([1]), tensor]) }.to raise_error(FrozenError)
     end
   end
 
-  it "refuses one column of a matrix, and a transposed one, and releases their views", :bad_input do
+  it "refuses one column of a matrix, and a transposed one, and releases their views", :bad_input, needs: :ffi do
     [[[2], [8]], [[2, 2], [4, 8]]].each do |shape, strides|
       strided = Exporter.new([1, 2, 3, 4], format: "f", shape:, strides:)
       expect { C::Buffer.wrap(strided) }.to raise_error(ArgumentError, /not contiguous/)
@@ -97,8 +98,8 @@ RSpec.describe "Host tensors" do
     expect(C::Buffer.wrap(Exporter.new([1, 2, 3, 4], format: "f", shape: [2, 2], strides: [8, 4])).to_a).to eq([1, 2, 3, 4])
   end
 
-  it "refuses elements that have no dtype here", :bad_input do
-    [NArray.complex(2), NArray.object(2), Exporter.new([1], format: "g"), duck(ptr: ffi([1]), nbytes: 4, dtype: :bool)].each do |tensor|
+  it "refuses elements that have no dtype here", :bad_input, needs: %i[ffi narray] do
+    [NArray.object(2), Exporter.new([1], format: "g"), duck(ptr: ffi([1]), nbytes: 4, dtype: :quad)].each do |tensor|
       expect { C::Buffer.wrap(tensor) }.to raise_error(ArgumentError, /dtype/)
     end
   end
@@ -114,7 +115,7 @@ RSpec.describe "Host tensors" do
     views.each { |view| expect { view.to_a }.to raise_error(ArgumentError, /only 0 bytes|freed/) }
   end
 
-  it "refuses pointers that cannot be right", :bad_input do
+  it "refuses pointers that cannot be right", :bad_input, needs: :ffi do
     [0, 4096, -1, 2**70].each { |address| expect { C::Buffer.wrap(address, nbytes: 4) }.to raise_error(ArgumentError, /memory|address/) }
     expect { C::Buffer.wrap(duck(ptr: ffi([1]), nbytes: 8)) }.to raise_error(ArgumentError, /ends after 4/)
     expect { C::Buffer.wrap(duck(ptr: nil, nbytes: 8)) }.to raise_error(ArgumentError, /address/)
@@ -122,7 +123,7 @@ RSpec.describe "Host tensors" do
     [nil, 1.5, :name, [1], BasicObject.new].each { |object| expect { C::Buffer.wrap(object) }.to raise_error(ArgumentError, /byte size/) }
   end
 
-  it "survives a tensor that changes the others while it is asked for its size", :bad_input do
+  it "survives a tensor that changes the others while it is asked for its size", :bad_input, needs: :ffi do
     string = numbers(0, 1000).pack("f*")
     meddler = duck(ptr: ffi(numbers(1, 1000)))
     meddler.define_singleton_method(:nbytes) { string.clear && 4000 }

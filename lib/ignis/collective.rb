@@ -3,13 +3,15 @@
 require_relative "collective/version"
 require_relative "collective/errors"
 
-# RubyGems may install the extension apart from the Ruby files.
-beside = File.join(__dir__, "collective/ignis_collective.so")
-require File.exist?(beside) ? beside : "ignis/collective/ignis_collective"
+# A precompiled gem has an extension for each Ruby. RubyGems may install one that it has built apart from lib/.
+extensions = ["#{RUBY_VERSION[/\d+\.\d+/]}/", ""].map { |folder| "#{__dir__}/collective/#{folder}ignis_collective.so" }
+require extensions.find { |path| File.exist?(path) } || "ignis/collective/ignis_collective"
 
+require_relative "collective/adapters"
 require_relative "collective/tensor"
 require_relative "collective/buffer"
 require_relative "collective/stream"
+require_relative "collective/graph"
 require_relative "collective/topology"
 require_relative "collective/device_manager"
 require_relative "collective/transport_selector"
@@ -17,6 +19,8 @@ require_relative "collective/work"
 require_relative "collective/communicator"
 require_relative "collective/distributed_env"
 require_relative "collective/distributed_buffer"
+require_relative "collective/data_parallel"
+require_relative "collective/sampler"
 
 module Ignis
   # Moves and reduces tensors between ranks on GPUs or in host memory. Start with {Communicator}.
@@ -24,7 +28,8 @@ module Ignis
     private_constant :Native
 
     REDUCTION_OPS = Communicator::REDUCTION_OPS
-    DTYPES = Native::ELEMENT_SIZES.keys.freeze
+    # The dtypes that take every op.
+    DTYPES = Native::ELEMENT_SIZES.keys.grep_v(/complex|bool/).freeze
     ALGORITHMS = %i[auto direct ring tree double_binary_tree].freeze
 
     # At exit, finalizers run after every +at_exit+ block and before Ruby frees the tensors that calls may be using.
@@ -34,6 +39,10 @@ module Ignis
       # The GPUs that this process can use: 0 without a driver. With one, this starts CUDA, after which a
       # forked child cannot use a GPU.
       def gpu_count = Native.gpu_count
+
+      # Makes the instances of a class, and of its subclasses, tensors. The class may be given by name, and need not be
+      # loaded. docs/adapters.md says what +adapter+ answers.
+      def register_adapter(tensor_class, adapter) = Adapters.register(tensor_class, adapter)
 
       # The bytes that Buffers and scratch occupy on a device (+:used+), and the bytes that its pool has
       # taken from the system (+:reserved+).

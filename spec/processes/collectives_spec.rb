@@ -99,7 +99,7 @@ RSpec.describe "Collectives between processes" do
   context "with host tensors of other kinds" do
     let(:crew) { standing_crew(3) }
 
-    it "reduces Strings, FFI memory and slices of an IO::Buffer with each other" do
+    it "reduces Strings, FFI memory and slices of an IO::Buffer with each other", needs: :ffi do
       expect(crew.run(<<~RUBY)).to all(eq([[3], [3]]))
         [2, 50_000].map do |count|
           binary = [rank].pack("f") * count

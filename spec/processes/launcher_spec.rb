@@ -1,5 +1,7 @@
 # frozen_string_literal: true
 
+require "etc"
+
 RSpec.describe "ignis-collective run" do
   let(:folder) { Dir.mktmpdir }
 
@@ -31,6 +33,11 @@ RSpec.describe "ignis-collective run" do
       puts [*ENV.values_at(*%w[LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR]), ENV["IGNIS_TOKEN"].size, *ARGV, comm.all_reduce([rank].pack("l"), dtype: :int32).unpack1("l")].join(" ")
     RUBY
     expect([out.lines.sort, status.exitstatus]).to eq([Array.new(3) { "[#{_1}] #{_1} 3 3 127.0.0.1 32 -n 9 --tag 3\n" }, 0])
+  end
+
+  it "shares out the cores among the ranks' math libraries, unless told otherwise" do
+    threads = [nil, "5"].map { |given| with_env("OMP_NUM_THREADS" => given) { launch('puts ENV["OMP_NUM_THREADS"]', "-n", "2").first.to_i } }
+    expect(threads).to match([be_between(1, [Etc.nprocessors / 2, 1].max), 5])
   end
 
   it "keeps lines whole, however they are written" do

@@ -25,7 +25,7 @@ RSpec.describe C::Work do
     end
   end
 
-  it "makes progress while no Ruby thread can run" do
+  it "makes progress while no Ruby thread can run", needs: :ffi do
     crew = crew_of(2).tap { _1.run("roll_call") }
     crew.start(<<~RUBY, on: [0])
       libc = Module.new.extend(FFI::Library).tap { _1.ffi_lib("c") && _1.attach_function(:sleep, [:uint], :uint) }
@@ -60,7 +60,7 @@ RSpec.describe C::Work do
     expect(%w[@work.wait @work.value roll_call].flat_map { crew.try(_1, on: [0]) }).to all(have_raised("PeerLostError", ranks: [1]))
   end
 
-  it "lets a process exit with a call that can never end" do
+  it "lets a process exit with a call that can never end", needs: :ffi do
     crew = crew_of(2).tap { _1.run("roll_call") }
     crew.start("comm.all_reduce(FFI::MemoryPointer.new(1 << 20), async: true); exit", on: [0])
     expect(crew.status_of(0)).to be_success

@@ -2,11 +2,11 @@
 
 # One process of a Crew.
 
-require "ffi"
 require "timeout"
 require_relative "../../lib/ignis-collective"
 require_relative "../support/crew"
-require_relative "../support/cuda"
+require_relative "../support/libraries"
+require_relative "../support/cuda" if Libraries.load(:ffi)
 require_relative "../support/reference"
 
 C = Ignis::Collective

@@ -12,7 +12,7 @@ RSpec.shared_examples "point-to-point calls" do
     expect(received).to eq([[1, 2], [9, 9], [3, 4]])
   end
 
-  it "takes raw pointers when it is told the size" do
+  it "takes raw pointers when it is told the size", needs: :ffi do
     pointers = tensors.map { FFI::Pointer.new(_1.address) }
     comm.send(pointers[1], dest_rank: 0, src_rank: 1, size: 4)
     comm.recv(pointers[0], src_rank: 1, size: 4)

@@ -9,7 +9,9 @@ module Cuda
     cuCtxGetCurrent: %i[pointer], cuMemAlloc_v2: %i[pointer size_t], cuMemFree_v2: %i[uint64],
     cuMemHostAlloc: %i[pointer size_t uint], cuStreamCreate: %i[pointer uint], cuStreamSynchronize: %i[uint64],
     cuStreamWaitValue32_v2: %i[uint64 uint64 uint uint], cuMemsetD32Async: %i[uint64 uint size_t uint64],
-    cuMemcpyHtoD_v2: %i[uint64 pointer size_t], cuMemcpyDtoH_v2: %i[pointer uint64 size_t], cuMemGetInfo_v2: %i[pointer pointer]
+    cuMemcpyHtoD_v2: %i[uint64 pointer size_t], cuMemcpyDtoH_v2: %i[pointer uint64 size_t], cuMemGetInfo_v2: %i[pointer pointer],
+    cuStreamBeginCapture_v2: %i[uint64 int], cuStreamEndCapture: %i[uint64 pointer], cuGraphDestroy: %i[uint64],
+    cuGraphInstantiateWithFlags: %i[pointer uint64 uint64], cuGraphLaunch: %i[uint64 uint64]
   }.freeze
 
   # A tensor from cuMemAlloc, of exactly its size, so that a memory checker sees any overrun.
@@ -59,6 +61,19 @@ module Cuda
     end
 
     def non_blocking_stream(device = 0) = on(device) { fetch(:cuStreamCreate, 1) }
+
+    # Captures the block in the global mode. Returns a lambda that replays it and waits.
+    def capture(stream)
+      graph = FFI::MemoryPointer.new(:uint64)
+      on(0) { call(:cuStreamBeginCapture_v2, stream, 0) }
+      begin
+        yield
+      ensure
+        on(0) { call(:cuStreamEndCapture, stream, graph) }
+      end
+      executable = on(0) { fetch(:cuGraphInstantiateWithFlags, graph.read_uint64, 0).tap { call(:cuGraphDestroy, graph.read_uint64) } }
+      -> { on(0) { [call(:cuGraphLaunch, executable, stream), call(:cuStreamSynchronize, stream)] } }
+    end
 
     # Holds up a stream for as long as the block runs, or until it calls what it is given.
     def holding(stream, device = 0)

@@ -55,12 +55,13 @@ module Reference
   end
 
   # One element of every rank, folded in rank order in the accumulator.
-  def fold(numbers, dtype, op)
+  def fold(numbers, dtype, op, scale = 1.0)
     return fold_integers(numbers, dtype, op) unless FLOATS.key?(dtype)
 
     wide = FLOATS[dtype == :float64 ? :float64 : :float32]
     result = numbers.inject { |sum, number| wide.round(combine(sum, number, op)) }
-    FLOATS[dtype].round(op == :avg ? wide.round(result / numbers.size) : result)
+    result = wide.round(result / numbers.size) if op == :avg
+    FLOATS[dtype].round(wide.round(result * wide.round(scale)))
   end
 
   def fold_integers(numbers, dtype, op)
@@ -77,7 +78,7 @@ module Reference
     [one, other].public_send(:"#{op}_by") { |number| [number, 1 / number] }
   end
 
-  def reduce(rows, dtype, op) = rows.transpose.map { |numbers| fold(numbers, dtype, op) }
+  def reduce(rows, dtype, op, scale = 1.0) = rows.transpose.map { |numbers| fold(numbers, dtype, op, scale) }
 
   # Numbers in a form in which NaN equals NaN, and -0.0 differs from 0.0.
   def exact(numbers) = numbers.map(&:to_s)

@@ -25,6 +25,8 @@ pub enum Error {
     Topology(String),
     #[error("{0}")]
     Plan(String),
+    #[error("{0}")]
+    Capture(String),
     /// The caller has an exception of its own to raise.
     #[error("the call was interrupted")]
     Interrupted,

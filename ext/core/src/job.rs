@@ -43,8 +43,8 @@ pub struct Job {
 
 impl Job {
     pub(crate) fn new(collective: Collective, ranks: usize, reduction: Option<Reduction>) -> Self {
-        // One rank's reduction is a copy, which leaves even a NaN's bits alone.
-        let reduction = reduction.filter(|_| ranks > 1);
+        // Unless it scales, one rank's reduction is a copy, which leaves even a NaN's bits alone.
+        let reduction = reduction.filter(|reduction| ranks > 1 || reduction.scale.is_some());
         Self {
             collective,
             ranks,
@@ -86,13 +86,18 @@ impl Job {
         self.bytes.iter().sum()
     }
 
+    /// The size of one of the collective's parts.
+    pub fn part_bytes(&self) -> usize {
+        self.bytes() / self.collective.parts(self.ranks)
+    }
+
     /// The fewest bytes that must be read and written.
     pub fn traffic(&self) -> usize {
         self.bytes().saturating_mul(self.shape.sources + self.shape.targets)
     }
 
     pub fn is_idle(&self) -> bool {
-        self.bytes() == 0 || (self.ranks == 1 && self.collective.in_place())
+        self.bytes() == 0 || (self.ranks == 1 && self.collective.in_place() && self.reduction.is_none())
     }
 
     /// The job with its transfers in the order of a plan's parts. A list of pairs may lack some and repeat

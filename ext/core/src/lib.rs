@@ -12,6 +12,7 @@ pub mod group;
 pub mod host;
 pub mod job;
 pub mod memory;
+pub mod observe;
 pub mod plan;
 pub mod process;
 pub mod settings;

@@ -1,5 +1,6 @@
 //! The environment variables, read whenever a communicator is initialized.
 
+use crate::observe::Level;
 use crate::{Result, bail};
 
 /// How far ranks that share a device are treated as if they did not.
@@ -20,6 +21,7 @@ pub struct Settings {
     pub tile_bytes: Option<usize>,
     /// Use the compute_70 kernels on every GPU.
     pub portable_kernels: bool,
+    pub log: Level,
 }
 
 impl Settings {
@@ -42,7 +44,13 @@ impl Settings {
             Some("portable") => true,
             Some(other) => bail!(Argument, "IGNIS_KERNELS is {other:?}. Set it to portable, or unset it."),
         };
-        Ok(Self { isolate, tile_bytes, portable_kernels })
+        let log = match variable("IGNIS_LOG").map(|level| level.to_lowercase()).as_deref() {
+            None | Some("off") => Level::Off,
+            Some("info") => Level::Info,
+            Some("debug") => Level::Debug,
+            Some(other) => bail!(Argument, "IGNIS_LOG is {other:?}. Set it to info, debug or off, or unset it."),
+        };
+        Ok(Self { isolate, tile_bytes, portable_kernels, log })
     }
 
     /// The largest tile up to `wanted` of which `tiles` fit in a rank's scratch.

@@ -1,17 +1,17 @@
 //! `Buffer`: memory from a pool, or a window on another tensor.
 
 use crate::errors::Result;
-use crate::tensor::{self, Access, Pins};
+use crate::tensor::{Access, Pins};
 use crate::{gvl, names};
 use ignis_core::communicator::Made;
-use ignis_core::memory::{self, Allocation, Pool};
+use ignis_core::memory::{self, Allocation, Direction, Pool};
 use ignis_core::process::Process;
 use ignis_core::{DType, Device, bail};
 use magnus::typed_data::Obj;
 use magnus::value::{Opaque, ReprValue};
 use magnus::{
-    Class, DataTypeFunctions, Module, Object, RArray, RModule, RString, Ruby, Symbol, TypedData, Value, function, gc,
-    method,
+    Class, DataTypeFunctions, IntoValue, Module, Object, RArray, RModule, RString, Ruby, Symbol, TypedData, Value,
+    function, gc, method,
 };
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -98,10 +98,16 @@ impl Buffer {
         buffer
     }
 
-    /// What a call has made, or nil.
+    /// What a call has made, or nil. A Buffer whose sender had a label comes in a pair with that.
     pub fn all_of(ruby: &Ruby, made: Made) -> Option<RArray> {
-        let dtype = made.dtype?;
-        Some(ruby.ary_from_iter(made.memory.into_iter().map(|allocation| Self::owning(ruby, allocation, dtype))))
+        let (dtype, mut labels) = (made.dtype?, made.labels.into_iter());
+        Some(ruby.ary_from_iter(made.memory.into_iter().map(|allocation| {
+            let buffer = Self::owning(ruby, allocation, dtype);
+            match labels.next().filter(|label| !label.is_empty()) {
+                Some(label) => (buffer, label).into_value_with(ruby),
+                None => buffer.into_value_with(ruby),
+            }
+        })))
     }
 
     /// Without `dtype`, plain bytes are taken as `plain`; without that too, as float32 if they divide into it.
@@ -111,7 +117,7 @@ impl Buffer {
         pins.hold()?;
         let (span, bytes) = (pins.spans()[0], pins.spans()[0].bytes());
         let known = asked.or(span.dtype).or(names::optional_dtype(ruby, plain)?);
-        let dtype = known.unwrap_or(if bytes % 4 == 0 { DType::Float32 } else { DType::UInt8 });
+        let dtype = known.unwrap_or(DType::of_plain([bytes].into_iter()));
         if bytes % dtype.bytes() != 0 {
             bail!(Argument, "{bytes} bytes are not a whole number of {dtype} elements ({} bytes each)", dtype.bytes());
         }
@@ -191,6 +197,20 @@ fn copy(ruby: &Ruby, target: Value, source: Value) -> Result<()> {
     gvl::call_with(ruby, Some(&pins), |caller| memory::copy(target, source, caller))
 }
 
+/// Rounds float32 tensors into one bfloat16 tensor if `narrows`, and otherwise widens it back into them.
+fn convert(ruby: &Ruby, packed: Value, tensors: RArray, narrows: bool) -> Result<()> {
+    let (direction, [of_packed, of_tensors]) = if narrows {
+        (Direction::Narrow, [Access::Write, Access::Read])
+    } else {
+        (Direction::Widen, [Access::Read, Access::Write])
+    };
+    let mut pins = Pins::new(ruby);
+    pins.add(packed, of_packed, None)?;
+    (0..tensors.len()).try_for_each(|index| pins.add(tensors.entry(index as isize)?, of_tensors, None))?;
+    pins.hold()?;
+    gvl::call_with(ruby, Some(&pins), |caller| memory::convert(direction, pins.spans()[0], &pins.spans()[1..], caller))
+}
+
 /// The seconds that `calls` plain copies take.
 fn time_copies(ruby: &Ruby, target: Value, source: Value, calls: usize) -> Result<f64> {
     let pins = Pins::of(ruby, &[(target, Access::Write), (source, Access::Read)])?;
@@ -205,7 +225,7 @@ pub fn init(ruby: &Ruby, collective: RModule, native: RModule) -> std::result::R
     native.define_singleton_method("borrow", function!(Buffer::borrow, 4))?;
     native.define_singleton_method("copy", function!(copy, 2))?;
     native.define_singleton_method("time_copies", function!(time_copies, 3))?;
-    native.define_singleton_method("memory_view?", function!(tensor::exports_memory_view, 1))?;
+    native.define_singleton_method("convert", function!(convert, 3))?;
 
     let class = collective.define_class("Buffer", ruby.class_object())?;
     class.undef_default_alloc_func();

@@ -52,6 +52,7 @@ fn exception(ruby: &Ruby, error: Core) -> std::result::Result<Exception, magnus:
         Core::Transport(_) => ("TransportError", None),
         Core::Topology(_) => ("TopologyError", None),
         Core::Plan(_) => ("PlanError", None),
+        Core::Capture(_) => ("CaptureError", None),
         Core::Timeout { ranks, .. } => ("TimeoutError", Some(ranks.clone())),
         Core::PeerLost { ranks, .. } => ("PeerLostError", Some(ranks.clone())),
     };

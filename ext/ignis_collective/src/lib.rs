@@ -5,6 +5,7 @@ mod devices;
 mod distributed;
 mod engine;
 mod errors;
+mod graph;
 mod gvl;
 mod matrix;
 mod names;
@@ -27,6 +28,8 @@ fn init(ruby: &Ruby) -> Result<(), magnus::Error> {
     devices::init(native)?;
     buffer::init(ruby, collective, native)?;
     stream::init(ruby, collective)?;
+    graph::init(ruby, native)?;
+    tensor::init(native)?;
     matrix::init(ruby, native)?;
     work::init(ruby, native)?;
     distributed::init(ruby, native)?;

@@ -3,22 +3,28 @@
 use crate::errors::{Result, describe};
 use crate::names;
 use ignis_core::bail;
-use ignis_core::host::scalar::{self, Number};
+use ignis_core::host::scalar::{self, Number, Real};
 use magnus::value::ReprValue;
-use magnus::{Float, Integer, Object, RArray, RModule, RString, Ruby, TryConvert, Value, function};
+use magnus::{Float, Integer, Object, RArray, RComplex, RModule, RString, Ruby, TryConvert, Value, function};
 
 fn number(ruby: &Ruby, value: Value, index: usize) -> Result<Number> {
     if let Some(float) = Float::from_value(value) {
-        return Ok(Number::Float(float.to_f64()));
+        return Ok(Number::Real(Real::Float(float.to_f64())));
     }
     if let Some(integer) = Integer::from_value(value)
         .and_then(|integer| integer.to_i64().map(i128::from).or_else(|_| integer.to_i128()).ok())
     {
-        return Ok(Number::Integer(integer));
+        return Ok(Number::Real(Real::Integer(integer)));
+    }
+    if value.is_kind_of(ruby.class_true_class()) || value.is_kind_of(ruby.class_false_class()) {
+        return Ok(Number::Bool(value.to_bool()));
+    }
+    if let Some(complex) = RComplex::from_value(value) {
+        return Ok(Number::Complex(complex.real()?, complex.imag()?));
     }
     match value.is_kind_of(ruby.class_numeric()).then(|| f64::try_convert(value)) {
-        Some(Ok(float)) => Ok(Number::Float(float)),
-        _ => bail!(Argument, "Element {index} is {}, which is not a real number", describe(value)),
+        Some(Ok(float)) => Ok(Number::Real(Real::Float(float))),
+        _ => bail!(Argument, "Element {index} is {}, which is not a number", describe(value)),
     }
 }
 
@@ -46,9 +52,13 @@ fn decode(ruby: &Ruby, binary: RString, dtype: Value) -> Result<RArray> {
             .to_vec();
         for element in piece.chunks_exact(dtype.bytes()) {
             match scalar::decode(dtype, element) {
-                Number::Float(float) => values.push(float)?,
-                Number::Integer(integer) if integer < 0 => values.push(integer as i64)?,
-                Number::Integer(integer) => values.push(integer as u64)?,
+                Number::Real(Real::Float(float)) => values.push(float)?,
+                Number::Real(Real::Integer(integer)) if integer < 0 => values.push(integer as i64)?,
+                Number::Real(Real::Integer(integer)) => values.push(integer as u64)?,
+                Number::Complex(real, imaginary) => {
+                    values.push(RComplex::new(ruby.float_from_f64(real), ruby.float_from_f64(imaginary)))?
+                }
+                Number::Bool(truth) => values.push(truth)?,
             }
         }
         ruby.thread_check_ints()?;

@@ -1,15 +1,17 @@
 //! `Stream`, and the `stream:` of a call.
 
 use crate::errors::{Result, namespace};
+use crate::graph::Graph;
 use crate::tensor::Pins;
 use crate::{gvl, names};
-use ignis_core::device::{self, Context, OwnedStream};
+use ignis_core::device::{self, Context, OwnedStream, Retired};
 use ignis_core::gpu::{Order, Status, in_flight};
 use ignis_core::process::Process;
 use ignis_core::{Device, bail};
 use magnus::typed_data::Obj;
 use magnus::value::ReprValue;
 use magnus::{Class, Module, Object, RArray, RModule, Ruby, TryConvert, Value, function, method};
+use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
@@ -20,6 +22,8 @@ pub struct Stream {
     owned: RefCell<Option<OwnedStream>>,
     /// Where the calls queued since the last `synchronize` report a failure.
     watched: RefCell<Vec<Arc<Status>>>,
+    /// During a capture of ours, what was watched before it.
+    before_capture: RefCell<Option<Vec<Arc<Status>>>>,
     destroyed: Cell<bool>,
     process: Process,
 }
@@ -36,6 +40,7 @@ impl Stream {
             device,
             owned: owned.into(),
             watched: RefCell::default(),
+            before_capture: RefCell::default(),
             destroyed: Cell::new(false),
             process: Process::current(),
         })
@@ -59,7 +64,7 @@ impl Stream {
         Ok(watched.iter().try_for_each(|status| status.report())?)
     }
 
-    fn watch(&self, status: &Arc<Status>) {
+    pub fn watch(&self, status: &Arc<Status>) {
         let mut watched = self.watched.borrow_mut();
         if !watched.iter().any(|known| Arc::ptr_eq(known, status)) {
             watched.retain(|known| Arc::strong_count(known) > 1 || known.check().is_err());
@@ -67,9 +72,34 @@ impl Stream {
         }
     }
 
-    fn destroy(&self) {
+    fn begin_capture(&self) -> Result<()> {
+        let Some(stream) = self.get()? else {
+            bail!(Capture, "A Stream on :cpu cannot capture a graph: calls on host ranks run when they are made")
+        };
+        if stream.capture()?.is_some() {
+            bail!(Capture, "The Stream is capturing a graph already");
+        }
+        stream.begin_capture()?;
+        self.before_capture.replace(Some(self.watched.take()));
+        Ok(())
+    }
+
+    /// `None` if no capture of ours is under way.
+    fn end_capture(this: &Self) -> Result<Option<Graph>> {
+        let (Some(stream), Some(before)) = (this.get()?, this.before_capture.take()) else { return Ok(None) };
+        let statuses = this.watched.replace(before);
+        // With the GVL, so that no interrupt can leave the stream capturing.
+        let graph = Retired::new(stream.end_capture()?);
+        Ok(Some(Graph::new(graph, stream.context.device, statuses)))
+    }
+
+    fn destroy(&self) -> Result<()> {
+        if self.before_capture.borrow().is_some() {
+            bail!(Capture, "The Stream is capturing a graph, and cannot be destroyed until that ends");
+        }
         self.destroyed.set(true);
         self.owned.take();
+        Ok(())
     }
 }
 
@@ -81,16 +111,15 @@ pub fn order(
     status: Option<&Arc<Status>>,
     pins: &mut Pins,
 ) -> Result<Order> {
-    let mut order = Order::default();
     if streams.is_nil() {
-        return Ok(order);
+        return Ok(Order::default());
     }
     let list = RArray::from_value(streams);
     let count = list.map_or(1, RArray::len);
     if count != 1 && count != devices.len() {
         bail!(Argument, "Expected 1 stream or {}, got {count}", devices.len());
     }
-    let mut all_null = true;
+    let (mut all, mut all_null) = (SmallVec::new(), true);
     for (rank, &device) in devices.iter().enumerate().take(count) {
         let object = list.map_or(Ok(streams), |list| list.entry(rank as isize))?;
         pins.root(object);
@@ -119,10 +148,10 @@ pub fn order(
             }
         };
         all_null &= stream.is_none_or(|stream| stream.handle() == 0);
-        order.streams.extend(stream);
+        all.extend(stream);
     }
     // One null stream stands for the default stream of every GPU.
-    Ok(if all_null { Order::default() } else { order })
+    Ok(if all_null { Order::default() } else { Order::on(all)? })
 }
 
 pub fn init(ruby: &Ruby, collective: RModule) -> std::result::Result<(), magnus::Error> {
@@ -140,5 +169,7 @@ pub fn init(ruby: &Ruby, collective: RModule) -> std::result::Result<(), magnus:
     )?;
     class.define_method("destroyed?", method!(|this: &Stream| this.destroyed.get(), 0))?;
     class.define_method("destroy!", method!(Stream::destroy, 0))?;
+    class.define_private_method("begin_capture", method!(Stream::begin_capture, 0))?;
+    class.define_private_method("end_capture", method!(Stream::end_capture, 0))?;
     class.define_private_method("wait", method!(Stream::synchronize, 0))
 }

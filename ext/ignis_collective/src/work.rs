@@ -48,6 +48,7 @@ pub fn unpin_done(_: &Ruby) {
 fn halt_all() {
     let communicators: Vec<_> = lock(PENDING.get()).iter().map(|entry| entry.communicator.clone()).collect();
     communicators.iter().for_each(|communicator| communicator.halt(LAST_CHANCE));
+    ignis_core::observe::flush_traces();
     ignis_core::device::stop_retiring();
 }
 
@@ -76,7 +77,7 @@ impl Work {
         this.1.check("Work")?;
         let outcome = gvl::call(ruby, |caller| this.0.wait(caller).map(drop));
         unpin_done(ruby);
-        outcome.map_err(|error| error.heard(ruby))
+        outcome
     }
 
     /// The Buffers that the call has made, if any. Only the first to ask gets them.

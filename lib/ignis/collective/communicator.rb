@@ -4,9 +4,11 @@ require_relative "launcher_env"
 require_relative "communicator/arguments"
 require_relative "communicator/membership"
 require_relative "communicator/refusals"
+require_relative "communicator/results"
 require_relative "communicator/reductions"
 require_relative "communicator/moves"
 require_relative "communicator/point_to_point"
+require_relative "communicator/values"
 
 module Ignis
   module Collective
@@ -26,6 +28,7 @@ module Ignis
       include Reductions
       include Moves
       include PointToPoint
+      include Values
 
       REDUCTION_OPS = %i[sum prod min max avg].freeze
 
@@ -113,6 +116,16 @@ module Ignis
         { algorithm:, transports:, predicted_us: predicted_us.round(1) }
       end
 
+      # The +:calls+ that have succeeded in this process since #initialize!, the +:bytes+ of its tensors in them, and
+      # the +:seconds+ that it has spent in them. +:by_call+ has the same for each kind of call.
+      def stats
+        by_call = @engine.stats.to_h { |name, calls, bytes, seconds| [name, { calls:, bytes:, seconds: }] }
+        zeros = { calls: 0, bytes: 0, seconds: 0.0 }
+        { **zeros.merge(*by_call.values) { |_, total, more| total + more }, by_call: }
+      end
+
+      def reset_stats = @engine.reset_stats
+
       def to_s
         ranks = gpu_ids.empty? ? "#{devices.size} host ranks" : "#{gpu_ids.size} GPUs"
         "Communicator[#{ranks}, #{ready? ? "ready" : "uninitialized"}]"
@@ -130,6 +143,9 @@ module Ignis
         transport_selector.initialize!
         self
       end
+
+      # Runs the part of a collective that comes before the engine. With other processes, they hear if it raises.
+      def guarded = yield
 
       # Every process's String. The block gives the name of the call, and this one's.
       def gather_strings

@@ -41,6 +41,9 @@ module Ignis
     # A topology cannot be read, or lacks a GPU.
     class TopologyError < Error; end
 
+    # A call cannot be part of a CUDA graph, or would spoil the capture of one.
+    class CaptureError < Error; end
+
     # A plan is not right.
     class PlanError < Error; end
   end

@@ -20,12 +20,33 @@ module Ignis
         self
       end
 
+      # Records what the block queues on this stream, without running it. Returns a {Graph} that runs it.
+      def capture
+        raise ArgumentError, "capture needs a block that queues work on the Stream" unless block_given?
+
+        began = false
+        Thread.handle_interrupt(Object => :never) { began = begin_capture.nil? }
+        yield self
+        Graph.__send__(:new, end_capture, self)
+      ensure
+        discard_capture if began
+      end
+
       # The handle, for a C function. It keeps the Stream alive.
       def to_ptr = Tensor.pointer_to(handle, 0).tap { |pointer| pointer.instance_variable_set(:@stream, self) }
       alias ptr to_ptr
 
       def inspect = "#<#{self.class} device=#{device.inspect}#{" destroyed" if destroyed?}>"
       alias to_s inspect
+
+      private
+
+      # If the block has raised, its error is the one that says why.
+      def discard_capture
+        end_capture&.destroy
+      rescue Error
+        nil
+      end
     end
   end
 end

@@ -1,14 +1,17 @@
 # frozen_string_literal: true
 
+require_relative "pointers"
+
 module Ignis
   module Collective
     # Says what other libraries' tensors and streams are. The extension knows only Buffers, Strings and
     # Streams by itself, and asks here about everything else.
     module Tensor
+      extend Pointers
+
       POINTER_METHODS = %i[device_ffi_ptr device_ptr data_ptr ptr].freeze
       SIZE_METHODS = %i[nbytes size_bytes byte_size].freeze
       STREAM_METHODS = %i[ptr handle to_ptr].freeze
-      ADDRESSES = (0...(2**64))
 
       # Mixed into the pointers that Buffer#to_ptr makes.
       module Backed
@@ -21,19 +24,17 @@ module Ignis
         end
       end
 
+      # What the extension is told of an object: its +kind+ of memory, the +owner+ of that, and for a pointer the rest.
+      # It is a tensor itself, about which nothing more is asked.
+      Described = Struct.new(:kind, :owner, :address, :nbytes, :dtype)
+
       class << self
-        # Returns the kind of memory, the object that has it, and for a pointer its address, size and dtype.
-        # +sized+ says that the call knows the size, so that a raw pointer will do.
-        def describe(object, sized)
+        # +sized+ says that the call knows the size, so that a raw pointer will do. +access+ is for adapters.
+        def describe(object, sized, access)
           raise ArgumentError, "cannot determine byte size of BasicObject" unless Object === object # rubocop:disable Style/CaseEquality
 
-          kind = kind_of_memory(object)
-          case kind
-          when :buffer then [kind, object.ignis_buffer, 0, nil, nil]
-          when :pointer then describe_pointer(object, sized)
-          when :duck then describe_duck(object, sized)
-          else [kind, object, 0, nil, nil]
-          end
+          memory = (adapter = Adapters.of(object)) ? adapter.memory(object, access) : object
+          object.equal?(memory) ? describe_plain(object, sized) : describe_adapted(object, memory, access)
         end
 
         def stream_handle(stream)
@@ -46,14 +47,6 @@ module Ignis
 
           raise ArgumentError, "Invalid stream: #{stream.class}. Give a Stream, a handle, or an object with ptr, " \
                                "handle or to_ptr."
-        end
-
-        # FFI's pointer class if the program has loaded it, else Fiddle's.
-        def pointer_to(address, nbytes)
-          return ::FFI::Pointer.new(address).slice(0, nbytes) if defined?(::FFI::Pointer)
-
-          require "fiddle"
-          ::Fiddle::Pointer.new(address, nbytes)
         end
 
         private
@@ -70,15 +63,34 @@ module Ignis
           Native.memory_view?(object) ? :memory_view : :duck
         end
 
-        def pointer?(object) = object.is_a?(Integer) || ffi?(object) || fiddle?(object)
-        def ffi?(object) = defined?(::FFI::Pointer) ? object.is_a?(::FFI::Pointer) : false
-        def fiddle?(object) = defined?(::Fiddle::Pointer) ? object.is_a?(::Fiddle::Pointer) : false
+        def describe_plain(object, sized)
+          case (kind = kind_of_memory(object))
+          when :buffer then Described.new(:tensor, object.ignis_buffer, 0)
+          when :pointer then describe_pointer(object, sized)
+          when :duck then describe_duck(object, sized)
+          else Described.new(kind, object, 0)
+          end
+        end
+
+        def describe_adapted(object, memory, access)
+          return Described.new(:tensor, memory, 0) if memory && !memory.is_a?(Hash)
+
+          unless memory && memory[:address].is_a?(Integer) && memory[:address] >= 0 && memory[:nbytes]
+            raise ArgumentError, "The adapter of #{object.class} gave #{memory.inspect}, with no address: and nbytes:"
+          end
+          if memory[:read_only] && access != :read
+            raise FrozenError, "can't write to a read-only #{object.class}; pass a writable copy"
+          end
+
+          kind = memory[:device] == :cpu ? :on_host : :adapted
+          Described.new(kind, object, memory[:address], memory[:nbytes], memory[:dtype])
+        end
 
         def describe_pointer(pointer, sized)
           nbytes = extent_of(pointer)
           raise ArgumentError, "cannot determine byte size of #{pointer.class}" unless nbytes || sized
 
-          [:pointer, pointer, address_of(pointer), nbytes, nil]
+          Described.new(:pointer, pointer, address_of(pointer), nbytes)
         end
 
         def describe_duck(object, sized)
@@ -91,7 +103,7 @@ module Ignis
 
           pointer = pointer_of(object, nbytes)
           dtype = first_answer(object, [:dtype])&.to_s&.to_sym
-          [:pointer, pointer, address_of(pointer), nbytes || extent_of(pointer), dtype]
+          Described.new(:pointer, pointer, address_of(pointer), nbytes || extent_of(pointer), dtype)
         end
 
         def pointer_of(object, nbytes)
@@ -114,20 +126,6 @@ module Ignis
             return answer if answer
           end
           nil
-        end
-
-        # FFI marks an unknown size as the largest long, less any offset added since; Fiddle, as 0 or less.
-        def extent_of(pointer)
-          return if pointer.is_a?(Integer)
-
-          pointer.size if pointer.size.between?(ffi?(pointer) ? 0 : 1, 2**62)
-        end
-
-        def address_of(pointer)
-          raise ArgumentError, "The Fiddle::Pointer has been freed" if fiddle?(pointer) && pointer.freed?
-          raise ArgumentError, "#{pointer.to_i} is not an address" unless ADDRESSES.cover?(pointer.to_i)
-
-          pointer.to_i
         end
       end
     end

@@ -5,6 +5,7 @@ use super::request::{Pairs, Request};
 use super::results::Made;
 use super::solo::Solo;
 use crate::group::Group;
+use crate::observe::Waits;
 use crate::{Caller, Result, bail};
 
 pub enum Body {
@@ -33,6 +34,10 @@ impl Body {
             Self::Joint(joint) => joint.failure.is_some(),
             Self::Ended(_) => true,
         }
+    }
+
+    pub fn waits(&mut self) -> Option<&mut Waits> {
+        if let Self::Joint(joint) = self { Some(&mut joint.waits) } else { None }
     }
 
     pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {

@@ -87,7 +87,7 @@ fn check_device(tensor: &Tensor, expected: Device) -> Result<()> {
         let device = expected.literal();
         bail!(
             Argument,
-            "Wrong device: {tensor} is on {found}, but that rank is on {expected}. Move it there with Buffer#to({device}), or make it with comm.buffers."
+            "Wrong device: {tensor} is on {found}, but that rank is on {expected}. Move it there with Buffer#to({device}) or its own library, or make it with comm.buffers."
         );
     }
     Ok(())
@@ -117,7 +117,7 @@ pub fn common_dtype<'a>(
         }
     }
     let Some((_, dtype)) = first else { return Ok(None) };
-    let mask = dtype.bytes() - 1;
+    let (mask, alignment) = (dtype.bytes() - 1, dtype.part().bytes());
     for tensor in tensors {
         let (address, bytes) = (tensor.span.address(), tensor.span.bytes());
         if bytes & mask != 0 {
@@ -127,12 +127,8 @@ pub fn common_dtype<'a>(
                 dtype.bytes()
             );
         }
-        if folds && bytes > 0 && address as usize & mask != 0 && tensor.span.device() != Device::Host {
-            bail!(
-                Argument,
-                "The address {address:#x} of {tensor} is not aligned for {dtype} ({} bytes)",
-                dtype.bytes()
-            );
+        if folds && bytes > 0 && address as usize & (alignment - 1) != 0 && tensor.span.device() != Device::Host {
+            bail!(Argument, "The address {address:#x} of {tensor} is not aligned for {dtype} ({alignment} bytes)");
         }
     }
     Ok(Some(dtype))

@@ -2,7 +2,6 @@
 
 use super::checks::{Footprint, Tensor, common_dtype, identify, same_size};
 use super::request::{Kind, Ranks, Request, shard_range};
-use crate::dtype::Reduction;
 use crate::job::{Job, Place};
 use crate::{DType, Result, Span, bail};
 use smallvec::{SmallVec, smallvec};
@@ -24,11 +23,8 @@ pub fn build<'a>(request: &Request, ranks: usize, inputs: &'a [Tensor<'a>], outp
     }
 
     let dtype = common_dtype(inputs.iter().chain(outputs), request.dtype, collective.folds())?;
-    let mut job = Job::new(
-        collective,
-        ranks,
-        dtype.filter(|_| collective.folds()).map(|dtype| Reduction { dtype, op: request.op }),
-    );
+    let reduction = dtype.filter(|_| collective.folds()).map(|dtype| request.reduction(dtype)).transpose()?;
+    let mut job = Job::new(collective, ranks, reduction);
     match request.kind {
         Kind::AllGather => all_gather(&mut job, inputs, outputs, &mut footprint)?,
         Kind::ReduceScatter => {
@@ -58,6 +54,7 @@ pub fn check_own(request: &Request, ranks: &Ranks) -> Result<()> {
         }
         _ => dtype = common_dtype(all.clone(), request.dtype, kind.collective().folds())?,
     }
+    dtype.filter(|_| kind.collective().folds()).map(|dtype| request.reduction(dtype)).transpose()?;
     if let Kind::Broadcast { .. } | Kind::Reduce { .. } | Kind::ReduceScatter = kind {
         inputs.iter().try_for_each(|tensor| same_size(&inputs[0], tensor))?;
     }
@@ -88,7 +85,7 @@ fn all_reduce(request: &Request, ranks: usize, inputs: &[Tensor]) -> Result<Jobs
         let index = dtypes.iter().position(|&known| known == dtype).unwrap_or(jobs.len());
         if index == jobs.len() {
             dtypes.push(dtype);
-            jobs.push(Job::new(request.kind.collective(), ranks, Some(Reduction { dtype, op: request.op })));
+            jobs.push(Job::new(request.kind.collective(), ranks, Some(request.reduction(dtype)?)));
         }
         jobs[index].push(inputs[position].span.bytes(), tensors.map(|tensor| place(tensor, 0)));
     }

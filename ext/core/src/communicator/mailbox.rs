@@ -72,6 +72,14 @@ impl Mailbox {
         self.filled.confirms(request, |pair| self.pending.get(&pair).is_some_and(|letters| !letters.is_empty()))
     }
 
+    /// Whether an exchange would neither leave a letter nor take one.
+    pub fn is_bypassed(&self, sends: &[Pair], recvs: &[Pair]) -> bool {
+        let count = |pairs: &[Pair], pair: &Pair| pairs.iter().filter(|other| *other == pair).count();
+        let is_matched =
+            |pair| count(sends, pair) == count(recvs, pair) && self.pending.get(pair).is_none_or(VecDeque::is_empty);
+        sends.iter().chain(recvs).all(is_matched)
+    }
+
     /// A receive takes the oldest letter of its pair, or else a send of this very call, uncopied.
     pub fn match_up<'a>(
         &self,

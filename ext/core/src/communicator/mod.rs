@@ -5,8 +5,10 @@ mod checks;
 mod jobs;
 mod joint;
 mod mailbox;
+mod observer;
 mod planner;
 mod queue;
+mod reasons;
 mod recent;
 mod request;
 mod results;
@@ -22,14 +24,17 @@ pub use results::Made;
 pub use work::Work;
 
 use crate::caller::{Abortable, Keepsake};
+use crate::device::{Context, Stream, has_seen_capture};
 use crate::group::rendezvous::Invitation;
 use crate::group::{Group, Members};
 use crate::memory::lingering;
+use crate::observe::{Stats, TraceFile};
 use crate::process::{Process, lock};
 use crate::settings::Settings;
 use crate::{Caller, Device, Error, MAX_RANKS, Result, Span, bail, gpu};
 use body::Body;
 use joint::Joint;
+use observer::{Observer, Seen};
 use queue::{Queue, Stored, Task};
 use solo::Solo;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -43,6 +48,7 @@ pub struct Options {
     pub timeout: Duration,
     pub reproducible: bool,
     pub settings: Settings,
+    pub trace: Option<Arc<TraceFile>>,
 }
 
 impl Options {
@@ -63,6 +69,7 @@ pub struct Communicator {
 struct Shared {
     body: Mutex<Body>,
     queue: Queue,
+    observer: Observer,
     members: Weak<Members>,
     status: Option<Arc<gpu::Status>>,
     aborted: AtomicBool,
@@ -92,23 +99,26 @@ impl Communicator {
         options: &Options,
         caller: &mut dyn Caller,
     ) -> std::result::Result<Self, (Error, Option<Group>)> {
-        let (devices, local) = (options.devices.clone(), options.devices.len());
-        let (body, members, status, ranks) = match group.filter(|group| group.members.count() > 1) {
+        let (group, local) = (group.filter(|group| group.members.count() > 1), options.devices.len());
+        let (process, processes) = group.as_ref().map_or((0, 1), |group| (group.members.me, group.members.count()));
+        let ranks = Ranks { devices: options.devices.clone(), first: process * local, size: processes * local };
+        let (body, members, status) = match group {
             Some(group) => {
-                let joint = Joint::new(group, options, caller).map_err(|failure| (failure.0, Some(failure.1)))?;
-                let (members, status) = (joint.members().clone(), joint.status().cloned());
-                let ranks = Ranks { devices, first: members.me * local, size: members.count() * local };
-                (Body::Joint(joint.into()), Arc::downgrade(&members), status, ranks)
+                let joint = Joint::new(group, options, ranks.clone(), caller)
+                    .map_err(|failure| (failure.0, Some(failure.1)))?;
+                let (members, status) = (Arc::downgrade(joint.members()), joint.status().cloned());
+                (Body::Joint(joint.into()), members, status)
             }
             None => {
-                let solo = Solo::new(options, caller).map_err(|error| (error, None))?;
+                let solo = Solo::new(options, ranks.clone(), caller).map_err(|error| (error, None))?;
                 let status = solo.status().cloned();
-                (Body::Solo(solo.into()), Weak::new(), status, Ranks { devices, first: 0, size: local })
+                (Body::Solo(solo.into()), Weak::new(), status)
             }
         };
         let shared = Shared {
             body: body.into(),
             queue: Queue::default(),
+            observer: Observer::new(options, &ranks),
             members,
             status,
             aborted: false.into(),
@@ -120,6 +130,25 @@ impl Communicator {
     /// Where a call that has already returned reports a failure.
     pub fn status(&self) -> Option<&Arc<gpu::Status>> {
         self.shared.status.as_ref()
+    }
+
+    pub fn stats(&self) -> &Arc<Stats> {
+        &self.shared.observer.stats
+    }
+
+    /// Refuses a call that would spoil a capture. `obstacle` says why it could not be part of a graph, if so.
+    pub fn check_capture(&self, order: &gpu::Order, obstacle: Option<&str>) -> Result<()> {
+        if order.capture.is_some() {
+            let agreement = "its processes must agree on the host. Graphs work within one process.";
+            if let Some(obstacle) = (!self.ranks.are_all()).then_some(agreement).or(obstacle) {
+                bail!(Capture, "This call cannot be captured: {obstacle}");
+            }
+        } else if has_seen_capture() && order.waits() {
+            for id in self.options.gpus() {
+                Stream::default_of(Context::primary(id)?).check_not_captured()?;
+            }
+        }
+        Ok(())
     }
 
     pub fn has_failed(&self) -> bool {
@@ -156,7 +185,7 @@ impl Communicator {
 
     pub fn run(&self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
         let tensors = (!request.receives()).then_some([request.inputs, request.outputs]);
-        self.in_turn(tensors, caller, |body, caller| body.run(request, caller))
+        self.in_turn(tensors, caller, |body, caller| self.shared.run(body, request, caller))
     }
 
     /// Queues a call, unless this process can already tell that it is wrong. The tensors must stay where they are
@@ -167,7 +196,7 @@ impl Communicator {
     }
 
     pub fn barrier(&self, caller: &mut dyn Caller) -> Result<()> {
-        self.in_turn(NO_TENSORS, caller, Body::barrier)
+        self.in_turn(NO_TENSORS, caller, |body, caller| self.shared.barrier(body, caller))
     }
 
     pub fn start_barrier(&self) -> Result<Arc<Work>> {
@@ -184,9 +213,11 @@ impl Communicator {
 
     /// Every process's bytes. `subject` names the call.
     pub fn gather_bytes(&self, subject: &str, bytes: &[u8], caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
-        self.in_turn(NO_TENSORS, caller, |body, caller| match body {
-            Body::Joint(joint) => joint.gather_bytes(subject, bytes, caller),
-            _ => body.solo().map(|_| vec![bytes.to_vec()]),
+        self.in_turn(NO_TENSORS, caller, |body, caller| {
+            self.shared.observer.watch(Seen::Values { bytes: bytes.len() }, body, |body| match body {
+                Body::Joint(joint) => joint.gather_bytes(subject, bytes, caller),
+                _ => body.solo().map(|_| vec![bytes.to_vec()]),
+            })
         })
     }
 
@@ -253,6 +284,7 @@ impl Communicator {
         let (mut body, was_aborted) = (lock(&self.shared.body), self.shared.aborted.load(Ordering::Acquire));
         let outcome = waited.and_then(|()| if was_aborted { Ok(()) } else { body.finish(caller) });
         drop(body.end("has been destroyed"));
+        self.shared.observer.flush();
         lingering::sweep();
         outcome.and_then(|()| crate::device::await_retired(caller))
     }
@@ -270,6 +302,14 @@ impl Drop for Communicator {
 }
 
 impl Shared {
+    fn run(&self, body: &mut Body, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
+        self.observer.watch(Seen::Request(request), body, |body| body.run(request, caller))
+    }
+
+    fn barrier(&self, body: &mut Body, caller: &mut dyn Caller) -> Result<()> {
+        self.observer.watch(Seen::Barrier, body, |body| body.barrier(caller))
+    }
+
     fn with_body<T>(
         &self,
         caller: &mut dyn Caller,

@@ -2,6 +2,7 @@
 
 use super::request::Kind;
 use crate::dtype::Reduction;
+use crate::observe::Log;
 use crate::plan::cost::Demand;
 use crate::plan::{Algorithm, Collective, Plan, lower, verify};
 use crate::topology::{Cost, Selector};
@@ -31,6 +32,7 @@ pub enum Reach {
 pub struct Planner {
     pub selector: Selector,
     pub all_mapped: bool,
+    pub log: Log,
     /// Whether `:auto` must fold in rank order.
     rank_order: bool,
     plans: FxHashMap<(Collective, Algorithm, Reach), Arc<Plan>>,
@@ -38,9 +40,9 @@ pub struct Planner {
 }
 
 impl Planner {
-    pub fn new(selector: Selector, reproducible: bool) -> Self {
+    pub fn new(selector: Selector, reproducible: bool, log: Log) -> Self {
         let (all_mapped, rank_order) = (selector.all_mapped(), reproducible || selector.one_memory());
-        Self { selector, all_mapped, rank_order, plans: FxHashMap::default(), costs: FxHashMap::default() }
+        Self { selector, all_mapped, log, rank_order, plans: FxHashMap::default(), costs: FxHashMap::default() }
     }
 
     /// Whether `:auto` goes by the cost model.
@@ -58,7 +60,7 @@ impl Planner {
     ) -> Result<Algorithm> {
         match (asked, reduction) {
             (Some(Algorithm::Direct), _) => Ok(Algorithm::Direct),
-            (Some(algorithm), Some(Reduction { dtype, op: Op::Avg })) if !dtype.is_float() => {
+            (Some(algorithm), Some(Reduction { dtype, op: Op::Avg, .. })) if !dtype.is_float() => {
                 bail!(
                     Argument,
                     "algorithm: :{algorithm} keeps partial sums in {dtype}, where an integer :avg could overflow. Use algorithm: :auto."
@@ -82,7 +84,7 @@ impl Planner {
         }
     }
 
-    fn cost(&mut self, collective: Collective, algorithm: Algorithm) -> Result<Cost> {
+    pub(super) fn cost(&mut self, collective: Collective, algorithm: Algorithm) -> Result<Cost> {
         if let Some(&cost) = self.costs.get(&(collective, algorithm)) {
             return Ok(cost);
         }

@@ -42,9 +42,10 @@ impl Stored {
         } else {
             None
         };
-        let Request { makes_outputs, op, dtype, algorithm, .. } = *request;
-        let (kind, order) = (request.kind.owned().unwrap_or(Kind::AllToAll), request.order.clone());
-        let bare = Request { kind, inputs: &[], outputs: &[], makes_outputs, op, dtype, algorithm, order };
+        let Request { makes_outputs, labels, op, scale, dtype, algorithm, order, .. } = request.clone();
+        let kind = request.kind.owned().unwrap_or(Kind::AllToAll);
+        let bare =
+            Request { kind, inputs: &[], outputs: &[], makes_outputs, labels, op, scale, dtype, algorithm, order };
         Self {
             request: bare,
             pairs,
@@ -201,7 +202,11 @@ impl Shared {
     fn perform(&self, task: &Task) -> Result<Made> {
         let call = match task {
             Task::Call(call) => call,
-            Task::Barrier => return self.with_body(&mut Patient, Body::barrier).map(|()| Made::default()),
+            Task::Barrier => {
+                return self
+                    .with_body(&mut Patient, |body, caller| self.barrier(body, caller))
+                    .map(|()| Made::default());
+            }
             Task::Refusal(reason, pairs) => {
                 return self
                     .with_body(&mut Patient, |body, caller| body.refuse(reason, pairs.as_ref(), caller))
@@ -215,7 +220,7 @@ impl Shared {
             });
             next.into_iter().for_each(|(task, work)| self.carry_out(task, &work));
         }
-        self.with_body(caller, |body, caller| body.run(&request, caller))
+        self.with_body(caller, |body, caller| self.run(body, &request, caller))
     }
 
     /// Returns false if it has given way instead, and stays parked then.

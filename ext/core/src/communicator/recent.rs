@@ -2,19 +2,22 @@
 //! checking a call depends on nothing but its request, so an equal request can skip straight to running.
 
 use super::request::{Kind, Request};
+use crate::dtype::Scale;
 use crate::plan::Algorithm;
 use crate::{DType, Op, Span};
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 const KEPT: usize = 8;
 
 /// Whether peers can reach the tensors is part of a call, since an address may come back as other memory.
-type Options = (Kind<'static>, Op, Option<DType>, Option<Algorithm>, bool, bool);
+type Options = (Kind<'static>, Op, Option<Scale>, Option<DType>, Option<Algorithm>, bool, bool);
 
 struct Entry<T> {
     options: Option<Options>,
     inputs: Vec<Span>,
     outputs: Vec<Span>,
+    labels: Option<Arc<[String]>>,
     prepared: T,
 }
 
@@ -22,7 +25,15 @@ pub struct Recent<T>(VecDeque<Entry<T>>);
 
 /// `None` for an exchange, whose meaning depends on what is pending.
 fn options(request: &Request, reachable: bool) -> Option<Options> {
-    Some((request.kind.owned()?, request.op, request.dtype, request.algorithm, request.makes_outputs, reachable))
+    Some((
+        request.kind.owned()?,
+        request.op,
+        request.scale,
+        request.dtype,
+        request.algorithm,
+        request.makes_outputs,
+        reachable,
+    ))
 }
 
 impl<T> Recent<T> {
@@ -33,7 +44,10 @@ impl<T> Recent<T> {
     pub fn find(&self, request: &Request, reachable: bool) -> Option<usize> {
         let options = Some(options(request, reachable)?);
         self.0.iter().position(|entry| {
-            entry.options == options && entry.inputs == request.inputs && entry.outputs == request.outputs
+            entry.options == options
+                && entry.inputs == request.inputs
+                && entry.outputs == request.outputs
+                && entry.labels == request.labels
         })
     }
 
@@ -44,6 +58,7 @@ impl<T> Recent<T> {
             options: options(request, reachable),
             inputs: request.inputs.to_vec(),
             outputs: request.outputs.to_vec(),
+            labels: request.labels.clone(),
             prepared,
         });
         0

@@ -1,8 +1,11 @@
 //! What a caller asks for.
 
+use crate::dtype::{Reduction, Scale};
 use crate::gpu::Order;
+use crate::observe::Call;
 use crate::plan::{Algorithm, Collective};
-use crate::{DType, Device, Op, Span};
+use crate::{DType, Device, Op, Result, Span};
+use std::sync::Arc;
 
 /// This process's ranks among those of all.
 #[derive(Clone)]
@@ -78,14 +81,37 @@ pub struct Request<'a> {
     pub outputs: &'a [Span],
     /// Whether the call is to make its outputs, whose sizes the senders decide.
     pub makes_outputs: bool,
+    /// What the caller wants to learn of each input wherever an output is made from it.
+    pub labels: Option<Arc<[String]>>,
     pub op: Op,
+    pub scale: Option<Scale>,
     pub dtype: Option<DType>,
     /// `None` for `:auto`.
     pub algorithm: Option<Algorithm>,
     pub order: Order,
 }
 
-impl Request<'_> {
+impl<'a> Request<'a> {
+    /// With no outputs, and every option at its default.
+    pub fn new(kind: Kind<'a>, inputs: &'a [Span]) -> Self {
+        Self {
+            kind,
+            inputs,
+            outputs: &[],
+            makes_outputs: false,
+            labels: None,
+            op: Op::Sum,
+            scale: None,
+            dtype: None,
+            algorithm: None,
+            order: Order::default(),
+        }
+    }
+
+    pub fn reduction(&self, dtype: DType) -> Result<Reduction> {
+        Reduction::new(dtype, self.op, self.scale)
+    }
+
     pub fn receives(&self) -> bool {
         !self.kind.is_collective() && !self.outputs.is_empty()
     }
@@ -93,17 +119,23 @@ impl Request<'_> {
 
 impl Kind<'_> {
     pub fn name(self) -> &'static str {
+        self.call().name()
+    }
+
+    pub fn call(self) -> Call {
         match self {
-            Self::AllReduce => "all_reduce",
-            Self::Broadcast { .. } => "broadcast",
-            Self::Reduce { .. } => "reduce",
-            Self::AllGather => "all_gather",
-            Self::ReduceScatter => "reduce_scatter",
-            Self::AllToAll => "all_to_all",
-            Self::Gather { .. } => "gather",
-            Self::Scatter { .. } => "scatter",
-            Self::SendRecv(_) => "send_recv",
-            Self::Exchange { .. } => "exchange",
+            Self::AllReduce => Call::AllReduce,
+            Self::Broadcast { .. } => Call::Broadcast,
+            Self::Reduce { .. } => Call::Reduce,
+            Self::AllGather => Call::AllGather,
+            Self::ReduceScatter => Call::ReduceScatter,
+            Self::AllToAll => Call::AllToAll,
+            Self::Gather { .. } => Call::Gather,
+            Self::Scatter { .. } => Call::Scatter,
+            Self::SendRecv(_) => Call::SendRecv,
+            Self::Exchange { recvs: [], .. } => Call::Send,
+            Self::Exchange { sends: [], .. } => Call::Recv,
+            Self::Exchange { .. } => Call::Exchange,
         }
     }
 

@@ -10,6 +10,8 @@ use std::sync::Arc;
 pub struct Made {
     pub memory: Vec<Arc<Allocation>>,
     pub dtype: Option<DType>,
+    /// For each, the label of the input that it is a copy of. Empty if no input has one.
+    pub labels: Vec<String>,
 }
 
 impl Made {
@@ -26,13 +28,19 @@ impl Made {
 
 /// Among themselves, plain bytes are float32 if they all divide into that, and otherwise uint8.
 pub fn dtype(inputs: &[Tensor], asked: Option<DType>) -> Result<DType> {
-    let plain = if inputs.iter().all(|input| input.span.bytes() % 4 == 0) { DType::Float32 } else { DType::UInt8 };
+    let plain = DType::of_plain(inputs.iter().map(|input| input.span.bytes()));
     Ok(common_dtype(inputs.iter(), asked, false)?.unwrap_or(plain))
 }
 
-/// `inputs` are those of all processes.
-pub fn make(kind: Kind, dtype: DType, inputs: &[Tensor], ranks: &Ranks, caller: &mut dyn Caller) -> Result<Made> {
-    let mut memory = vec![];
+/// `inputs` are those of all processes, and so are `labels` if there are any.
+pub fn make(
+    kind: Kind,
+    dtype: DType,
+    (inputs, labels): (&[Tensor], &[String]),
+    ranks: &Ranks,
+    caller: &mut dyn Caller,
+) -> Result<Made> {
+    let mut made = Made { dtype: Some(dtype), ..Made::default() };
     for (rank, &device) in (ranks.first..).zip(&ranks.devices) {
         let (first, step, count) = match kind {
             Kind::AllToAll => (rank, ranks.size, ranks.size),
@@ -40,9 +48,10 @@ pub fn make(kind: Kind, dtype: DType, inputs: &[Tensor], ranks: &Ranks, caller: 
             Kind::Gather { root } if rank != root => continue,
             _ => (0, 1, ranks.size),
         };
-        for input in inputs.iter().skip(first).step_by(step).take(count) {
-            memory.push(caller.allocate(device, input.span.bytes())?);
+        for (index, input) in inputs.iter().enumerate().skip(first).step_by(step).take(count) {
+            made.memory.push(caller.allocate(device, input.span.bytes())?);
+            made.labels.extend(labels.get(index).cloned());
         }
     }
-    Ok(Made { memory, dtype: Some(dtype) })
+    Ok(made)
 }

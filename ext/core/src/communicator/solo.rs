@@ -7,8 +7,9 @@ use super::recent::Recent;
 use super::request::{Kind, Ranks, Request};
 use super::results::{self, Made};
 use super::{Options, checks};
-use crate::device::DeviceManager;
+use crate::device::{Capture, DeviceManager, Relaxed};
 use crate::memory::Allocation;
+use crate::observe::Log;
 use crate::plan::{Algorithm, Plan};
 use crate::settings::Settings;
 use crate::topology::{Matrix, Selector};
@@ -36,8 +37,8 @@ struct Ready {
 }
 
 impl Solo {
-    pub fn new(options: &Options, caller: &mut dyn Caller) -> Result<Self> {
-        let (&Options { ref devices, timeout, reproducible, settings }, gpus) = (options, &options.gpus());
+    pub fn new(options: &Options, ranks: Ranks, caller: &mut dyn Caller) -> Result<Self> {
+        let (&Options { ref devices, timeout, reproducible, settings, .. }, gpus) = (options, &options.gpus());
         let manager = DeviceManager::new(gpus);
         let discover = || transport::p2p::connect(&manager).and_then(|()| Matrix::discover(&manager));
         let selector = Selector::new(devices.clone(), caller.once(discover)?, settings.isolate);
@@ -46,15 +47,9 @@ impl Solo {
         let gpu = (!gpus.is_empty())
             .then(|| gpu::Engine::new(&layout, settings, timeout, &mut gpu::Alone, caller))
             .transpose()?;
-        Ok(Self {
-            ranks: Ranks { devices: devices.clone(), first: 0, size: devices.len() },
-            settings,
-            planner: Planner::new(selector, reproducible),
-            mailbox: Mailbox::default(),
-            recent: Recent::new(),
-            gpu,
-            failure: None,
-        })
+        let planner = Planner::new(selector, reproducible, Log::new(settings.log, 0));
+        planner.log_start(1, None);
+        Ok(Self { ranks, settings, planner, mailbox: Mailbox::default(), recent: Recent::new(), gpu, failure: None })
     }
 
     pub fn status(&self) -> Option<&Arc<gpu::Status>> {
@@ -63,11 +58,15 @@ impl Solo {
 
     pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
         self.check_usable()?;
+        if let Some(capture) = request.order.capture {
+            return self.record(request, capture, caller).map(|()| Made::default());
+        }
         if !request.makes_outputs {
             return self.run_into(request, &[], caller).map(|()| Made::default());
         }
         let (inputs, _) = checks::identify(request, &self.ranks)?;
-        let made = results::make(request.kind, results::dtype(&inputs, request.dtype)?, &inputs, &self.ranks, caller)?;
+        let made =
+            results::make(request.kind, results::dtype(&inputs, request.dtype)?, (&inputs, &[]), &self.ranks, caller)?;
         self.run_into(
             &Request { outputs: &made.spans(), makes_outputs: false, ..request.clone() },
             &made.memory,
@@ -97,6 +96,27 @@ impl Solo {
         Ok(())
     }
 
+    /// Adds a call to a graph. Nothing runs, so an error leaves the communicator usable.
+    fn record(&mut self, request: &Request, capture: Capture, caller: &mut dyn Caller) -> Result<()> {
+        if matches!(request.kind, Kind::Exchange { sends, recvs } if !self.mailbox.is_bypassed(sends, recvs)) {
+            bail!(
+                Capture,
+                "This call cannot be captured: the host keeps each message until it is received. Use send_recv."
+            );
+        }
+        let (_relaxed, reachable) = (Relaxed::enter(), self.is_reachable(request)?);
+        self.gpu.iter_mut().for_each(|engine| engine.set_captured(true));
+        let ready = self.build(request, reachable, &mut Delivery::default(), caller);
+        let Some(engine) = &mut self.gpu else { return ready.map(drop) };
+        engine.set_captured(false);
+        engine.record(ready?.gpu, &request.order, capture, caller)
+    }
+
+    fn is_reachable(&self, request: &Request) -> Result<bool> {
+        let spans = request.inputs.iter().chain(request.outputs);
+        self.gpu.as_ref().map_or(Ok(true), |engine| engine.peers_reach(spans, &self.planner.selector))
+    }
+
     /// Returns the call's index among the recent ones.
     fn find_or_prepare(
         &mut self,
@@ -104,11 +124,21 @@ impl Solo {
         delivery: &mut Delivery,
         caller: &mut dyn Caller,
     ) -> Result<usize> {
-        let (selector, spans) = (&self.planner.selector, request.inputs.iter().chain(request.outputs));
-        let reachable = self.gpu.as_ref().map_or(Ok(true), |engine| engine.peers_reach(spans, selector))?;
+        let reachable = self.is_reachable(request)?;
         if let Some(index) = self.recent.find(request, reachable) {
             return Ok(index);
         }
+        let ready = self.build(request, reachable, delivery, caller)?;
+        Ok(self.recent.add(request, reachable, ready))
+    }
+
+    fn build(
+        &mut self,
+        request: &Request,
+        reachable: bool,
+        delivery: &mut Delivery,
+        caller: &mut dyn Caller,
+    ) -> Result<Box<Ready>> {
         let (inputs, outputs) = checks::identify(request, &self.ranks)?;
         let jobs = if let Kind::Exchange { .. } = request.kind {
             let job;
@@ -118,21 +148,26 @@ impl Solo {
             jobs::build(request, self.ranks.size, &inputs, &outputs)?
         };
         let mut ready = Box::new(Ready { jobs, plans: SmallVec::new(), gpu: gpu::Prepared::default() });
-        self.prepare(&mut ready, request.algorithm, reachable, caller)?;
-        Ok(self.recent.add(request, reachable, ready))
+        self.prepare(&mut ready, request, reachable, caller).map(|()| ready)
     }
 
     fn prepare(
         &mut self,
         ready: &mut Ready,
-        asked: Option<Algorithm>,
+        request: &Request,
         reachable: bool,
         caller: &mut dyn Caller,
     ) -> Result<()> {
-        let reach = if reachable { Reach::Links } else { Reach::Node };
+        let (reach, note) = if reachable {
+            (Reach::Links, "")
+        } else {
+            (Reach::Node, "; but it is staged through the host, since peer GPUs cannot address some tensor")
+        };
         for job in &ready.jobs {
-            let part_bytes = job.bytes() / job.collective.parts(job.ranks);
-            let algorithm = self.planner.choose(job.collective, asked, job.reduction, part_bytes)?;
+            let algorithm = self.planner.choose(job.collective, request.algorithm, job.reduction, job.part_bytes())?;
+            // A lone rank has no one to relay through, and may still have to scale.
+            let algorithm = if job.ranks == 1 { Algorithm::Direct } else { algorithm };
+            self.planner.log_choice(request.kind, job, request.algorithm, algorithm, note)?;
             let plan =
                 if job.is_idle() { None } else { self.planner.plan(job.collective, algorithm, reach, caller)? };
             if let (Some(engine), false) = (&mut self.gpu, job.is_idle()) {

@@ -4,14 +4,20 @@ use super::*;
 use crate::caller::Patient;
 use crate::plan::Algorithm;
 use crate::settings::Isolate;
-use crate::{DType, Op, Span};
+use crate::{DType, Span};
 use proptest::prelude::*;
 
 fn communicator(ranks: usize, proxied: bool, tile_bytes: usize) -> Communicator {
     let isolate = if proxied { Isolate::Contexts } else { Isolate::Off };
-    let settings = Settings { isolate, tile_bytes: Some(tile_bytes), portable_kernels: false };
+    let settings = Settings { isolate, tile_bytes: Some(tile_bytes), ..Settings::default() };
     Communicator::new(
-        Options { devices: vec![Device::Host; ranks], timeout: Duration::MAX, reproducible: false, settings },
+        Options {
+            devices: vec![Device::Host; ranks],
+            timeout: Duration::MAX,
+            reproducible: false,
+            settings,
+            trace: None,
+        },
         None,
         &mut Patient,
     )
@@ -27,16 +33,7 @@ fn spans(tensors: &mut [Vec<i32>]) -> Vec<Span> {
 }
 
 fn request<'a>(kind: Kind<'a>, algorithm: Algorithm, inputs: &'a [Span], outputs: &'a [Span]) -> Request<'a> {
-    Request {
-        kind,
-        inputs,
-        outputs,
-        makes_outputs: false,
-        op: Op::Sum,
-        dtype: Some(DType::Int32),
-        algorithm: Some(algorithm),
-        order: gpu::Order::default(),
-    }
+    Request { outputs, dtype: Some(DType::Int32), algorithm: Some(algorithm), ..Request::new(kind, inputs) }
 }
 
 fn numbers(salt: usize, count: usize) -> Vec<i32> {

@@ -79,6 +79,7 @@ impl Context {
 
     /// Waits for every stream, other libraries' too. Returns false if `timeout` passes first.
     pub fn synchronize(&'static self, timeout: Duration, caller: &mut dyn Caller) -> Result<bool> {
+        super::Stream::default_of(self).check_not_captured()?;
         // The driver has no way to poll a whole context, and its wait cannot be interrupted.
         let (sender, receiver) = std::sync::mpsc::channel();
         let waiter = move || {

@@ -4,6 +4,7 @@
 //! context is left as it was found. Dropping anything here makes no driver call that could block, apart
 //! from a [`Slab`], which only a pool drops, and what is held as [`Retired`].
 
+mod capture;
 mod context;
 mod copy;
 mod driver;
@@ -15,6 +16,7 @@ mod shared;
 mod slab;
 mod stream;
 
+pub use capture::{Capture, Graph, Relaxed, has_seen_capture};
 pub use context::Context;
 pub use driver::{Driver, Properties, driver, gpu_count};
 pub use kernel::{Kernel, launch_lock, launch_lock_is_free};

@@ -1,7 +1,7 @@
 //! Streams and events. Both go back to their context when dropped, so a finalizer calls no driver function.
 
-use super::Context;
 use super::driver::{check, cuda};
+use super::{Context, Relaxed};
 use crate::process::{Process, lock};
 use crate::{Caller, Result, bail};
 use cudarc::driver::sys::{self, CUresult};
@@ -70,7 +70,8 @@ impl Stream {
     }
 
     pub fn is_idle(self) -> Result<bool> {
-        let _entered = self.context.enter()?;
+        let (_entered, _relaxed) = (self.context.enter()?, Relaxed::enter());
+        self.check_not_captured()?;
         // SAFETY: the stream is alive, and its context is current.
         readiness(unsafe { sys::cuStreamQuery(self.raw()) }, "cuStreamQuery")
     }
@@ -84,6 +85,7 @@ impl Stream {
 
     /// Waits for what is queued now.
     pub fn synchronize(self, caller: &mut dyn Caller) -> Result<()> {
+        self.check_not_captured()?;
         let event = self.record()?;
         caller.wait(Duration::MAX, || event.is_done()).map(drop)
     }
@@ -126,9 +128,21 @@ impl Stream {
 
     /// Orders later work after an event, of any context. The event may be dropped straight away.
     pub fn wait_for(self, event: &Event) -> Result<()> {
+        self.wait_at_run_time(event, false)
+    }
+
+    /// If the stream is `captured`, each replay waits for the event as it is then.
+    pub fn wait_at_run_time(self, event: &Event, captured: bool) -> Result<()> {
         let _entered = self.context.enter()?;
-        // SAFETY: both are alive, and the stream's context is current.
-        unsafe { cuda!(cuStreamWaitEvent(self.raw(), event.handle as sys::CUevent, 0)) }
+        // SAFETY: both are alive, and the stream's context is current. The flag is CU_EVENT_WAIT_EXTERNAL.
+        unsafe { cuda!(cuStreamWaitEvent(self.raw(), event.handle as sys::CUevent, captured.into())) }
+    }
+
+    /// Moves an event of this context to the stream's end. If the stream is `captured`, each replay does.
+    pub fn record_at_run_time(self, event: &Event, captured: bool) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: both are alive, and the stream's context is current. The flag is CU_EVENT_RECORD_EXTERNAL.
+        unsafe { cuda!(cuEventRecordWithFlags(event.handle as sys::CUevent, self.raw(), captured.into())) }
     }
 }
 
@@ -175,7 +189,7 @@ pub struct Event {
 
 impl Event {
     pub fn is_done(&self) -> Result<bool> {
-        let _entered = self.context.enter()?;
+        let (_entered, _relaxed) = (self.context.enter()?, Relaxed::enter());
         // SAFETY: the event is alive.
         readiness(unsafe { sys::cuEventQuery(self.handle as sys::CUevent) }, "cuEventQuery")
     }

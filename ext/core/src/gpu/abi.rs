@@ -8,6 +8,8 @@ pub const RECEIPTS: usize = 16;
 pub const SPILL_WORDS: usize = 496;
 /// The words of a row before its addresses.
 pub const PLACES: usize = 3;
+pub const CONVERSIONS: usize = 124;
+pub const CONVERTED_A_BLOCK: usize = 2048;
 pub const NO_PART: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -22,6 +24,7 @@ pub struct Call {
     pub patience_ns: u64,
     pub reciprocal: u64,
     pub program: u64,
+    pub scale: u64,
     pub op: u32,
     pub divisor: u32,
     pub rows: u32,
@@ -33,7 +36,7 @@ pub struct Call {
     pub nodes: u32,
     pub guide: u32,
     pub guide_shift: u32,
-    pub padding: u32,
+    pub scales: u32,
     pub words: [u64; INLINE_WORDS],
 }
 
@@ -42,6 +45,23 @@ pub struct Spill {
     pub address: u64,
     pub count: u64,
     pub words: [u64; SPILL_WORDS],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Conversion {
+    pub wide: u64,
+    pub narrow: u64,
+    pub count: u64,
+    pub first_block: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Conversions {
+    pub count: u32,
+    pub narrows: u32,
+    pub entries: [Conversion; CONVERSIONS],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -90,5 +110,6 @@ pub struct Operand {
     pub peer: u16,
 }
 
-const _: () = assert!(size_of::<Call>() == 1400 && size_of::<Spill>() == 3984 && size_of::<Meeting>() == 1056);
+const _: () = assert!(size_of::<Call>() == 1408 && size_of::<Spill>() == 3984 && size_of::<Meeting>() == 1056);
 const _: () = assert!(size_of::<Program>() == 48 && size_of::<Instruction>() == 24 && size_of::<Operand>() == 16);
+const _: () = assert!(size_of::<Conversions>() == 3976);

@@ -11,6 +11,7 @@ pub enum Module {
     DirectAligned(Option<DType>),
     Plan(Option<DType>),
     Spill,
+    Convert,
 }
 
 macro_rules! ptx {
@@ -26,9 +27,9 @@ macro_rules! for_dtype {
             Some(DType::BFloat16) if $hopper => ptx!($source, "_BFloat16_90"),
             Some(DType::Float8E4M3) if $hopper => ptx!($source, "_Float8E4M3_90"),
             Some(DType::Float8E5M2) if $hopper => ptx!($source, "_Float8E5M2_90"),
-            Some(DType::Float64) => ptx!($source, "_Float64_70"),
-            Some(DType::Float32) => ptx!($source, "_Float32_70"),
-            Some(DType::Float16) => ptx!($source, "_Float16_70"),
+            Some(DType::Float64 | DType::Complex128) => ptx!($source, "_Float64_70"),
+            Some(DType::Float32 | DType::Complex64) => ptx!($source, "_Float32_70"),
+            Some(DType::Float16 | DType::Complex32) => ptx!($source, "_Float16_70"),
             Some(DType::BFloat16) => ptx!($source, "_BFloat16_70"),
             Some(DType::Float8E4M3) => ptx!($source, "_Float8E4M3_70"),
             Some(DType::Float8E5M2) => ptx!($source, "_Float8E5M2_70"),
@@ -39,7 +40,7 @@ macro_rules! for_dtype {
             Some(DType::UInt64) => ptx!($source, "_UInt64_70"),
             Some(DType::UInt32) => ptx!($source, "_UInt32_70"),
             Some(DType::UInt16) => ptx!($source, "_UInt16_70"),
-            Some(DType::UInt8) => ptx!($source, "_UInt8_70"),
+            Some(DType::UInt8 | DType::Bool) => ptx!($source, "_UInt8_70"),
         }
     };
 }
@@ -53,6 +54,7 @@ impl Module {
             Self::DirectAligned(dtype) => for_dtype!("aligned", dtype, hopper),
             Self::Plan(dtype) => for_dtype!("plan", dtype, hopper),
             Self::Spill => ptx!("spill_Bytes_70"),
+            Self::Convert => ptx!("convert_BFloat16_70"),
         }
     }
 
@@ -66,6 +68,7 @@ impl Module {
             Self::DirectAligned(_) => c"aligned",
             Self::Plan(_) => c"plan",
             Self::Spill => c"spill",
+            Self::Convert => c"convert",
         };
         let (name, ptx) = self.source(context, portable);
         context.kernel(name, ptx, function)

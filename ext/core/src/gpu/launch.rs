@@ -6,7 +6,7 @@ use super::resources::Resources;
 use super::table::Table;
 use crate::device::{Kernel, Stream};
 use crate::dtype::Reduction;
-use crate::{Caller, Device, Result, memory};
+use crate::{Caller, DType, Device, Result, memory};
 use bytemuck::Zeroable;
 
 pub struct Launch {
@@ -27,7 +27,13 @@ impl Launch {
         reduction: Option<Reduction>,
         ranks: usize,
     ) -> Self {
+        let scale = reduction.and_then(|Reduction { dtype, scale, .. }| {
+            let factor = scale?.factor();
+            Some(if dtype.part() == DType::Float64 { factor.to_bits() } else { (factor as f32).to_bits().into() })
+        });
         let mut call = Call {
+            scale: scale.unwrap_or(0),
+            scales: scale.is_some().into(),
             tiles: table.tiles as u64,
             reciprocal: (u64::MAX / ranks as u64).wrapping_add(1),
             op: reduction.map_or(0, |reduction| reduction.op as u32),

@@ -1,8 +1,11 @@
 //! Ranks on GPUs. A call is first prepared, which may load and allocate but writes no tensor, and then run.
 
 mod abi;
+mod capture;
+mod convert;
 mod direct;
 mod executor;
+mod fences;
 pub mod in_flight;
 mod kernels;
 mod launch;
@@ -15,6 +18,7 @@ mod status;
 mod stepped;
 mod table;
 
+pub use convert::convert;
 pub use nodes::Layout;
 pub use ordering::Order;
 pub use peers::{Alone, Peers};
@@ -47,11 +51,13 @@ const CROWDED: usize = 128;
 /// pays a fence and an atomic a block for that, which a larger grid does not earn back.
 const RECEIPT_BLOCKS: usize = 512;
 
+/// For each job, a launch a node.
+type Launches = SmallVec<[SmallVec<[Launch; 1]>; 1]>;
+
 /// One call, ready to run any number of times.
 #[derive(Default)]
 pub struct Prepared {
-    /// For each job, a launch a node.
-    launches: SmallVec<[SmallVec<[Launch; 1]>; 1]>,
+    launches: Launches,
     stepped: Vec<Stepped>,
     spins: bool,
     /// Memory of ours that the call touches.
@@ -63,6 +69,7 @@ pub struct Engine {
     /// The last call, unless it is known to be over.
     previous: Option<Arc<Completion>>,
     tickets: u64,
+    recording: Option<capture::Recording>,
 }
 
 impl Engine {
@@ -82,7 +89,7 @@ impl Engine {
         for module in [Module::Direct(None), Module::DirectAligned(None), Module::Spill] {
             resources.kernels(module, caller)?;
         }
-        Ok(Self { resources, previous: None, tickets: 0 })
+        Ok(Self { resources, previous: None, tickets: 0, recording: None })
     }
 
     pub fn status(&self) -> &Arc<Status> {
@@ -206,15 +213,12 @@ impl Engine {
             lineup.wait_for_other_spinners()?;
         }
         let ticket = self.ask_for_receipts(call, order);
-        for launches in &mut call.launches {
-            // SAFETY: `run` holds the tensors and the working memory until the call's completion.
-            unsafe {
-                launches
-                    .iter_mut()
-                    .zip(&lineup.streams)
-                    .try_for_each(|(launch, &stream)| launch.write_table(stream))?;
-                launches.iter().zip(&lineup.streams).try_for_each(|(launch, &stream)| launch.start(stream))?;
-            }
+        // SAFETY: `run` holds the tensors and the working memory until the call's completion.
+        let mut launch = || unsafe { start(&mut call.launches, &lineup.streams) };
+        if call.spins {
+            fences::between(&lineup.streams, false, launch)?
+        } else {
+            launch()?
         }
         // A kernel that faults, or is stuck behind other work, writes no receipt: events take over then.
         if let Some((ticket, receipts)) = ticket {
@@ -278,4 +282,14 @@ impl Engine {
         in_flight::reap_all();
         Ok(())
     }
+}
+
+/// # Safety
+/// The call's tensors and working memory must be held until the nodes' `streams` have run it.
+unsafe fn start(launches: &mut Launches, streams: &[Stream]) -> Result<()> {
+    // SAFETY: the caller's promise.
+    launches.iter_mut().try_for_each(|launches| unsafe {
+        launches.iter_mut().zip(streams).try_for_each(|(launch, &stream)| launch.write_table(stream))?;
+        launches.iter().zip(streams).try_for_each(|(launch, &stream)| launch.start(stream))
+    })
 }

@@ -2,9 +2,9 @@
 
 use super::in_flight::Completion;
 use super::nodes::Nodes;
-use crate::Result;
-use crate::device::{Event, Stream};
+use crate::device::{Capture, Event, Stream};
 use crate::process::{PerProcess, lock};
+use crate::{Result, bail};
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 use std::sync::{Arc, Mutex, Weak};
@@ -14,9 +14,21 @@ use std::sync::{Arc, Mutex, Weak};
 #[derive(Clone, Default)]
 pub struct Order {
     pub streams: SmallVec<[Stream; 1]>,
+    /// The graph that the streams are capturing.
+    pub capture: Option<Capture>,
 }
 
 impl Order {
+    pub fn on(streams: SmallVec<[Stream; 1]>) -> Result<Self> {
+        let capture = streams.first().map_or(Ok(None), |stream| stream.capture())?;
+        for stream in streams.iter().skip(1) {
+            if stream.capture()?.map(|other| other.id) != capture.map(|capture| capture.id) {
+                bail!(Capture, "A call's streams must all capture one graph, or none. Pass one stream for all ranks.");
+            }
+        }
+        Ok(Self { streams, capture })
+    }
+
     /// Whether the result must be ready when the call returns.
     pub fn waits(&self) -> bool {
         self.streams.is_empty() || self.streams.iter().any(|stream| stream.handle() == 0)
@@ -114,6 +126,10 @@ impl<'a> Lineup<'a> {
         let entry = (std::ptr::from_ref(self.nodes) as usize, Arc::downgrade(completion));
         lock(SPINNERS.get()).extend(self.nodes.all.iter().map(|node| (node.context.device, entry.clone())));
     }
+}
+
+pub fn last_spinner(device: usize) -> Option<Arc<Completion>> {
+    lock(SPINNERS.get()).get(&device)?.1.upgrade()
 }
 
 /// For each GPU, the last call that spins there, and whose it is.

@@ -41,6 +41,7 @@ pub struct Resources {
     pub settings: Settings,
     /// The working memory and programs of the call being prepared.
     pub held: Vec<Arc<Allocation>>,
+    pub is_captured: bool,
     kernels: FxHashMap<Module, Arc<[Loaded]>>,
     /// With its plan, so that the key's address stays that plan's.
     programs: FxHashMap<usize, (Arc<Plan>, Arc<Programs>)>,
@@ -53,6 +54,7 @@ impl Resources {
             nodes: nodes.into(),
             settings,
             held: vec![],
+            is_captured: false,
             kernels: Default::default(),
             programs: Default::default(),
             memory: Default::default(),
@@ -65,7 +67,7 @@ impl Resources {
             return Ok(kernels.clone());
         }
         // The driver's own wait in a load could be neither interrupted nor timed out.
-        for (index, node) in self.nodes.all.iter().enumerate() {
+        for (index, node) in self.nodes.all.iter().enumerate().filter(|_| !self.is_captured) {
             let loaded = module.is_loaded(node.context, self.settings.portable_kernels);
             if !loaded && !node.context.synchronize(self.nodes.status.timeout, caller)? {
                 return Err(self.nodes.timed_out(|late| late == index));

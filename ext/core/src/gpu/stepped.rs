@@ -12,7 +12,7 @@ use crate::device::{Event, Stream};
 use crate::job::{Job, Tiling};
 use crate::plan::{Chunk, Machine, Plan, Position, Progress, Shape, Signals, Step, Stepper};
 use crate::transport::Slots;
-use crate::{Caller, Op, Result, bail};
+use crate::{Caller, Result, bail};
 use smallvec::SmallVec;
 use std::sync::Arc;
 
@@ -126,10 +126,8 @@ impl Instance<'_> {
         let shape = Shape { sources: sources.len(), targets: targets.len(), first_target: sources.len() };
         let mut table = Table::new(shape, direct::TILE_BYTES);
         direct::push_row(&mut table, bytes, places.iter().map(|&(address, _)| address));
-        let mut reduction = self.stepped.job.reduction.filter(|_| sources.len() > 1);
-        if let Some(partial) = reduction.as_mut().filter(|reduction| reduction.op == Op::Avg && !completes) {
-            partial.op = Op::Sum;
-        }
+        let reduction = self.stepped.job.reduction.filter(|_| sources.len() > 1);
+        let reduction = reduction.map(|whole| if completes { whole } else { whole.partial() });
         let kernels = if reduction.is_some() { &self.stepped.kernels } else { &self.stepped.copiers };
         let launch = Launch::new(
             kernels[self.node(at.lane)].kernel,

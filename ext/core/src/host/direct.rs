@@ -3,7 +3,7 @@
 use super::fold::Move;
 use super::{BRIEF_TRAFFIC, WAVE_TRAFFIC, threads};
 use crate::job::{Job, Transfer};
-use crate::{Caller, Op, Result};
+use crate::{Caller, Result};
 use smallvec::SmallVec;
 
 /// Small enough that a copy's source stays in cache for all its targets, and that threads end together.
@@ -62,13 +62,13 @@ impl<'a> Direct<'a> {
 
 fn run_range(job: &Job, transfer: Transfer, start: usize, bytes: usize) {
     let addresses: SmallVec<[u64; 16]> = transfer.places.iter().map(|place| place.address + start as u64).collect();
-    let divisor = job.reduction.filter(|reduction| reduction.op == Op::Avg).map(|_| job.ranks as u32);
     let work = Move {
         sources: &addresses[..job.shape.sources],
         targets: &addresses[job.shape.target_columns()],
         bytes,
-        divisor,
+        reduction: job.reduction,
+        completes: Some(job.ranks as u32),
     };
     // SAFETY: a job's spans are valid and have been checked for overlaps, and the range lies within them.
-    unsafe { work.run(job.reduction) }
+    unsafe { work.run() }
 }

@@ -14,6 +14,12 @@ pub trait Accumulator: Copy + Default {
     fn least(self, other: Self) -> Self;
     fn greatest(self, other: Self) -> Self;
     fn over(self, divisor: u32) -> Self;
+
+    /// Only floats are ever scaled.
+    #[inline(always)]
+    fn scaled(self, _factor: f64) -> Self {
+        self
+    }
 }
 
 macro_rules! float_accumulator {
@@ -33,6 +39,8 @@ macro_rules! float_accumulator {
             fn greatest(self, other: Self) -> Self { -(-self).least(-other) }
             #[inline(always)]
             fn over(self, divisor: u32) -> Self { self / divisor as Self }
+            #[inline(always)]
+            fn scaled(self, factor: f64) -> Self { self * factor as Self }
         }
     )+};
 }

@@ -7,7 +7,7 @@ use crate::memory::{Kind, Pool};
 use crate::plan::{Chunk, Machine, Plan, Position, Progress, Signals, Step, Stepper};
 use crate::settings::Settings;
 use crate::transport::Slots;
-use crate::{Caller, Op, Result, bail};
+use crate::{Caller, Result, bail};
 use smallvec::SmallVec;
 
 /// What one tile of all the chunks may fill, so that a partial sum is still in cache at its next hop.
@@ -84,9 +84,9 @@ impl Mover<'_> {
         });
         let addresses: SmallVec<[u64; 16]> = addresses.collect();
         let (sources, targets) = addresses.split_at(sources.len());
-        let divisor = job.reduction.filter(|reduction| completes && reduction.op == Op::Avg).map(|_| job.ranks as u32);
+        let completes = completes.then_some(job.ranks as u32);
         // SAFETY: `bytes` fits every chunk, and the verifier has ruled out races.
-        unsafe { Move { sources, targets, bytes, divisor }.run(job.reduction) };
+        unsafe { Move { sources, targets, bytes, reduction: job.reduction, completes }.run() };
     }
 }
 

@@ -1,7 +1,7 @@
 //! The one data loop on the host: folds sources in order, or copies the only one, into every target.
 
 use super::elements::{Accumulator, Averaged, BLOCK, Brain, E4M3, E5M2, Element, Half, Plain};
-use crate::dtype::Reduction;
+use crate::dtype::{Reduction, Scale};
 use crate::{DType, Op};
 use multiversion::multiversion;
 use multiversion::target::{match_target, target_cfg_f};
@@ -10,21 +10,30 @@ pub struct Move<'a> {
     pub sources: &'a [u64],
     pub targets: &'a [u64],
     pub bytes: usize,
-    /// Set for the fold in which an average divides.
-    pub divisor: Option<u32>,
+    pub reduction: Option<Reduction>,
+    /// The number of ranks, if the fold has every rank's share. An average divides then, and a scale applies.
+    pub completes: Option<u32>,
 }
 
 impl Move<'_> {
     /// # Safety
     /// Every address must be valid for `bytes`. A target may be a source, but not overlap one in part.
-    pub unsafe fn run(&self, reduction: Option<Reduction>) {
+    pub unsafe fn run(&self) {
         // SAFETY: the caller's promise.
         unsafe {
-            match reduction.filter(|_| self.sources.len() > 1) {
+            match self.reduction.filter(|_| self.sources.len() > 1 || self.factor().is_some()) {
                 Some(reduction) => select(reduction)(self),
                 None => self.targets.iter().for_each(|&target| copy_bytes(target, self.sources[0], self.bytes)),
             }
         }
+    }
+
+    fn divisor(&self) -> Option<u32> {
+        self.completes.filter(|_| self.reduction.is_some_and(|reduction| reduction.op == Op::Avg))
+    }
+
+    fn factor(&self) -> Option<f64> {
+        self.completes.and(self.reduction?.scale).map(Scale::factor)
     }
 }
 
@@ -42,7 +51,7 @@ const MULTIPLY: u8 = 1;
 const LEAST: u8 = 2;
 const GREATEST: u8 = 3;
 
-fn select(Reduction { dtype, op }: Reduction) -> unsafe fn(&Move) {
+fn select(Reduction { dtype, op, .. }: Reduction) -> unsafe fn(&Move) {
     fn by_op<E: Element, Mean: Element>(op: Op) -> unsafe fn(&Move) {
         match op {
             Op::Sum => fold::<E, ADD>,
@@ -53,9 +62,9 @@ fn select(Reduction { dtype, op }: Reduction) -> unsafe fn(&Move) {
         }
     }
     match dtype {
-        DType::Float64 => by_op::<Plain<f64>, Plain<f64>>(op),
-        DType::Float32 => by_op::<Plain<f32>, Plain<f32>>(op),
-        DType::Float16 => by_op::<Half, Half>(op),
+        DType::Float64 | DType::Complex128 => by_op::<Plain<f64>, Plain<f64>>(op),
+        DType::Float32 | DType::Complex64 => by_op::<Plain<f32>, Plain<f32>>(op),
+        DType::Float16 | DType::Complex32 => by_op::<Half, Half>(op),
         DType::BFloat16 => by_op::<Brain, Brain>(op),
         DType::Float8E4M3 => by_op::<E4M3, E4M3>(op),
         DType::Float8E5M2 => by_op::<E5M2, E5M2>(op),
@@ -66,7 +75,7 @@ fn select(Reduction { dtype, op }: Reduction) -> unsafe fn(&Move) {
         DType::UInt64 => by_op::<Plain<u64>, Averaged<u64>>(op),
         DType::UInt32 => by_op::<Plain<u32>, Averaged<u32>>(op),
         DType::UInt16 => by_op::<Plain<u16>, Averaged<u16>>(op),
-        DType::UInt8 => by_op::<Plain<u8>, Averaged<u8>>(op),
+        DType::UInt8 | DType::Bool => by_op::<Plain<u8>, Averaged<u8>>(op),
     }
 }
 
@@ -85,21 +94,26 @@ pub fn instruction_set() -> &'static str {
 unsafe fn fold<E: Element, const OP: u8>(work: &Move) {
     const F16C: bool = target_cfg_f!(target_feature = "f16c");
     let block_bytes = BLOCK * size_of::<E::Bits>();
-    let whole = work.bytes - work.bytes % block_bytes;
+    let (whole, ending) = (work.bytes - work.bytes % block_bytes, (work.divisor(), work.factor()));
     // SAFETY: each block lies within `bytes`, which `Move::run` vouches for.
     unsafe {
         for offset in (0..whole).step_by(block_bytes) {
-            fold_block::<E, OP, F16C>(work, offset, block_bytes);
+            fold_block::<E, OP, F16C>(work, ending, offset, block_bytes);
         }
         if whole < work.bytes {
-            fold_block::<E, OP, F16C>(work, whole, work.bytes - whole);
+            fold_block::<E, OP, F16C>(work, ending, whole, work.bytes - whole);
         }
     }
 }
 
 /// Reads the block of every source before it writes any target, since targets are often sources.
 #[inline(always)]
-unsafe fn fold_block<E: Element, const OP: u8, const F16C: bool>(work: &Move, offset: usize, bytes: usize) {
+unsafe fn fold_block<E: Element, const OP: u8, const F16C: bool>(
+    work: &Move,
+    (divisor, factor): (Option<u32>, Option<f64>),
+    offset: usize,
+    bytes: usize,
+) {
     // SAFETY: the caller's promise. No address need be aligned.
     let mut wide = unsafe { read::<E, F16C>(work.sources[0] + offset as u64, bytes) };
     for &source in &work.sources[1..] {
@@ -114,9 +128,14 @@ unsafe fn fold_block<E: Element, const OP: u8, const F16C: bool>(work: &Move, of
             };
         }
     }
-    if let (ADD, Some(divisor)) = (OP, work.divisor) {
+    if let (ADD, Some(divisor)) = (OP, divisor) {
         for sum in &mut wide {
             *sum = sum.over(divisor);
+        }
+    }
+    if let Some(factor) = factor {
+        for sum in &mut wide {
+            *sum = sum.scaled(factor);
         }
     }
     let bits = E::narrow_block::<F16C>(&wide);

@@ -1,5 +1,6 @@
 //! Ranks in host memory.
 
+mod convert;
 mod direct;
 mod elements;
 mod executor;
@@ -9,6 +10,7 @@ pub mod scalar;
 mod system;
 pub mod threads;
 
+pub use convert::convert;
 pub use direct::{Direct, run_direct};
 pub use executor::{Mover, plan_tile_bytes, run_plan};
 pub use fold::{copy_bytes, instruction_set};

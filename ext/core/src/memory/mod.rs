@@ -1,12 +1,14 @@
 //! The memory behind Buffers and scratch, on the host and on GPUs.
 
 mod allocation;
+mod compress;
 mod foreign;
 pub mod lingering;
 mod pool;
 mod transfer;
 
 pub use allocation::Allocation;
+pub use compress::{Conversion, Direction, convert};
 pub use foreign::resolve;
 pub use pool::{Kind, ON_RELEASE, Pool, Usage};
 pub use transfer::{copy, fill};

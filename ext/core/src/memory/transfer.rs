@@ -75,7 +75,7 @@ pub fn fill(target: Span, element: &[u8], caller: &mut dyn Caller) -> Result<()>
 }
 
 /// Waits for the default stream of each GPU among `devices`, and returns the last.
-fn idle_stream<const N: usize>(devices: [Device; N], caller: &mut dyn Caller) -> Result<Option<Stream>> {
+pub(super) fn idle_stream<const N: usize>(devices: [Device; N], caller: &mut dyn Caller) -> Result<Option<Stream>> {
     let mut last = None;
     for device in devices {
         if let Device::Gpu(id) = device {

@@ -30,8 +30,8 @@ fn selector(text: &str, p2p: bool, ids: &[usize], isolate: Isolate) -> Selector 
 
 fn explain(text: &str, p2p: bool, reproducible: bool, bytes: usize, dtype: DType) -> Explanation {
     let ids = Matrix::parse(text, p2p).unwrap().ids().to_vec();
-    let mut planner = Planner::new(selector(text, p2p, &ids, Isolate::Off), reproducible);
-    planner.explain(Kind::AllReduce, bytes, None, Reduction { dtype, op: Op::Sum }).unwrap()
+    let mut planner = Planner::new(selector(text, p2p, &ids, Isolate::Off), reproducible, Default::default());
+    planner.explain(Kind::AllReduce, bytes, None, Reduction { dtype, op: Op::Sum, scale: None }).unwrap()
 }
 
 #[test]

@@ -2,17 +2,19 @@
 
 use super::Engine;
 use crate::buffer::Buffer;
-use crate::errors::{Result, mark_heard};
+use crate::errors::{Result, describe, mark_heard};
 use crate::names::{self, Symbols};
 use crate::tensor::{Access, Pins};
 use crate::work::{self, Work};
 use crate::{gvl, stream};
+use ignis_core::bail;
 use ignis_core::communicator::{self, Communicator, Kind, Pair, Request, shard_range};
-use ignis_core::dtype::Reduction;
+use ignis_core::dtype::{Reduction, Scale};
 use ignis_core::gpu::Order;
 use magnus::value::ReprValue;
 use magnus::{
-    Exception, IntoValue, Module, Object, RArray, RClass, RModule, RString, Ruby, Symbol, Value, function, method,
+    Exception, IntoValue, Module, Object, RArray, RClass, RModule, RString, Ruby, Symbol, TryConvert, Value, function,
+    method,
 };
 
 /// Builds a kind from its root, or from the pairs of ranks that send and receive.
@@ -33,6 +35,8 @@ static KINDS: Symbols<Shape> = Symbols::new(|| {
     ]
 });
 
+const ALLOCATES: &str = "it must allocate its result. Give it tensors to write to, with into: or broadcast!.";
+
 /// The Ruby values of one call.
 struct Tensors<'a> {
     kind: Kind<'a>,
@@ -52,7 +56,11 @@ impl Tensors<'_> {
         let order = stream::order(ruby, self.streams, &ranks.devices, communicator.status(), pins)?;
         let count = self.inputs.len();
         for index in 0..count {
-            let access = if self.kind.writes_input(ranks.first + index) { Access::Write } else { Access::Read };
+            let access = match (self.kind.writes_input(ranks.first + index), self.kind.collective().folds()) {
+                (false, _) => Access::Read,
+                (true, false) => Access::Write,
+                (true, true) => Access::ReadWrite,
+            };
             pins.add(self.inputs.entry(index as isize)?, access, self.size)?;
         }
         if let Some(outputs) = self.outputs {
@@ -64,33 +72,62 @@ impl Tensors<'_> {
 }
 
 impl Engine {
-    /// Without `outputs`, the call makes them. `ranks` is the root, or the Arrays of `[from, to]` that send and
-    /// that receive. `size` is in bytes. Returns the Buffers that it has made, or with `is_async` a `Work`.
+    /// Returns nil, or with `is_async` a `Work`.
     #[allow(clippy::too_many_arguments)]
-    fn run(
+    fn reduce(
+        ruby: &Ruby,
+        this: &Self,
+        kind: Value,
+        inputs: RArray,
+        outputs: RArray,
+        root: Value,
+        op: Value,
+        scale: Value,
+        dtype: Value,
+        algorithm: Value,
+        streams: Value,
+        is_async: Value,
+    ) -> Result<Value> {
+        let kind = KINDS.expect(ruby, kind, "collective")?(names::natural(root, "root")?, &[], &[]);
+        let mut request = options(ruby, kind, dtype, algorithm)?;
+        (request.op, request.scale) = (names::op(ruby, op)?, read_scale(ruby, scale)?);
+        let tensors = Tensors { kind, inputs, outputs: Some(outputs), size: None, streams };
+        Self::run(ruby, this, request, &tensors, is_async.to_bool())
+    }
+
+    /// Without an Array of `outputs`, the call makes them; a String there has a line to label each input.
+    /// `ranks` is the root, or the Arrays of `[from, to]` that send and that receive. `size` is in bytes.
+    /// Returns what it has made, or with `is_async` a `Work`.
+    #[allow(clippy::too_many_arguments)]
+    fn transfer(
         ruby: &Ruby,
         this: &Self,
         kind: Value,
         inputs: RArray,
         outputs: Value,
         ranks: Value,
-        op: Value,
-        dtype: Value,
         size: Value,
+        dtype: Value,
         algorithm: Value,
         streams: Value,
         is_async: Value,
     ) -> Result<Value> {
-        let (op, dtype, algorithm) =
-            (names::op(ruby, op)?, names::optional_dtype(ruby, dtype)?, names::algorithm(ruby, algorithm)?);
         let size = names::optional_natural(size, "A size in bytes")?;
         let (root, (sends, recvs)) = match RArray::from_value(ranks) {
             Some(lists) => (0, (pairs(lists.entry(0)?), pairs(lists.entry(1)?))),
             None => (names::natural(ranks, "root")?, Default::default()),
         };
         let kind = KINDS.expect(ruby, kind, "collective")?(root, &sends, &recvs);
+        let mut request = options(ruby, kind, dtype, algorithm)?;
+        if let Some(labels) = RString::from_value(outputs) {
+            request.labels = Some(labels.to_string()?.split('\n').take(inputs.len()).map(String::from).collect());
+        }
         let tensors = Tensors { kind, inputs, outputs: RArray::from_value(outputs), size, streams };
+        Self::run(ruby, this, request, &tensors, is_async.to_bool())
+    }
 
+    #[inline]
+    fn run(ruby: &Ruby, this: &Self, options: Request, tensors: &Tensors, is_async: bool) -> Result<Value> {
         let (_turn, communicator) = this.take_turn_to_call(ruby)?;
         work::unpin_done(ruby);
         let mut pins = Pins::new(work::lasting(ruby));
@@ -101,10 +138,11 @@ impl Engine {
             (order, input_count) = tensors.pin(ruby, &communicator, &mut pins)?;
         }
         let (inputs, outputs) = pins.spans().split_at(input_count);
-        let request =
-            Request { kind, inputs, outputs, makes_outputs: tensors.outputs.is_none(), op, dtype, algorithm, order };
+        let request = Request { inputs, outputs, makes_outputs: tensors.outputs.is_none(), order, ..options };
+        let obstacle = is_async.then_some("async: true gives a Work that the host waits for. Leave it out.");
+        communicator.check_capture(&request.order, obstacle.or(request.makes_outputs.then_some(ALLOCATES)))?;
         // A call on a stream must be queued there before the caller's next work.
-        if is_async.to_bool() && request.order.waits() && !pins.are_fragile() {
+        if is_async && request.order.waits() && !pins.are_fragile() {
             let work = communicator.start(&request, pins.keepsake())?;
             return Ok(Work::pinning(work, communicator, pins).into_value_with(ruby));
         }
@@ -112,7 +150,7 @@ impl Engine {
             .map_err(|error| error.heard(ruby));
         work::unpin_done(ruby);
         let made = made.and_then(|made| pins.write_back().map(|()| made).map_err(|error| error.heard(ruby)))?;
-        if is_async.to_bool() {
+        if is_async {
             return Ok(Work::new(communicator::Work::on_streams(made, &request.order, communicator.status())?)
                 .into_value_with(ruby));
         }
@@ -122,8 +160,10 @@ impl Engine {
     /// A barrier waits for every stream and needs no algorithm, but bad ones are refused as anywhere else.
     fn barrier(ruby: &Ruby, this: &Self, algorithm: Value, streams: Value, is_async: Value) -> Result<Option<Work>> {
         names::algorithm(ruby, algorithm)?;
-        stream::order(ruby, streams, &this.devices, None, &mut Pins::new(ruby))?;
+        let order = stream::order(ruby, streams, &this.devices, None, &mut Pins::new(ruby))?;
         let (_turn, communicator) = this.take_turn_to_call(ruby)?;
+        communicator.check_capture(&order, Some("a barrier waits on the host."))?;
+        communicator.check_capture(&Order::default(), None)?;
         if is_async.to_bool() {
             return Ok(Some(Work::pinning(
                 communicator.start_barrier()?,
@@ -134,6 +174,21 @@ impl Engine {
         let outcome = gvl::call(ruby, |caller| communicator.barrier(caller));
         work::unpin_done(ruby);
         outcome.map(|()| None).map_err(|error| error.heard(ruby))
+    }
+
+    /// For a call whose results lib/ is about to allocate.
+    fn check_may_allocate(ruby: &Ruby, this: &Self, streams: Value) -> Result<()> {
+        let communicator = this.started()?;
+        let order = stream::order(ruby, streams, &this.devices, None, &mut Pins::new(ruby))?;
+        Ok(communicator.check_capture(&order, Some(ALLOCATES))?)
+    }
+
+    /// Waits for a call that has been queued on those streams.
+    fn await_streams(ruby: &Ruby, this: &Self, streams: Value) -> Result<()> {
+        let (communicator, mut pins) = (this.started()?, Pins::new(ruby));
+        let order = stream::order(ruby, streams, &this.devices, None, &mut pins)?;
+        let work = communicator::Work::on_streams(Default::default(), &order, communicator.status())?;
+        gvl::call(ruby, |caller| work.wait(caller).map(drop))
     }
 
     /// Tells the other processes that a call has raised, unless they know. It was a collective, or had `ranks`.
@@ -176,7 +231,7 @@ impl Engine {
     ) -> Result<(Symbol, RArray, f64)> {
         let (shape, bytes) = (KINDS.expect(ruby, kind, "collective")?, names::natural(bytes, "bytes")?);
         let (reduction, algorithm) = (
-            Reduction { dtype: names::dtype(ruby, dtype)?, op: names::op(ruby, op)? },
+            Reduction { dtype: names::dtype(ruby, dtype)?, op: names::op(ruby, op)?, scale: None },
             names::algorithm(ruby, algorithm)?,
         );
         let (_turn, communicator) = this.take_turn(ruby)?;
@@ -192,6 +247,22 @@ impl Engine {
     }
 }
 
+#[inline]
+fn options<'a>(ruby: &Ruby, kind: Kind<'a>, dtype: Value, algorithm: Value) -> Result<Request<'a>> {
+    let (dtype, algorithm) = (names::optional_dtype(ruby, dtype)?, names::algorithm(ruby, algorithm)?);
+    Ok(Request { dtype, algorithm, ..Request::new(kind, &[]) })
+}
+
+fn read_scale(ruby: &Ruby, scale: Value) -> Result<Option<Scale>> {
+    if scale.is_nil() {
+        return Ok(None);
+    }
+    match scale.is_kind_of(ruby.class_numeric()).then(|| f64::try_convert(scale)) {
+        Some(Ok(factor)) => Ok(Scale::new(factor)?),
+        _ => bail!(Argument, "scale: must be a real number, got {}", describe(scale)),
+    }
+}
+
 type RubyPairs = Vec<(usize, usize)>;
 
 fn pairs(list: RubyPairs) -> Vec<Pair> {
@@ -204,7 +275,11 @@ fn shard(count: Value, ranks: usize, rank: usize) -> Result<(usize, usize)> {
 
 pub fn init(class: RClass, native: RModule) -> std::result::Result<(), magnus::Error> {
     native.define_singleton_method("shard_range", function!(shard, 3))?;
-    class.define_method("run", method!(Engine::run, 10))?;
+    native.define_singleton_method("mark_heard", function!(mark_heard, 1))?;
+    class.define_method("reduce", method!(Engine::reduce, 10))?;
+    class.define_method("transfer", method!(Engine::transfer, 9))?;
+    class.define_method("check_may_allocate", method!(Engine::check_may_allocate, 1))?;
+    class.define_method("await_streams", method!(Engine::await_streams, 1))?;
     class.define_method("barrier", method!(Engine::barrier, 3))?;
     class.define_method("refuse", method!(Engine::refuse, 3))?;
     class.define_method("gather", method!(Engine::gather, 2))?;

@@ -6,10 +6,10 @@ use super::Engine;
 use crate::buffer::Buffer;
 use crate::errors::Result;
 use crate::names::{self, Symbols};
+use crate::tensor::make_writable;
 use crate::{gvl, work};
 use ignis_core::communicator::{Kind, Request};
-use ignis_core::gpu::Order;
-use ignis_core::{Device, Op, Span, bail};
+use ignis_core::{Device, Span, bail};
 use magnus::rb_sys::{AsRawValue, FromRawValue, protect};
 use magnus::value::{LazyId, ReprValue};
 use magnus::{Module, RArray, RHash, RModule, RString, Ruby, Value, method};
@@ -53,9 +53,7 @@ fn all_reduce(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<V
 /// `None` if nothing has happened yet.
 fn attempt(ruby: &Ruby, owner: Value, arguments: &[Value]) -> Option<Result<()>> {
     static ENGINE: LazyId = LazyId::new("@engine");
-    let (kind, inputs, outputs, order) = (Kind::AllReduce, &[], &[], Order::default());
-    let mut request =
-        Request { kind, inputs, outputs, makes_outputs: false, op: Op::Sum, dtype: None, algorithm: None, order };
+    let mut request = Request::new(Kind::AllReduce, &[]);
     // SAFETY: only looks at the current frame.
     let tensor = match (arguments, unsafe { rb_sys::rb_keyword_given_p() } != 0) {
         (&[tensor], false) => tensor,
@@ -131,16 +129,6 @@ fn read_keywords(keywords: RHash, request: &mut Request) -> Option<()> {
     // SAFETY: `read` has the type that Ruby calls, raises nothing and leaves the Hash alone.
     unsafe { rb_sys::rb_hash_foreach(keywords.as_raw(), Some(read), &raw mut state as VALUE) };
     state.1.then_some(())
-}
-
-/// Ends any sharing with a copy. Raises if the String is frozen, or locked by another call.
-fn make_writable(string: RString) -> Result<()> {
-    // SAFETY: it is a live String.
-    protect(|| unsafe {
-        rb_sys::rb_str_modify(string.as_raw());
-        string.as_raw()
-    })?;
-    Ok(())
 }
 
 /// Another thread may have had the String during the wait.

@@ -9,11 +9,12 @@ use crate::{gvl, names, work};
 use ignis_core::caller::Abortable;
 use ignis_core::communicator::{Communicator, Options};
 use ignis_core::group::rendezvous::Invitation;
+use ignis_core::observe::{Call, Stats, TraceFile};
 use ignis_core::process::Process;
 use ignis_core::settings::Settings;
 use ignis_core::{Caller, Device, bail};
 use magnus::typed_data::Obj;
-use magnus::{DataTypeFunctions, Module, Object, RArray, RModule, Ruby, TypedData, function, gc, method};
+use magnus::{DataTypeFunctions, Module, Object, RArray, RModule, Ruby, Symbol, TypedData, function, gc, method};
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -30,6 +31,8 @@ pub struct Engine {
     aborted: AtomicBool,
     /// Kept, so that its address is the same in every call.
     string_copy: Cell<Vec<u8>>,
+    /// Those of the last start, which outlast it.
+    stats: RefCell<Arc<Stats>>,
     /// With the process that started it.
     communicator: RefCell<Option<(Arc<Communicator>, Process)>>,
 }
@@ -50,17 +53,29 @@ impl Engine {
     fn new(ruby: &Ruby, devices: RArray, timeout: f64, reproducible: bool) -> Result<Obj<Self>> {
         let devices = devices.into_iter().map(|device| names::device(ruby, device)).collect::<Result<_>>()?;
         let timeout = Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX);
-        Ok(Turns::make(ruby, |turns| {
-            ruby.obj_wrap(Self {
-                devices,
-                timeout,
-                reproducible,
-                turns,
-                aborted: false.into(),
-                string_copy: Cell::default(),
-                communicator: None.into(),
-            })
-        }))
+        Ok(Self::unstarted(ruby, devices, timeout, reproducible))
+    }
+
+    fn unstarted(ruby: &Ruby, devices: Vec<Device>, timeout: Duration, reproducible: bool) -> Obj<Self> {
+        let (aborted, string_copy, stats, communicator) = Default::default();
+        Turns::make(ruby, |turns| {
+            ruby.obj_wrap(Self { devices, timeout, reproducible, turns, aborted, string_copy, stats, communicator })
+        })
+    }
+
+    fn install(&self, communicator: Communicator) {
+        self.stats.replace(communicator.stats().clone());
+        self.communicator.replace(Some((communicator.into(), Process::current())));
+    }
+
+    /// Each kind of call that has been made, with its count, bytes and seconds.
+    fn stats(ruby: &Ruby, this: &Self) -> RArray {
+        let stats = this.stats.borrow().clone();
+        let row = |&call: &Call| -> Option<(Symbol, u64, u64, f64)> {
+            let totals = stats.totals(call);
+            (totals.calls > 0).then(|| (ruby.to_symbol(call.name()), totals.calls, totals.bytes, totals.seconds))
+        };
+        ruby.ary_from_iter(Call::ALL.iter().filter_map(row))
     }
 
     fn started(&self) -> Result<Arc<Communicator>> {
@@ -106,13 +121,14 @@ impl Engine {
             version,
         });
         let (devices, settings) = (this.devices.clone(), Settings::from_env()?);
-        let options = Options { devices, timeout: this.timeout, reproducible: this.reproducible, settings };
+        // Before the processes meet, so that none takes the others' trace for an old one.
+        let trace = gvl::once(ruby, TraceFile::from_env)?;
+        let options = Options { devices, timeout: this.timeout, reproducible: this.reproducible, settings, trace };
         this.aborted.store(false, Ordering::Relaxed);
         let start = |caller: &mut dyn Caller| {
             Communicator::new(options, invitation.as_ref(), &mut Abortable { caller, aborted: &this.aborted })
         };
-        let communicator = gvl::call(ruby, start)?;
-        this.communicator.replace(Some((communicator.into(), Process::current())));
+        this.install(gvl::call(ruby, start)?);
         Ok(())
     }
 
@@ -140,21 +156,11 @@ impl Engine {
     }
 
     fn derive(&self, ruby: &Ruby, communicator: Communicator) -> Derived {
-        let (Self { timeout, reproducible, .. }, devices) = (self, self.devices.clone());
-        let (rank, world_size) = (communicator.ranks.first / devices.len(), communicator.ranks.size / devices.len());
-        let communicator = Some((communicator.into(), Process::current())).into();
-        let build = |turns| {
-            ruby.obj_wrap(Self {
-                devices,
-                timeout: *timeout,
-                reproducible: *reproducible,
-                turns,
-                aborted: false.into(),
-                string_copy: Cell::default(),
-                communicator,
-            })
-        };
-        (Turns::make(ruby, build), rank, world_size)
+        let (rank, world_size) =
+            [communicator.ranks.first, communicator.ranks.size].map(|ranks| ranks / self.devices.len()).into();
+        let engine = Self::unstarted(ruby, self.devices.clone(), self.timeout, self.reproducible);
+        engine.install(communicator);
+        (engine, rank, world_size)
     }
 
     fn split(ruby: &Ruby, this: &Self, color: Option<i64>, key: i64) -> Result<Option<Derived>> {
@@ -182,7 +188,8 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("split", method!(Engine::split, 2))?;
     class.define_method("shrink", method!(Engine::shrink, 0))?;
     class.define_method("ready?", method!(Engine::is_ready, 0))?;
-    class.define_method("check_started", method!(|this: &Engine| this.started().map(drop), 0))?;
+    class.define_method("stats", method!(Engine::stats, 0))?;
+    class.define_method("reset_stats", method!(|this: &Engine| this.stats.borrow().reset(), 0))?;
     calls::init(class, native)?;
     express::init(native)?;
     // Finds the class by name while `Native` is still public.

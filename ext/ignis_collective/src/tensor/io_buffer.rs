@@ -59,7 +59,7 @@ impl Pins<'_> {
 
     pub(super) fn hold_io_buffer(&mut self, object: Value, access: Access) -> Result<Held> {
         let (mut address, bytes, flags) = locate(object)?;
-        if access == Access::Write && flags & READONLY != 0 {
+        if access.writes() && flags & READONLY != 0 {
             return Err(self.frozen(object, "read-only"));
         }
         // SAFETY: these are the lock and unlock of an IO::Buffer, which `Pins` has rooted.
@@ -78,7 +78,7 @@ impl Pins<'_> {
                     bounced.push(Bounced { object: Root::new(object), copy, written: false });
                 }
                 let index = known.unwrap_or(bounced.len() - 1);
-                bounced[index].written |= access == Access::Write;
+                bounced[index].written |= access.writes();
                 address = bounced[index].copy.as_mut_ptr() as u64;
             }
         }

@@ -52,7 +52,7 @@ impl Pins<'_> {
                 "The tensor is not contiguous: it is a strided view, such as one column of a matrix. Pass a contiguous copy."
             );
         }
-        if access == Access::Write && view.0.readonly {
+        if access.writes() && view.0.readonly {
             return Err(self.frozen(object, "read-only"));
         }
         let held =

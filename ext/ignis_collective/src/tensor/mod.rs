@@ -3,23 +3,27 @@
 //! That takes two passes. The first follows each tensor to the memory under it, and may run any Ruby code.
 //! The second locks that memory and takes its address, after which nothing can move or free it.
 
+mod accessors;
+mod description;
 mod io_buffer;
+mod loans;
 mod locks;
 mod memory_view;
 mod narray;
 mod string;
 
-pub use memory_view::is_available as exports_memory_view;
+pub use string::make_writable;
 
 use crate::buffer::Buffer;
-use crate::errors::{Result, namespace};
+use crate::errors::Result;
 use crate::names;
 use crate::roots::Root;
+use description::{Described, Description, describe};
 use ignis_core::caller::Keepsake;
 use ignis_core::memory::{self, Allocation};
 use ignis_core::{DType, Device, Span, bail};
 use magnus::value::ReprValue;
-use magnus::{Integer, Module, RModule, RString, Ruby, Symbol, Value};
+use magnus::{Integer, Object, RModule, RString, Ruby, Value, function};
 use smallvec::SmallVec;
 use std::sync::Arc;
 
@@ -29,11 +33,21 @@ pub enum Access {
     Inspect,
     Read,
     Write,
+    ReadWrite,
 }
+
+impl Access {
+    fn writes(self) -> bool {
+        matches!(self, Self::Write | Self::ReadWrite)
+    }
+}
+
+/// Adapters that hand a tensor on more often than this are going round in a circle.
+const MOST_HOPS: usize = 32;
 
 /// Host memory that a Ruby object owns.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Owner {
+pub enum Owner {
     String,
     IoBuffer,
     NArray,
@@ -73,6 +87,7 @@ pub struct Pins<'a> {
     locks: Vec<locks::Lock<'a>>,
     views: Vec<memory_view::View<'a>>,
     roots: Vec<Root>,
+    loans: loans::Loans,
     copies: Vec<Box<[u8]>>,
     need_gvl: bool,
     /// `Some` if memory that only the GVL protects is to be copied instead, for a call that may have to wait.
@@ -90,6 +105,7 @@ impl<'a> Pins<'a> {
             locks: vec![],
             views: vec![],
             roots: vec![],
+            loans: Default::default(),
             copies: vec![],
             need_gvl: false,
             bounced: None,
@@ -105,7 +121,7 @@ impl<'a> Pins<'a> {
 
     /// The first pass. `bytes` takes only that much of the tensor, and lets it be a raw pointer.
     pub fn add(&mut self, tensor: Value, access: Access, bytes: Option<usize>) -> Result<()> {
-        let (mut object, mut window) = (tensor, Window { offset: 0, bytes, dtype: None });
+        let (mut object, mut window, mut hops) = (tensor, Window { offset: 0, bytes, dtype: None }, 0);
         loop {
             if RString::from_value(object).is_some() {
                 self.check_writable(object, access)?;
@@ -113,9 +129,10 @@ impl<'a> Pins<'a> {
                 return Ok(());
             }
             let Some(buffer) = Buffer::from_value(&object) else {
-                match self.add_foreign(object, access, window)? {
-                    Some(buffer) => object = buffer,
-                    None => return Ok(()),
+                let Some(next) = self.add_foreign(object, access, window)? else { return Ok(()) };
+                (object, hops) = (next, hops + 1);
+                if hops > MOST_HOPS {
+                    bail!(Argument, "The adapter of {} never arrives at any memory", tensor.class().inspect());
                 }
                 continue;
             };
@@ -138,31 +155,40 @@ impl<'a> Pins<'a> {
         }
     }
 
-    /// Asks lib/ what the object is. Returns the Buffer that it stands for, if any.
+    /// Asks lib/ what the object is. Returns the tensor that it stands for, if any.
     fn add_foreign(&mut self, object: Value, access: Access, mut window: Window) -> Result<Option<Value>> {
         self.roots.push(Root::new(object));
-        let adapters: RModule = namespace(self.ruby).const_get("Tensor")?;
-        let (kind, subject, address, nbytes, dtype): (Symbol, Value, u64, Value, Value) =
-            adapters.funcall("describe", (object, window.bytes.is_some()))?;
+        let Described { kind, subject, address, nbytes, dtype } =
+            describe(self.ruby, object, access, window.bytes.is_some())?;
         self.check_writable(object, access)?;
         window.dtype = window.dtype.or(names::optional_dtype(self.ruby, dtype)?);
-        let owner = match &*kind.name()? {
-            "buffer" => return Ok(Some(subject)),
-            "io_buffer" => Owner::IoBuffer,
-            "narray" => Owner::NArray,
-            "memory_view" => Owner::MemoryView,
-            _ => {
-                self.roots.push(Root::new(subject));
-                let stated = names::optional_natural(nbytes, "A tensor's size")?;
-                // SAFETY: a program that lies about a raw pointer is beyond help. Its owner is rooted.
-                let (span, allocation) =
-                    unsafe { memory::resolve(address, stated.unwrap_or(window.offset + window.bytes.unwrap_or(0)))? };
-                self.spans.push(window.cut(span)?);
-                self.allocations.extend(allocation);
+        let description = match kind {
+            Description::Tensor => return Ok(Some(subject)),
+            Description::Owned(owner) => {
+                self.defer(owner, subject, access, window);
                 return Ok(None);
             }
+            pointer => pointer,
         };
-        self.defer(owner, subject, access, window);
+        // An adapted tensor is its own subject, or holds it.
+        self.roots.extend(matches!(description, Description::Pointer).then(|| Root::new(subject)));
+        let stated = names::optional_natural(nbytes, "A tensor's size")?;
+        let bytes = stated.unwrap_or(window.offset + window.bytes.unwrap_or(0));
+        // SAFETY: a program that lies about a raw pointer is beyond help. Its owner is rooted.
+        let (span, allocation) = unsafe {
+            match description {
+                // Checking a host pointer takes two system calls.
+                Description::Adapted { on_host: true } if address != 0 => {
+                    (Span::new(address, bytes, Device::Host), None)
+                }
+                _ => memory::resolve(address, bytes)?,
+            }
+        };
+        if let Description::Adapted { .. } = description {
+            self.loans.add(span);
+        }
+        self.spans.push(window.cut(span)?);
+        self.allocations.extend(allocation);
         Ok(None)
     }
 
@@ -176,7 +202,7 @@ impl<'a> Pins<'a> {
     /// writable may move its bytes, so writers come before readers.
     pub fn hold(&mut self) -> Result<()> {
         let mut pending = std::mem::take(&mut self.pending);
-        pending.sort_by_key(|pending| (pending.owner != Owner::MemoryView, pending.access != Access::Write));
+        pending.sort_by_key(|pending| (pending.owner != Owner::MemoryView, !pending.access.writes()));
         for Pending { index, owner, object: root, access, window } in pending {
             let object = root.get(self.ruby);
             self.roots.push(root);
@@ -228,7 +254,7 @@ impl<'a> Pins<'a> {
 
     /// An address given as an Integer is frozen, but its memory is not.
     fn check_writable(&self, object: Value, access: Access) -> Result<()> {
-        let refused = access == Access::Write && object.is_frozen() && Integer::from_value(object).is_none();
+        let refused = access.writes() && object.is_frozen() && Integer::from_value(object).is_none();
         if refused { Err(self.frozen(object, "frozen")) } else { Ok(()) }
     }
 
@@ -252,4 +278,15 @@ impl Window {
         span.dtype = self.dtype.or(whole.dtype);
         Ok(span)
     }
+}
+
+pub fn init(native: RModule) -> std::result::Result<(), magnus::Error> {
+    fn is_on_loan(ruby: &Ruby, address: u64, bytes: usize) -> bool {
+        crate::work::unpin_done(ruby);
+        loans::is_on_loan(address, bytes)
+    }
+    native.define_singleton_method("memory_view?", function!(memory_view::is_available, 1))?;
+    native.define_singleton_method("numo_address", function!(accessors::numo_address, 2))?;
+    native.define_singleton_method("cumo_address", function!(accessors::cumo_address, 2))?;
+    native.define_singleton_method("on_loan?", function!(is_on_loan, 2))
 }

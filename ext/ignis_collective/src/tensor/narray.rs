@@ -40,8 +40,10 @@ pub fn hold(object: Value) -> Result<Held> {
         3 => DType::Int32,
         4 => DType::Float32,
         5 => DType::Float64,
+        6 => DType::Complex64,
+        7 => DType::Complex128,
         other => {
-            bail!(Argument, "An NArray of typecode {other} has no dtype here. Use byte, sint, int, sfloat or float.")
+            bail!(Argument, "An NArray of typecode {other} has no dtype here. Convert it to numbers with to_f.")
         }
     };
     Ok(Held {

@@ -13,15 +13,10 @@ const NEVER_EMBEDDED: usize = 2048;
 
 impl Pins<'_> {
     pub(super) fn hold_string(&mut self, object: Value, access: Access) -> Result<Held> {
-        let (string, raw, writes) = (RString::try_convert(object)?, object.as_raw(), access == Access::Write);
+        let (string, raw, writes) = (RString::try_convert(object)?, object.as_raw(), access.writes());
         let locked = locks::held_for_writing(object);
         if writes && locked != Some(true) {
-            // Ends any sharing with a copy, and raises if the String is frozen or another call reads it.
-            // SAFETY: `raw` is a live String.
-            protect(|| unsafe {
-                rb_sys::rb_str_modify(raw);
-                raw
-            })?;
+            make_writable(string)?;
         }
         if !string.is_frozen() {
             if locked.is_none() && string.capacity() < NEVER_EMBEDDED {
@@ -43,6 +38,16 @@ impl Pins<'_> {
         }
         Ok(Held { address: bytes.as_ptr() as u64, bytes: bytes.len(), dtype: None })
     }
+}
+
+/// Ends any sharing with a copy. Raises if the String is frozen, or locked by another call.
+pub fn make_writable(string: RString) -> Result<()> {
+    // SAFETY: it is a live String.
+    protect(|| unsafe {
+        rb_sys::rb_str_modify(string.as_raw());
+        string.as_raw()
+    })?;
+    Ok(())
 }
 
 /// Also forgets whether the bytes were ASCII: Ruby caches that, and they may have changed.

@@ -82,18 +82,18 @@ module Ignis
         # What the block makes of the Buffers that a call has made: now, or once its Work is done.
         def result(outcome, async, &) = async ? Work.__send__(:new, outcome, &) : yield(outcome)
 
+        # For what follows a collective. An error there is no refusal, and the other processes must not hear of it.
+        def after_call
+          yield
+        rescue StandardError, ScriptError => e
+          Native.mark_heard(e)
+          raise
+        end
+
         # For a lone rank, whose result is its input. A broadcast checks and orders the call, and writes nothing.
-        def alone(inputs, dtype, op, (algorithm, stream, async), &)
-          result(@engine.run(:broadcast, inputs, NONE, 0, op, dtype, nil, algorithm, stream, async), async, &)
+        def alone(inputs, op, (dtype, algorithm, stream, async), &)
+          result(@engine.reduce(:broadcast, inputs, NONE, 0, op, nil, dtype, algorithm, stream, async), async, &)
         end
-
-        # The tensor as a Buffer, which tells the size of those to make.
-        def view_of(tensor, dtype)
-          @engine.check_started
-          Native.borrow(tensor, dtype, nil, nil)
-        end
-
-        def buffer_like(view, device, size = view.size) = Native.allocate_buffer(size, view.dtype, device)
       end
       private_constant :Arguments
     end

@@ -24,7 +24,7 @@ module Ignis
         # and otherwise raises.
         def recv(buffer, src_rank:, dst_rank: nil, size: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
           pairs = [NONE, [pair(src_rank, dst_rank || local_ranks.first)]]
-          outcome = @engine.run(:exchange, NONE, [buffer], pairs, :sum, dtype, size, algorithm, stream, async)
+          outcome = @engine.transfer(:exchange, NONE, [buffer], pairs, size, dtype, algorithm, stream, async)
           result(outcome, async) { nil }
         end
 
@@ -35,7 +35,7 @@ module Ignis
           inputs, targets, outputs, sources = [tensor, to, into, from].map(&listed)
           sends = targets.zip(local_ranks).map { |target, rank| pair(rank, target) }
           recvs = sources.zip(local_ranks).map { |source, rank| pair(source, rank) }
-          outcome = @engine.run(:exchange, inputs, outputs, [sends, recvs], :sum, dtype, nil, algorithm, stream, async)
+          outcome = @engine.transfer(:exchange, inputs, outputs, [sends, recvs], nil, dtype, algorithm, stream, async)
           result(outcome, async) { into }
         end
 
@@ -46,7 +46,7 @@ module Ignis
           pairs = [[pair(src_rank, dst_rank)], NONE]
           inputs = local?(src_rank) ? [buffer] : NONE
           outputs = local?(dst_rank) ? [dst_buffer] : NONE
-          outcome = @engine.run(:send_recv, inputs, outputs, pairs, :sum, dtype, size, algorithm, stream, async)
+          outcome = @engine.transfer(:send_recv, inputs, outputs, pairs, size, dtype, algorithm, stream, async)
           result(outcome, async) { nil }
         end
 
@@ -55,7 +55,7 @@ module Ignis
         def send_tensor(tensor, dest_rank:, src_rank: nil, size: nil, dtype: nil, algorithm: :auto, stream: nil,
                         async: false)
           pairs = [[pair(src_rank || local_ranks.first, dest_rank)], NONE]
-          outcome = @engine.run(:exchange, [tensor], NONE, pairs, :sum, dtype, size, algorithm, stream, async)
+          outcome = @engine.transfer(:exchange, [tensor], NONE, pairs, size, dtype, algorithm, stream, async)
           result(outcome, async) { nil }
         end
 

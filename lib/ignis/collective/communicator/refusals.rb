@@ -8,7 +8,7 @@ module Ignis
       # body starts. Only a communicator of several processes has this module.
       module Refusals
         %i[all_reduce all_reduce_async all_reduce_many reduce reduce_scatter broadcast broadcast! all_gather all_to_all
-           gather scatter barrier split].each do |name|
+           gather scatter barrier split all_reduce_value broadcast_object all_gather_object].each do |name|
           module_eval <<~RUBY, __FILE__, __LINE__ + 1
             def #{name}(...) = guarded { super } # def reduce(...) = guarded { super }
           RUBY

@@ -22,6 +22,7 @@ use super::results::Made;
 use crate::caller::Keepsake;
 use crate::group::{self, Group, Members};
 use crate::memory::{Allocation, lingering};
+use crate::observe::Waits;
 use crate::process::Process;
 use crate::settings::Settings;
 use crate::transport::Import;
@@ -30,11 +31,15 @@ use offer::{Call, Offer};
 use post::Post;
 use prepare::{Scheduled, Work};
 use setup::{Route, Setup};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 const BARRIER: u64 = u64::MAX;
+static BARRIER_BALLOT: LazyLock<Vec<u8>> = LazyLock::new(|| group::ballot("barrier", "", &()).unwrap_or_default());
+/// What a trace calls a wait.
+const FOR_GPU: &str = "waiting for its own GPU";
+const FOR_OTHERS: &str = "waiting for other processes";
 /// How long a call that has failed waits for the others to let go of its tensors.
 const LETTING_GO: Duration = Duration::from_millis(80);
 
@@ -46,7 +51,7 @@ pub struct Joint {
     post: Post,
     /// Each local rank's, on its GPU.
     staging: Vec<Option<Arc<Allocation>>>,
-    barrier_ballot: Vec<u8>,
+    pub waits: Waits,
     stage: Stage,
     process: Process,
     /// What ended the communicator.
@@ -90,13 +95,12 @@ impl Joint {
     pub fn new(
         mut group: Group,
         options: &Options,
+        ranks: Ranks,
         caller: &mut dyn Caller,
     ) -> std::result::Result<Self, Box<(Error, Group)>> {
         let members = group.members.clone();
-        let made =
-            group::ballot("barrier", "", &()).and_then(|ballot| Ok((ballot, Setup::new(&mut group, options, caller)?)));
-        let (barrier_ballot, setup) = match made {
-            Ok(made) => made,
+        let setup = match Setup::new(&mut group, options, caller) {
+            Ok(setup) => setup,
             Err(error) => {
                 // All see a mismatch for themselves, and must not hear of a loss first.
                 if !matches!(error, Error::Mismatch(_)) {
@@ -106,17 +110,13 @@ impl Joint {
             }
         };
         Ok(Self {
-            ranks: Ranks {
-                devices: options.devices.clone(),
-                first: members.me * members.each,
-                size: members.count() * members.each,
-            },
+            ranks,
             settings: options.settings,
             setup,
             recent: Recent::new(),
             post: Post::new(&members),
             staging: vec![None; members.each],
-            barrier_ballot,
+            waits: Waits::new(options.trace.is_some()),
             stage: Stage::Agreeing,
             process: Process::current(),
             failure: None,
@@ -147,8 +147,9 @@ impl Joint {
     /// Returns once every process has arrived with its GPUs idle.
     pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
         self.attempt(Stage::Agreeing, caller, |this, caller| {
-            this.setup.gpus.iter_mut().try_for_each(|gpus| gpus.drain(caller))?;
-            let agreed = this.group.vote(BARRIER, true, &this.barrier_ballot, |_| {}, caller)?;
+            this.setup.gpus.iter_mut().try_for_each(|gpus| this.waits.during(FOR_GPU, || gpus.drain(caller)))?;
+            let agreed =
+                this.waits.during(FOR_OTHERS, || this.group.vote(BARRIER, true, &BARRIER_BALLOT, |_| {}, caller))?;
             this.post.reclaim_all();
             if agreed { Ok(()) } else { this.group.contents::<()>().map(drop) }
         })
@@ -160,7 +161,9 @@ impl Joint {
     }
 
     pub fn gather_bytes(&mut self, subject: &str, bytes: &[u8], caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
-        self.attempt(Stage::Agreeing, caller, |this, caller| this.group.gather_bytes(subject, bytes, caller))
+        self.attempt(Stage::Agreeing, caller, |this, caller| {
+            this.waits.during(FOR_OTHERS, || this.group.gather_bytes(subject, bytes, caller))
+        })
     }
 
     pub fn split(&mut self, color: Option<i64>, key: i64, caller: &mut dyn Caller) -> Result<Option<Group>> {
@@ -264,7 +267,9 @@ impl Joint {
             }
         };
         let settled = request.order.waits();
-        self.setup.gpus.iter_mut().filter(|_| settled).try_for_each(|gpus| gpus.settle(&request.order, caller))?;
+        if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| settled) {
+            self.waits.during(FOR_GPU, || gpus.settle(&request.order, caller))?;
+        }
 
         let known = self.recent.get(index);
         let (token, mut imports) = match &known.agreed {
@@ -279,7 +284,8 @@ impl Joint {
         };
         // SAFETY: the offer rides, and the address is the next vote's payload.
         let ride = |payload| unsafe { offer::ride(if known.rides { request.inputs } else { &[] }, payload) };
-        let is_repeat = self.group.vote(token, settled, &known.ballot, ride, caller)?;
+        let is_repeat =
+            self.waits.during(FOR_OTHERS, || self.group.vote(token, settled, &known.ballot, ride, caller))?;
         let all_settled = self.setup.route == Route::SharedMemory || self.group.all_settled();
         if !is_repeat {
             let (round, call) = (self.group.round(), Call::new(request.kind, self.ranks.size, &self.group.contents()?));
@@ -287,7 +293,11 @@ impl Joint {
                 let made = call.make_outputs(request, &self.ranks, caller)?;
                 let outputs = if request.makes_outputs { &made.spans() } else { request.outputs };
                 return self
-                    .collective(&Request { outputs, makes_outputs: false, ..request.clone() }, &made, caller)
+                    .collective(
+                        &Request { outputs, makes_outputs: false, labels: None, ..request.clone() },
+                        &made,
+                        caller,
+                    )
                     .map(|_| made);
             }
             let work;

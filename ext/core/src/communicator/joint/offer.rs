@@ -34,6 +34,8 @@ pub struct Offer {
     inputs: Vec<Item>,
     /// `None` until they have been made.
     outputs: Option<Vec<Item>>,
+    /// One an input, or none.
+    labels: Vec<String>,
     /// Whether the inputs are in the vote's payload, end to end.
     pub rides: bool,
 }
@@ -57,6 +59,7 @@ impl Offer {
         Ok(Self {
             inputs: describe(request.inputs),
             outputs: (!request.makes_outputs).then(|| describe(request.outputs)),
+            labels: request.labels.as_deref().unwrap_or_default().to_vec(),
             rides,
         })
     }
@@ -73,6 +76,7 @@ impl Offer {
         if kind.collective().folds() {
             _ = write!(subject, " with op :{}", request.op);
         }
+        request.scale.into_iter().for_each(|scale| _ = write!(subject, " and scale {:?}", scale.factor()));
         kind.root().into_iter().for_each(|root| _ = write!(subject, " with root {root}"));
         algorithm(request).into_iter().for_each(|algorithm| _ = write!(subject, " by :{algorithm}"));
         let detail = match self.inputs.first() {
@@ -106,6 +110,7 @@ pub struct Call<'a> {
     ranks: Ranks,
     inputs: Vec<Span>,
     outputs: Vec<Span>,
+    labels: Vec<String>,
     pub lacks_outputs: bool,
     /// Then each input's home is its process's payload.
     pub rides: bool,
@@ -115,7 +120,7 @@ impl<'a> Call<'a> {
     pub fn new(kind: Kind<'a>, size: usize, offers: &[Offer]) -> Self {
         let (rides, lacks_outputs) =
             (offers.iter().all(|offer| offer.rides), offers.iter().any(|offer| offer.outputs.is_none()));
-        let (mut inputs, mut outputs) = (vec![], vec![]);
+        let (mut inputs, mut outputs, mut labels) = (vec![], vec![], vec![]);
         for (process, offer) in offers.iter().enumerate() {
             let (tag, mut offset) = ((process as u64) << PROCESS_SHIFT, 0);
             let span = |item: &Item, home: Option<Home>| {
@@ -125,6 +130,10 @@ impl<'a> Call<'a> {
                     (item.dtype, home.map(|home| Home { base: home.base.wrapping_add(tag), ..home }));
                 span
             };
+            if !offer.labels.is_empty() {
+                labels.resize(inputs.len(), String::new());
+                labels.extend_from_slice(&offer.labels);
+            }
             for item in &offer.inputs {
                 inputs.push(span(
                     item,
@@ -138,11 +147,15 @@ impl<'a> Call<'a> {
             }
             outputs.extend(offer.outputs.iter().flatten().filter(|_| !lacks_outputs).map(|item| span(item, item.home)));
         }
+        if !labels.is_empty() {
+            labels.resize(inputs.len(), String::new());
+        }
         Self {
             kind,
             ranks: Ranks { devices: vec![Device::Host; size], first: 0, size },
             inputs,
             outputs,
+            labels,
             lacks_outputs,
             rides,
         }
@@ -170,7 +183,7 @@ impl<'a> Call<'a> {
         self.examine(own, |_, inputs, _| {
             let dtype = results::dtype(inputs, None)?;
             Ok(if own.makes_outputs {
-                results::make(self.kind, dtype, inputs, ranks, caller)
+                results::make(self.kind, dtype, (inputs, &self.labels), ranks, caller)
             } else {
                 Ok(Default::default())
             })

@@ -178,7 +178,7 @@ impl Gpus {
         out.into_iter().try_for_each(|window| self.copy_all(hub, &windows[window].copies_out, 1))?;
         into.into_iter().try_for_each(|window| self.copy_all(hub, &windows[window].copies_in, 0))?;
         if let Some(launch) = work.and_then(|window| run.launches.get_mut(window)) {
-            self.engine.run(launch, &[], &Order { streams: smallvec![hub] }, &mut Patient)?;
+            self.engine.run(launch, &[], &Order { streams: smallvec![hub], capture: None }, &mut Patient)?;
         }
         if (run.meets)(phase) {
             let (members, mark) = (&self.members, run.first_mark + phase as u64);

@@ -48,6 +48,10 @@ impl Joint {
     ) -> Result<(Work, Vec<Import>)> {
         let (jobs, members) = (call.jobs(request)?, self.group.members.clone());
         if call.rides {
+            for job in &jobs {
+                let note = "; it is small enough to travel with the processes' agreement";
+                self.setup.planner.log_choice(request.kind, job, request.algorithm, Algorithm::Direct, note)?;
+            }
             let payload =
                 |parity: usize, rank: usize| members.board(rank / members.each).votes[parity].payload.0.address();
             return Ok((
@@ -55,8 +59,7 @@ impl Joint {
                 vec![],
             ));
         }
-        let planned =
-            jobs.into_iter().map(|job| self.plan(job, request.algorithm, caller)).collect::<Result<Planned>>()?;
+        let planned = jobs.into_iter().map(|job| self.plan(job, request, caller)).collect::<Result<Planned>>()?;
         let schedule = self.schedule(&planned);
         let mut work = Scheduled { schedule, launches: vec![], staging: vec![], imports: vec![] };
         let outcome = self.translate(&mut work, caller).and_then(|imports| {
@@ -70,19 +73,16 @@ impl Joint {
         Ok((Work::Scheduled(work), outcome?))
     }
 
-    fn plan(
-        &mut self,
-        job: Job,
-        asked: Option<Algorithm>,
-        caller: &mut dyn Caller,
-    ) -> Result<(Job, Option<Arc<Plan>>)> {
-        let planner = &mut self.setup.planner;
-        let mut algorithm =
-            planner.choose(job.collective, asked, job.reduction, job.bytes() / job.collective.parts(job.ranks))?;
+    fn plan(&mut self, job: Job, request: &Request, caller: &mut dyn Caller) -> Result<(Job, Option<Arc<Plan>>)> {
+        let (planner, asked) = (&mut self.setup.planner, request.algorithm);
+        let mut algorithm = planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
         if asked.is_none() && planner.weighs_costs() {
             // The cost model reads the GPUs that its own process can see.
             algorithm = self.group.gather("an algorithm", &algorithm, caller)?[0];
         }
+        let is_foreign = job.transfers().flat_map(|transfer| transfer.places).any(|place| place.home.is_none());
+        let note = if is_foreign { "; tensors other than Buffers are staged, since peers cannot map them" } else { "" };
+        planner.log_choice(request.kind, &job, asked, algorithm, note)?;
         let plan = planner.plan(job.collective, algorithm, Reach::All, caller)?;
         plan.iter()
             .filter(|_| self.setup.route == Route::SharedMemory)

@@ -6,6 +6,7 @@ use crate::communicator::planner::Planner;
 use crate::device::{DeviceManager, Driver};
 use crate::group::Group;
 use crate::memory::{Allocation, Kind, Pool};
+use crate::observe::Log;
 use crate::process::lock;
 use crate::settings::{Isolate, Settings};
 use crate::topology::{Matrix, Selector};
@@ -67,10 +68,13 @@ impl Setup {
         let selector = Selector::new(devices, matrix, options.settings.isolate);
         let (size, first_rank) = (selector.devices().len(), members.me * members.each);
 
-        let route = if options.settings.isolate == Isolate::Contexts
-            || (1..size).contains(&on_host)
-            || !selector.all_mapped()
-        {
+        let obstacles = [
+            (options.settings.isolate == Isolate::Contexts, "IGNIS_ISOLATE is contexts"),
+            ((1..size).contains(&on_host), "some processes are on GPUs and some on the host"),
+            (!selector.all_mapped(), "some GPUs lack peer access or are on different sockets"),
+        ];
+        let obstacle = obstacles.into_iter().find_map(|(holds, obstacle)| holds.then_some(obstacle));
+        let route = if obstacle.is_some() {
             Route::Staged
         } else if on_host == size {
             Route::SharedMemory
@@ -105,7 +109,11 @@ impl Setup {
         }
         group.gather("initialize!", &(), caller)?;
         let staged = route == Route::Staged;
-        let planner = Planner::new(selector.across_processes(members.each, staged), options.reproducible || staged);
+        let (selector, log) =
+            (selector.across_processes(members.each, staged), Log::new(options.settings.log, first_rank));
+        let planner = Planner::new(selector, options.reproducible || staged, log);
+        planner
+            .log_start(members.count(), obstacle.or(Some("the driver does not let them map each other's GPU memory")));
         Ok(Self { route, planner, gpus, distinct, threads: (cores / profiles.len()).clamp(1, host::threads::count()) })
     }
 }

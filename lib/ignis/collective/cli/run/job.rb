@@ -88,8 +88,11 @@ module Ignis
               "TORCHELASTIC_RUN_ID" => random_hex, "TORCHELASTIC_RESTART_COUNT" => "0",
               "TORCHELASTIC_MAX_RESTARTS" => "0", "TORCHELASTIC_USE_AGENT_STORE" => "False", "IGNIS_MASTER" => nil,
               "IGNIS_TOKEN" => token.empty? ? random_hex : token,
-              "IGNIS_EXITS" => "/proc/#{Process.pid}/fd/#{@exits.fileno}" }
+              "IGNIS_EXITS" => "/proc/#{Process.pid}/fd/#{@exits.fileno}", "OMP_NUM_THREADS" => math_threads }
           end
+
+          # LibTorch and BLAS otherwise start a thread a core in every process, and those spin against each other.
+          def math_threads = ENV.fetch("OMP_NUM_THREADS") { [Native.host_threads / @count, 1].max.to_s }
 
           def random_hex = Random.urandom(16).unpack1("H*")
 

@@ -1,0 +1,106 @@
+//! Says in the log how calls run, and why.
+
+use super::planner::Planner;
+use super::request::Kind;
+use crate::dtype::Reduction;
+use crate::job::Job;
+use crate::observe::Level;
+use crate::plan::{Algorithm, Collective};
+use crate::transport::Transport;
+use crate::{DType, Device, Op, Result};
+
+impl Planner {
+    /// `route` adds what the processes have found out about each other.
+    pub fn log_start(&self, processes: usize, route: Option<&str>) {
+        if !self.log.is_on() {
+            return;
+        }
+        let (devices, mut distinct) = (self.selector.devices(), vec![]);
+        for device in devices.iter().map(Device::to_string) {
+            distinct.extend((!distinct.contains(&device)).then_some(device));
+        }
+        let count = |number: usize, one: &str, many: &str| format!("{number} {}", if number == 1 { one } else { many });
+        let (ranks, processes) = (count(devices.len(), "rank", "ranks"), count(processes, "process", "processes"));
+        self.log.say(Level::Info, format_args!("{ranks} in {processes}, on {}", distinct.join(", ")));
+        let links = (0..devices.len()).flat_map(|from| (0..devices.len()).map(move |to| (from, to)));
+        for &transport in Transport::ALL {
+            if let Some((from, to)) =
+                links.clone().find(|&(from, to)| from != to && self.selector.transport(from, to) == transport)
+            {
+                let why = route.filter(|_| transport == Transport::HostStaged).unwrap_or(why(transport));
+                self.log.say(
+                    Level::Info,
+                    format_args!("transport :{transport}, as from rank {from} to {to}, because {why}"),
+                );
+            }
+        }
+    }
+
+    /// Once for each kind of call and power of two in size. `note` says what becomes of the tensors.
+    pub fn log_choice(
+        &mut self,
+        kind: Kind,
+        job: &Job,
+        asked: Option<Algorithm>,
+        chosen: Algorithm,
+        note: &str,
+    ) -> Result<()> {
+        if !self.log.is_on() || job.is_idle() {
+            return Ok(());
+        }
+        let bytes = job.transfers().map(|transfer| transfer.bytes).sum::<usize>();
+        let what = job.reduction.map_or(String::new(), |Reduction { dtype, op, .. }| format!(" ({dtype}, :{op})"));
+        if !self.log.is_new(format!("{} {what} {} {asked:?} {chosen} {note}", kind.name(), bytes.ilog2())) {
+            return Ok(());
+        }
+        let reduction = job.reduction.unwrap_or(Reduction { dtype: DType::UInt8, op: Op::Sum, scale: None });
+        let transports = self.explain(kind, bytes, Some(chosen), reduction.partial())?.transports;
+        let transports: Vec<String> = transports.iter().map(|transport| format!(":{transport}")).collect();
+        let why = self.why_chosen(job, asked)?;
+        let over = transports.join(" and ");
+        self.log.say(
+            Level::Info,
+            format_args!(
+                "{} of {bytes} bytes{what}: algorithm :{chosen} over {over}, because {why}{note}",
+                kind.name()
+            ),
+        );
+        Ok(())
+    }
+
+    fn why_chosen(&mut self, job: &Job, asked: Option<Algorithm>) -> Result<String> {
+        Ok(match asked {
+            _ if job.collective == Collective::AllToAll => "a relay could only add traffic",
+            Some(_) => "the call asks for it",
+            None if self.selector.one_memory() => "all ranks share one memory, where nothing moves fewer bytes",
+            None if !self.weighs_costs() => "it folds in rank order, as reproducible: true and staged processes need",
+            None if job.reduction.is_some_and(Reduction::needs_wide_partials) => {
+                "a relay would lose precision at each hop"
+            }
+            None => {
+                let mut times = vec![];
+                for &algorithm in Algorithm::ALL {
+                    let time = self.cost(job.collective, algorithm)?.microseconds(job.part_bytes());
+                    times.push(format!(":{algorithm} {time:.1} us"));
+                }
+                return Ok(format!("the cost model predicts {}", times.join(", ")));
+            }
+        }
+        .into())
+    }
+}
+
+fn why(transport: Transport) -> &'static str {
+    match transport {
+        Transport::HostMemory => "they are in one process's memory",
+        Transport::DeviceMemory => "they share a GPU in one process",
+        Transport::SharedMemory => "their processes are on one host",
+        Transport::CudaIpc => "their processes share a GPU and can map each other's Buffers",
+        Transport::Nvlink => "their GPUs have peer access over NVLink",
+        Transport::PcieP2p => "their GPUs have peer access over PCIe, and no NVLink",
+        Transport::IsolatedP2p => "IGNIS_ISOLATE=streams treats them as GPUs with peer access",
+        Transport::HostStaged => {
+            "their GPUs lack peer access or are on different sockets, or IGNIS_ISOLATE is contexts"
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! `Native::Graph`: what a `Stream` has captured.
+
+use crate::errors::Result;
+use crate::stream::{self, Stream};
+use crate::tensor::Pins;
+use crate::{gvl, names};
+use ignis_core::device::{self, Context, Retired};
+use ignis_core::gpu::Status;
+use ignis_core::process::Process;
+use ignis_core::{Device, bail};
+use magnus::{Module, RModule, Ruby, TypedData, Value, method};
+use std::cell::RefCell;
+use std::sync::Arc;
+
+#[magnus::wrap(class = "Ignis::Collective::Native::Graph", free_immediately)]
+pub struct Graph {
+    graph: RefCell<Option<Arc<Retired<device::Graph>>>>,
+    gpu: usize,
+    /// Where its calls report a failure.
+    statuses: Vec<Arc<Status>>,
+    process: Process,
+}
+
+impl Graph {
+    pub fn new(graph: Retired<device::Graph>, gpu: usize, statuses: Vec<Arc<Status>>) -> Self {
+        Self { graph: Some(graph.into()).into(), gpu, statuses, process: Process::current() }
+    }
+
+    fn launch(ruby: &Ruby, this: &Self, on: Value) -> Result<()> {
+        this.process.check("Graph")?;
+        let mut pins = Pins::new(ruby);
+        let order = stream::order(ruby, on, &[Device::Gpu(this.gpu)], None, &mut pins)?;
+        let Some(graph) = this.graph.borrow().clone() else { bail!(Argument, "The Graph has been destroyed") };
+        for status in &this.statuses {
+            status.report()?;
+            names::wrapped::<Stream>(&on).into_iter().for_each(|stream| stream.watch(status));
+        }
+        let default = device::Stream::default_of(Context::primary(this.gpu)?);
+        // A launch blocks while the driver's queues are full.
+        gvl::once(ruby, || graph.launch(order.streams.first().copied().unwrap_or(default)))
+    }
+}
+
+pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
+    let class = native.define_class("Graph", ruby.class_object())?;
+    class.define_method("launch", method!(Graph::launch, 1))?;
+    class.define_method("destroy", method!(|this: &Graph| drop(this.graph.take()), 0))?;
+    class.define_method("destroyed?", method!(|this: &Graph| this.graph.borrow().is_none(), 0))?;
+    // Finds the class by name while `Native` is still public.
+    _ = <Graph as TypedData>::class(ruby);
+    Ok(())
+}

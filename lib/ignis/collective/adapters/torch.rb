@@ -1,0 +1,55 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    module Adapters
+      # Torch.rb's tensors. They are always produced on the default stream.
+      class Torch
+        DTYPES = %i[float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 complex128 complex64 complex32 bool]
+                 .to_h { |dtype| [dtype, Native::ELEMENT_SIZES.fetch(dtype)] }.freeze
+
+        def memory(tensor, _access)
+          @guard ||= ::Torch::Tensor.prepend(Guard.new(self, %i[resize! resize_as! set!]))
+          dtype = tensor.dtype
+          element = DTYPES[dtype] || refuse("of #{dtype}", "dequantize")
+          check_layout(tensor, dtype)
+          { address: tensor._data_ptr, nbytes: tensor.numel * element, dtype:, device: host_of(tensor) }
+        rescue ::Torch::Error => e
+          refuse("#{tensor.layout}, not dense", "to_dense") unless tensor.layout == :strided
+          raise ArgumentError, "The Torch::Tensor has no plain memory: #{e.message}"
+        end
+
+        def shape(tensor) = tensor.shape
+
+        # Torch.rb takes float16 only in a conversion.
+        def empty(shape, dtype, device)
+          return unless DTYPES.key?(dtype)
+
+          ::Torch.empty([0], device: device == :cpu ? "cpu" : "cuda:#{device}").to(dtype:).new_empty(shape)
+        end
+
+        private
+
+        # A lazy conjugate or negation has other numbers in memory than it shows.
+        def check_layout(tensor, dtype)
+          unless tensor.contiguous?
+            refuse(tensor.sparse? ? "sparse" : "not contiguous", tensor.sparse? ? "to_dense" : "contiguous")
+          end
+          refuse("a lazy conjugate", "resolve_conj") if dtype.start_with?("complex") && tensor.conj?
+          refuse("a lazy negation", "resolve_neg") if tensor.neg?
+        end
+
+        # The driver knows which GPU.
+        def host_of(tensor)
+          return if tensor.cuda?
+
+          (device = tensor.device.to_s).start_with?("cpu") ? :cpu : refuse("on #{device}", "cpu")
+        end
+
+        def refuse(fault, cure)
+          raise ArgumentError, "The Torch::Tensor is #{fault}. Pass tensor.#{cure}, which is a copy."
+        end
+      end
+    end
+  end
+end

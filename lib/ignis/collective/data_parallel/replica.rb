@@ -1,0 +1,67 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    class DataParallel
+      # One rank's model. Its tensors are always in the order of their names.
+      class Replica
+        # The same for two models whose parameters have the same names, shapes and dtypes.
+        attr_reader :digest
+
+        def initialize(model, device)
+          unless defined?(::Torch::NN::Module) && model.is_a?(::Torch::NN::Module)
+            raise ArgumentError, "Expected a Torch::NN::Module, got #{model.class}"
+          end
+
+          @model = model
+          @device = device == :cpu ? "cpu" : "cuda:#{device}"
+          @snapshot = nil
+        end
+
+        # By name. One that is tied to another comes once.
+        def parameters
+          take_stock unless @snapshot&.current?
+          @parameters
+        end
+
+        def buffers = check(distinct(@model.named_buffers(recurse: true).compact))
+        def parameters_and_buffers = parameters.merge(buffers)
+
+        # One a parameter, or nil.
+        def gradients = parameters.values.map(&:grad)
+
+        # Those of the gradients at +indices+, as tensors to reduce in place.
+        def describe(gradients, indices)
+          taken = {}
+          indices.map { |index| @slots[index].describe(gradients[index], taken) }
+        end
+
+        def float32?(index) = @slots[index].float32?
+
+        private
+
+        def take_stock
+          require "digest"
+          @parameters = check(distinct(@model.named_parameters))
+          @slots = @parameters.map { |name, parameter| Slot.new(name, parameter) }
+          @digest = Digest::SHA256.hexdigest(Differences.outline(@parameters).inspect)
+          @snapshot = Snapshot.new(@model)
+        end
+
+        # Returns the tensors, if a call can take each once it is contiguous.
+        def check(named)
+          named.each do |name, tensor|
+            unless tensor.device.to_s == @device
+              raise ArgumentError, "The model's #{name} is on #{tensor.device}, but its rank is on #{@device}. Call " \
+                                   "model.to(#{@device.inspect}) first, or give the communicator another device:."
+            end
+            Adapters.of(tensor).memory(tensor.sparse? ? tensor : tensor.detach.contiguous, :read)
+          end
+        end
+
+        def distinct(named) = named.transform_keys(&:to_s).sort_by(&:first).uniq { |_, tensor| tensor.__id__ }.to_h
+      end
+      private_constant :Replica
+    end
+  end
+end

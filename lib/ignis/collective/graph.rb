@@ -1,0 +1,32 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    # A CUDA graph from Stream#capture. It keeps its calls' tensors alive, and works on whatever they hold when
+    # it is replayed.
+    class Graph
+      private_class_method :new
+
+      # The Stream that captured it.
+      attr_reader :stream
+
+      def initialize(native, stream)
+        @native = native
+        @stream = stream
+      end
+
+      # Queues the captured work, and returns at once.
+      def replay(stream: @stream)
+        @native.launch(stream)
+        self
+      end
+
+      # Lets go of the tensors once the replays that are queued have run. The GC does otherwise.
+      def destroy! = @native.destroy
+      def destroyed? = @native.destroyed?
+
+      def inspect = "#<#{self.class} device=#{stream.device}#{" destroyed" if destroyed?}>"
+      alias to_s inspect
+    end
+  end
+end
