@@ -14,7 +14,6 @@ class ProcessTargets < Judge
   SIZES = { "8 B to 1 KiB" => "-b 8 -e 1K -f 2 -n 5000", "1 KiB" => "-b 1K -e 1K -n 500",
             "1 MiB" => "-b 1M -e 1M -n 100", "64 MiB" => "-b 64M -e 64M -n 5",
             "256 MiB" => "-b 256M -e 256M -n 10" }.freeze
-  COMMAND = File.expand_path("../exe/ignis-collective", __dir__)
 
   def initialize(peers: File::NULL, crowded: nil, **options)
     super(**options)

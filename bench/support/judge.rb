@@ -8,6 +8,7 @@ require_relative "../../lib/ignis/collective/cli"
 # Runs `ignis-collective bench` for each target of a subclass, and prints its worst row as a line of Markdown.
 class Judge
   C = Ignis::Collective
+  COMMAND = File.expand_path("../../exe/ignis-collective", __dir__)
 
   # +files+ are the subclass's own options.
   def self.main(*files)
