@@ -16,6 +16,7 @@ pub const PAYLOAD_BYTES: usize = 8 << 10;
 const BALLOT_BYTES: usize = 4 << 20;
 /// The messages that may be on their way from one process to another.
 pub const LETTERS: usize = 1024;
+pub const STRANDS: usize = 8;
 pub const CHANNELS: usize = 1 << 16;
 pub const STAGING_BYTES: usize = 12 << 20;
 
@@ -137,6 +138,8 @@ pub struct Board {
     pub trays: [Tray; MAX_RANKS],
     /// For even and odd rounds. A process that votes has read all the votes of the round before.
     pub votes: [Vote; 2],
+    /// The last mark of each strand of a long staged call.
+    pub strands: [Line<AtomicU64>; STRANDS],
     /// The signals of a plan that this process's lanes wait for.
     pub signals: [AtomicU64; CHANNELS],
     pub scratch: Pages<SCRATCH_BUDGET>,

@@ -11,6 +11,7 @@ mod post;
 mod prepare;
 mod schedule;
 mod setup;
+mod strands;
 mod turn;
 mod watch;
 
@@ -347,6 +348,9 @@ impl Joint {
         };
         members.commit(last_mark)?;
         match &mut self.setup.gpus {
+            None if schedule.strands > 1 => {
+                strands::Strands::new(members, schedule, first_mark).run(self.setup.threads, caller)?
+            }
             None => {
                 let (settings, threads, runs_all_lanes) = (&self.settings, self.setup.threads, route == Route::Staged);
                 on_host::Run { members, schedule, settings, threads, runs_all_lanes, first_mark, meets: &meets }

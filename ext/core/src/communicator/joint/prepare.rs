@@ -8,7 +8,7 @@ use crate::communicator::planner::Reach;
 use crate::communicator::request::Request;
 use crate::device::{Imported, Retired};
 use crate::gpu::{self, Peers};
-use crate::group::board::STAGING_BYTES;
+use crate::group::board::{STAGING_BYTES, STRANDS};
 use crate::job::Job;
 use crate::memory::{self, Allocation};
 use crate::plan::{Algorithm, Plan};
@@ -21,6 +21,11 @@ use std::sync::{Arc, Weak};
 const GPU_STAGING_BYTES: usize = 96 << 20;
 /// Smaller windows stay in cache, but this one already takes far longer than the meeting after it.
 const SMALLEST_HOST_BUFFER: usize = 192 << 10;
+
+/// Below this much to stage, waking the threads costs more than strands gain.
+const STRANDED_BYTES: usize = 3 << 20;
+/// Beyond this many, strands take larger windows, since each window is prepared and kept.
+const MOST_WINDOWS: usize = 4096;
 
 pub enum Work {
     /// For even and odd rounds.
@@ -107,8 +112,15 @@ impl Joint {
             false if has_gpus => STAGING_BYTES / BUFFERS,
             false => (whole / 8).clamp(SMALLEST_HOST_BUFFER, STAGING_BYTES / BUFFERS),
         };
-        let limited = |whole| {
-            buffer_bytes(whole).min(self.settings.tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16)))
+        let most = self.settings.tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16));
+        let strands = |whole: usize| {
+            // Tiny windows stand in for a long call.
+            let (count, least) = if most < SMALLEST_HOST_BUFFER { (2, 4 * most) } else { (1, STRANDED_BYTES) };
+            let count = self.setup.threads.clamp(count, STRANDS);
+            let wanted = SMALLEST_HOST_BUFFER.max(members.count() * (16 << 10)).max(whole / MOST_WINDOWS);
+            let room = wanted.min(most).min(STAGING_BYTES / (BUFFERS * count) / 4096 * 4096);
+            (route == Route::SharedMemory && division == Division::Slices && count > 1 && whole >= least)
+                .then_some((room, count))
         };
         let (me, processes, each, maps_buffers) = (members.me, members.count(), members.each, route != Route::Staged);
         Schedule::new(
@@ -122,7 +134,8 @@ impl Joint {
                 is_near: &is_near,
                 stages_by_rank: on_gpus,
                 refills_slots: !has_gpus,
-                buffer_bytes: &limited,
+                buffer_bytes: &|whole| buffer_bytes(whole).min(most),
+                strands: &strands,
             },
         )
     }

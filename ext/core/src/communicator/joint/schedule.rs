@@ -45,6 +45,8 @@ pub struct Terms<'a> {
     pub refills_slots: bool,
     /// The size of a buffer, given what the call would take in one.
     pub buffer_bytes: &'a dyn Fn(usize) -> usize,
+    /// The same if the call is to run in strands, with how many. Only a call that stages a part of every task can.
+    pub strands: &'a dyn Fn(usize) -> Option<(usize, usize)>,
 }
 
 pub struct Window {
@@ -56,6 +58,8 @@ pub struct Window {
 /// This process's part of a call. All processes have as many windows.
 pub struct Schedule {
     pub windows: Vec<Window>,
+    /// Window `w` belongs to strand `w % strands`, which has three buffers of its own.
+    pub strands: usize,
     /// Whether any process copies anything in.
     pub stages_in: bool,
     /// How much of each rank's staging memory is used.
@@ -76,20 +80,23 @@ impl Schedule {
     pub fn new(jobs: &[(Job, Option<Arc<Plan>>)], terms: &Terms) -> Self {
         let (mut queues, size) = (divide(jobs, terms), terms.processes * terms.each);
         let mut packer = Packer { jobs, terms, start: 0, used: vec![0; size], stages_in: false };
-        let (mut needs, mut most_slots) = (vec![0; size], 0);
+        let (mut needs, mut most_slots, mut stages_all) = (vec![0; size], 0, true);
         for task in queues.iter().flatten() {
-            for (holder, slots) in packer.slots(task) {
+            let slots = packer.slots(task);
+            stages_all &= !slots.is_empty();
+            for (holder, slots) in slots {
                 needs[holder] += slots * task.bytes.len().next_multiple_of(ALIGNMENT);
                 most_slots = most_slots.max(slots);
             }
         }
-        let room = (terms.buffer_bytes)(needs.into_iter().max().unwrap_or(0))
-            .max(most_slots * ALIGNMENT)
-            .next_multiple_of(ALIGNMENT);
+        let whole = needs.into_iter().max().unwrap_or(0);
+        let stranded = (terms.strands)(whole).filter(|_| stages_all && whole > 0);
+        let (room, strands) = stranded.unwrap_or_else(|| ((terms.buffer_bytes)(whole), 1));
+        let room = room.max(most_slots * ALIGNMENT).next_multiple_of(ALIGNMENT);
 
         let (mut windows, mut staging_bytes) = (vec![], vec![0; size]);
         while queues.iter().any(|queue| !queue.is_empty()) {
-            packer.start = windows.len() % BUFFERS * room;
+            packer.start = windows.len() % (BUFFERS * strands) * room;
             packer.used.fill(0);
             let copies = || Job::of_moves(1, 1, size, None);
             let mut window = Window { copies_in: copies(), work: vec![], copies_out: copies() };
@@ -99,7 +106,7 @@ impl Schedule {
             }
             windows.push(window);
         }
-        Self { windows, stages_in: packer.stages_in, staging_bytes }
+        Self { windows, strands, stages_in: packer.stages_in, staging_bytes }
     }
 
     pub fn stages(&self) -> bool {

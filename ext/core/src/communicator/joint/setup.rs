@@ -11,7 +11,7 @@ use crate::process::lock;
 use crate::settings::{Isolate, Settings};
 use crate::topology::{Matrix, Selector};
 use crate::transport::Import;
-use crate::{Caller, Device, Error, Result, bail, gpu, host, transport};
+use crate::{Caller, Device, Error, Result, bail, gpu, transport};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -47,7 +47,7 @@ pub struct Setup {
     pub gpus: Option<Gpus>,
     /// This process's GPUs, each once.
     pub distinct: Vec<usize>,
-    /// This process's share of the cores.
+    /// A process's share of the cores, which is the same in all.
     pub threads: usize,
 }
 
@@ -114,7 +114,8 @@ impl Setup {
         let planner = Planner::new(selector, options.reproducible || staged, log);
         planner
             .log_start(members.count(), obstacle.or(Some("the driver does not let them map each other's GPU memory")));
-        Ok(Self { route, planner, gpus, distinct, threads: (cores / profiles.len()).clamp(1, host::threads::count()) })
+        let threads = profiles.iter().map(|profile| profile.threads).fold(cores / profiles.len(), usize::min).max(1);
+        Ok(Self { route, planner, gpus, distinct, threads })
     }
 }
 
