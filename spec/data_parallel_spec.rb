@@ -10,7 +10,7 @@ RSpec.describe C::DataParallel do
     context "with #{mode.name}", **mode.metadata, needs: :torch do
       let(:crew) { standing_crew(3).tap { _1.run("require #{File.join(__dir__, "rank/models").inspect}") } }
 
-      it "broadcasts parameters and nested buffers, also tied and strided ones" do
+      it "broadcasts parameters and nested buffers, also tied, strided and expanded ones" do
         before, after = crew.run("model = Stack.new(seed: rank); [state(model), C::DataParallel.new(model, comm, root: 1) && state(model)]").transpose
         expect(before.uniq.size).to eq(3)
         expect(after).to all(eq(before[1]).and(include("body.1.running_mean", "body.1.num_batches_tracked")))
@@ -46,6 +46,22 @@ RSpec.describe C::DataParallel do
           model.add(a: :float64, b: :float32, c: :float32).give(a: 2 * rank, c: 3 * rank)
           [first, parallel.sync_gradients && gradients(model)]
         RUBY
+      end
+
+      it "averages gradients that overlap in part, or have another dtype or device than their parameters" do
+        expect(crew.run(<<~RUBY)).to all(eq([[[1.0, 2.0], [2.0, 3.0], [1.0] * 2, [2.0] * 2, [3.0] * 2]] * 3))
+          model = Bag.new(a: :float32, b: :float32, c: :float32, d: :float32, e: :float32)
+          parallel = C::DataParallel.new(model, comm)
+          [nil, :bfloat16, nil].map do |compress|
+            Torch.tensor([1.0, 2.0, 3.0]).mul(rank).to(place).then { model.a.grad, model.b.grad = _1[0..1], _1[1..2] }
+            model.c.grad, model.d.grad, model.e.grad = { float64: place, float16: place, float32: "cpu" }.map.with_index(1) do |(dtype, device), factor|
+              Torch.ones(2).mul(rank * factor).to(device, dtype:)
+            end
+            parallel.sync_gradients(compress:) && gradients(model)
+          end
+        RUBY
+        expect(crew.try("C::DataParallel.new(Bag.new(a: :float32), comm).tap { _1.model.a.grad = Torch.ones(rank == 2 ? 1 : 2) }.sync_gradients"))
+          .to match([*[have_raised("MismatchError")] * 2, have_raised("ArgumentError", /a has the shape \[2\], but its gradient has \[1\]/)])
       end
 
       it "sends half the bytes with compress:, and gives what Torch's own rounding does", :memcheck do

@@ -95,6 +95,13 @@ RSpec.describe "Seeing what happens" do
         .to include("rank 0" => 3000, "rank 1" => 3000, "rank 2" => 3000, "rank 1 of 2, communicator 2" => 0)
     end
 
+    it "keeps the calls of a rank that is killed while it is idle" do
+      crew = crew_of(2, env: { "IGNIS_TRACE" => path }).tap { _1.run("roll_call") }
+      Timeout.timeout(20) { sleep 0.05 until File.read(path).scan('"all_reduce"').size == 2 }
+      crew.close
+      expect(tracks.transform_values { _1.first[:name] }).to eq("rank 0" => "all_reduce", "rank 1" => "all_reduce")
+    end
+
     it "has a track for each local rank, and a failed call at once", :bad_input do
       comm = communicator(2, env: { "IGNIS_TRACE" => path })
       comm.send("abcd".b, src_rank: 1, dest_rank: 0)

@@ -81,6 +81,7 @@ RSpec.describe "Collectives on Ruby values" do
       expect { comm.all_reduce_value(1, op: :xor) }.to raise_error(ArgumentError, /Invalid reduction op: xor/)
       expect { comm.all_reduce_value(true) }.to raise_error(ArgumentError, /only op: :min/)
       expect { comm.all_reduce_value([1, 2]) }.to raise_error(ArgumentError, /one number a local rank/)
+      expect { comm.all_gather_object(loss: 1) }.to raise_error(ArgumentError, /needs its braces/)
       expect { comm.broadcast_object(1, root: 1) }.to raise_error(ArgumentError, /Valid: 0-0/)
     end
   end

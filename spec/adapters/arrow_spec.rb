@@ -10,6 +10,13 @@ RSpec.describe "Arrow arrays", needs: :arrow do
     expect { comm.all_reduce(arrays) }.to raise_error(FrozenError, /read-only/)
   end
 
+  it "reads a table's column, if that is in one piece", :bad_input do
+    expect(C::Buffer.wrap(Arrow::Table.new(a: Arrow::FloatArray.new([1, 2]))[:a]).to_a).to eq([1, 2])
+    chunked = Arrow::ChunkedArray.new([Arrow::FloatArray.new([1]), Arrow::FloatArray.new([2])])
+    expect { C::Buffer.wrap(chunked) }.to raise_error(ArgumentError, /2 chunks. Pass chunked_array.pack/)
+    expect(C::Buffer.wrap(chunked.pack).to_a).to eq([1, 2])
+  end
+
   it "refuses nulls, packed bits and text", :bad_input do
     expect { C::Buffer.wrap(Arrow::FloatArray.new([1, nil])) }.to raise_error(ArgumentError, /1 nulls/)
     [Arrow::BooleanArray.new([true] * 32), Arrow::StringArray.new(["four"])].each do |array|

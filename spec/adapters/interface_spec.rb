@@ -65,7 +65,8 @@ RSpec.describe "A user's own adapter" do
   it "refuses an adapter that is wrong, or answers wrongly", :bad_input do
     expect { C.register_adapter(matrix, Object.new) }.to raise_error(ArgumentError, /needs memory\(tensor, access\)/)
     expect { C.register_adapter(:name, pointing) }.to raise_error(ArgumentError, /class or its name/)
-    { nil => /no address/, { nbytes: 4 } => /no address/, { address: 0, nbytes: 4, device: :cpu } => /null/,
+    { nil => /must give address/, { nbytes: 4 } => /must give/, { address: 8, nbytes: 0, readonly: true } => /may give/,
+      { address: 0, nbytes: 4, device: :cpu } => /null/,
       { address: 4096, nbytes: 4 } => /not memory/, { address: 8, nbytes: 0, dtype: :quad } => /Invalid dtype/ }.each do |answer, message|
       C.register_adapter(matrix, adapter { |*| answer })
       expect { C::Buffer.wrap(matrix.new) }.to raise_error(ArgumentError, message)

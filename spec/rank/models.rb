@@ -10,13 +10,14 @@ def listed(tensor) = (tensor.dtype.start_with?("complex") ? tensor : tensor.doub
 def gradients(model) = model.named_parameters.sort_by(&:first).map { |_, parameter| parameter.grad && listed(parameter.grad) }
 def state(model) = model.named_parameters.merge(model.named_buffers(recurse: true)).transform_values { listed(_1) }
 
-# Has nested buffers, a parameter that is transposed in memory, and one under two names.
+# Has nested and expanded buffers, a parameter that is transposed in memory, and one under two names.
 class Stack < Torch::NN::Module
   def initialize(seed:)
     super()
     Torch.manual_seed(seed)
     @body = Torch::NN::Sequential.new(Torch::NN::Linear.new(3, 4), Torch::NN::BatchNorm1d.new(4)).to(place)
     @body.call(Torch.randn(5, 3).to(place))
+    register_buffer("ids", Torch.randn(2).to(place).expand([3, 2]))
     @head = @tied = Torch::NN::Parameter.new(Torch.randn(2, 4).to(place).t)
   end
 

@@ -11,9 +11,11 @@ module Ignis
   module Collective
     # Finds the adapter of another library's tensor. Classes are known by name, so that no library need be loaded.
     module Adapters
-      @registered = { "Arrow::Array" => Arrow.new, "Cumo::NArray" => Cumo.new, "Ignis::NvArray" => NvArray.new,
-                      "Ignis::Shared::NvArray" => NvArray.new, "Numo::NArray" => Numo.new,
-                      "Torch::Tensor" => Torch.new }.freeze
+      @registered = {
+        "Arrow::Array" => Arrow, "Arrow::ChunkedArray" => Arrow, "Arrow::Column" => Arrow, "Cumo::NArray" => Cumo,
+        "Ignis::NvArray" => NvArray, "Ignis::Shared::NvArray" => NvArray, "Numo::NArray" => Numo,
+        "Torch::Tensor" => Torch
+      }.transform_values(&:new).freeze
       @found = {}.compare_by_identity
       # The classes whose adapter is remembered, and so kept alive.
       REMEMBERED = 256

@@ -47,7 +47,8 @@ module Ignis
           ["sync_gradients#{" with compress: :#{compress}" if check_compress(compress)}", report(gradients)]
         end
         wanted = wanted_by_any(reports.flat_map { |text| text.split("\n") }, gradients.first.size)
-        compress && communicator.world_size > 1 ? average_compressed(gradients, wanted) : average(gradients, wanted)
+        lists = guarded { @replicas.zip(gradients).map { |replica, own| replica.describe(own, wanted) } }
+        compress && communicator.world_size > 1 ? average_compressed(lists) : average(lists)
         self
       end
 
@@ -79,12 +80,18 @@ module Ignis
       def broadcast(subject, &)
         tensors = guarded { @replicas.map(&) }
         compare(subject, tensors)
-        tensors.map(&:values).transpose.each do |same|
-          dense = guarded { same.map { |tensor| tensor.detach.contiguous } }
-          communicator.broadcast!(dense, root: @root)
-          same.zip(dense) { |tensor, received| tensor.detach.copy!(received) unless tensor.contiguous? }
+        own = tensors.map(&:values).transpose
+        dense = guarded { own.map { |same| same.map { |tensor| tensor.detach.contiguous } } }
+        dense.each { |same| communicator.broadcast!(same, root: @root) }
+        own.flatten(1).zip(dense.flatten(1)) do |tensor, received|
+          write_back(tensor, received) unless tensor.contiguous?
         end
         self
+      end
+
+      # The elements of an expanded tensor share memory, so it gets new memory instead.
+      def write_back(tensor, received)
+        ::Torch.no_grad { tensor.stride.include?(0) ? tensor.set!(received) : tensor.copy!(received) }
       end
 
       # Raises in every process unless all ranks have the same names, shapes and dtypes.
@@ -108,17 +115,12 @@ module Ignis
         (0...count).to_a - lines.inject(:&).map(&:to_i)
       end
 
-      def describe(gradients, indices) = @replicas.zip(gradients).map { |replica, own| replica.describe(own, indices) }
+      def average(lists) = communicator.all_reduce_many(lists, op: :avg)
 
-      def average(gradients, indices)
-        communicator.all_reduce_many(guarded { describe(gradients, indices) }, op: :avg)
-      end
-
-      def average_compressed(gradients, indices)
-        groups = indices.partition { |index| @replicas.first.float32?(index) }
-        wide, rest = guarded { groups.map { |group| describe(gradients, group) } }
+      def average_compressed(lists)
+        wide, rest = lists.map { |list| list.partition { |gradient| gradient.dtype == :float32 } }.transpose
         packed = guarded { @compressor.narrow(wide) }
-        communicator.all_reduce_many(packed.zip(rest).map { |buffer, others| [buffer, *others] }, op: :avg)
+        average(packed.zip(rest).map { |buffer, others| [buffer, *others] })
         @compressor.widen(wide)
       end
     end

@@ -12,6 +12,7 @@ module Ignis
       POINTER_METHODS = %i[device_ffi_ptr device_ptr data_ptr ptr].freeze
       SIZE_METHODS = %i[nbytes size_bytes byte_size].freeze
       STREAM_METHODS = %i[ptr handle to_ptr].freeze
+      MEMORY_KEYS = %i[address nbytes dtype device read_only].freeze
 
       # Mixed into the pointers that Buffer#to_ptr makes.
       module Backed
@@ -75,15 +76,21 @@ module Ignis
         def describe_adapted(object, memory, access)
           return Described.new(:tensor, memory, 0) if memory && !memory.is_a?(Hash)
 
-          unless memory && memory[:address].is_a?(Integer) && memory[:address] >= 0 && memory[:nbytes]
-            raise ArgumentError, "The adapter of #{object.class} gave #{memory.inspect}, with no address: and nbytes:"
-          end
+          check_answer(object, memory)
           if memory[:read_only] && access != :read
             raise FrozenError, "can't write to a read-only #{object.class}; pass a writable copy"
           end
 
           kind = memory[:device] == :cpu ? :on_host : :adapted
           Described.new(kind, object, memory[:address], memory[:nbytes], memory[:dtype])
+        end
+
+        def check_answer(object, memory)
+          return if memory && memory[:address].is_a?(Integer) && memory[:address] >= 0 && memory[:nbytes] &&
+                    (memory.keys - MEMORY_KEYS).empty?
+
+          raise ArgumentError, "The adapter of #{object.class} gave #{memory.inspect}. It must give address: and " \
+                               "nbytes:, and may give dtype:, device: and read_only:."
         end
 
         def describe_pointer(pointer, sized)

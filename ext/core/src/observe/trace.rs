@@ -3,7 +3,7 @@
 //! All the processes of a job write one file. Each adds its events in batches, over the closing brackets, so the
 //! file is whole JSON between any two batches. Locks on two of its bytes say who is writing and who has it open.
 
-use crate::process::{PerProcess, Process, lock};
+use crate::process::{PerProcess, Process, lock, spawn};
 use crate::{Error, Result};
 use serde_json::{Value, json};
 use std::fs::File;
@@ -31,8 +31,8 @@ static FILES: PerProcess<Mutex<Vec<Arc<TraceFile>>>> = PerProcess::new();
 pub struct TraceFile {
     path: PathBuf,
     file: File,
-    /// Events, each after a comma, and when the last batch was written. `None` once writing has failed.
-    batch: Mutex<Option<(String, Instant)>>,
+    /// Events, each after a comma. `None` once writing has failed.
+    batch: Mutex<Option<String>>,
     communicators: AtomicUsize,
     process: Process,
 }
@@ -55,9 +55,15 @@ impl TraceFile {
         }
         files.retain(|known| known.path != path);
         let file = File::options().read(true).write(true).create(true).truncate(false).open(&path).map_err(refusal)?;
-        let batch = Some((String::new(), Instant::now())).into();
+        let batch = Some(String::new()).into();
         let trace = Arc::new(Self { path, file, batch, communicators: 0.into(), process: Process::current() });
         trace.join().map_err(refusal)?;
+        let known = Arc::downgrade(&trace);
+        spawn("trace", move || {
+            while known.upgrade().map(|trace| trace.flush(PATIENCE)).is_some() {
+                std::thread::sleep(BATCH_AGE);
+            }
+        })?;
         files.push(trace.clone());
         Ok(trace)
     }
@@ -108,18 +114,19 @@ impl TraceFile {
     }
 
     fn add(&self, event: &Value) {
-        lock(&self.batch).iter_mut().for_each(|(events, _)| events.push_str(&format!(",\n{event}")));
+        lock(&self.batch).iter_mut().for_each(|events| events.push_str(&format!(",\n{event}")));
     }
 
-    /// Unless `now`, only a batch that is due is written, and only if no one else is writing.
-    fn flush(&self, now: bool) {
+    fn is_full(&self) -> bool {
+        lock(&self.batch).as_ref().is_some_and(|events| events.len() >= BATCH_BYTES)
+    }
+
+    /// The batch stays if another process is still writing after `patience`.
+    fn flush(&self, patience: Duration) {
         let mut batch = lock(&self.batch);
-        let Some((events, since)) = batch.as_mut().filter(|(events, _)| !events.is_empty()) else { return };
-        if !now && events.len() < BATCH_BYTES && since.elapsed() < BATCH_AGE {
-            return;
-        }
-        match self.writing(if now { PATIENCE } else { Duration::ZERO }, || self.append(events)) {
-            Ok(true) => *batch = Some((String::new(), Instant::now())),
+        let Some(events) = batch.as_mut().filter(|events| !events.is_empty()) else { return };
+        match self.writing(patience, || self.append(events)) {
+            Ok(true) => events.clear(),
             Ok(false) => {}
             Err(error) => {
                 _ = writeln!(io::stderr(), "ignis-collective: the trace in {:?} ends early: {error}", self.path);
@@ -131,7 +138,7 @@ impl TraceFile {
 
 /// For the process's exit.
 pub fn flush_traces() {
-    lock(FILES.get()).iter().for_each(|file| file.flush(true));
+    lock(FILES.get()).iter().for_each(|file| file.flush(PATIENCE));
 }
 
 /// In microseconds, and the same in every process of a host.
@@ -208,12 +215,16 @@ impl Tracks {
             slice(name, &whole, args);
             waits.iter().for_each(|(name, time)| slice(name, time, &json!({})));
         }
-        self.file.flush(args.get("error").is_some());
+        if args.get("error").is_some() {
+            self.file.flush(PATIENCE);
+        } else if self.file.is_full() {
+            self.file.flush(Duration::ZERO);
+        }
     }
 
     pub fn flush(&self) {
         if self.file.process.is_current() {
-            self.file.flush(true);
+            self.file.flush(PATIENCE);
         }
     }
 }

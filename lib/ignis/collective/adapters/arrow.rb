@@ -9,7 +9,13 @@ module Ignis
         DTYPES = { "double" => :float64, "float" => :float32, "halffloat" => :float16,
                    **%w[int uint].product([8, 16, 32, 64]).to_h { |parts| [parts.join, parts.join.to_sym] } }.freeze
 
-        def memory(array, _access)
+        def memory(array, access)
+          if access != :read
+            raise FrozenError, "can't write to a read-only #{array.class}; pass a Buffer with its values"
+          end
+          return array.data if array.is_a?(::Arrow::Column)
+          return only_chunk(array) if array.is_a?(::Arrow::ChunkedArray)
+
           dtype = DTYPES.fetch(array.value_data_type.name) do |name|
             raise ArgumentError, "An Arrow array of #{name} has no dtype here. Pass array.cast(:double), a copy."
           end
@@ -18,6 +24,14 @@ module Ignis
 
           nbytes = (array.offset + array.length) * Native::ELEMENT_SIZES.fetch(dtype)
           Buffer.wrap(array.data_buffer, dtype:, nbytes:).slice(array.offset, array.length)
+        end
+
+        private
+
+        def only_chunk(array)
+          return array.chunks.first if array.n_chunks == 1
+
+          raise ArgumentError, "The Arrow column is in #{array.n_chunks} chunks. Pass chunked_array.pack, a copy."
         end
       end
     end

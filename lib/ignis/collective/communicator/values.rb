@@ -29,20 +29,30 @@ module Ignis
 
         # The JSON value of the process that has rank +root+. What the others pass is ignored. Every process gets a
         # copy, in which Symbols have become Strings; with +symbolize_names+, all keys are Symbols.
-        def broadcast_object(object = nil, root: 0, symbolize_names: false)
+        def broadcast_object(object = nil, root: 0, symbolize_names: false, **unknown)
           strings = gather_strings do
+            check_keywords(unknown)
             ["broadcast_object with root #{check_rank(root)}", local?(root) ? JsonValue.dump(object) : ""]
           end
           after_call { JsonValue.load(strings[root / @local_size], symbolize_names) }
         end
 
         # Every process's JSON value, in the order of their ranks.
-        def all_gather_object(object, symbolize_names: false)
-          strings = gather_strings { ["all_gather_object", JsonValue.dump(object)] }
+        def all_gather_object(object = nil, symbolize_names: false, **unknown)
+          strings = gather_strings do
+            check_keywords(unknown)
+            ["all_gather_object", JsonValue.dump(object)]
+          end
           after_call { strings.map { |text| JsonValue.load(text, symbolize_names) } }
         end
 
         private
+
+        def check_keywords(unknown)
+          return if unknown.empty?
+
+          raise ArgumentError, "unknown keyword: #{unknown.keys.first.inspect}. A Hash to send needs its braces."
+        end
 
         def encode_number(number, op)
           case number

@@ -16,6 +16,8 @@ module Ignis
           @model = model
           @device = device == :cpu ? "cpu" : "cuda:#{device}"
           @snapshot = nil
+          # The indices of gradients that are known not to overlap.
+          @apart = nil
         end
 
         # By name. One that is tied to another comes once.
@@ -32,13 +34,24 @@ module Ignis
 
         # Those of the gradients at +indices+, as tensors to reduce in place.
         def describe(gradients, indices)
-          taken = {}
-          indices.map { |index| @slots[index].describe(gradients[index], taken) }
+          slots = @slots.values_at(*indices)
+          was_apart = @apart
+          @apart = nil
+          moved = indices.count { |index| @slots[index].locate(gradients[index]) }
+          separate(slots) unless moved.zero? && indices == was_apart
+          @apart = indices
+          slots.map(&:described)
         end
 
-        def float32?(index) = @slots[index].float32?
-
         private
+
+        # Autograd may give several parameters views of one gradient.
+        def separate(slots)
+          reach = 0
+          slots.select { _1.described.nbytes.positive? }.sort_by { _1.described.address }.each do |slot|
+            slot.described.address < reach ? slot.replace : reach = slot.described.address + slot.described.nbytes
+          end
+        end
 
         def take_stock
           require "digest"

@@ -3,44 +3,60 @@
 module Ignis
   module Collective
     class DataParallel
-      # A parameter, and what follows from it for its gradient. Torch gives both one dtype and device, and each
-      # question to a tensor costs a good part of a microsecond.
+      # A parameter, and where its gradient is. Each question to a tensor costs a good part of a microsecond, so this
+      # asks fewer than the adapter does.
       class Slot
-        attr_reader :parameter
+        # The gradient, as a tensor to reduce in place.
+        attr_reader :described
 
         def initialize(name, parameter)
           @name = name
           @parameter = parameter
           @dtype = parameter.dtype
-          @element = Native::ELEMENT_SIZES.fetch(@dtype)
-          @described = Tensor::Described.new(parameter.cuda? ? :adapted : :on_host, parameter, 0, 0, @dtype)
-          @may_be_lazy = @dtype.start_with?("complex") || parameter.numel == 1
+          @count = parameter.numel
+          @on_gpu = parameter.cuda?
+          @may_be_lazy = @dtype.start_with?("complex") || @count == 1
+          nbytes = @count * Native::ELEMENT_SIZES.fetch(@dtype)
+          @described = Tensor::Described.new(@on_gpu ? :adapted : :on_host, parameter, nil, nbytes, @dtype)
         end
 
-        def float32? = @dtype == :float32
+        # Replaces a +gradient+ that is nil, or is not laid out as the parameter's plain copy would be. Returns whether
+        # it has moved since the last time.
+        def locate(gradient)
+          return replace(gradient) unless gradient && plain?(gradient)
+          return false if (address = gradient._data_ptr) == @described.address
+          return replace(gradient) unless gradient.cuda? == @on_gpu
 
-        # The +gradient+ as a tensor to reduce in place. One that is nil, strided, or at an address that another has
-        # +taken+ is replaced first: autograd may give two parameters views of one gradient.
-        def describe(gradient, taken)
-          address = gradient._data_ptr if gradient && plain?(gradient)
-          address = (gradient = replace(gradient))._data_ptr if address.nil? || (taken[address] && address != 0)
-          taken[address] = true
           @described.address = address
-          @described.nbytes = gradient.numel * @element
-          @described
+          true
+        end
+
+        # Gives the parameter a gradient in new memory, with the same values.
+        def replace(gradient = @parameter.grad)
+          check(gradient) if gradient
+          dense = @parameter.detach.new_zeros(@parameter.shape)
+          raise ArgumentError, "#{@name} has been resized. Make a new DataParallel." if dense.numel != @count
+
+          @parameter.grad = gradient ? dense.copy!(gradient.detach) : dense
+          @described.address = dense._data_ptr
+          true
         end
 
         private
 
-        def plain?(gradient) = gradient.contiguous? && !(@may_be_lazy && (gradient.conj? || gradient.neg?))
+        # Torch.rb lets a program give a parameter any tensor as its gradient.
+        def plain?(gradient)
+          gradient.contiguous? && gradient.numel == @count && gradient.dtype == @dtype &&
+            !(@may_be_lazy && (gradient.conj? || gradient.neg?))
+        end
 
-        def replace(gradient)
-          if gradient&.sparse?
+        def check(gradient)
+          if gradient.sparse?
             raise ArgumentError, "The gradient of #{@name} is sparse. Make its layer with sparse: false."
           end
+          return if gradient.shape == @parameter.shape
 
-          dense = parameter.detach.new_zeros(parameter.shape)
-          parameter.grad = gradient ? dense.copy!(gradient.detach) : dense
+          raise ArgumentError, "#{@name} has the shape #{@parameter.shape}, but its gradient has #{gradient.shape}"
         end
       end
       private_constant :Slot
