@@ -154,6 +154,17 @@ RSpec.describe "Faults between processes" do
     end
   end
 
+  { "STOP" => "TimeoutError", "KILL" => "PeerLostError" }.each do |signal, error|
+    it "names a process that gets SIG#{signal} in the middle of a call in strands", :slow do
+      crew = crew_of(3, env: { "IGNIS_TILE_BYTES" => "4096" })
+      crew.run("@comm = open_communicator(timeout: 2); @t = [0].pack('f') * (1 << 22); comm.all_reduce(@t); nil")
+      crew.start("loop { comm.all_reduce(@t) }")
+      sleep(0.1).then { crew.signal(signal, 2) }
+      expect(crew.outcomes(of: [0, 1])).to all(have_raised(error, ranks: [2]))
+      expect(crew.run("comm.shrink.all_reduce([1].pack('f') * 100_000).unpack('f*').uniq", on: [0, 1])).to all(eq([2]))
+    end
+  end
+
   { "waits for its turn" => "Thread.new { outcome { roll_call } }; sleep 0.05; Timeout.timeout(0.1, IOError) { roll_call }",
     "asks a tensor for its size" => "catch(:out) { comm.all_reduce(Class.new { def nbytes = throw(:out) }.new) }" }.each do |moment, code|
     it "never pairs a later call with one that was interrupted while it #{moment}" do

@@ -23,7 +23,7 @@ const GPU_STAGING_BYTES: usize = 96 << 20;
 const SMALLEST_HOST_BUFFER: usize = 192 << 10;
 
 /// Below this much to stage, waking the threads costs more than strands gain.
-const STRANDED_BYTES: usize = 3 << 20;
+const STRANDED_BYTES: usize = 2 << 20;
 /// Beyond this many, strands take larger windows, since each window is prepared and kept.
 const MOST_WINDOWS: usize = 4096;
 
