@@ -23,6 +23,14 @@ RSpec.describe "CUDA graphs" do
         end
       end
 
+      it "replays on eight ranks" do
+        eight = communicator(8, timeout: 5)
+        tensors = eight.buffers(rows(8, 100_000))
+        graph = stream.capture { Helpers::ALGORITHMS.each { eight.all_reduce(tensors, op: :max, algorithm: _1, stream: [stream] * 8) } }
+        3.times { graph.replay }
+        expect(stream.synchronize && values(tensors).uniq).to eq([rows(8, 100_000).transpose.map(&:max)])
+      end
+
       it "captures every call that is given its outputs, in order" do
         tensors, wholes, received, swapped = Array.new(4) { comm.buffers(rows(4, 8)) }
         shards = comm.buffers(rows(4, 2))
