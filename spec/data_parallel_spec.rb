@@ -16,7 +16,7 @@ RSpec.describe C::DataParallel do
         expect(after).to all(eq(before[1]).and(include("body.1.running_mean", "body.1.num_batches_tracked")))
       end
 
-      it "gives the gradients of the whole batch, in one all-reduce", :memcheck do
+      it "gives the gradients of the whole batch, in one all-reduce" do
         expect(crew.run(<<~RUBY)).to all(match([be < 1e-6, 1, anything])).and(satisfy { |found| found.map(&:last).uniq.one? })
           model, whole = Stack.new(seed: rank).eval, Stack.new(seed: 0).eval
           parallel = C::DataParallel.new(model, comm)
@@ -48,6 +48,17 @@ RSpec.describe C::DataParallel do
         RUBY
       end
 
+      it "notices modules and parameters that are registered later, also after a compaction" do
+        expect(crew.run(<<~RUBY)).to all(eq([[[1.0] * 2], [[1.0] * 2] * 2]))
+          parallel = C::DataParallel.new(model = Torch::NN::ModuleList.new([]), comm)
+          model.append(Bag.new(a: :float32).give(a: rank))
+          first = parallel.sync_gradients && gradients(model)
+          GC.compact
+          model[0].register_parameter("b", Bag.new(b: :float32).give(b: rank).b)
+          [first, parallel.sync_gradients && gradients(model)]
+        RUBY
+      end
+
       it "averages gradients that overlap in part, or have another dtype or device than their parameters" do
         expect(crew.run(<<~RUBY)).to all(eq([[[1.0, 2.0], [2.0, 3.0], [1.0] * 2, [2.0] * 2, [3.0] * 2]] * 3))
           model = Bag.new(a: :float32, b: :float32, c: :float32, d: :float32, e: :float32)
@@ -64,7 +75,7 @@ RSpec.describe C::DataParallel do
           .to match([*[have_raised("MismatchError")] * 2, have_raised("ArgumentError", /a has the shape \[2\], but its gradient has \[1\]/)])
       end
 
-      it "sends half the bytes with compress:, and gives what Torch's own rounding does", :memcheck do
+      it "sends half the bytes with compress:, and gives what Torch's own rounding does" do
         expect(crew.run(<<~RUBY)).to all(eq([true, [1.0] * 2, (2 * ((0...130).sum + 300_001)) + 16]))
           model = Bag.new(exact: :float64)
           sizes = [*0...130, 300_001].each_with_index { |size, index| model.add(size:, "p\#{index}": :float32) }

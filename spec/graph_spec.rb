@@ -7,6 +7,12 @@ RSpec.describe "CUDA graphs" do
   def refill(tensors, round) = tensors.each_with_index { |tensor, rank| tensor.copy_from(numbers(rank + round, tensor.size)) }
   def sums(round, count) = sum_of(Array.new(4) { numbers(_1 + round, count) })
 
+  def held?(address)
+    C::Buffer.wrap(address, nbytes: 4).is_a?(C::Buffer)
+  rescue ArgumentError
+    false
+  end
+
   Helpers::GPU_MODES.reject { _1.isolate == "contexts" }.each do |mode|
     context "with #{mode.name}", mode.metadata do
       Helpers::ALGORITHMS.each do |algorithm|
@@ -73,15 +79,14 @@ RSpec.describe "CUDA graphs" do
       end
 
       it "holds its tensors and its communicator's memory until it is destroyed" do
-        used = -> { comm.devices.uniq.sum { C.memory_usage(_1)[:used] } }
         tensors = comm.buffers([[1] * 100_000] * 4)
+        addresses = tensors.drop(1).map(&:address)
         graph = stream.capture { comm.all_reduce(tensors, algorithm: :ring, stream:) }
         comm.destroy!
-        before = used.call
         tensors.drop(1).each(&:free)
-        expect([graph.replay && tensors.first.to_a.uniq, used.call]).to match([[4], be > before - 400_000])
+        expect([graph.replay && tensors.first.to_a.uniq, addresses.map { held?(_1) }]).to eq([[4], [true] * 3])
         graph.destroy!
-        Timeout.timeout(10) { sleep 0.01 until used.call <= before - 1_200_000 }
+        Timeout.timeout(10) { sleep 0.01 while addresses.any? { held?(_1) } }
         expect { graph.replay }.to raise_error(ArgumentError, /destroyed/)
       end
     end

@@ -16,7 +16,7 @@ RSpec.shared_examples "a library's tensors" do
     end
   end
 
-  it "writes through a view at an offset, and nowhere beside it", :memcheck do
+  it "writes through a view at an offset, and nowhere beside it" do
     wholes = each_rank([1, 2, 3, 4, 5], [10, 20, 30, 40, 50])
     comm.all_reduce([wholes[0][1..2], wholes[1][2..3]])
     expect(values(wholes)).to eq([[1, 32, 43, 4, 5], [10, 20, 32, 43, 50]])

@@ -5,6 +5,7 @@ mod devices;
 mod distributed;
 mod engine;
 mod errors;
+mod fingerprint;
 mod graph;
 mod gvl;
 mod matrix;
@@ -28,6 +29,7 @@ fn init(ruby: &Ruby) -> Result<(), magnus::Error> {
     devices::init(native)?;
     buffer::init(ruby, collective, native)?;
     stream::init(ruby, collective)?;
+    fingerprint::init(native)?;
     graph::init(ruby, native)?;
     tensor::init(native)?;
     matrix::init(ruby, native)?;

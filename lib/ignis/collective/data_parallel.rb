@@ -2,7 +2,6 @@
 
 require_relative "data_parallel/replica"
 require_relative "data_parallel/slot"
-require_relative "data_parallel/snapshot"
 require_relative "data_parallel/differences"
 require_relative "data_parallel/compressor"
 

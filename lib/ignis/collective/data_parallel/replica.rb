@@ -15,14 +15,15 @@ module Ignis
 
           @model = model
           @device = device == :cpu ? "cpu" : "cuda:#{device}"
-          @snapshot = nil
+          @modules = []
+          @fingerprint = nil
           # The indices of gradients that are known not to overlap.
           @apart = nil
         end
 
         # By name. One that is tied to another comes once.
         def parameters
-          take_stock unless @snapshot&.current?
+          take_stock unless fingerprint == @fingerprint
           @parameters
         end
 
@@ -53,12 +54,17 @@ module Ignis
           end
         end
 
+        # Changes when a parameter or a module is replaced or added, as by +model.to+. Asking for +named_parameters+
+        # would take longer than all else that a step does in Ruby.
+        def fingerprint = Native.fingerprint(@modules, ::Torch::NN::Parameter, ::Torch::NN::Module)
+
         def take_stock
           require "digest"
           @parameters = check(distinct(@model.named_parameters))
           @slots = @parameters.map { |name, parameter| Slot.new(name, parameter) }
           @digest = Digest::SHA256.hexdigest(Differences.outline(@parameters).inspect)
-          @snapshot = Snapshot.new(@model)
+          @modules = @model.modules
+          @fingerprint = fingerprint
         end
 
         # Returns the tensors, if a call can take each once it is contiguous.

@@ -13,6 +13,7 @@ module Ignis
           @name = name
           @parameter = parameter
           @dtype = parameter.dtype
+          @type_code = parameter._dtype
           @count = parameter.numel
           @on_gpu = parameter.cuda?
           @may_be_lazy = @dtype.start_with?("complex") || @count == 1
@@ -46,7 +47,7 @@ module Ignis
 
         # Torch.rb lets a program give a parameter any tensor as its gradient.
         def plain?(gradient)
-          gradient.contiguous? && gradient.numel == @count && gradient.dtype == @dtype &&
+          gradient.contiguous? && gradient.numel == @count && gradient._dtype == @type_code &&
             !(@may_be_lazy && (gradient.conj? || gradient.neg?))
         end
 
