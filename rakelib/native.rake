@@ -73,7 +73,8 @@ module Precompiled
     Dir.mktmpdir do |home|
       ruby = ruby_for(version)
       env = BARE.merge("GEM_HOME" => home, "PATH" => File.join(home, "bin"))
-      sh env, ruby, File.join(File.dirname(ruby), "gem"), "install", "--local", "--no-document", path
+      sh env, ruby, File.join(File.dirname(ruby), "gem"), "install", "--local", "--no-document",
+         "--install-dir", home, "--bindir", env["PATH"], path
       sh env, ruby, "#{home}/bin/ignis-collective", *%w[bench all_reduce -b 1M -e 1M --processes 2], chdir: home
       folder = File.join(home, "gems", File.basename(path, ".gem"))
       check_glibc(File.join(folder, "lib/ignis/collective", version, "ignis_collective.so"))

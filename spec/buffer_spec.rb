@@ -105,7 +105,7 @@ RSpec.describe Ignis::Collective::Buffer do
     buffer = described_class.zeros(3 << 20).fill(2)
     pointer = buffer.to_ptr.tap { buffer.free }
     C.release_memory
-    expect(pointer.read_float).to eq(2)
+    expect(Fiddle::Pointer.new(pointer.to_i)[0, 4].unpack1("f")).to eq(2)
   end
 
   it "holds complex numbers and bools, and keeps them out of other dtypes", :bad_input do

@@ -6,6 +6,14 @@ RSpec.describe C::DataParallel do
     expect { described_class.new(Object.new, :comm) }.to raise_error(ArgumentError, /Expected a Communicator/)
   end
 
+  it "tells from a fingerprint whether modules hold other objects of two classes, and ignores the rest" do
+    owner = Object.new
+    held = [0..1, 0..2, /a/, +"text", 7]
+    steps = [[:@a, held[0]], [:@a, held[1]], [:@b, held[2]], [:@parameters, { x: held[3] }], [:@other, { x: held[0] }], [:@count, held[4]]]
+    prints = steps.map { |name, value| owner.instance_variable_set(name, value) && C.const_get(:Native).fingerprint([owner], Range, Regexp) }
+    expect(prints.map { prints.index(_1) }).to eq([0, 1, 2, 3, 3, 3])
+  end
+
   Helpers::MODES.values_at(0, 1, 2, 5).each do |mode|
     context "with #{mode.name}", **mode.metadata, needs: :torch do
       let(:crew) { standing_crew(3).tap { _1.run("require #{File.join(__dir__, "rank/models").inspect}") } }

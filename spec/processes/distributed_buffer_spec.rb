@@ -21,7 +21,7 @@ RSpec.describe C::DistributedBuffer do
           @env.barrier
           view.slice(each - 2, 4).fill(7) if rank == 2
           @env.barrier
-          [shape, ends, view.slice(each - 2, 4).to_a.uniq, @table.local_shard.address == @table.ptr.address + (rank * @table.shard_size)]
+          [shape, ends, view.slice(each - 2, 4).to_a.uniq, @table.local_shard.address == @table.ptr.to_i + (rank * @table.shard_size)]
         RUBY
       end
 
