@@ -6,7 +6,6 @@
 #
 # docs/performance.md describes the files.
 
-require "open3"
 require_relative "support/judge"
 
 # The targets for a float32 all-reduce with one process a rank.
@@ -30,11 +29,6 @@ class ProcessTargets < Judge
   end
 
   private
-
-  def times_in(file)
-    lines = File.readlines(file).map { |line| JSON.parse(line) }
-    lines.to_h { |line| [line.values_at("peer", "device", "ranks", "bytes"), line["us"]] }
-  end
 
   def rows(count, size, flags) = -> { bench("all_reduce --processes #{count} #{SIZES.fetch(size)} #{flags}") }
   def peer(name, device, row, times = @peers) = times.fetch([name, device, row[:ranks], row[:size]])
@@ -69,12 +63,7 @@ class ProcessTargets < Judge
     judge("the same, a rank that waits a second", "%.2f %% of a core", ..5, -> { waiting_rows }) { |row| row[:percent] }
   end
 
-  def on_two_cores(*arguments)
-    out, status = Open3.capture2("taskset", "-c", "0,1", RbConfig.ruby, COMMAND, *arguments)
-    abort "failed: #{arguments.join(" ")}" unless status.success?
-    out.lines.map { |line| JSON.parse(line, symbolize_names: true) }
-  end
-
+  def on_two_cores(*arguments) = rows_from("taskset", "-c", "0,1", RbConfig.ruby, COMMAND, *arguments)
   def crowded_rows = on_two_cores(*"bench all_reduce --processes 8 --device cpu --json #{SIZES["1 KiB"]}".split)
   def waiting_rows = on_two_cores("run", "-n", "8", File.join(__dir__, "waiting.rb"))
 end

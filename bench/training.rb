@@ -6,17 +6,17 @@
 #
 # docs/performance.md describes the files. The gradients' rows need Torch.rb.
 
-require "open3"
 require_relative "support/judge"
 
 # The targets for DataParallel and for graphs.
 class TrainingTargets < Judge
   CALLS = 100
+  GRADIENTS = File.join(__dir__, "gradients.rb")
 
   def initialize(gradients: nil, peers: File::NULL, **options)
     super(**options)
     @gradients = gradients
-    @gloo = File.readlines(peers).map { |line| JSON.parse(line) }.select { |line| line["peer"] == "gloo" }
+    @peers = times_in(peers)
   end
 
   def run
@@ -40,18 +40,14 @@ class TrainingTargets < Judge
   end
 
   def gloo(device, row)
-    line = @gloo.find { _1.values_at("device", "ranks", "bytes") == [device, row[:ranks], row[:size]] }
-    line ? line["us"] : abort("--peers lacks Gloo on #{device} for #{row[:ranks]} ranks and #{row[:size]} bytes")
+    @peers.fetch(["gloo", device, row[:ranks], row[:size]]) do
+      abort "--peers lacks Gloo on #{device} for #{row[:ranks]} ranks and #{row[:size]} bytes"
+    end
   end
 
   def sync_rows(place)
-    @measured[place] ||= begin
-      script = File.join(__dir__, "gradients.rb")
-      out, status = Open3.capture2(RbConfig.ruby, COMMAND, "run", "-n", "4", script, @gradients, place)
-      abort "bench/gradients.rb failed on the #{place}" unless status.success?
-      @log.puts out
-      out.lines.map { |line| JSON.parse(line, symbolize_names: true) }
-    end
+    @measured[place] ||= rows_from(RbConfig.ruby, COMMAND, "run", "-n", "4", GRADIENTS, @gradients, place)
+                         .each { |row| @log.puts JSON.generate(row) }
   end
 
   # Each replay is waited for. Its calls take turns at two sets of tensors.

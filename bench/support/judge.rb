@@ -1,6 +1,7 @@
 # frozen_string_literal: true
 
 require "json"
+require "open3"
 require "optparse"
 require "stringio"
 require_relative "../../lib/ignis/collective/cli"
@@ -40,6 +41,19 @@ class Judge
     cells = [name, target, format("%.2f", value), where.compact.join(", "), range.cover?(value) ? "yes" : "NO"]
     puts "| #{cells.join(" | ")} |"
     $stdout.flush
+  end
+
+  # A peer's microseconds by its name, device, ranks and bytes.
+  def times_in(file)
+    lines = File.readlines(file).map { |line| JSON.parse(line) }
+    lines.to_h { |line| [line.values_at("peer", "device", "ranks", "bytes"), line["us"]] }
+  end
+
+  # The lines of JSON that a command prints.
+  def rows_from(*command)
+    out, status = Open3.capture2(*command)
+    abort "failed: #{command.join(" ")}" unless status.success?
+    out.lines.map { |line| JSON.parse(line, symbolize_names: true) }
   end
 
   def size_text(bytes) = bytes < 1024 ? "#{bytes} B" : "#{bytes >> 10} KiB"

@@ -57,6 +57,12 @@ module Ignis
           ranks = device == :cpu ? { host_ranks: 1 } : { gpu_ids: [device] }
           new(**ranks, **place.slice(:rank, :world_size), timeout:, reproducible:).__send__(:watch_launcher).initialize!
         end
+
+        private
+
+        def check_instance(object)
+          raise ArgumentError, "Expected a Communicator, got #{object.class}" unless object.is_a?(Communicator)
+        end
       end
 
       # Takes +gpu_ids+, one a rank and repeats allowed, or a number of +host_ranks+. +timeout+ is in seconds.

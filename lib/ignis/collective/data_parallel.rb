@@ -21,10 +21,7 @@ module Ignis
       # Gives every rank the parameters and buffers of rank +root+. Raises MismatchError if the models differ in more
       # than their values. With several local ranks, +model+ is an Array of one each.
       def initialize(model, communicator, compress: nil, root: 0)
-        unless communicator.is_a?(Communicator)
-          raise ArgumentError, "Expected a Communicator, got #{communicator.class}"
-        end
-
+        Communicator.__send__(:check_instance, communicator)
         @model = model
         @communicator = communicator
         @root = root

@@ -8,10 +8,7 @@ module Ignis
       attr_reader :communicator
 
       def initialize(communicator)
-        unless communicator.is_a?(Communicator)
-          raise ArgumentError, "Expected a Communicator, got #{communicator.class}"
-        end
-
+        Communicator.__send__(:check_instance, communicator)
         @communicator = communicator
       end
 

@@ -15,10 +15,7 @@ module Ignis
       # shares are filled up with indices used twice, or with +drop_last+ some are left out. +rank+ is needed
       # only where the process has several.
       def initialize(dataset, communicator, shuffle: true, seed: 0, drop_last: false, rank: nil)
-        unless communicator.is_a?(Communicator)
-          raise ArgumentError, "Expected a Communicator, got #{communicator.class}"
-        end
-
+        Communicator.__send__(:check_instance, communicator)
         @count = count_of(dataset)
         @ranks = communicator.size
         @rank = rank_in(communicator, rank)

@@ -8,6 +8,9 @@ module Ignis
         DTYPES = %i[float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 complex128 complex64 complex32 bool]
                  .to_h { |dtype| [dtype, Native::ELEMENT_SIZES.fetch(dtype)] }.freeze
 
+        # What Torch calls one of this gem's devices.
+        def self.name_of(device) = device == :cpu ? "cpu" : "cuda:#{device}"
+
         def memory(tensor, _access)
           @guard ||= ::Torch::Tensor.prepend(Guard.new(self, %i[resize! resize_as! set!]))
           dtype = tensor.dtype
@@ -25,7 +28,7 @@ module Ignis
         def empty(shape, dtype, device)
           return unless DTYPES.key?(dtype)
 
-          ::Torch.empty([0], device: device == :cpu ? "cpu" : "cuda:#{device}").to(dtype:).new_empty(shape)
+          ::Torch.empty([0], device: Torch.name_of(device)).to(dtype:).new_empty(shape)
         end
 
         private

@@ -14,7 +14,7 @@ module Ignis
           end
 
           @model = model
-          @device = device == :cpu ? "cpu" : "cuda:#{device}"
+          @device = Adapters::Torch.name_of(device)
           @modules = []
           @fingerprint = nil
           # The indices of gradients that are known not to overlap.
