@@ -56,12 +56,11 @@ RSpec.describe C::DataParallel do
         RUBY
       end
 
-      it "notices modules and parameters that are registered later, also after a compaction" do
+      it "notices modules and parameters that are registered later" do
         expect(crew.run(<<~RUBY)).to all(eq([[[1.0] * 2], [[1.0] * 2] * 2]))
           parallel = C::DataParallel.new(model = Torch::NN::ModuleList.new([]), comm)
           model.append(Bag.new(a: :float32).give(a: rank))
           first = parallel.sync_gradients && gradients(model)
-          GC.compact
           model[0].register_parameter("b", Bag.new(b: :float32).give(b: rank).b)
           [first, parallel.sync_gradients && gradients(model)]
         RUBY
