@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
 RSpec.describe "Collectives between processes" do
-  Helpers::MODES.each do |mode|
+  Helpers::PROCESS_MODES.each do |mode|
     context "with #{mode.name}", mode.metadata do
       let(:crew) { standing_crew(3) }
 
@@ -50,6 +50,7 @@ RSpec.describe "Collectives between processes" do
       end
 
       it "folds in rank order, with the bits of the reference" do
+        crew.run("@comm = open_communicator(reproducible: true); nil") if mode.per_host
         cases = Reference::DTYPES.product(%i[sum avg min], [1, 70])
         codes = Reference::DTYPES.to_h { |dtype| [dtype, Array.new(3) { Reference.codes(dtype, Random.new(_1)) }] }
         found = crew.run(<<~RUBY)
@@ -91,6 +92,8 @@ RSpec.describe "Collectives between processes" do
       it "names its transport" do
         expected = { [0, nil] => :shared_memory, [1, nil] => :cuda_ipc, [1, "streams"] => :p2p }.fetch([mode.gpus, mode.isolate], :host_staged)
         found = crew.run("comm.explain(:all_reduce, bytes: 1024)[:transports]")
+        next expect(found).to all(include(:ucx)) if mode.per_host
+
         expect(found).to all(mode.gpus > 1 ? include(:cuda_ipc).or(include(:host_staged)) : eq([expected]))
       end
     end

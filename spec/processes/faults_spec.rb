@@ -4,7 +4,7 @@ RSpec.describe "Faults between processes" do
   # Signals go to the main thread's wait, which this much time is enough to reach.
   def settle = sleep(0.15)
 
-  Helpers::MODES.each do |mode|
+  Helpers::PROCESS_MODES.each do |mode|
     context "with #{mode.name}", mode.metadata do
       describe "a disagreement" do
         let(:crew) { standing_crew(3) }

@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
 RSpec.describe "GPUs between processes" do
-  Helpers::GPU_MODES.each do |mode|
+  Helpers::PROCESS_MODES.select { _1.gpus.positive? }.each do |mode|
     context "with #{mode.name}", mode.metadata do
       # A kernel's first use waits for the GPU, so each is used once before a stream is held.
       def warmed(crew)
@@ -68,7 +68,7 @@ RSpec.describe "GPUs between processes" do
       end
 
       it "never passes on what a receive on a stream has failed to get" do
-        skip "a staged message waits for its stream" if mode.isolate == "contexts"
+        skip "a staged message waits for its stream" if mode.isolate == "contexts" || mode.per_host
         crew = warmed(crew_of(3))
         crew.start("Cuda.holding(@stream.handle, comm.device) { comm.send(@tensor, dest_rank: 1, stream: @stream); sleep }", on: [0])
         crew.run("comm.recv(@tensor, src_rank: 0, stream: @stream); comm.send(@tensor, dest_rank: 2, stream: @stream)", on: [1])

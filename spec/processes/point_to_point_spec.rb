@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
 RSpec.describe "Messages between processes" do
-  Helpers::MODES.each do |mode|
+  Helpers::PROCESS_MODES.each do |mode|
     context "with #{mode.name}", mode.metadata do
       let(:crew) { standing_crew(3).tap { _1.run("roll_call") } }
 

@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
 RSpec.describe "Communicator#split" do
-  Helpers::MODES.each do |mode|
+  Helpers::PROCESS_MODES.each do |mode|
     it "groups by color and orders by key with #{mode.name}", mode.metadata do
       expect(standing_crew(3).run(<<~RUBY)).to eq([[1, 2, [[2], [0]], 6], [0, 1, [[1]], 6], [0, 2, [[2], [0]], 6]])
         part = comm.split(color: rank % 2, key: -rank)

@@ -16,6 +16,8 @@ require_relative "trial"
 def rank = ENV.fetch("RANK").to_i
 def now = Crew.now
 
+ENV["IGNIS_HOST_ID"] = (rank / ENV["SPEC_PER_HOST"].to_i).to_s if ENV["SPEC_PER_HOST"]
+
 # SPEC_GPUS says how many GPUs the ranks are shared out over.
 def open_communicator(local_ranks = 1, timeout: 30, **options)
   world_size, gpus = ENV.values_at("WORLD_SIZE", "SPEC_GPUS").map(&:to_i)

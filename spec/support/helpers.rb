@@ -5,9 +5,10 @@ require "open3"
 # What every spec can call.
 module Helpers
   # Where ranks live. The shared examples run in each.
-  Mode = Struct.new(:name, :gpus, :isolate) do
+  Mode = Struct.new(:name, :gpus, :isolate, :per_host, :gpu_direct) do
     def metadata = gpus.zero? ? { mode: self } : { mode: self, gpus: }
-    def env = { "SPEC_GPUS" => gpus.to_s, "IGNIS_ISOLATE" => isolate }
+    def env = { "SPEC_GPUS" => gpus.to_s, "IGNIS_ISOLATE" => isolate, "SPEC_PER_HOST" => per_host&.to_s, **ucx }
+    def ucx = gpu_direct ? { "IGNIS_UCX" => ENV.fetch("SPEC_CUDA_UCX") } : { "IGNIS_GPU_DIRECT" => "off" }
     def ranks(count) = gpus.zero? ? { host_ranks: count } : { gpu_ids: Array.new(count) { |rank| rank * gpus / count } }
   end
 
@@ -19,6 +20,14 @@ module Helpers
     Mode.new("one GPU isolated by contexts", 1, "contexts"),
     Mode.new("two GPUs", 2, nil)
   ].freeze
+  # Here the processes stand in for hosts, so many on each.
+  HOST_MODES = [
+    Mode.new("a host each", 0, nil, 1),
+    Mode.new("two processes a host", 0, nil, 2),
+    Mode.new("one GPU staged for two processes a host", 1, nil, 2),
+    Mode.new("one GPU given to UCX by two processes a host", 1, nil, 2, true)
+  ].freeze
+  PROCESS_MODES = (MODES + HOST_MODES).freeze
   GPU_MODES = MODES.select { |mode| mode.gpus.positive? }.freeze
   PLANS = %i[ring tree double_binary_tree].freeze
   ALGORITHMS = [:direct, *PLANS].freeze

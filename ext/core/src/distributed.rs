@@ -1,11 +1,14 @@
 //! One range of addresses over memory from several processes. Each makes a shard and says where it can be
 //! fetched; then each maps them all, end to end. The system frees a shard once no process maps it.
+//!
+//! On one host a shard is a file descriptor, and between hosts a fabric handle.
 
-use crate::device::{self, Context, Imported, Registered, Retired};
+use crate::device::{self, Context, Export, FabricHandle, Imported, Registered, Retired, Sharing};
 use crate::host::{self, Mapping};
 use crate::memory::{self, Allocation};
 use crate::transport::desk::{Contact, Desk, Errand, Offer, Reply};
 use crate::{Caller, Device, Error, Result, Span, bail};
+use serde::{Deserialize, Serialize};
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -14,11 +17,33 @@ const HOST_GRANULARITY: usize = 2 << 20;
 /// A desk answers at once, unless its process is stopped.
 const PATIENCE: Duration = Duration::from_secs(30);
 
+/// Where a shard can be fetched.
+#[derive(Serialize, Deserialize)]
+enum Ticket {
+    Desk(Contact, NonZeroU64),
+    Fabric(Vec<u8>),
+}
+
+enum Fetched {
+    File(OwnedFd),
+    Fabric(FabricHandle),
+}
+
+/// For a driver call that fails only for want of fabric handles.
+fn lacks_fabric(error: Error) -> Error {
+    let Error::Device(cause) = error else { return error };
+    Error::Transport(format!(
+        "A DistributedBuffer across hosts needs fabric handles (multi-node NVLink) and a running IMEX service, and this host lacks them: {cause}"
+    ))
+}
+
 /// What the size of a shard on that device must be a multiple of.
-pub fn granularity(device: Device) -> Result<usize> {
-    match device {
-        Device::Host => Ok(HOST_GRANULARITY),
-        Device::Gpu(id) => device::Slab::granularity(Context::primary(id)?),
+pub fn granularity(device: Device, sharing: Sharing) -> Result<usize> {
+    match (device, sharing) {
+        (Device::Host, Sharing::Descriptor) => Ok(HOST_GRANULARITY),
+        (Device::Host, _) => Err(lacks_fabric(Error::Device("this process has no GPU".into()))),
+        (Device::Gpu(id), Sharing::Descriptor) => device::Slab::granularity(Context::primary(id)?, sharing),
+        (Device::Gpu(id), _) => device::Slab::granularity(Context::primary(id)?, sharing).map_err(lacks_fabric),
     }
 }
 
@@ -26,13 +51,13 @@ pub fn granularity(device: Device) -> Result<usize> {
 pub struct Shard {
     /// What they must be told.
     pub ticket: Vec<u8>,
-    _offer: Offer,
+    _offer: Option<Offer>,
     _slab: Option<Retired<device::Slab>>,
 }
 
 impl Shard {
     /// It starts as zeros. `whole` is the size of all the shards together.
-    pub fn new(device: Device, bytes: usize, whole: usize, caller: &mut dyn Caller) -> Result<Self> {
+    pub fn new(device: Device, sharing: Sharing, bytes: usize, whole: usize, caller: &mut dyn Caller) -> Result<Self> {
         let out_of_memory = |cause: String| {
             Error::OutOfMemory(format!("Out of memory allocating a shard of {bytes} bytes on {device}: {cause}"))
         };
@@ -45,21 +70,31 @@ impl Shard {
                 (file.map_err(|error| out_of_memory(error.to_string()))?, None)
             }
             Device::Gpu(id) => {
-                let slab = caller.once(|| device::Slab::on_gpu(Context::primary(id)?, bytes).map(Retired::new));
+                let slab =
+                    caller.once(|| device::Slab::shared(Context::primary(id)?, bytes, sharing).map(Retired::new));
+                let slab = if sharing == Sharing::Descriptor { slab } else { slab.map_err(lacks_fabric) };
                 let slab =
                     slab.map_err(
                         |error| if let Error::OutOfMemory(cause) = error { out_of_memory(cause) } else { error },
                     )?;
                 // SAFETY: the slab outlives the fill.
                 memory::fill(unsafe { Span::new(slab.address(), bytes, device) }, &[0], caller)?;
+                if sharing != Sharing::Descriptor {
+                    let ticket = Ticket::Fabric(slab.export_to_fabric().map_err(lacks_fabric)?.into());
+                    return Ok(Self {
+                        ticket: postcard::to_stdvec(&ticket).unwrap_or_default(),
+                        _offer: None,
+                        _slab: Some(slab),
+                    });
+                }
                 (slab.export()?, Some(slab))
             }
         };
         let desk = Desk::get()?;
         let offer = desk.offer((file, bytes));
         Ok(Self {
-            ticket: postcard::to_stdvec(&(&desk.contact, offer.id)).unwrap_or_default(),
-            _offer: offer,
+            ticket: postcard::to_stdvec(&Ticket::Desk(desk.contact.clone(), offer.id)).unwrap_or_default(),
+            _offer: Some(offer),
             _slab: slab,
         })
     }
@@ -74,11 +109,21 @@ pub fn assemble(
     gpu: Option<usize>,
     caller: &mut dyn Caller,
 ) -> Result<Allocation> {
-    let files = tickets.iter().map(|ticket| fetch(ticket, each, caller)).collect::<Result<Vec<_>>>()?;
-    let (files, bytes): (Vec<_>, _) = (files.iter().map(OwnedFd::as_fd).collect(), tickets.len() * each);
+    let shards = tickets.iter().map(|ticket| fetch(ticket, each, caller)).collect::<Result<Vec<_>>>()?;
+    let exports = Vec::from_iter(shards.iter().map(|shard| match shard {
+        Fetched::File(file) => Export::Descriptor(file.as_fd()),
+        Fetched::Fabric(handle) => Export::Fabric(handle),
+    }));
+    let files =
+        exports.iter().filter_map(|export| if let Export::Descriptor(file) = *export { Some(file) } else { None });
+    let (files, bytes) = (Vec::from_iter(files), tickets.len() * each);
+    if device == Device::Host && files.len() < exports.len() {
+        return Err(lacks_fabric(Error::Device("this process has no GPU".into())));
+    }
     caller.once(|| {
         if let Device::Gpu(id) = device {
-            let imported = Imported::new(Context::primary(id)?, &files, each, &[id])?;
+            let imported = Imported::new(Context::primary(id)?, &exports, each, &[id]);
+            let imported = if files.is_empty() { imported.map_err(lacks_fabric) } else { imported }?;
             let address = imported.address();
             // SAFETY: the range is that mapping.
             return Ok(unsafe {
@@ -113,13 +158,20 @@ impl<T> Drop for AfterQueuedWork<T> {
     }
 }
 
-fn fetch(ticket: &[u8], bytes: usize, caller: &mut dyn Caller) -> Result<OwnedFd> {
-    let Ok((contact, id)) = postcard::from_bytes::<(Contact, NonZeroU64)>(ticket) else {
-        bail!(Transport, "The env has changed the bytes that it was given to pass on")
+fn fetch(ticket: &[u8], bytes: usize, caller: &mut dyn Caller) -> Result<Fetched> {
+    let (contact, id) = match postcard::from_bytes(ticket) {
+        Ok(Ticket::Desk(contact, id)) => (contact, id),
+        Ok(Ticket::Fabric(handle)) if handle.len() == size_of::<FabricHandle>() => {
+            return Ok(Fetched::Fabric(std::array::from_fn(|index| handle[index])));
+        }
+        _ => bail!(Transport, "The env has changed the bytes that it was given to pass on"),
     };
     let pid = contact.pid;
-    if let Some(obstacle) = Desk::get()?.obstacle(&contact) {
-        bail!(Transport, "The process {pid}, which holds a shard, {obstacle}");
+    if !Desk::get()?.reaches(&contact) {
+        bail!(
+            Transport,
+            "The process {pid}, which holds a shard, has ended, or is another user's or on another host though the env says single_host?"
+        );
     }
     let (mut errand, start, mut handle) = (Errand::ask(&contact, id)?, Instant::now(), None);
     caller.drive(&mut || {
@@ -131,7 +183,7 @@ fn fetch(ticket: &[u8], bytes: usize, caller: &mut dyn Caller) -> Result<OwnedFd
         Ok(handle.is_some())
     })?;
     match handle {
-        Some((file, size)) if size == bytes => Ok(file),
+        Some((file, size)) if size == bytes => Ok(Fetched::File(file)),
         _ => bail!(Transport, "The shard of the process {pid} does not have {bytes} bytes"),
     }
 }

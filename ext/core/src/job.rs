@@ -2,7 +2,7 @@
 
 use crate::Home;
 use crate::dtype::Reduction;
-use crate::plan::{Chunk, Collective, Plan, Shape};
+use crate::plan::{Chunk, Collective, Piece, Plan, Shape};
 use smallvec::SmallVec;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -71,6 +71,21 @@ impl Job {
         self.bytes.push(bytes);
         self.places.extend(places);
         assert_eq!(self.places.len(), self.bytes.len() * self.shape.width());
+    }
+
+    /// Has the last transfer go on into these places, if they follow it at the next multiple of `alignment`.
+    /// Returns whether they do.
+    pub(crate) fn lengthen(&mut self, alignment: usize, bytes: usize, places: &[Place]) -> bool {
+        let (Some(last), first) = (self.bytes.last_mut(), self.places.len().saturating_sub(places.len())) else {
+            return false;
+        };
+        let gap = last.next_multiple_of(alignment);
+        let follows = |(old, new): (&Place, &Place)| old.home == new.home && old.plus(gap).address == new.address;
+        let fits = self.places[first..].iter().zip(places).all(follows);
+        if fits {
+            *last = gap + bytes;
+        }
+        fits
     }
 
     pub fn transfer(&self, index: usize) -> Transfer<'_> {
@@ -179,14 +194,23 @@ impl<'a> Tiling<'a> {
         }
     }
 
+    /// Where a tile of a piece starts in its transfer, and its length.
+    fn extent(&self, tile: Tile, piece: Piece) -> (usize, usize) {
+        let bytes = self.job.bytes[tile.first_transfer + piece.part];
+        let chunk_bytes = Self::chunk_bytes(self.plan, bytes);
+        let (start, end) = (piece.index * chunk_bytes + tile.offset, ((piece.index + 1) * chunk_bytes).min(bytes));
+        (start, end.saturating_sub(start).min(self.tile_bytes))
+    }
+
+    pub fn length(&self, tile: Tile, piece: Piece) -> usize {
+        self.extent(tile, piece).1
+    }
+
     /// The address and length of a tile of a tensor's chunk. `None` for scratch, which executors place.
     pub fn locate(&self, tile: Tile, chunk: Chunk) -> Option<(u64, usize)> {
         let piece = self.plan.piece_of(chunk)?;
-        let transfer = self.job.transfer(tile.first_transfer + piece.part);
-        let chunk_bytes = Self::chunk_bytes(self.plan, transfer.bytes);
-        let start = piece.index * chunk_bytes + tile.offset;
-        let end = ((piece.index + 1) * chunk_bytes).min(transfer.bytes);
-        let address = transfer.places[self.plan.column_of(chunk)].address + start as u64;
-        Some((address, end.saturating_sub(start).min(self.tile_bytes)))
+        let (transfer, (start, length)) =
+            (self.job.transfer(tile.first_transfer + piece.part), self.extent(tile, piece));
+        Some((transfer.places[self.plan.column_of(chunk)].address + start as u64, length))
     }
 }

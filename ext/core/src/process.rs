@@ -1,10 +1,13 @@
 //! State that must not cross a fork: a child has none of its parent's threads, and may inherit a held lock.
 
 use crate::{Result, bail};
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
+/// Descriptors, a bit each.
+static PARENT_ONLY: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];
 
 /// Tells a process from its forked children without a system call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,9 +17,16 @@ impl Process {
     pub fn current() -> Self {
         extern "C" fn forked() {
             FORKS.fetch_add(1, Ordering::Relaxed);
+            for (index, word) in PARENT_ONLY.iter().enumerate().filter(|(_, word)| word.load(Ordering::Relaxed) != 0) {
+                let bits = word.swap(0, Ordering::Relaxed);
+                // SAFETY: the descriptor's owner does not exist in the child.
+                (0..64)
+                    .filter(|bit| bits >> bit & 1 == 1)
+                    .for_each(|bit| _ = unsafe { libc::close(64 * index as i32 + bit) });
+            }
         }
         static WATCH: Once = Once::new();
-        // SAFETY: the handler only touches an atomic, and this library is never unloaded.
+        // SAFETY: the handler only touches atomics and closes descriptors, and this library is never unloaded.
         WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forked)) });
         Self(FORKS.load(Ordering::Relaxed))
     }
@@ -61,20 +71,45 @@ impl<T: Default + Send + Sync> PerProcess<T> {
     }
 }
 
-/// Starts a thread that is never joined. It takes no signals, which are Ruby's to handle.
+/// Runs code that may start threads. Those then take no signals, which are Ruby's to handle.
+pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the sets are locals. A fault is still delivered, so that Ruby can report it.
+    unsafe {
+        let (mut signals, mut before) = std::mem::zeroed();
+        libc::sigfillset(&mut signals);
+        [libc::SIGSEGV, libc::SIGBUS].into_iter().for_each(|fault| _ = libc::sigdelset(&mut signals, fault));
+        libc::pthread_sigmask(libc::SIG_BLOCK, &signals, &mut before);
+        let outcome = work();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        outcome
+    }
+}
+
+/// Starts a thread that is never joined, and takes no signals.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let body = move || {
-        // SAFETY: the set is a local. A fault is still delivered, so that Ruby can report it.
-        unsafe {
-            let mut signals = std::mem::zeroed();
-            libc::sigfillset(&mut signals);
-            [libc::SIGSEGV, libc::SIGBUS].into_iter().for_each(|fault| _ = libc::sigdelset(&mut signals, fault));
-            libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
-        }
-        work()
-    };
-    let started = std::thread::Builder::new().name(format!("ignis-{name}")).spawn(body);
+    let started = without_signals(|| std::thread::Builder::new().name(format!("ignis-{name}")).spawn(work));
     started.map(drop).map_err(crate::Error::system("Starting a thread"))
+}
+
+/// While this lives, a forked child closes the descriptor. Peers learn of this process's death when its sockets close,
+/// which a child's copies would prevent. Only for what a thread of ours owns, since the child lacks that thread.
+pub struct ParentOnly(usize);
+
+impl ParentOnly {
+    pub fn new(descriptor: &impl AsRawFd) -> Self {
+        let number = descriptor.as_raw_fd() as usize;
+        PARENT_ONLY.get(number / 64).iter().for_each(|word| _ = word.fetch_or(1 << (number % 64), Ordering::SeqCst));
+        Self(number)
+    }
+}
+
+impl Drop for ParentOnly {
+    fn drop(&mut self) {
+        PARENT_ONLY
+            .get(self.0 / 64)
+            .iter()
+            .for_each(|word| _ = word.fetch_and(!(1 << (self.0 % 64)), Ordering::SeqCst));
+    }
 }
 
 /// Has the kernel kill this process when the thread that forked it ends. It holds across an `exec`.

@@ -2,6 +2,7 @@
 
 use crate::observe::Level;
 use crate::{Result, bail};
+use std::time::Duration;
 
 /// How far ranks that share a device are treated as if they did not.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -21,6 +22,8 @@ pub struct Settings {
     pub tile_bytes: Option<usize>,
     /// Use the compute_70 kernels on every GPU.
     pub portable_kernels: bool,
+    /// Keep GPU memory from UCX, even if it could take it.
+    pub stages_for_ucx: bool,
     pub log: Level,
 }
 
@@ -50,13 +53,30 @@ impl Settings {
             Some("debug") => Level::Debug,
             Some(other) => bail!(Argument, "IGNIS_LOG is {other:?}. Set it to info, debug or off, or unset it."),
         };
-        Ok(Self { isolate, tile_bytes, portable_kernels, log })
+        let stages_for_ucx = match variable("IGNIS_GPU_DIRECT").as_deref() {
+            None | Some("on") => false,
+            Some("off") => true,
+            Some(other) => bail!(Argument, "IGNIS_GPU_DIRECT is {other:?}. Set it to on or off, or unset it."),
+        };
+        Ok(Self { isolate, tile_bytes, portable_kernels, stages_for_ucx, log })
     }
 
     /// The largest tile up to `wanted` of which `tiles` fit in a rank's scratch.
     pub fn tile_bytes(&self, wanted: usize, tiles: usize) -> usize {
         let most = wanted.min(crate::SCRATCH_BUDGET / tiles.max(1)).min(self.tile_bytes.unwrap_or(usize::MAX));
         (if most >= 512 { most / 512 * 512 } else { most / 16 * 16 }).max(16)
+    }
+}
+
+/// The time within which a link that has gone silent is reported.
+pub fn link_timeout() -> Result<Duration> {
+    let Some(text) = variable("IGNIS_LINK_TIMEOUT") else { return Ok(Duration::from_secs(10)) };
+    match text.parse() {
+        Ok(seconds @ 2.0..=86_400.0) => Ok(Duration::from_secs_f64(seconds)),
+        _ => bail!(
+            Argument,
+            "IGNIS_LINK_TIMEOUT is {text:?}. Set it to a number of seconds from 2 to 86400, or unset it."
+        ),
     }
 }
 

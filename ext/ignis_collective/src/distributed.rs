@@ -3,8 +3,9 @@
 use crate::buffer::Buffer;
 use crate::errors::Result;
 use crate::{gvl, names};
+use ignis_core::device::Sharing;
 use ignis_core::{DType, distributed};
-use magnus::{Module, Object, RArray, RModule, RString, Ruby, TypedData, Value, function, method};
+use magnus::{Module, Object, RArray, RModule, RString, Ruby, Symbol, TypedData, Value, function, method};
 use std::cell::Cell;
 
 #[magnus::wrap(class = "Ignis::Collective::Native::Shard", free_immediately)]
@@ -14,16 +15,22 @@ struct Shard {
 }
 
 impl Shard {
-    fn new(ruby: &Ruby, device: Value, bytes: usize, whole: usize) -> Result<Self> {
+    fn new(ruby: &Ruby, device: Value, fabric: Option<Symbol>, bytes: usize, whole: usize) -> Result<Self> {
         let device = names::device(ruby, device)?;
-        let shard = gvl::call(ruby, |caller| distributed::Shard::new(device, bytes, whole, caller))?;
+        let shard =
+            gvl::call(ruby, |caller| distributed::Shard::new(device, sharing(ruby, fabric), bytes, whole, caller))?;
         Ok(Self { ticket: shard.ticket.clone(), shard: Some(shard).into() })
     }
 }
 
-fn granularity(ruby: &Ruby, device: Value) -> Result<usize> {
-    let device = names::device(ruby, device)?;
-    gvl::once(ruby, || distributed::granularity(device))
+/// `fabric` is nil on one host, and else the buffer's location.
+fn sharing(ruby: &Ruby, fabric: Option<Symbol>) -> Sharing {
+    fabric.map_or(Sharing::Descriptor, |location| Sharing::Fabric { in_host: location == ruby.sym_new("host") })
+}
+
+fn granularity(ruby: &Ruby, device: Value, fabric: Option<Symbol>) -> Result<usize> {
+    let (device, sharing) = (names::device(ruby, device)?, sharing(ruby, fabric));
+    gvl::once(ruby, || distributed::granularity(device, sharing))
 }
 
 /// A Buffer of bytes over all the shards.
@@ -38,8 +45,8 @@ fn assemble(ruby: &Ruby, tickets: RArray, each: usize, device: Value, gpu: Optio
 
 pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
     let class = native.define_class("Shard", ruby.class_object())?;
-    class.define_singleton_method("new", function!(Shard::new, 3))?;
-    class.define_singleton_method("granularity", function!(granularity, 1))?;
+    class.define_singleton_method("new", function!(Shard::new, 4))?;
+    class.define_singleton_method("granularity", function!(granularity, 2))?;
     class.define_singleton_method("assemble", function!(assemble, 4))?;
     class.define_method("ticket", method!(|ruby: &Ruby, this: &Shard| ruby.str_from_slice(&this.ticket), 0))?;
     class.define_method("withdraw", method!(|this: &Shard| drop(this.shard.take()), 0))?;

@@ -8,6 +8,7 @@ mod errors;
 mod fingerprint;
 mod graph;
 mod gvl;
+mod hosts;
 mod matrix;
 mod names;
 mod numbers;
@@ -35,5 +36,6 @@ fn init(ruby: &Ruby) -> Result<(), magnus::Error> {
     matrix::init(ruby, native)?;
     work::init(ruby, native)?;
     distributed::init(ruby, native)?;
+    hosts::init(ruby, native)?;
     engine::init(ruby, native)
 }

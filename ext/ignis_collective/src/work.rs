@@ -49,6 +49,7 @@ fn halt_all() {
     let communicators: Vec<_> = lock(PENDING.get()).iter().map(|entry| entry.communicator.clone()).collect();
     communicators.iter().for_each(|communicator| communicator.halt(LAST_CHANCE));
     ignis_core::observe::flush_traces();
+    ignis_core::group::network::leave_all();
     ignis_core::device::stop_retiring();
 }
 

@@ -80,7 +80,7 @@ module Ignis
       # Meets the other processes, and sets up the devices and the links between them. May be repeated, also
       # after #destroy! or a failure.
       def initialize!
-        @engine.start([rank, world_size, @master, @job, @exits, VERSION])
+        @engine.start([rank, world_size, @master, @job, @exits, LauncherEnv.spread?, VERSION])
         open_devices
       end
 
@@ -115,11 +115,13 @@ module Ignis
       end
 
       # How a call would run: its +:algorithm+, its +:transports+ and the cost model's +:predicted_us+.
-      # +bytes+ is the size of one rank's input.
+      # Between hosts, +:ucx+ has its +:version+, +:transports+ and +:gpu_direct+. +bytes+ is the size of one rank's
+      # input.
       def explain(collective, bytes:, dtype: :float32, op: :sum, algorithm: :auto)
         collective = { all_reduce_many: :all_reduce, broadcast!: :broadcast }.fetch(collective, collective)
-        algorithm, transports, predicted_us = @engine.explain(collective, bytes, dtype, op, algorithm)
-        { algorithm:, transports:, predicted_us: predicted_us.round(1) }
+        algorithm, transports, predicted_us, ucx = @engine.explain(collective, bytes, dtype, op, algorithm)
+        ucx &&= %i[version transports gpu_direct].zip(ucx).to_h
+        { algorithm:, transports:, predicted_us: predicted_us.round(1), ucx: }.compact
       end
 
       # The +:calls+ that have succeeded in this process since #initialize!, the +:bytes+ of its tensors in them, and
@@ -149,6 +151,8 @@ module Ignis
         transport_selector.initialize!
         self
       end
+
+      def single_host? = world_size == 1 || @engine.single_host?
 
       # Runs the part of a collective that comes before the engine. With other processes, they hear if it raises.
       def guarded = yield

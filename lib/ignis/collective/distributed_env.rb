@@ -21,7 +21,8 @@ module Ignis
       # This process's GPU, or -1 if its ranks are on the host.
       def local_device = communicator.gpu_ids.first || -1
 
-      def single_host? = true
+      # Whether all the processes can share memory.
+      def single_host? = communicator.__send__(:single_host?)
 
       # Returns once every process has arrived with its GPUs idle.
       def barrier = communicator.barrier

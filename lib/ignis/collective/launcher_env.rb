@@ -43,16 +43,23 @@ module Ignis
           text("TORCHELASTIC_USE_AGENT_STORE") == "True" ? own_socket || tcp_master(1) : tcp_master(0)
         end
 
+        def address(host, port) = "#{host.sub(/\A[^\[]*:.*:.*/) { |ipv6| "[#{ipv6}]" }}:#{port}"
+
+        # Whether the launcher says that some of its processes are on other hosts.
+        def spread?
+          family = present_family or return false
+          return text("SLURM_STEP_NUM_NODES").to_i > 1 if family.rank == "SLURM_PROCID"
+
+          ![nil, text(family.world_size)].include?(text(family.local_size))
+        end
+
         def job = present_family&.job&.filter_map { |name| text(name) }&.join(" ") || ""
 
         private
 
         def text(name) = ENV.fetch(name, "").then { |value| value.scrub unless value.empty? }
 
-        def tcp_master(offset)
-          address = text("MASTER_ADDR").sub(/\A[^\[]*:.*:.*/) { |ipv6| "[#{ipv6}]" }
-          "#{address}:#{number("MASTER_PORT", 1..65_535) + offset}"
-        end
+        def tcp_master(offset) = address(text("MASTER_ADDR"), number("MASTER_PORT", 1..65_535) + offset)
 
         def present_family
           in_step = text("SLURM_STEP_ID")&.to_i&.<(SPECIAL_STEPS)

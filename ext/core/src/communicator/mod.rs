@@ -18,7 +18,7 @@ mod work;
 #[cfg(test)]
 mod tests;
 
-pub use planner::{Explanation, Planner};
+pub use planner::{Explanation, Planner, UcxReport};
 pub use request::{Kind, Pair, Pairs, Ranks, Request, shard_range};
 pub use results::Made;
 pub use work::Work;
@@ -26,11 +26,11 @@ pub use work::Work;
 use crate::caller::{Abortable, Keepsake};
 use crate::device::{Context, Stream, has_seen_capture};
 use crate::group::rendezvous::Invitation;
-use crate::group::{Group, Members};
+use crate::group::{Group, Members, network};
 use crate::memory::lingering;
 use crate::observe::{Stats, TraceFile};
 use crate::process::{Process, lock};
-use crate::settings::Settings;
+use crate::settings::{Isolate, Settings};
 use crate::{Caller, Device, Error, MAX_RANKS, Result, Span, bail, gpu};
 use body::Body;
 use joint::Joint;
@@ -55,6 +55,13 @@ impl Options {
     fn gpus(&self) -> Vec<usize> {
         self.devices.iter().filter_map(|device| if let Device::Gpu(id) = device { Some(*id) } else { None }).collect()
     }
+
+    /// UCX before 1.19 serves one GPU a process.
+    fn gpu_for_ucx(&self) -> Option<usize> {
+        let (ids, settings) = (self.gpus(), self.settings);
+        let may = !settings.stages_for_ucx && settings.isolate != Isolate::Contexts;
+        ids.first().copied().filter(|first| may && ids.iter().all(|id| id == first))
+    }
 }
 
 /// One caller at a time may make calls. Any thread may abort.
@@ -62,6 +69,7 @@ pub struct Communicator {
     shared: Arc<Shared>,
     pub ranks: Ranks,
     options: Options,
+    is_on_one_host: bool,
     process: Process,
 }
 
@@ -89,7 +97,8 @@ impl Communicator {
             );
         }
         lingering::sweep();
-        let group = invitation.map(|invitation| Group::join(invitation, local, options.timeout, caller)).transpose()?;
+        let join = |invitation| Group::join(invitation, local, options.gpu_for_ucx(), options.timeout, caller);
+        let group = invitation.map(join).transpose()?;
         Self::of(group, &options, caller).map_err(|(error, _)| error)
     }
 
@@ -102,6 +111,7 @@ impl Communicator {
         let (group, local) = (group.filter(|group| group.members.count() > 1), options.devices.len());
         let (process, processes) = group.as_ref().map_or((0, 1), |group| (group.members.me, group.members.count()));
         let ranks = Ranks { devices: options.devices.clone(), first: process * local, size: processes * local };
+        let is_on_one_host = group.as_ref().is_none_or(|group| group.members.network().is_none());
         let (body, members, status) = match group {
             Some(group) => {
                 let joint = Joint::new(group, options, ranks.clone(), caller)
@@ -124,12 +134,16 @@ impl Communicator {
             aborted: false.into(),
             failed: false.into(),
         };
-        Ok(Self { shared: shared.into(), ranks, options: options.clone(), process: Process::current() })
+        Ok(Self { shared: shared.into(), ranks, options: options.clone(), is_on_one_host, process: Process::current() })
     }
 
     /// Where a call that has already returned reports a failure.
     pub fn status(&self) -> Option<&Arc<gpu::Status>> {
         self.shared.status.as_ref()
+    }
+
+    pub fn is_on_one_host(&self) -> bool {
+        self.is_on_one_host
     }
 
     pub fn stats(&self) -> &Arc<Stats> {
@@ -286,7 +300,7 @@ impl Communicator {
         drop(body.end("has been destroyed"));
         self.shared.observer.flush();
         lingering::sweep();
-        outcome.and_then(|()| crate::device::await_retired(caller))
+        outcome.and_then(|()| network::await_departures(caller)).and_then(|()| crate::device::await_retired(caller))
     }
 }
 

@@ -16,6 +16,16 @@ pub struct Explanation {
     pub algorithm: Algorithm,
     pub transports: Vec<Transport>,
     pub predicted_us: f64,
+    pub ucx: Option<UcxReport>,
+}
+
+/// What joins the hosts.
+#[derive(Clone, Debug, PartialEq)]
+pub struct UcxReport {
+    pub version: String,
+    /// Such as `tcp/eth0`, from all hosts.
+    pub transports: Vec<String>,
+    pub takes_gpu_memory: bool,
 }
 
 /// Whose tensors a rank can address.
@@ -25,7 +35,7 @@ pub enum Reach {
     Node,
     /// Also those over mapped links.
     Links,
-    /// Everyone's, since those out of reach have been staged.
+    /// Everyone's on its host, since those out of reach have been staged.
     All,
 }
 
@@ -33,6 +43,9 @@ pub struct Planner {
     pub selector: Selector,
     pub all_mapped: bool,
     pub log: Log,
+    pub ucx: Option<UcxReport>,
+    /// Between hosts, an input of up to this size travels with the agreement.
+    pub riding_bytes: usize,
     /// Whether `:auto` must fold in rank order.
     rank_order: bool,
     plans: FxHashMap<(Collective, Algorithm, Reach), Arc<Plan>>,
@@ -42,7 +55,8 @@ pub struct Planner {
 impl Planner {
     pub fn new(selector: Selector, reproducible: bool, log: Log) -> Self {
         let (all_mapped, rank_order) = (selector.all_mapped(), reproducible || selector.one_memory());
-        Self { selector, all_mapped, log, rank_order, plans: FxHashMap::default(), costs: FxHashMap::default() }
+        let (ucx, riding_bytes, plans, costs) = Default::default();
+        Self { selector, all_mapped, log, ucx, riding_bytes, rank_order, plans, costs }
     }
 
     /// Whether `:auto` goes by the cost model.
@@ -70,9 +84,7 @@ impl Planner {
             _ if self.rank_order || reduction.is_some_and(Reduction::needs_wide_partials) => Ok(Algorithm::Direct),
             _ => {
                 let mut best = (f64::INFINITY, Algorithm::Direct);
-                for &algorithm in
-                    Algorithm::ALL.iter().filter(|algorithm| algorithm.for_collective(collective) == **algorithm)
-                {
+                for algorithm in self.candidates(collective) {
                     let time = self.cost(collective, algorithm)?.microseconds(part_bytes);
                     // The model is not so exact that a smaller gain would be real.
                     if time < 0.95 * best.0 {
@@ -84,11 +96,29 @@ impl Planner {
         }
     }
 
+    /// Between hosts, `:direct` would connect every pair, and send each rank's input out by itself.
+    pub(super) fn candidates(&self, collective: Collective) -> Vec<Algorithm> {
+        use Algorithm::*;
+        match collective {
+            Collective::AllToAll => vec![Direct],
+            _ if self.selector.cluster().is_some() => vec![Tree, Ring, DoubleBinaryTree],
+            _ => Algorithm::ALL.into(),
+        }
+    }
+
+    /// As it is before lowering.
+    fn draft(&self, collective: Collective, algorithm: Algorithm) -> Plan {
+        match self.selector.cluster() {
+            Some(cluster) => algorithm.plan_across(collective, &cluster.hosts),
+            None => algorithm.plan(collective, self.selector.order()),
+        }
+    }
+
     pub(super) fn cost(&mut self, collective: Collective, algorithm: Algorithm) -> Result<Cost> {
         if let Some(&cost) = self.costs.get(&(collective, algorithm)) {
             return Ok(cost);
         }
-        let cost = self.selector.cost(&Demand::of(&algorithm.plan(collective, self.selector.order()))?);
+        let cost = self.selector.cost(&Demand::of(&self.draft(collective, algorithm))?);
         Ok(*self.costs.entry((collective, algorithm)).or_insert(cost))
     }
 
@@ -100,7 +130,10 @@ impl Planner {
         reach: Reach,
         caller: &mut dyn Caller,
     ) -> Result<Option<Arc<Plan>>> {
-        if algorithm == Algorithm::Direct && (reach == Reach::All || (reach == Reach::Links && self.all_mapped)) {
+        if algorithm == Algorithm::Direct
+            && ((reach == Reach::All && self.selector.cluster().is_none())
+                || (reach == Reach::Links && self.all_mapped))
+        {
             return Ok(None);
         }
         if let Some(proved) = self.plans.get(&(collective, algorithm, reach)) {
@@ -110,11 +143,14 @@ impl Planner {
         let proved = caller.once(|| {
             let node_of = selector.node_of();
             let mapped = |from: usize, to: usize| {
+                if let Some(cluster) = selector.cluster() {
+                    return !cluster.are_apart(from, to);
+                }
                 reach == Reach::All
                     || node_of[from] == node_of[to]
                     || (reach == Reach::Links && selector.transport(from, to).is_mapped())
             };
-            let plan = lower(&algorithm.plan(collective, selector.order()), &mapped);
+            let plan = lower(&self.draft(collective, algorithm), &mapped);
             verify(&plan, &mapped)?;
             Ok(Arc::new(plan))
         })?;
@@ -142,7 +178,7 @@ impl Planner {
             Kind::Scatter { root } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (root, rank))),
             Kind::SendRecv(pair) => Demand::of_pairs(ranks, [(pair.from, pair.to)]),
             Kind::Exchange { .. } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (rank, (rank + 1) % ranks))),
-            _ => Demand::of(&algorithm.plan(collective, self.selector.order()))?,
+            _ => Demand::of(&self.draft(collective, algorithm))?,
         };
         let pairs = || (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
         let is_used = |transport: &Transport| {
@@ -152,6 +188,12 @@ impl Planner {
             })
         };
         let transports = Transport::ALL.iter().copied().filter(is_used).collect();
-        Ok(Explanation { algorithm, transports, predicted_us: self.selector.cost(&demand).microseconds(part_bytes) })
+        let rides =
+            kind.is_collective() && bytes <= self.riding_bytes && asked.is_none_or(|asked| asked == Algorithm::Direct);
+        let predicted_us = match self.selector.cluster().filter(|_| rides) {
+            Some(cluster) => cluster.agreement_us(bytes * ranks),
+            None => self.selector.cost(&demand).microseconds(part_bytes),
+        };
+        Ok(Explanation { algorithm, transports, predicted_us, ucx: self.ucx.clone() })
     }
 }

@@ -22,6 +22,10 @@ impl Planner {
         let count = |number: usize, one: &str, many: &str| format!("{number} {}", if number == 1 { one } else { many });
         let (ranks, processes) = (count(devices.len(), "rank", "ranks"), count(processes, "process", "processes"));
         self.log.say(Level::Info, format_args!("{ranks} in {processes}, on {}", distinct.join(", ")));
+        if let Some((cluster, ucx)) = self.selector.cluster().zip(self.ucx.as_ref()) {
+            let (hosts, over) = (cluster.hosts.len(), ucx.transports.join(", "));
+            self.log.say(Level::Info, format_args!("{hosts} hosts, joined by UCX {} over {over}", ucx.version));
+        }
         let links = (0..devices.len()).flat_map(|from| (0..devices.len()).map(move |to| (from, to)));
         for &transport in Transport::ALL {
             if let Some((from, to)) =
@@ -79,7 +83,7 @@ impl Planner {
             }
             None => {
                 let mut times = vec![];
-                for &algorithm in Algorithm::ALL {
+                for algorithm in self.candidates(job.collective) {
                     let time = self.cost(job.collective, algorithm)?.microseconds(job.part_bytes());
                     times.push(format!(":{algorithm} {time:.1} us"));
                 }
@@ -99,6 +103,7 @@ fn why(transport: Transport) -> &'static str {
         Transport::Nvlink => "their GPUs have peer access over NVLink",
         Transport::PcieP2p => "their GPUs have peer access over PCIe, and no NVLink",
         Transport::IsolatedP2p => "IGNIS_ISOLATE=streams treats them as GPUs with peer access",
+        Transport::Ucx => "their processes cannot share memory, or differ in IGNIS_HOST_ID",
         Transport::HostStaged => {
             "their GPUs lack peer access or are on different sockets, or IGNIS_ISOLATE is contexts"
         }

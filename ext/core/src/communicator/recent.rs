@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 const KEPT: usize = 8;
 
-/// Whether peers can reach the tensors is part of a call, since an address may come back as other memory.
+/// The last is the `variant`: whatever else decides how a call runs, such as whether peers can reach its tensors.
 type Options = (Kind<'static>, Op, Option<Scale>, Option<DType>, Option<Algorithm>, bool, bool);
 
 struct Entry<T> {
@@ -24,7 +24,7 @@ struct Entry<T> {
 pub struct Recent<T>(VecDeque<Entry<T>>);
 
 /// `None` for an exchange, whose meaning depends on what is pending.
-fn options(request: &Request, reachable: bool) -> Option<Options> {
+fn options(request: &Request, variant: bool) -> Option<Options> {
     Some((
         request.kind.owned()?,
         request.op,
@@ -32,7 +32,7 @@ fn options(request: &Request, reachable: bool) -> Option<Options> {
         request.dtype,
         request.algorithm,
         request.makes_outputs,
-        reachable,
+        variant,
     ))
 }
 
@@ -41,8 +41,8 @@ impl<T> Recent<T> {
         Self(VecDeque::with_capacity(KEPT))
     }
 
-    pub fn find(&self, request: &Request, reachable: bool) -> Option<usize> {
-        let options = Some(options(request, reachable)?);
+    pub fn find(&self, request: &Request, variant: bool) -> Option<usize> {
+        let options = Some(options(request, variant)?);
         self.0.iter().position(|entry| {
             entry.options == options
                 && entry.inputs == request.inputs
@@ -52,10 +52,10 @@ impl<T> Recent<T> {
     }
 
     /// Pushes out the oldest call. Returns the new one's index.
-    pub fn add(&mut self, request: &Request, reachable: bool, prepared: T) -> usize {
+    pub fn add(&mut self, request: &Request, variant: bool, prepared: T) -> usize {
         self.0.truncate(KEPT - 1);
         self.0.push_front(Entry {
-            options: options(request, reachable),
+            options: options(request, variant),
             inputs: request.inputs.to_vec(),
             outputs: request.outputs.to_vec(),
             labels: request.labels.clone(),

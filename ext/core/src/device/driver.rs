@@ -49,6 +49,8 @@ pub struct Properties {
     pub(super) handle: sys::CUdevice,
     pub(super) virtual_memory: bool,
     pub(super) exports_descriptors: bool,
+    /// The NUMA node of the host that is nearest.
+    pub(super) host_node: i32,
 }
 
 static DRIVER: OnceLock<(Process, std::result::Result<Driver, String>)> = OnceLock::new();
@@ -135,6 +137,7 @@ fn properties(ordinal: i32) -> Result<Properties> {
         virtual_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? != 0,
         exports_descriptors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)?
             != 0,
+        host_node: attribute(Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID).unwrap_or(0).max(0),
     })
 }
 

@@ -17,12 +17,12 @@ mod slab;
 mod stream;
 
 pub use capture::{Capture, Graph, Relaxed, has_seen_capture};
-pub use context::Context;
+pub use context::{Context, Entered};
 pub use driver::{Driver, Properties, driver, gpu_count};
 pub use kernel::{Kernel, launch_lock, launch_lock_is_free};
 pub use manager::DeviceManager;
 pub use pointer::{Extent, locate};
 pub use retired::{Retired, await_retired, stop_retiring};
-pub use shared::{Imported, Registered};
-pub use slab::Slab;
+pub use shared::{Export, Imported, Registered};
+pub use slab::{FabricHandle, Sharing, Slab};
 pub use stream::{Event, OwnedStream, Stream};

@@ -1,11 +1,17 @@
 //! Other processes' memory, made addressable for this one's GPUs.
 
 use super::driver::cuda;
-use super::slab::{DESCRIPTOR, grant};
+use super::slab::{DESCRIPTOR, FABRIC, FabricHandle, grant};
 use super::{Context, launch_lock};
 use crate::{Result, bail};
 use cudarc::driver::sys;
 use std::os::fd::{AsRawFd, BorrowedFd};
+
+#[derive(Clone, Copy)]
+pub enum Export<'a> {
+    Descriptor(BorrowedFd<'a>),
+    Fabric(&'a FabricHandle),
+}
 
 /// Exported slabs, end to end. The mapping keeps their memory alive, even if their process dies.
 pub struct Imported {
@@ -18,21 +24,27 @@ pub struct Imported {
 
 impl Imported {
     /// `context` is one of a GPU among `devices`, all of which may then read and write the memory.
-    pub fn new(context: &'static Context, slabs: &[BorrowedFd], each: usize, devices: &[usize]) -> Result<Self> {
+    pub fn new(context: &'static Context, slabs: &[Export], each: usize, devices: &[usize]) -> Result<Self> {
         let mut imported = Self { context, address: 0, each, reserved: slabs.len(), mapped: 0 };
         imported.map(slabs)?;
         devices.iter().try_for_each(|&device| grant(context, imported.address, slabs.len() * each, device))?;
         Ok(imported)
     }
 
-    fn map(&mut self, slabs: &[BorrowedFd]) -> Result<()> {
+    fn map(&mut self, slabs: &[Export]) -> Result<()> {
         let (_quiet, _entered) = (launch_lock(), self.context.enter()?);
         // SAFETY: the pointers are to a field and a local. After a failure, Drop undoes what succeeded.
         unsafe {
             cuda!(cuMemAddressReserve(&mut self.address, self.reserved * self.each, 0, 0, 0))?;
             for slab in slabs {
-                let mut handle = 0;
-                cuda!(cuMemImportFromShareableHandle(&mut handle, slab.as_raw_fd() as usize as *mut _, DESCRIPTOR))?;
+                let (mut handle, (name, kind)) = (
+                    0,
+                    match slab {
+                        Export::Descriptor(file) => (file.as_raw_fd() as usize, DESCRIPTOR),
+                        Export::Fabric(bytes) => (bytes.as_ptr() as usize, FABRIC),
+                    },
+                );
+                cuda!(cuMemImportFromShareableHandle(&mut handle, name as *mut _, kind))?;
                 let mapped = cuda!(cuMemMap(self.address + (self.mapped * self.each) as u64, self.each, 0, handle, 0));
                 _ = sys::cuMemRelease(handle);
                 mapped?;

@@ -9,6 +9,21 @@ use std::os::fd::{FromRawFd, OwnedFd};
 pub(super) const DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
+pub(super) const FABRIC: sys::CUmemAllocationHandleType = sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_FABRIC;
+
+/// Names memory for any process of an NVLink domain, on whichever host.
+pub type FabricHandle = [u8; 64];
+
+/// Who can be given virtual memory, and where it lies.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sharing {
+    Descriptor,
+    /// With `in_host`, it is the memory of the host that is nearest to the GPU.
+    Fabric {
+        in_host: bool,
+    },
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     /// Virtual memory, which peers and other processes can map.
@@ -40,14 +55,18 @@ impl Slab {
     }
 
     pub fn on_gpu(context: &'static Context, bytes: usize) -> Result<Self> {
+        Self::shared(context, bytes, Sharing::Descriptor)
+    }
+
+    pub fn shared(context: &'static Context, bytes: usize, sharing: Sharing) -> Result<Self> {
         let kind = if context.gpu.virtual_memory { Kind::Mapped } else { Kind::Plain };
         let mut slab = Self { context, kind, address: 0, bytes, handle: None };
-        slab.map()?;
+        slab.map(sharing)?;
         slab.grant(context.device)?;
         Ok(slab)
     }
 
-    fn map(&mut self) -> Result<()> {
+    fn map(&mut self, sharing: Sharing) -> Result<()> {
         let (_quiet, _entered) = (launch_lock(), self.context.enter()?);
         // SAFETY: the pointers are to locals and fields. After a failure, Drop undoes the steps that succeeded.
         unsafe {
@@ -55,8 +74,8 @@ impl Slab {
                 return cuda!(cuMemAlloc_v2(&mut self.address, self.bytes));
             }
             let mut handle = 0;
-            self.bytes = self.bytes.next_multiple_of(Self::granularity(self.context)?);
-            cuda!(cuMemCreate(&mut handle, self.bytes, &properties(self.context), 0))?;
+            self.bytes = self.bytes.next_multiple_of(Self::granularity(self.context, sharing)?);
+            cuda!(cuMemCreate(&mut handle, self.bytes, &properties(self.context, sharing), 0))?;
             self.handle = Some(handle);
             cuda!(cuMemAddressReserve(&mut self.address, self.bytes, 0, 0, 0))?;
             cuda!(cuMemMap(self.address, self.bytes, 0, handle, 0))
@@ -72,10 +91,10 @@ impl Slab {
     }
 
     /// What the size of virtual memory on that GPU must be a multiple of.
-    pub fn granularity(context: &Context) -> Result<usize> {
+    pub fn granularity(context: &Context, sharing: Sharing) -> Result<usize> {
         let (mut bytes, minimum) = (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
         // SAFETY: the pointers are to locals.
-        unsafe { cuda!(cuMemGetAllocationGranularity(&mut bytes, &properties(context), minimum))? };
+        unsafe { cuda!(cuMemGetAllocationGranularity(&mut bytes, &properties(context, sharing), minimum))? };
         Ok(bytes)
     }
 
@@ -95,6 +114,15 @@ impl Slab {
             cuda!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), handle, DESCRIPTOR, 0))?;
             Ok(OwnedFd::from_raw_fd(descriptor))
         }
+    }
+
+    /// For a slab with [`Sharing::Fabric`]. The handle holds only while the slab does.
+    pub fn export_to_fabric(&self) -> Result<FabricHandle> {
+        let Some(handle) = self.handle else { bail!(Device, "GPU {} has no virtual memory", self.context.device) };
+        let (_entered, mut exported) = (self.context.enter()?, [0; size_of::<sys::CUmemFabricHandle>()]);
+        // SAFETY: the pointer is to a local of the handle's size.
+        unsafe { cuda!(cuMemExportToShareableHandle(exported.as_mut_ptr().cast(), handle, FABRIC, 0))? };
+        Ok(exported)
     }
 }
 
@@ -128,13 +156,19 @@ pub(super) fn grant(context: &Context, address: u64, bytes: usize, device: usize
     unsafe { cuda!(cuMemSetAccess(address, bytes, &access, 1)) }
 }
 
-fn properties(context: &Context) -> sys::CUmemAllocationProp {
+fn properties(context: &Context, sharing: Sharing) -> sys::CUmemAllocationProp {
     // SAFETY: all zeros is a valid value.
     let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = location(context.device);
-    if context.gpu.exports_descriptors {
-        properties.requestedHandleTypes = DESCRIPTOR;
+    match sharing {
+        Sharing::Descriptor if context.gpu.exports_descriptors => properties.requestedHandleTypes = DESCRIPTOR,
+        Sharing::Descriptor => {}
+        Sharing::Fabric { .. } => properties.requestedHandleTypes = FABRIC,
+    }
+    if sharing == (Sharing::Fabric { in_host: true }) {
+        let type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
+        properties.location = sys::CUmemLocation { type_, id: context.gpu.host_node };
     }
     properties
 }

@@ -9,6 +9,7 @@ mod fences;
 pub mod in_flight;
 mod kernels;
 mod launch;
+mod mover;
 mod nodes;
 mod ordering;
 mod peers;
@@ -19,6 +20,7 @@ mod stepped;
 mod table;
 
 pub use convert::convert;
+pub use mover::Mover;
 pub use nodes::Layout;
 pub use ordering::Order;
 pub use peers::{Alone, Peers};
@@ -31,7 +33,7 @@ use crate::memory::Allocation;
 use crate::plan::Plan;
 use crate::settings::Settings;
 use crate::topology::Selector;
-use crate::{Caller, Device, Result, Span, bail};
+use crate::{Caller, DType, Device, Result, Span, bail};
 use in_flight::Completion;
 use kernels::Module;
 use launch::Launch;
@@ -99,6 +101,12 @@ impl Engine {
     /// For when a call could not be prepared: other processes may then lack a program that this one has.
     pub fn forget_programs(&mut self) {
         self.resources.forget_programs();
+    }
+
+    /// For the first node.
+    pub fn mover(&mut self, dtype: Option<DType>, caller: &mut dyn Caller) -> Result<Mover> {
+        let mut kernel = |dtype| self.resources.kernels(Module::Direct(dtype), caller).map(|loaded| loaded[0].kernel);
+        Ok(Mover { folds: kernel(dtype)?, copies: kernel(None)? })
     }
 
     /// Orders a stream's later work after every call so far.

@@ -2,15 +2,14 @@
 //! stand for signals. Steps are queued in an order in which the plan can run, so no stream waits for work
 //! that is behind it.
 
-use super::direct::{self, THREADS};
 use super::kernels::Module;
-use super::launch::Launch;
+use super::mover::Mover;
 use super::nodes::Nodes;
 use super::resources::{Loaded, Purpose, Resources};
-use super::table::Table;
 use crate::device::{Event, Stream};
+use crate::host::Move;
 use crate::job::{Job, Tiling};
-use crate::plan::{Chunk, Machine, Plan, Position, Progress, Shape, Signals, Step, Stepper};
+use crate::plan::{Chunk, Machine, Plan, Position, Progress, Signals, Step, Stepper};
 use crate::transport::Slots;
 use crate::{Caller, Result, bail};
 use smallvec::SmallVec;
@@ -120,24 +119,19 @@ impl Instance<'_> {
     ) -> Result<()> {
         let places: SmallVec<[_; 16]> = sources.iter().chain(targets).map(|&chunk| self.locate(at, chunk)).collect();
         let bytes = places.iter().map(|&(_, bytes)| bytes).min().unwrap_or(0);
-        if bytes == 0 {
-            return Ok(());
-        }
-        let shape = Shape { sources: sources.len(), targets: targets.len(), first_target: sources.len() };
-        let mut table = Table::new(shape, direct::TILE_BYTES);
-        direct::push_row(&mut table, bytes, places.iter().map(|&(address, _)| address));
-        let reduction = self.stepped.job.reduction.filter(|_| sources.len() > 1);
-        let reduction = reduction.map(|whole| if completes { whole } else { whole.partial() });
-        let kernels = if reduction.is_some() { &self.stepped.kernels } else { &self.stepped.copiers };
-        let launch = Launch::new(
-            kernels[self.node(at.lane)].kernel,
-            (table.tiles, THREADS),
-            &table,
-            reduction,
-            self.stepped.job.ranks,
-        );
-        // SAFETY: the promise made to `enqueue`. One row always travels with its launch.
-        unsafe { launch.start(stream) }
+        let addresses: SmallVec<[u64; 16]> = places.iter().map(|&(address, _)| address).collect();
+        let ((sources, targets), Stepped { job, kernels, copiers, .. }) =
+            (addresses.split_at(sources.len()), self.stepped);
+        let work = Move {
+            sources,
+            targets,
+            bytes,
+            reduction: job.reduction,
+            completes: completes.then_some(job.ranks as u32),
+        };
+        let mover = Mover { folds: kernels[self.node(at.lane)].kernel, copies: copiers[self.node(at.lane)].kernel };
+        // SAFETY: the promise made to `enqueue`.
+        unsafe { mover.queue(stream, &work) }
     }
 }
 

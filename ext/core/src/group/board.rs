@@ -1,14 +1,15 @@
-//! What each process of a group shares with the others. Zeros are a fresh board, and only the pages that
+//! What each process of a group shares with the others on its host. Zeros are a fresh board, and only the pages that
 //! are touched take memory.
 
 use crate::memory::lingering;
+use crate::process::lock;
 use crate::transport::Peer;
 use crate::{MAX_RANKS, Result, SCRATCH_BUDGET, host};
 use rustix::thread::futex;
 use std::cell::UnsafeCell;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// Up to this much of a process's input rides with its vote.
@@ -75,8 +76,19 @@ pub struct Vote {
     pub token: AtomicU64,
     pub settled: AtomicBool,
     pub refuses: AtomicBool,
+    pub payload_bytes: AtomicU32,
     pub payload: Payload,
     pub ballot: Text<BALLOT_BYTES>,
+}
+
+impl Vote {
+    /// # Safety
+    /// As for [`Text::get`].
+    pub unsafe fn riding(&self) -> &[u8] {
+        let bytes = PAYLOAD_BYTES.min(self.payload_bytes.load(Relaxed) as usize);
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.payload.0.address() as *const u8, bytes) }
+    }
 }
 
 #[repr(C, align(32))]
@@ -106,7 +118,7 @@ pub struct Standing {
     pub released: AtomicU64,
     /// One more than the offset of this process's board after a shrink.
     pub successor: AtomicU64,
-    /// In the first process's board: one more than the process whose `report` says why the group failed.
+    /// In the board of the host's first process: one more than the process whose `report` says why the group failed.
     pub reporter: AtomicU64,
     /// There too: the complement of the first mark that some process has given up on.
     pub spoiled: AtomicU64,
@@ -131,6 +143,10 @@ pub struct Board {
     pub committed: Line<AtomicU64>,
     /// Each peer's progress, for this process's streams to wait on. Being its own, they can be forced open.
     pub gates: [AtomicU64; MAX_RANKS],
+    /// Between hosts: the last mark whose copies the process's own stream has made.
+    pub copied: Line<AtomicU64>,
+    /// There too: a round, and the offset and the length of all its votes in the process's arena.
+    pub bulletin: Line<[AtomicU64; 3]>,
     pub bell: Line<Bell>,
     /// Whom the process waits for, and when it last said so.
     pub awaits: Line<[AtomicU64; 2]>,
@@ -190,13 +206,25 @@ impl Bell {
 /// The memory of this process's board. It is in the arena, which peers keep even if the process dies.
 pub struct Seat {
     slab: Option<host::Slab>,
+    /// Shared memory whose size is not known at the start.
+    annex: Mutex<Option<(host::Slab, usize)>>,
     /// The processes that map it. While they are unknown, it can never be reused.
-    pub(super) users: Option<Vec<Arc<Peer>>>,
+    pub(super) users: Option<Vec<(usize, Arc<Peer>)>>,
 }
 
 impl Seat {
     pub fn new() -> Result<Self> {
-        Ok(Self { slab: Some(host::Slab::new(Board::BYTES)?), users: None })
+        Ok(Self { slab: Some(host::Slab::new(Board::BYTES)?), annex: None.into(), users: None })
+    }
+
+    /// The address and the offset of that many bytes. No one may be using those that the last call gave.
+    pub fn annex(&self, bytes: usize) -> Result<(u64, u64)> {
+        let (mut annex, room) = (lock(&self.annex), bytes.next_power_of_two().max(64 << 10));
+        let slab = match &mut *annex {
+            Some((slab, known)) if *known >= room => slab,
+            annex => &annex.insert((host::Slab::new(room)?, room)).0,
+        };
+        Ok((slab.address(), slab.offset()))
     }
 
     pub fn offset(&self) -> u64 {
@@ -220,7 +248,7 @@ impl Drop for Seat {
             standing.released.load(Acquire) >> user & 1 == 1 || peer.is_buried()
         };
         // Holding a peer keeps all of its arena alive.
-        let users: Vec<_> = users.into_iter().enumerate().filter(|user| !is_done(user)).collect();
-        lingering::hold_until(move || users.iter().all(is_done), Box::new(slab));
+        let users: Vec<_> = users.into_iter().filter(|user| !is_done(user)).collect();
+        lingering::hold_until(move || users.iter().all(is_done), Box::new((slab, lock(&self.annex).take())));
     }
 }

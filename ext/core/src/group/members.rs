@@ -1,6 +1,7 @@
 //! The processes of a group, whether they live, and the one verdict with which the group fails.
 
 use super::board::{Board, Seat, Standing};
+use super::network::{Fate, Network, Running};
 use crate::error::name_ranks;
 use crate::host::Mapping;
 use crate::transport::desk::{Errand, Handle, Reply};
@@ -21,45 +22,110 @@ pub fn each_of(set: Set) -> impl Iterator<Item = usize> {
     rests.take_while(|&rest| rest != 0).map(|rest| rest.trailing_zeros() as usize)
 }
 
+/// Who is in a new group, by process.
+pub struct Roster {
+    /// Those on this host, each with the offset of its board.
+    pub near: Vec<Option<(Arc<Peer>, u64)>>,
+    /// Equal for processes on one host.
+    pub hosts: Vec<usize>,
+    /// Their numbers in the group that this one comes from.
+    pub origins: Vec<usize>,
+    pub network: Option<Running>,
+}
+
 pub struct Members {
     pub me: usize,
     /// The ranks of one process.
     pub each: usize,
     pub timeout: Duration,
-    pub peers: Vec<Arc<Peer>>,
     /// Whether the processes outnumber their cores, so that a spin only keeps the awaited one from running.
     pub crowded: AtomicBool,
     /// Whether a stream may make the store that a wait is for. A stream rings no bell.
     pub has_gpus: AtomicBool,
-    boards: Vec<Mapping>,
+    /// `None` for a process on another host.
+    near: Vec<Option<(Arc<Peer>, Mapping)>>,
+    /// The same as a set.
+    here: Set,
+    hosts: Vec<usize>,
+    pub(super) origins: Vec<usize>,
+    network: Option<Running>,
     has_reported: AtomicBool,
     has_aborted: AtomicBool,
-    _seat: Seat,
+    pub(super) seat: Seat,
 }
 
 impl Members {
-    /// Each peer comes with the offset of its board.
-    pub fn new(
-        me: usize,
-        each: usize,
-        timeout: Duration,
-        peers: Vec<(Arc<Peer>, u64)>,
-        mut seat: Seat,
-    ) -> Result<Self> {
-        let boards = peers.iter().map(|(peer, offset)| peer.map(*offset, Board::BYTES)).collect::<Result<_>>()?;
-        let peers: Vec<_> = peers.into_iter().map(|(peer, _)| peer).collect();
-        seat.users = Some(peers.clone());
+    pub fn new(me: usize, each: usize, timeout: Duration, roster: Roster, mut seat: Seat) -> Result<Self> {
+        let Roster { near, hosts, origins, network } = roster;
+        let map = |(peer, offset): (Arc<Peer>, u64)| peer.map(offset, Board::BYTES).map(|board| (peer, board));
+        let near: Vec<_> = near.into_iter().map(|entry| entry.map(map).transpose()).collect::<Result<_>>()?;
+        let users = near.iter().enumerate().filter_map(|(process, entry)| Some((process, entry.as_ref()?.0.clone())));
+        let here = seat.users.insert(users.collect()).iter().fold(0, |set, (process, _)| set | 1 << process);
         let (crowded, (has_gpus, has_reported, has_aborted)) = (true.into(), Default::default());
-        Ok(Self { me, each, timeout, peers, crowded, has_gpus, boards, has_reported, has_aborted, _seat: seat })
+        Ok(Self {
+            me,
+            each,
+            timeout,
+            crowded,
+            has_gpus,
+            near,
+            here,
+            hosts,
+            origins,
+            network,
+            has_reported,
+            has_aborted,
+            seat,
+        })
     }
 
+    /// On all hosts.
     pub fn count(&self) -> usize {
-        self.boards.len()
+        self.near.len()
     }
 
+    /// `None` if all the processes are on one host.
+    pub fn network(&self) -> Option<&Network> {
+        self.network.as_deref()
+    }
+
+    pub fn is_near(&self, process: usize) -> bool {
+        self.here >> process & 1 == 1
+    }
+
+    pub(super) fn host_of(&self, process: usize) -> usize {
+        self.hosts[process]
+    }
+
+    /// The processes of each host.
+    pub fn hosts(&self) -> Vec<Vec<usize>> {
+        let with =
+            |first: usize| (0..self.count()).filter(|&process| self.hosts[process] == self.hosts[first]).collect();
+        (0..self.count()).filter(|&first| !self.hosts[..first].contains(&self.hosts[first])).map(with).collect()
+    }
+
+    /// The first process of this host.
+    pub fn leader(&self) -> usize {
+        self.here.trailing_zeros() as usize
+    }
+
+    fn neighbour(&self, process: usize) -> &(Arc<Peer>, Mapping) {
+        self.near[process].as_ref().expect("the process is on this host")
+    }
+
+    /// Of a process on this host.
+    pub fn peer(&self, process: usize) -> &Arc<Peer> {
+        &self.neighbour(process).0
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = &Arc<Peer>> {
+        each_of(self.here).map(|process| self.peer(process))
+    }
+
+    /// Of a process on this host.
     pub fn board(&self, process: usize) -> &Board {
         // SAFETY: the mapping is of a board, whose fields may all be shared and hold any bytes.
-        unsafe { &*(self.boards[process].address() as *const Board) }
+        unsafe { &*(self.neighbour(process).1.address() as *const Board) }
     }
 
     pub fn mine(&self) -> &Board {
@@ -67,16 +133,32 @@ impl Members {
     }
 
     pub(super) fn common(&self) -> &Standing {
-        &self.board(0).standing
+        &self.board(self.leader()).standing
     }
 
-    /// The other processes for which `test` holds.
+    /// The other processes on this host for which `test` holds.
     pub fn others_where(&self, mut test: impl FnMut(usize) -> bool) -> Set {
+        each_of(self.others()).fold(0, |set, process| set | Set::from(test(process)) << process)
+    }
+
+    /// The same on all hosts.
+    pub fn any_where(&self, mut test: impl FnMut(usize) -> bool) -> Set {
         (0..self.count()).fold(0, |set, process| set | Set::from(process != self.me && test(process)) << process)
     }
 
+    /// On this host.
     pub fn others(&self) -> Set {
-        Set::MAX >> (Set::BITS as usize - self.count()) & !(1 << self.me)
+        self.here & !(1 << self.me)
+    }
+
+    /// Those of `set` that are on other hosts.
+    pub fn far(&self, set: Set) -> Set {
+        set & !self.here
+    }
+
+    /// Those without which the call that was agreed on in `round` cannot end.
+    pub fn needed_in(&self, round: u64) -> Set {
+        !self.network().map_or(0, |network| network.finished(round))
     }
 
     pub fn ranks_of(&self, process: usize) -> Range<usize> {
@@ -89,18 +171,22 @@ impl Members {
 
     /// Those that have died or left.
     pub fn gone(&self) -> Set {
-        self.others_where(|process| self.board(process).standing.left.load(Acquire) || self.peers[process].is_dead())
+        self.others_where(|process| self.board(process).standing.left.load(Acquire) || self.peer(process).is_dead())
+            | self.network().map_or(0, |network| self.far(network.gone()))
     }
 
     /// Wakes those of `set` that sleep, for a store that has just been made.
     pub fn ring(&self, set: Set) {
         fence(SeqCst);
-        (0..self.count()).filter(|process| set >> process & 1 == 1).for_each(|process| self.board(process).bell.ring());
+        each_of(set & self.here).for_each(|process| self.board(process).bell.ring());
     }
 
     pub fn leave(&self) {
         self.mine().standing.left.store(true, SeqCst);
         self.ring(Set::MAX);
+        if let Some(network) = self.network() {
+            network.leave(if self.is_busy(self.me) { 0 } else { network.doings.round.load(Acquire) });
+        }
     }
 
     pub fn abort(&self) {
@@ -115,7 +201,9 @@ impl Members {
 
     /// Why the group has failed, if it has.
     pub fn verdict(&self) -> Option<Error> {
-        let reporter = self.common().reporter.load(SeqCst).checked_sub(1)?;
+        let Some(reporter) = self.common().reporter.load(SeqCst).checked_sub(1) else {
+            return self.network()?.verdict();
+        };
         // SAFETY: a report is written once, before its process is named.
         let report = postcard::from_bytes(unsafe { self.board(reporter as usize).standing.report.get() });
         Some(report.unwrap_or_else(|_| Error::Communicator("Another process has failed".into())))
@@ -124,6 +212,7 @@ impl Members {
     /// Fails the group, and with it every call that this process has not finished. Returns the first failure
     /// that any process has reported, so that all name the same cause rather than each other.
     pub fn fail(&self, error: Error) -> Error {
+        let error = self.network().and_then(Network::verdict).unwrap_or(error);
         if !self.has_reported.swap(true, SeqCst) {
             // SAFETY: no one reads the report before the exchange below.
             unsafe { self.mine().standing.report.set(&postcard::to_stdvec(&error).unwrap_or_default()) };
@@ -131,7 +220,14 @@ impl Members {
         }
         self.common().spoiled.fetch_max(!(self.mine().progress.load(Acquire) + 1), SeqCst);
         self.ring(Set::MAX);
-        self.verdict().unwrap_or(error)
+        let verdict = self.verdict().unwrap_or(error);
+        self.network().into_iter().for_each(|network| network.fail(verdict.clone()));
+        verdict
+    }
+
+    /// Whether this process has failed the group, or has heard that it has failed and acted on that.
+    pub(super) fn has_given_up(&self) -> bool {
+        self.has_reported.load(SeqCst)
     }
 
     /// Fails the group for a reason of this process's own, which reads on from "which".
@@ -143,14 +239,20 @@ impl Members {
     /// Fails the group for the loss of `gone`.
     pub fn lose(&self, gone: Set) -> Error {
         // Those that left may have done so only because the others died.
-        let died = gone
-            & self.others_where(|process| {
-                self.peers[process].is_dead() && !self.board(process).standing.left.load(Acquire)
+        let (near, mut how) =
+            (|process| self.peer(process).is_dead() && !self.board(process).standing.left.load(Acquire), None);
+        let mut died = gone & self.others_where(near);
+        if let Some(knowledge) = self.network().map(Network::knowledge) {
+            died |= self.far(gone) & knowledge.fated(|fate| !matches!(fate, Fate::Left(_)));
+            how = each_of(self.far(died)).find_map(|process| match &knowledge.fates[&process] {
+                Fate::Unreachable(how) => Some(how.clone()),
+                _ => None,
             });
+        }
         let (ranks, how) = if died == 0 {
             (self.ranks_in(gone), "has left the communicator")
         } else {
-            (self.ranks_in(died), "has ended")
+            (self.ranks_in(died), how.as_deref().unwrap_or("has ended"))
         };
         let message = format!("Lost {}, whose process {how}. Call shrink to go on with the rest.", name_ranks(&ranks));
         self.fail(Error::PeerLost { message, ranks })
@@ -182,8 +284,10 @@ impl Members {
     }
 
     pub fn is_busy(&self, process: usize) -> bool {
-        let board = self.board(process);
-        board.committed.load(SeqCst) > board.progress.load(Acquire) && !self.peers[process].is_buried()
+        self.near[process].as_ref().is_some_and(|(peer, _)| {
+            let board = self.board(process);
+            board.committed.load(SeqCst) > board.progress.load(Acquire) && !peer.is_buried()
+        })
     }
 
     /// Whether no process can be touching another's memory.
@@ -227,7 +331,7 @@ impl Members {
 
     /// Another process's GPU slab, mapped for `devices`.
     pub fn import(&self, process: usize, id: NonZeroU64, devices: &[usize], caller: &mut dyn Caller) -> Result<Import> {
-        let peer = &self.peers[process];
+        let peer = self.peer(process);
         if let Some(import) = peer.imported(id, devices) {
             return Ok(import);
         }
@@ -250,6 +354,6 @@ impl Members {
 impl Drop for Members {
     fn drop(&mut self) {
         self.leave();
-        (0..self.count()).for_each(|process| _ = self.board(process).standing.released.fetch_or(1 << self.me, SeqCst));
+        each_of(self.here).for_each(|process| _ = self.board(process).standing.released.fetch_or(1 << self.me, SeqCst));
     }
 }

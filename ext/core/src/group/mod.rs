@@ -1,19 +1,29 @@
 //! The processes of a communicator, and the agreement with which every collective starts.
 //!
 //! An agreement is a round: each process posts a vote on its board and reads everyone else's. A process that
-//! refuses a call still votes, so that no other waits for it. Either all go ahead or none does.
+//! refuses a call still votes, so that no other waits for it. Either all go ahead or none does. Between
+//! hosts, votes are relayed, and a refusal is news that ends the round at once.
 
 pub mod board;
+mod join;
 mod members;
+pub mod network;
+mod relay;
 pub mod rendezvous;
 mod shrink;
+mod split;
+mod vigil;
 mod wait;
+mod wire;
 
+use members::Roster;
 pub use members::{Members, Set, each_of};
 pub use wait::Pace;
 
 use crate::{Caller, Error, Result, bail};
 use board::{MOST_BALLOT_BYTES, Vote};
+use network::News;
+use relay::Relay;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -45,11 +55,17 @@ pub struct Group {
     /// Whether the round is one that this process refused, and did not wait for.
     owes_wait: bool,
     marks: u64,
+    /// Between hosts.
+    relay: Option<Relay>,
+    /// There, the process whose refusal has ended the round, and its ballot.
+    refusal: Option<(usize, Vec<u8>)>,
 }
 
 impl Group {
     pub fn new(members: Members) -> Self {
-        Self { members: members.into(), round: 0, owes_wait: false, marks: 0 }
+        let (relay, members) = (members.network().map(|_| Relay::new(&members)), Arc::new(members));
+        members.network().into_iter().for_each(|network| _ = network.members.set(Arc::downgrade(&members)));
+        Self { members, round: 0, owes_wait: false, marks: 0, relay, refusal: None }
     }
 
     pub fn round(&self) -> u64 {
@@ -66,21 +82,29 @@ impl Group {
         &self.members.board(process).votes[self.round as usize % 2]
     }
 
-    fn absent(&self) -> Set {
-        self.members.others_where(|process| self.vote_of(process).round.load(Acquire) != self.round)
+    /// Where a process's payload is in rounds of that parity.
+    pub fn payload(&self, process: usize, parity: usize) -> u64 {
+        let on_board = || self.members.board(process).votes[parity].payload.0.address();
+        self.relay.as_ref().map_or_else(on_board, |relay| relay.payload(process))
     }
 
-    /// Those that wait in a round which this process has not begun.
+    /// Those that wait in a round which this process has not begun, and have no letter on its way here.
     pub fn waiting_ahead(&self) -> Set {
-        self.members.others_where(|process| {
+        let near = self.members.others_where(|process| {
             let vote = &self.members.board(process).votes[(self.round as usize + 1) % 2];
             vote.round.load(Acquire) == self.round + 1 && !vote.refuses.load(Relaxed)
-        })
+        });
+        let Some(network) = self.members.network() else { return near };
+        let answers = network.knowledge().answers.clone();
+        let ahead = answers.iter().filter(|(process, (status, _))| {
+            status.voted == self.round + 1 && status.letters == network.traffic().letters_collected(**process)
+        });
+        near | self.members.far(ahead.fold(0, |set, (process, _)| set | 1 << process))
     }
 
     fn post(&mut self, token: u64, ballot: &[u8], fill: impl FnOnce(&Vote), caller: &mut dyn Caller) -> Result<()> {
         if std::mem::take(&mut self.owes_wait) {
-            self.await_votes(caller)?;
+            Self::await_votes(&self.members, self.round, || Ok(Pace::Done), caller)?;
         }
         self.round += 1;
         let vote = self.vote_of(self.members.me);
@@ -92,39 +116,82 @@ impl Group {
         fill(vote);
         vote.token.store(token, Relaxed);
         vote.round.store(self.round, Release);
+        self.members.network().into_iter().for_each(|network| network.doings.round.store(self.round, Release));
         Ok(())
     }
 
-    fn await_votes(&self, caller: &mut dyn Caller) -> Result<()> {
+    /// Waits for the votes on this host, and then until `relay` is done.
+    fn await_votes(
+        members: &Members,
+        round: u64,
+        mut relay: impl FnMut() -> Result<Pace> + Send,
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
         // Whoever has refused the call is free to go.
-        let has_refused = |vote: &Vote| vote.round.load(Acquire) == self.round && vote.refuses.load(Relaxed);
-        let needed = || self.members.others_where(|process| !has_refused(self.vote_of(process)));
-        self.members.pursue(needed, true, caller, || Ok(Pace::until_none_of(self.absent())))
+        let needed = || members.needed_in(round) & !members.refusing(round);
+        let step = || match members.others_where(|process| !members.has_voted(process, round)) {
+            0 => relay(),
+            absent => Ok(Pace::Waiting(absent)),
+        };
+        members.pursue(needed, true, caller, step)
     }
 
     /// One round. Returns whether all gave the same `token`, and it is not 0: then they are known to agree.
-    /// `settled` says that the process's tensors are ready, and `ride` writes its payload to an address.
+    /// `settled` says that the process's tensors are ready. `ride` writes its payload to an address, and returns
+    /// its length.
     pub fn vote(
         &mut self,
         token: u64,
         settled: bool,
         ballot: &[u8],
-        ride: impl FnOnce(u64),
+        ride: impl Fn(u64) -> usize,
         caller: &mut dyn Caller,
     ) -> Result<bool> {
         let fill = |vote: &Vote| {
-            ride(vote.payload.0.address());
+            vote.payload_bytes.store(ride(vote.payload.0.address()) as u32, Relaxed);
             vote.settled.store(settled, Relaxed);
             vote.refuses.store(false, Relaxed);
         };
         self.post(token, ballot, fill, caller)?;
-        self.await_votes(caller)?;
-        self.members.ring(self.members.others());
-        Ok(token != 0 && self.members.others_where(|process| self.vote_of(process).token.load(Relaxed) != token) == 0)
+        let (members, round) = (&*self.members, self.round);
+        let Some((relay, network)) = self.relay.as_mut().zip(members.network()) else {
+            Self::await_votes(members, round, || Ok(Pace::Done), caller)?;
+            members.ring(members.others());
+            return Ok(
+                token != 0 && members.others_where(|process| self.vote_of(process).token.load(Relaxed) != token) == 0
+            );
+        };
+
+        members.ring(1 << members.leader() & members.others());
+        network.doings.voted.store(round, Release);
+        network.doings.is_voting.store(true, Relaxed);
+        relay.begin();
+        let step = || {
+            self.refusal = network.refusal(round);
+            match members.refusing(round) {
+                _ if self.refusal.is_some() => Ok(Pace::Done),
+                // Other hosts may have gone ahead, so an error here cannot be a mere refusal.
+                0 => relay
+                    .step(members, network, round)
+                    .map_err(|error| members.give_up(&format!("has failed: {error}"))),
+                refusing => Ok(Pace::Waiting(refusing)),
+            }
+        };
+        let outcome = Self::await_votes(members, round, step, caller);
+        network.doings.is_voting.store(false, Relaxed);
+        outcome?;
+        members.ring(members.others());
+        let all_gave = |token: u64| relay.records.iter().all(|record| record.token == token);
+        if self.refusal.is_some() || all_gave(token) {
+            return Ok(self.refusal.is_none() && token != 0);
+        }
+        // A vote with a token has travelled without its ballot.
+        self.vote(0, settled, ballot, &ride as &dyn Fn(u64) -> usize, caller)
     }
 
     pub fn all_settled(&self) -> bool {
-        (0..self.members.count()).all(|process| self.vote_of(process).settled.load(Relaxed))
+        let on_boards = || (0..self.members.count()).all(|process| self.vote_of(process).settled.load(Relaxed));
+        self.relay.as_ref().map_or_else(on_boards, |relay| relay.records.iter().all(|record| record.settled))
     }
 
     /// Votes against the next call, and does not wait for the others to get there.
@@ -134,6 +201,9 @@ impl Group {
             postcard::to_stdvec(&Ballot { subject: "", detail: "", content: Err(&reason) }).unwrap_or_default();
         self.post(0, &ballot, |vote| vote.refuses.store(true, Relaxed), caller)?;
         self.members.ring(self.members.others());
+        if let Some(network) = self.members.network() {
+            network.announce(News::Refusal { round: self.round, process: self.members.me, ballot });
+        }
         self.owes_wait = true;
         Ok(())
     }
@@ -141,8 +211,19 @@ impl Group {
     /// What each process's ballot holds in the round that has just ended, if all are for the same call.
     pub fn contents<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         // SAFETY: the ballots stay until this process has voted again, which takes `&mut self`.
-        let ballots = (0..self.members.count()).map(|process| unsafe { self.vote_of(process).ballot.get() });
-        tally(self.members.me, self.members.each, ballots)
+        let on_board = |process| unsafe { self.vote_of(process).ballot.get() };
+        let ballot = |process| match (&self.relay, &self.refusal) {
+            (None, _) => on_board(process),
+            (Some(relay), None) => relay.ballot(process),
+            (_, Some((refuser, ballot))) => {
+                if process == *refuser {
+                    ballot
+                } else {
+                    on_board(self.members.me)
+                }
+            }
+        };
+        tally(self.members.me, self.members.each, (0..self.members.count()).map(ballot))
     }
 
     /// Gives every process everyone's value.
@@ -152,7 +233,7 @@ impl Group {
         value: &T,
         caller: &mut dyn Caller,
     ) -> Result<Vec<T>> {
-        self.vote(0, true, &ballot(subject, "", value)?, |_| {}, caller)?;
+        self.vote(0, true, &ballot(subject, "", value)?, |_| 0, caller)?;
         self.contents()
     }
 
@@ -167,6 +248,18 @@ impl Group {
                 return Ok(all);
             }
         }
+    }
+}
+
+impl Members {
+    fn has_voted(&self, process: usize, round: u64) -> bool {
+        self.board(process).votes[round as usize % 2].round.load(Acquire) == round
+    }
+
+    /// Those on this host that have refused in the round.
+    fn refusing(&self, round: u64) -> Set {
+        let refuses = |process| self.board(process).votes[round as usize % 2].refuses.load(Relaxed);
+        self.others_where(|process| self.has_voted(process, round) && refuses(process))
     }
 }
 

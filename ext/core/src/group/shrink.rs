@@ -1,9 +1,9 @@
-//! New groups from some of a group's processes. They need no rendezvous: all can map each other already.
+//! Decides which processes of a group that has failed go on together.
 
 use super::board::Seat;
+use super::network::{Network, News, Port, Successor};
 use super::{Group, Members, Set, each_of};
 use crate::{Caller, Error, Result, bail};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::time::{Duration, Instant};
 
@@ -11,99 +11,130 @@ use std::time::{Duration, Instant};
 const GRACE: Duration = Duration::from_millis(500);
 /// How long it waits for the system to tear down a dead process whose GPU work might still run.
 const BURIAL: Duration = Duration::from_secs(5);
+const NAP: Duration = Duration::from_millis(5);
 
-impl Members {
-    /// For a part of this group that could not start. Its caller knows only this group's ranks.
-    pub fn adopt_failure(&self, part: &Self, error: Error) -> Error {
-        let named = |ranks: &[usize]| {
-            let is_named = |peer| ranks.iter().any(|rank| Arc::ptr_eq(&part.peers[rank / part.each], peer));
-            (0..self.count()).fold(0, |set: Set, process| set | Set::from(is_named(&self.peers[process])) << process)
-        };
-        match &error {
-            Error::PeerLost { ranks, .. } => self.lose(named(ranks)),
-            Error::Timeout { ranks, .. } => self.time_out(named(ranks)),
-            _ => error,
-        }
-    }
+struct Shrink<'a> {
+    members: &'a Members,
+    /// Those that have already missed a deadline.
+    late: Set,
+    start: Instant,
 }
 
 impl Group {
-    /// The group of the processes with this one's `color`, in the order of their keys and then their ranks.
-    pub fn split(&mut self, color: Option<i64>, key: i64, caller: &mut dyn Caller) -> Result<Option<Self>> {
-        let seat = Seat::new()?;
-        let choices = match self.gather("split", &(color, key, seat.offset()), caller) {
-            Ok(choices) if color.is_some() => choices,
-            outcome @ (Ok(_) | Err(Error::Mismatch(_))) => {
-                seat.discard();
-                return outcome.map(|_| None);
-            }
-            Err(failure) => return Err(failure),
-        };
-        let mut chosen: Vec<usize> = (0..choices.len()).filter(|&process| choices[process].0 == color).collect();
-        chosen.sort_by_key(|&process| choices[process].1);
-        self.of(&chosen, |process| choices[process].2, seat).map(Some)
-    }
-
     /// Ends this group. Returns the group of those that shrink too, rather than die, leave or stay away.
     pub fn shrink(self, caller: &mut dyn Caller) -> Result<Self> {
         let members = &*self.members;
         let verdict =
             if members.gone() == 0 { members.give_up("has called shrink") } else { members.lose(members.gone()) };
-        let late = members.others_where(|process| {
+        let late = members.any_where(|process| {
             matches!(&verdict, Error::Timeout { ranks, .. } if ranks.iter().any(|rank| rank / members.each == process))
         });
         // Nothing of the old group may write to a tensor once the new one has started.
         if !caller.wait(members.timeout, || Ok(!members.is_busy(members.me)))? {
             bail!(Communicator, "This process cannot shrink, since its GPU has not finished the failed call");
         }
-        let (seat, start) = (Seat::new()?, Instant::now());
-        members.mine().standing.successor.store(seat.offset() + 1, SeqCst);
-        members.ring(Set::MAX);
-
-        let successor = |process: usize| members.board(process).standing.successor.load(Acquire);
-        let decided = || members.common().survivors.load(SeqCst);
-        caller.drive(&mut || {
-            members.mine().bell.doze(Duration::from_millis(5), || {
-                let (gone, arrived) = (members.gone(), members.others_where(|process| successor(process) != 0));
-                let awaited = members.others_where(|process| {
-                    let patience = match () {
-                        () if gone >> process & 1 == 1 => {
-                            if members.is_busy(process) {
-                                BURIAL
-                            } else {
-                                return false;
-                            }
-                        }
-                        () if arrived >> process & 1 == 1 => return false,
-                        () if late >> process & 1 == 1 => GRACE,
-                        () => members.timeout,
-                    };
-                    start.elapsed() < patience.min(members.timeout)
-                });
-                // The first to decide does so for all.
-                if awaited == 0 {
-                    _ = members.common().survivors.compare_exchange(
-                        0,
-                        arrived & !gone | 1 << members.me,
-                        SeqCst,
-                        SeqCst,
-                    );
-                }
-                decided() != 0
-            });
-            Ok(decided() != 0)
-        })?;
-        if decided() >> members.me & 1 == 0 {
+        let port = members.network().map(|network| Port::open(network.access, caller)).transpose()?;
+        let (seat, shrink) = (Seat::new()?, Shrink { members, late, start: Instant::now() });
+        let survivors = match members.network().zip(port.as_ref()) {
+            Some((network, port)) => {
+                network.announce(News::Shrinking(Successor { board_offset: seat.offset(), card: port.card.clone() }));
+                shrink.across_hosts(network, caller)?
+            }
+            None => shrink.on_one_host(seat.offset(), caller)?,
+        };
+        if survivors >> members.me & 1 == 0 {
             seat.discard();
             bail!(Communicator, "The other processes have shrunk without this one, which came too late");
         }
-        self.of(&each_of(decided()).collect::<Vec<_>>(), |process| successor(process) - 1, seat)
+        let chosen: Vec<usize> = each_of(survivors).collect();
+        let Some((network, port)) = members.network().zip(port) else {
+            return self.of(&chosen, |process| members.board(process).standing.successor.load(Acquire) - 1, seat, None);
+        };
+        let successors = network.knowledge().successors.clone();
+        let cards = chosen.iter().map(|process| successors[process].card.clone()).collect();
+        self.of(&chosen, |process| successors[&process].board_offset, seat, Some((port, cards)))
+    }
+}
+
+impl Shrink<'_> {
+    fn waits_for_any(&self, gone: Set, arrived: Set) -> bool {
+        let members = self.members;
+        let patience = |process: usize| match () {
+            () if gone >> process & 1 == 1 => members.is_busy(process).then_some(BURIAL),
+            () if arrived >> process & 1 == 1 => None,
+            () if self.late >> process & 1 == 1 => Some(GRACE),
+            () => Some(members.timeout),
+        };
+        members
+            .any_where(|process| patience(process).is_some_and(|most| self.start.elapsed() < most.min(members.timeout)))
+            != 0
     }
 
-    fn of(&self, chosen: &[usize], board_offset: impl Fn(usize) -> u64, seat: Seat) -> Result<Self> {
-        let Members { me, each, timeout, ref peers, .. } = *self.members;
-        let me = chosen.iter().position(|&process| process == me).unwrap_or(0);
-        let peers = chosen.iter().map(|&process| (peers[process].clone(), board_offset(process))).collect();
-        Members::new(me, each, timeout, peers, seat).map(Self::new)
+    fn until(&self, caller: &mut dyn Caller, mut decide: impl FnMut() -> Option<Set> + Send) -> Result<Set> {
+        let mut decided = None;
+        caller.drive(&mut || {
+            self.members.mine().bell.doze(NAP, || {
+                decided = decide();
+                decided.is_some()
+            });
+            Ok(decided.is_some())
+        })?;
+        decided.ok_or(Error::Interrupted)
+    }
+
+    /// The first to decide does so for all.
+    fn on_one_host(&self, board_offset: u64, caller: &mut dyn Caller) -> Result<Set> {
+        let (members, survivors) = (self.members, &self.members.common().survivors);
+        members.mine().standing.successor.store(board_offset + 1, SeqCst);
+        members.ring(Set::MAX);
+        self.until(caller, || {
+            let gone = members.gone();
+            let arrived = members.others_where(|process| members.board(process).standing.successor.load(Acquire) != 0);
+            if !self.waits_for_any(gone, arrived) {
+                _ = survivors.compare_exchange(0, arrived & !gone | 1 << members.me, SeqCst, SeqCst);
+            }
+            Some(survivors.load(SeqCst)).filter(|&decided| decided != 0)
+        })
+    }
+
+    /// Each process proposes a set, and then drops from it whoever goes, or is missing from a member's proposal. It
+    /// has decided once all the members have proposed the same. Proposals only ever get smaller, so two processes that
+    /// keep each other cannot decide differently.
+    fn across_hosts(&self, network: &Network, caller: &mut dyn Caller) -> Result<Set> {
+        let (me, timeout, mut proposal) = (self.members.me, self.members.timeout, None::<(Set, Instant)>);
+        let decided = self.until(caller, || {
+            let (knowledge, gone) = (network.knowledge(), network.gone());
+            let arrived = knowledge.successors.keys().fold(0, |set: Set, process| set | 1 << process);
+            let kept = proposal.map_or(Set::MAX, |(set, _)| set);
+            let mut decisions = knowledge.decisions.iter().filter(|(process, _)| kept >> **process & 1 == 1);
+            if let Some((_, &set)) = decisions.find(|(_, set)| **set >> me & 1 == 0 || **set & !arrived == 0) {
+                return Some(set);
+            }
+            if proposal.is_none() && self.waits_for_any(gone, arrived) {
+                return None;
+            }
+            let said = |process: usize| knowledge.proposals.get(&process).copied();
+            let mut set = each_of(kept & arrived & !gone)
+                .fold(kept & arrived & !gone, |set, process| set & said(process).unwrap_or(set));
+            let agreed =
+                each_of(set).filter(|&process| said(process) == Some(set)).fold(0, |all, process| all | 1 << process);
+            if set >> me & 1 == 0 || agreed == set {
+                return Some(set);
+            }
+            // A process may also be stopped in the middle of a shrink. Those that have proposed anything are not.
+            if proposal.is_some_and(|(_, since)| since.elapsed() > timeout.saturating_mul(2)) {
+                let silent =
+                    each_of(set).filter(|&process| said(process).is_none()).fold(0, |all, process| all | 1 << process);
+                set = if silent != 0 { set & !silent } else { agreed | 1 << me };
+            }
+            drop(knowledge);
+            if set != kept {
+                proposal = Some((set, Instant::now()));
+                network.announce(News::Proposal(set));
+            }
+            None
+        })?;
+        network.announce(News::Decided(decided));
+        Ok(decided)
     }
 }

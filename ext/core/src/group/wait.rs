@@ -1,5 +1,6 @@
 //! Every wait for another process: a spin, then yields, then sleep, with an eye on deaths and the deadline.
 
+use super::vigil::Vigil;
 use super::{Members, Set, each_of};
 use crate::{Caller, Result};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -47,13 +48,15 @@ impl Members {
     ) -> Result<()> {
         let crowded = self.crowded.load(Relaxed);
         let spin = if crowded { Duration::ZERO } else { SPIN };
-        if brief && Self::briefly(spin, &mut step)? {
+        if brief && self.briefly(spin, &mut step)? {
             return Ok(());
         }
         let (mut since, [awaited, said_at]) = (None, &*self.mine().awaits);
+        let (network, mut vigil) = (self.network(), Vigil::default());
         let outcome = caller.drive(&mut || {
             // Looked at first: whatever a process did before it went is then seen by the step.
             let (verdict, gone) = (self.verdict(), self.gone());
+            let has_traffic = self.drive_network();
             let late = match step()? {
                 Pace::Done => return Ok(true),
                 Pace::Moved => {
@@ -63,20 +66,30 @@ impl Members {
                 Pace::Waiting(late) => late,
             };
             let waited = since.get_or_insert_with(Instant::now).elapsed();
-            if let Some(verdict) = verdict {
-                return Err(self.fail(verdict));
+            let lost = if gone == 0 { 0 } else { gone & needed() };
+            if (verdict.is_some() || lost != 0) && (network.is_none() || self.has_given_up() || vigil.has_lagged()) {
+                return Err(verdict.map_or_else(|| self.lose(lost), |verdict| self.fail(verdict)));
             }
-            if gone != 0 && gone & needed() != 0 {
-                return Err(self.lose(gone & needed()));
+            if let Some(network) = network {
+                network.doings.awaits.store(late, Relaxed);
+                vigil.enquire(network, self.far(late), waited);
             }
-            if waited > self.timeout {
-                return Err(self.time_out(self.holding_up(late)));
+            if waited > self.timeout && verdict.is_none() && lost == 0 {
+                let culprits =
+                    network.map_or_else(|| Some(self.holding_up(late)), |network| vigil.culprits(self, network, late));
+                if let Some(culprits) = culprits {
+                    return Err(self.time_out(culprits));
+                }
+            }
+            if has_traffic {
+                return Ok(false);
             }
             if waited > if crowded { AWAKE_IF_CROWDED } else { AWAKE } {
                 awaited.store(late, Relaxed);
                 said_at.store(clock().as_micros() as u64, Release);
                 let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(NAP) } else { NAP };
                 let mut last = Ok(Pace::Waiting(late));
+                network.into_iter().for_each(|network| network.rest());
                 self.mine().bell.doze(nap, || {
                     last = step();
                     !matches!(last, Ok(Pace::Waiting(_)))
@@ -90,23 +103,36 @@ impl Members {
             Ok(false)
         });
         said_at.store(0, Release);
+        network.into_iter().for_each(|network| network.doings.awaits.store(0, Relaxed));
         outcome
     }
 
-    /// Follows `late` to the processes that do not themselves wait. If all do, it is a deadlock among them.
+    /// Returns whether anything has happened. Another thread of this process may be asleep, waiting for just that.
+    fn drive_network(&self) -> bool {
+        let has_traffic = self.network().is_some_and(|network| network.drive());
+        if has_traffic {
+            self.ring(1 << self.me);
+        }
+        has_traffic
+    }
+
     fn holding_up(&self, late: Set) -> Set {
         let fresh_since = clock().saturating_sub(HEARTBEAT.min(self.timeout / 2)).as_micros() as u64;
-        let awaited_by = |process: usize| {
+        self.follow(late, |process| {
             let [awaited, said_at] = &*self.board(process).awaits;
             if said_at.load(Acquire) > fresh_since { awaited.load(Relaxed) } else { 0 }
-        };
+        })
+    }
+
+    /// Follows `late` to the processes that do not themselves wait. If all do, it is a deadlock among them.
+    pub(super) fn follow(&self, late: Set, awaited_by: impl Fn(usize) -> Set) -> Set {
         let reached =
             (0..self.count()).fold(late, |set, _| each_of(set).fold(set, |set, process| set | awaited_by(process)));
-        let causes = reached & self.others_where(|process| awaited_by(process) == 0);
+        let causes = reached & self.any_where(|process| awaited_by(process) == 0);
         if causes == 0 { late } else { causes }
     }
 
-    fn briefly(spin: Duration, step: &mut impl FnMut() -> Result<Pace>) -> Result<bool> {
+    fn briefly(&self, spin: Duration, step: &mut impl FnMut() -> Result<Pace>) -> Result<bool> {
         let (mut start, mut yields) = (None, spin.is_zero());
         for polls in 1u32.. {
             match step()? {
@@ -115,7 +141,8 @@ impl Members {
                 Pace::Waiting(_) => std::hint::spin_loop(),
                 Pace::Moved => {}
             }
-            if yields || polls % 32 == 0 {
+            self.drive_network();
+            if yields || polls % 32 == 0 || self.network().is_some() {
                 let waited = start.get_or_insert_with(Instant::now).elapsed();
                 if waited > BRIEF {
                     break;

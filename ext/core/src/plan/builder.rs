@@ -1,6 +1,6 @@
 //! Writes a plan step by step.
 
-use super::{Buffer, Channel, Chunk, Chunks, Collective, Lane, Link, Plan, Step};
+use super::{Buffer, Channel, Chunk, Chunks, Collective, Lane, Link, Piece, Plan, Step};
 use rustc_hash::FxHashMap;
 
 pub struct Builder {
@@ -52,7 +52,13 @@ impl Builder {
     }
 
     pub fn new_link(&mut self, from: usize, to: usize) -> usize {
-        self.plan.links.push(Link { from, to });
+        self.plan.links.push(Link { from, to, piece: None });
+        self.plan.links.len() - 1
+    }
+
+    /// A link between hosts.
+    pub fn new_link_for(&mut self, piece: Piece, from: usize, to: usize) -> usize {
+        self.plan.links.push(Link { from, to, piece: Some(piece) });
         self.plan.links.len() - 1
     }
 

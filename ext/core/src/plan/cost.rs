@@ -6,6 +6,8 @@ use crate::Result;
 pub struct Demand {
     /// The most times that data is handed from one move to the next, counting the first move.
     pub hops: usize,
+    /// Those of one part.
+    pub chunks: usize,
     /// `flow[from][to]`, in parts. The diagonal holds a rank's accesses to its own memory.
     pub flow: Vec<Vec<f64>>,
 }
@@ -13,6 +15,7 @@ pub struct Demand {
 struct Tally<'a> {
     plan: &'a Plan,
     signals: Signals<usize>,
+    sent: Vec<Option<usize>>,
     hops: Vec<usize>,
     flow: Vec<Vec<f64>>,
 }
@@ -30,7 +33,14 @@ impl Machine for Tally<'_> {
                 Some(hops) => self.hops[at.lane] = self.hops[at.lane].max(hops.unwrap_or(0)),
                 None => return Ok(false),
             },
-            Step::Send { .. } | Step::Recv { .. } => {}
+            &Step::Send { link, .. } => {
+                self.flow[rank][self.plan.lanes[self.plan.links[link].to].rank] += share;
+                self.sent[link] = Some(self.hops[at.lane] + 1);
+            }
+            &Step::Recv { link, .. } => match self.sent[link].take() {
+                Some(hops) => self.hops[at.lane] = self.hops[at.lane].max(hops),
+                None => return Ok(false),
+            },
         }
         Ok(true)
     }
@@ -44,14 +54,20 @@ impl Demand {
             flow[from][from] += 1.0;
             flow[from][to] += 1.0;
         }
-        Self { hops: 1, flow }
+        Self { hops: 1, chunks: 1, flow }
     }
 
     /// Takes the plan as it is before lowering.
     pub fn of(plan: &Plan) -> Result<Self> {
         let flow = vec![vec![0.0; plan.ranks]; plan.ranks];
-        let mut tally = Tally { plan, signals: Signals::new(plan), hops: vec![1; plan.lanes.len()], flow };
+        let mut tally = Tally {
+            plan,
+            signals: Signals::new(plan),
+            sent: vec![None; plan.links.len()],
+            hops: vec![1; plan.lanes.len()],
+            flow,
+        };
         Stepper::new(plan, 1).run(&mut tally)?;
-        Ok(Self { hops: tally.hops.into_iter().max().unwrap_or(1), flow: tally.flow })
+        Ok(Self { hops: tally.hops.into_iter().max().unwrap_or(1), chunks: plan.chunks, flow: tally.flow })
     }
 }

@@ -58,7 +58,7 @@ pub enum Step {
     /// The nth wait on a channel passes once its signals and credits add up to n. A barrier is a signal
     /// to each other lane and a wait for each.
     Wait(usize),
-    /// Only in a lowered plan: copies a chunk into the link's next slot.
+    /// Only over a proxied link: copies a chunk into its next slot, or to another host.
     Send {
         link: usize,
         chunk: Chunk,
@@ -90,6 +90,8 @@ pub struct Channel {
 pub struct Link {
     pub from: usize,
     pub to: usize,
+    /// A link between hosts carries this one piece, and has no slots: a send lasts until it has been received.
+    pub piece: Option<Piece>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

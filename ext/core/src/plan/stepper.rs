@@ -29,12 +29,19 @@ pub enum Progress {
 pub struct Stepper<'a> {
     plan: &'a Plan,
     tiles: usize,
+    /// How many tiles may be under way at once.
+    lead: usize,
     cursors: Vec<Position>,
 }
 
 impl<'a> Stepper<'a> {
     pub fn new(plan: &'a Plan, tiles: usize) -> Self {
-        Self { plan, tiles, cursors: (0..plan.lanes.len()).map(|lane| Position { lane, step: 0, tile: 0 }).collect() }
+        Self {
+            plan,
+            tiles,
+            lead: 2,
+            cursors: (0..plan.lanes.len()).map(|lane| Position { lane, step: 0, tile: 0 }).collect(),
+        }
     }
 
     /// Leaves the lanes of all other ranks to someone else.
@@ -43,11 +50,15 @@ impl<'a> Stepper<'a> {
         self
     }
 
-    /// Takes each lane as far as it can go in its tile. None gets more than a tile ahead of the slowest,
+    pub fn with_lead(self, lead: usize) -> Self {
+        Self { lead, ..self }
+    }
+
+    /// Takes each lane as far as it can go in its tile. None gets far ahead of the slowest,
     /// which keeps the data in cache and the queues of signals short.
     pub fn advance(&mut self, machine: &mut impl Machine) -> Result<Progress> {
         let Some(slowest) = self.unfinished().map(|at| at.tile).min() else { return Ok(Progress::Done) };
-        let limit = self.tiles.min(slowest + 2);
+        let limit = self.tiles.min(slowest + self.lead);
         let mut progress = Progress::Stalled;
         for at in self.cursors.iter_mut().filter(|at| at.tile < limit) {
             let steps = &self.plan.lanes[at.lane].steps;

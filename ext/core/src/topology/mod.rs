@@ -1,5 +1,6 @@
 //! How the GPUs are wired, and what follows from that: ring order, transports and the choice of algorithm.
 
+mod cluster;
 mod discovery;
 mod matrix;
 mod model;
@@ -10,6 +11,7 @@ mod selector;
 #[cfg(test)]
 mod tests;
 
+pub use cluster::{Cluster, Fabric};
 pub use discovery::nvml_status;
 pub use matrix::{Distance, Matrix, Path};
 pub use model::Cost;

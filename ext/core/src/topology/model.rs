@@ -1,5 +1,6 @@
 //! The cost model: a plan's time is its chain of hops, plus its bytes over the busiest resource.
 
+use super::cluster::Chain;
 use super::{Distance, Path, Selector};
 use crate::plan::cost::Demand;
 use crate::transport::Transport;
@@ -20,13 +21,15 @@ const NVLINK_PORT_GBPS: f64 = 150.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cost {
-    fixed_us: f64,
-    us_per_byte: f64,
+    pub(super) fixed_us: f64,
+    pub(super) us_per_byte: f64,
+    pub(super) chain: Option<Chain>,
 }
 
 impl Cost {
     pub fn microseconds(self, part_bytes: usize) -> f64 {
-        self.fixed_us + self.us_per_byte * part_bytes as f64
+        let busy_us = self.us_per_byte * part_bytes as f64;
+        self.fixed_us + self.chain.map_or(busy_us, |chain| chain.microseconds(part_bytes, busy_us))
     }
 }
 
@@ -42,6 +45,9 @@ enum Resource {
 
 impl Selector {
     pub fn cost(&self, demand: &Demand) -> Cost {
+        if let Some(cluster) = self.cluster() {
+            return cluster.cost(demand);
+        }
         let mut load: FxHashMap<Resource, f64> = FxHashMap::default();
         let mut slowest_link_us: f64 = 0.0;
         for (from, row) in demand.flow.iter().enumerate() {
@@ -69,7 +75,7 @@ impl Selector {
                     + slowest_link_us * (demand.hops + 1) as f64
             }
         };
-        Cost { fixed_us, us_per_byte: load.into_values().fold(0.0, f64::max) }
+        Cost { fixed_us, us_per_byte: load.into_values().fold(0.0, f64::max), chain: None }
     }
 
     fn charge_link(&self, source: usize, target: usize, path: Path, mut charge: impl FnMut(Resource, f64)) {

@@ -2,7 +2,7 @@
 //!
 //! A node is what one launch covers: the ranks of one GPU, unless `IGNIS_ISOLATE` splits them.
 
-use super::{Distance, Matrix, Path};
+use super::{Cluster, Distance, Matrix, Path};
 use crate::Device;
 use crate::settings::Isolate;
 use crate::transport::Transport;
@@ -21,6 +21,7 @@ pub struct Selector {
     each: usize,
     /// Whether no process can address another's tensors.
     staged: bool,
+    cluster: Option<Cluster>,
 }
 
 impl Selector {
@@ -45,12 +46,31 @@ impl Selector {
         let ring = matrix.ring_order();
         let mut order: Vec<usize> = (0..devices.len()).collect();
         order.sort_by_key(|&rank| ring.iter().position(|&id| devices[rank] == Device::Gpu(id)));
-        Self { each: devices.len(), devices, matrix, isolate, node_of, nodes: keys.len(), order, staged: false }
+        Self {
+            each: devices.len(),
+            devices,
+            matrix,
+            isolate,
+            node_of,
+            nodes: keys.len(),
+            order,
+            staged: false,
+            cluster: None,
+        }
     }
 
     /// For ranks that are spread over processes, `each` in one.
     pub fn across_processes(self, each: usize, staged: bool) -> Self {
         Self { each, staged, ..self }
+    }
+
+    pub fn across_hosts(self, cluster: Cluster) -> Self {
+        Self { cluster: Some(cluster), ..self }
+    }
+
+    /// `None` on one host.
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.cluster.as_ref()
     }
 
     pub fn devices(&self) -> &[Device] {
@@ -75,7 +95,7 @@ impl Selector {
     }
 
     pub fn one_memory(&self) -> bool {
-        self.devices.iter().all(|&device| device == self.devices[0])
+        self.cluster.is_none() && self.devices.iter().all(|&device| device == self.devices[0])
     }
 
     /// The path between two ranks' GPUs, or `None` if no bytes leave the device.
@@ -96,6 +116,7 @@ impl Selector {
     pub fn transport(&self, from: usize, to: usize) -> Transport {
         let apart = from / self.each != to / self.each;
         match (self.path(from, to), self.devices[from], self.node_of[from] == self.node_of[to]) {
+            _ if self.cluster.as_ref().is_some_and(|cluster| cluster.are_apart(from, to)) => Transport::Ucx,
             (Some(path), ..) => path.transport(),
             _ if self.staged && from != to => Transport::HostStaged,
             (None, Device::Host, true) if apart => Transport::SharedMemory,

@@ -32,8 +32,8 @@ pub struct Contact {
     pub pid: u32,
     pub(super) pid_namespace: u64,
     pub(super) pulse_offset: u64,
-    /// Equal in processes that can reach each other's sockets.
-    host: (String, u64),
+    /// The machine and the network namespace, which are equal in processes that can reach each other's sockets.
+    pub host: (String, u64),
     user: u32,
 }
 
@@ -135,12 +135,11 @@ impl Desk {
         Offer { desk: self, id }
     }
 
-    /// Why this process cannot share memory with that one, if it cannot.
-    pub fn obstacle(&self, other: &Contact) -> Option<&'static str> {
-        if other.host != self.contact.host {
-            return Some("is on another host, or in another network namespace; this version runs on one host");
-        }
-        (other.user != self.contact.user).then_some("belongs to another user, and memory is shared with no other")
+    /// Whether this process can share memory with that one. Only a try tells machines apart that are copies of one
+    /// running image.
+    pub fn reaches(&self, other: &Contact) -> bool {
+        let is_refused = || Ok::<_, Error>(net::connect(new_socket()?.0, &address(other.name)?).is_err());
+        (&other.host, other.user) == (&self.contact.host, self.contact.user) && is_refused() != Ok(true)
     }
 }
 

@@ -1,7 +1,8 @@
 //! How bytes get from one rank to another.
 //!
 //! A link is mapped if the peer's memory can be addressed: executors then load and store it like their own,
-//! once [`p2p`] has opened it, or a [`Peer`] in another process has handed it over. Otherwise it is proxied, and the bytes go through [`Slots`].
+//! once [`p2p`] has opened it, or a [`Peer`] in another process has handed it over. Otherwise it is proxied, and the
+//! bytes go through [`Slots`], or between hosts through [`ucx`].
 
 pub mod desk;
 pub mod host_staged;
@@ -9,6 +10,7 @@ pub mod p2p;
 mod peer;
 mod pulse;
 mod slots;
+pub mod ucx;
 
 pub use peer::{Import, Peer};
 pub use slots::Slots;
@@ -24,10 +26,11 @@ named!(Transport {
     PcieP2p => "pcie_p2p",
     IsolatedP2p => "p2p",
     HostStaged => "host_staged",
+    Ucx => "ucx",
 });
 
 impl Transport {
     pub fn is_mapped(self) -> bool {
-        self != Self::HostStaged
+        !matches!(self, Self::HostStaged | Self::Ucx)
     }
 }

@@ -3,10 +3,10 @@
 
 use super::desk::{Contact, Desk, Errand, Handle, Name, Reply};
 use super::pulse::{self, Pulse};
-use crate::device::{Context, Imported, Retired};
+use crate::device::{Context, Export, Imported, Retired};
 use crate::host::Mapping;
 use crate::process::{PerProcess, lock};
-use crate::{Caller, Error, Home, Result, bail};
+use crate::{Caller, Error, Home, Result};
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -55,9 +55,6 @@ impl Peer {
             return Ok(peer);
         }
         let (desk, who) = (Desk::get()?, crate::error::name_ranks(ranks));
-        if let Some(obstacle) = desk.obstacle(contact) {
-            bail!(Transport, "The process of {who} {obstacle}");
-        }
         let pid = Pid::from_raw(contact.pid as i32).filter(|_| contact.pid_namespace == desk.contact.pid_namespace);
         let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         let (mut errand, start, mut arena) = (Errand::ask(contact, Home::ARENA)?, Instant::now(), None);
@@ -129,8 +126,12 @@ impl Peer {
 
     /// Maps a slab that the peer has handed over.
     pub fn import(&self, id: NonZeroU64, (file, bytes): Handle, devices: &[usize]) -> Result<Import> {
-        let import =
-            Arc::new(Retired::new(Imported::new(Context::primary(devices[0])?, &[file.as_fd()], bytes, devices)?));
+        let import = Arc::new(Retired::new(Imported::new(
+            Context::primary(devices[0])?,
+            &[Export::Descriptor(file.as_fd())],
+            bytes,
+            devices,
+        )?));
         let mut imports = lock(&self.imports);
         imports.count += 1;
         let count = imports.count;

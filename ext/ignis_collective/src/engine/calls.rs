@@ -6,7 +6,7 @@ use crate::errors::{Result, describe, mark_heard};
 use crate::names::{self, Symbols};
 use crate::tensor::{Access, Pins};
 use crate::work::{self, Work};
-use crate::{gvl, stream};
+use crate::{gvl, hosts, stream};
 use ignis_core::bail;
 use ignis_core::communicator::{self, Communicator, Kind, Pair, Request, shard_range};
 use ignis_core::dtype::{Reduction, Scale};
@@ -228,7 +228,7 @@ impl Engine {
         dtype: Value,
         op: Value,
         algorithm: Value,
-    ) -> Result<(Symbol, RArray, f64)> {
+    ) -> Result<(Symbol, RArray, f64, Option<hosts::Ucx>)> {
         let (shape, bytes) = (KINDS.expect(ruby, kind, "collective")?, names::natural(bytes, "bytes")?);
         let (reduction, algorithm) = (
             Reduction { dtype: names::dtype(ruby, dtype)?, op: names::op(ruby, op)?, scale: None },
@@ -243,7 +243,12 @@ impl Engine {
         })?;
         let transports =
             ruby.ary_from_iter(explanation.transports.iter().map(|transport| ruby.to_symbol(transport.name())));
-        Ok((ruby.to_symbol(explanation.algorithm.name()), transports, explanation.predicted_us))
+        Ok((
+            ruby.to_symbol(explanation.algorithm.name()),
+            transports,
+            explanation.predicted_us,
+            explanation.ucx.map(|ucx| (ucx.version, ucx.transports, ucx.takes_gpu_memory)),
+        ))
     }
 }
 

@@ -4,11 +4,11 @@ mod calls;
 mod express;
 
 use crate::errors::{Error, Result};
+use crate::hosts::{self, Place};
 use crate::turn::{Turn, Turns};
 use crate::{gvl, names, work};
 use ignis_core::caller::Abortable;
 use ignis_core::communicator::{Communicator, Options};
-use ignis_core::group::rendezvous::Invitation;
 use ignis_core::observe::{Call, Stats, TraceFile};
 use ignis_core::process::Process;
 use ignis_core::settings::Settings;
@@ -42,9 +42,6 @@ impl DataTypeFunctions for Engine {
         self.turns.mark(marker);
     }
 }
-
-/// The rank, the world size, the master address, the job's name, the launcher's file of exits, and the version.
-type Place = (usize, usize, Option<String>, String, Option<String>, String);
 
 /// An engine that has been started, its process's rank, and the world size.
 type Derived = (Obj<Engine>, usize, usize);
@@ -99,27 +96,25 @@ impl Engine {
         })
     }
 
+    fn is_on_one_host(&self) -> Result<bool> {
+        Ok(self.started()?.is_on_one_host())
+    }
+
     fn is_ready(&self) -> bool {
         self.started().is_ok_and(|communicator| !communicator.has_failed())
     }
 
-    fn start(ruby: &Ruby, this: &Self, (rank, world_size, master, job, exits, version): Place) -> Result<()> {
+    fn start(ruby: &Ruby, this: &Self, place: Place) -> Result<()> {
         let _turn = this.turns.take(ruby)?;
         if this.communicator.borrow().is_some() && !this.started()?.has_failed() {
             return Ok(());
         }
-        if world_size > 1 && master.is_none() {
+        let (world_size, invitation) =
+            (place.1, hosts::invitation(place)?.filter(|invitation| invitation.world_size > 1));
+        if world_size > 1 && invitation.is_none() {
             bail!(Communicator, "A communicator that split or shrink has made cannot be initialized again");
         }
         this.end(ruby)?;
-        let invitation = master.filter(|_| world_size > 1).map(|master| Invitation {
-            rank,
-            world_size,
-            master,
-            job,
-            exits,
-            version,
-        });
         let (devices, settings) = (this.devices.clone(), Settings::from_env()?);
         // Before the processes meet, so that none takes the others' trace for an old one.
         let trace = gvl::once(ruby, TraceFile::from_env)?;
@@ -188,6 +183,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("split", method!(Engine::split, 2))?;
     class.define_method("shrink", method!(Engine::shrink, 0))?;
     class.define_method("ready?", method!(Engine::is_ready, 0))?;
+    class.define_method("single_host?", method!(Engine::is_on_one_host, 0))?;
     class.define_method("stats", method!(Engine::stats, 0))?;
     class.define_method("reset_stats", method!(|this: &Engine| this.stats.borrow().reset(), 0))?;
     calls::init(class, native)?;

@@ -22,15 +22,19 @@ module Ignis
             options = Options.new(arguments - ["--as-rank"])
             return out.puts(options.help) || 0 if options.help
             return measure(options, LauncherEnv.place, out) if arguments.include?("--as-rank")
-            return measure(options, { rank: 0, world_size: 1 }, out) if options[:processes] == 1
 
+            if options[:processes] == 1
+              place = LauncherEnv.place
+              return measure(options.launched(place), place, out)
+            end
             options.cases(options.devices.size)
-            Run::Launcher.new(["-e", RANK, "--", *arguments], count: options[:processes], out:, err:).run
+            Run::Launcher.new(["-e", RANK, "--", *arguments], nodes: Run::Nodes.new(options[:processes]), out:, err:).run
           end
 
           private
 
           def measure(options, place, out)
+            options.host_of(place[:rank])&.then { |host| ENV["IGNIS_HOST_ID"] = host.to_s }
             Communicator.open(**options.ranks(place[:rank]), **place.slice(:rank, :world_size),
                               timeout: options[:timeout]) do |comm|
               cases = options.cases(comm.size)

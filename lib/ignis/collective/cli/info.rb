@@ -51,8 +51,17 @@ module Ignis
               cuda_ipc: on_gpu,
               nvlink: between_gpus(matrix, :nvlink, "no pair of GPUs has NVLink and peer access"),
               pcie_p2p: between_gpus(matrix, :pcie_p2p, "every pair has NVLink, or must be staged"),
-              host_staged: on_gpu
+              host_staged: on_gpu,
+              ucx:
             }
+          end
+
+          def ucx
+            version, transports, takes_gpu_memory = Native.ucx
+            gpu = takes_gpu_memory ? "it takes GPU memory" : "GPU memory is staged, since it has no CUDA support here"
+            "available: UCX #{version} over #{transports.join(", ")}; #{gpu}"
+          rescue TransportError => e
+            "unavailable: #{e.message}"
           end
 
           def between_gpus(matrix, type, lack)

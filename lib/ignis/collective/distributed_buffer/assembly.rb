@@ -46,12 +46,22 @@ module Ignis
           unless %i[gpu host].include?(location)
             raise ArgumentError, "location must be :gpu or :host, got #{location.inspect}"
           end
-          raise TransportError, "A DistributedBuffer needs all its processes on one host" unless @env.single_host?
-
-          "#{bytes} #{location} #{device_for(location)&.then { |device| Native::Shard.granularity(device) } || 0}"
+          
+          granule = device_for(location)&.then { |device| Native::Shard.granularity(device, fabric(location)) }
+          "#{bytes} #{location} #{granule || 0}"
         end
 
-        def device_for(location) = location == :host ? :cpu : gpu
+        # Between hosts, shards are shared through fabric handles, and only GPUs can make or address those.
+        def fabric(location) = (location unless @env.single_host?)
+
+        def device_for(location)
+          return any_gpu || :cpu if fabric(location) && (location == :host || !any_gpu)
+
+          location == :host ? :cpu : gpu
+        end
+
+        # A process with no GPU of its own uses the first that it can see.
+        def any_gpu = gpu || (0 if Native.gpu_count.positive?)
 
         def divide(bytes, proposals)
           check_agreement(proposals.map { |size, location| "#{size} bytes on :#{location}" })
@@ -71,14 +81,13 @@ module Ignis
         end
 
         def new_shard(location)
-          device_for(location)&.then { |device| Native::Shard.new(device, shard_size, shard_size * holders.size) }
+          device = device_for(location) or return
+          Native::Shard.new(device, fabric(location), shard_size, shard_size * holders.size)
         end
 
-        # A process with no GPU of its own uses the first that it can see.
         def assemble(tickets, location)
-          id = gpu || (0 if Native.gpu_count.positive?)
-          device = location == :host ? :cpu : id
-          Native::Shard.assemble(tickets, shard_size, device, id) if device
+          device = location == :host ? device_for(location) : any_gpu
+          Native::Shard.assemble(tickets, shard_size, device, any_gpu) if device
         end
 
         # The String that the block returns in each process.

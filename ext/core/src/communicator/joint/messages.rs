@@ -111,7 +111,7 @@ impl Joint {
             || receivers,
             true,
             caller,
-            || Ok(Pace::until_none_of(members.others_where(|to| receivers >> to & 1 == 1 && !post.reclaim(to)))),
+            || Ok(Pace::until_none_of(members.any_where(|to| receivers >> to & 1 == 1 && !post.reclaim(to)))),
         )?;
 
         let allocate = |(pair, input): (&Pair, &Span)| {
@@ -128,7 +128,7 @@ impl Joint {
                 // SAFETY: the allocation is held.
                 memory::copy(unsafe { copy.span() }, *input, caller)?;
             } else if to != members.me && self.post.is_new_to(to, home.id) {
-                members.run_errand(to, Errand::give(&members.peers[to].contact, home.id)?, caller)?;
+                members.run_errand(to, Errand::give(&members.peer(to).contact, home.id)?, caller)?;
             }
             let content = Ok((home.id, if to == members.me { copy.address() } else { home.offset_of(copy.address()) }));
             let envelope = Envelope { pair, bytes: input.bytes(), dtype: input.dtype.or(request.dtype), content };
@@ -222,8 +222,8 @@ impl Joint {
             let ((number, envelope), from) = (self.post.take(pair)?, pair.from / members.each);
             let (id, offset) = envelope.content.map_err(Error::Mismatch)?;
             let source = match id {
-                _ if from == members.me => offset,
-                Home::ARENA => members.peers[from].view(offset, envelope.bytes)?,
+                _ if from == members.me || !members.is_near(from) => offset,
+                Home::ARENA => members.peer(from).view(offset, envelope.bytes)?,
                 _ => {
                     imports.push(members.import(from, id, &self.setup.distinct, caller)?);
                     imports[imports.len() - 1].address() + offset

@@ -1,8 +1,9 @@
-//! A communicator whose ranks are spread over several processes on one host.
+//! A communicator whose ranks are spread over several processes.
 //!
 //! A collective starts with a vote. The first time, the votes describe every tensor, and each process checks and
 //! prepares the whole call. All then know the call by the number of that round, so a repeat needs only that.
 
+mod across;
 mod messages;
 mod offer;
 mod on_gpu;
@@ -52,6 +53,8 @@ pub struct Joint {
     post: Post,
     /// Each local rank's, on its GPU.
     staging: Vec<Option<Arc<Allocation>>>,
+    /// On its GPU, for plans between hosts.
+    scratch: Option<Arc<Allocation>>,
     pub waits: Waits,
     stage: Stage,
     process: Process,
@@ -77,6 +80,16 @@ struct Known {
     rides: bool,
     /// The round in which all prepared it, and what came of that.
     agreed: Option<(u64, Work)>,
+}
+
+impl Known {
+    /// `None` if the call rides, or has nothing to move.
+    fn scheduled(&mut self) -> Option<&mut Scheduled> {
+        match &mut self.agreed {
+            Some((_, Work::Scheduled(work))) if !work.schedule.windows.is_empty() => Some(work),
+            _ => None,
+        }
+    }
 }
 
 /// Memory that other processes have been told of. After a failure, it stays until none can be touching it.
@@ -117,6 +130,7 @@ impl Joint {
             recent: Recent::new(),
             post: Post::new(&members),
             staging: vec![None; members.each],
+            scratch: None,
             waits: Waits::new(options.trace.is_some()),
             stage: Stage::Agreeing,
             process: Process::current(),
@@ -150,7 +164,7 @@ impl Joint {
         self.attempt(Stage::Agreeing, caller, |this, caller| {
             this.setup.gpus.iter_mut().try_for_each(|gpus| this.waits.during(FOR_GPU, || gpus.drain(caller)))?;
             let agreed =
-                this.waits.during(FOR_OTHERS, || this.group.vote(BARRIER, true, &BARRIER_BALLOT, |_| {}, caller))?;
+                this.waits.during(FOR_OTHERS, || this.group.vote(BARRIER, true, &BARRIER_BALLOT, |_| 0, caller))?;
             this.post.reclaim_all();
             if agreed { Ok(()) } else { this.group.contents::<()>().map(drop) }
         })
@@ -244,6 +258,7 @@ impl Joint {
             Some(gpus) => gpus.abandon(),
             None => members.mine().committed.store(0, SeqCst),
         }
+        members.network().into_iter().for_each(|network| network.close());
         // Not through the caller, which may have been interrupted already.
         let start = Instant::now();
         while !members.are_quiet() && start.elapsed() < LETTING_GO {
@@ -255,16 +270,18 @@ impl Joint {
 
     /// `made` are the outputs that an earlier round has made for this very call.
     fn collective(&mut self, request: &Request, made: &Made, caller: &mut dyn Caller) -> Result<Made> {
-        let index = match self.recent.find(request, true) {
+        // Whether UCX is given GPU memory depends on it.
+        let waits = request.order.waits() && self.setup.route == Route::Hosts { gpu_direct: true };
+        let index = match self.recent.find(request, waits) {
             Some(index) => index,
             None => {
-                let offer = Offer::new(request, &self.ranks, self.setup.route == Route::SharedMemory)?;
+                let offer = Offer::new(request, &self.ranks, self.setup.may_ride, waits)?;
                 let known = Known {
                     ballot: offer.ballot(request, self.ranks.devices.len())?,
                     rides: offer.rides,
                     agreed: None,
                 };
-                self.recent.add(request, true, known.into())
+                self.recent.add(request, waits, known.into())
             }
         };
         let settled = request.order.waits();
@@ -324,12 +341,18 @@ impl Joint {
         (imports, made): (Vec<Import>, &Made),
         caller: &mut dyn Caller,
     ) -> Result<()> {
-        let Scheduled { schedule, launches, staging, .. } = match &mut self.recent.get(index).agreed {
-            Some((_, Work::Ride(jobs))) => {
-                return jobs[self.group.round() as usize % 2].iter().try_for_each(|job| host::run_direct(job, caller));
-            }
-            Some((_, Work::Scheduled(work))) if !work.schedule.windows.is_empty() => work,
-            _ => return Ok(()),
+        if let Some((_, Work::Ride(jobs))) = &self.recent.get(index).agreed {
+            return jobs[self.group.round() as usize % 2].iter().try_for_each(|job| host::run_direct(job, caller));
+        }
+        if let Route::Hosts { .. } = self.setup.route {
+            let members = self.group.members.clone();
+            let held = |caller: &mut dyn Caller| {
+                Box::new(Lent(members, Some(Box::new((caller.keepsake(), made.clone()))))) as Keepsake
+            };
+            return self.execute_across(index, request, held, caller);
+        }
+        let Some(Scheduled { schedule, launches, staging, .. }) = self.recent.get(index).scheduled() else {
+            return Ok(());
         };
         let (phases, route) = (schedule.phases(), self.setup.route);
         let waits_on_gpus = match route {

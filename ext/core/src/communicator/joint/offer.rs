@@ -17,6 +17,11 @@ const PROCESS_SHIFT: u32 = 57;
 /// Each process reads all the payloads. Above this much, it is faster for each to take a slice.
 const MOST_RIDING_BYTES: usize = 32 << 10;
 
+/// The most that one process's inputs may have, to travel with its vote.
+pub fn riding_bytes(processes: usize) -> usize {
+    PAYLOAD_BYTES.min(MOST_RIDING_BYTES / processes)
+}
+
 pub fn own_address(address: u64) -> u64 {
     address % (1 << PROCESS_SHIFT)
 }
@@ -38,10 +43,12 @@ pub struct Offer {
     labels: Vec<String>,
     /// Whether the inputs are in the vote's payload, end to end.
     pub rides: bool,
+    /// Whether the call is on no stream, between hosts.
+    waits: bool,
 }
 
 impl Offer {
-    pub fn new(request: &Request, ranks: &Ranks, may_ride: bool) -> Result<Self> {
+    pub fn new(request: &Request, ranks: &Ranks, may_ride: bool, waits: bool) -> Result<Self> {
         jobs::check_own(request, ranks)?;
         let plain = request.dtype.or(request.kind.collective().folds().then_some(DType::Float32));
         let describe = |spans: &[Span]| {
@@ -54,13 +61,14 @@ impl Offer {
             spans.iter().map(item).collect()
         };
         let bytes: usize = request.inputs.iter().map(Span::bytes).sum();
-        let is_small = bytes <= PAYLOAD_BYTES.min(MOST_RIDING_BYTES * ranks.devices.len() / ranks.size);
+        let is_small = bytes <= riding_bytes(ranks.size / ranks.devices.len());
         let rides = may_ride && is_small && algorithm(request).is_none_or(|algorithm| algorithm == Algorithm::Direct);
         Ok(Self {
             inputs: describe(request.inputs),
             outputs: (!request.makes_outputs).then(|| describe(request.outputs)),
             labels: request.labels.as_deref().unwrap_or_default().to_vec(),
             rides,
+            waits,
         })
     }
 
@@ -92,16 +100,16 @@ fn algorithm(request: &Request) -> Option<Algorithm> {
     request.algorithm.map(|algorithm| algorithm.for_collective(request.kind.collective()))
 }
 
-/// Copies the inputs to a payload.
+/// Copies the inputs to a payload, and returns their length.
 ///
 /// # Safety
 /// Their offer must ride, and `payload` be that of this process's next vote.
-pub unsafe fn ride(inputs: &[Span], mut payload: u64) {
-    for input in inputs {
+pub unsafe fn ride(inputs: &[Span], payload: u64) -> usize {
+    inputs.iter().fold(0, |length, input| {
         // SAFETY: the caller's promise.
-        unsafe { host::copy_bytes(payload, input.address(), input.bytes()) };
-        payload += input.bytes() as u64;
-    }
+        unsafe { host::copy_bytes(payload + length as u64, input.address(), input.bytes()) };
+        length + input.bytes()
+    })
 }
 
 /// The tensors of every process. None of their addresses can be used as it is.
@@ -112,6 +120,7 @@ pub struct Call<'a> {
     outputs: Vec<Span>,
     labels: Vec<String>,
     pub lacks_outputs: bool,
+    pub all_wait: bool,
     /// Then each input's home is its process's payload.
     pub rides: bool,
 }
@@ -157,6 +166,7 @@ impl<'a> Call<'a> {
             outputs,
             labels,
             lacks_outputs,
+            all_wait: offers.iter().all(|offer| offer.waits),
             rides,
         }
     }

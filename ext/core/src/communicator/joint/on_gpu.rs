@@ -33,7 +33,7 @@ impl Lasting {
     /// Lets the GPUs address the boards' counters, and if `staging` their staging memory too.
     pub fn new(members: &Arc<Members>, gpu: usize, staging: bool) -> Result<Self> {
         let (context, mut registered) = (Context::primary(gpu)?, vec![]);
-        for board in (0..members.count()).map(|process| members.board(process)) {
+        for board in each_of(members.others() | 1 << members.me).map(|process| members.board(process)) {
             let head = (std::ptr::from_ref(board) as u64, Board::head_bytes(members.count()));
             for (address, bytes) in
                 [Some(head), staging.then(|| (board.staging.0.address(), STAGING_BYTES))].into_iter().flatten()
@@ -80,6 +80,10 @@ impl Gpus {
             distinct.iter().map(|&id| OwnedStream::new(Context::primary(id)?, false)).collect::<Result<_>>()?;
         let watch = Watch::start(members, engine.status())?;
         Ok(Self { engine, lasting, watch, members: members.clone(), ids: ids.to_vec(), streams, previous: None })
+    }
+
+    pub fn own_stream(&self) -> Stream {
+        self.streams[0].get()
     }
 
     /// Waits until the call's tensors are ready. It asks before it queues anything: even an event would make
@@ -184,6 +188,11 @@ impl Gpus {
             let (members, mark) = (&self.members, run.first_mark + phase as u64);
             // SAFETY: `lasting` keeps the boards registered, and is held until the call is over.
             unsafe {
+                if members.network().is_some() {
+                    // The courier meets the others for it.
+                    hub.write(&members.mine().copied, mark)?;
+                    return hub.wait_until(&members.mine().gates[members.me], mark);
+                }
                 hub.write(&members.mine().progress, mark)?;
                 each_of(members.others())
                     .try_for_each(|peer| hub.write(&members.board(peer).gates[members.me], mark))?;

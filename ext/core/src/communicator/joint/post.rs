@@ -1,13 +1,14 @@
 //! The letters between this process and the others. A letter is a copy in its sender's memory, and an envelope
-//! on its sender's board that says where.
+//! on its sender's board that says where. To another host both are sent, and the copy is in the receiver's memory.
 
 use crate::communicator::mailbox::{Filled, nothing_sent};
 use crate::communicator::request::Pair;
 use crate::group::board::LETTERS;
+use crate::group::network::{Letter, Network};
 use crate::group::{Members, Set, each_of};
 use crate::memory::{Allocation, lingering};
-use crate::{DType, MAX_RANKS, Result};
-use rustc_hash::FxHashSet;
+use crate::{DType, Home, MAX_RANKS, Result};
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
@@ -36,6 +37,8 @@ struct Line {
     given: FxHashSet<NonZeroU64>,
     seen: u64,
     arrived: VecDeque<(u64, Envelope)>,
+    /// Those from another host, by their numbers, until they are acknowledged.
+    fetched: FxHashMap<u64, Letter>,
     /// A letter of each of these is to be dropped.
     unwanted: Vec<Pair>,
 }
@@ -57,6 +60,10 @@ impl Post {
 
     /// Frees the copies that have been taken. Returns whether there is room for a call's letters.
     pub fn reclaim(&mut self, to: usize) -> bool {
+        if let Some(network) = network_to(&self.members, to) {
+            let (letters, bytes) = network.traffic().letters_pending(to);
+            return letters + MAX_RANKS <= LETTERS && bytes <= MOST_PENDING_BYTES;
+        }
         let (line, tray) = (&mut self.lines[to], &self.members.mine().trays[to]);
         let oldest = |line: &Line| line.posted + 1 - line.untaken.len() as u64;
         while !line.untaken.is_empty() && tray.letter(oldest(line)).taken.load(Acquire) == oldest(line) {
@@ -77,12 +84,18 @@ impl Post {
 
     /// Returns the letter's number. Its receiver sees it after [`Self::publish`], and reads it once it is filled.
     pub fn post(&mut self, envelope: &Envelope, copy: Option<Arc<Allocation>>, is_filled: bool) -> u64 {
-        let to = envelope.pair.to / self.members.each;
+        let (to, encoded) = (envelope.pair.to / self.members.each, postcard::to_stdvec(envelope).unwrap_or_default());
+        if let Some(network) = network_to(&self.members, to) {
+            if network.traffic().send_letter(to, &encoded, copy) {
+                network.rest();
+            }
+            return 0;
+        }
         let (line, tray) = (&mut self.lines[to], &self.members.mine().trays[to]);
         line.posted += 1;
         line.untaken.push_back(copy);
         // SAFETY: the letter that had this place has been taken.
-        unsafe { tray.letter(line.posted).envelope.set(&postcard::to_stdvec(envelope).unwrap_or_default()) };
+        unsafe { tray.letter(line.posted).envelope.set(&encoded) };
         if is_filled {
             tray.letter(line.posted).filled.store(line.posted, Release);
         }
@@ -94,16 +107,36 @@ impl Post {
         self.members.ring(receivers);
     }
 
+    fn collect(&mut self, from: usize) {
+        let line = &mut self.lines[from];
+        let Some(network) = network_to(&self.members, from) else {
+            let tray = &self.members.board(from).trays[self.members.me];
+            while line.seen < tray.posted.load(Acquire) {
+                line.seen += 1;
+                // SAFETY: a letter stays as it is until it has been taken.
+                let envelope = postcard::from_bytes(unsafe { tray.letter(line.seen).envelope.get() });
+                line.arrived.extend(envelope.ok().map(|envelope| (line.seen, envelope)));
+            }
+            return;
+        };
+        for letter in std::iter::from_fn(|| network.traffic().collect_letter(from)) {
+            let Ok(mut envelope) = postcard::from_bytes::<Envelope>(&letter.envelope) else { continue };
+            match (&mut envelope.content, &letter.content) {
+                (Err(_), _) => {}
+                (Ok(place), Ok(copy)) => *place = (Home::ARENA, copy.address()),
+                (content, Err(error)) => *content = Err(format!("its message has found no room here. {error}")),
+            }
+            line.seen += 1;
+            line.arrived.push_back((line.seen, envelope));
+            line.fetched.insert(line.seen, letter);
+        }
+    }
+
     /// The place of the pair's oldest letter among those that have arrived.
     pub fn find(&mut self, pair: Pair) -> Option<usize> {
         let from = pair.from / self.members.each;
-        let (line, tray) = (&mut self.lines[from], &self.members.board(from).trays[self.members.me]);
-        while line.seen < tray.posted.load(Acquire) {
-            line.seen += 1;
-            // SAFETY: a letter stays as it is until it has been taken.
-            let envelope = postcard::from_bytes(unsafe { tray.letter(line.seen).envelope.get() });
-            line.arrived.extend(envelope.ok().map(|envelope| (line.seen, envelope)));
-        }
+        self.collect(from);
+        let line = &mut self.lines[from];
         let oldest = line.arrived.iter().position(|(_, envelope)| envelope.pair == pair)?;
         let Some(index) = line.unwanted.iter().position(|&unwanted| unwanted == pair) else { return Some(oldest) };
         line.unwanted.swap_remove(index);
@@ -130,7 +163,14 @@ impl Post {
     }
 
     /// Lets the sender have its copy back.
-    pub fn acknowledge(&self, from: usize, number: u64) {
+    pub fn acknowledge(&mut self, from: usize, number: u64) {
+        if let Some(network) = network_to(&self.members, from) {
+            return self.lines[from]
+                .fetched
+                .remove(&number)
+                .into_iter()
+                .for_each(|letter| network.traffic().take_letter(from, letter));
+        }
         self.members.board(from).trays[self.members.me].letter(number).taken.store(number, Release);
         self.members.ring(1 << from);
     }
@@ -140,8 +180,12 @@ impl Post {
         let each = self.members.each;
         let missing =
             recvs.iter().filter(|&&pair| self.find(pair).is_none()).fold(0, |set, pair| set | 1 << (pair.from / each));
-        missing & self.members.others()
+        missing & !(1 << self.members.me)
     }
+}
+
+fn network_to(members: &Members, process: usize) -> Option<&Network> {
+    members.network().filter(|_| !members.is_near(process))
 }
 
 impl Drop for Post {
@@ -152,7 +196,7 @@ impl Drop for Post {
             self.lines.drain(..).enumerate().filter(|(to, line)| *to != self.members.me && !line.untaken.is_empty())
         {
             let members = self.members.clone();
-            let is_done = move || members.board(to).standing.left.load(Acquire) || members.peers[to].is_buried();
+            let is_done = move || members.board(to).standing.left.load(Acquire) || members.peer(to).is_buried();
             lingering::hold_until(is_done, Box::new(line.untaken));
         }
     }

@@ -1,5 +1,6 @@
 //! Makes a call that all have agreed on ready to run. All processes do so together, or none does.
 
+use super::across::{Workshop, staging_share};
 use super::offer::{self, Call, own_address};
 use super::schedule::{BUFFERS, Division, STAGING, Schedule, Terms};
 use super::setup::{Others, Route};
@@ -11,14 +12,14 @@ use crate::gpu::{self, Peers};
 use crate::group::board::{STAGING_BYTES, STRANDS};
 use crate::job::Job;
 use crate::memory::{self, Allocation};
-use crate::plan::{Algorithm, Plan};
+use crate::plan::Plan;
 use crate::transport::Import;
 use crate::{Caller, Home, Result};
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Weak};
 
 /// A rank's staging memory on a GPU. Each window costs the processes that share a GPU a turn on it.
-const GPU_STAGING_BYTES: usize = 96 << 20;
+pub const GPU_STAGING_BYTES: usize = 96 << 20;
 /// Smaller windows stay in cache, but this one already takes far longer than the meeting after it.
 const SMALLEST_HOST_BUFFER: usize = 192 << 10;
 
@@ -34,14 +35,16 @@ pub enum Work {
 }
 
 pub struct Scheduled {
-    pub schedule: Schedule,
+    pub schedule: Arc<Schedule>,
+    /// Between hosts, if UCX is given GPU memory.
+    pub workshop: Option<Workshop>,
     pub launches: Vec<gpu::Prepared>,
     pub staging: Vec<Arc<Allocation>>,
     /// A mapping goes when its process frees the memory, and the call must then be prepared anew.
     pub imports: Vec<Weak<Retired<Imported>>>,
 }
 
-type Planned = Vec<(Job, Option<Arc<Plan>>)>;
+pub type Planned = Vec<(Job, Option<Arc<Plan>>)>;
 
 impl Joint {
     /// Also returns the mappings that the work needs.
@@ -55,44 +58,61 @@ impl Joint {
         if call.rides {
             for job in &jobs {
                 let note = "; it is small enough to travel with the processes' agreement";
-                self.setup.planner.log_choice(request.kind, job, request.algorithm, Algorithm::Direct, note)?;
+                let (planner, asked) = (&mut self.setup.planner, request.algorithm);
+                let chosen = planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
+                planner.log_choice(request.kind, job, asked, chosen, note)?;
             }
-            let payload =
-                |parity: usize, rank: usize| members.board(rank / members.each).votes[parity].payload.0.address();
+            let payload = |parity: usize, rank: usize| self.group.payload(rank / members.each, parity);
             return Ok((
                 Work::Ride([0, 1].map(|parity| offer::from_payloads(&jobs, &self.ranks, |rank| payload(parity, rank)))),
                 vec![],
             ));
         }
         let planned = jobs.into_iter().map(|job| self.plan(job, request, caller)).collect::<Result<Planned>>()?;
-        let schedule = self.schedule(&planned);
-        let mut work = Scheduled { schedule, launches: vec![], staging: vec![], imports: vec![] };
-        let outcome = self.translate(&mut work, caller).and_then(|imports| {
-            self.prepare_launches(&mut work, caller)?;
+        let (on_gpus, mut schedule) = match self.setup.route {
+            Route::Hosts { gpu_direct } => {
+                (gpu_direct && call.all_wait, self.schedule_across(&planned, gpu_direct && call.all_wait))
+            }
+            route => (matches!(route, Route::CudaIpc { .. }), self.schedule(&planned)),
+        };
+        let outcome = self.translate(&mut schedule, on_gpus, caller).and_then(|(staging, imports)| {
+            let (mut workshop, mut launches) = (None, vec![]);
+            match self.setup.route {
+                Route::Hosts { .. } if on_gpus => workshop = self.equip(&schedule, caller)?,
+                Route::Hosts { .. } => {}
+                _ => launches = self.prepare_launches(&schedule, caller)?,
+            }
+            let weak = imports.iter().map(Arc::downgrade).collect();
+            let work = Scheduled { schedule: schedule.into(), workshop, launches, staging, imports: weak };
             // Whoever has failed above votes against this.
-            self.group.gather(request.kind.name(), &(), caller).map(|_| imports)
+            self.group.gather(request.kind.name(), &(), caller).map(|_| (Work::Scheduled(work), imports))
         });
         if let (Err(_), Some(gpus)) = (&outcome, &mut self.setup.gpus) {
             gpus.engine.forget_programs();
         }
-        Ok((Work::Scheduled(work), outcome?))
+        outcome
     }
 
     fn plan(&mut self, job: Job, request: &Request, caller: &mut dyn Caller) -> Result<(Job, Option<Arc<Plan>>)> {
         let (planner, asked) = (&mut self.setup.planner, request.algorithm);
         let mut algorithm = planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
-        if asked.is_none() && planner.weighs_costs() {
+        let is_across = planner.selector.cluster().is_some();
+        if asked.is_none() && planner.weighs_costs() && !is_across {
             // The cost model reads the GPUs that its own process can see.
             algorithm = self.group.gather("an algorithm", &algorithm, caller)?[0];
         }
         let is_foreign = job.transfers().flat_map(|transfer| transfer.places).any(|place| place.home.is_none());
-        let note = if is_foreign { "; tensors other than Buffers are staged, since peers cannot map them" } else { "" };
+        let note = if is_foreign && !is_across {
+            "; tensors other than Buffers are staged, since peers cannot map them"
+        } else {
+            ""
+        };
         planner.log_choice(request.kind, &job, asked, algorithm, note)?;
         let plan = planner.plan(job.collective, algorithm, Reach::All, caller)?;
         plan.iter()
             .filter(|_| self.setup.route == Route::SharedMemory)
             .try_for_each(|plan| on_host::check_fits(plan))?;
-        Ok((job, plan))
+        Ok((if is_across { job.in_plan_order() } else { job }, plan))
     }
 
     fn schedule(&self, planned: &Planned) -> Schedule {
@@ -132,6 +152,8 @@ impl Joint {
                 division,
                 maps_buffers,
                 is_near: &is_near,
+                stays: &|_| false,
+                fuses_below: 0,
                 stages_by_rank: on_gpus,
                 refills_slots: !has_gpus,
                 buffer_bytes: &|whole| buffer_bytes(whole).min(most),
@@ -140,15 +162,19 @@ impl Joint {
         )
     }
 
-    /// Replaces the schedule's places by their addresses in this process.
-    fn translate(&mut self, work: &mut Scheduled, caller: &mut dyn Caller) -> Result<Vec<Import>> {
+    /// Replaces the schedule's places by their addresses in this process. Returns the staging memory and the mappings
+    /// that those lie in.
+    fn translate(
+        &mut self,
+        schedule: &mut Schedule,
+        on_gpus: bool,
+        caller: &mut dyn Caller,
+    ) -> Result<(Vec<Arc<Allocation>>, Vec<Import>)> {
         let (members, route) = (self.group.members.clone(), self.setup.route);
-        let staging = match route {
-            Route::CudaIpc { .. } if work.schedule.stages() => self.share_staging(work, caller)?,
-            _ => vec![],
-        };
+        let staging = if on_gpus && schedule.stages() { self.share_staging(schedule, caller)? } else { vec![] };
+        let own_staging = self.staging.iter().flatten().filter(|_| !staging.is_empty()).cloned().collect();
         let mut imports = FxHashMap::default();
-        for job in work.schedule.jobs_mut(!matches!(route, Route::CudaIpc { launches: false, .. })) {
+        for job in schedule.jobs_mut(!matches!(route, Route::CudaIpc { launches: false, .. })) {
             let lengths: Vec<usize> = job.transfers().map(|transfer| transfer.bytes).collect();
             let width = job.shape.width();
             for (index, place) in job.places_mut().iter_mut().enumerate() {
@@ -157,9 +183,13 @@ impl Joint {
                     (place.home, place.address) = (Some(home), start + place.address);
                 }
                 place.address = match place.home {
-                    Some(STAGING) => members.board(process).staging.0.address() + place.address,
+                    _ if !members.is_near(process) => 0,
+                    Some(STAGING) => {
+                        let share = place.rank % members.each * staging_share(members.each);
+                        members.board(process).staging.0.address() + share as u64 + place.address
+                    }
                     Some(home) if process != members.me && home.id == Home::ARENA => {
-                        members.peers[process].view(home.offset_of(place.address), lengths[index / width])?
+                        members.peer(process).view(home.offset_of(place.address), lengths[index / width])?
                     }
                     Some(home) if process != members.me => {
                         let import: &Import = match imports.entry((process, home.id)) {
@@ -172,13 +202,12 @@ impl Joint {
                 };
             }
         }
-        work.imports = imports.values().map(Arc::downgrade).collect();
-        Ok(imports.into_values().collect())
+        Ok((own_staging, imports.into_values().collect()))
     }
 
     /// Grows each local rank's staging memory to what the call needs. Returns where every rank's is.
-    fn share_staging(&mut self, work: &mut Scheduled, caller: &mut dyn Caller) -> Result<Vec<Option<(Home, u64)>>> {
-        let needs = &work.schedule.staging_bytes[self.ranks.first..];
+    fn share_staging(&mut self, schedule: &Schedule, caller: &mut dyn Caller) -> Result<Vec<Option<(Home, u64)>>> {
+        let needs = &schedule.staging_bytes[self.ranks.first..];
         for ((memory, &bytes), &device) in self.staging.iter_mut().zip(needs).zip(&self.ranks.devices) {
             if memory.as_ref().map_or(0, |memory| memory.bytes()) < bytes {
                 *memory = Some(memory::allocate(
@@ -188,7 +217,7 @@ impl Joint {
                 )?);
             }
         }
-        work.staging = self.staging.iter().flatten().cloned().collect();
+
         let own: Vec<_> = self
             .staging
             .iter()
@@ -197,8 +226,8 @@ impl Joint {
         Ok(self.group.gather("staging memory", &own, caller)?.concat())
     }
 
-    fn prepare_launches(&mut self, work: &mut Scheduled, caller: &mut dyn Caller) -> Result<()> {
-        let Some(gpus) = &mut self.setup.gpus else { return Ok(()) };
+    fn prepare_launches(&mut self, schedule: &Schedule, caller: &mut dyn Caller) -> Result<Vec<gpu::Prepared>> {
+        let (Some(gpus), mut all) = (&mut self.setup.gpus, vec![]) else { return Ok(vec![]) };
         let (mut others, mut alone, launches);
         let peers: &mut dyn Peers = match self.setup.route {
             Route::CudaIpc { launches: own, .. } if self.setup.planner.selector.nodes() > 1 => {
@@ -212,13 +241,13 @@ impl Joint {
                 &mut alone
             }
         };
-        for window in &work.schedule.windows {
+        for window in &schedule.windows {
             let mut prepared = gpu::Prepared::default();
             for (job, plan) in &window.work {
                 gpus.engine.prepare(&mut prepared, job, plan.as_ref(), true, peers, caller)?;
             }
-            work.launches.extend(launches.then_some(prepared));
+            all.extend(launches.then_some(prepared));
         }
-        Ok(())
+        Ok(all)
     }
 }

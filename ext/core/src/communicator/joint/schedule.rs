@@ -6,7 +6,7 @@
 
 use crate::Home;
 use crate::job::{Job, Place};
-use crate::plan::Plan;
+use crate::plan::{Collective, Plan};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
@@ -38,6 +38,10 @@ pub struct Terms<'a> {
     pub maps_buffers: bool,
     /// Whether a rank's tensors are on the device of its process's first rank, which does that process's work.
     pub is_near: &'a dyn Fn(usize) -> bool,
+    /// Whether a rank's tensors are needed by its own process alone, and it can work on them where they are.
+    pub stays: &'a dyn Fn(usize) -> bool,
+    /// Of several tensors in an all-reduce, those shorter than this are staged side by side, and reduced as one.
+    pub fuses_below: usize,
     /// Whether each rank has staging memory of its own, rather than each process.
     pub stages_by_rank: bool,
     /// Whether the result of a slice goes back to every slot that was a source, rather than to one for all. Between
@@ -74,6 +78,7 @@ struct Task {
     bytes: Range<usize>,
     /// The one process that does it, if there is one.
     worker: Option<usize>,
+    is_fused: bool,
 }
 
 impl Schedule {
@@ -148,6 +153,8 @@ fn divide(jobs: &[(Job, Option<Arc<Plan>>)], terms: &Terms) -> Vec<VecDeque<Task
         let group = plan.as_ref().map_or(1, |plan| plan.parts());
         for first in (0..job.transfers().len()).step_by(group) {
             let longest = (first..first + group).map(|transfer| job.transfer(transfer).bytes).max().unwrap_or(0);
+            let is_fused =
+                job.collective == Collective::AllReduce && job.transfers().len() > 1 && longest < terms.fuses_below;
             let mut add = |worker: Option<usize>, bytes: Range<usize>| {
                 let queue = &mut queues[worker.filter(|_| sliced).unwrap_or(0)];
                 queue.extend((!bytes.is_empty()).then(|| Task {
@@ -155,6 +162,7 @@ fn divide(jobs: &[(Job, Option<Arc<Plan>>)], terms: &Terms) -> Vec<VecDeque<Task
                     transfers: first..first + group,
                     bytes,
                     worker,
+                    is_fused,
                 }));
             };
             if !sliced {
@@ -174,6 +182,9 @@ fn divide(jobs: &[(Job, Option<Arc<Plan>>)], terms: &Terms) -> Vec<VecDeque<Task
             }
         }
     }
+    if terms.fuses_below > 0 {
+        queues[0].make_contiguous().sort_by_key(|task| (task.job, !task.is_fused));
+    }
     // Each process visits the workers in another order, so that they do not all draw on one core at once.
     queues.rotate_left(if sliced { terms.me } else { 0 });
     queues
@@ -191,7 +202,8 @@ struct Packer<'a> {
 impl Packer<'_> {
     fn is_staged(&self, task: &Task, place: &Place) -> bool {
         let is_own = task.worker == Some(place.rank / self.terms.each) && (self.terms.is_near)(place.rank);
-        !(is_own || (self.terms.maps_buffers && place.home.is_some()))
+        task.is_fused
+            || !(is_own || (self.terms.stays)(place.rank) || (self.terms.maps_buffers && place.home.is_some()))
     }
 
     fn is_mine(&self, place: &Place) -> bool {
@@ -290,7 +302,11 @@ impl Packer<'_> {
             if window.work.last().is_none_or(|(last, _)| last.reduction != job.reduction) {
                 window.work.push((Job::new(job.collective, job.ranks, job.reduction), plan.clone()));
             }
-            return window.work.last_mut().into_iter().for_each(|(last, _)| last.push(bytes, places.iter().copied()));
+            let Some((last, _)) = window.work.last_mut() else { return };
+            if !(task.is_fused && last.lengthen(ALIGNMENT, bytes, &places)) {
+                last.push(bytes, places);
+            }
+            return;
         }
         let (sources, all) = (&places[..shape.sources], &places[shape.target_columns()]);
         let mut targets: SmallVec<[Place; 16]> =

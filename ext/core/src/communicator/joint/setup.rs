@@ -1,19 +1,24 @@
 //! What the processes find out about each other when a communicator starts, and the route that follows.
 
+use super::across::Courier;
+use super::offer;
 use super::on_gpu::{Gpus, Lasting};
 use crate::communicator::Options;
-use crate::communicator::planner::Planner;
+use crate::communicator::planner::{Planner, UcxReport};
 use crate::device::{DeviceManager, Driver};
 use crate::group::Group;
 use crate::memory::{Allocation, Kind, Pool};
 use crate::observe::Log;
 use crate::process::lock;
 use crate::settings::{Isolate, Settings};
-use crate::topology::{Matrix, Selector};
+use crate::topology::{Cluster, Fabric, Matrix, Selector};
 use crate::transport::Import;
+use crate::transport::desk::Desk;
+use crate::transport::ucx::Library;
 use crate::{Caller, Device, Error, Result, bail, gpu, transport};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -29,6 +34,10 @@ pub enum Route {
     },
     /// Every tensor goes through the boards' staging memory, on the host.
     Staged,
+    /// Some are on other hosts. With `gpu_direct`, UCX takes GPU memory, and the GPUs of a host map each other's.
+    Hosts {
+        gpu_direct: bool,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,6 +46,8 @@ struct Profile {
     gpus: Vec<(String, String)>,
     /// Each with its name.
     choices: Vec<(String, String)>,
+    /// Hosts that are only namespaces of one machine share its cores.
+    machine: String,
     cores: Vec<usize>,
     threads: usize,
 }
@@ -45,6 +56,9 @@ pub struct Setup {
     pub route: Route,
     pub planner: Planner,
     pub gpus: Option<Gpus>,
+    pub courier: Option<Courier>,
+    /// Whether this process's small inputs can travel with its votes.
+    pub may_ride: bool,
     /// This process's GPUs, each once.
     pub distinct: Vec<usize>,
     /// A process's share of the cores, which is the same in all.
@@ -57,11 +71,16 @@ impl Setup {
         let distinct = DeviceManager::new(&ids).ids().to_vec();
         let profiles = group.gather("initialize!", &Profile::of(options, &ids)?, caller)?;
         check_choices(&profiles, members.each)?;
-        let cores = usable_cores(&profiles);
-        members.crowded.store(profiles.len() > cores, Relaxed);
+        let nearby: Vec<&Profile> =
+            profiles.iter().filter(|other| other.machine == profiles[members.me].machine).collect();
+        let cores = usable_cores(&nearby);
+        members.crowded.store(nearby.len() > cores, Relaxed);
         members.has_gpus.store(profiles.iter().any(|profile| !profile.gpus.is_empty()), Relaxed);
 
         let (devices, bus_ids) = number_devices(&profiles, members.each);
+        if members.network().is_some() {
+            return Self::across_hosts(group, options, devices, distinct, caller);
+        }
         let matrix = (members.me == 0).then(|| caller.once(|| Matrix::of_bus_ids(&bus_ids))).transpose()?;
         let matrix = group.gather("initialize!", &matrix, caller)?.swap_remove(0).unwrap_or_default();
         let on_host = devices.iter().filter(|&&device| device == Device::Host).count();
@@ -88,25 +107,7 @@ impl Setup {
             Route::Staged
         };
 
-        let mut gpus = None;
-        if let Some(&first) = ids.first() {
-            let lasting = Arc::new(caller.once(|| Lasting::new(&members, first, route == Route::Staged))?);
-            let (settings, timeout) = (Settings { isolate: Isolate::Off, ..options.settings }, options.timeout);
-            let engine = if let Route::CudaIpc { launches, .. } = route {
-                let layout = gpu::Layout { node_of: selector.node_of(), first_rank, gpus: &ids, all_mapped: true };
-                gpu::Engine::new(
-                    &layout,
-                    settings,
-                    timeout,
-                    &mut Others { group, lasting: &lasting, devices: &distinct, launches },
-                    caller,
-                )?
-            } else {
-                let layout = gpu::Layout { node_of: &vec![0; size], first_rank: 0, gpus: &[first], all_mapped: true };
-                gpu::Engine::new(&layout, settings, timeout, &mut gpu::Alone, caller)?
-            };
-            gpus = Some(Gpus::new(engine, lasting, &members, &ids, &distinct)?);
-        }
+        let gpus = open_gpus(group, options, route, &selector, &distinct, caller)?;
         group.gather("initialize!", &(), caller)?;
         let staged = route == Route::Staged;
         let (selector, log) =
@@ -115,8 +116,88 @@ impl Setup {
         planner
             .log_start(members.count(), obstacle.or(Some("the driver does not let them map each other's GPU memory")));
         let threads = profiles.iter().map(|profile| profile.threads).fold(cores / profiles.len(), usize::min).max(1);
-        Ok(Self { route, planner, gpus, distinct, threads })
+        Ok(Self { route, planner, gpus, courier: None, may_ride: route == Route::SharedMemory, distinct, threads })
     }
+
+    fn across_hosts(
+        group: &mut Group,
+        options: &Options,
+        devices: Vec<Device>,
+        distinct: Vec<usize>,
+        caller: &mut dyn Caller,
+    ) -> Result<Self> {
+        let (members, settings) = (group.members.clone(), options.settings);
+        let own = members.network().map(|network| {
+            let mut traffic = network.traffic();
+            (traffic.transports(), traffic.takes_gpu_memory())
+        });
+        let (transports, takers): (Vec<_>, Vec<_>) =
+            group.gather("initialize!", &own.unwrap_or_default(), caller)?.into_iter().unzip();
+        let transports = Vec::from_iter(BTreeSet::from_iter(transports.concat()));
+        let gpu_direct = takers.iter().all(|&takes| takes) && can_map_each_other(group, &distinct, caller)?;
+
+        let (route, ranks_of) = (Route::Hosts { gpu_direct }, |process: &usize| members.ranks_of(*process));
+        let hosts = members.hosts().iter().map(|processes| processes.iter().flat_map(ranks_of).collect()).collect();
+        let fabric = if transports.iter().all(|name| name.starts_with("tcp/")) { Fabric::TCP } else { Fabric::RDMA };
+        let (has_gpus, isolated) = (members.has_gpus.load(Relaxed), settings.isolate == Isolate::Contexts);
+        let selector = Selector::new(devices, Matrix::default(), Isolate::Off)
+            .across_processes(members.each, isolated || (has_gpus && !gpu_direct))
+            .across_hosts(Cluster { hosts, fabric });
+        let gpus = open_gpus(group, options, route, &selector, &distinct, caller)?;
+        let courier = gpus.as_ref().map(|gpus| Courier::start(&members, &gpus.watch)).transpose()?;
+        group.gather("initialize!", &(), caller)?;
+
+        let mut planner =
+            Planner::new(selector, options.reproducible, Log::new(settings.log, members.me * members.each));
+        planner.ucx =
+            Some(UcxReport { version: Library::get()?.version.clone(), transports, takes_gpu_memory: gpu_direct });
+        let may_ride = !has_gpus && !isolated;
+        planner.riding_bytes = if may_ride { offer::riding_bytes(members.count()) / members.each } else { 0 };
+        planner.log_start(
+            members.count(),
+            Some(if isolated { "IGNIS_ISOLATE is contexts" } else { "UCX is not given GPU memory" }),
+        );
+        Ok(Self { route, planner, gpus, courier, may_ride, distinct, threads: 1 })
+    }
+}
+
+/// `None` for a process on the host.
+fn open_gpus(
+    group: &mut Group,
+    options: &Options,
+    route: Route,
+    selector: &Selector,
+    distinct: &[usize],
+    caller: &mut dyn Caller,
+) -> Result<Option<Gpus>> {
+    let (members, ids) = (group.members.clone(), options.gpus());
+    let Some(&first) = ids.first() else { return Ok(None) };
+    let lasting = Arc::new(caller.once(|| Lasting::new(&members, first, !matches!(route, Route::CudaIpc { .. })))?);
+    let (settings, timeout) = (Settings { isolate: Isolate::Off, ..options.settings }, options.timeout);
+    let engine = if let Route::CudaIpc { launches, .. } = route {
+        let layout = gpu::Layout {
+            node_of: selector.node_of(),
+            first_rank: members.me * members.each,
+            gpus: &ids,
+            all_mapped: true,
+        };
+        gpu::Engine::new(
+            &layout,
+            settings,
+            timeout,
+            &mut Others { group, lasting: &lasting, devices: distinct, launches },
+            caller,
+        )?
+    } else {
+        let layout = gpu::Layout {
+            node_of: &vec![0; selector.devices().len()],
+            first_rank: 0,
+            gpus: &[first],
+            all_mapped: true,
+        };
+        gpu::Engine::new(&layout, settings, timeout, &mut gpu::Alone, caller)?
+    };
+    Gpus::new(engine, lasting, &members, &ids, distinct).map(Some)
 }
 
 impl Profile {
@@ -134,6 +215,7 @@ impl Profile {
                 .map(|&id| Driver::gpu(id).map(|gpu| (gpu.uuid.clone(), gpu.pci_bus_id.clone())))
                 .collect::<Result<_>>()?,
             choices: choices.map(|(name, value)| (name.into(), value)).into(),
+            machine: Desk::get()?.contact.host.0.clone(),
             cores: (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect(),
             threads: std::thread::available_parallelism().map_or(1, usize::from),
         })
@@ -156,7 +238,7 @@ fn check_choices(profiles: &[Profile], each: usize) -> Result<()> {
 }
 
 /// A launcher may bind each process to cores of its own, and a container's quota may cover fewer than it sees.
-fn usable_cores(profiles: &[Profile]) -> usize {
+fn usable_cores(profiles: &[&Profile]) -> usize {
     let allowed: rustc_hash::FxHashSet<_> = profiles.iter().flat_map(|profile| &profile.cores).collect();
     let quota =
         profiles.iter().filter(|profile| profile.threads < profile.cores.len()).map(|profile| profile.threads).max();
@@ -182,7 +264,7 @@ fn can_map_each_other(group: &mut Group, distinct: &[usize], caller: &mut dyn Ca
         Ok((own, manager.enable_peer_access(true)?.iter().all(|(_, enabled)| *enabled)))
     })?;
     let homes = group.gather("initialize!", &Vec::from_iter(own.iter().filter_map(|memory| memory.home())), caller)?;
-    for (process, homes) in homes.iter().enumerate().filter(|(process, _)| *process != group.members.me) {
+    for (process, homes) in homes.iter().enumerate().filter(|(process, _)| group.members.others() >> process & 1 == 1) {
         for home in homes {
             match group.members.import(process, home.id, distinct, caller) {
                 Err(Error::Device(_) | Error::Transport(_)) => works = false,

@@ -27,7 +27,7 @@ pub fn take(group: &mut Group, caller: &mut dyn Caller) -> Result<Turn> {
     let mut first_miss = None;
     loop {
         let turn = (!TAKEN.get().swap(true, Ordering::Acquire)).then(|| Turn(()));
-        if let (true, Some(turn)) = (group.vote(turn.is_some().into(), true, &BALLOT, |_| {}, caller)?, turn) {
+        if let (true, Some(turn)) = (group.vote(turn.is_some().into(), true, &BALLOT, |_| 0, caller)?, turn) {
             return Ok(turn);
         }
         let waited = first_miss.get_or_insert_with(Instant::now).elapsed();

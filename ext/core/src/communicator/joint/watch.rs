@@ -2,7 +2,7 @@
 //! that it has died, so this thread does, and ends the wait. It never calls the driver, which may be blocked.
 
 use crate::gpu::Status;
-use crate::group::{Members, Set};
+use crate::group::{Members, Set, each_of};
 use crate::process::{lock, spawn};
 use crate::{Error, Result};
 use std::sync::atomic::AtomicBool;
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_millis(20);
 /// A thread or a kernel that waits has the same patience, and knows better who is late.
-const HEAD_START: Duration = Duration::from_millis(200);
+const HEAD_START: Duration = Duration::from_millis(300);
 /// Streams compare by signed difference.
 const OPEN: u64 = 1 << 62;
 
@@ -50,14 +50,14 @@ impl Watch {
             is_receiving,
         });
         let own = watch.clone();
-        members.peers.iter().for_each(|peer| peer.start_using());
+        members.peers().for_each(|peer| peer.start_using());
         spawn("watch", move || {
             let mut last_move = (0, Instant::now());
             while own.look(&mut last_move) || Arc::strong_count(&own) > 1 {
-                own.members.peers.iter().for_each(|peer| peer.forget_released());
+                own.members.peers().for_each(|peer| peer.forget_released());
                 std::thread::sleep(TICK);
             }
-            own.members.peers.iter().for_each(|peer| peer.stop_using());
+            own.members.peers().for_each(|peer| peer.stop_using());
         })?;
         Ok(watch)
     }
@@ -100,10 +100,10 @@ impl Watch {
     }
 
     fn hindmost(&self) -> Set {
-        let progress: Vec<u64> =
-            (0..self.members.count()).map(|process| self.members.board(process).progress.load(Acquire)).collect();
-        let least = progress.iter().min();
-        (0..progress.len()).fold(0, |set, process| set | Set::from(Some(&progress[process]) == least) << process)
+        let (members, progress) = (&self.members, |process| self.members.board(process).progress.load(Acquire));
+        let near = || each_of(members.others() | 1 << members.me);
+        let least = near().map(progress).min().unwrap_or(0);
+        near().filter(|&process| progress(process) <= least).fold(0, |set, process| set | 1 << process)
     }
 
     /// Only after the group has failed. A late store by a peer may close a gate again, until the next tick.

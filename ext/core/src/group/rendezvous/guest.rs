@@ -1,38 +1,32 @@
 //! Every other rank's side of the rendezvous. It calls until rank 0 answers.
 
-use super::wire::{Arrival, Connection, Message, Nonce, await_any, prover};
-use super::{Attempt, Entry};
+use super::Attempt;
+use super::message::{Connection, Message, Nonce, prover};
+use crate::group::wire::{Arrival, await_any};
 use crate::process::random_bytes;
 use crate::{Caller, Error, Result, bail};
 use hmac::Mac;
 use socket2::{SockAddr, Socket, Type};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 struct Guest<'a> {
-    attempt: &'a Attempt<'a>,
+    attempt: &'a Attempt,
     calls: usize,
     connection: Option<(Connection, Nonce)>,
     /// Whom rank 0 still waits for, once it has let this process in.
     missing: Option<Vec<usize>>,
-    roster: Option<Vec<Entry>>,
+    all_have_come: bool,
 }
 
-pub fn run(attempt: &Attempt, caller: &mut dyn Caller) -> Result<Vec<Entry>> {
-    let mut guest = Guest { attempt, calls: 0, connection: None, missing: None, roster: None };
+pub fn run(attempt: &Attempt, caller: &mut dyn Caller) -> Result<Connection> {
+    let mut guest = Guest { attempt, calls: 0, connection: None, missing: None, all_have_come: false };
     caller.drive(&mut || guest.step())?;
-    guest.roster.ok_or(Error::Interrupted)
-}
-
-impl Attempt<'_> {
-    pub(super) fn again(&self) -> Self {
-        let (addresses, entry, secret) = (self.addresses.clone(), self.entry.clone(), self.secret.clone());
-        Self { addresses, entry, secret, start: Instant::now(), ..*self }
-    }
+    guest.connection.map(|(connection, _)| connection).ok_or(Error::Interrupted)
 }
 
 fn dial(address: &SockAddr) -> Option<Connection> {
     let socket = Socket::new(address.domain(), Type::STREAM, None).ok()?;
-    socket.connect_timeout(address, Duration::from_millis(100)).ok()?;
+    socket.connect_timeout(address, Duration::from_millis(250)).ok()?;
     // With no listener, TCP may connect a socket to itself, which would take the port from rank 0.
     if address.as_socket().is_some() && socket.local_addr().ok()? == *address {
         _ = socket.set_linger(Some(Duration::ZERO));
@@ -46,7 +40,7 @@ impl Guest<'_> {
         let attempt = self.attempt;
         await_any(self.connection.iter().map(|(connection, _)| &connection.socket));
         while self.hear()? {}
-        if self.roster.is_some() {
+        if self.all_have_come {
             return Ok(true);
         }
         // Once this process is in, rank 0 says who is lost.
@@ -78,15 +72,15 @@ impl Guest<'_> {
 
     /// Returns whether there may be more to hear.
     fn hear(&mut self) -> Result<bool> {
-        let Attempt { invitation, entry, secret, .. } = self.attempt;
+        let (Attempt { entry, secret, .. }, invitation) = (self.attempt, &self.attempt.invitation);
         let (master, rank) = (&invitation.master, entry.rank);
-        let Some((connection, ours)) = self.connection.as_mut().filter(|_| self.roster.is_none()) else {
+        let Some((connection, ours)) = self.connection.as_mut().filter(|_| !self.all_have_come) else {
             return Ok(false);
         };
         match connection.receive() {
             Arrival::Nothing => return Ok(false),
-            Arrival::Closed if self.missing.is_some() => return Err(self.attempt.lost(&[0])),
-            Arrival::Closed => self.connection = None,
+            Arrival::Closed(_) if self.missing.is_some() => return Err(self.attempt.lost(&[0])),
+            Arrival::Closed(_) => self.connection = None,
             Arrival::Message(Message::Greeting { nonce, proof, .. }) => {
                 if prover(secret, "host", ours, &nonce).verify_slice(&proof).is_err() {
                     bail!(
@@ -100,9 +94,7 @@ impl Guest<'_> {
             }
             Arrival::Message(Message::Missing(missing)) => self.missing = Some(missing),
             Arrival::Message(Message::Refusal(text)) => return Err(Error::Mismatch(text)),
-            Arrival::Message(Message::Outcome(outcome)) => {
-                self.roster = Some(outcome?).filter(|roster| roster.len() == entry.world_size);
-            }
+            Arrival::Message(Message::Outcome(outcome)) => self.all_have_come = outcome.map(|_| true)?,
             _ => bail!(
                 Transport,
                 "Rank {rank} cannot join at {master}: the port is in use by another program. Choose another MASTER_PORT."

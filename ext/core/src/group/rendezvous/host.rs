@@ -1,13 +1,15 @@
 //! Rank 0's side of the rendezvous.
 
-use super::wire::{Arrival, Connection, Message, Nonce, await_any, prover};
+use super::message::{Connection, Message, Nonce, prover};
 use super::{Attempt, Entry, guest};
+use crate::group::wire::{Arrival, await_any};
 use crate::process::random_bytes;
 use crate::{Caller, Error, Result, bail};
 use hmac::Mac;
-use socket2::{Socket, Type};
+use socket2::{SockAddr, Socket, Type};
 use std::collections::VecDeque;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 /// Connections that have proved nothing. One more pushes out the oldest; if that was a rank, it calls again.
@@ -16,7 +18,7 @@ const MOST_STRANGERS: usize = 128;
 const LINGER: Duration = Duration::from_millis(700);
 
 struct Host<'a> {
-    attempt: &'a Attempt<'a>,
+    attempt: &'a Attempt,
     listener: Option<Socket>,
     /// Each with the two nonces, once it has knocked.
     strangers: VecDeque<(Connection, Option<(Nonce, Nonce)>)>,
@@ -25,24 +27,33 @@ struct Host<'a> {
     failure: Option<(Error, Instant)>,
 }
 
-pub fn run(attempt: &Attempt, caller: &mut dyn Caller) -> Result<Vec<Entry>> {
+pub fn run(attempt: &Attempt, caller: &mut dyn Caller) -> Result<Vec<(Connection, usize)>> {
     let mut roster = vec![None; attempt.entry.world_size];
     roster[0] = Some(attempt.entry.clone());
     let listener = Some(listen(attempt, caller)?);
     let mut host = Host { attempt, listener, strangers: VecDeque::new(), guests: vec![], roster, failure: None };
     caller.drive(&mut || host.step())?;
 
-    // Once a guest has the roster it may call again, for another communicator.
+    // Once a guest has heard that all have come, it may call again, for another communicator.
     (host.listener, host.strangers) = Default::default();
     if let Some((failure, _)) = host.failure {
         return Err(failure);
     }
-    let roster: Vec<Entry> = host.roster.into_iter().flatten().collect();
-    host.guests.iter_mut().for_each(|(guest, _)| guest.send(&Message::Outcome(Ok(roster.clone()))));
-    caller.wait(attempt.timeout, || {
-        Ok(host.guests.iter_mut().filter_map(|(guest, _)| (!guest.flush()).then_some(())).count() == 0)
-    })?;
-    Ok(roster)
+    host.guests.iter_mut().for_each(|(guest, _)| guest.send(&Message::Outcome(Ok(vec![]))));
+    Ok(host.guests)
+}
+
+fn warn_if_open(attempt: &Attempt, address: &SockAddr) {
+    static WARNED: Once = Once::new();
+    if let Some(address) = address.as_socket().filter(|address| !address.ip().is_loopback() && !attempt.has_token) {
+        WARNED.call_once(|| {
+            let advice = "so whoever reaches that address can join the job. Set it to one secret on every host.";
+            _ = writeln!(
+                std::io::stderr(),
+                "ignis-collective: warning: listening at {address} without IGNIS_TOKEN, {advice}"
+            );
+        });
+    }
 }
 
 fn listen(attempt: &Attempt, caller: &mut dyn Caller) -> Result<Socket> {
@@ -55,10 +66,14 @@ fn listen(attempt: &Attempt, caller: &mut dyn Caller) -> Result<Socket> {
             socket.set_nonblocking(true).map(|()| socket)
         });
         match bound {
-            Ok(socket) => return Ok(socket),
+            Ok(socket) => {
+                warn_if_open(attempt, address);
+                return Ok(socket);
+            }
             Err(error) if error.kind() == ErrorKind::AddrInUse => {
                 // It may be another rank 0 of this very job, which should hear of that too.
-                let call = Attempt { timeout: Duration::from_millis(300), ..attempt.again() };
+                let mut call = Attempt { start: Instant::now(), ..attempt.clone() };
+                call.occasion.timeout = Duration::from_millis(300);
                 if let Err(error @ (Error::Mismatch(_) | Error::Interrupted)) = guest::run(&call, caller) {
                     return Err(error);
                 }
@@ -132,7 +147,7 @@ impl Host<'_> {
 
     /// Takes a connection one message further. Whatever is wrong with it before its proof harms no one else.
     fn vet(&mut self, mut stranger: Connection, nonces: Option<(Nonce, Nonce)>) -> Result<()> {
-        let Attempt { secret, invitation, .. } = self.attempt;
+        let (secret, invitation) = (&self.attempt.secret, &self.attempt.invitation);
         match (stranger.receive(), nonces) {
             (Arrival::Nothing, _) => self.strangers.push_back((stranger, nonces)),
             (Arrival::Message(Message::Knock(theirs)), None) => {
@@ -161,13 +176,13 @@ impl Host<'_> {
         let Some(entry) = postcard::from_bytes::<Entry>(entry).ok().filter(|_| version == ours) else {
             bail!(Mismatch, "Rank {rank} runs version {version} of ignis-collective, but rank 0 runs version {ours}")
         };
-        let (world_size, local_ranks, pid) = (entry.world_size, entry.local_ranks, entry.contact.pid);
+        let Entry { world_size, local_ranks, pid, .. } = entry;
         let earlier = self.roster.get_mut(rank).and_then(|place| place.replace(entry));
         if world_size != mine.world_size {
             bail!(Mismatch, "Rank {rank} has world_size {world_size} (WORLD_SIZE), but rank 0 has {}", mine.world_size);
         }
         if let Some(earlier) = earlier {
-            bail!(Mismatch, "Rank {rank} is claimed twice, by the processes {} and {pid}", earlier.contact.pid);
+            bail!(Mismatch, "Rank {rank} is claimed twice, by the processes {} and {pid}", earlier.pid);
         }
         if local_ranks != mine.local_ranks {
             bail!(

@@ -1,19 +1,18 @@
-//! How the processes of a new communicator find each other. Rank 0 listens at the master address, the others
-//! call it, and all leave with the same roster. The address is free again before any of them goes on.
+//! How the processes of a job find each other. Rank 0 listens at the master address, and the others call it. The
+//! address is free again before any of them goes on.
 
 mod guest;
 mod host;
-mod wire;
+mod meeting;
+mod message;
 
-use super::board::Seat;
-use super::{Group, Members};
-use crate::error::name_ranks;
-use crate::transport::Peer;
-use crate::transport::desk::{Contact, Desk};
+pub use meeting::Meeting;
+
 use crate::{Caller, Error, Result, bail};
+use meeting::Occasion;
 use serde::{Deserialize, Serialize};
 use socket2::SockAddr;
-use std::net::ToSocketAddrs;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 /// A process's place in a job.
@@ -27,7 +26,10 @@ pub struct Invitation {
     pub job: String,
     /// A file in which the launcher numbers the ranks as they exit, in a byte each.
     pub exits: Option<String>,
+    /// Whether the launcher says that some processes are on other hosts.
+    pub is_spread: bool,
     pub version: String,
+    pub link_timeout: Duration,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -35,75 +37,73 @@ struct Entry {
     rank: usize,
     world_size: usize,
     local_ranks: usize,
-    contact: Contact,
-    board_offset: u64,
+    pid: u32,
 }
 
 /// One process's try at meeting the others.
-struct Attempt<'a> {
-    invitation: &'a Invitation,
+#[derive(Clone)]
+struct Attempt {
+    occasion: Occasion,
     addresses: Vec<SockAddr>,
     entry: Entry,
     /// What a process must know to join.
     secret: Vec<u8>,
+    has_token: bool,
     start: Instant,
-    timeout: Duration,
 }
 
-impl Group {
-    pub fn join(
+impl std::ops::Deref for Attempt {
+    type Target = Occasion;
+
+    fn deref(&self) -> &Occasion {
+        &self.occasion
+    }
+}
+
+impl Meeting {
+    pub fn open(
         invitation: &Invitation,
         local_ranks: usize,
         timeout: Duration,
         caller: &mut dyn Caller,
     ) -> Result<Self> {
         let Invitation { rank, world_size, .. } = *invitation;
-        let (contact, seat) = (Desk::get()?.contact.clone(), Seat::new()?);
         let token = crate::settings::variable("IGNIS_TOKEN").unwrap_or_default();
+        let mut addresses = resolve(&invitation.master, timeout, caller)?;
+        if rank == 0 && invitation.is_spread {
+            addresses = widen(&invitation.master, addresses);
+        }
         let attempt = Attempt {
-            invitation,
-            addresses: resolve(&invitation.master, timeout, caller)?,
-            entry: Entry { rank, world_size, local_ranks, contact, board_offset: seat.offset() },
+            occasion: Occasion { invitation: invitation.clone(), local_ranks, timeout },
+            addresses,
+            entry: Entry { rank, world_size, local_ranks, pid: std::process::id() },
             secret: [token.as_bytes(), b"\0", invitation.job.as_bytes()].concat(),
+            has_token: !token.is_empty(),
             start: Instant::now(),
-            timeout,
         };
-        let roster = if rank == 0 { host::run(&attempt, caller)? } else { guest::run(&attempt, caller)? };
-        let connect = |entry: &Entry| {
-            Ok((Peer::connect(&entry.contact, &attempt.ranks(&[entry.rank]), timeout, caller)?, entry.board_offset))
-        };
-        let peers = roster.iter().map(connect).collect::<Result<_>>()?;
-        Members::new(rank, local_ranks, timeout, peers, seat).map(Self::new)
+        let lines = if rank == 0 { host::run(&attempt, caller)? } else { vec![(guest::run(&attempt, caller)?, 0)] };
+        Ok(Self::new(attempt.occasion, lines))
     }
 }
 
-impl Attempt<'_> {
-    fn ranks(&self, processes: &[usize]) -> Vec<usize> {
-        let each = self.entry.local_ranks;
-        processes.iter().flat_map(|process| process * each..(process + 1) * each).collect()
-    }
-
-    fn lost(&self, processes: &[usize]) -> Error {
-        let ranks = self.ranks(processes);
-        Error::PeerLost {
-            message: format!("Lost {}, whose process ended or gave up during the start", name_ranks(&ranks)),
-            ranks,
-        }
-    }
-
-    fn timed_out(&self, missing: &[usize], hint: &str) -> Error {
-        let (ranks, seconds, master) = (self.ranks(missing), self.timeout.as_secs_f64(), &self.invitation.master);
-        Error::Timeout {
-            message: format!("Timed out after {seconds} s: {} never arrived at {master}{hint}", name_ranks(&ranks)),
-            ranks,
-        }
-    }
-
+impl Attempt {
     /// A process that ends before it connects is known only to the launcher.
     fn check_exits(&self) -> Result<()> {
         let marks = self.invitation.exits.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
         let exited = (0..marks.len().min(self.entry.world_size)).filter(|&rank| marks[rank] != 0);
         exited.min_by_key(|&rank| marks[rank]).map_or(Ok(()), |first| Err(self.lost(&[first])))
+    }
+}
+
+/// Debian gives a machine's own name a loopback address, at which no other host could reach it.
+fn widen(master: &str, addresses: Vec<SockAddr>) -> Vec<SockAddr> {
+    let name = master.rsplit_once(':').map_or(master, |(name, _)| name).trim_matches(['[', ']']);
+    let means_loopback = name.contains("localhost") || name.parse::<IpAddr>().is_ok();
+    match addresses.first().and_then(SockAddr::as_socket) {
+        Some(first) if first.ip().is_loopback() && !means_loopback => {
+            vec![SocketAddr::from((Ipv4Addr::UNSPECIFIED, first.port())).into()]
+        }
+        _ => addresses,
     }
 }
 

@@ -6,19 +6,22 @@ use crate::plan::{Builder, Collective, Plan};
 use std::ops::Range;
 
 pub fn plan(collective: Collective, order: &[usize]) -> Plan {
-    let ranks = order.len();
-    let mut edges = vec![];
-    let top = subtree(0..ranks, &mut edges).unwrap_or(0);
-
-    let builder = Builder::new(collective, ranks, 2);
+    let builder = Builder::new(collective, order.len(), 2);
     let routes = builder.pieces().map(|piece| {
-        // Only odd positions have children, so a shift by one swaps the roles.
-        let rank = |position: usize| order[(position + piece.index) % ranks];
-        let edges: Vec<_> = edges.iter().map(|&(child, parent)| (rank(child), rank(parent))).collect();
-        Route::on_tree(&builder, piece, &edges, rank(top), [2 * piece.index, 2 * piece.index + 1])
+        let (edges, top) = edges(order, piece.index);
+        Route::on_tree(&builder, piece, &edges, top, [2 * piece.index, 2 * piece.index + 1])
     });
     let routes = routes.collect();
-    route::follow(builder, routes)
+    route::follow(builder, routes, &|_, _| true)
+}
+
+/// Those of the first or the second tree, and its top.
+pub fn edges(order: &[usize], which: usize) -> (Vec<(usize, usize)>, usize) {
+    let mut edges = vec![];
+    let top = subtree(0..order.len(), &mut edges).unwrap_or(0);
+    // Only odd positions have children, so a shift by one swaps the roles.
+    let rank = |position: usize| order[(position + which) % order.len()];
+    (edges.into_iter().map(|(child, parent)| (rank(child), rank(parent))).collect(), rank(top))
 }
 
 /// Joins `positions` in order under a root whose left side is a full tree, and returns that root.

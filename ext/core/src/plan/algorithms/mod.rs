@@ -1,5 +1,6 @@
 //! The built-in plans.
 
+mod across_hosts;
 mod direct;
 mod double_binary_tree;
 mod ring;
@@ -25,5 +26,10 @@ impl Algorithm {
             Self::Tree => tree::plan(collective, order),
             Self::DoubleBinaryTree => double_binary_tree::plan(collective, order),
         }
+    }
+
+    /// `hosts` has the ranks of each.
+    pub fn plan_across(self, collective: Collective, hosts: &[Vec<usize>]) -> Plan {
+        across_hosts::plan(self, collective, hosts)
     }
 }

@@ -11,12 +11,15 @@ pub fn plan(collective: Collective, order: &[usize]) -> Plan {
 
     let routes = builder.pieces().map(|piece| {
         let owner = route::fixed_root(collective, piece).unwrap_or(piece.index);
-        let start = order.iter().position(|&rank| rank == owner).unwrap_or(0);
-        let after = |steps: usize| order[(start + steps) % ranks];
-        // Towards the owner from the rank after it, and away from the owner to the rank before it.
-        let inward = (1..ranks).map(|steps| (after(steps), after(steps + 1)));
-        let outward = (1..ranks).map(|steps| (after(steps - 1), after(steps)));
-        Route { piece, up: Tree::new(ranks, inward, owner), down: Tree::new(ranks, outward, owner), lanes: [0, 0] }
+        let [up, down] = edges(order, owner).map(|chain| Tree::new(ranks, chain, owner));
+        Route { piece, up, down, lanes: [0, 0] }
     });
-    route::follow(builder, routes.collect())
+    route::follow(builder, routes.collect(), &|_, _| true)
+}
+
+/// Towards the owner from the one after it, and away from the owner to the one before it.
+pub fn edges(order: &[usize], owner: usize) -> [Vec<(usize, usize)>; 2] {
+    let start = order.iter().position(|&rank| rank == owner).unwrap_or(0);
+    let after = |steps: usize| order[(start + steps) % order.len()];
+    [1, 0].map(|first| (first..first + order.len() - 1).map(|steps| (after(steps), after(steps + 1))).collect())
 }

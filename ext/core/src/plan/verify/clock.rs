@@ -1,10 +1,14 @@
 //! Vector clocks that are cheap to copy.
 
+use crate::plan::Plan;
 use std::rc::Rc;
 
 /// For each lane, the last of its steps that is known to have happened.
 #[derive(Clone)]
 pub struct Clock {
+    /// Lanes that never hear of each other are in different circles, and a clock covers only its own.
+    circle: usize,
+    /// Within the circle.
     lane: usize,
     /// Kept apart from `others`, which then changes only at a wait and is shared until then.
     now: u32,
@@ -15,13 +19,37 @@ pub struct Clock {
 /// One step of one lane.
 #[derive(Clone, Copy)]
 pub struct Moment {
+    circle: usize,
     lane: usize,
     time: u32,
 }
 
 impl Clock {
-    pub fn for_lanes(lanes: usize) -> Vec<Self> {
-        (0..lanes).map(|lane| Self { lane, now: 1, others: None, lanes }).collect()
+    pub fn for_lanes(plan: &Plan) -> Vec<Self> {
+        let mut above: Vec<usize> = (0..plan.lanes.len()).collect();
+        let top = |above: &mut [usize], mut lane: usize| {
+            while above[lane] != lane {
+                above[lane] = above[above[lane]];
+                lane = above[lane];
+            }
+            lane
+        };
+        let channels = plan.channels.iter().map(|channel| [channel.from, channel.to]);
+        for ends in channels.chain(plan.links.iter().map(|link| [link.from, link.to])) {
+            let [one, other] = ends.map(|lane| top(&mut above, lane));
+            above[one] = other;
+        }
+        let mut sizes = vec![0; above.len()];
+        let place = |lane| {
+            let circle = top(&mut above, lane);
+            sizes[circle] += 1;
+            (circle, sizes[circle] - 1)
+        };
+        let places: Vec<_> = (0..plan.lanes.len()).map(place).collect();
+        places
+            .into_iter()
+            .map(|(circle, lane)| Self { circle, lane, now: 1, others: None, lanes: sizes[circle] })
+            .collect()
     }
 
     pub fn tick(&mut self) {
@@ -29,11 +57,13 @@ impl Clock {
     }
 
     pub fn moment(&self) -> Moment {
-        Moment { lane: self.lane, time: self.now }
+        Moment { circle: self.circle, lane: self.lane, time: self.now }
     }
 
     pub fn follows(&self, moment: Moment) -> bool {
-        moment.lane == self.lane || self.others.as_ref().is_some_and(|others| others[moment.lane] >= moment.time)
+        moment.circle == self.circle
+            && (moment.lane == self.lane
+                || self.others.as_ref().is_some_and(|others| others[moment.lane] >= moment.time))
     }
 
     pub fn join(&mut self, sender: &Self) {

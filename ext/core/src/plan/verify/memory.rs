@@ -13,7 +13,7 @@ use std::rc::Rc;
 #[derive(Clone)]
 pub struct Value {
     tile: usize,
-    piece: Piece,
+    pub piece: Piece,
     ranks: Rc<FixedBitSet>,
     /// A hash of how the fold was bracketed and ordered.
     order: u64,

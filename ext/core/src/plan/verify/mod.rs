@@ -37,7 +37,9 @@ pub fn verify(plan: &Plan, mapped: &dyn Fn(usize, usize) -> bool) -> Result<Proo
 fn simulate(plan: &Plan, aliased: bool) -> Result<Proof> {
     let mut run = Run {
         memory: Memory::new(plan, aliased),
-        clocks: Clock::for_lanes(plan.lanes.len()),
+        plan,
+        clocks: Clock::for_lanes(plan),
+        sending: vec![None; plan.lanes.len()],
         signals: Signals::new(plan),
         links: vec![VecDeque::new(); plan.links.len()],
     };
@@ -55,7 +57,10 @@ fn describe(plan: &Plan, at: Position) -> String {
 }
 
 struct Run<'a> {
+    plan: &'a Plan,
     memory: Memory<'a>,
+    /// For each lane, a link without slots on which it has last sent.
+    sending: Vec<Option<usize>>,
     clocks: Vec<Clock>,
     signals: Signals<Clock>,
     links: Vec<VecDeque<(Clock, Value)>>,
@@ -79,6 +84,9 @@ impl Run<'_> {
 
 impl Machine for Run<'_> {
     fn try_step(&mut self, at: Position, step: &Step) -> Result<bool> {
+        if self.sending[at.lane].is_some_and(|link| !self.links[link].is_empty()) {
+            return Ok(false);
+        }
         match *step {
             Step::Move { ref sources, ref targets, completes } => self.carry(at, sources, targets, completes)?,
             Step::Signal(channel) => self.signals.signal(channel, self.clocks[at.lane].clone()),
@@ -90,6 +98,12 @@ impl Machine for Run<'_> {
             Step::Send { link, .. } if self.links[link].len() == SLOTS => return Ok(false),
             Step::Send { link, chunk } => {
                 let value = self.memory.read(at, &self.clocks[at.lane], chunk)?;
+                if let Some(piece) = self.plan.links[link].piece {
+                    if piece != value.piece {
+                        bail!(Plan, "{} sends another chunk's data than its link is for", describe(self.plan, at));
+                    }
+                    self.sending[at.lane] = Some(link);
+                }
                 self.links[link].push_back((self.clocks[at.lane].clone(), value));
             }
             Step::Recv { link, chunk } => {

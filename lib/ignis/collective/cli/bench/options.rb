@@ -42,6 +42,7 @@ module Ignis
             [:root, "0", :text, "-r", "--root RANK", "a rank or all (0)"],
             [:ranks, nil, 1, "--ranks N", "ranks, shared out over the devices (4, or one a GPU)"],
             [:processes, 1, 1, "--processes N", "processes to share the ranks out over; one rank each by default (1)"],
+            [:hosts, nil, 1, "--hosts N", "hosts that the processes stand in for, joined by UCX"],
             [:foreign, false, :switch, "--foreign", "other libraries' tensors: Strings, or plain GPU memory"],
             [:compute, false, :switch, "--compute", "each process runs a small kernel of its own before each call"],
             [:device, nil, :text, "--device DEVICES", "cpu, gpu, or GPU ids such as 0,0,1,1 (gpu if there is one)"],
@@ -58,11 +59,22 @@ module Ignis
             @help = nil
             names = parser.parse(arguments)
             raise ArgumentError, "--cudagraph takes only 0: calls are not captured" if self[:graphs] != "0"
+            raise ArgumentError, "--hosts needs at least as many --processes" if self[:hosts]&.>(self[:processes])
 
             @collective = help ? nil : collective_named(names)
           end
 
           def [](key) = @values.fetch(key)
+
+          # Under a launcher, each process is one rank, on the device of its local rank.
+          def launched(place)
+            return self if place[:world_size] == 1
+
+            device = gpu_ids&.then { |ids| ids[place[:local_rank] % ids.size] } || :cpu
+            tap { @values.update(processes: place[:world_size], device: device.to_s) }
+          end
+
+          def host_of(process) = self[:hosts] && (process * self[:hosts] / self[:processes])
 
           # One a rank, over all processes.
           def devices

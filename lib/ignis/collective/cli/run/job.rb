@@ -1,35 +1,34 @@
 # frozen_string_literal: true
 
-require "socket"
 require "tempfile"
 
 module Ignis
   module Collective
     module CLI
       module Run
-        # The processes of one job, and what they are told.
+        # The processes of one job on this node, and what they are told.
         class Job
           RUBY = [RbConfig.ruby, "-I", File.expand_path("../../../..", __dir__), "-r", "#{__dir__}/rank.rb"].freeze
-          # The file of exits starts with a byte a rank: its place in the order of exits. Then comes a page a rank,
-          # for the error through which another rank has made it fail.
+          # The file of exits starts with a byte a rank: its place in the order of exits. Then comes a page a local
+          # rank, for the error through which another rank has made it fail.
           PAGE = 256
 
-          def initialize(arguments, count)
+          def initialize(arguments, nodes)
             @arguments = arguments
-            @count = count
+            @nodes = nodes
             @pids = {}
-            @port = reserve_port
+            @exited = []
             @exits = Tempfile.create("ignis-collective").tap { |file| File.unlink(file.path) }
-            @exits.truncate(PAGE * (count + 1))
+            @exits.truncate(PAGE * (nodes.ranks.size + 1))
           end
 
           # Yields each rank with its two outputs.
           def start
             shared = variables
-            @count.times do |rank|
+            @nodes.ranks.each_with_index do |rank, local_rank|
               out, err = Array.new(2) { IO.pipe }
-              own = %w[RANK LOCAL_RANK ROLE_RANK].to_h { |name| [name, rank.to_s] }
-              input = rank.zero? ? :in : File::NULL
+              own = { "RANK" => rank.to_s, "ROLE_RANK" => rank.to_s, "LOCAL_RANK" => local_rank.to_s }
+              input = local_rank.zero? ? :in : File::NULL
               @pids[rank] = spawn_rank(shared.merge(own), in: input, out: out.last, err: err.last)
               [out, err].each { |_, writer| writer.close }
               yield rank, out.first, err.first
@@ -40,17 +39,20 @@ module Ignis
 
           # The ranks that have ended since the last time, with their statuses.
           def reap
+            @nodes.exits.each { |rank| record_exit(rank) }
             ended = @pids.transform_values { |pid| Process.wait2(pid, Process::WNOHANG)&.last }.compact
             ended.each do |rank, status|
               pid = @pids.delete(rank)
               end_children(pid) unless status.success?
-              @exits.pwrite((@count - @pids.size).chr, rank)
+              record_exit(rank)
+              @nodes.tell_exit(rank)
             end
           end
 
           # Nil unless the rank has failed because of another.
           def complaint_of(rank)
-            @exits.pread(PAGE, PAGE * (rank + 1)).delete("\0").force_encoding(Encoding::UTF_8).scrub[/.+/]
+            page = @exits.pread(PAGE, PAGE * (rank - @nodes.ranks.first + 1))
+            page.delete("\0").force_encoding(Encoding::UTF_8).scrub[/.+/]
           end
 
           # Signals the ranks, and the processes that they have started.
@@ -61,7 +63,7 @@ module Ignis
           def close
             signal("KILL")
             @pids.each_value { |pid| Process.wait(pid) }.clear
-            [@port, @exits].each(&:close)
+            [@nodes, @exits].each(&:close)
           end
 
           private
@@ -72,29 +74,19 @@ module Ignis
             nil
           end
 
-          # Bound but not listening, so that only rank 0 can listen there, however late it starts.
-          def reserve_port
-            Socket.new(:INET, :STREAM).tap do |socket|
-              socket.bind(Addrinfo.tcp("127.0.0.1", 0))
-              socket.setsockopt(:SOCKET, :REUSEADDR, true)
-            end
+          def record_exit(rank)
+            @exits.pwrite((@exited << rank).size.chr, rank) unless @exited.include?(rank)
           end
 
           def variables
-            token = ENV.fetch("IGNIS_TOKEN", "")
-            { "MASTER_ADDR" => "127.0.0.1", "MASTER_PORT" => @port.local_address.ip_port.to_s,
-              **%w[WORLD_SIZE LOCAL_WORLD_SIZE ROLE_WORLD_SIZE].to_h { |name| [name, @count.to_s] },
-              "GROUP_RANK" => "0", "GROUP_WORLD_SIZE" => "1", "ROLE_NAME" => "default",
-              "TORCHELASTIC_RUN_ID" => random_hex, "TORCHELASTIC_RESTART_COUNT" => "0",
-              "TORCHELASTIC_MAX_RESTARTS" => "0", "TORCHELASTIC_USE_AGENT_STORE" => "False", "IGNIS_MASTER" => nil,
-              "IGNIS_TOKEN" => token.empty? ? random_hex : token,
-              "IGNIS_EXITS" => "/proc/#{Process.pid}/fd/#{@exits.fileno}", "OMP_NUM_THREADS" => math_threads }
+            { **@nodes.variables, "ROLE_NAME" => "default", "TORCHELASTIC_RESTART_COUNT" => "0",
+                                  "TORCHELASTIC_MAX_RESTARTS" => "0", "TORCHELASTIC_USE_AGENT_STORE" => "False",
+                                  "IGNIS_MASTER" => nil, "IGNIS_EXITS" => "/proc/#{Process.pid}/fd/#{@exits.fileno}",
+                                  "OMP_NUM_THREADS" => math_threads }
           end
 
           # LibTorch and BLAS otherwise start a thread a core in every process, and those spin against each other.
-          def math_threads = ENV.fetch("OMP_NUM_THREADS") { [Native.host_threads / @count, 1].max.to_s }
-
-          def random_hex = Random.urandom(16).unpack1("H*")
+          def math_threads = ENV.fetch("OMP_NUM_THREADS") { [Native.host_threads / @nodes.ranks.size, 1].max.to_s }
 
           def spawn_rank(variables, **redirections)
             launcher = Process.pid

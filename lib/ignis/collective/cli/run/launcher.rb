@@ -17,8 +17,8 @@ module Ignis
           WAIT_BEFORE_KILL = 3
 
           # +arguments+ are Ruby's.
-          def initialize(arguments, count:, out:, err:, tag: false, keep_going: false)
-            @job = Job.new(arguments, count)
+          def initialize(arguments, nodes:, out:, err:, tag: false, keep_going: false)
+            @job = Job.new(arguments, nodes)
             @relay = Relay.new(out, err, tag:)
             @keep_going = keep_going
             @ended = {}

@@ -8,7 +8,7 @@ $stdout.sync = true
 # Tells the launcher if this rank fails only because of another. The layout of the file is Job's.
 pid = Process.pid
 exits = ENV.fetch("IGNIS_EXITS", nil)
-offset = 256 * (ENV.fetch("RANK", "0").to_i + 1)
+offset = 256 * (ENV.fetch("LOCAL_RANK", "0").to_i + 1)
 at_exit do
   kinds = %w[PeerLostError TimeoutError MismatchError].map { |name| "Ignis::Collective::#{name}" }
   causes = Enumerator.produce($!) { |error| error&.cause }.take(10) # rubocop:disable Style/SpecialGlobalVars

@@ -1,0 +1,170 @@
+//! All that a group sends through its UCX worker: votes, letters, echoes and the data of plans.
+
+use super::Card;
+use super::letters::Correspondence;
+use crate::transport::ucx::{Memory, Ticket, Worker};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// The head of an active message, after its sender's number. Those may overtake each other, so each is numbered.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Note<'a> {
+    /// The votes follow.
+    Votes {
+        round: u64,
+    },
+    /// A short letter's content follows, and a long one's goes by tag.
+    Letter {
+        number: u64,
+        envelope: &'a [u8],
+        bytes: usize,
+    },
+    /// How many letters and bytes have been taken in all.
+    Taken(u64, u64),
+    Echo,
+}
+
+pub struct Traffic {
+    worker: Option<Worker>,
+    is_halted: bool,
+    pub(super) me: usize,
+    cards: Arc<[Card]>,
+    /// Each with its round and its sender.
+    votes: Vec<(u64, usize, Vec<u8>)>,
+    pub(super) mail: BTreeMap<usize, Correspondence>,
+    echoes: BTreeMap<usize, u64>,
+    /// A peer to which UCX knows no way, and its words for that.
+    unusable: Option<(usize, String)>,
+    /// How often progress has found something to do.
+    pub(super) moves: u64,
+}
+
+/// A sender's number, with 57 bits that tell its messages apart.
+fn tag(from: usize, label: u64) -> u64 {
+    label << 7 | from as u64
+}
+
+impl Traffic {
+    pub(super) fn new(worker: Worker, me: usize, cards: Arc<[Card]>) -> Self {
+        let (is_halted, votes, mail, echoes, unusable, moves) = Default::default();
+        Self { worker: Some(worker), is_halted, me, cards, votes, mail, echoes, unusable, moves }
+    }
+
+    /// The worker, with an endpoint for `peer`. A receiver has one too, since closing it is what stops a transfer.
+    fn towards(&mut self, peer: usize) -> Option<&mut Worker> {
+        let worker = self.worker.as_mut().filter(|_| !self.is_halted && self.unusable.is_none())?;
+        // SAFETY: the card is from a member of the group.
+        let outcome = unsafe { worker.connect(peer, &self.cards[peer].worker) };
+        outcome.map_err(|error| self.unusable = Some((peer, error.to_string()))).ok().map(|()| worker)
+    }
+
+    pub(super) fn post(&mut self, peer: usize, note: &Note, rest: &[u8]) {
+        let head = postcard::to_extend(&(self.me, note), Vec::with_capacity(32 + rest.len()));
+        let mut message = head.unwrap_or_default();
+        message.extend_from_slice(rest);
+        self.towards(peer).into_iter().for_each(|worker| worker.post(peer, std::mem::take(&mut message)));
+    }
+
+    /// # Safety
+    /// As for [`Worker::send`].
+    pub unsafe fn send(&mut self, peer: usize, label: u64, memory: Memory) -> Ticket {
+        let tag = tag(self.me, label);
+        // SAFETY: the caller's promise.
+        self.towards(peer).map_or(Ticket::Failed, |worker| unsafe { worker.send(peer, tag, memory) })
+    }
+
+    /// # Safety
+    /// As for [`Worker::receive`].
+    pub unsafe fn receive(&mut self, peer: usize, label: u64, memory: Memory) -> Ticket {
+        // SAFETY: the caller's promise.
+        self.towards(peer).map_or(Ticket::Failed, |worker| unsafe { worker.receive(tag(peer, label), memory) })
+    }
+
+    pub fn check(&mut self, ticket: Ticket) -> Ticket {
+        self.worker.as_mut().map_or(Ticket::Failed, |worker| worker.check(ticket))
+    }
+
+    pub(super) fn flush(&mut self) -> Ticket {
+        self.worker.as_mut().map_or(Ticket::Failed, Worker::flush)
+    }
+
+    pub(super) fn progress(&mut self) -> bool {
+        let Some(worker) = &mut self.worker else { return false };
+        let (mut moved, notes) = (worker.progress(), worker.take_notes());
+        moved |= !notes.is_empty();
+        notes.into_iter().for_each(|note| self.sort(note));
+        if !self.mail.is_empty() {
+            moved |= self.move_letters();
+        }
+        self.moves += u64::from(moved);
+        moved
+    }
+
+    fn sort(&mut self, mut message: Vec<u8>) {
+        let read = postcard::take_from_bytes::<(usize, Note)>(&message).ok();
+        let Some(((from, note), rest)) = read.filter(|((from, _), _)| *from < self.cards.len()) else { return };
+        match note {
+            Note::Votes { round } => {
+                message.drain(..message.len() - rest.len());
+                self.votes.push((round, from, message));
+            }
+            Note::Letter { number, envelope, bytes } => self.accept_letter(from, number, envelope, bytes, rest),
+            Note::Taken(letters, bytes) => self.mail.entry(from).or_default().note_taken(letters, bytes),
+            Note::Echo => *self.echoes.entry(from).or_default() += 1,
+        }
+    }
+
+    pub(super) fn arm(&mut self) -> Option<bool> {
+        self.worker.as_mut()?.arm()
+    }
+
+    pub fn send_votes(&mut self, peer: usize, round: u64, votes: &[u8]) {
+        self.post(peer, &Note::Votes { round }, votes);
+    }
+
+    /// Those of earlier rounds, which a refusal has cut short, are dropped.
+    pub fn take_votes(&mut self, peer: usize, round: u64) -> Option<Vec<u8>> {
+        self.votes.retain(|(theirs, ..)| *theirs >= round);
+        let index = self.votes.iter().position(|(theirs, from, _)| (*theirs, *from) == (round, peer))?;
+        Some(self.votes.swap_remove(index).2)
+    }
+
+    /// Returns false if there is no worker to send it.
+    pub(super) fn echo(&mut self, peer: usize) -> bool {
+        self.post(peer, &Note::Echo, &[]);
+        !self.is_halted
+    }
+
+    pub(super) fn echoes_from(&self, peer: usize) -> u64 {
+        self.echoes.get(&peer).copied().unwrap_or(0)
+    }
+
+    /// A peer to which there is no way, and those whose endpoints have broken since the last time.
+    pub(super) fn take_faults(&mut self) -> (Option<(usize, String)>, Vec<(usize, String)>) {
+        (self.unusable.clone(), self.worker.as_mut().map(Worker::take_failures).unwrap_or_default())
+    }
+
+    pub fn takes_gpu_memory(&self) -> bool {
+        self.worker.as_ref().is_some_and(Worker::takes_gpu_memory)
+    }
+
+    pub fn transports(&mut self) -> Vec<String> {
+        self.worker.as_mut().map(Worker::transports).unwrap_or_default()
+    }
+
+    pub(super) fn is_halted(&self) -> bool {
+        self.is_halted
+    }
+
+    pub(super) fn halt(&mut self) {
+        self.is_halted = true;
+        self.worker.iter_mut().for_each(Worker::halt);
+    }
+
+    /// The worker is the caller's to drop, which may take long.
+    pub(super) fn close(&mut self) -> Option<Worker> {
+        self.halt();
+        self.worker.take()
+    }
+}

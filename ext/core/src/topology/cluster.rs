@@ -1,0 +1,116 @@
+//! The cost model between hosts. It goes by constants alone, so that every process chooses the same.
+
+use super::Cost;
+use crate::plan::cost::Demand;
+
+/// About the longest message that UCX sends without asking its receiver first.
+const EAGER_BYTES: f64 = 64e3;
+
+/// What a network is like.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Fabric {
+    /// For a short message, and for one that waits for its receiver's go-ahead.
+    pub latency_us: f64,
+    pub long_latency_us: f64,
+    /// Of each rank, which has a core for TCP or an adapter beside its GPU.
+    pub gbps: f64,
+    /// Whether sending and receiving take turns, as they do on a core.
+    pub half_duplex: bool,
+    /// What a rank reads and writes within its host.
+    pub inner_gbps: f64,
+    /// Of a call, and of each fold or copy in it.
+    pub call_us: f64,
+    pub step_us: f64,
+}
+
+impl Fabric {
+    /// Fitted to loopback on a 16-core host.
+    pub const TCP: Self = Self {
+        latency_us: 8.0,
+        long_latency_us: 30.0,
+        gbps: 6.0,
+        half_duplex: true,
+        inner_gbps: 30.0,
+        call_us: 2.0,
+        step_us: 0.0,
+    };
+    /// Nominal: 400 Gb/s for each GPU, and NVLink within a host.
+    pub const RDMA: Self = Self {
+        latency_us: 3.0,
+        long_latency_us: 8.0,
+        gbps: 45.0,
+        half_duplex: false,
+        inner_gbps: 360.0,
+        call_us: 12.0,
+        step_us: 10.0,
+    };
+}
+
+/// A plan's longest chain of hops between hosts. A tile must be whole at each before it goes on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Chain {
+    hops: f64,
+    chunks: f64,
+    fabric: Fabric,
+}
+
+impl Chain {
+    /// What a call takes besides its fixed time, if its busiest rank has work for `busy_us`.
+    pub fn microseconds(self, part_bytes: usize, busy_us: f64) -> f64 {
+        let Self { hops, chunks, fabric } = self;
+        let tile = (part_bytes as f64 / chunks).min(Cluster::TILE_BYTES[0] as f64);
+        let go_aheads = if tile > EAGER_BYTES { hops * (fabric.long_latency_us - fabric.latency_us) } else { 0.0 };
+        go_aheads + busy_us.max(hops * tile / (fabric.gbps * 1e3))
+    }
+}
+
+#[derive(Clone)]
+pub struct Cluster {
+    /// The ranks of each.
+    pub hosts: Vec<Vec<usize>>,
+    pub fabric: Fabric,
+}
+
+impl Cluster {
+    /// The largest tile of a plan on the host, and on GPUs.
+    pub const TILE_BYTES: [usize; 2] = [1 << 20, 4 << 20];
+
+    pub fn are_apart(&self, one: usize, other: usize) -> bool {
+        !self.hosts.iter().any(|ranks| ranks.contains(&one) && ranks.contains(&other))
+    }
+
+    /// The time of a call that is all agreement, with that many bytes riding along in all.
+    pub fn agreement_us(&self, bytes: usize) -> f64 {
+        let rounds = self.hosts.len().ilog2() + if self.hosts.len().is_power_of_two() { 0 } else { 2 };
+        self.fabric.call_us + self.fabric.latency_us * f64::from(rounds) + 2.0 * bytes as f64 / (self.fabric.gbps * 1e3)
+    }
+
+    pub fn cost(&self, demand: &Demand) -> Cost {
+        let (fabric, ranks, mut busiest) = (&self.fabric, demand.flow.len(), 0f64);
+        for host in &self.hosts {
+            for &rank in host {
+                let flows = |other: usize| (demand.flow[rank][other], demand.flow[other][rank]);
+                let sum = |(a, b): (f64, f64), (c, d): (f64, f64)| (a + c, b + d);
+                let (all, near) = (
+                    (0..ranks).map(flows).fold((0.0, 0.0), sum),
+                    host.iter().copied().map(flows).fold((0.0, 0.0), sum),
+                );
+                let (out, into, inner) =
+                    (all.0 - near.0, all.1 - near.1, (near.0 + near.1 - demand.flow[rank][rank]) / fabric.inner_gbps);
+                let parts = if fabric.half_duplex {
+                    (out + into) / fabric.gbps + inner
+                } else {
+                    (out.max(into) / fabric.gbps).max(inner)
+                };
+                busiest = busiest.max(parts / 1e3);
+            }
+        }
+        let hops = demand.hops.saturating_sub(1).max(1) as f64;
+        let fixed_us = self.agreement_us(0) + hops * (fabric.latency_us + fabric.step_us);
+        Cost {
+            fixed_us,
+            us_per_byte: busiest,
+            chain: Some(Chain { hops, chunks: demand.chunks as f64, fabric: *fabric }),
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! A UCP context: the devices and transports that a worker may use.
+
+use super::library::{Library, OLDEST, has_rdma, transports_in};
+use super::sys::*;
+use crate::Result;
+use crate::settings::variable;
+use std::ffi::{CStr, CString};
+use std::net::IpAddr;
+use std::ptr::{null, null_mut};
+
+pub(super) struct Context {
+    library: &'static Library,
+    pub handle: Handle,
+}
+
+/// What UCX offers on this machine.
+pub struct Summary {
+    pub transports: Vec<String>,
+    pub takes_gpu_memory: bool,
+}
+
+pub fn summary(library: &'static Library) -> Result<Summary> {
+    let context = crate::process::without_signals(|| Context::on(library, None))?;
+    // SAFETY: the context is open.
+    let mut transports = unsafe { transports_in(library.functions.ucp_context_print_info, context.handle, "resource") };
+    transports.retain(|name| !name.contains("/memory"));
+    Ok(Summary { transports, takes_gpu_memory: context.takes_gpu_memory() })
+}
+
+impl Context {
+    /// Left to itself, UCX listens on every interface and may pick one that no peer can reach, such as a container
+    /// bridge. So unless the user chooses or there is RDMA, it gets only the one with the address that peers know.
+    pub fn new(library: &'static Library, address: IpAddr) -> Result<Self> {
+        let is_ours_to_choose = variable("UCX_NET_DEVICES").is_none() && (address.is_loopback() || !has_rdma());
+        Self::on(library, is_ours_to_choose.then(|| interface_of(address)).flatten())
+    }
+
+    fn on(library: &'static Library, device: Option<CString>) -> Result<Self> {
+        let (ucp, mut config, mut handle) = (&library.functions, null_mut(), null_mut());
+        let features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
+        let params = Params { field_mask: UCP_PARAM_FIELD_FEATURES, features, ..Default::default() };
+        // SAFETY: the pointers are to locals, and the configuration is released after its last use.
+        unsafe {
+            library.check((ucp.ucp_config_read)(null(), null(), &mut config), "read its settings")?;
+            device.iter().for_each(|name| _ = (ucp.ucp_config_modify)(config, c"NET_DEVICES".as_ptr(), name.as_ptr()));
+            let status = (ucp.ucp_init_version)(OLDEST.0, OLDEST.1, &params, config, &mut handle);
+            (ucp.ucp_config_release)(config);
+            library.check(status, &device.map_or("start".into(), |name| format!("start on the interface {name:?}")))?;
+        }
+        Ok(Self { library, handle })
+    }
+
+    pub fn takes_gpu_memory(&self) -> bool {
+        let mut attributes = ContextAttributes { field_mask: UCP_ATTR_FIELD_MEMORY_TYPES, ..Default::default() };
+        // SAFETY: the context is open, and the pointer is to a local.
+        let status = unsafe { (self.library.functions.ucp_context_query)(self.handle, &mut attributes) };
+        status == UCS_OK && attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1 == 1
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: its worker has been destroyed.
+        unsafe { (self.library.functions.ucp_cleanup)(self.handle) }
+    }
+}
+
+fn interface_of(address: IpAddr) -> Option<CString> {
+    if address.is_loopback() {
+        return Some(c"lo".into());
+    }
+    let mut list = null_mut();
+    // SAFETY: the list is read before it is freed, and each address as the type that its family names.
+    unsafe {
+        if libc::getifaddrs(&mut list) != 0 {
+            return None;
+        }
+        let has_address = |entry: &&libc::ifaddrs| match entry.ifa_addr.as_ref().map(|any| any.sa_family.into()) {
+            Some(libc::AF_INET) => {
+                IpAddr::from((*entry.ifa_addr.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes()) == address
+            }
+            Some(libc::AF_INET6) => {
+                IpAddr::from((*entry.ifa_addr.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr) == address
+            }
+            _ => false,
+        };
+        let entry = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()).find(has_address);
+        // An alias is labelled like `eth0:1`.
+        let label = entry.map(|entry| CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned());
+        libc::freeifaddrs(list);
+        CString::new(label?.split(':').next()?).ok()
+    }
+}

@@ -1,0 +1,119 @@
+//! Loads UCX, on first use and for good.
+
+use super::sys::{Functions, Handle, Status, UCS_OK};
+use crate::process::lock;
+use crate::settings::variable;
+use crate::{Error, Result, bail};
+use std::ffi::CStr;
+use std::sync::Mutex;
+
+pub(super) const OLDEST: (u32, u32) = (1, 13);
+const ADVICE: &str = "Install Debian's libucx0 or conda-forge's ucx (1.13 or later), or set IGNIS_UCX to its path.";
+
+/// UCX reads some of these as it loads, and others only from the environment.
+const DEFAULTS: &[(&str, &str)] = &[
+    // Its handlers would replace Ruby's, for stack overflows, the compactor and SIGHUP.
+    ("UCX_HANDLE_ERRORS", "none"),
+    ("UCX_ERROR_SIGNALS", ""),
+    ("UCX_DEBUG_SIGNO", "0"),
+    // Loaded late, it has missed earlier GPU allocations. Every request names its kind of memory instead.
+    ("UCX_MEMTYPE_CACHE", "n"),
+    // It would warn on standard output of each message that a failed call leaves behind.
+    ("UCX_LOG_LEVEL", "error"),
+    ("UCX_LOG_FILE", "stderr"),
+    // A blocking connect to a silent host cannot be interrupted.
+    ("UCX_TCP_CONN_NB", "y"),
+    ("UCX_TCP_TX_SEG_SIZE", "64k"),
+];
+
+pub struct Library {
+    pub(super) functions: Functions,
+    pub version: String,
+}
+
+impl Library {
+    /// The first call sets environment variables, so no other thread may be using those. Ruby's lock sees to that.
+    pub fn get() -> Result<&'static Self> {
+        static LOADED: Mutex<Option<&'static Library>> = Mutex::new(None);
+        let mut loaded = lock(&LOADED);
+        match *loaded {
+            Some(library) => Ok(library),
+            None => Ok(*loaded.insert(Box::leak(Box::new(Self::load()?)))),
+        }
+    }
+
+    fn load() -> Result<Self> {
+        // The hooks patch the C library's code, and serve only the cache of memory that is registered for RDMA.
+        let hooks = (!has_rdma()).then_some(&("UCX_MEM_EVENTS", "no"));
+        for (name, value) in DEFAULTS.iter().chain(hooks).filter(|(name, _)| std::env::var_os(name).is_none()) {
+            // SAFETY: see `get`. The engine's own threads read no variables.
+            unsafe { std::env::set_var(name, value) };
+        }
+        let unusable = |error| Error::Transport(format!("UCX (libucp.so.0) cannot be loaded: {error}. {ADVICE}"));
+        // SAFETY: the library is UCP, or the one that the user says is. It is leaked.
+        let functions = unsafe {
+            let library = match (variable("IGNIS_UCX"), variable("CONDA_PREFIX")) {
+                (Some(path), _) => libloading::Library::new(path),
+                (None, prefix) => libloading::Library::new("libucp.so.0").or_else(|error| {
+                    prefix.and_then(|prefix| libloading::Library::new(prefix + "/lib/libucp.so.0").ok()).ok_or(error)
+                }),
+            };
+            Functions::find(Box::leak(Box::new(library.map_err(unusable)?))).map_err(unusable)?
+        };
+        let (mut major, mut minor, mut patch) = (0, 0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { (functions.ucp_get_version)(&mut major, &mut minor, &mut patch) };
+        if (major, minor) < OLDEST {
+            bail!(Transport, "UCX {major}.{minor} is too old. {ADVICE}");
+        }
+        Ok(Self { functions, version: format!("{major}.{minor}.{patch}") })
+    }
+
+    pub(super) fn describe(&self, status: Status) -> String {
+        // SAFETY: UCX has a string for any number.
+        unsafe { CStr::from_ptr((self.functions.ucs_status_string)(status)) }.to_string_lossy().into()
+    }
+
+    pub(super) fn check(&self, status: Status, doing: &str) -> Result<()> {
+        if status == UCS_OK {
+            return Ok(());
+        }
+        let (version, cause) = (&self.version, self.describe(status));
+        bail!(Transport, "UCX {version} could not {doing}: {cause}. Check UCX_TLS and UCX_NET_DEVICES.")
+    }
+}
+
+pub(super) fn has_rdma() -> bool {
+    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
+/// The names such as `tcp/eth0` in the lines of a report that have `heading`. UCX 1.13 tells them in no other way.
+///
+/// # Safety
+/// `handle` must be what `print` takes.
+pub(super) unsafe fn transports_in(
+    print: unsafe extern "C" fn(Handle, *mut libc::FILE),
+    handle: Handle,
+    heading: &str,
+) -> Vec<String> {
+    let (mut text, mut length) = (std::ptr::null_mut(), 0);
+    // SAFETY: the caller's promise. Closing the stream leaves a string that is ours to free.
+    let report = unsafe {
+        let stream = libc::open_memstream(&mut text, &mut length);
+        if stream.is_null() {
+            return vec![];
+        }
+        print(handle, stream);
+        libc::fclose(stream);
+        let report = CStr::from_ptr(text).to_string_lossy().into_owned();
+        libc::free(text.cast());
+        report
+    };
+    let name = |line: &str| {
+        let word = line.split_whitespace().find(|word| word.contains('/'))?;
+        // A lane is printed as `0:tcp/eth0.0`, with its resource before it and its path after.
+        let lane = word.split_once(':').filter(|(index, _)| index.parse::<u32>().is_ok());
+        Some(lane.map_or(word, |(_, rest)| rest.rsplit_once('.').map_or(rest, |(name, _)| name)).to_owned())
+    };
+    report.lines().filter(|line| line.contains(heading)).filter_map(name).collect()
+}

@@ -1,0 +1,362 @@
+//! A UCP worker, with an endpoint for each peer that it has talked to.
+//!
+//! Notes are active messages, which go eagerly and need no receive. Bulk data goes by tag, which leaves it to UCX to
+//! move a long message straight between the two buffers.
+
+use super::context::Context;
+use super::library::{Library, transports_in};
+use super::sys::*;
+use crate::device::{self, Entered};
+use crate::process::{Process, lock, without_signals};
+use crate::{Error, Result, bail};
+use rustc_hash::FxHashMap;
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::net::IpAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::{null, null_mut};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+/// How long the requests of a worker that halts get to end.
+const WINDING_DOWN: Duration = Duration::from_millis(30);
+
+/// The process of each open worker. UCX has one thread for all, which a forked child lacks.
+static OPEN: Mutex<Vec<Process>> = Mutex::new(vec![]);
+
+#[derive(Clone, Copy)]
+pub struct Memory {
+    pub address: u64,
+    pub bytes: usize,
+    pub on_gpu: bool,
+}
+
+/// A transfer that has been started.
+#[derive(Clone, Copy)]
+pub enum Ticket {
+    Done,
+    Failed,
+    Pending(u64),
+}
+
+/// What UCX's callbacks leave for us. They run only inside our own calls.
+#[derive(Default)]
+struct Inbox {
+    notes: Vec<Vec<u8>>,
+    failures: Vec<(Handle, Status)>,
+}
+
+struct Request {
+    handle: Handle,
+    /// Only a receive can be cancelled.
+    receives: bool,
+}
+
+pub struct Worker {
+    library: &'static Library,
+    handle: Handle,
+    context: ManuallyDrop<Context>,
+    /// Current in every call, if UCX takes GPU memory.
+    gpu: Option<&'static device::Context>,
+    endpoints: FxHashMap<usize, Handle>,
+    requests: FxHashMap<u64, Request>,
+    issued: u64,
+    /// The notes that UCX still reads.
+    outgoing: Vec<(Ticket, Vec<u8>)>,
+    inbox: Box<RefCell<Inbox>>,
+    is_halted: bool,
+    process: Process,
+}
+
+// SAFETY: the worker is in UCX's serialized mode, and `&mut self` keeps it to one thread at a time.
+unsafe impl Send for Worker {}
+
+unsafe extern "C" fn on_note(
+    inbox: *mut c_void,
+    _: *const c_void,
+    _: usize,
+    data: *mut c_void,
+    length: usize,
+    _: *const c_void,
+) -> Status {
+    if !data.is_null() {
+        // SAFETY: the inbox outlives the worker, and an eager message's data lasts for this call.
+        unsafe {
+            let note = std::slice::from_raw_parts(data.cast::<u8>(), length).to_vec();
+            (*inbox.cast::<RefCell<Inbox>>()).borrow_mut().notes.push(note);
+        }
+    }
+    UCS_OK
+}
+
+unsafe extern "C" fn on_failure(inbox: *mut c_void, endpoint: Handle, status: Status) {
+    // SAFETY: the inbox outlives the worker.
+    unsafe { &*inbox.cast::<RefCell<Inbox>>() }.borrow_mut().failures.push((endpoint, status));
+}
+
+impl Worker {
+    /// `address` is the one at which peers know this host.
+    pub fn new(library: &'static Library, address: IpAddr, gpu: Option<&'static device::Context>) -> Result<Self> {
+        if lock(&OPEN).iter().any(|process| !process.is_current()) {
+            bail!(Transport, "UCX cannot be used in a child forked while its parent used it; fork first, or spawn");
+        }
+        let (ucp, _entered, mut handle) = (&library.functions, gpu.map(|gpu| gpu.enter()).transpose()?, null_mut());
+        let (field_mask, thread_mode) = (UCP_WORKER_PARAM_FIELD_THREAD_MODE, UCS_THREAD_MODE_SERIALIZED);
+        let context = without_signals(|| {
+            let (context, params) =
+                (Context::new(library, address)?, WorkerParams { field_mask, thread_mode, ..Default::default() });
+            // SAFETY: the pointers are to locals.
+            let status = unsafe { (ucp.ucp_worker_create)(context.handle, &params, &mut handle) };
+            library.check(status, "make a worker").map(|()| context)
+        })?;
+        lock(&OPEN).push(Process::current());
+        let (endpoints, requests, issued, outgoing, inbox, is_halted) = Default::default();
+        let (gpu, context, process) =
+            (gpu.filter(|_| context.takes_gpu_memory()), ManuallyDrop::new(context), Process::current());
+        let worker =
+            Self { library, handle, context, gpu, endpoints, requests, issued, outgoing, inbox, is_halted, process };
+        let params = HandlerParams {
+            field_mask: UCP_AM_HANDLER_PARAM_FIELD_ID
+                | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+                | UCP_AM_HANDLER_PARAM_FIELD_CB
+                | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+            id: 0,
+            flags: UCP_AM_FLAG_WHOLE_MSG,
+            cb: Some(on_note),
+            arg: &raw const *worker.inbox as usize,
+        };
+        // SAFETY: the inbox outlives the worker.
+        library.check(unsafe { (ucp.ucp_worker_set_am_recv_handler)(handle, &params) }, "take active messages")?;
+        Ok(worker)
+    }
+
+    fn ucp(&self) -> &'static Functions {
+        &self.library.functions
+    }
+
+    fn enter(&self) -> Option<Entered> {
+        self.gpu?.enter().ok()
+    }
+
+    pub fn takes_gpu_memory(&self) -> bool {
+        self.gpu.is_some()
+    }
+
+    /// Of the network transports alone. Through the others, a peer on this machine could write to this process's
+    /// memory even after the worker has gone.
+    pub fn address(&mut self) -> Result<Vec<u8>> {
+        let mut attributes = WorkerAttributes {
+            field_mask: UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
+            address_flags: UCP_WORKER_ADDRESS_FLAG_NET_ONLY,
+            ..Default::default()
+        };
+        // SAFETY: the address is copied before it is released.
+        unsafe {
+            self.library.check((self.ucp().ucp_worker_query)(self.handle, &mut attributes), "give its address")?;
+            let address = std::slice::from_raw_parts(attributes.address as *const u8, attributes.address_length).into();
+            (self.ucp().ucp_worker_release_address)(self.handle, attributes.address);
+            Ok(address)
+        }
+    }
+
+    /// It becomes readable when there is work, once [`Self::arm`] has returned true.
+    pub fn wake_up_descriptor(&mut self) -> Result<OwnedFd> {
+        let mut descriptor = -1;
+        // SAFETY: the pointer is to a local, and the descriptor is open while the worker is.
+        unsafe {
+            self.library.check((self.ucp().ucp_worker_get_efd)(self.handle, &mut descriptor), "offer a wake-up")?;
+            BorrowedFd::borrow_raw(descriptor).try_clone_to_owned().map_err(Error::system("Copying a file descriptor"))
+        }
+    }
+
+    /// Does nothing the second time.
+    ///
+    /// # Safety
+    /// `address` must be another worker's, which UCX parses without checks.
+    pub unsafe fn connect(&mut self, peer: usize, address: &[u8]) -> Result<()> {
+        if self.is_halted || self.endpoints.contains_key(&peer) {
+            return Ok(());
+        }
+        let params = EndpointParams {
+            field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+                | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+            address: address.as_ptr() as usize,
+            err_mode: UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: ErrorHandler { cb: Some(on_failure), arg: &raw const *self.inbox as usize },
+            ..Default::default()
+        };
+        let (_entered, mut endpoint) = (self.enter(), null_mut());
+        // SAFETY: the caller's promise, and the inbox outlives the worker.
+        self.library.check(unsafe { (self.ucp().ucp_ep_create)(self.handle, &params, &mut endpoint) }, "connect")?;
+        self.endpoints.insert(peer, endpoint);
+        Ok(())
+    }
+
+    fn track(&mut self, handle: Handle, receives: bool) -> Ticket {
+        match handle as isize {
+            0 => Ticket::Done,
+            status if (UCS_ERR_LAST.into()..0).contains(&status) => Ticket::Failed,
+            _ => {
+                self.issued += 1;
+                self.requests.insert(self.issued, Request { handle, receives });
+                Ticket::Pending(self.issued)
+            }
+        }
+    }
+
+    /// Whatever goes wrong shows in [`Self::take_failures`].
+    pub fn post(&mut self, peer: usize, note: Vec<u8>) {
+        let (Some(&endpoint), _entered) = (self.endpoints.get(&peer), self.enter()) else { return };
+        let params = RequestParams {
+            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+            flags: UCP_AM_SEND_FLAG_EAGER,
+            ..Default::default()
+        };
+        // SAFETY: the note is kept until its request has ended, or the worker.
+        let request =
+            unsafe { (self.ucp().ucp_am_send_nbx)(endpoint, 0, null(), 0, note.as_ptr(), note.len(), &params) };
+        if let ticket @ Ticket::Pending(_) = self.track(request, false) {
+            self.outgoing.push((ticket, note));
+        }
+    }
+
+    /// # Safety
+    /// The memory must be valid until the ticket is no longer pending, or the worker has halted.
+    pub unsafe fn send(&mut self, peer: usize, tag: u64, memory: Memory) -> Ticket {
+        let (Some(&endpoint), _entered) = (self.endpoints.get(&peer), self.enter()) else { return Ticket::Failed };
+        let (address, params) = (memory.address as *const c_void, memory.params());
+        // SAFETY: the caller's promise.
+        self.track(unsafe { (self.ucp().ucp_tag_send_nbx)(endpoint, address, memory.bytes, tag, &params) }, false)
+    }
+
+    /// # Safety
+    /// As for [`Self::send`], and the memory must be writable.
+    pub unsafe fn receive(&mut self, tag: u64, memory: Memory) -> Ticket {
+        if self.is_halted {
+            return Ticket::Failed;
+        }
+        let (_entered, address, params) = (self.enter(), memory.address as *mut c_void, memory.params());
+        // SAFETY: the caller's promise.
+        let request = unsafe { (self.ucp().ucp_tag_recv_nbx)(self.handle, address, memory.bytes, tag, !0, &params) };
+        self.track(request, true)
+    }
+
+    /// Done once all that has been sent has arrived.
+    pub fn flush(&mut self) -> Ticket {
+        let _entered = self.enter();
+        // SAFETY: the worker is open.
+        self.track(unsafe { (self.ucp().ucp_worker_flush_nbx)(self.handle, &RequestParams::default()) }, false)
+    }
+
+    /// What has become of a transfer. The old ticket is spent.
+    pub fn check(&mut self, ticket: Ticket) -> Ticket {
+        let Ticket::Pending(number) = ticket else { return ticket };
+        let Some(&Request { handle, .. }) = self.requests.get(&number) else { return Ticket::Failed };
+        // SAFETY: the request is ours until it is freed here.
+        unsafe {
+            let status = (self.ucp().ucp_request_check_status)(handle);
+            if status == UCS_INPROGRESS {
+                return ticket;
+            }
+            (self.ucp().ucp_request_free)(handle);
+            self.requests.remove(&number);
+            if status == UCS_OK { Ticket::Done } else { Ticket::Failed }
+        }
+    }
+
+    /// Moves every transfer on, in both directions. Returns whether anything happened.
+    pub fn progress(&mut self) -> bool {
+        let _entered = self.enter();
+        // SAFETY: the worker is open.
+        let moved = !self.is_halted && unsafe { (self.ucp().ucp_worker_progress)(self.handle) } > 0;
+        if !self.outgoing.is_empty() {
+            let mut outgoing = std::mem::take(&mut self.outgoing);
+            outgoing.retain(|(ticket, _)| matches!(self.check(*ticket), Ticket::Pending(_)));
+            self.outgoing = outgoing;
+        }
+        moved
+    }
+
+    /// `Some(false)` if there is work already, and `None` if the descriptor cannot be relied on.
+    pub fn arm(&mut self) -> Option<bool> {
+        let _entered = self.enter();
+        // SAFETY: the worker is open.
+        let status = (!self.is_halted).then(|| unsafe { (self.ucp().ucp_worker_arm)(self.handle) })?;
+        [UCS_OK, UCS_ERR_BUSY].contains(&status).then_some(status == UCS_OK)
+    }
+
+    pub fn take_notes(&mut self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut self.inbox.get_mut().notes)
+    }
+
+    /// The peers whose endpoints have failed, and why.
+    pub fn take_failures(&mut self) -> Vec<(usize, String)> {
+        let failures = std::mem::take(&mut self.inbox.get_mut().failures);
+        let peer_of = |failed| self.endpoints.iter().find(|(_, endpoint)| **endpoint == failed).map(|(peer, _)| *peer);
+        failures
+            .into_iter()
+            .filter_map(|(failed, status)| Some((peer_of(failed)?, self.library.describe(status))))
+            .collect()
+    }
+
+    /// Those of the endpoints so far, such as `tcp/eth0`.
+    pub fn transports(&mut self) -> Vec<String> {
+        let (_entered, print) = (self.enter(), self.ucp().ucp_ep_print_info);
+        // SAFETY: the endpoints are open.
+        self.endpoints.values().flat_map(|&endpoint| unsafe { transports_in(print, endpoint, "lane[") }).collect()
+    }
+
+    /// Ends every transfer, and starts no more. Unlike dropping the worker, this never waits for a GPU.
+    pub fn halt(&mut self) {
+        if self.is_halted {
+            return;
+        }
+        let (_entered, ucp) = (self.enter(), self.ucp());
+        let force = RequestParams {
+            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
+            flags: UCP_EP_CLOSE_FLAG_FORCE,
+            ..Default::default()
+        };
+        // SAFETY: the requests and the endpoints are ours, and none is used again.
+        unsafe {
+            let receives = self.requests.values().filter(|request| request.receives);
+            receives.for_each(|request| (ucp.ucp_request_cancel)(self.handle, request.handle));
+            for endpoint in std::mem::take(&mut self.endpoints).into_values() {
+                self.track((ucp.ucp_ep_close_nbx)(endpoint, &force), false);
+            }
+            // A message that has half arrived may never end. Without progress, it writes nothing more.
+            let is_pending = |request: &Request| (ucp.ucp_request_check_status)(request.handle) == UCS_INPROGRESS;
+            let start = Instant::now();
+            while self.requests.values().any(is_pending) && start.elapsed() < WINDING_DOWN {
+                (ucp.ucp_worker_progress)(self.handle);
+            }
+            self.requests.drain().for_each(|(_, request)| (ucp.ucp_request_free)(request.handle));
+        }
+        self.is_halted = true;
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if !self.process.is_current() {
+            return;
+        }
+        self.halt();
+        let _entered = self.enter();
+        // SAFETY: neither is used again, and the worker goes before its context.
+        unsafe {
+            (self.ucp().ucp_worker_destroy)(self.handle);
+            ManuallyDrop::drop(&mut self.context);
+        }
+        lock(&OPEN).pop();
+    }
+}
+
+impl Memory {
+    fn params(self) -> RequestParams {
+        let memory_type = if self.on_gpu { UCS_MEMORY_TYPE_CUDA } else { UCS_MEMORY_TYPE_HOST };
+        RequestParams { op_attr_mask: UCP_OP_ATTR_FIELD_MEMORY_TYPE, memory_type, ..Default::default() }
+    }
+}
