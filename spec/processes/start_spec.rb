@@ -145,9 +145,9 @@ RSpec.describe "Starting several processes" do
     strays&.each(&:close)
   end
 
-  it "shares no memory with another user's process" do
+  it "shares no memory with another user's process, but treats it as another host", :hosts do
     skip "needs to be root" unless Process.uid.zero?
     crew = crew_of(2).tap { _1.run("Process::Sys.setuid(65_534) if rank == 1") }
-    expect(crew.try(join)).to all(have_raised("TransportError", /another user/))
+    expect(crew.run("[(#{join}), comm.explain(:all_reduce, bytes: 8)[:transports]]")).to all(eq([3, [:ucx]]))
   end
 end

@@ -23,14 +23,14 @@ class Crew
     end
   end
 
-  # The block gives a process more variables.
-  def initialize(count, env: {})
+  # The block gives a process more variables. +prefixes+ are commands that the processes are run under.
+  def initialize(count, env: {}, prefixes: [])
     @reservation = Crew.reserve_port
     @port = @reservation.local_address.ip_port
     @lines = []
     @pids = Array.new(count) do |rank|
       launch({ "RANK" => rank.to_s, "WORLD_SIZE" => count.to_s, "MASTER_ADDR" => "127.0.0.1", "MASTER_PORT" => port.to_s,
-               "RUBYOPT" => nil, **env, **(block_given? ? yield(rank) : {}) })
+               "RUBYOPT" => nil, **env, **(block_given? ? yield(rank) : {}) }, *prefixes[rank])
     end
   end
 
@@ -62,9 +62,9 @@ class Crew
 
   private
 
-  def launch(env)
+  def launch(env, *prefix)
     ours, theirs = UNIXSocket.pair
     @lines << ours
-    spawn(env, RbConfig.ruby, MAIN, 3 => theirs).tap { theirs.close }
+    spawn(env, *prefix, RbConfig.ruby, MAIN, 3 => theirs).tap { theirs.close }
   end
 end

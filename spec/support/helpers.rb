@@ -6,7 +6,7 @@ require "open3"
 module Helpers
   # Where ranks live. The shared examples run in each.
   Mode = Struct.new(:name, :gpus, :isolate, :per_host, :gpu_direct) do
-    def metadata = gpus.zero? ? { mode: self } : { mode: self, gpus: }
+    def metadata = { mode: self, gpus: gpus.nonzero?, hosts: (true if per_host) }.compact
     def env = { "SPEC_GPUS" => gpus.to_s, "IGNIS_ISOLATE" => isolate, "SPEC_PER_HOST" => per_host&.to_s, **ucx }
     def ucx = gpu_direct ? { "IGNIS_UCX" => ENV.fetch("SPEC_CUDA_UCX") } : { "IGNIS_GPU_DIRECT" => "off" }
     def ranks(count) = gpus.zero? ? { host_ranks: count } : { gpu_ids: Array.new(count) { |rank| rank * gpus / count } }
@@ -47,7 +47,12 @@ module Helpers
   end
 
   # Processes in the example's mode, killed after the example.
-  def crew_of(count, env: {}, &more) = Crew.new(count, env: mode.env.merge(env), &more).tap { |crew| (@crews ||= []) << crew }
+  def crew_of(count, env: {}, **options, &more)
+    Crew.new(count, env: mode.env.merge(env), **options, &more).tap { |crew| (@crews ||= []) << crew }
+  end
+
+  # +hosts+ has the host that each process stands in for.
+  def crew_on(hosts, **options) = crew_of(hosts.size, **options) { { "IGNIS_HOST_ID" => "host #{hosts[_1]}" } }
 
   # The same, kept for the next example since a GPU takes long to start. Each example gets a new communicator.
   def standing_crew(count)
