@@ -9,6 +9,7 @@ constexpr u32 INLINE_WORDS = 160;  // holds any one move
 constexpr u32 RECEIPTS = 16;  // the most blocks that each write their own; 64 is slower than counting
 constexpr u32 SPILL_WORDS = 496;
 constexpr u32 CONVERSIONS = 124, CONVERTED_A_BLOCK = 2048;
+constexpr u32 MIXED_A_BLOCK = 2048;
 
 // A table has one row a transfer: these words, then the addresses of its sources and targets.
 enum Column : u32 {
@@ -68,6 +69,17 @@ struct Conversions {
   Conversion entries[CONVERSIONS];
 };
 
+// One fold of narrow floats, in which some operands are float32.
+struct Mixed {
+  u64 sources[MAX_RANKS], targets[MAX_RANKS];
+  u64 wide_sources;  // a bit each
+  u32 source_count, target_count, wide_targets;
+  u32 count, op;
+  u32 divisor;  // or 0
+  u32 scales;
+  float scale;
+};
+
 // Where the launches of one call meet. Each GPU has its own, and polls only that.
 struct Meeting {
   u64 epoch;     // calls so far
@@ -105,7 +117,7 @@ struct Operand {
 
 static_assert(sizeof(Call) == 1408 && sizeof(Spill) == 3984 && sizeof(Meeting) == 1056);
 static_assert(sizeof(Program) == 48 && sizeof(Instruction) == 24 && sizeof(Operand) == 16);
-static_assert(sizeof(Conversions) == 3976);
+static_assert(sizeof(Conversions) == 3976 && sizeof(Mixed) == 1064);
 
 // The first of the `group` rows that hold `tile`, which becomes relative to them. Every block of the direct
 // kernel starts here with no load in flight, so the guide narrows the search to a step or two.

@@ -10,9 +10,10 @@ module Kernels
   ELEMENTS = %w[Float64 Float32 Float16 BFloat16 Float8E4M3 Float8E5M2
                 Int64 Int32 Int16 Int8 UInt64 UInt32 UInt16 UInt8 Bytes].freeze
   HOPPER_ELEMENTS = %w[BFloat16 Float8E4M3 Float8E5M2].freeze
+  NARROW_FLOATS = ["Float16", *HOPPER_ELEMENTS].freeze
   VARIANTS = ELEMENTS.product([70]) + HOPPER_ELEMENTS.product([90])
   # Source, element and architecture of each module.
-  MODULES = [["spill", "Bytes", 70], ["convert", "BFloat16", 70],
+  MODULES = [["spill", "Bytes", 70], ["convert", "BFloat16", 70], *["mixed"].product(NARROW_FLOATS, [70]),
              *%w[aligned direct plan].product(VARIANTS).map(&:flatten)].freeze
   MISSING = "nvcc 12.4 is missing: install micromamba and run bin/setup --dev, or set NVCC"
 

@@ -49,6 +49,23 @@ RSpec.describe "Collectives across hosts", :hosts do
         RUBY
       end
 
+      it "rounds narrow floats only once on their way through a tree or a ring" do
+        cases = %i[float16 bfloat16 float8_e4m3 float8_e5m2].product(%i[sum avg prod], [1.0, -0.75])
+        # Their sums and products are exact in float32, in any order.
+        rows = Array.new(6) { |rank| Random.new(rank).then { |random| Array.new(67) { [0.25, 0.75, 1.0, -1.5, 3.0, 7.0, -0.0].sample(random:) } } }
+        found = crew.run(<<~RUBY)
+          @comm = open_communicator(2)
+          #{cases}.product([150, 9000]).map do |(dtype, op, scale), copies|
+            tensors = comm.buffers(#{rows}.values_at(*comm.local_ranks), dtype:).map { C::Buffer.from_binary(_1.to_binary * copies, dtype:, device: comm.device) }
+            shard = comm.reduce_scatter(tensors, op:, scale:).last.slice(67, 67).to_a
+            result = comm.all_reduce(tensors, op:, scale:).last
+            [Reference.exact(shard), Reference.exact(result.slice(0, 67).to_a), result.to_binary == result.slice(0, 67).to_binary * copies]
+          end
+        RUBY
+        expected = cases.map { |dtype, op, scale| Reference.exact(Reference.reduce(rows, dtype, op, scale)) }
+        expect(found).to all(eq(expected.flat_map { [[_1, _1, true]] * 2 }))
+      end
+
       it "reduces every dtype by every algorithm" do
         expect(crew.run(<<~RUBY).flatten.uniq).to eq([6])
           Reference::DTYPES.product(C::ALGORITHMS).map { |dtype, algorithm| comm.all_reduce(buffer([rank + 1] * 9001, dtype:), algorithm:).to_a.uniq.map(&:to_i) }

@@ -67,6 +67,11 @@ impl DType {
         if lengths.all(|bytes| bytes % 4 == 0) { Self::Float32 } else { Self::UInt8 }
     }
 
+    /// Whether it is accumulated in float32, and narrower.
+    pub fn is_narrow_float(self) -> bool {
+        self.is_float() && self.part().bytes() < 4
+    }
+
     pub fn is_float(self) -> bool {
         use DType::*;
         matches!(self.part(), Float64 | Float32 | Float16 | BFloat16 | Float8E4M3 | Float8E5M2)
@@ -126,7 +131,7 @@ impl Reduction {
     pub fn needs_wide_partials(self) -> bool {
         match self.op {
             Op::Min | Op::Max => false,
-            _ if self.dtype.is_float() => self.dtype.part().bytes() < 4,
+            _ if self.dtype.is_float() => self.dtype.is_narrow_float(),
             op => op == Op::Avg,
         }
     }

@@ -5,7 +5,7 @@ use crate::dtype::Reduction;
 use crate::observe::Log;
 use crate::plan::cost::Demand;
 use crate::plan::{Algorithm, Collective, Plan, lower, verify};
-use crate::topology::{Cost, Selector};
+use crate::topology::{Cluster, Cost, Selector};
 use crate::transport::Transport;
 use crate::{Caller, Op, Result, bail};
 use rustc_hash::FxHashMap;
@@ -48,7 +48,7 @@ pub struct Planner {
     pub riding_bytes: usize,
     /// Whether `:auto` must fold in rank order.
     rank_order: bool,
-    plans: FxHashMap<(Collective, Algorithm, Reach), Arc<Plan>>,
+    plans: FxHashMap<(Collective, Algorithm, Reach, bool), Arc<Plan>>,
     costs: FxHashMap<(Collective, Algorithm), Cost>,
 }
 
@@ -81,10 +81,14 @@ impl Planner {
                 )
             }
             (Some(algorithm), _) => Ok(algorithm.for_collective(collective)),
-            _ if self.rank_order || reduction.is_some_and(Reduction::needs_wide_partials) => Ok(Algorithm::Direct),
+            _ if self.rank_order
+                || (reduction.is_some_and(Reduction::needs_wide_partials) && !self.widens(None, reduction)) =>
+            {
+                Ok(Algorithm::Direct)
+            }
             _ => {
                 let mut best = (f64::INFINITY, Algorithm::Direct);
-                for algorithm in self.candidates(collective) {
+                for algorithm in self.candidates(collective, part_bytes) {
                     let time = self.cost(collective, algorithm)?.microseconds(part_bytes);
                     // The model is not so exact that a smaller gain would be real.
                     if time < 0.95 * best.0 {
@@ -96,20 +100,27 @@ impl Planner {
         }
     }
 
-    /// Between hosts, `:direct` would connect every pair, and send each rank's input out by itself.
-    pub(super) fn candidates(&self, collective: Collective) -> Vec<Algorithm> {
+    /// Whether a ring or a tree keeps the call's partial results in float32, as `:auto` does between hosts.
+    pub fn widens(&self, asked: Option<Algorithm>, reduction: Option<Reduction>) -> bool {
+        let is_narrow = |reduction: Reduction| reduction.dtype.is_narrow_float() && reduction.needs_wide_partials();
+        asked.is_none() && self.selector.cluster().is_some() && reduction.is_some_and(is_narrow)
+    }
+
+    /// The first wins a tie. Between hosts, `:direct` would connect every pair, and send each rank's input out by itself.
+    pub(super) fn candidates(&self, collective: Collective, part_bytes: usize) -> Vec<Algorithm> {
         use Algorithm::*;
         match collective {
             Collective::AllToAll => vec![Direct],
-            _ if self.selector.cluster().is_some() => vec![Tree, Ring, DoubleBinaryTree],
-            _ => Algorithm::ALL.into(),
+            _ if self.selector.cluster().is_none() => Algorithm::ALL.into(),
+            _ if part_bytes < Cluster::TILE_BYTES[0] => vec![Tree, Ring, DoubleBinaryTree],
+            _ => vec![Ring, DoubleBinaryTree, Tree],
         }
     }
 
     /// As it is before lowering.
-    fn draft(&self, collective: Collective, algorithm: Algorithm) -> Plan {
+    fn draft(&self, collective: Collective, algorithm: Algorithm, widens: bool) -> Plan {
         match self.selector.cluster() {
-            Some(cluster) => algorithm.plan_across(collective, &cluster.hosts),
+            Some(cluster) => algorithm.plan_across(collective, &cluster.hosts, widens),
             None => algorithm.plan(collective, self.selector.order()),
         }
     }
@@ -118,7 +129,7 @@ impl Planner {
         if let Some(&cost) = self.costs.get(&(collective, algorithm)) {
             return Ok(cost);
         }
-        let cost = self.selector.cost(&Demand::of(&self.draft(collective, algorithm))?);
+        let cost = self.selector.cost(&Demand::of(&self.draft(collective, algorithm, false))?);
         Ok(*self.costs.entry((collective, algorithm)).or_insert(cost))
     }
 
@@ -128,6 +139,7 @@ impl Planner {
         collective: Collective,
         algorithm: Algorithm,
         reach: Reach,
+        widens: bool,
         caller: &mut dyn Caller,
     ) -> Result<Option<Arc<Plan>>> {
         if algorithm == Algorithm::Direct
@@ -136,7 +148,7 @@ impl Planner {
         {
             return Ok(None);
         }
-        if let Some(proved) = self.plans.get(&(collective, algorithm, reach)) {
+        if let Some(proved) = self.plans.get(&(collective, algorithm, reach, widens)) {
             return Ok(Some(proved.clone()));
         }
         let selector = &self.selector;
@@ -150,11 +162,11 @@ impl Planner {
                     || node_of[from] == node_of[to]
                     || (reach == Reach::Links && selector.transport(from, to).is_mapped())
             };
-            let plan = lower(&self.draft(collective, algorithm), &mapped);
+            let plan = lower(&self.draft(collective, algorithm, widens), &mapped);
             verify(&plan, &mapped)?;
             Ok(Arc::new(plan))
         })?;
-        self.plans.insert((collective, algorithm, reach), proved.clone());
+        self.plans.insert((collective, algorithm, reach, widens), proved.clone());
         Ok(Some(proved))
     }
 
@@ -178,7 +190,7 @@ impl Planner {
             Kind::Scatter { root } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (root, rank))),
             Kind::SendRecv(pair) => Demand::of_pairs(ranks, [(pair.from, pair.to)]),
             Kind::Exchange { .. } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (rank, (rank + 1) % ranks))),
-            _ => Demand::of(&self.draft(collective, algorithm))?,
+            _ => Demand::of(&self.draft(collective, algorithm, false))?,
         };
         let pairs = || (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
         let is_used = |transport: &Transport| {

@@ -78,12 +78,12 @@ impl Planner {
             Some(_) => "the call asks for it",
             None if self.selector.one_memory() => "all ranks share one memory, where nothing moves fewer bytes",
             None if !self.weighs_costs() => "it folds in rank order, as reproducible: true and staged processes need",
-            None if job.reduction.is_some_and(Reduction::needs_wide_partials) => {
+            None if job.reduction.is_some_and(Reduction::needs_wide_partials) && !self.widens(None, job.reduction) => {
                 "a relay would lose precision at each hop"
             }
             None => {
                 let mut times = vec![];
-                for algorithm in self.candidates(job.collective) {
+                for algorithm in self.candidates(job.collective, job.part_bytes()) {
                     let time = self.cost(job.collective, algorithm)?.microseconds(job.part_bytes());
                     times.push(format!(":{algorithm} {time:.1} us"));
                 }

@@ -168,8 +168,11 @@ impl Solo {
             // A lone rank has no one to relay through, and may still have to scale.
             let algorithm = if job.ranks == 1 { Algorithm::Direct } else { algorithm };
             self.planner.log_choice(request.kind, job, request.algorithm, algorithm, note)?;
-            let plan =
-                if job.is_idle() { None } else { self.planner.plan(job.collective, algorithm, reach, caller)? };
+            let plan = if job.is_idle() {
+                None
+            } else {
+                self.planner.plan(job.collective, algorithm, reach, false, caller)?
+            };
             if let (Some(engine), false) = (&mut self.gpu, job.is_idle()) {
                 let mapped = self.planner.all_mapped && reachable;
                 engine.prepare(&mut ready.gpu, job, plan.as_ref(), mapped, &mut gpu::Alone, caller)?;

@@ -10,6 +10,7 @@ pub const SPILL_WORDS: usize = 496;
 pub const PLACES: usize = 3;
 pub const CONVERSIONS: usize = 124;
 pub const CONVERTED_A_BLOCK: usize = 2048;
+pub const MIXED_A_BLOCK: usize = 2048;
 pub const NO_PART: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -77,6 +78,22 @@ pub struct Meeting {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
+pub struct Mixed {
+    pub sources: [u64; MAX_RANKS],
+    pub targets: [u64; MAX_RANKS],
+    pub wide_sources: u64,
+    pub source_count: u32,
+    pub target_count: u32,
+    pub wide_targets: u32,
+    pub count: u32,
+    pub op: u32,
+    pub divisor: u32,
+    pub scales: u32,
+    pub scale: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 pub struct Program {
     pub starts: u64,
     pub instructions: u64,
@@ -112,4 +129,4 @@ pub struct Operand {
 
 const _: () = assert!(size_of::<Call>() == 1408 && size_of::<Spill>() == 3984 && size_of::<Meeting>() == 1056);
 const _: () = assert!(size_of::<Program>() == 48 && size_of::<Instruction>() == 24 && size_of::<Operand>() == 16);
-const _: () = assert!(size_of::<Conversions>() == 3976);
+const _: () = assert!(size_of::<Conversions>() == 3976 && size_of::<Mixed>() == 1064);

@@ -12,6 +12,8 @@ pub enum Module {
     Plan(Option<DType>),
     Spill,
     Convert,
+    /// For a float that is narrower than float32.
+    Mixed(DType),
 }
 
 macro_rules! ptx {
@@ -55,6 +57,10 @@ impl Module {
             Self::Plan(dtype) => for_dtype!("plan", dtype, hopper),
             Self::Spill => ptx!("spill_Bytes_70"),
             Self::Convert => ptx!("convert_BFloat16_70"),
+            Self::Mixed(DType::BFloat16) => ptx!("mixed_BFloat16_70"),
+            Self::Mixed(DType::Float8E4M3) => ptx!("mixed_Float8E4M3_70"),
+            Self::Mixed(DType::Float8E5M2) => ptx!("mixed_Float8E5M2_70"),
+            Self::Mixed(_) => ptx!("mixed_Float16_70"),
         }
     }
 
@@ -69,6 +75,7 @@ impl Module {
             Self::Plan(_) => c"plan",
             Self::Spill => c"spill",
             Self::Convert => c"convert",
+            Self::Mixed(_) => c"mixed",
         };
         let (name, ptx) = self.source(context, portable);
         context.kernel(name, ptx, function)

@@ -105,8 +105,10 @@ impl Engine {
 
     /// For the first node.
     pub fn mover(&mut self, dtype: Option<DType>, caller: &mut dyn Caller) -> Result<Mover> {
-        let mut kernel = |dtype| self.resources.kernels(Module::Direct(dtype), caller).map(|loaded| loaded[0].kernel);
-        Ok(Mover { folds: kernel(dtype)?, copies: kernel(None)? })
+        let mut kernel = |module| self.resources.kernels(module, caller).map(|loaded| loaded[0].kernel);
+        let mixes =
+            dtype.filter(|dtype| dtype.is_narrow_float()).map(|dtype| kernel(Module::Mixed(dtype))).transpose()?;
+        Ok(Mover { folds: kernel(Module::Direct(dtype))?, copies: kernel(Module::Direct(None))?, mixes })
     }
 
     /// Orders a stream's later work after every call so far.

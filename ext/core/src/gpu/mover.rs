@@ -1,18 +1,21 @@
 //! Single folds and copies, for a plan that the host steps through.
 
+use super::abi::{MIXED_A_BLOCK, Mixed};
 use super::direct::{self, THREADS};
 use super::launch::Launch;
 use super::table::Table;
-use crate::Result;
 use crate::device::{Kernel, Stream};
-use crate::host::Move;
+use crate::host::{Move, Widths};
 use crate::plan::Shape;
+use crate::{Result, bail};
+use bytemuck::Zeroable;
 
 /// The kernels of one dtype on one GPU.
 #[derive(Clone, Copy)]
 pub struct Mover {
     pub(super) folds: Kernel,
     pub(super) copies: Kernel,
+    pub(super) mixes: Option<Kernel>,
 }
 
 impl Mover {
@@ -32,5 +35,30 @@ impl Mover {
         let launch = Launch::new(kernel, (table.tiles, THREADS), &table, reduction, completes.unwrap_or(1) as usize);
         // SAFETY: the caller's promise. One row always travels with its launch.
         unsafe { launch.start(stream) }
+    }
+
+    /// # Safety
+    /// As for [`Self::queue`]. A wide operand must be valid for as many float32 elements as the move has.
+    pub unsafe fn queue_mixed(self, stream: Stream, work: &Move, widths: Widths) -> Result<()> {
+        let (Some(kernel), Some(reduction)) = (self.mixes, work.reduction) else {
+            bail!(Plan, "Only a fold of narrow floats has wide partial results")
+        };
+        let (count, factor) = (work.bytes / reduction.dtype.part().bytes(), work.factor());
+        let mut mixed = Mixed {
+            wide_sources: widths.sources,
+            source_count: work.sources.len() as u32,
+            target_count: work.targets.len() as u32,
+            wide_targets: widths.targets.into(),
+            count: count as u32,
+            op: reduction.op as u32,
+            divisor: work.divisor().unwrap_or(0),
+            scales: factor.is_some().into(),
+            scale: factor.unwrap_or(1.0) as f32,
+            ..Mixed::zeroed()
+        };
+        mixed.sources[..work.sources.len()].copy_from_slice(work.sources);
+        mixed.targets[..work.targets.len()].copy_from_slice(work.targets);
+        // SAFETY: the caller's promise, and `Mixed` is that kernel's parameter.
+        unsafe { kernel.launch(stream, count.div_ceil(MIXED_A_BLOCK), THREADS, &mixed) }
     }
 }

@@ -129,7 +129,11 @@ impl Instance<'_> {
             reduction: job.reduction,
             completes: completes.then_some(job.ranks as u32),
         };
-        let mover = Mover { folds: kernels[self.node(at.lane)].kernel, copies: copiers[self.node(at.lane)].kernel };
+        let mover = Mover {
+            folds: kernels[self.node(at.lane)].kernel,
+            copies: copiers[self.node(at.lane)].kernel,
+            mixes: None,
+        };
         // SAFETY: the promise made to `enqueue`.
         unsafe { mover.queue(stream, &work) }
     }

@@ -97,8 +97,12 @@ impl Relay {
             match hop {
                 Hop::Give(peer) => traffic.send_votes(peer, round, &self.votes),
                 Hop::Add(peer) | Hop::Adopt(peer) => {
-                    let Some(votes) = traffic.take_votes(peer, round) else { return Ok(Pace::Waiting(1 << peer)) };
-                    if hop == Hop::Add(peer) { self.votes.extend(votes) } else { self.votes = votes }
+                    if hop == Hop::Adopt(peer) {
+                        self.votes.clear();
+                    }
+                    if !traffic.take_votes(peer, round, &mut self.votes) {
+                        return Ok(Pace::Waiting(1 << peer));
+                    }
                 }
             }
             self.done += 1;

@@ -69,26 +69,13 @@ pub struct Mover<'a> {
 }
 
 impl Mover<'_> {
-    pub fn locate(&self, at: Position, chunk: Chunk) -> (u64, usize) {
+    fn locate(&self, at: Position, chunk: Chunk) -> (u64, usize) {
         let Tiling { tile_bytes, .. } = *self.tiling;
         let scratch = || (self.scratch[chunk.rank] + (chunk.index * tile_bytes) as u64, tile_bytes);
         self.tiling.locate(self.tiling.tile(self.first + at.tile), chunk).unwrap_or_else(scratch)
     }
 
     pub fn run(&self, at: Position, sources: &[Chunk], targets: &[Chunk], completes: bool) {
-        // SAFETY: the move fits every chunk, and the verifier has ruled out races.
-        self.describe(at, sources, targets, completes, |work| unsafe { work.run() })
-    }
-
-    /// Gives `then` the step's addresses and length.
-    pub fn describe<T>(
-        &self,
-        at: Position,
-        sources: &[Chunk],
-        targets: &[Chunk],
-        completes: bool,
-        then: impl FnOnce(&Move) -> T,
-    ) -> T {
         let (job, mut bytes) = (self.tiling.job, usize::MAX);
         let addresses = sources.iter().chain(targets).map(|&chunk| {
             let (address, length) = self.locate(at, chunk);
@@ -98,7 +85,8 @@ impl Mover<'_> {
         let addresses: SmallVec<[u64; 16]> = addresses.collect();
         let (sources, targets) = addresses.split_at(sources.len());
         let completes = completes.then_some(job.ranks as u32);
-        then(&Move { sources, targets, bytes, reduction: job.reduction, completes })
+        // SAFETY: `bytes` fits every chunk, and the verifier has ruled out races.
+        unsafe { Move { sources, targets, bytes, reduction: job.reduction, completes }.run() };
     }
 }
 

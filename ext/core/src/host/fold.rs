@@ -15,6 +15,14 @@ pub struct Move<'a> {
     pub completes: Option<u32>,
 }
 
+/// Which operands of a fold of narrow floats are partial results in float32.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Widths {
+    /// A bit each.
+    pub sources: u64,
+    pub targets: bool,
+}
+
 impl Move<'_> {
     /// # Safety
     /// Every address must be valid for `bytes`. A target may be a source, but not overlap one in part.
@@ -28,11 +36,28 @@ impl Move<'_> {
         }
     }
 
-    fn divisor(&self) -> Option<u32> {
+    /// # Safety
+    /// As for [`Self::run`]. A wide operand must be valid for as many float32 elements as the move has.
+    pub unsafe fn run_mixed(&self, widths: Widths) {
+        fn by_op<E: Element<Wide = f32>>(op: Op) -> unsafe fn(&Move, Widths) {
+            if op == Op::Prod { fold_mixed::<E, MULTIPLY> } else { fold_mixed::<E, ADD> }
+        }
+        let Some(Reduction { dtype, op, .. }) = self.reduction else { return };
+        let fold = match dtype.part() {
+            DType::BFloat16 => by_op::<Brain>(op),
+            DType::Float8E4M3 => by_op::<E4M3>(op),
+            DType::Float8E5M2 => by_op::<E5M2>(op),
+            _ => by_op::<Half>(op),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { fold(self, widths) }
+    }
+
+    pub fn divisor(&self) -> Option<u32> {
         self.completes.filter(|_| self.reduction.is_some_and(|reduction| reduction.op == Op::Avg))
     }
 
-    fn factor(&self) -> Option<f64> {
+    pub fn factor(&self) -> Option<f64> {
         self.completes.and(self.reduction?.scale).map(Scale::factor)
     }
 }
@@ -106,42 +131,102 @@ unsafe fn fold<E: Element, const OP: u8>(work: &Move) {
     }
 }
 
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl+f16c", "x86_64+avx2+f16c"))]
+unsafe fn fold_mixed<E: Element<Wide = f32>, const OP: u8>(work: &Move, widths: Widths) {
+    const F16C: bool = target_cfg_f!(target_feature = "f16c");
+    let (count, ending) = (work.bytes / size_of::<E::Bits>(), (work.divisor(), work.factor()));
+    let whole = count - count % BLOCK;
+    // SAFETY: each block lies within the elements that `Move::run_mixed` vouches for.
+    unsafe {
+        for first in (0..whole).step_by(BLOCK) {
+            fold_mixed_block::<E, OP, F16C>(work, widths, ending, first, BLOCK);
+        }
+        if whole < count {
+            fold_mixed_block::<E, OP, F16C>(work, widths, ending, whole, count - whole);
+        }
+    }
+}
+
+/// The divisor and the factor, if a fold has them.
+type Ending = (Option<u32>, Option<f64>);
+
 /// Reads the block of every source before it writes any target, since targets are often sources.
 #[inline(always)]
 unsafe fn fold_block<E: Element, const OP: u8, const F16C: bool>(
     work: &Move,
-    (divisor, factor): (Option<u32>, Option<f64>),
+    ending: Ending,
     offset: usize,
     bytes: usize,
 ) {
     // SAFETY: the caller's promise. No address need be aligned.
-    let mut wide = unsafe { read::<E, F16C>(work.sources[0] + offset as u64, bytes) };
-    for &source in &work.sources[1..] {
-        // SAFETY: as above.
-        let next = unsafe { read::<E, F16C>(source + offset as u64, bytes) };
-        for (sum, &next) in wide.iter_mut().zip(&next) {
-            *sum = match OP {
-                ADD => sum.plus(next),
-                MULTIPLY => sum.times(next),
-                LEAST => sum.least(next),
-                _ => sum.greatest(next),
+    unsafe {
+        let mut wide = read::<E, F16C>(work.sources[0] + offset as u64, bytes);
+        for &source in &work.sources[1..] {
+            combine::<_, OP>(&mut wide, &read::<E, F16C>(source + offset as u64, bytes));
+        }
+        end::<_, OP>(&mut wide, ending);
+        write(&E::narrow_block::<F16C>(&wide), work.targets, offset, bytes);
+    }
+}
+
+#[inline(always)]
+unsafe fn fold_mixed_block<E: Element<Wide = f32>, const OP: u8, const F16C: bool>(
+    work: &Move,
+    widths: Widths,
+    ending: Ending,
+    first: usize,
+    count: usize,
+) {
+    let (narrow, mut wide) = (size_of::<E::Bits>(), [if OP == ADD { -0.0 } else { 1.0 }; BLOCK]);
+    // SAFETY: the caller's promise.
+    unsafe {
+        for (index, &source) in work.sources.iter().enumerate() {
+            let next = match widths.sources >> index & 1 {
+                1 => read::<Plain<f32>, F16C>(source + 4 * first as u64, 4 * count),
+                _ => read::<E, F16C>(source + (narrow * first) as u64, narrow * count),
             };
+            combine::<_, OP>(&mut wide, &next);
+        }
+        end::<_, OP>(&mut wide, ending);
+        if widths.targets {
+            write(&wide, work.targets, 4 * first, 4 * count);
+        } else {
+            write(&E::narrow_block::<F16C>(&wide), work.targets, narrow * first, narrow * count);
         }
     }
+}
+
+#[inline(always)]
+fn combine<A: Accumulator, const OP: u8>(wide: &mut [A; BLOCK], next: &[A; BLOCK]) {
+    for (sum, &next) in wide.iter_mut().zip(next) {
+        *sum = match OP {
+            ADD => sum.plus(next),
+            MULTIPLY => sum.times(next),
+            LEAST => sum.least(next),
+            _ => sum.greatest(next),
+        };
+    }
+}
+
+#[inline(always)]
+fn end<A: Accumulator, const OP: u8>(wide: &mut [A; BLOCK], (divisor, factor): Ending) {
     if let (ADD, Some(divisor)) = (OP, divisor) {
-        for sum in &mut wide {
+        for sum in &mut *wide {
             *sum = sum.over(divisor);
         }
     }
     if let Some(factor) = factor {
-        for sum in &mut wide {
+        for sum in wide {
             *sum = sum.scaled(factor);
         }
     }
-    let bits = E::narrow_block::<F16C>(&wide);
-    for &target in work.targets {
-        // SAFETY: as above.
-        unsafe { std::ptr::copy_nonoverlapping(bits.as_ptr().cast(), (target as *mut u8).add(offset), bytes) };
+}
+
+#[inline(always)]
+unsafe fn write<T>(block: &[T; BLOCK], targets: &[u64], offset: usize, bytes: usize) {
+    for &target in targets {
+        // SAFETY: the caller's promise, and `bytes` is at most a block.
+        unsafe { std::ptr::copy_nonoverlapping(block.as_ptr().cast(), (target as *mut u8).add(offset), bytes) };
     }
 }
 

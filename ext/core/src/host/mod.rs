@@ -13,7 +13,7 @@ pub mod threads;
 pub use convert::convert;
 pub use direct::{Direct, run_direct};
 pub use executor::{Mover, plan_tile_bytes, run_plan};
-pub use fold::{Move, copy_bytes, instruction_set};
+pub use fold::{Move, Widths, copy_bytes, instruction_set};
 pub use mapping::{Mapping, anonymous_file, set_length};
 pub use system::{Slab, arena_file, is_readable, total_memory};
 

@@ -6,6 +6,8 @@ use rustc_hash::FxHashMap;
 pub struct Builder {
     plan: Plan,
     named_lanes: FxHashMap<(usize, usize), usize>,
+    /// Whether partial results are to be kept in float32.
+    pub widens: bool,
 }
 
 impl std::ops::Deref for Builder {
@@ -23,6 +25,7 @@ impl Builder {
             ranks,
             chunks,
             scratch: vec![0; ranks],
+            wide: Default::default(),
             lanes: vec![],
             channels: vec![],
             links: vec![],
@@ -30,7 +33,7 @@ impl Builder {
     }
 
     pub fn extending(plan: Plan) -> Self {
-        Self { plan, named_lanes: FxHashMap::default() }
+        Self { plan, named_lanes: FxHashMap::default(), widens: false }
     }
 
     /// The rank's lane of that name, made on first use.
@@ -44,6 +47,13 @@ impl Builder {
     pub fn new_scratch(&mut self, rank: usize) -> Chunk {
         self.plan.scratch[rank] += 1;
         Chunk { rank, buffer: Buffer::Scratch, index: self.plan.scratch[rank] - 1 }
+    }
+
+    /// Scratch for a partial result.
+    pub fn new_partial(&mut self, rank: usize) -> Chunk {
+        let chunk = self.new_scratch(rank);
+        self.plan.wide.extend(self.widens.then_some(chunk));
+        chunk
     }
 
     pub fn new_channel(&mut self, from: usize, to: usize, credits: usize) -> usize {

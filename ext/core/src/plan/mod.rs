@@ -23,12 +23,13 @@ pub use stepper::{Machine, Position, Progress, Signals, Stepper};
 pub use verify::{Proof, verify};
 
 use smallvec::SmallVec;
+use std::collections::BTreeSet;
 use std::fmt;
 
 /// The messages that a proxied link holds before its sender must wait for a credit.
 pub const SLOTS: usize = 2;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Buffer {
     Input,
     Output,
@@ -36,7 +37,7 @@ pub enum Buffer {
     Scratch,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Chunk {
     pub rank: usize,
     pub buffer: Buffer,
@@ -102,6 +103,8 @@ pub struct Plan {
     pub chunks: usize,
     /// The scratch chunks on each rank.
     pub scratch: Vec<usize>,
+    /// Between hosts, those that hold partial results of narrow floats in float32.
+    pub wide: BTreeSet<Chunk>,
     pub lanes: Vec<Lane>,
     pub channels: Vec<Channel>,
     pub links: Vec<Link>,

@@ -61,8 +61,77 @@ fn proves_every_built_in_plan_with_every_link_proxied() {
     }
 }
 
+/// Every built-in plan for ranks on those hosts.
+fn across(host_of: &[usize], root: usize, widens: bool) -> Vec<(Algorithm, Plan)> {
+    let on = |host| Vec::from_iter((0..host_of.len()).filter(|&rank| host_of[rank] == host));
+    let hosts: Vec<_> = (0..MAX_RANKS).map(on).filter(|ranks| !ranks.is_empty()).collect();
+    let plan =
+        |(algorithm, plan): (Algorithm, Plan)| (algorithm, algorithm.plan_across(plan.collective, &hosts, widens));
+    built_ins(&in_order(host_of.len()), root).map(plan).collect()
+}
+
+#[test]
+fn proves_every_built_in_plan_for_64_ranks_on_several_hosts() {
+    for per_host in [1, 4, 31] {
+        let host_of = Vec::from_iter((0..MAX_RANKS).map(|rank| rank / per_host));
+        for (algorithm, plan) in across(&host_of, 9, false) {
+            assert_proved(algorithm, &plan, &|a, b| host_of[a] == host_of[b]);
+        }
+    }
+}
+
+#[test]
+fn a_ring_of_hosts_sends_each_piece_twice_round_and_only_to_the_next_host() {
+    let hosts = [vec![0, 1, 2], vec![3], vec![4, 5], vec![6, 7]];
+    let flow = Demand::of(&Algorithm::Ring.plan_across(Collective::AllReduce, &hosts, false)).unwrap().flow;
+    for (from, to) in (0..4).flat_map(|from| (0..4).map(move |to| (from, to))).filter(|(from, to)| from != to) {
+        let parts: f64 = hosts[from]
+            .iter()
+            .flat_map(|&one| hosts[to].iter().map(|&other| flow[one][other]).collect::<Vec<_>>())
+            .sum();
+        assert!((parts - if to == (from + 1) % 4 { 1.5 } else { 0.0 }).abs() < 1e-9, "{parts} from {from} to {to}");
+    }
+}
+
+#[test]
+fn rejects_two_hosts_that_both_send_before_they_receive() {
+    let mut builder = Builder::new(Collective::AllToAll, 2, 1);
+    let (lanes, mut receives) = ([0, 1].map(|rank| builder.lane(rank, 0)), vec![]);
+    for piece in builder.pieces() {
+        let (from, to) = (piece.part / 2, piece.part % 2);
+        let (source, target) = (builder.input(from, piece), builder.output(to, piece));
+        if from == to {
+            builder.deliver(lanes[from], smallvec![source], smallvec![target]);
+        } else {
+            let link = builder.new_link_for(piece, lanes[from], lanes[to]);
+            builder.push(lanes[from], Step::Send { link, chunk: source });
+            receives.push((lanes[to], Step::Recv { link, chunk: target }));
+        }
+    }
+    receives.into_iter().for_each(|(lane, step)| builder.push(lane, step));
+    let mut plan = builder.finish();
+    assert!(rejection(&plan).contains("deadlocks"));
+    plan.links.iter_mut().for_each(|link| link.piece = None);
+    assert!(verify(&plan, &nowhere).is_ok());
+}
+
 proptest! {
     #![proptest_config(crate::seeded(60))]
+
+    #[test]
+    fn proves_any_spread_over_hosts(others in prop::collection::vec(0..6usize, 0..11), root in 0..12usize, widens: bool) {
+        let host_of = [&[0, 1], &others[..]].concat();
+        for (algorithm, plan) in across(&host_of, root % host_of.len(), widens) {
+            assert_proved(algorithm, &plan, &|a, b| host_of[a] == host_of[b]);
+            prop_assert!(plan.channels.is_empty());
+            for step in plan.lanes.iter().flat_map(|lane| &lane.steps) {
+                if let Step::Move { sources, targets, completes } = step {
+                    let is_partial = sources.len() > 1 && !completes;
+                    prop_assert!(targets.iter().all(|target| plan.wide.contains(target) == (widens && is_partial)));
+                }
+            }
+        }
+    }
 
     #[test]
     fn proves_any_ring_order_root_and_mix_of_links(

@@ -108,7 +108,7 @@ impl Joint {
             ""
         };
         planner.log_choice(request.kind, &job, asked, algorithm, note)?;
-        let plan = planner.plan(job.collective, algorithm, Reach::All, caller)?;
+        let plan = planner.plan(job.collective, algorithm, Reach::All, planner.widens(asked, job.reduction), caller)?;
         plan.iter()
             .filter(|_| self.setup.route == Route::SharedMemory)
             .try_for_each(|plan| on_host::check_fits(plan))?;

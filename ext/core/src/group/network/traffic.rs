@@ -30,8 +30,8 @@ pub struct Traffic {
     is_halted: bool,
     pub(super) me: usize,
     cards: Arc<[Card]>,
-    /// Each with its round and its sender.
-    votes: Vec<(u64, usize, Vec<u8>)>,
+    /// Notes, each with its round, its sender, and where in it the votes start.
+    votes: Vec<(u64, usize, usize, Vec<u8>)>,
     pub(super) mail: BTreeMap<usize, Correspondence>,
     echoes: BTreeMap<usize, u64>,
     /// A peer to which UCX knows no way, and its words for that.
@@ -60,10 +60,11 @@ impl Traffic {
     }
 
     pub(super) fn post(&mut self, peer: usize, note: &Note, rest: &[u8]) {
-        let head = postcard::to_extend(&(self.me, note), Vec::with_capacity(32 + rest.len()));
-        let mut message = head.unwrap_or_default();
+        let head = (self.me, note);
+        let Some(worker) = self.towards(peer) else { return };
+        let mut message = postcard::to_extend(&head, worker.blank()).unwrap_or_default();
         message.extend_from_slice(rest);
-        self.towards(peer).into_iter().for_each(|worker| worker.post(peer, std::mem::take(&mut message)));
+        worker.post(peer, message);
     }
 
     /// # Safety
@@ -90,10 +91,11 @@ impl Traffic {
     }
 
     pub(super) fn progress(&mut self) -> bool {
-        let Some(worker) = &mut self.worker else { return false };
-        let (mut moved, notes) = (worker.progress(), worker.take_notes());
-        moved |= !notes.is_empty();
-        notes.into_iter().for_each(|note| self.sort(note));
+        let mut moved = self.worker.as_mut().is_some_and(Worker::progress);
+        while let Some(note) = self.worker.as_mut().and_then(Worker::take_note) {
+            self.sort(note);
+            moved = true;
+        }
         if !self.mail.is_empty() {
             moved |= self.move_letters();
         }
@@ -101,17 +103,21 @@ impl Traffic {
         moved
     }
 
-    fn sort(&mut self, mut message: Vec<u8>) {
+    fn sort(&mut self, message: Vec<u8>) {
         let read = postcard::take_from_bytes::<(usize, Note)>(&message).ok();
         let Some(((from, note), rest)) = read.filter(|((from, _), _)| *from < self.cards.len()) else { return };
         match note {
-            Note::Votes { round } => {
-                message.drain(..message.len() - rest.len());
-                self.votes.push((round, from, message));
-            }
+            Note::Votes { round } => return self.votes.push((round, from, message.len() - rest.len(), message)),
             Note::Letter { number, envelope, bytes } => self.accept_letter(from, number, envelope, bytes, rest),
             Note::Taken(letters, bytes) => self.mail.entry(from).or_default().note_taken(letters, bytes),
             Note::Echo => *self.echoes.entry(from).or_default() += 1,
+        }
+        self.recycle(message);
+    }
+
+    fn recycle(&mut self, message: Vec<u8>) {
+        if let Some(worker) = &mut self.worker {
+            worker.recycle(message);
         }
     }
 
@@ -123,11 +129,17 @@ impl Traffic {
         self.post(peer, &Note::Votes { round }, votes);
     }
 
-    /// Those of earlier rounds, which a refusal has cut short, are dropped.
-    pub fn take_votes(&mut self, peer: usize, round: u64) -> Option<Vec<u8>> {
+    /// Adds a peer's votes to `all`, if they have come. Those of earlier rounds, which a refusal has cut short, are
+    /// dropped.
+    pub fn take_votes(&mut self, peer: usize, round: u64, all: &mut Vec<u8>) -> bool {
         self.votes.retain(|(theirs, ..)| *theirs >= round);
-        let index = self.votes.iter().position(|(theirs, from, _)| (*theirs, *from) == (round, peer))?;
-        Some(self.votes.swap_remove(index).2)
+        let Some(index) = self.votes.iter().position(|(theirs, from, ..)| (*theirs, *from) == (round, peer)) else {
+            return false;
+        };
+        let (.., start, message) = self.votes.swap_remove(index);
+        all.extend_from_slice(&message[start..]);
+        self.recycle(message);
+        true
     }
 
     /// Returns false if there is no worker to send it.

@@ -12,9 +12,10 @@ use smallvec::smallvec;
 /// Up to this many hosts, a ring's pieces go up and down in lanes of their own, so that two tiles are under way at
 /// once. A longer ring keeps its links busy anyway.
 const SHORT_RING: usize = 8;
+/// The ranks of a host that take turns as its delegate.
+const MOST_SHIFTS: usize = 8;
 
-/// `hosts` has the ranks of each.
-pub fn plan(algorithm: Algorithm, collective: Collective, hosts: &[Vec<usize>]) -> Plan {
+pub fn plan(algorithm: Algorithm, collective: Collective, hosts: &[Vec<usize>], widens: bool) -> Plan {
     let (ranks, count) = (hosts.iter().map(Vec::len).sum::<usize>(), hosts.len());
     // Each rank's host, and its place there.
     let mut seats = vec![(0, 0); ranks];
@@ -26,7 +27,7 @@ pub fn plan(algorithm: Algorithm, collective: Collective, hosts: &[Vec<usize>]) 
         return all_pairs(ranks, &is_near);
     }
 
-    let (shifts, all) = (ranks / count, Vec::from_iter(0..count));
+    let (shifts, all) = (hosts.iter().map(Vec::len).fold(1, usize::max).min(MOST_SHIFTS), Vec::from_iter(0..count));
     let chunks = match (algorithm, collective) {
         (Algorithm::Direct, Collective::AllReduce) => ranks,
         (Algorithm::Ring, Collective::AllReduce) => count * shifts,
@@ -35,7 +36,8 @@ pub fn plan(algorithm: Algorithm, collective: Collective, hosts: &[Vec<usize>]) 
         (Algorithm::DoubleBinaryTree, _) => 2,
         _ => 1,
     };
-    let builder = Builder::new(collective, ranks, chunks);
+    let mut builder = Builder::new(collective, ranks, chunks);
+    builder.widens = widens;
     let routes = builder.pieces().enumerate().map(|(number, piece)| {
         let owner = route::fixed_root(collective, piece);
         let (shift, turn) =

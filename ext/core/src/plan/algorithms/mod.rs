@@ -28,8 +28,8 @@ impl Algorithm {
         }
     }
 
-    /// `hosts` has the ranks of each.
-    pub fn plan_across(self, collective: Collective, hosts: &[Vec<usize>]) -> Plan {
-        across_hosts::plan(self, collective, hosts)
+    /// `hosts` has the ranks of each. A plan that `widens` keeps partial results in float32.
+    pub fn plan_across(self, collective: Collective, hosts: &[Vec<usize>], widens: bool) -> Plan {
+        across_hosts::plan(self, collective, hosts, widens)
     }
 }

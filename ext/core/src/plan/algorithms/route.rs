@@ -174,14 +174,16 @@ impl Hop<'_> {
         // Only an all-reduce may overwrite every rank's input.
         let partial = match (self.builder.collective, &sources[..]) {
             (_, &[input]) => input,
-            (Collective::AllReduce, _) => self.builder.input(self.rank, self.route.piece),
-            _ => self.builder.new_scratch(self.rank),
+            (Collective::AllReduce, _) if !self.builder.widens => self.builder.input(self.rank, self.route.piece),
+            _ => self.builder.new_partial(self.rank),
         };
         if !(self.is_near)(self.rank, parent) {
-            if sources.len() > 1 {
+            let landing = if sources.len() > 1 {
                 self.builder.push(self.lane, Step::Move { sources, targets: smallvec![partial], completes: false });
-            }
-            let landing = self.builder.new_scratch(parent);
+                self.builder.new_partial(parent)
+            } else {
+                self.builder.new_scratch(parent)
+            };
             self.send(partial, parent, false, landing);
             return self.inboxes.entry((parent, false)).or_default().partials.push((self.rank, landing));
         }

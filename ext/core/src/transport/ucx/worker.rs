@@ -11,6 +11,7 @@ use crate::process::{Process, lock, without_signals};
 use crate::{Error, Result, bail};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::net::IpAddr;
@@ -21,6 +22,9 @@ use std::time::{Duration, Instant};
 
 /// How long the requests of a worker that halts get to end.
 const WINDING_DOWN: Duration = Duration::from_millis(30);
+
+/// How many buffers are kept for notes, and their most bytes.
+const SPARE_NOTES: (usize, usize) = (16, 128 << 10);
 
 /// The process of each open worker. UCX has one thread for all, which a forked child lacks.
 static OPEN: Mutex<Vec<Process>> = Mutex::new(vec![]);
@@ -43,7 +47,9 @@ pub enum Ticket {
 /// What UCX's callbacks leave for us. They run only inside our own calls.
 #[derive(Default)]
 struct Inbox {
-    notes: Vec<Vec<u8>>,
+    notes: VecDeque<Vec<u8>>,
+    /// Buffers for notes in either direction.
+    spares: Vec<Vec<u8>>,
     failures: Vec<(Handle, Status)>,
 }
 
@@ -83,8 +89,10 @@ unsafe extern "C" fn on_note(
     if !data.is_null() {
         // SAFETY: the inbox outlives the worker, and an eager message's data lasts for this call.
         unsafe {
-            let note = std::slice::from_raw_parts(data.cast::<u8>(), length).to_vec();
-            (*inbox.cast::<RefCell<Inbox>>()).borrow_mut().notes.push(note);
+            let mut inbox = (*inbox.cast::<RefCell<Inbox>>()).borrow_mut();
+            let mut note = inbox.spares.pop().unwrap_or_default();
+            note.extend_from_slice(std::slice::from_raw_parts(data.cast::<u8>(), length));
+            inbox.notes.push_back(note);
         }
     }
     UCS_OK
@@ -217,8 +225,22 @@ impl Worker {
         // SAFETY: the note is kept until its request has ended, or the worker.
         let request =
             unsafe { (self.ucp().ucp_am_send_nbx)(endpoint, 0, null(), 0, note.as_ptr(), note.len(), &params) };
-        if let ticket @ Ticket::Pending(_) = self.track(request, false) {
-            self.outgoing.push((ticket, note));
+        match self.track(request, false) {
+            ticket @ Ticket::Pending(_) => self.outgoing.push((ticket, note)),
+            _ => self.recycle(note),
+        }
+    }
+
+    /// An empty buffer for a note.
+    pub fn blank(&mut self) -> Vec<u8> {
+        self.inbox.get_mut().spares.pop().unwrap_or_default()
+    }
+
+    pub fn recycle(&mut self, mut note: Vec<u8>) {
+        let (spares, (most, longest)) = (&mut self.inbox.get_mut().spares, SPARE_NOTES);
+        if spares.len() < most && note.capacity() <= longest {
+            note.clear();
+            spares.push(note);
         }
     }
 
@@ -287,8 +309,8 @@ impl Worker {
         [UCS_OK, UCS_ERR_BUSY].contains(&status).then_some(status == UCS_OK)
     }
 
-    pub fn take_notes(&mut self) -> Vec<Vec<u8>> {
-        std::mem::take(&mut self.inbox.get_mut().notes)
+    pub fn take_note(&mut self) -> Option<Vec<u8>> {
+        self.inbox.get_mut().notes.pop_front()
     }
 
     /// The peers whose endpoints have failed, and why.

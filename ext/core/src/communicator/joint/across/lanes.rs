@@ -1,16 +1,17 @@
 //! Gives a plan's steps their meaning between hosts. A send or a receive holds its lane until UCX has ended it, so
 //! the data needs no slot and no copy. Other lanes go on meanwhile.
 
-use super::{Hands, Passage};
+use super::{Hands, Passage, widening};
 use crate::device::Event;
 use crate::group::Set;
 use crate::group::network::Network;
-use crate::host::Mover;
+use crate::host::{Move, Widths};
 use crate::job::Tiling;
 use crate::plan::{Chunk, Machine, Position, Step};
 use crate::transport::ucx::{Memory, Ticket};
 use crate::{Error, Result, bail};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 /// What a lane waits for.
 enum Pending {
@@ -24,6 +25,7 @@ pub struct Lanes<'a> {
     tiling: &'a Tiling<'a>,
     /// The address of the scratch of each of this process's ranks.
     scratch: Vec<u64>,
+    widening: usize,
     /// Tells this run of a plan from those before and after it.
     serial: u64,
     pending: FxHashMap<usize, Pending>,
@@ -39,9 +41,10 @@ impl<'a> Lanes<'a> {
             _ => members.mine().scratch.0.address(),
         };
         let (starts, _) = tiling.plan.pack_scratch(members.count(), |rank| rank / members.each);
-        let scratch = starts.iter().map(|start| base + (start * tiling.tile_bytes) as u64).collect();
+        let widening = widening(tiling.plan, tiling.job);
+        let scratch = starts.iter().map(|start| base + (start * tiling.tile_bytes * widening) as u64).collect();
         let serial = (passage.terms.round << 12 ^ ordinal) % (1 << 36);
-        Ok(Self { passage, network, tiling, scratch, serial, pending: FxHashMap::default(), awaited: 0 })
+        Ok(Self { passage, network, tiling, scratch, widening, serial, pending: FxHashMap::default(), awaited: 0 })
     }
 
     pub fn afresh(&mut self) -> &mut Self {
@@ -49,35 +52,57 @@ impl<'a> Lanes<'a> {
         self
     }
 
-    fn mover(&self) -> Mover<'_> {
-        Mover { tiling: self.tiling, first: 0, scratch: &self.scratch }
+    /// A tensor's chunk also has a length.
+    fn locate(&self, at: Position, chunk: Chunk) -> (u64, Option<usize>) {
+        let scratch = || self.scratch[chunk.rank] + (chunk.index * self.tiling.tile_bytes * self.widening) as u64;
+        let tensor = self.tiling.locate(self.tiling.tile(at.tile), chunk);
+        tensor.map_or_else(|| (scratch(), None), |(address, bytes)| (address, Some(bytes)))
+    }
+
+    /// Returns the end of the move, if that is yet to come.
+    fn start_move(&self, at: Position, sources: &[Chunk], targets: &[Chunk], completes: bool) -> Result<Option<Event>> {
+        let (&Tiling { plan, job, tile_bytes, .. }, Passage { members, hands, .. }) = (self.tiling, *self.passage);
+        let places: SmallVec<[_; 16]> = sources.iter().chain(targets).map(|&chunk| self.locate(at, chunk)).collect();
+        let bytes = places.iter().filter_map(|(_, bytes)| *bytes).fold(tile_bytes, usize::min);
+        if bytes == 0 {
+            return Ok(None);
+        }
+        members.check_unspoiled(self.passage.last_mark())?;
+        let wide_sources = sources.iter().rev().fold(0, |bits, chunk| bits << 1 | u64::from(plan.wide.contains(chunk)));
+        let widths = Some(Widths { sources: wide_sources, targets: plan.wide.contains(&targets[0]) });
+        let addresses: SmallVec<[u64; 16]> = places.iter().map(|(address, _)| *address).collect();
+        let ((sources, targets), completes) =
+            (addresses.split_at(sources.len()), completes.then_some(job.ranks as u32));
+        let work = Move { sources, targets, bytes, reduction: job.reduction, completes };
+        // SAFETY: the move fits every chunk, the verifier has ruled out races, and the call holds its memory until
+        // the stream is idle.
+        unsafe {
+            match (hands, widths.filter(|&widths| widths != Widths::default())) {
+                (Hands::Gpu(stream, workshop), widths) => {
+                    let mover = workshop.movers[&job.reduction.map(|reduction| reduction.dtype)];
+                    widths.map_or_else(
+                        || mover.queue(stream, &work),
+                        |widths| mover.queue_mixed(stream, &work, widths),
+                    )?;
+                    return stream.record().map(Some);
+                }
+                (_, Some(widths)) => work.run_mixed(widths),
+                (_, None) => work.run(),
+            }
+        }
+        Ok(None)
     }
 
     fn fold(&mut self, at: Position, sources: &[Chunk], targets: &[Chunk], completes: bool) -> Result<bool> {
-        let Passage { members, hands, .. } = *self.passage;
-        let Hands::Gpu(stream, workshop) = hands else {
-            members.check_unspoiled(self.passage.last_mark())?;
-            self.mover().run(at, sources, targets, completes);
-            return Ok(true);
-        };
         let event = match self.pending.remove(&at.lane) {
-            Some(Pending::Gpu(event)) => event,
-            _ => {
-                members.check_unspoiled(self.passage.last_mark())?;
-                let dtype = self.tiling.job.reduction.map(|reduction| reduction.dtype);
-                let (_, mover) = workshop.movers.iter().find(|(known, _)| *known == dtype).ok_or(Error::Interrupted)?;
-                // SAFETY: the call holds its memory until the stream is idle, and the verifier has ruled out races.
-                let queued = self.mover().describe(at, sources, targets, completes, |work| unsafe {
-                    (work.bytes > 0).then(|| mover.queue(stream, work))
-                });
-                let Some(queued) = queued else { return Ok(true) };
-                queued.and_then(|()| stream.record())?
-            }
+            Some(Pending::Gpu(event)) => Some(event),
+            _ => self.start_move(at, sources, targets, completes)?,
         };
+        let Some(event) = event else { return Ok(true) };
         let is_done = event.is_done()?;
         if !is_done {
             self.pending.insert(at.lane, Pending::Gpu(event));
-            self.awaited |= 1 << members.me;
+            self.awaited |= 1 << self.passage.members.me;
         }
         Ok(is_done)
     }
@@ -91,7 +116,8 @@ impl<'a> Lanes<'a> {
             (_, None) => bail!(Plan, "A link with slots cannot run between hosts"),
             (_, Some(piece)) => {
                 let (bytes, (address, _)) =
-                    (self.tiling.length(self.tiling.tile(at.tile), piece), self.mover().locate(at, chunk));
+                    (self.tiling.length(self.tiling.tile(at.tile), piece), self.locate(at, chunk));
+                let bytes = if plan.wide.contains(&chunk) { bytes * self.widening } else { bytes };
                 if bytes == 0 {
                     return Ok(true);
                 }

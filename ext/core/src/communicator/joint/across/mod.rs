@@ -21,12 +21,13 @@ use crate::settings::Settings;
 use crate::topology::Cluster;
 use crate::{Caller, DType, Result, gpu};
 use lanes::Lanes;
+use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
 /// What a call needs to run on GPU memory.
 pub struct Workshop {
-    pub movers: Vec<(Option<DType>, gpu::Mover)>,
+    pub movers: FxHashMap<Option<DType>, gpu::Mover>,
     pub scratch: Arc<Allocation>,
 }
 
@@ -77,10 +78,16 @@ enum State<'a> {
     Meeting(u64),
 }
 
+/// How many times longer than a tile a chunk of scratch is.
+fn widening(plan: &Plan, job: &Job) -> usize {
+    job.reduction.filter(|_| !plan.wide.is_empty()).map_or(1, |reduction| 4 / reduction.dtype.part().bytes())
+}
+
 /// The same in every process.
-pub fn tile_bytes(plan: &Plan, job: &Job, settings: &Settings, each: usize, on_gpus: bool) -> usize {
-    let wanted = Cluster::TILE_BYTES[usize::from(on_gpus)].min(Tiling::longest_chunk(plan, job).next_multiple_of(512));
-    settings.tile_bytes(wanted, each * plan.scratch.iter().max().unwrap_or(&0))
+fn tile_bytes(plan: &Plan, job: &Job, settings: &Settings, each: usize, on_gpus: bool) -> usize {
+    let (largest, widening) = (Cluster::TILE_BYTES[usize::from(on_gpus)], widening(plan, job));
+    let wanted = (largest / widening).min(Tiling::longest_chunk(plan, job).next_multiple_of(512));
+    settings.tile_bytes(wanted, each * widening * plan.scratch.iter().max().unwrap_or(&0))
 }
 
 impl<'a> Passage<'a> {

@@ -1,14 +1,16 @@
 //! Prepares a call that spans hosts, and sets it going.
 
-use super::{Hands, Passage, Terms, Workshop, tile_bytes};
+use super::{Hands, Passage, Terms, Workshop, tile_bytes, widening};
 use crate::caller::Keepsake;
 use crate::communicator::joint::prepare::{GPU_STAGING_BYTES, Planned, Scheduled};
 use crate::communicator::joint::schedule::{self, BUFFERS, Division, Schedule};
 use crate::communicator::joint::{Joint, on_gpu, turn};
 use crate::communicator::request::Request;
 use crate::group::board::STAGING_BYTES;
+use crate::plan::Plan;
 use crate::settings::Isolate;
 use crate::{Caller, Device, Result, memory};
+use rustc_hash::FxHashMap;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 /// The tensors of an `all_reduce_many` that are shorter than this travel together.
@@ -54,13 +56,12 @@ impl Joint {
         caller: &mut dyn Caller,
     ) -> Result<Option<Workshop>> {
         let (Some(gpus), each) = (&mut self.setup.gpus, self.group.members.each) else { return Ok(None) };
-        let (mut movers, mut bytes) = (vec![], 0);
+        let (mut movers, mut bytes) = (FxHashMap::default(), 0);
         for (job, plan) in schedule.windows.iter().flat_map(|window| &window.work) {
             let dtype = job.reduction.map(|reduction| reduction.dtype);
-            if movers.iter().all(|(known, _)| *known != dtype) {
-                movers.push((dtype, gpus.engine.mover(dtype, caller)?));
-            }
-            let chunks = |plan: &crate::plan::Plan| plan.scratch[self.ranks.first..][..each].iter().sum::<usize>();
+            movers.insert(dtype, gpus.engine.mover(dtype, caller)?);
+            let chunks =
+                |plan: &Plan| widening(plan, job) * plan.scratch[self.ranks.first..][..each].iter().sum::<usize>();
             bytes = plan
                 .iter()
                 .map(|plan| chunks(plan) * tile_bytes(plan, job, &self.settings, each, true))
