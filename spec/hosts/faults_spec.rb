@@ -29,6 +29,17 @@ RSpec.describe "Faults across hosts", :hosts do
     expect(crew.outcomes(of: [0, 1, 3])).to all(have_raised("TimeoutError", ranks: [2]))
   end
 
+  { "STOP" => "TimeoutError", "KILL" => "PeerLostError" }.each do |signal, error|
+    it "names a process that gets SIG#{signal} in the middle of a call in strands", :slow do
+      crew = crew_on([0, 1, 2], env: { "IGNIS_TILE_BYTES" => "65536" })
+      crew.run("@comm = open_communicator(timeout: 2); @t = C::Buffer.zeros(1 << 22); comm.all_reduce(@t); nil")
+      crew.start("loop { comm.all_reduce(@t) }")
+      sleep(0.1).then { crew.signal(signal, 2) }
+      expect(crew.outcomes(of: [0, 1])).to all(have_raised(error, ranks: [2]))
+      expect(crew.run("comm.shrink.all_reduce(@t.fill(1)).to_binary == [2].pack('f') * @t.size", on: [0, 1])).to eq([true, true])
+    end
+  end
+
   it "writes nothing to a tensor after an interrupt, while its peer goes on sending" do
     crew = crew_on([0, 1]).tap { _1.run("@t = C::Buffer.zeros(1 << 25).fill(1); roll_call") }
     expect(crew.try(<<~RUBY)).to match([have_raised("PeerLostError", /interrupted/), true])

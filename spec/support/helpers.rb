@@ -8,7 +8,7 @@ module Helpers
   Mode = Struct.new(:name, :gpus, :isolate, :per_host, :gpu_direct) do
     def metadata = { mode: self, gpus: gpus.nonzero?, hosts: (true if per_host) }.compact
     def env = { "SPEC_GPUS" => gpus.to_s, "IGNIS_ISOLATE" => isolate, "SPEC_PER_HOST" => per_host&.to_s, **ucx }
-    def ucx = gpu_direct ? { "IGNIS_UCX" => ENV.fetch("SPEC_CUDA_UCX") } : { "IGNIS_GPU_DIRECT" => "off" }
+    def ucx = gpu_direct ? { "IGNIS_UCX" => ENV.fetch("SPEC_CUDA_UCX"), "IGNIS_GPU_DIRECT" => "on" } : { "IGNIS_GPU_DIRECT" => "off" }
     def ranks(count) = gpus.zero? ? { host_ranks: count } : { gpu_ids: Array.new(count) { |rank| rank * gpus / count } }
   end
 

@@ -19,10 +19,11 @@ impl Process {
             FORKS.fetch_add(1, Ordering::Relaxed);
             for (index, word) in PARENT_ONLY.iter().enumerate().filter(|(_, word)| word.load(Ordering::Relaxed) != 0) {
                 let bits = word.swap(0, Ordering::Relaxed);
-                // SAFETY: the descriptor's owner does not exist in the child.
-                (0..64)
-                    .filter(|bit| bits >> bit & 1 == 1)
-                    .for_each(|bit| _ = unsafe { libc::close(64 * index as i32 + bit) });
+
+                (0..64).filter(|bit| bits >> bit & 1 == 1).for_each(|bit| {
+                    // SAFETY: the descriptor's owner does not exist in the child.
+                    unsafe { libc::close(64 * index as i32 + bit) };
+                });
             }
         }
         static WATCH: Once = Once::new();

@@ -22,8 +22,8 @@ pub struct Settings {
     pub tile_bytes: Option<usize>,
     /// Use the compute_70 kernels on every GPU.
     pub portable_kernels: bool,
-    /// Keep GPU memory from UCX, even if it could take it.
-    pub stages_for_ucx: bool,
+    /// Whether UCX is given GPU memory if it can take it, unless that is left to us.
+    pub gpu_direct: Option<bool>,
     pub log: Level,
 }
 
@@ -53,12 +53,13 @@ impl Settings {
             Some("debug") => Level::Debug,
             Some(other) => bail!(Argument, "IGNIS_LOG is {other:?}. Set it to info, debug or off, or unset it."),
         };
-        let stages_for_ucx = match variable("IGNIS_GPU_DIRECT").as_deref() {
-            None | Some("on") => false,
-            Some("off") => true,
+        let gpu_direct = match variable("IGNIS_GPU_DIRECT").as_deref() {
+            None => None,
+            Some("on") => Some(true),
+            Some("off") => Some(false),
             Some(other) => bail!(Argument, "IGNIS_GPU_DIRECT is {other:?}. Set it to on or off, or unset it."),
         };
-        Ok(Self { isolate, tile_bytes, portable_kernels, stages_for_ucx, log })
+        Ok(Self { isolate, tile_bytes, portable_kernels, gpu_direct, log })
     }
 
     /// The largest tile up to `wanted` of which `tiles` fit in a rank's scratch.

@@ -30,7 +30,7 @@ use crate::group::{Group, Members, network};
 use crate::memory::lingering;
 use crate::observe::{Stats, TraceFile};
 use crate::process::{Process, lock};
-use crate::settings::{Isolate, Settings};
+use crate::settings::Settings;
 use crate::{Caller, Device, Error, MAX_RANKS, Result, Span, bail, gpu};
 use body::Body;
 use joint::Joint;
@@ -54,13 +54,6 @@ pub struct Options {
 impl Options {
     fn gpus(&self) -> Vec<usize> {
         self.devices.iter().filter_map(|device| if let Device::Gpu(id) = device { Some(*id) } else { None }).collect()
-    }
-
-    /// UCX before 1.19 serves one GPU a process.
-    fn gpu_for_ucx(&self) -> Option<usize> {
-        let (ids, settings) = (self.gpus(), self.settings);
-        let may = !settings.stages_for_ucx && settings.isolate != Isolate::Contexts;
-        ids.first().copied().filter(|first| may && ids.iter().all(|id| id == first))
     }
 }
 
@@ -97,7 +90,7 @@ impl Communicator {
             );
         }
         lingering::sweep();
-        let join = |invitation| Group::join(invitation, local, options.gpu_for_ucx(), options.timeout, caller);
+        let join = |invitation| Group::join(invitation, local, options.timeout, caller);
         let group = invitation.map(join).transpose()?;
         Self::of(group, &options, caller).map_err(|(error, _)| error)
     }

@@ -22,11 +22,10 @@ struct Introduction {
 }
 
 impl Group {
-    /// `gpu` is the one whose memory UCX may be given.
     pub fn join(
         invitation: &Invitation,
         local_ranks: usize,
-        gpu: Option<usize>,
+
         timeout: Duration,
         caller: &mut dyn Caller,
     ) -> Result<Self> {
@@ -42,7 +41,7 @@ impl Group {
         if hosts.iter().any(|&host| host != hosts[0]) {
             // Who has reached rank 0 over loopback is on its machine, and has its address.
             let address = address.or(all[0].address).unwrap_or(Ipv4Addr::LOCALHOST.into());
-            let port = Port::open(Access { address, gpu, link_timeout: invitation.link_timeout }, caller);
+            let port = Port::open(Access { address, link_timeout: invitation.link_timeout }, caller);
             let (port, cards) = exchange_cards(&mut meeting, port, caller)?;
             network = Some(Network::start(port, me, local_ranks, hosts.clone(), cards)?);
         }

@@ -182,10 +182,13 @@ impl Members {
     }
 
     pub fn leave(&self) {
+        if self.network.is_some() && self.is_busy(self.me) {
+            self.give_up("has left in the middle of a call");
+        }
         self.mine().standing.left.store(true, SeqCst);
         self.ring(Set::MAX);
         if let Some(network) = self.network() {
-            network.leave(if self.is_busy(self.me) { 0 } else { network.doings.round.load(Acquire) });
+            network.leave(network.doings.round.load(Acquire));
         }
     }
 

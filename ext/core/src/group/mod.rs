@@ -56,16 +56,14 @@ pub struct Group {
     owes_wait: bool,
     marks: u64,
     /// Between hosts.
-    relay: Option<Relay>,
-    /// There, the process whose refusal has ended the round, and its ballot.
-    refusal: Option<(usize, Vec<u8>)>,
+    relay: Option<Box<Relay>>,
 }
 
 impl Group {
     pub fn new(members: Members) -> Self {
-        let (relay, members) = (members.network().map(|_| Relay::new(&members)), Arc::new(members));
+        let (relay, members) = (members.network().map(|_| Relay::new(&members).into()), Arc::new(members));
         members.network().into_iter().for_each(|network| _ = network.members.set(Arc::downgrade(&members)));
-        Self { members, round: 0, owes_wait: false, marks: 0, relay, refusal: None }
+        Self { members, round: 0, owes_wait: false, marks: 0, relay }
     }
 
     pub fn round(&self) -> u64 {
@@ -167,9 +165,9 @@ impl Group {
         network.doings.is_voting.store(true, Relaxed);
         relay.begin();
         let step = || {
-            self.refusal = network.refusal(round);
+            relay.refusal = network.refusal(round);
             match members.refusing(round) {
-                _ if self.refusal.is_some() => Ok(Pace::Done),
+                _ if relay.refusal.is_some() => Ok(Pace::Done),
                 // Other hosts may have gone ahead, so an error here cannot be a mere refusal.
                 0 => relay
                     .step(members, network, round)
@@ -182,8 +180,8 @@ impl Group {
         outcome?;
         members.ring(members.others());
         let all_gave = |token: u64| relay.records.iter().all(|record| record.token == token);
-        if self.refusal.is_some() || all_gave(token) {
-            return Ok(self.refusal.is_none() && token != 0);
+        if relay.refusal.is_some() || all_gave(token) {
+            return Ok(relay.refusal.is_none() && token != 0);
         }
         // A vote with a token has travelled without its ballot.
         self.vote(0, settled, ballot, &ride as &dyn Fn(u64) -> usize, caller)
@@ -212,10 +210,10 @@ impl Group {
     pub fn contents<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         // SAFETY: the ballots stay until this process has voted again, which takes `&mut self`.
         let on_board = |process| unsafe { self.vote_of(process).ballot.get() };
-        let ballot = |process| match (&self.relay, &self.refusal) {
-            (None, _) => on_board(process),
-            (Some(relay), None) => relay.ballot(process),
-            (_, Some((refuser, ballot))) => {
+        let ballot = |process| match self.relay.as_ref().map(|relay| (relay, &relay.refusal)) {
+            None => on_board(process),
+            Some((relay, None)) => relay.ballot(process),
+            Some((_, Some((refuser, ballot)))) => {
                 if process == *refuser {
                     ballot
                 } else {

@@ -44,6 +44,8 @@ pub struct Relay {
     done: usize,
     votes: Vec<u8>,
     pub records: Vec<Record>,
+    /// The process whose refusal has ended the round instead, and its ballot.
+    pub refusal: Option<(usize, Vec<u8>)>,
     /// A place for each process's, at addresses that never change.
     payloads: Vec<u128>,
 }
@@ -67,7 +69,7 @@ impl Relay {
             leaders.iter().position(|&leader| leader == members.me).map_or(vec![], |index| hops(&leaders, index));
         let (records, payloads) =
             (vec![Record::default(); members.count()], vec![0; members.count() * PAYLOAD_BYTES / 16]);
-        Self { hops, done: 0, votes: vec![], records, payloads }
+        Self { hops, done: 0, votes: vec![], records, refusal: None, payloads }
     }
 
     pub fn payload(&self, process: usize) -> u64 {

@@ -47,7 +47,11 @@ impl Members {
         mut step: impl FnMut() -> Result<Pace> + Send,
     ) -> Result<()> {
         let crowded = self.crowded.load(Relaxed);
-        let spin = if crowded { Duration::ZERO } else { SPIN };
+        let spin = match self.network() {
+            _ if crowded => Duration::ZERO,
+            Some(_) => BRIEF,
+            None => SPIN,
+        };
         if brief && self.briefly(spin, &mut step)? {
             return Ok(());
         }
@@ -109,7 +113,7 @@ impl Members {
 
     /// Returns whether anything has happened. Another thread of this process may be asleep, waiting for just that.
     fn drive_network(&self) -> bool {
-        let has_traffic = self.network().is_some_and(|network| network.drive());
+        let has_traffic = self.network().is_some_and(|network| network.drive(0));
         if has_traffic {
             self.ring(1 << self.me);
         }

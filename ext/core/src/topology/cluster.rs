@@ -14,6 +14,8 @@ pub struct Fabric {
     pub long_latency_us: f64,
     /// Of each rank, which has a core for TCP or an adapter beside its GPU.
     pub gbps: f64,
+    /// The most threads that a rank sends on, each at that rate.
+    pub threads: usize,
     /// Whether sending and receiving take turns, as they do on a core.
     pub half_duplex: bool,
     /// What a rank reads and writes within its host.
@@ -26,9 +28,10 @@ pub struct Fabric {
 impl Fabric {
     /// Fitted to loopback on a 16-core host.
     pub const TCP: Self = Self {
-        latency_us: 8.0,
-        long_latency_us: 30.0,
-        gbps: 6.0,
+        latency_us: 13.0,
+        long_latency_us: 25.0,
+        gbps: 3.7,
+        threads: 1,
         half_duplex: true,
         inner_gbps: 30.0,
         call_us: 2.0,
@@ -39,6 +42,7 @@ impl Fabric {
         latency_us: 3.0,
         long_latency_us: 8.0,
         gbps: 45.0,
+        threads: 1,
         half_duplex: false,
         inner_gbps: 360.0,
         call_us: 12.0,
@@ -58,9 +62,10 @@ impl Chain {
     /// What a call takes besides its fixed time, if its busiest rank has work for `busy_us`.
     pub fn microseconds(self, part_bytes: usize, busy_us: f64) -> f64 {
         let Self { hops, chunks, fabric } = self;
-        let tile = (part_bytes as f64 / chunks).min(Cluster::TILE_BYTES[0] as f64);
+        let threads = fabric.threads.min(part_bytes / Cluster::STRAND_BYTES).max(1) as f64;
+        let tile = (part_bytes as f64 / chunks / threads).min(Cluster::TILE_BYTES[0] as f64);
         let go_aheads = if tile > EAGER_BYTES { hops * (fabric.long_latency_us - fabric.latency_us) } else { 0.0 };
-        go_aheads + busy_us.max(hops * tile / (fabric.gbps * 1e3))
+        go_aheads + (busy_us / threads).max(hops * tile / (fabric.gbps * 1e3))
     }
 }
 
@@ -73,7 +78,9 @@ pub struct Cluster {
 
 impl Cluster {
     /// The largest tile of a plan on the host, and on GPUs.
-    pub const TILE_BYTES: [usize; 2] = [1 << 20, 4 << 20];
+    pub const TILE_BYTES: [usize; 2] = [512 << 10, 4 << 20];
+    /// A call takes one more thread for TCP with each of these.
+    pub const STRAND_BYTES: usize = 256 << 10;
 
     pub fn are_apart(&self, one: usize, other: usize) -> bool {
         !self.hosts.iter().any(|ranks| ranks.contains(&one) && ranks.contains(&other))

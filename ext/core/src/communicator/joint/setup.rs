@@ -1,6 +1,6 @@
 //! What the processes find out about each other when a communicator starts, and the route that follows.
 
-use super::across::Courier;
+use super::across::{Courier, Rails};
 use super::offer;
 use super::on_gpu::{Gpus, Lasting};
 use crate::communicator::Options;
@@ -57,6 +57,7 @@ pub struct Setup {
     pub planner: Planner,
     pub gpus: Option<Gpus>,
     pub courier: Option<Courier>,
+    pub rails: Rails,
     /// Whether this process's small inputs can travel with its votes.
     pub may_ride: bool,
     /// This process's GPUs, each once.
@@ -79,7 +80,9 @@ impl Setup {
 
         let (devices, bus_ids) = number_devices(&profiles, members.each);
         if members.network().is_some() {
-            return Self::across_hosts(group, options, devices, distinct, caller);
+            // With GPUs, the caller's thread waits while another works.
+            let threads = (cores / nearby.len()).saturating_sub(usize::from(!ids.is_empty()));
+            return Self::across_hosts(group, options, (devices, distinct), threads, caller);
         }
         let matrix = (members.me == 0).then(|| caller.once(|| Matrix::of_bus_ids(&bus_ids))).transpose()?;
         let matrix = group.gather("initialize!", &matrix, caller)?.swap_remove(0).unwrap_or_default();
@@ -116,29 +119,35 @@ impl Setup {
         planner
             .log_start(members.count(), obstacle.or(Some("the driver does not let them map each other's GPU memory")));
         let threads = profiles.iter().map(|profile| profile.threads).fold(cores / profiles.len(), usize::min).max(1);
-        Ok(Self { route, planner, gpus, courier: None, may_ride: route == Route::SharedMemory, distinct, threads })
+        Ok(Self {
+            route,
+            planner,
+            gpus,
+            courier: None,
+            rails: Rails::default(),
+            may_ride: route == Route::SharedMemory,
+            distinct,
+            threads,
+        })
     }
 
     fn across_hosts(
         group: &mut Group,
         options: &Options,
-        devices: Vec<Device>,
-        distinct: Vec<usize>,
+        (devices, distinct): (Vec<Device>, Vec<usize>),
+        threads: usize,
         caller: &mut dyn Caller,
     ) -> Result<Self> {
         let (members, settings) = (group.members.clone(), options.settings);
-        let own = members.network().map(|network| {
-            let mut traffic = network.traffic();
-            (traffic.transports(), traffic.takes_gpu_memory())
-        });
-        let (transports, takers): (Vec<_>, Vec<_>) =
-            group.gather("initialize!", &own.unwrap_or_default(), caller)?.into_iter().unzip();
-        let transports = Vec::from_iter(BTreeSet::from_iter(transports.concat()));
-        let gpu_direct = takers.iter().all(|&takes| takes) && can_map_each_other(group, &distinct, caller)?;
+        let own = members.network().map(|network| network.traffic().transports()).unwrap_or_default();
+        let transports = Vec::from_iter(BTreeSet::from_iter(group.gather("initialize!", &own, caller)?.concat()));
+        let is_tcp = transports.iter().all(|name| name.starts_with("tcp/"));
+        let rails = Rails::lay(group, options, threads, is_tcp, caller)?;
+        let gpu_direct = rails.takes_gpu_memory && can_map_each_other(group, &distinct, caller)?;
 
         let (route, ranks_of) = (Route::Hosts { gpu_direct }, |process: &usize| members.ranks_of(*process));
         let hosts = members.hosts().iter().map(|processes| processes.iter().flat_map(ranks_of).collect()).collect();
-        let fabric = if transports.iter().all(|name| name.starts_with("tcp/")) { Fabric::TCP } else { Fabric::RDMA };
+        let fabric = if is_tcp { Fabric { threads: rails.strands.max(1), ..Fabric::TCP } } else { Fabric::RDMA };
         let (has_gpus, isolated) = (members.has_gpus.load(Relaxed), settings.isolate == Isolate::Contexts);
         let selector = Selector::new(devices, Matrix::default(), Isolate::Off)
             .across_processes(members.each, isolated || (has_gpus && !gpu_direct))
@@ -157,7 +166,7 @@ impl Setup {
             members.count(),
             Some(if isolated { "IGNIS_ISOLATE is contexts" } else { "UCX is not given GPU memory" }),
         );
-        Ok(Self { route, planner, gpus, courier, may_ride, distinct, threads: 1 })
+        Ok(Self { route, planner, gpus, courier, rails, may_ride, distinct, threads: 1 })
     }
 }
 

@@ -9,7 +9,7 @@ use super::{Fate, Network, News};
 use crate::error::name_ranks;
 use crate::group::wire::Arrival;
 use crate::group::{Set, each_of};
-use crate::process::ParentOnly;
+use crate::process::{ParentOnly, lock};
 use crate::transport::ucx::Ticket;
 use crate::{Error, MAX_RANKS};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -17,7 +17,6 @@ use socket2::Socket;
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
@@ -36,7 +35,6 @@ pub const ASKING_INTERVAL: Duration = Duration::from_millis(250);
 pub struct Keeper<'a> {
     network: &'a Network,
     listener: (ParentOnly, Socket),
-    wake_up: OwnedFd,
     lines: Vec<Line>,
     /// Those that should have a line and have none, and since when.
     wanted: BTreeMap<usize, Instant>,
@@ -49,10 +47,10 @@ pub struct Keeper<'a> {
 }
 
 impl<'a> Keeper<'a> {
-    pub fn new(network: &'a Network, listener: Socket, wake_up: OwnedFd) -> Self {
+    pub fn new(network: &'a Network, listener: Socket) -> Self {
         let (lines, wanted, drives_seen, broken, echoes) = Default::default();
         let (listener, next_rounds) = ((ParentOnly::new(&listener), listener), Instant::now());
-        let mut keeper = Self { network, listener, wake_up, lines, wanted, drives_seen, next_rounds, broken, echoes };
+        let mut keeper = Self { network, listener, lines, wanted, drives_seen, next_rounds, broken, echoes };
         let count = network.cards.len();
         let steps = std::iter::successors(Some(1), |step| Some(2 * step)).take_while(|step| 2 * step <= count);
         steps.for_each(|step| keeper.want((network.me + step) % count));
@@ -77,25 +75,25 @@ impl<'a> Keeper<'a> {
 
     /// Returns whether all that this process has sent has arrived.
     fn deliver(&mut self) -> bool {
-        let (network, mut flush, mut last_move) = (self.network, None, (0, Instant::now()));
+        let (network, mut flushes, mut last_move) = (self.network, vec![], (0, Instant::now()));
         loop {
             let is_cut_off = network.knowledge().fated(|fate| matches!(fate, Fate::Unreachable(_))) != 0;
-            let mut traffic = network.traffic();
-            if traffic.moves != last_move.0 {
-                last_move = (traffic.moves, Instant::now());
+            let rails = || network.rails().map(|rail| lock(&rail.traffic));
+            let moves = rails().map(|traffic| traffic.moves).sum::<u64>();
+            if moves != last_move.0 {
+                last_move = (moves, Instant::now());
             }
-            if is_cut_off || traffic.is_halted() || last_move.1.elapsed() > network.access.link_timeout {
+            if is_cut_off || network.traffic().is_halted() || last_move.1.elapsed() > network.access.link_timeout {
                 return false;
             }
-            if !traffic.is_sending(network.gone()) {
-                let ticket = flush.unwrap_or_else(|| traffic.flush());
-                flush = Some(traffic.check(ticket));
-                // A flush fails when a peer has closed first, and that one wants nothing more.
-                if !matches!(flush, Some(Ticket::Pending(_))) {
-                    return true;
-                }
+            if flushes.is_empty() && !network.traffic().is_sending(network.gone()) {
+                flushes.extend(rails().map(|mut traffic| traffic.flush()));
             }
-            drop(traffic);
+            flushes.iter_mut().zip(rails()).for_each(|(flush, mut traffic)| *flush = traffic.check(*flush));
+            // A flush fails when a peer has closed first, and that one wants nothing more.
+            if !flushes.is_empty() && !flushes.iter().any(|flush| matches!(flush, Ticket::Pending(_))) {
+                return true;
+            }
             self.turn_within(TICK);
         }
     }
@@ -127,12 +125,12 @@ impl<'a> Keeper<'a> {
         }
         self.speak();
         let (nap, is_armed) = self.serve();
-        let readable = |descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN);
+
         let of_line = |line: &Line| if line.is_up || line.peer.is_none() { PollFlags::IN } else { PollFlags::OUT };
         let mut watched: Vec<PollFd> =
             self.lines.iter().map(|line| PollFd::new(&line.connection.socket, of_line(line))).collect();
         watched.extend([PollFd::new(&self.listener.1, PollFlags::IN), PollFd::new(&self.network.kick, PollFlags::IN)]);
-        watched.extend(is_armed.then(|| readable(std::os::fd::AsFd::as_fd(&self.wake_up))));
+        watched.extend(self.network.rails().filter(|_| is_armed).map(|rail| PollFd::new(&rail.wake_up, PollFlags::IN)));
         _ = poll(&mut watched, nap.min(longest).try_into().ok().as_ref());
         let ready: Vec<bool> = watched.iter().map(|one| !one.revents().is_empty()).collect();
 
@@ -159,16 +157,14 @@ impl<'a> Keeper<'a> {
         if std::mem::replace(&mut self.drives_seen, drives) != drives && self.network.rested_at.load(SeqCst) != drives {
             return (TICK, false);
         }
-        let mut traffic = self.network.traffic();
-        if traffic.progress() {
-            drop(traffic);
+        if self.network.rails().fold(false, |moved, rail| lock(&rail.traffic).progress() | moved) {
             self.network.ring();
             return (Duration::ZERO, false);
         }
-        match traffic.arm() {
-            Some(true) => (ROUNDS, true),
-            Some(false) => (Duration::ZERO, false),
-            None => (if traffic.is_halted() { ROUNDS } else { TICK }, false),
+        match self.network.rails().map(|rail| lock(&rail.traffic).arm()).find(|armed| *armed != Some(true)) {
+            None => (ROUNDS, true),
+            Some(Some(_)) => (Duration::ZERO, false),
+            Some(None) => (if self.network.traffic().is_halted() { ROUNDS } else { TICK }, false),
         }
     }
 
@@ -333,8 +329,7 @@ impl<'a> Keeper<'a> {
 
     fn judge_endpoints(&mut self) {
         let network = self.network;
-        let (unusable, broken) = network.traffic().take_faults();
-        if let Some((peer, cause)) = unusable {
+        if let Some((peer, cause)) = network.rails().find_map(|rail| lock(&rail.traffic).unusable.clone()) {
             let [from, to] = [network.me, peer].map(|process| name_ranks(&[process * network.each]));
             network.learn(
                 network.me,
@@ -342,7 +337,7 @@ impl<'a> Keeper<'a> {
             );
             network.ring();
         }
-        for (peer, cause) in broken {
+        for (peer, cause) in network.rails().flat_map(|rail| lock(&rail.traffic).take_failures()) {
             self.want(peer);
             self.broken.push((peer, cause, Instant::now()));
         }

@@ -19,7 +19,7 @@ pub use traffic::Traffic;
 use super::{Members, Set};
 use crate::process::{PerProcess, Process, lock, random_bytes, spawn};
 use crate::transport::ucx::{Library, Worker};
-use crate::{Caller, Error, Result, device};
+use crate::{Caller, Error, Result};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
@@ -36,8 +36,7 @@ static NETWORKS: PerProcess<Mutex<Vec<Weak<Network>>>> = PerProcess::new();
 #[derive(Clone, Copy)]
 pub struct Access {
     pub address: IpAddr,
-    /// The GPU whose memory UCX may be given.
-    pub gpu: Option<usize>,
+
     pub link_timeout: Duration,
 }
 
@@ -69,8 +68,7 @@ impl Port {
                 Ok::<_, std::io::Error>((listener.local_addr()?.as_socket().unwrap_or(address), listener))
             };
             let (line, listener) = listen().map_err(Error::system("Listening for other hosts"))?;
-            let mut worker =
-                Worker::new(library, access.address, access.gpu.map(device::Context::primary).transpose()?)?;
+            let mut worker = Worker::new(library, access.address, None)?;
             let card = Card { line, key: u128::from_ne_bytes(random_bytes()?), worker: worker.address()? };
             Ok(Self { card, access, listener, worker })
         })
@@ -87,14 +85,27 @@ pub struct Doings {
     pub awaits: AtomicU64,
 }
 
+/// One UCX worker. The first carries votes and letters too, and the others only the data of plans.
+struct Rail {
+    traffic: Mutex<Traffic>,
+    wake_up: OwnedFd,
+}
+
+impl Rail {
+    fn new(mut worker: Worker, me: usize, addresses: Vec<Vec<u8>>) -> Result<Self> {
+        Ok(Self { wake_up: worker.wake_up_descriptor()?, traffic: Traffic::new(worker, me, addresses).into() })
+    }
+}
+
 pub struct Network {
     pub access: Access,
     pub doings: Doings,
     me: usize,
     each: usize,
     hosts: Vec<usize>,
-    cards: Arc<[Card]>,
-    traffic: Mutex<Traffic>,
+    cards: Vec<Card>,
+    first_rail: Rail,
+    more_rails: OnceLock<Vec<Rail>>,
     knowledge: Mutex<Knowledge>,
     /// What every wait looks at, copied from the knowledge.
     gone: AtomicU64,
@@ -131,8 +142,8 @@ impl Drop for Running {
 impl Network {
     /// `hosts` has the same number for processes on the same host, and `each` is the ranks of one.
     pub fn start(port: Port, me: usize, each: usize, hosts: Vec<usize>, cards: Vec<Card>) -> Result<Running> {
-        let (Port { access, listener, mut worker, .. }, cards) = (port, Arc::<[Card]>::from(cards));
-        let wake_up = worker.wake_up_descriptor()?;
+        let (Port { access, listener, worker, .. }, cards) = (port, cards);
+        let first_rail = Rail::new(worker, me, cards.iter().map(|card| card.worker.clone()).collect())?;
         let kick =
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(Error::system("Making an eventfd"))?;
         let (doings, knowledge, gone, has_verdict, last_refusal, drives, rested_at, leaving, has_left, members) =
@@ -143,7 +154,8 @@ impl Network {
             me,
             each,
             hosts,
-            traffic: Traffic::new(worker, me, cards.clone()).into(),
+            first_rail,
+            more_rails: OnceLock::new(),
             cards,
             knowledge,
             gone,
@@ -158,15 +170,32 @@ impl Network {
             process: Process::current(),
         });
         let own = network.clone();
-        spawn("keeper", move || keeper::Keeper::new(&own, listener, wake_up).run())?;
+        spawn("keeper", move || keeper::Keeper::new(&own, listener).run())?;
         let mut networks = lock(NETWORKS.get());
         networks.retain(|network| network.strong_count() > 0);
         networks.push(Arc::downgrade(&network));
         Ok(Running(network))
     }
 
+    /// `addresses` has those of each process's workers.
+    pub fn add_rails(&self, workers: Vec<Worker>, addresses: &[Vec<Vec<u8>>]) -> Result<()> {
+        let rail = |(index, worker)| {
+            Rail::new(worker, self.me, addresses.iter().map(|all: &Vec<_>| Vec::clone(&all[index])).collect())
+        };
+        _ = self.more_rails.set(workers.into_iter().enumerate().map(rail).collect::<Result<_>>()?);
+        Ok(())
+    }
+
+    fn rails(&self) -> impl Iterator<Item = &Rail> {
+        std::iter::once(&self.first_rail).chain(self.more_rails.get().into_iter().flatten())
+    }
+
+    pub fn rail(&self, index: usize) -> MutexGuard<'_, Traffic> {
+        lock(&self.rails().nth(index).expect("the rail has been added").traffic)
+    }
+
     pub fn traffic(&self) -> MutexGuard<'_, Traffic> {
-        lock(&self.traffic)
+        lock(&self.first_rail.traffic)
     }
 
     pub fn knowledge(&self) -> MutexGuard<'_, Knowledge> {
@@ -174,9 +203,9 @@ impl Network {
     }
 
     /// A caller's turn at UCX. While these go on, the keeper stays away: its wake-ups would slow every message.
-    pub fn drive(&self) -> bool {
+    pub fn drive(&self, rail: usize) -> bool {
         self.drives.store(self.drives.load(Relaxed) + 1, Relaxed);
-        self.traffic().progress()
+        self.rail(rail).progress()
     }
 
     /// Leaves UCX to the keeper.
@@ -234,13 +263,12 @@ impl Network {
     /// Tells the other hosts, and stops every transfer.
     pub fn fail(&self, verdict: Error) {
         self.announce(News::Verdict(verdict));
-        self.traffic().halt();
+        self.rails().for_each(|rail| lock(&rail.traffic).halt());
     }
 
-    /// Destroys the UCX worker.
+    /// Destroys the UCX workers.
     pub fn close(&self) {
-        let worker = self.traffic().close();
-        drop(worker);
+        drop(Vec::from_iter(self.rails().map(|rail| lock(&rail.traffic).close())));
     }
 
     /// Has the keeper deliver what has been sent, and say goodbye. It does not wait for that.

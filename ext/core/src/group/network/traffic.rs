@@ -1,11 +1,9 @@
-//! All that a group sends through its UCX worker: votes, letters, echoes and the data of plans.
+//! All that a group sends through one UCX worker: votes, letters, echoes and the data of plans.
 
-use super::Card;
 use super::letters::Correspondence;
 use crate::transport::ucx::{Memory, Ticket, Worker};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 /// The head of an active message, after its sender's number. Those may overtake each other, so each is numbered.
 #[derive(Serialize, Deserialize)]
@@ -29,13 +27,14 @@ pub struct Traffic {
     worker: Option<Worker>,
     is_halted: bool,
     pub(super) me: usize,
-    cards: Arc<[Card]>,
+    /// Those of every process's worker.
+    addresses: Vec<Vec<u8>>,
     /// Notes, each with its round, its sender, and where in it the votes start.
     votes: Vec<(u64, usize, usize, Vec<u8>)>,
     pub(super) mail: BTreeMap<usize, Correspondence>,
     echoes: BTreeMap<usize, u64>,
     /// A peer to which UCX knows no way, and its words for that.
-    unusable: Option<(usize, String)>,
+    pub(super) unusable: Option<(usize, String)>,
     /// How often progress has found something to do.
     pub(super) moves: u64,
 }
@@ -46,16 +45,16 @@ fn tag(from: usize, label: u64) -> u64 {
 }
 
 impl Traffic {
-    pub(super) fn new(worker: Worker, me: usize, cards: Arc<[Card]>) -> Self {
+    pub(super) fn new(worker: Worker, me: usize, addresses: Vec<Vec<u8>>) -> Self {
         let (is_halted, votes, mail, echoes, unusable, moves) = Default::default();
-        Self { worker: Some(worker), is_halted, me, cards, votes, mail, echoes, unusable, moves }
+        Self { worker: Some(worker), is_halted, me, addresses, votes, mail, echoes, unusable, moves }
     }
 
     /// The worker, with an endpoint for `peer`. A receiver has one too, since closing it is what stops a transfer.
     fn towards(&mut self, peer: usize) -> Option<&mut Worker> {
         let worker = self.worker.as_mut().filter(|_| !self.is_halted && self.unusable.is_none())?;
-        // SAFETY: the card is from a member of the group.
-        let outcome = unsafe { worker.connect(peer, &self.cards[peer].worker) };
+        // SAFETY: the address is from a member of the group.
+        let outcome = unsafe { worker.connect(peer, &self.addresses[peer]) };
         outcome.map_err(|error| self.unusable = Some((peer, error.to_string()))).ok().map(|()| worker)
     }
 
@@ -105,7 +104,7 @@ impl Traffic {
 
     fn sort(&mut self, message: Vec<u8>) {
         let read = postcard::take_from_bytes::<(usize, Note)>(&message).ok();
-        let Some(((from, note), rest)) = read.filter(|((from, _), _)| *from < self.cards.len()) else { return };
+        let Some(((from, note), rest)) = read.filter(|((from, _), _)| *from < self.addresses.len()) else { return };
         match note {
             Note::Votes { round } => return self.votes.push((round, from, message.len() - rest.len(), message)),
             Note::Letter { number, envelope, bytes } => self.accept_letter(from, number, envelope, bytes, rest),
@@ -152,13 +151,9 @@ impl Traffic {
         self.echoes.get(&peer).copied().unwrap_or(0)
     }
 
-    /// A peer to which there is no way, and those whose endpoints have broken since the last time.
-    pub(super) fn take_faults(&mut self) -> (Option<(usize, String)>, Vec<(usize, String)>) {
-        (self.unusable.clone(), self.worker.as_mut().map(Worker::take_failures).unwrap_or_default())
-    }
-
-    pub fn takes_gpu_memory(&self) -> bool {
-        self.worker.as_ref().is_some_and(Worker::takes_gpu_memory)
+    /// The peers whose endpoints have broken since the last time, and how.
+    pub(super) fn take_failures(&mut self) -> Vec<(usize, String)> {
+        self.worker.as_mut().map(Worker::take_failures).unwrap_or_default()
     }
 
     pub fn transports(&mut self) -> Vec<String> {

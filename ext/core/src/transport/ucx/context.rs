@@ -20,7 +20,7 @@ pub struct Summary {
 }
 
 pub fn summary(library: &'static Library) -> Result<Summary> {
-    let context = crate::process::without_signals(|| Context::on(library, None))?;
+    let context = crate::process::without_signals(|| Context::on(library, None, None))?;
     // SAFETY: the context is open.
     let mut transports = unsafe { transports_in(library.functions.ucp_context_print_info, context.handle, "resource") };
     transports.retain(|name| !name.contains("/memory"));
@@ -30,19 +30,22 @@ pub fn summary(library: &'static Library) -> Result<Summary> {
 impl Context {
     /// Left to itself, UCX listens on every interface and may pick one that no peer can reach, such as a container
     /// bridge. So unless the user chooses or there is RDMA, it gets only the one with the address that peers know.
-    pub fn new(library: &'static Library, address: IpAddr) -> Result<Self> {
+    pub fn new(library: &'static Library, address: IpAddr, for_gpu: bool) -> Result<Self> {
         let is_ours_to_choose = variable("UCX_NET_DEVICES").is_none() && (address.is_loopback() || !has_rdma());
-        Self::on(library, is_ours_to_choose.then(|| interface_of(address)).flatten())
+        let transports = CString::new(without_cuda(&variable("UCX_TLS").unwrap_or_default())).ok().filter(|_| !for_gpu);
+        Self::on(library, is_ours_to_choose.then(|| interface_of(address)).flatten(), transports)
     }
 
-    fn on(library: &'static Library, device: Option<CString>) -> Result<Self> {
+    fn on(library: &'static Library, device: Option<CString>, transports: Option<CString>) -> Result<Self> {
         let (ucp, mut config, mut handle) = (&library.functions, null_mut(), null_mut());
         let features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
         let params = Params { field_mask: UCP_PARAM_FIELD_FEATURES, features, ..Default::default() };
         // SAFETY: the pointers are to locals, and the configuration is released after its last use.
         unsafe {
             library.check((ucp.ucp_config_read)(null(), null(), &mut config), "read its settings")?;
-            device.iter().for_each(|name| _ = (ucp.ucp_config_modify)(config, c"NET_DEVICES".as_ptr(), name.as_ptr()));
+            for (name, value) in [(c"NET_DEVICES", &device), (c"TLS", &transports)] {
+                value.iter().for_each(|value| _ = (ucp.ucp_config_modify)(config, name.as_ptr(), value.as_ptr()));
+            }
             let status = (ucp.ucp_init_version)(OLDEST.0, OLDEST.1, &params, config, &mut handle);
             (ucp.ucp_config_release)(config);
             library.check(status, &device.map_or("start".into(), |name| format!("start on the interface {name:?}")))?;
@@ -62,6 +65,16 @@ impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: its worker has been destroyed.
         unsafe { (self.library.functions.ucp_cleanup)(self.handle) }
+    }
+}
+
+/// Takes a value of `UCX_TLS`.
+fn without_cuda(transports: &str) -> String {
+    const CUDA: [&str; 4] = ["cuda", "cuda_copy", "cuda_ipc", "gdr_copy"];
+    match transports {
+        "" | "all" => format!("^{}", CUDA.join(",")),
+        excluded if excluded.starts_with('^') => format!("{excluded},{}", CUDA.join(",")),
+        listed => Vec::from_iter(listed.split(',').filter(|name| !CUDA.contains(name))).join(","),
     }
 }
 
@@ -89,5 +102,15 @@ fn interface_of(address: IpAddr) -> Option<CString> {
         let label = entry.map(|entry| CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned());
         libc::freeifaddrs(list);
         CString::new(label?.split(':').next()?).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn keeps_the_user_s_transports_apart_from_cuda() {
+        let cuda = "cuda,cuda_copy,cuda_ipc,gdr_copy";
+        let expected = [format!("^{cuda}"), format!("^ud,{cuda}"), "rc,tcp".into()];
+        assert_eq!(["all", "^ud", "rc,cuda_copy,tcp,cuda"].map(super::without_cuda), expected);
     }
 }

@@ -23,8 +23,12 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("UCX_LOG_FILE", "stderr"),
     // A blocking connect to a silent host cannot be interrupted.
     ("UCX_TCP_CONN_NB", "y"),
-    ("UCX_TCP_TX_SEG_SIZE", "64k"),
+    // Without this, GPU memory crosses TCP a segment at a time, each with a wait for its copy.
+    ("UCX_RNDV_PIPELINE_ERROR_HANDLING", "y"),
+    ("UCX_RNDV_FRAG_MEM_TYPES", "host"),
 ];
+/// With the usual 8 KiB, 1 MiB takes up to twice as long. The first must not be above the second.
+const SEGMENTS: [(&str, &str); 2] = [("UCX_TCP_TX_SEG_SIZE", "256k"), ("UCX_TCP_RX_SEG_SIZE", "256k")];
 
 pub struct Library {
     pub(super) functions: Functions,
@@ -45,7 +49,9 @@ impl Library {
     fn load() -> Result<Self> {
         // The hooks patch the C library's code, and serve only the cache of memory that is registered for RDMA.
         let hooks = (!has_rdma()).then_some(&("UCX_MEM_EVENTS", "no"));
-        for (name, value) in DEFAULTS.iter().chain(hooks).filter(|(name, _)| std::env::var_os(name).is_none()) {
+        let is_unset = |(name, _): &&(&str, &str)| std::env::var_os(name).is_none();
+        let segments = SEGMENTS.iter().all(|setting| is_unset(&setting)).then_some(&SEGMENTS);
+        for (name, value) in DEFAULTS.iter().chain(hooks).chain(segments.into_iter().flatten()).filter(is_unset) {
             // SAFETY: see `get`. The engine's own threads read no variables.
             unsafe { std::env::set_var(name, value) };
         }

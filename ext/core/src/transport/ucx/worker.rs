@@ -104,7 +104,7 @@ unsafe extern "C" fn on_failure(inbox: *mut c_void, endpoint: Handle, status: St
 }
 
 impl Worker {
-    /// `address` is the one at which peers know this host.
+    /// `address` is the one at which peers know this host. Without a `gpu`, the worker never calls the CUDA driver.
     pub fn new(library: &'static Library, address: IpAddr, gpu: Option<&'static device::Context>) -> Result<Self> {
         if lock(&OPEN).iter().any(|process| !process.is_current()) {
             bail!(Transport, "UCX cannot be used in a child forked while its parent used it; fork first, or spawn");
@@ -112,8 +112,10 @@ impl Worker {
         let (ucp, _entered, mut handle) = (&library.functions, gpu.map(|gpu| gpu.enter()).transpose()?, null_mut());
         let (field_mask, thread_mode) = (UCP_WORKER_PARAM_FIELD_THREAD_MODE, UCS_THREAD_MODE_SERIALIZED);
         let context = without_signals(|| {
-            let (context, params) =
-                (Context::new(library, address)?, WorkerParams { field_mask, thread_mode, ..Default::default() });
+            let (context, params) = (
+                Context::new(library, address, gpu.is_some())?,
+                WorkerParams { field_mask, thread_mode, ..Default::default() },
+            );
             // SAFETY: the pointers are to locals.
             let status = unsafe { (ucp.ucp_worker_create)(context.handle, &params, &mut handle) };
             library.check(status, "make a worker").map(|()| context)

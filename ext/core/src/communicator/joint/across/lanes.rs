@@ -6,7 +6,7 @@ use crate::device::Event;
 use crate::group::Set;
 use crate::group::network::Network;
 use crate::host::{Move, Widths};
-use crate::job::Tiling;
+use crate::job::{Tile, Tiling};
 use crate::plan::{Chunk, Machine, Position, Step};
 use crate::transport::ucx::{Memory, Ticket};
 use crate::{Error, Result, bail};
@@ -26,6 +26,9 @@ pub struct Lanes<'a> {
     /// The address of the scratch of each of this process's ranks.
     scratch: Vec<u64>,
     widening: usize,
+    /// Which strand this is, and of how many.
+    strand: (usize, usize),
+    rail: usize,
     /// Tells this run of a plan from those before and after it.
     serial: u64,
     pending: FxHashMap<usize, Pending>,
@@ -33,29 +36,54 @@ pub struct Lanes<'a> {
 }
 
 impl<'a> Lanes<'a> {
-    /// `ordinal` says which of the call's plans this is.
-    pub fn new(passage: &'a Passage<'a>, tiling: &'a Tiling<'a>, ordinal: u64) -> Result<Self> {
+    pub fn new(
+        passage: &'a Passage<'a>,
+        tiling: &'a Tiling<'a>,
+        strand: (usize, usize),
+        rail: usize,
+        ordinal: u64,
+    ) -> Result<Self> {
         let (members, network) = (passage.members, passage.members.network().ok_or(Error::Interrupted)?);
         let base = match passage.hands {
             Hands::Gpu(_, workshop) => workshop.scratch.address(),
             _ => members.mine().scratch.0.address(),
         };
-        let (starts, _) = tiling.plan.pack_scratch(members.count(), |rank| rank / members.each);
+        let (starts, chunks) = tiling.plan.pack_scratch(members.count(), |rank| rank / members.each);
         let widening = widening(tiling.plan, tiling.job);
-        let scratch = starts.iter().map(|start| base + (start * tiling.tile_bytes * widening) as u64).collect();
+        let scratch = starts
+            .iter()
+            .map(|start| base + ((strand.0 * chunks[members.me] + start) * tiling.tile_bytes * widening) as u64)
+            .collect();
         let serial = (passage.terms.round << 12 ^ ordinal) % (1 << 36);
-        Ok(Self { passage, network, tiling, scratch, widening, serial, pending: FxHashMap::default(), awaited: 0 })
+        Ok(Self {
+            passage,
+            network,
+            tiling,
+            scratch,
+            widening,
+            strand,
+            rail,
+            serial,
+            pending: FxHashMap::default(),
+            awaited: 0,
+        })
     }
 
-    pub fn afresh(&mut self) -> &mut Self {
+    /// Must come before each pass over the lanes. Returns whether UCX has had anything to do. Every wait drives the
+    /// first rail itself.
+    pub fn drive(&mut self) -> bool {
         self.awaited = 0;
-        self
+        self.rail != 0 && self.network.drive(self.rail)
+    }
+
+    fn tile(&self, at: Position) -> Tile {
+        self.tiling.tile(at.tile * self.strand.1 + self.strand.0)
     }
 
     /// A tensor's chunk also has a length.
     fn locate(&self, at: Position, chunk: Chunk) -> (u64, Option<usize>) {
         let scratch = || self.scratch[chunk.rank] + (chunk.index * self.tiling.tile_bytes * self.widening) as u64;
-        let tensor = self.tiling.locate(self.tiling.tile(at.tile), chunk);
+        let tensor = self.tiling.locate(self.tile(at), chunk);
         tensor.map_or_else(|| (scratch(), None), |(address, bytes)| (address, Some(bytes)))
     }
 
@@ -115,8 +143,7 @@ impl<'a> Lanes<'a> {
             (Some(Pending::Transfer(ticket)), _) => ticket,
             (_, None) => bail!(Plan, "A link with slots cannot run between hosts"),
             (_, Some(piece)) => {
-                let (bytes, (address, _)) =
-                    (self.tiling.length(self.tiling.tile(at.tile), piece), self.locate(at, chunk));
+                let (bytes, (address, _)) = (self.tiling.length(self.tile(at), piece), self.locate(at, chunk));
                 let bytes = if plan.wide.contains(&chunk) { bytes * self.widening } else { bytes };
                 if bytes == 0 {
                     return Ok(true);
@@ -124,12 +151,12 @@ impl<'a> Lanes<'a> {
                 // A process that has given up may have changed what was folded into this, and other hosts cannot tell.
                 members.check_unspoiled(self.passage.last_mark())?;
                 let memory = Memory { address, bytes, on_gpu: matches!(hands, Hands::Gpu(..)) };
-                let (label, mut traffic) = (self.serial << 20 | index as u64, self.network.traffic());
+                let (label, mut traffic) = (self.serial << 20 | index as u64, self.network.rail(self.rail));
                 // SAFETY: the call holds its memory until every lane is done, or it has failed and halted the worker.
                 unsafe { if sends { traffic.send(peer, label, memory) } else { traffic.receive(peer, label, memory) } }
             }
         };
-        match self.network.traffic().check(ticket) {
+        match self.network.rail(self.rail).check(ticket) {
             Ticket::Done => return Ok(true),
             // The receiver has all that it needs, and has left before saying so.
             Ticket::Failed if sends && self.network.finished(terms.round) >> peer & 1 == 1 => return Ok(true),

@@ -5,9 +5,12 @@
 
 mod courier;
 mod lanes;
+mod rails;
 mod start;
+mod strands;
 
 pub use courier::Courier;
+pub use rails::Rails;
 pub use start::staging_share;
 
 use super::schedule::Schedule;
@@ -16,14 +19,14 @@ use crate::group::{Members, Pace};
 use crate::host::{self, Direct};
 use crate::job::{Job, Tiling};
 use crate::memory::Allocation;
-use crate::plan::{Plan, Progress, Stepper};
+use crate::plan::Plan;
 use crate::settings::Settings;
 use crate::topology::Cluster;
 use crate::{Caller, DType, Result, gpu};
-use lanes::Lanes;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use strands::Strands;
 
 /// What a call needs to run on GPU memory.
 pub struct Workshop {
@@ -53,6 +56,7 @@ pub struct Passage<'a> {
 #[derive(Clone, Copy)]
 pub struct Terms {
     pub settings: Settings,
+    pub rails: Rails,
     /// That of the agreement.
     pub round: u64,
     /// A mark for each phase and one for the end.
@@ -63,7 +67,8 @@ pub struct Terms {
 
 enum Action<'a> {
     Copy(&'a Job),
-    Plan(Tiling<'a>),
+    /// With its number of strands.
+    Plan(Tiling<'a>, usize),
     AwaitCopies(u64),
     Meet(u64),
     OpenGate(u64),
@@ -72,7 +77,7 @@ enum Action<'a> {
 enum State<'a> {
     Idle,
     Copying(Direct<'a>),
-    Stepping(Stepper<'a>, Box<Lanes<'a>>),
+    Stepping(Strands<'a>),
     AwaitingGpu(crate::device::Event),
     AwaitingCopies(u64),
     Meeting(u64),
@@ -83,11 +88,15 @@ fn widening(plan: &Plan, job: &Job) -> usize {
     job.reduction.filter(|_| !plan.wide.is_empty()).map_or(1, |reduction| 4 / reduction.dtype.part().bytes())
 }
 
-/// The same in every process.
-fn tile_bytes(plan: &Plan, job: &Job, settings: &Settings, each: usize, on_gpus: bool) -> usize {
-    let (largest, widening) = (Cluster::TILE_BYTES[usize::from(on_gpus)], widening(plan, job));
-    let wanted = (largest / widening).min(Tiling::longest_chunk(plan, job).next_multiple_of(512));
-    settings.tile_bytes(wanted, each * widening * plan.scratch.iter().max().unwrap_or(&0))
+/// The bytes of a tile, and the number of strands. They are the same in every process. A call on GPU
+/// memory has no `strands` to choose from.
+fn cut(plan: &Plan, job: &Job, settings: &Settings, each: usize, strands: Option<usize>) -> (usize, usize) {
+    let (largest, widening) = (Cluster::TILE_BYTES[usize::from(strands.is_none())], widening(plan, job));
+    let worthwhile =
+        job.bytes() / settings.tile_bytes.map_or(Cluster::STRAND_BYTES, |tile| tile.min(Cluster::STRAND_BYTES));
+    let strands = strands.unwrap_or(1).min(worthwhile).max(1);
+    let wanted = (largest / widening).min(Tiling::longest_chunk(plan, job).div_ceil(strands).next_multiple_of(512));
+    (settings.tile_bytes(wanted, strands * each * widening * plan.scratch.iter().max().unwrap_or(&0)), strands)
 }
 
 impl<'a> Passage<'a> {
@@ -103,8 +112,11 @@ impl<'a> Passage<'a> {
             let copies = [out.map(|window| &window.copies_out), into.map(|window| &window.copies_in)];
             actions.extend(copies.into_iter().flatten().filter(|job| !job.is_idle() && !is_behind).map(Action::Copy));
             for (job, plan) in work.iter().flat_map(|window| &window.work) {
-                let tile = |plan| tile_bytes(plan, job, &terms.settings, self.members.each, on_gpus);
-                actions.extend(plan.as_deref().map(|plan| Action::Plan(Tiling::new(plan, job, tile(plan)))));
+                actions.extend(plan.as_deref().map(|plan| {
+                    let most = (!on_gpus).then_some(terms.rails.strands);
+                    let (tile_bytes, strands) = cut(plan, job, &terms.settings, self.members.each, most);
+                    Action::Plan(Tiling::new(plan, job, tile_bytes), strands)
+                }));
             }
             if terms.meets(schedule, phase) {
                 let mark = terms.first_mark + phase as u64;
@@ -119,7 +131,7 @@ impl<'a> Passage<'a> {
     pub fn run(&self, caller: &mut dyn Caller) -> Result<()> {
         let (members, actions, mut state, mut done) = (self.members, self.actions(), State::Idle, 0);
         let traffic = |action: &Action| match action {
-            Action::Copy(job) | Action::Plan(Tiling { job, .. }) => job.bytes(),
+            Action::Copy(job) | Action::Plan(Tiling { job, .. }, _) => job.bytes(),
             _ => 0,
         };
         let is_brief = actions.iter().map(traffic).sum::<usize>() < host::BRIEF_TRAFFIC / 8;
@@ -138,12 +150,7 @@ impl<'a> Passage<'a> {
                 State::Copying(direct) => {
                     direct.step().map(|is_done| if is_done { Pace::Done } else { Pace::Moved })?
                 }
-                State::Stepping(stepper, lanes) => match stepper.advance(lanes.afresh())? {
-                    Progress::Done => Pace::Done,
-                    Progress::Moved if stepper.unfinished().next().is_none() => Pace::Done,
-                    Progress::Moved => Pace::Moved,
-                    Progress::Stalled => Pace::Waiting(lanes.awaited),
-                },
+                State::Stepping(strands) => strands.step()?,
                 State::AwaitingGpu(event) => myself(event.is_done()?),
                 State::AwaitingCopies(mark) => myself(members.mine().copied.load(Acquire) >= *mark),
                 State::Meeting(mark) => Pace::until_none_of(members.behind(*mark)),
@@ -173,11 +180,10 @@ impl<'a> Passage<'a> {
                 }
                 State::AwaitingGpu(stream.record()?)
             }
-            (Action::Copy(job), _) => State::Copying(Direct::new(job, 1)),
-            (Action::Plan(tiling), _) => {
+            (Action::Copy(job), _) => State::Copying(Direct::new(job, self.terms.rails.strands.max(1))),
+            (Action::Plan(tiling, count), _) => {
                 *plans += 1;
-                let stepper = Stepper::new(tiling.plan, tiling.tiles()).only(members.ranks_of(members.me)).with_lead(8);
-                State::Stepping(stepper, Lanes::new(self, tiling, *plans)?.into())
+                State::Stepping(Strands::new(self, tiling, *count, *plans)?)
             }
             (&Action::AwaitCopies(mark), _) => State::AwaitingCopies(mark),
             (&Action::Meet(mark), _) => {

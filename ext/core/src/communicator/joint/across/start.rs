@@ -1,6 +1,6 @@
 //! Prepares a call that spans hosts, and sets it going.
 
-use super::{Hands, Passage, Terms, Workshop, tile_bytes, widening};
+use super::{Hands, Passage, Terms, Workshop, cut, widening};
 use crate::caller::Keepsake;
 use crate::communicator::joint::prepare::{GPU_STAGING_BYTES, Planned, Scheduled};
 use crate::communicator::joint::schedule::{self, BUFFERS, Division, Schedule};
@@ -64,7 +64,7 @@ impl Joint {
                 |plan: &Plan| widening(plan, job) * plan.scratch[self.ranks.first..][..each].iter().sum::<usize>();
             bytes = plan
                 .iter()
-                .map(|plan| chunks(plan) * tile_bytes(plan, job, &self.settings, each, true))
+                .map(|plan| chunks(plan) * cut(plan, job, &self.settings, each, None).0)
                 .fold(bytes, usize::max);
         }
         let scratch = match &mut self.scratch {
@@ -87,7 +87,13 @@ impl Joint {
         let _turn = is_staged.then(|| turn::take(&mut self.group, caller)).transpose()?;
         let (round, first_mark) = (self.group.round(), self.group.take_marks(schedule.phases() + 1));
         // A stream may still be copying the last call's results out of its staging memory.
-        let terms = Terms { settings: self.settings, round, first_mark, meets_first: schedule.stages_in || is_staged };
+        let terms = Terms {
+            settings: self.settings,
+            rails: self.setup.rails,
+            round,
+            first_mark,
+            meets_first: schedule.stages_in || is_staged,
+        };
         let (members, last_mark) = (&self.group.members, first_mark + schedule.phases() as u64);
         members.commit(last_mark)?;
         let hands = match (&mut self.setup.gpus, workshop.as_ref(), &self.setup.courier) {

@@ -1,0 +1,59 @@
+# frozen_string_literal: true
+
+# Measures the speed targets between hosts, and the cost model's error, and prints them as a Markdown table.
+#
+#   ruby bench/hosts.rb --peers FILE [--only PATTERN] [--rows FILE]
+#
+# docs/performance.md describes the file.
+
+require_relative "support/judge"
+
+# The targets for a float32 all-reduce between four processes that stand in for four hosts, over TCP on loopback.
+class HostTargets < Judge
+  SIZES = { "1 KiB" => "-b 1K -e 1K -n 1000", "64 KiB" => "-b 64K -e 64K -n 100", "1 MiB" => "-b 1M -e 1M -n 30",
+            "64 MiB" => "-b 64M -e 64M -n 2 -w 1" }.freeze
+  EXPLAIN = <<~RUBY
+    ENV["IGNIS_HOST_ID"] = ENV["RANK"]
+    comm = Ignis::Collective::Communicator.from_env(device: :cpu)
+    rows = [10, 16, 20, 26].map { { size: 1 << _1, **comm.explain(:all_reduce, bytes: 1 << _1) } }
+    rows.each { puts JSON.generate(_1) } if comm.rank.zero?
+  RUBY
+
+  def initialize(peers: File::NULL, **options)
+    super(**options)
+    @peers = times_in(peers)
+    ENV["UCX_TLS"] = "tcp"
+  end
+
+  def run
+    judge("host, 1 KiB", "%.2f x Open MPI's time", ..1.25, rows("1 KiB")) { _1[:time_us] / peer("openmpi-tcp", _1) }
+    ["1 MiB", "64 MiB"].product([["Open MPI", "openmpi-tcp"], %w[Gloo gloo]]) do |size, (title, name)|
+      judge("host, #{size}", "%.2f x #{title}'s speed", 1.., rows(size)) { peer(name, _1) / _1[:time_us] }
+    end
+    gpu if C.gpu_count.positive?
+    SIZES.each_key do |size|
+      judge("the model, #{size}", "%.2f x off", ..2, rows(size)) { (predicted(_1) / _1[:time_us]).then { |off| [off, 1 / off].max } }
+    end
+  end
+
+  private
+
+  def rows(size, device = "cpu") = -> { bench("all_reduce --processes 4 --hosts 4 --device #{device} #{SIZES[size]}") }
+  def peer(name, row) = @peers.fetch([name, row[:device] == "gpu" ? "cuda" : "cpu", row[:ranks], row[:size]])
+
+  def gpu
+    { "Gloo" => "gloo", "NCCL" => "nccl" }.each do |title, name|
+      judge("GPU, 64 MiB", "%.2f x #{title}'s speed", 1.., rows("64 MiB", 0)) { peer(name, _1) / _1[:time_us] }
+    end
+  end
+
+  def predicted(row)
+    @predictions ||= Tempfile.create(["explain", ".rb"]) do |script|
+      File.write(script, "require 'json'; require 'ignis-collective'\n#{EXPLAIN}")
+      rows_from(RbConfig.ruby, COMMAND, "run", "-n", "4", script.path)
+    end
+    @predictions.find { _1[:size] == row[:size] }[:predicted_us]
+  end
+end
+
+HostTargets.main("peers")
