@@ -32,7 +32,7 @@ class HostTargets < Judge
     end
     gpu if C.gpu_count.positive?
     SIZES.each_key do |size|
-      judge("the model, #{size}", "%.2f x off", ..2, rows(size)) { (predicted(_1) / _1[:time_us]).then { |off| [off, 1 / off].max } }
+      judge("the model, #{size}", "%.2f x the time", 0.5..2, rows(size)) { predicted(_1) / _1[:time_us] }
     end
   end
 

@@ -22,4 +22,4 @@ task types: :compile do
 end
 
 desc "Run every linter and test"
-task check: %i[lint kernels:check cargo_test types spec native:check]
+task check: %i[lint kernels:check cargo_test types spec ucx:check native:check]

@@ -99,7 +99,7 @@ RSpec.describe "Collectives across hosts", :hosts do
   end
 
   it "splits into parts within a host and parts across hosts" do
-    expect(crew_on([0, 0, 1, 1]).run(<<~RUBY)).to eq([[3, 4], [3, 6], [7, 4], [7, 6]].map { [[_1, true], [_2, false]] })
+    expect(crew_on([0, 0, 1, 1]).run(<<~RUBY)).to eq([[3, 4], [3, 6], [7, 4], [7, 6]].map { _1.zip([true, false]) })
       [rank / 2, rank % 2].map { comm.split(color: _1) }.map { [roll_call(_1), C::DistributedEnv.new(_1).single_host?] }
     RUBY
   end

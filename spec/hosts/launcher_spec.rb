@@ -12,12 +12,14 @@ RSpec.describe "ignis-collective run --nnodes", :hosts do
     File.write(script = File.join(folder, "script.rb"), "require 'ignis-collective'; C = Ignis::Collective; rank = ENV['RANK'].to_i\n#{source}")
     nodes = flags.each_with_index.map do |own, node|
       env = { "RUBYOPT" => nil, "IGNIS_HOST_ID" => "node #{node}" }
-      Thread.new { ruby(File.join(ROOT, "exe/ignis-collective"), "run", *own, script, env:).then { [_1, _2, _3.exitstatus] } }
+      Thread.new { ruby(File.join(ROOT, "exe/ignis-collective"), "run", *own, script, env:).then { |*texts, status| [*texts, status.exitstatus] } }
     end
     Timeout.timeout(60) { nodes.map(&:value) }
   end
 
-  def nodes(*counts, flags: []) = counts.each_with_index.map { |count, node| [*"--nnodes #{counts.size} --node-rank #{node} -n #{count}".split, *master, *flags] }
+  def nodes(*counts, flags: [])
+    counts.each_with_index.map { |count, node| [*"--nnodes #{counts.size} --node-rank #{node} -n #{count}".split, *master, *flags] }
+  end
 
   it "numbers the ranks of nodes that have unequal numbers, as torchrun does" do
     results = launch(<<~RUBY, *nodes(2, 1, 2))

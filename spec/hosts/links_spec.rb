@@ -1,14 +1,15 @@
 # frozen_string_literal: true
 
 RSpec.describe "Hosts in network namespaces", :hosts, :slow do
+  let(:network) { Namespaces.new(3) }
+
   before { skip "needs ip, and the privilege to make network namespaces" unless Namespaces.available? }
-  after { @network&.close }
+  after { network.close if Namespaces.available? }
 
   # +hosts+ has the host of each process.
   def crew_in(hosts, env: {})
-    @network = Namespaces.new(hosts.max + 1)
-    env = { "MASTER_ADDR" => @network.address(hosts.first), "IGNIS_TOKEN" => "secret", **env }
-    crew_of(hosts.size, env:, prefixes: hosts.map { @network.prefix(_1) }).tap { _1.run("roll_call") }
+    env = { "MASTER_ADDR" => network.address(hosts.first), "IGNIS_TOKEN" => "secret", **env }
+    crew_of(hosts.size, env:, prefixes: hosts.map { network.prefix(_1) }).tap { _1.run("roll_call") }
   end
 
   # The ranks reduce 64 MiB over and over, and are in the middle of that when this returns.
@@ -30,14 +31,14 @@ RSpec.describe "Hosts in network namespaces", :hosts, :slow do
 
   it "sends a tensor over the link only once each way" do
     crew = crew_in([0, 0, 1, 1])
-    before = @network.counters(0)
+    before = network.counters(0)
     expect(crew.run("comm.all_reduce(C::Buffer.zeros(1 << 24).fill(rank + 1)).to_binary == [10].pack('f') * (1 << 24)")).to all(be(true))
-    expect(@network.counters(0).zip(before).map { (_1 - _2).fdiv(64 << 20) }).to all(be_between(1, 1.1))
+    expect(network.counters(0).zip(before).map { _1.inject(:-).fdiv(64 << 20) }).to all(be_between(1, 1.1))
   end
 
   it "names a process that is killed in a large transfer within a second, and goes on without it" do
     crew = crew_in([0, 0, 1, 1])
-    @network.throttle(1, "200mbit")
+    network.throttle(1, "200mbit")
     killed = keep_busy(crew).then { crew.signal("KILL", 3) }
     expect(crew.outcomes(of: [0, 1, 2])).to all(have_raised("PeerLostError", ranks: [3], time: be < killed + 1))
     expect(crew.run("[(#{stays_untouched}), roll_call(comm.shrink)]", on: [0, 1, 2])).to all(eq([true, 6]))
@@ -45,38 +46,38 @@ RSpec.describe "Hosts in network namespaces", :hosts, :slow do
 
   it "names the host of rank 0 within 10 s of its link going silent in a large transfer, and goes on without it" do
     crew = crew_in([0, 0, 1, 2, 2])
-    cut = keep_busy(crew).then { @network.cut(0) }
+    cut = keep_busy(crew).then { network.cut(0) }
     expect(crew.outcomes(of: [2, 3, 4])).to all(have_raised("PeerLostError", /silent/, ranks: [0, 1], time: be_between(cut + 8, cut + 10)))
     expect(crew.outcomes(of: [0, 1])).to all(have_raised("PeerLostError", ranks: include(2), time: be < cut + 10))
     expect(crew.run("@comm = comm.shrink; 10.times { Trial.new(comm, _1).run }; [comm.size, roll_call]", on: [2, 3, 4])).to all(eq([3, 12]))
-    @network.mend(0)
+    network.mend(0)
     expect(crew.run(stays_untouched)).to all(be(true))
   end
 
   it "notices within IGNIS_LINK_TIMEOUT a link that has gone down while nothing was sent, and lets each side shrink" do
     crew = crew_in([0, 1, 1], env: { "IGNIS_LINK_TIMEOUT" => "2" })
-    down = @network.unplug(0)
+    down = network.unplug(0)
     expect(crew.try("sleep 1; roll_call")).to match([[1, 2], [0], [0]].map { have_raised("PeerLostError", ranks: _1, time: be < down + 2) })
     expect(crew.run("roll_call(comm.shrink)")).to eq([1, 5, 5])
   end
 
   it "rides out a silence that is shorter than the limit" do
     crew = crew_in([0, 1])
-    @network.cut(1)
+    network.cut(1)
     crew.start("comm.all_reduce(C::Buffer.zeros(1 << 20).fill(rank + 1)).to_a.uniq")
-    sleep(1.5).then { @network.mend(1) }
+    sleep(1.5).then { network.mend(1) }
     expect(crew.outcomes).to all(eq([3]))
   end
 
   it "notices that the network of UCX has gone silent, though the one of the master address works" do
     crew = crew_in([0, 1], env: { "UCX_NET_DEVICES" => "back", "IGNIS_LINK_TIMEOUT" => "3" })
-    cut = keep_busy(crew).then { @network.cut(1, "back") }
+    cut = keep_busy(crew).then { network.cut(1, "back") }
     expect(crew.outcomes).to all(have_raised("PeerLostError", /through UCX/, time: be < cut + 3))
   end
 
   it "lets the others finish a call after the root has exited, however slow their link" do
     crew = crew_in([0, 1, 2])
-    @network.throttle(1, "30mbit")
+    network.throttle(1, "30mbit")
     crew.start("t = comm.broadcast!(C::Buffer.zeros(1 << 20).fill(rank + 5), algorithm: :ring); rank.zero? ? exit : t.to_a.uniq")
     expect([crew.outcomes(of: [1, 2]), crew.status_of(0).success?]).to eq([[[5], [5]], true])
   end
@@ -84,7 +85,7 @@ RSpec.describe "Hosts in network namespaces", :hosts, :slow do
   it "warns once of a rendezvous that listens beyond loopback without a token" do
     crew = crew_in([0, 1])
     warnings = %w[secret NONE].map do |token|
-      crew.run(<<~RUBY).map { _1.scan(/warning.*#{@network.address(0)}.*IGNIS_TOKEN/).size }
+      crew.run(<<~RUBY).map { _1.scan(/warning.*#{network.address(0)}.*IGNIS_TOKEN/).size }
         ENV["IGNIS_TOKEN"] = #{token.inspect}[/secret/]
         reader, writer = IO.pipe
         original = $stderr.dup.tap { $stderr.reopen(writer) }

@@ -14,7 +14,8 @@ RSpec.describe "UCX", :hosts do
     expect(crew.try("roll_call")).to all(have_raised("TransportError", /rank 1.*libucx0.*conda-forge/))
   end
 
-  { { "IGNIS_UCX" => "libc.so.6" } => ["TransportError", /ucp_get_version/], { "UCX_NET_DEVICES" => "nothing0" } => ["TransportError", /UCX_NET_DEVICES/],
+  { { "IGNIS_UCX" => "libc.so.6" } => ["TransportError", /ucp_get_version/],
+    { "UCX_NET_DEVICES" => "nothing0" } => ["TransportError", /UCX_NET_DEVICES/],
     { "UCX_TLS" => "self" } => ["TransportError", /UCX_TLS/], { "IGNIS_LINK_TIMEOUT" => "soon" } => ["ArgumentError", /IGNIS_LINK_TIMEOUT/],
     { "IGNIS_GPU_DIRECT" => "maybe" } => ["ArgumentError", /IGNIS_GPU_DIRECT/] }.each do |env, error|
     it "names the fault in #{env}" do

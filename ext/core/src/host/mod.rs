@@ -8,6 +8,7 @@ mod fold;
 mod mapping;
 pub mod scalar;
 mod system;
+pub mod team;
 pub mod threads;
 
 pub use convert::convert;

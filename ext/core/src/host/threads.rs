@@ -22,14 +22,12 @@ pub fn for_traffic(bytes: usize) -> usize {
     if bytes < WORTHWHILE_TRAFFIC { 1 } else { count() }
 }
 
-fn pool() -> Option<&'static rayon::ThreadPool> {
-    let builder = || rayon::ThreadPoolBuilder::new().num_threads(count()).thread_name(|index| format!("ignis-{index}"));
-    POOL.get().get_or_init(|| builder().build().ok()).as_ref()
-}
-
 /// Does every item, on that many threads of the pool if the system will start threads.
 pub fn each(threads: usize, items: Range<usize>, work: impl Fn(usize) -> Result<()> + Send + Sync) -> Result<()> {
-    match (threads > 1).then(pool) {
+    let start = || {
+        rayon::ThreadPoolBuilder::new().num_threads(count()).thread_name(|index| format!("ignis-{index}")).build().ok()
+    };
+    match (threads > 1).then(|| POOL.get().get_or_init(start)) {
         Some(Some(pool)) if threads >= count() => pool.install(|| items.into_par_iter().try_for_each(work)),
         Some(Some(pool)) => {
             let share = |thread: usize| items.start + items.len() * thread / threads;
@@ -38,16 +36,4 @@ pub fn each(threads: usize, items: Range<usize>, work: impl Fn(usize) -> Result<
         }
         _ => items.into_iter().try_for_each(work),
     }
-}
-
-/// Does that many items at once as far as the pool is free, the first on this thread.
-pub fn together(items: usize, work: impl Fn(usize) -> Result<()> + Send + Sync) -> Result<()> {
-    let Some(pool) = pool() else { return (0..items).try_for_each(work) };
-    let (mut outcomes, work) = (vec![Ok(()); items], &work);
-    pool.in_place_scope(|scope| {
-        for (index, outcome) in outcomes.iter_mut().enumerate().rev() {
-            if index == 0 { *outcome = work(0) } else { scope.spawn(move |_| *outcome = work(index)) }
-        }
-    });
-    outcomes.into_iter().collect()
 }

@@ -80,7 +80,7 @@ impl Cluster {
     /// The largest tile of a plan on the host, and on GPUs.
     pub const TILE_BYTES: [usize; 2] = [512 << 10, 4 << 20];
     /// A call takes one more thread for TCP with each of these.
-    pub const STRAND_BYTES: usize = 256 << 10;
+    pub const STRAND_BYTES: usize = 128 << 10;
 
     pub fn are_apart(&self, one: usize, other: usize) -> bool {
         !self.hosts.iter().any(|ranks| ranks.contains(&one) && ranks.contains(&other))

@@ -28,7 +28,8 @@ module Ignis
               return measure(options.launched(place), place, out)
             end
             options.cases(options.devices.size)
-            Run::Launcher.new(["-e", RANK, "--", *arguments], nodes: Run::Nodes.new(options[:processes]), out:, err:).run
+            nodes = Run::Nodes.new(options[:processes])
+            Run::Launcher.new(["-e", RANK, "--", *arguments], nodes:, out:, err:).run
           end
 
           private

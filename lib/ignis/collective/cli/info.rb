@@ -58,7 +58,7 @@ module Ignis
 
           def ucx
             version, transports, takes_gpu_memory = Native.ucx
-            gpu = takes_gpu_memory ? "it takes GPU memory" : "GPU memory is staged, since it has no CUDA support here"
+            gpu = takes_gpu_memory ? "with CUDA support" : "without CUDA support, so GPU tensors are staged"
             "available: UCX #{version} over #{transports.join(", ")}; #{gpu}"
           rescue TransportError => e
             "unavailable: #{e.message}"

@@ -46,7 +46,7 @@ module Ignis
           unless %i[gpu host].include?(location)
             raise ArgumentError, "location must be :gpu or :host, got #{location.inspect}"
           end
-          
+
           granule = device_for(location)&.then { |device| Native::Shard.granularity(device, fabric(location)) }
           "#{bytes} #{location} #{granule || 0}"
         end

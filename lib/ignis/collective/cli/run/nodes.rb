@@ -56,8 +56,8 @@ module Ignis
             @meeting, words = Native::Meeting.open(place, timeout.to_f, word)
             words
           rescue Error => e
-            raise e.class, e.message.gsub("Rank", "Node").gsub("rank", "node").sub(/world_size (\d+) \(\w+\)/, '--nnodes \1')
-                            .sub("MASTER_PORT", "port in --master")
+            message = e.message.gsub("Rank", "Node").gsub("rank", "node").sub("MASTER_PORT", "port in --master")
+            raise e.class, message.sub(/world_size (\d+) \(\w+\)/, '--nnodes \1')
           end
 
           # Bound but not listening, so that only rank 0 can listen there, however late it starts.

@@ -62,7 +62,9 @@ module Ignis
 
           def check_nodes
             nnodes, node_rank = @values.values_at(:nnodes, :node_rank)
-            raise ArgumentError, "--node-rank is #{node_rank}, but must be below --nnodes (#{nnodes})" if node_rank >= nnodes
+            if node_rank >= nnodes
+              raise ArgumentError, "--node-rank is #{node_rank}, but must be below --nnodes (#{nnodes})"
+            end
             raise ArgumentError, "--nnodes #{nnodes} needs --master HOST:PORT, at node 0" if nnodes > 1 && !master
             return if master.nil? || master[/\A.+:(\d+)\z/, 1].to_i.between?(1, 65_535)
 

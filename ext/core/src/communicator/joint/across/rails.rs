@@ -3,11 +3,10 @@
 use crate::communicator::Options;
 use crate::device::Context;
 use crate::group::Group;
+use crate::host::team;
 use crate::settings::Isolate;
 use crate::transport::ucx::{Library, Worker};
 use crate::{Caller, Error, Result};
-
-const MOST_STRANDS: usize = 4;
 
 /// The first worker is rail 0, and those of strands come next. The last may be one for GPU memory: no other ever calls
 /// the CUDA driver, where a stream that is held for a staged call could hold it up.
@@ -31,15 +30,15 @@ impl Rails {
         let network = members.network().ok_or(Error::Interrupted)?;
         let open =
             |gpu: Option<usize>| Worker::new(library, network.access.address, gpu.map(Context::primary).transpose()?);
-        // UCX before 1.19 serves one GPU a process.
+        // Over TCP, UCX stages GPU memory itself, and far more slowly. Before 1.19 it serves one GPU a process.
         let (ids, wants_gpu) =
-            (options.gpus(), settings.gpu_direct.unwrap_or(true) && settings.isolate != Isolate::Contexts);
+            (options.gpus(), settings.gpu_direct.unwrap_or(!is_tcp) && settings.isolate != Isolate::Contexts);
         let gpu = ids.first().copied().filter(|first| wants_gpu && ids.iter().all(|id| id == first));
         let for_gpu = gpu.map(|id| caller.once(|| open(Some(id)))).transpose()?.filter(Worker::takes_gpu_memory);
 
         // Tiny tiles stand in for a long call.
         let least = if settings.tile_bytes.is_some() { 2 } else { 0 };
-        let wish = (if is_tcp { threads.clamp(least, MOST_STRANDS) } else { 0 }, for_gpu.is_some());
+        let wish = (if is_tcp { threads.clamp(least, team::SIZE) } else { 0 }, for_gpu.is_some());
         let wishes = group.gather("initialize!", &wish, caller)?;
         let strands = wishes.iter().map(|wish| wish.0).min().filter(|&count| count > 1).unwrap_or(0);
         let rails = Self { strands, takes_gpu_memory: wishes.iter().all(|wish| wish.1) };

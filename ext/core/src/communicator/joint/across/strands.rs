@@ -5,7 +5,7 @@ use super::lanes::Lanes;
 use super::{Hands, Passage};
 use crate::Result;
 use crate::group::Pace;
-use crate::host::threads;
+use crate::host::team;
 use crate::job::Tiling;
 use crate::plan::{Progress, Stepper};
 use crate::process::lock;
@@ -91,7 +91,7 @@ impl<'a> Strands<'a> {
     /// The threads stop together: one that left early would hold up its peers until the next wave.
     fn run_wave(&self) -> Result<()> {
         let (start, last_event) = (Instant::now(), AtomicU64::new(0));
-        threads::together(self.all.len(), |index| {
+        team::together(self.all.len(), |index| {
             let mut strand = lock(&self.all[index]);
             while !strand.is_done() {
                 let (is_lively, now) = (strand.advance()?, start.elapsed());
