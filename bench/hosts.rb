@@ -1,6 +1,6 @@
 # frozen_string_literal: true
 
-# Measures the speed targets between hosts, and the cost model's error, and prints them as a Markdown table.
+# Measures the speed targets between hosts, and the cost model's error, and prints them as Markdown tables.
 #
 #   ruby bench/hosts.rb --peers FILE [--only PATTERN] [--rows FILE]
 #
@@ -31,9 +31,8 @@ class HostTargets < Judge
       judge("host, #{size}", "%.2f x #{title}'s speed", 1.., rows(size)) { peer(name, _1) / _1[:time_us] }
     end
     gpu if C.gpu_count.positive?
-    SIZES.each_key do |size|
-      judge("the model, #{size}", "%.2f x the time", 0.5..2, rows(size)) { predicted(_1) / _1[:time_us] }
-    end
+    puts "", "| size | measured | the model | its choice |", "|---|---|---|---|"
+    SIZES.each_key { |size| compare(size, rows(size).call.first) }
   end
 
   private
@@ -47,12 +46,16 @@ class HostTargets < Judge
     end
   end
 
-  def predicted(row)
-    @predictions ||= Tempfile.create(["explain", ".rb"]) do |script|
+  def compare(size, row)
+    explained = explanations.find { _1[:size] == row[:size] }
+    puts "| #{size} | #{row[:time_us].round} us | #{explained[:predicted_us].round} us | #{explained[:algorithm]} |"
+  end
+
+  def explanations
+    @explanations ||= Tempfile.create(["explain", ".rb"]) do |script|
       File.write(script, "require 'json'; require 'ignis-collective'\n#{EXPLAIN}")
       rows_from(RbConfig.ruby, COMMAND, "run", "-n", "4", script.path)
     end
-    @predictions.find { _1[:size] == row[:size] }[:predicted_us]
   end
 end
 

@@ -49,6 +49,14 @@ RSpec.describe "Faults across hosts", :hosts do
     RUBY
   end
 
+  it "delivers a message to a process that is stopped for longer than the link timeout, while its sender exits", :slow do
+    crew = crew_on([0, 1], env: { "IGNIS_LINK_TIMEOUT" => "2" }).tap { _1.run("roll_call; @t = C::Buffer.zeros(1 << 20); nil") }
+    crew.signal("STOP", 1)
+    crew.start("comm.send(@t.fill(7), dest_rank: 1); exit", on: [0])
+    sleep(2.5).then { crew.signal("CONT", 1) }
+    expect(crew.run("comm.recv(@t, src_rank: 0) || @t.to_a.uniq", on: [1])).to eq([[7]])
+  end
+
   it "shrinks past processes that die during the shrink" do
     crew = crew_on([0, 1, 2, 3, 4]).tap { _1.run("roll_call") }
     crew.signal("KILL", 4)

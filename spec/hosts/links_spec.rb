@@ -75,6 +75,28 @@ RSpec.describe "Hosts in network namespaces", :hosts, :slow do
     expect(crew.outcomes).to all(have_raised("PeerLostError", /through UCX/, time: be < cut + 3))
   end
 
+  it "takes no slow message for a silent link" do
+    crew = crew_in([0, 1], env: { "IGNIS_LINK_TIMEOUT" => "2" })
+    network.throttle(0, "40mbit")
+    expect(crew.run(<<~RUBY)).to eq([[0], [0]])
+      tensor = C::Buffer.zeros(4 << 20).fill(rank)
+      rank.zero? ? comm.send(tensor, dest_rank: 1) : comm.recv(tensor, src_rank: 0)
+      comm.barrier.then { tensor.slice(tensor.size - 1, 1).to_a }
+    RUBY
+  end
+
+  it "loses no process when connections break under large transfers, again and again" do
+    expect(crew_in([0, 1, 1, 2]).run(<<~RUBY)).to all(eq(10))
+      tensor, main = C::Buffer.zeros(4 << 20), Thread.current
+      24.times do |round|
+        Thread.new { sleep(0.02 + (round * 0.002)).then { main.raise Interrupt } } if rank == round % 4
+        outcome { loop { comm.all_reduce(tensor) } }
+        @comm = comm.shrink.tap(&:barrier)
+      end
+      roll_call
+    RUBY
+  end
+
   it "lets the others finish a call after the root has exited, however slow their link" do
     crew = crew_in([0, 1, 2])
     network.throttle(1, "30mbit")

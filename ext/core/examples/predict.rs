@@ -1,9 +1,10 @@
 //! Prints the cost model's prediction of a float32 all-reduce on clusters too large to try, as a Markdown table.
 
 use ignis_core::Result;
+use ignis_core::plan::Collective;
 use ignis_core::plan::cost::Demand;
-use ignis_core::plan::{Algorithm, Collective};
-use ignis_core::topology::{Cluster, Fabric};
+use ignis_core::topology::{Cluster, Fabric, fastest};
+use std::collections::HashMap;
 
 const GPUS_A_HOST: usize = 8;
 const SIZES: [usize; 4] = [1 << 10, 1 << 20, 64 << 20, 1 << 30];
@@ -12,18 +13,18 @@ fn main() -> Result<()> {
     println!("| GPUs | 1 KiB | 1 MiB | 64 MiB | 1 GiB |\n|---|---|---|---|---|");
     for count in (0..8).map(|power| 1 << power) {
         let hosts = (0..count).map(|host| (host * GPUS_A_HOST..(host + 1) * GPUS_A_HOST).collect()).collect();
-        let (cluster, mut costs) = (Cluster { hosts, fabric: Fabric::RDMA }, vec![]);
-        for algorithm in [Algorithm::Tree, Algorithm::DoubleBinaryTree, Algorithm::Ring] {
+        let (cluster, mut costs) = (Cluster { hosts, fabric: Fabric::RDMA }, HashMap::new());
+        for algorithm in Cluster::candidates(0) {
             let plan = algorithm.plan_across(Collective::AllReduce, &cluster.hosts, false);
-            costs.push((algorithm, cluster.cost(&Demand::of(&plan)?)));
+            costs.insert(algorithm, cluster.cost(&Demand::of(&plan)?));
         }
         let best = SIZES.map(|bytes| {
-            let times = costs.iter().map(|(algorithm, cost)| (cost.microseconds(bytes), algorithm));
-            let (time, algorithm) = times.min_by(|one, other| one.0.total_cmp(&other.0)).expect("there are three");
+            let (algorithm, time) =
+                fastest(Cluster::candidates(bytes).map(|one| (one, costs[&one].microseconds(bytes))));
             if count == 1 {
                 format!("{time:.0}")
             } else {
-                format!("{time:.0} ({})", algorithm.name().replace("_binary_", " "))
+                format!("{time:.0}, {}", algorithm.name().replace("_binary_", " "))
             }
         });
         println!("| {} | {} |", count * GPUS_A_HOST, best.join(" | "));

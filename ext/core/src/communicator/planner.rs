@@ -5,7 +5,7 @@ use crate::dtype::Reduction;
 use crate::observe::Log;
 use crate::plan::cost::Demand;
 use crate::plan::{Algorithm, Collective, Plan, lower, verify};
-use crate::topology::{Cluster, Cost, Selector};
+use crate::topology::{Cluster, Cost, Selector, fastest};
 use crate::transport::Transport;
 use crate::{Caller, Op, Result, bail};
 use rustc_hash::FxHashMap;
@@ -86,17 +86,7 @@ impl Planner {
             {
                 Ok(Algorithm::Direct)
             }
-            _ => {
-                let mut best = (f64::INFINITY, Algorithm::Direct);
-                for algorithm in self.candidates(collective, part_bytes) {
-                    let time = self.cost(collective, algorithm)?.microseconds(part_bytes);
-                    // The model is not so exact that a smaller gain would be real.
-                    if time < 0.95 * best.0 {
-                        best = (time, algorithm);
-                    }
-                }
-                Ok(best.1)
-            }
+            _ => self.times(collective, part_bytes).map(|times| fastest(times).0),
         }
     }
 
@@ -106,15 +96,15 @@ impl Planner {
         asked.is_none() && self.selector.cluster().is_some() && reduction.is_some_and(is_narrow)
     }
 
-    /// The first wins a tie. Between hosts, `:direct` would connect every pair, and send each rank's input out by itself.
-    pub(super) fn candidates(&self, collective: Collective, part_bytes: usize) -> Vec<Algorithm> {
-        use Algorithm::*;
-        match collective {
-            Collective::AllToAll => vec![Direct],
-            _ if self.selector.cluster().is_none() => Algorithm::ALL.into(),
-            _ if part_bytes < Cluster::TILE_BYTES[0] => vec![Tree, Ring, DoubleBinaryTree],
-            _ => vec![Ring, DoubleBinaryTree, Tree],
-        }
+    /// What the model predicts for each algorithm that `:auto` may choose.
+    pub(super) fn times(&mut self, collective: Collective, part_bytes: usize) -> Result<Vec<(Algorithm, f64)>> {
+        let candidates = match self.selector.cluster() {
+            _ if collective == Collective::AllToAll => vec![Algorithm::Direct],
+            Some(_) => Cluster::candidates(part_bytes).into(),
+            None => Algorithm::ALL.into(),
+        };
+        let time = |algorithm| Ok((algorithm, self.cost(collective, algorithm)?.microseconds(part_bytes)));
+        candidates.into_iter().map(time).collect()
     }
 
     /// As it is before lowering.
@@ -125,7 +115,7 @@ impl Planner {
         }
     }
 
-    pub(super) fn cost(&mut self, collective: Collective, algorithm: Algorithm) -> Result<Cost> {
+    fn cost(&mut self, collective: Collective, algorithm: Algorithm) -> Result<Cost> {
         if let Some(&cost) = self.costs.get(&(collective, algorithm)) {
             return Ok(cost);
         }

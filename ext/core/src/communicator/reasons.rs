@@ -82,11 +82,8 @@ impl Planner {
                 "a relay would lose precision at each hop"
             }
             None => {
-                let mut times = vec![];
-                for algorithm in self.candidates(job.collective, job.part_bytes()) {
-                    let time = self.cost(job.collective, algorithm)?.microseconds(job.part_bytes());
-                    times.push(format!(":{algorithm} {time:.1} us"));
-                }
+                let times = self.times(job.collective, job.part_bytes())?;
+                let times = Vec::from_iter(times.iter().map(|(algorithm, time)| format!(":{algorithm} {time:.1} us")));
                 return Ok(format!("the cost model predicts {}", times.join(", ")));
             }
         }

@@ -41,7 +41,7 @@ impl Group {
         if hosts.iter().any(|&host| host != hosts[0]) {
             // Who has reached rank 0 over loopback is on its machine, and has its address.
             let address = address.or(all[0].address).unwrap_or(Ipv4Addr::LOCALHOST.into());
-            let port = Port::open(Access { address, link_timeout: invitation.link_timeout }, caller);
+            let port = Port::open(Access { address, timeout, link_timeout: invitation.link_timeout }, caller);
             let (port, cards) = exchange_cards(&mut meeting, port, caller)?;
             network = Some(Network::start(port, me, local_ranks, hosts.clone(), cards)?);
         }

@@ -1,10 +1,11 @@
 //! The cost model between hosts. It goes by constants alone, so that every process chooses the same.
 
 use super::Cost;
+use crate::plan::Algorithm;
 use crate::plan::cost::Demand;
 
 /// About the longest message that UCX sends without asking its receiver first.
-const EAGER_BYTES: f64 = 64e3;
+const EAGER_BYTES: f64 = 192e3;
 
 /// What a network is like.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -82,6 +83,13 @@ impl Cluster {
     /// A call takes one more thread for TCP with each of these.
     pub const STRAND_BYTES: usize = 128 << 10;
 
+    /// What `:auto` chooses from, in the order in which they win a tie. `:direct` would connect every pair, and send
+    /// each rank's input out by itself.
+    pub fn candidates(part_bytes: usize) -> [Algorithm; 3] {
+        use Algorithm::*;
+        if part_bytes < Self::TILE_BYTES[0] { [Tree, Ring, DoubleBinaryTree] } else { [Ring, DoubleBinaryTree, Tree] }
+    }
+
     pub fn are_apart(&self, one: usize, other: usize) -> bool {
         !self.hosts.iter().any(|ranks| ranks.contains(&one) && ranks.contains(&other))
     }
@@ -102,12 +110,11 @@ impl Cluster {
                     (0..ranks).map(flows).fold((0.0, 0.0), sum),
                     host.iter().copied().map(flows).fold((0.0, 0.0), sum),
                 );
-                let (out, into, inner) =
-                    (all.0 - near.0, all.1 - near.1, (near.0 + near.1 - demand.flow[rank][rank]) / fabric.inner_gbps);
+                let ([out, into], [written, read]) = ([all.0 - near.0, all.1 - near.1], near.into());
                 let parts = if fabric.half_duplex {
-                    (out + into) / fabric.gbps + inner
+                    (out + into) / fabric.gbps + (written + read - demand.flow[rank][rank]) / fabric.inner_gbps
                 } else {
-                    (out.max(into) / fabric.gbps).max(inner)
+                    (out.max(into) / fabric.gbps).max(f64::max(written, read) / fabric.inner_gbps)
                 };
                 busiest = busiest.max(parts / 1e3);
             }

@@ -14,5 +14,5 @@ mod tests;
 pub use cluster::{Cluster, Fabric};
 pub use discovery::nvml_status;
 pub use matrix::{Distance, Matrix, Path};
-pub use model::Cost;
+pub use model::{Cost, fastest};
 pub use selector::Selector;

@@ -2,6 +2,7 @@
 
 use super::cluster::Chain;
 use super::{Distance, Path, Selector};
+use crate::plan::Algorithm;
 use crate::plan::cost::Demand;
 use crate::transport::Transport;
 use crate::{Device, device, host};
@@ -31,6 +32,12 @@ impl Cost {
         let busy_us = self.us_per_byte * part_bytes as f64;
         self.fixed_us + self.chain.map_or(busy_us, |chain| chain.microseconds(part_bytes, busy_us))
     }
+}
+
+/// Of algorithms with their times. The model is not so exact that a gain of under 5% on an earlier one would be real.
+pub fn fastest(times: impl IntoIterator<Item = (Algorithm, f64)>) -> (Algorithm, f64) {
+    let better = |best: (Algorithm, f64), next: (Algorithm, f64)| if next.1 < 0.95 * best.1 { next } else { best };
+    times.into_iter().fold((Algorithm::Direct, f64::INFINITY), better)
 }
 
 /// Something that traffic queues for. The flag is the direction.

@@ -41,9 +41,17 @@ pub struct Keeper<'a> {
     drives_seen: u64,
     next_rounds: Instant,
     broken: Vec<(usize, String, Instant)>,
-    /// For each peer: the echoes that it has sent, those that had come when it last said so, and how often in a row
-    /// that number has stood still.
-    echoes: BTreeMap<usize, (u64, u64, u32)>,
+    echoes: BTreeMap<usize, Echoes>,
+}
+
+/// Those of one peer.
+#[derive(Default)]
+struct Echoes {
+    sent: u64,
+    /// The echoes that had come, and the moves of bulk data, when it last said that it had sent one.
+    signs_of_life: (u64, u64),
+    /// How often in a row those have stood still.
+    misses: u32,
 }
 
 impl<'a> Keeper<'a> {
@@ -83,7 +91,10 @@ impl<'a> Keeper<'a> {
             if moves != last_move.0 {
                 last_move = (moves, Instant::now());
             }
-            if is_cut_off || network.traffic().is_halted() || last_move.1.elapsed() > network.access.link_timeout {
+            // A receiver that is stopped is only late.
+            let has_letters_out = network.traffic().has_letters_out(network.gone());
+            let patience = if has_letters_out { network.access.timeout } else { network.access.link_timeout };
+            if is_cut_off || network.traffic().is_halted() || last_move.1.elapsed() > patience {
                 return false;
             }
             if flushes.is_empty() && !network.traffic().is_sending(network.gone()) {
@@ -269,11 +280,14 @@ impl<'a> Keeper<'a> {
 
     /// UCX may use another network than the lines do, and that one may fail alone.
     fn expect_echo(&mut self, peer: usize) {
-        let arrived = self.network.traffic().echoes_from(peer);
-        let (sent, before, misses) = self.echoes.entry(peer).or_default();
-        *sent += 1;
-        *misses = if arrived < *sent && arrived == std::mem::replace(before, arrived) { *misses + 1 } else { 0 };
-        if ASKING_INTERVAL * *misses > self.network.access.link_timeout - TELLING - ASKING_INTERVAL {
+        // An echo may be queued behind a long message.
+        let bulk_moves = self.network.rails().map(|rail| lock(&rail.traffic).bulk_moves).sum();
+        let (signs, echoes) =
+            ((self.network.traffic().echoes_from(peer), bulk_moves), self.echoes.entry(peer).or_default());
+        echoes.sent += 1;
+        let is_still = signs == std::mem::replace(&mut echoes.signs_of_life, signs);
+        echoes.misses = if is_still && signs.0 < echoes.sent { echoes.misses + 1 } else { 0 };
+        if ASKING_INTERVAL * echoes.misses > self.network.access.link_timeout - TELLING - ASKING_INTERVAL {
             self.lose_host_of(peer, "it answers, but nothing has come from it through UCX");
         }
     }

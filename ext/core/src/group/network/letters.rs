@@ -137,6 +137,11 @@ impl Traffic {
         self.mail.get(&from).map_or(0, |with| with.collected)
     }
 
+    /// Whether a process that is still there may lack one.
+    pub(super) fn has_letters_out(&self, gone: Set) -> bool {
+        self.mail.iter().any(|(to, with)| gone >> to & 1 == 0 && with.sent != with.sent_and_taken)
+    }
+
     pub(super) fn is_sending(&self, gone: Set) -> bool {
         self.mail.iter().any(|(to, with)| gone >> to & 1 == 0 && !with.leaving.is_empty())
     }

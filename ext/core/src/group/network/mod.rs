@@ -37,6 +37,7 @@ static NETWORKS: PerProcess<Mutex<Vec<Weak<Network>>>> = PerProcess::new();
 pub struct Access {
     pub address: IpAddr,
 
+    pub timeout: Duration,
     pub link_timeout: Duration,
 }
 
@@ -287,7 +288,7 @@ fn networks() -> Vec<Arc<Network>> {
     lock(NETWORKS.get()).iter().filter_map(Weak::upgrade).collect()
 }
 
-/// Waits until the networks that are leaving have left, which they do within their link timeouts.
+/// Waits until the networks that are leaving have left, which they do within their timeouts.
 pub fn await_departures(caller: &mut dyn Caller) -> Result<()> {
     let leaving: Vec<_> = networks().into_iter().filter(|network| network.leaving.get().is_some()).collect();
     caller.drive(&mut || {

@@ -37,6 +37,8 @@ pub struct Traffic {
     pub(super) unusable: Option<(usize, String)>,
     /// How often progress has found something to do.
     pub(super) moves: u64,
+    /// How often that has been bulk data.
+    pub(super) bulk_moves: u64,
 }
 
 /// A sender's number, with 57 bits that tell its messages apart.
@@ -46,8 +48,8 @@ fn tag(from: usize, label: u64) -> u64 {
 
 impl Traffic {
     pub(super) fn new(worker: Worker, me: usize, addresses: Vec<Vec<u8>>) -> Self {
-        let (is_halted, votes, mail, echoes, unusable, moves) = Default::default();
-        Self { worker: Some(worker), is_halted, me, addresses, votes, mail, echoes, unusable, moves }
+        let (is_halted, votes, mail, echoes, unusable, moves, bulk_moves) = Default::default();
+        Self { worker: Some(worker), is_halted, me, addresses, votes, mail, echoes, unusable, moves, bulk_moves }
     }
 
     /// The worker, with an endpoint for `peer`. A receiver has one too, since closing it is what stops a transfer.
@@ -91,10 +93,12 @@ impl Traffic {
 
     pub(super) fn progress(&mut self) -> bool {
         let mut moved = self.worker.as_mut().is_some_and(Worker::progress);
+        let mut is_bulk = moved;
         while let Some(note) = self.worker.as_mut().and_then(Worker::take_note) {
             self.sort(note);
-            moved = true;
+            (moved, is_bulk) = (true, false);
         }
+        self.bulk_moves += u64::from(is_bulk);
         if !self.mail.is_empty() {
             moved |= self.move_letters();
         }

@@ -128,3 +128,19 @@ fn resolve(master: &str, timeout: Duration, caller: &mut dyn Caller) -> Result<V
     addresses.sort_by_key(|address| address.is_ipv6());
     Ok(addresses.into_iter().map(SockAddr::from).collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn listens_everywhere_only_for_a_name_that_hides_behind_loopback() {
+        let listens_at = |master: &str, found: &str| {
+            widen(master, vec![found.parse::<SocketAddr>().unwrap().into()])[0].as_socket().unwrap().to_string()
+        };
+        assert_eq!(listens_at("node0:7", "127.0.1.1:7"), "0.0.0.0:7");
+        for (master, found) in [("node0:7", "10.0.0.1:7"), ("localhost:7", "127.0.0.1:7"), ("[::1]:7", "[::1]:7")] {
+            assert_eq!(listens_at(master, found), found);
+        }
+    }
+}

@@ -20,7 +20,7 @@ pub struct Summary {
 }
 
 pub fn summary(library: &'static Library) -> Result<Summary> {
-    let context = crate::process::without_signals(|| Context::on(library, None, None))?;
+    let context = crate::process::without_signals(|| Context::with(library, &[]))?;
     // SAFETY: the context is open.
     let mut transports = unsafe { transports_in(library.functions.ucp_context_print_info, context.handle, "resource") };
     transports.retain(|name| !name.contains("/memory"));
@@ -28,27 +28,37 @@ pub fn summary(library: &'static Library) -> Result<Summary> {
 }
 
 impl Context {
-    /// Left to itself, UCX listens on every interface and may pick one that no peer can reach, such as a container
-    /// bridge. So unless the user chooses or there is RDMA, it gets only the one with the address that peers know.
+    /// `address` is the one at which peers know this host.
     pub fn new(library: &'static Library, address: IpAddr, for_gpu: bool) -> Result<Self> {
-        let is_ours_to_choose = variable("UCX_NET_DEVICES").is_none() && (address.is_loopback() || !has_rdma());
-        let transports = CString::new(without_cuda(&variable("UCX_TLS").unwrap_or_default())).ok().filter(|_| !for_gpu);
-        Self::on(library, is_ours_to_choose.then(|| interface_of(address)).flatten(), transports)
+        let (transports, is_tcp) = (variable("UCX_TLS").unwrap_or_default(), address.is_loopback() || !has_rdma());
+        // If a connection breaks in the middle of a zero-copy active message, UCX's TCP transport completes that twice,
+        // and may abort the process. Its puts are sound, and need no copy at either end.
+        let mut settings = vec![("ZCOPY_THRESH", "inf".into())];
+        if is_tcp && !for_gpu {
+            settings.extend([("RNDV_SCHEME", "put_zcopy".into()), ("RNDV_THRESH", "192k".into())]);
+        }
+        // Left to itself, UCX listens on every interface, and may pick one that no peer can reach, such as a
+        // container bridge.
+        settings.extend(is_tcp.then(|| interface_of(address)).flatten().map(|name| ("NET_DEVICES", name)));
+        settings.retain(|(name, _)| variable(&format!("UCX_{name}")).is_none());
+        settings.extend((!for_gpu).then(|| ("TLS", without_cuda(&transports))));
+        Self::with(library, &settings)
     }
 
-    fn on(library: &'static Library, device: Option<CString>, transports: Option<CString>) -> Result<Self> {
+    fn with(library: &'static Library, settings: &[(&str, String)]) -> Result<Self> {
         let (ucp, mut config, mut handle) = (&library.functions, null_mut(), null_mut());
         let features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
         let params = Params { field_mask: UCP_PARAM_FIELD_FEATURES, features, ..Default::default() };
         // SAFETY: the pointers are to locals, and the configuration is released after its last use.
         unsafe {
             library.check((ucp.ucp_config_read)(null(), null(), &mut config), "read its settings")?;
-            for (name, value) in [(c"NET_DEVICES", &device), (c"TLS", &transports)] {
-                value.iter().for_each(|value| _ = (ucp.ucp_config_modify)(config, name.as_ptr(), value.as_ptr()));
+            for (name, value) in settings {
+                let [name, value] = [*name, value].map(|text| CString::new(text).unwrap_or_default());
+                (ucp.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
             }
             let status = (ucp.ucp_init_version)(OLDEST.0, OLDEST.1, &params, config, &mut handle);
             (ucp.ucp_config_release)(config);
-            library.check(status, &device.map_or("start".into(), |name| format!("start on the interface {name:?}")))?;
+            library.check(status, "start")?;
         }
         Ok(Self { library, handle })
     }
@@ -78,9 +88,9 @@ fn without_cuda(transports: &str) -> String {
     }
 }
 
-fn interface_of(address: IpAddr) -> Option<CString> {
+fn interface_of(address: IpAddr) -> Option<String> {
     if address.is_loopback() {
-        return Some(c"lo".into());
+        return Some("lo".into());
     }
     let mut list = null_mut();
     // SAFETY: the list is read before it is freed, and each address as the type that its family names.
@@ -101,7 +111,7 @@ fn interface_of(address: IpAddr) -> Option<CString> {
         // An alias is labelled like `eth0:1`.
         let label = entry.map(|entry| CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned());
         libc::freeifaddrs(list);
-        CString::new(label?.split(':').next()?).ok()
+        label?.split(':').next().map(String::from)
     }
 }
 

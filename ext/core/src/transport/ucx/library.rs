@@ -85,7 +85,10 @@ impl Library {
             return Ok(());
         }
         let (version, cause) = (&self.version, self.describe(status));
-        bail!(Transport, "UCX {version} could not {doing}: {cause}. Check UCX_TLS and UCX_NET_DEVICES.")
+        bail!(
+            Transport,
+            "UCX {version} could not {doing}: {cause}. Check the UCX_ variables, above all UCX_TLS and UCX_NET_DEVICES; UCX may have said more on standard error."
+        )
     }
 }
 
