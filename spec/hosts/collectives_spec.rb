@@ -49,7 +49,7 @@ RSpec.describe "Collectives across hosts", :hosts do
         RUBY
       end
 
-      it "rounds narrow floats only once on their way through a tree or a ring" do
+      it "rounds narrow floats only once on their way through a tree or a ring", :memcheck do
         cases = %i[float16 bfloat16 float8_e4m3 float8_e5m2].product(%i[sum avg prod], [1.0, -0.75])
         # Their sums and products are exact in float32, in any order.
         rows = Array.new(6) { |rank| Random.new(rank).then { |random| Array.new(67) { [0.25, 0.75, 1.0, -1.5, 3.0, 7.0, -0.0].sample(random:) } } }

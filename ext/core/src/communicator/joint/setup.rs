@@ -1,24 +1,21 @@
 //! What the processes find out about each other when a communicator starts, and the route that follows.
 
 use super::across::{Courier, Rails};
-use super::offer;
 use super::on_gpu::{Gpus, Lasting};
 use crate::communicator::Options;
-use crate::communicator::planner::{Planner, UcxReport};
+use crate::communicator::planner::Planner;
 use crate::device::{DeviceManager, Driver};
 use crate::group::Group;
 use crate::memory::{Allocation, Kind, Pool};
 use crate::observe::Log;
 use crate::process::lock;
 use crate::settings::{Isolate, Settings};
-use crate::topology::{Cluster, Fabric, Matrix, Selector};
+use crate::topology::{Matrix, Selector};
 use crate::transport::Import;
 use crate::transport::desk::Desk;
-use crate::transport::ucx::Library;
 use crate::{Caller, Device, Error, Result, bail, gpu, transport};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -130,48 +127,10 @@ impl Setup {
             threads,
         })
     }
-
-    fn across_hosts(
-        group: &mut Group,
-        options: &Options,
-        (devices, distinct): (Vec<Device>, Vec<usize>),
-        threads: usize,
-        caller: &mut dyn Caller,
-    ) -> Result<Self> {
-        let (members, settings) = (group.members.clone(), options.settings);
-        let own = members.network().map(|network| network.traffic().transports()).unwrap_or_default();
-        let transports = Vec::from_iter(BTreeSet::from_iter(group.gather("initialize!", &own, caller)?.concat()));
-        let is_tcp = transports.iter().all(|name| name.starts_with("tcp/"));
-        let rails = Rails::lay(group, options, threads, is_tcp, caller)?;
-        let gpu_direct = rails.takes_gpu_memory && can_map_each_other(group, &distinct, caller)?;
-
-        let (route, ranks_of) = (Route::Hosts { gpu_direct }, |process: &usize| members.ranks_of(*process));
-        let hosts = members.hosts().iter().map(|processes| processes.iter().flat_map(ranks_of).collect()).collect();
-        let fabric = if is_tcp { Fabric { threads: rails.strands.max(1), ..Fabric::TCP } } else { Fabric::RDMA };
-        let (has_gpus, isolated) = (members.has_gpus.load(Relaxed), settings.isolate == Isolate::Contexts);
-        let selector = Selector::new(devices, Matrix::default(), Isolate::Off)
-            .across_processes(members.each, isolated || (has_gpus && !gpu_direct))
-            .across_hosts(Cluster { hosts, fabric });
-        let gpus = open_gpus(group, options, route, &selector, &distinct, caller)?;
-        let courier = gpus.as_ref().map(|gpus| Courier::start(&members, &gpus.watch)).transpose()?;
-        group.gather("initialize!", &(), caller)?;
-
-        let mut planner =
-            Planner::new(selector, options.reproducible, Log::new(settings.log, members.me * members.each));
-        planner.ucx =
-            Some(UcxReport { version: Library::get()?.version.clone(), transports, takes_gpu_memory: gpu_direct });
-        let may_ride = !has_gpus && !isolated;
-        planner.riding_bytes = if may_ride { offer::riding_bytes(members.count()) / members.each } else { 0 };
-        planner.log_start(
-            members.count(),
-            Some(if isolated { "IGNIS_ISOLATE is contexts" } else { "UCX is not given GPU memory" }),
-        );
-        Ok(Self { route, planner, gpus, courier, rails, may_ride, distinct, threads: 1 })
-    }
 }
 
 /// `None` for a process on the host.
-fn open_gpus(
+pub fn open_gpus(
     group: &mut Group,
     options: &Options,
     route: Route,
@@ -265,7 +224,7 @@ fn number_devices(profiles: &[Profile], each: usize) -> (Vec<Device>, Vec<&str>)
 }
 
 /// Tries it: the driver may hide a peer's GPU, lack peer access, or have no descriptors to export.
-fn can_map_each_other(group: &mut Group, distinct: &[usize], caller: &mut dyn Caller) -> Result<bool> {
+pub fn can_map_each_other(group: &mut Group, distinct: &[usize], caller: &mut dyn Caller) -> Result<bool> {
     let manager = DeviceManager::new(distinct);
     let (own, mut works) = caller.once(|| {
         transport::p2p::connect(&manager)?;

@@ -31,11 +31,11 @@ impl Context {
     /// `address` is the one at which peers know this host.
     pub fn new(library: &'static Library, address: IpAddr, for_gpu: bool) -> Result<Self> {
         let (transports, is_tcp) = (variable("UCX_TLS").unwrap_or_default(), address.is_loopback() || !has_rdma());
-        // If a connection breaks in the middle of a zero-copy active message, UCX's TCP transport completes that twice,
-        // and may abort the process. Its puts are sound, and need no copy at either end.
-        let mut settings = vec![("ZCOPY_THRESH", "inf".into())];
-        if is_tcp && !for_gpu {
-            settings.extend([("RNDV_SCHEME", "put_zcopy".into()), ("RNDV_THRESH", "192k".into())]);
+        let mut settings = vec![];
+        if is_tcp || transports.starts_with("tcp") {
+            // If a connection breaks in the middle of a zero-copy message, the TCP transport completes that twice, and
+            // may abort the process. Longer messages wait for their receiver, which bounds what piles up there.
+            settings.extend([("ZCOPY_THRESH", "inf".into()), ("RNDV_THRESH", "192k".into())]);
         }
         // Left to itself, UCX listens on every interface, and may pick one that no peer can reach, such as a
         // container bridge.

@@ -6,6 +6,7 @@
 mod courier;
 mod lanes;
 mod rails;
+mod setup;
 mod start;
 mod strands;
 

@@ -3,32 +3,27 @@
 //! Each process has lines to those 1, 2, 4, ... places away in either direction. So news reaches all in a few steps,
 //! also round a host that has stopped. Other lines are made when there is something to ask.
 
+mod departure;
+mod losses;
+
 use super::line::Line;
 use super::news::Status;
 use super::{Fate, Network, News};
-use crate::error::name_ranks;
+use crate::MAX_RANKS;
 use crate::group::wire::Arrival;
 use crate::group::{Set, each_of};
 use crate::process::{ParentOnly, lock};
-use crate::transport::ucx::Ticket;
-use crate::{Error, MAX_RANKS};
+use losses::Echoes;
 use rustix::event::{PollFd, PollFlags, poll};
 use socket2::Socket;
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
-use std::net::Shutdown;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::time::{Duration, Instant};
 
 /// How soon the keeper notices that callers have stopped driving UCX.
 const TICK: Duration = Duration::from_millis(2);
 const ROUNDS: Duration = Duration::from_millis(100);
-/// What is left of the link timeout for every process to hear and raise.
-const TELLING: Duration = Duration::from_millis(600);
-/// An endpoint also fails when its peer leaves or gives up, of which the lines say more. They get this long.
-const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(300);
-/// Closing a socket with unread data would discard what it has yet to send.
-const LAST_WORDS: Duration = Duration::from_millis(100);
 const MOST_STRANGERS: usize = 2 * MAX_RANKS;
 pub const ASKING_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -42,16 +37,6 @@ pub struct Keeper<'a> {
     next_rounds: Instant,
     broken: Vec<(usize, String, Instant)>,
     echoes: BTreeMap<usize, Echoes>,
-}
-
-/// Those of one peer.
-#[derive(Default)]
-struct Echoes {
-    sent: u64,
-    /// The echoes that had come, and the moves of bulk data, when it last said that it had sent one.
-    signs_of_life: (u64, u64),
-    /// How often in a row those have stood still.
-    misses: u32,
 }
 
 impl<'a> Keeper<'a> {
@@ -73,56 +58,7 @@ impl<'a> Keeper<'a> {
             }
             self.turn();
         };
-        let finished = if self.deliver() { finished } else { 0 };
-        network.learn(network.me, News::Gone(network.me, Fate::Left(finished)));
-        self.speak();
-        network.close();
-        self.hang_up();
-        network.mark_left();
-    }
-
-    /// Returns whether all that this process has sent has arrived.
-    fn deliver(&mut self) -> bool {
-        let (network, mut flushes, mut last_move) = (self.network, vec![], (0, Instant::now()));
-        loop {
-            let is_cut_off = network.knowledge().fated(|fate| matches!(fate, Fate::Unreachable(_))) != 0;
-            let rails = || network.rails().map(|rail| lock(&rail.traffic));
-            let moves = rails().map(|traffic| traffic.moves).sum::<u64>();
-            if moves != last_move.0 {
-                last_move = (moves, Instant::now());
-            }
-            // A receiver that is stopped is only late.
-            let has_letters_out = network.traffic().has_letters_out(network.gone());
-            let patience = if has_letters_out { network.access.timeout } else { network.access.link_timeout };
-            if is_cut_off || network.traffic().is_halted() || last_move.1.elapsed() > patience {
-                return false;
-            }
-            if flushes.is_empty() && !network.traffic().is_sending(network.gone()) {
-                flushes.extend(rails().map(|mut traffic| traffic.flush()));
-            }
-            flushes.iter_mut().zip(rails()).for_each(|(flush, mut traffic)| *flush = traffic.check(*flush));
-            // A flush fails when a peer has closed first, and that one wants nothing more.
-            if !flushes.is_empty() && !flushes.iter().any(|flush| matches!(flush, Ticket::Pending(_))) {
-                return true;
-            }
-            self.turn_within(TICK);
-        }
-    }
-
-    fn hang_up(mut self) {
-        let start = Instant::now();
-        self.lines.retain(|line| line.is_up);
-        while !self.lines.is_empty() && start.elapsed() < LAST_WORDS {
-            self.lines.retain_mut(|Line { connection, .. }| {
-                if connection.flush() {
-                    _ = connection.socket.shutdown(Shutdown::Write);
-                }
-                matches!(connection.receive(), Arrival::Nothing | Arrival::Message(_))
-            });
-            if !self.lines.is_empty() {
-                crate::group::wire::await_any(self.lines.iter().map(|line| &line.connection.socket));
-            }
-        }
+        self.depart(finished);
     }
 
     fn turn(&mut self) {
@@ -211,19 +147,6 @@ impl<'a> Keeper<'a> {
         }
     }
 
-    fn lose(&self, peer: usize, fate: Fate) {
-        self.network.learn(self.network.me, News::Gone(peer, fate));
-    }
-
-    /// A link fails for a whole host.
-    fn lose_host_of(&self, peer: usize, what: &str) {
-        let (Network { hosts, me, .. }, seconds) = (self.network, self.network.access.link_timeout.as_secs_f64());
-        let fate = Fate::Unreachable(format!("cannot be reached: {what} for about {seconds} s (IGNIS_LINK_TIMEOUT)"));
-        let is_lost = |other: &usize| *other == peer || (hosts[*other] == hosts[peer] && hosts[peer] != hosts[*me]);
-        (0..hosts.len()).filter(is_lost).for_each(|other| self.lose(other, fate.clone()));
-        self.network.ring();
-    }
-
     fn bring_up(&mut self, line: &mut Line, peer: usize) {
         (line.peer, line.is_up) = (Some(peer), true);
         self.wanted.remove(&peer);
@@ -278,20 +201,6 @@ impl<'a> Keeper<'a> {
         }
     }
 
-    /// UCX may use another network than the lines do, and that one may fail alone.
-    fn expect_echo(&mut self, peer: usize) {
-        // An echo may be queued behind a long message.
-        let bulk_moves = self.network.rails().map(|rail| lock(&rail.traffic).bulk_moves).sum();
-        let (signs, echoes) =
-            ((self.network.traffic().echoes_from(peer), bulk_moves), self.echoes.entry(peer).or_default());
-        echoes.sent += 1;
-        let is_still = signs == std::mem::replace(&mut echoes.signs_of_life, signs);
-        echoes.misses = if is_still && signs.0 < echoes.sent { echoes.misses + 1 } else { 0 };
-        if ASKING_INTERVAL * echoes.misses > self.network.access.link_timeout - TELLING - ASKING_INTERVAL {
-            self.lose_host_of(peer, "it answers, but nothing has come from it through UCX");
-        }
-    }
-
     fn speak(&mut self) {
         let network = self.network;
         let (unsent, asks, is_shrinking) = {
@@ -312,55 +221,6 @@ impl<'a> Keeper<'a> {
         }
         if asks != [0; 2] {
             network.knowledge().asks.iter_mut().zip(asks).for_each(|(left, asked)| *left &= !(asked & reached));
-        }
-    }
-
-    fn make_rounds(&mut self) {
-        let (network, timeout) = (self.network, self.network.access.link_timeout);
-        let (limit, gone, mut silent) = (timeout - TELLING, network.gone(), vec![]);
-        self.wanted.retain(|peer, _| gone >> peer & 1 == 0);
-        silent.extend(self.wanted.iter().filter(|(_, since)| since.elapsed() > limit).map(|(&peer, _)| peer));
-        self.lines.retain_mut(|line| match line.peer.filter(|_| line.is_up).map(|peer| (peer, line.silence())) {
-            Some((peer, silence)) if silence > limit => {
-                silent.push(peer);
-                false
-            }
-            Some((_, silence)) => {
-                // The kernel probes only once a second.
-                (silence > limit / 4).then(|| line.connection.queue(&News::Beat));
-                true
-            }
-            None => line.since.elapsed() < timeout,
-        });
-        silent.into_iter().for_each(|peer| self.lose_host_of(peer, "its link has been silent"));
-        let is_calling = |peer: &usize| self.lines.iter().any(|line| line.peer == Some(*peer));
-        Vec::from_iter(self.wanted.keys().copied().filter(|peer| !is_calling(peer)))
-            .into_iter()
-            .for_each(|peer| self.dial(peer));
-        network.knowledge().forget_refusals(network.doings.round.load(Relaxed));
-        self.judge_endpoints();
-    }
-
-    fn judge_endpoints(&mut self) {
-        let network = self.network;
-        if let Some((peer, cause)) = network.rails().find_map(|rail| lock(&rail.traffic).unusable.clone()) {
-            let [from, to] = [network.me, peer].map(|process| name_ranks(&[process * network.each]));
-            network.learn(
-                network.me,
-                News::Verdict(Error::Transport(format!("There is no way from {from} to {to}. {cause}"))),
-            );
-            network.ring();
-        }
-        for (peer, cause) in network.rails().flat_map(|rail| lock(&rail.traffic).take_failures()) {
-            self.want(peer);
-            self.broken.push((peer, cause, Instant::now()));
-        }
-        let is_due = |(.., since): &mut (usize, String, Instant)| since.elapsed() > BENEFIT_OF_DOUBT;
-        for (peer, cause, _) in self.broken.extract_if(.., is_due).collect::<Vec<_>>() {
-            if network.verdict().is_none() {
-                self.lose(peer, Fate::Unreachable(format!("cannot be reached through UCX ({cause})")));
-                network.ring();
-            }
         }
     }
 }
