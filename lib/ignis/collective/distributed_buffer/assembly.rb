@@ -55,7 +55,7 @@ module Ignis
         def fabric(location) = (location unless @env.single_host?)
 
         def device_for(location)
-          return any_gpu || :cpu if fabric(location) && (location == :host || !any_gpu)
+          return any_gpu || :cpu if fabric(location) && location == :host
 
           location == :host ? :cpu : gpu
         end
@@ -67,10 +67,17 @@ module Ignis
           check_agreement(proposals.map { |size, location| "#{size} bytes on :#{location}" })
           granules = proposals.map { |proposal| proposal.last.to_i }
           @holders = granules.each_index.select { |rank| granules[rank].positive? }
-          raise ArgumentError, "No process has a GPU as its local_device. Use location: :host." if holders.empty?
+          lack_gpus if holders.empty?
 
           granule = (granules - [0]).inject(:lcm)
           @shard_size = Rational(bytes, holders.size * granule).ceil * granule
+        end
+
+        def lack_gpus
+          raise ArgumentError, "No process has a GPU as its local_device. Use location: :host." if @env.single_host?
+
+          raise TransportError, "A DistributedBuffer across hosts needs fabric handles and IMEX, and so GPUs. " \
+                                "No process has one as its local_device."
         end
 
         def check_agreement(wishes)

@@ -1,12 +1,15 @@
 //! A UCP context: the devices and transports that a worker may use.
 
-use super::library::{Library, OLDEST, has_rdma, transports_in};
+use super::library::{Library, OLDEST, transports_in};
 use super::sys::*;
 use crate::Result;
 use crate::settings::variable;
 use std::ffi::{CStr, CString};
 use std::net::IpAddr;
 use std::ptr::{null, null_mut};
+
+/// CUDA's transports, and those through shared memory, which are never used but would take megabytes of /dev/shm.
+const NOT_FOR_HOSTS: [&str; 6] = ["cuda", "cuda_copy", "cuda_ipc", "gdr_copy", "posix", "sysv"];
 
 pub(super) struct Context {
     library: &'static Library,
@@ -41,7 +44,7 @@ impl Context {
         // container bridge.
         settings.extend(is_tcp.then(|| interface_of(address)).flatten().map(|name| ("NET_DEVICES", name)));
         settings.retain(|(name, _)| variable(&format!("UCX_{name}")).is_none());
-        settings.extend((!for_gpu).then(|| ("TLS", without_cuda(&transports))));
+        settings.extend((!for_gpu).then(|| ("TLS", without(&NOT_FOR_HOSTS, &transports))));
         Self::with(library, &settings)
     }
 
@@ -78,13 +81,16 @@ impl Drop for Context {
     }
 }
 
+fn has_rdma() -> bool {
+    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
 /// Takes a value of `UCX_TLS`.
-fn without_cuda(transports: &str) -> String {
-    const CUDA: [&str; 4] = ["cuda", "cuda_copy", "cuda_ipc", "gdr_copy"];
+fn without(unwanted: &[&str], transports: &str) -> String {
     match transports {
-        "" | "all" => format!("^{}", CUDA.join(",")),
-        excluded if excluded.starts_with('^') => format!("{excluded},{}", CUDA.join(",")),
-        listed => Vec::from_iter(listed.split(',').filter(|name| !CUDA.contains(name))).join(","),
+        "" | "all" => format!("^{}", unwanted.join(",")),
+        excluded if excluded.starts_with('^') => format!("{excluded},{}", unwanted.join(",")),
+        listed => Vec::from_iter(listed.split(',').filter(|name| !unwanted.contains(name))).join(","),
     }
 }
 
@@ -118,9 +124,8 @@ fn interface_of(address: IpAddr) -> Option<String> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn keeps_the_user_s_transports_apart_from_cuda() {
-        let cuda = "cuda,cuda_copy,cuda_ipc,gdr_copy";
-        let expected = [format!("^{cuda}"), format!("^ud,{cuda}"), "rc,tcp".into()];
-        assert_eq!(["all", "^ud", "rc,cuda_copy,tcp,cuda"].map(super::without_cuda), expected);
+    fn takes_transports_out_of_any_choice() {
+        let rest = ["all", "^ud", "rc,cuda,tcp,sysv"].map(|choice| super::without(&["cuda", "sysv"], choice));
+        assert_eq!(rest, ["^cuda,sysv", "^ud,cuda,sysv", "rc,tcp"]);
     }
 }

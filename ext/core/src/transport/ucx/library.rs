@@ -10,7 +10,8 @@ use std::sync::Mutex;
 pub(super) const OLDEST: (u32, u32) = (1, 13);
 const ADVICE: &str = "Install Debian's libucx0 or conda-forge's ucx (1.13 or later), or set IGNIS_UCX to its path.";
 
-/// UCX reads some of these as it loads, and others only from the environment.
+/// UCX reads some of these as it loads, and others only from the environment. Its memory hooks must stay on: without
+/// them it has no registration cache, and 1.16 then crashes when an endpoint closes under a long send.
 const DEFAULTS: &[(&str, &str)] = &[
     // Its handlers would replace Ruby's, for stack overflows, the compactor and SIGHUP.
     ("UCX_HANDLE_ERRORS", "none"),
@@ -47,11 +48,9 @@ impl Library {
     }
 
     fn load() -> Result<Self> {
-        // The hooks patch the C library's code, and serve only the cache of memory that is registered for RDMA.
-        let hooks = (!has_rdma()).then_some(&("UCX_MEM_EVENTS", "no"));
         let is_unset = |(name, _): &&(&str, &str)| std::env::var_os(name).is_none();
         let segments = SEGMENTS.iter().all(|setting| is_unset(&setting)).then_some(&SEGMENTS);
-        for (name, value) in DEFAULTS.iter().chain(hooks).chain(segments.into_iter().flatten()).filter(is_unset) {
+        for (name, value) in DEFAULTS.iter().chain(segments.into_iter().flatten()).filter(is_unset) {
             // SAFETY: see `get`. The engine's own threads read no variables.
             unsafe { std::env::set_var(name, value) };
         }
@@ -90,10 +89,6 @@ impl Library {
             "UCX {version} could not {doing}: {cause}. Check the UCX_ variables, above all UCX_TLS and UCX_NET_DEVICES; UCX may have said more on standard error."
         )
     }
-}
-
-pub(super) fn has_rdma() -> bool {
-    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
 }
 
 /// The names such as `tcp/eth0` in the lines of a report that have `heading`. UCX 1.13 tells them in no other way.
