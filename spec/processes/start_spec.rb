@@ -147,7 +147,8 @@ RSpec.describe "Starting several processes" do
 
   it "shares no memory with another user's process, but treats it as another host", :hosts do
     skip "needs to be root" unless Process.uid.zero?
-    crew = crew_of(2).tap { _1.run("Process::Sys.setuid(65_534) if rank == 1") }
+    # UCX is loaded first, since it may lie where only root can read it.
+    crew = crew_of(2).tap { _1.run("C.const_get(:Native).ucx; Process::Sys.setuid(65_534) if rank == 1") }
     expect(crew.run("[(#{join}), comm.explain(:all_reduce, bytes: 8)[:transports]]")).to all(eq([3, [:ucx]]))
   end
 end
