@@ -16,7 +16,7 @@ Naming/FileName:
   Exclude: [lib/ignis-collective.rb]
 # The public API fixes these names and keywords.
 Naming/MethodParameterName:
-  AllowedNames: [id, io, of, "on", op, to]
+  AllowedNames: [id, io, of, "on", op, tb, to]
 Naming/AccessorMethodName:
   Exclude: [lib/ignis/collective/device_manager.rb]
 Metrics/ParameterLists:

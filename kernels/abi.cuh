@@ -38,6 +38,8 @@ struct Call {
   u32 nodes;               // the launches that make up the call
   u32 guide, guide_shift;  // the table's word `guide + (tile >> guide_shift)` bounds a tile's row
   u32 scales;
+  u32 packet_bytes;  // the data that a packet slot holds
+  u32 stands_alone;  // the launches touch nothing of each other's but packets and flags, and so need not meet
   u64 words[INLINE_WORDS];
 
   // Not through one pointer for both: an index into `words` reads the constant cache, which is warm.
@@ -94,6 +96,7 @@ struct Program {
   u64 starts;  // u32[lanes + 1]: each lane's first instruction
   u64 instructions, operands;
   u64 epochs;  // u64[instances][lanes]: tiles that each block has run, over all calls
+  u64 packet_stride;  // packets are [instances][2] sets of slots, this far apart
   u32 lanes;
   u32 channels;  // flags are u64[instances][channels]
   u32 parts;     // rows that the plan covers at once
@@ -110,13 +113,15 @@ struct Instruction {
 constexpr u32 NO_PART = ~0u;
 
 struct Operand {
-  u64 at;  // flag: its address in instance 0. place: a column, or a node if it is scratch
-  i32 index;  // flag: the count to reach in the first tile. place: a scratch chunk, or -1
+  u64 at;  // flag or packets: the address in instance 0. place: a column, or a node if it is scratch
+  i32 index;  // flag: the count to reach in the first tile. place: a scratch chunk, -1 or IN_PACKETS
   u16 per_tile, peer;
 };
+constexpr i32 IN_PACKETS = -2;
+constexpr u32 SENDER_SHIFT = 57;  // above it, the address of packets has one more than the node that sends them
 
-static_assert(sizeof(Call) == 1408 && sizeof(Spill) == 3984 && sizeof(Meeting) == 1056);
-static_assert(sizeof(Program) == 48 && sizeof(Instruction) == 24 && sizeof(Operand) == 16);
+static_assert(sizeof(Call) == 1416 && sizeof(Spill) == 3984 && sizeof(Meeting) == 1056);
+static_assert(sizeof(Program) == 56 && sizeof(Instruction) == 24 && sizeof(Operand) == 16);
 static_assert(sizeof(Conversions) == 3976 && sizeof(Mixed) == 1064);
 
 // The first of the `group` rows that hold `tile`, which becomes relative to them. Every block of the direct

@@ -2,20 +2,28 @@
 #pragma once
 #include "abi.cuh"
 
-// Spins until the flag reaches `count`. Returns false if the call was given up, here or elsewhere; a
-// spin that runs out of patience leaves `peer + 1` in the status word.
-DEVICE bool await(const Call& call, u64 flag, i64 count, u32 peer) {
-  const bool system = call.nodes > 1;
+// One thread's wait.
+struct Spin {
+  u64 status, patience_ns;
   u64 start = 0;
-  ROLLED for (u32 polls = 1; i64(load_acquire(flag, system)) < count; polls++) {
-    if (polls % 1024) continue;  // the status word is across PCIe
-    if (load_acquire(call.status, true)) return false;
+  u32 polls = 0;
+
+  // False if the call was given up, here or elsewhere. Running out of patience leaves `peer + 1` in the status word.
+  DEVICE bool goes_on(u32 peer) {
+    if (++polls % 1024) return true;  // the status word is across PCIe
+    if (load_acquire(status, true)) return false;
     if (!start) start = clock_ns();
-    if (i64(clock_ns() - start) > i64(call.patience_ns)) {
-      store_release(call.status, peer + 1, true);
-      return false;
-    }
+    if (i64(clock_ns() - start) <= i64(patience_ns)) return true;
+    store_release(status, peer + 1, true);
+    return false;
   }
+};
+
+// Spins until the flag reaches `count`. Returns false if the call was given up.
+DEVICE bool await(const Call& call, u64 flag, i64 count, u32 peer) {
+  Spin spin{call.status, call.patience_ns};
+  ROLLED while (i64(load_acquire(flag, call.nodes > 1)) < count)
+    if (!spin.goes_on(peer)) return false;
   return true;
 }
 
@@ -57,10 +65,10 @@ DEVICE void hand_in(const Call& call) {
 
 // No launch ends while a peer still touches its tensors. The epoch advances here, so that a captured
 // launch replays.
-DEVICE void leave(const Call& call) {
+DEVICE void leave(const Call& call, bool meets = true) {
   if (call.nodes == 1) return hand_in(call);
   Meeting& meeting = *reinterpret_cast<Meeting*>(call.meeting);
-  if (!is_last_block(meeting) || !meet(call, meeting, 2 * meeting.epoch + 2, true) || thread_index() != 0) return;
-  meeting.epoch++;
+  if (!is_last_block(meeting) || (meets && !meet(call, meeting, 2 * meeting.epoch + 2, true)) || thread_index() != 0) return;
+  if (meets) meeting.epoch++;
   if (call.receipt) store_release(call.receipt, call.ticket, true);
 }

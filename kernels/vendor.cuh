@@ -63,6 +63,15 @@ DEVICE void store_release(u64 address, u64 value, bool system) {
   else asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
+// Two packets. Each word is one access, in no order with anything else.
+DEVICE void load_packets(u64 address, u64& one, u64& other) {
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(one), "=l"(other) : "l"(address) : "memory");
+}
+
+DEVICE void store_packets(u64 address, u64 one, u64 other) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(one), "l"(other) : "memory");
+}
+
 // For this GPU's own memory only: PCIe may not carry atomics. Returns the count before.
 DEVICE u64 count_up(u64 address) {
   u64 before;

@@ -14,7 +14,7 @@ module Kernels
   VARIANTS = ELEMENTS.product([70]) + HOPPER_ELEMENTS.product([90])
   # Source, element and architecture of each module.
   MODULES = [["spill", "Bytes", 70], ["convert", "BFloat16", 70], *["mixed"].product(NARROW_FLOATS, [70]),
-             *%w[aligned direct plan].product(VARIANTS).map(&:flatten)].freeze
+             *%w[aligned direct plan packets].product(VARIANTS).map(&:flatten)].freeze
   MISSING = "nvcc 12.4 is missing: install micromamba and run bin/setup --dev, or set NVCC"
 
   module_function

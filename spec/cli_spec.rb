@@ -1,14 +1,7 @@
 # frozen_string_literal: true
 
-require "json"
-require "stringio"
-require_relative "../lib/ignis/collective/cli"
-
 RSpec.describe "The ignis-collective command" do
-  def run(line)
-    out, err = Array.new(2) { StringIO.new }
-    [C::CLI.run(line.split, out:, err:), out.string, err.string]
-  end
+  include Command
 
   def bench(line)
     status, out, err = run("bench #{line} -n 1 -w 0 --json")

@@ -22,8 +22,8 @@ RSpec.describe "Loading" do
   it "keeps its internals private" do
     expect(C.constants).to match_array(
       %i[ALGORITHMS Buffer CaptureError Communicator CommunicatorError DTYPES DataParallel DeviceError DeviceManager DistributedBuffer
-         DistributedEnv Error Graph MismatchError PeerLostError PlanError REDUCTION_OPS Sampler Stream TimeoutError Topology TopologyError
-         TransportError TransportSelector VERSION Work] + (C.constants & [:CLI])
+         DistributedEnv Error Graph MismatchError PeerLostError Plan PlanError REDUCTION_OPS Sampler Stream TimeoutError Topology TopologyError
+         TransportError TransportSelector VERSION Work] + [:CLI]
     )
   end
 end

@@ -37,7 +37,7 @@ class Judge
     worst = range.end ? rows.call.max_by(&figure) : rows.call.min_by(&figure)
     value = figure.call(worst)
     target = "#{range.end ? "at most" : "at least"} #{format(unit, range.end || range.begin)}"
-    where = [worst[:type], size_text(worst[:size]), worst[:time_us]&.then { |time| "#{time.round(1)} us" }]
+    where = [worst[:type], worst[:size]&.then { size_text(_1) }, worst[:time_us]&.then { |time| "#{time.round(1)} us" }]
     cells = [name, target, format("%.2f", value), where.compact.join(", "), range.cover?(value) ? "yes" : "NO"]
     puts "| #{cells.join(" | ")} |"
     $stdout.flush

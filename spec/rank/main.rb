@@ -11,7 +11,7 @@ require_relative "../support/reference"
 
 C = Ignis::Collective
 Warning[:experimental] = false # IO::Buffer
-require_relative "trial"
+require_relative "plan_trial"
 
 def rank = ENV.fetch("RANK").to_i
 def now = Crew.now

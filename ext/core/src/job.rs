@@ -174,6 +174,11 @@ impl<'a> Tiling<'a> {
         Self::longest(plan, &job.bytes)
     }
 
+    /// The largest tile that the plan's author allows.
+    pub fn limit(plan: &Plan, job: &Job) -> usize {
+        Self::longest_chunk(plan, job).div_ceil(plan.instances).next_multiple_of(512).min(plan.unit)
+    }
+
     fn longest(plan: &Plan, transfers: &[usize]) -> usize {
         Self::chunk_bytes(plan, transfers.iter().copied().max().unwrap_or(0))
     }

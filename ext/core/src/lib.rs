@@ -11,6 +11,7 @@ pub mod gpu;
 pub mod group;
 pub mod host;
 pub mod job;
+mod lru;
 pub mod memory;
 pub mod observe;
 pub mod plan;

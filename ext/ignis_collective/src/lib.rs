@@ -12,6 +12,7 @@ mod hosts;
 mod matrix;
 mod names;
 mod numbers;
+mod plan;
 mod roots;
 mod stream;
 mod tensor;
@@ -34,6 +35,7 @@ fn init(ruby: &Ruby) -> Result<(), magnus::Error> {
     graph::init(ruby, native)?;
     tensor::init(native)?;
     matrix::init(ruby, native)?;
+    plan::init(ruby, native)?;
     work::init(ruby, native)?;
     distributed::init(ruby, native)?;
     hosts::init(ruby, native)?;

@@ -1,6 +1,8 @@
 //! Symbols and numbers from Ruby, as the engine's values.
 
 use crate::errors::{Result, describe};
+use crate::plan::Plan;
+use ignis_core::communicator::Method;
 use ignis_core::device::Driver;
 use ignis_core::plan::Algorithm;
 use ignis_core::{DType, Device, MAX_RANKS, Op, bail};
@@ -77,8 +79,12 @@ pub fn op(ruby: &Ruby, value: Value) -> Result<Op> {
     OPS.expect(ruby, value, "reduction op")
 }
 
-pub fn algorithm(ruby: &Ruby, value: Value) -> Result<Option<Algorithm>> {
-    ALGORITHMS.expect(ruby, value, "algorithm")
+/// `None` for `:auto`.
+pub fn algorithm(ruby: &Ruby, value: Value) -> Result<Option<Method>> {
+    match Plan::inside(ruby, value) {
+        Some(plan) => Ok(Some(Method::Custom(plan))),
+        None => Ok(ALGORITHMS.expect(ruby, value, "algorithm")?.map(Method::BuiltIn)),
+    }
 }
 
 pub fn device(ruby: &Ruby, value: Value) -> Result<Device> {

@@ -119,9 +119,9 @@ module Ignis
       # input.
       def explain(collective, bytes:, dtype: :float32, op: :sum, algorithm: :auto)
         collective = { all_reduce_many: :all_reduce, broadcast!: :broadcast }.fetch(collective, collective)
-        algorithm, transports, predicted_us, ucx = @engine.explain(collective, bytes, dtype, op, algorithm)
+        chosen, transports, predicted_us, ucx = @engine.explain(collective, bytes, dtype, op, algorithm)
         ucx &&= %i[version transports gpu_direct].zip(ucx).to_h
-        { algorithm:, transports:, predicted_us: predicted_us.round(1), ucx: }.compact
+        { algorithm: chosen || algorithm, transports:, predicted_us: predicted_us.round(1), ucx: }.compact
       end
 
       # The +:calls+ that have succeeded in this process since #initialize!, the +:bytes+ of its tensors in them, and
@@ -151,6 +151,9 @@ module Ignis
         transport_selector.initialize!
         self
       end
+
+      # What a tuning file knows these ranks by, and whether +:auto+ has a choice among them.
+      def arrangement = @engine.arrangement
 
       def single_host? = world_size == 1 || @engine.single_host?
 

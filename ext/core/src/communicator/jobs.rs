@@ -44,6 +44,7 @@ pub fn build<'a>(request: &Request, ranks: usize, inputs: &'a [Tensor<'a>], outp
 
 /// All that one process can tell of a call without the others' tensors.
 pub fn check_own(request: &Request, ranks: &Ranks) -> Result<()> {
+    request.check_method(ranks.size)?;
     let (inputs, outputs) = identify(request, ranks)?;
     let (kind, all, mut footprint) = (request.kind, inputs.iter().chain(&outputs), Footprint::default());
     let mut dtype = None;

@@ -5,6 +5,7 @@ mod checks;
 mod jobs;
 mod joint;
 mod mailbox;
+mod method;
 mod observer;
 mod planner;
 mod queue;
@@ -18,6 +19,7 @@ mod work;
 #[cfg(test)]
 mod tests;
 
+pub use method::Method;
 pub use planner::{Explanation, Planner, UcxReport};
 pub use request::{Kind, Pair, Pairs, Ranks, Request, shard_range};
 pub use results::Made;
@@ -31,6 +33,7 @@ use crate::memory::lingering;
 use crate::observe::{Stats, TraceFile};
 use crate::process::{Process, lock};
 use crate::settings::Settings;
+use crate::topology::Tuning;
 use crate::{Caller, Device, Error, MAX_RANKS, Result, Span, bail, gpu};
 use body::Body;
 use joint::Joint;
@@ -49,6 +52,7 @@ pub struct Options {
     pub reproducible: bool,
     pub settings: Settings,
     pub trace: Option<Arc<TraceFile>>,
+    pub tuning: Option<Arc<Tuning>>,
 }
 
 impl Options {

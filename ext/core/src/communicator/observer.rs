@@ -106,7 +106,7 @@ impl Seen<'_> {
             ("dtype", dtype.map(|dtype| dtype.name().into())),
             ("op", request.kind.collective().folds().then(|| request.op.name().into())),
             ("root", request.kind.root().map(Value::from)),
-            ("algorithm", request.algorithm.map(|algorithm| algorithm.name().into())),
+            ("algorithm", request.algorithm.as_ref().map(|method| method.name().into())),
             ("streamed", (!request.order.waits()).then_some(true.into())),
         ];
         more.into_iter().filter_map(|(key, value)| Some((key, value?))).for_each(|(key, value)| details[key] = value);

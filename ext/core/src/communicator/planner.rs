@@ -1,19 +1,30 @@
 //! Chooses a call's algorithm, and keeps the plans that it has built and proved.
 
+use super::Method;
 use super::request::Kind;
 use crate::dtype::Reduction;
+use crate::job::Job;
+use crate::lru::Lru;
 use crate::observe::Log;
 use crate::plan::cost::Demand;
 use crate::plan::{Algorithm, Collective, Plan, lower, verify};
-use crate::topology::{Cluster, Cost, Selector, fastest};
+use crate::topology::{Cluster, Cost, Selector, Tuning, Winners, fastest};
 use crate::transport::Transport;
 use crate::{Caller, Op, Result, bail};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
+/// Enough for every built-in plan with each of 64 roots.
+const KEPT_PLANS: usize = 512;
+const KEPT_CUSTOM_PLANS: usize = 32;
+/// Scratch chunks and links, so that the smallest tiles of all fit in an executor's memory.
+const MOST_HELD: usize = 1 << 18;
+/// Lanes times steps, which a proof takes time and memory for.
+const MOST_EFFORT: usize = 1 << 30;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Explanation {
-    pub algorithm: Algorithm,
+    pub algorithm: Method,
     pub transports: Vec<Transport>,
     pub predicted_us: f64,
     pub ucx: Option<UcxReport>,
@@ -39,6 +50,26 @@ pub enum Reach {
     All,
 }
 
+/// All that decides which plan a job gets.
+#[derive(Clone, PartialEq)]
+struct Recipe {
+    collective: Collective,
+    method: Method,
+    reach: Reach,
+    partials: Partials,
+}
+
+/// What becomes of partial results.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Partials {
+    /// They are kept in the element type, and that rounds nothing.
+    Exact,
+    /// They are kept in the element type, so a plan must round wherever its author has it.
+    Rounded,
+    /// They are kept in float32, as `:auto` does between hosts.
+    Wide,
+}
+
 pub struct Planner {
     pub selector: Selector,
     pub all_mapped: bool,
@@ -48,15 +79,18 @@ pub struct Planner {
     pub riding_bytes: usize,
     /// Whether `:auto` must fold in rank order.
     rank_order: bool,
-    plans: FxHashMap<(Collective, Algorithm, Reach, bool), Arc<Plan>>,
+    winners: Winners,
+    /// The built-in ones, and those that users wrote.
+    plans: [Lru<Recipe, Arc<Plan>>; 2],
     costs: FxHashMap<(Collective, Algorithm), Cost>,
 }
 
 impl Planner {
-    pub fn new(selector: Selector, reproducible: bool, log: Log) -> Self {
+    pub fn new(selector: Selector, reproducible: bool, tuning: Option<&Tuning>, log: Log) -> Self {
         let (all_mapped, rank_order) = (selector.all_mapped(), reproducible || selector.one_memory());
-        let (ucx, riding_bytes, plans, costs) = Default::default();
-        Self { selector, all_mapped, log, ucx, riding_bytes, rank_order, plans, costs }
+        let winners = tuning.map(|tuning| tuning.winners_for(&selector.arrangement())).unwrap_or_default();
+        let ((ucx, riding_bytes, costs), plans) = (Default::default(), [KEPT_PLANS, KEPT_CUSTOM_PLANS].map(Lru::new));
+        Self { selector, all_mapped, log, ucx, riding_bytes, rank_order, winners, plans, costs }
     }
 
     /// Whether `:auto` goes by the cost model.
@@ -68,32 +102,46 @@ impl Planner {
     pub fn choose(
         &mut self,
         collective: Collective,
-        asked: Option<Algorithm>,
+        asked: Option<&Method>,
         reduction: Option<Reduction>,
         part_bytes: usize,
-    ) -> Result<Algorithm> {
-        match (asked, reduction) {
-            (Some(Algorithm::Direct), _) => Ok(Algorithm::Direct),
-            (Some(algorithm), Some(Reduction { dtype, op: Op::Avg, .. })) if !dtype.is_float() => {
+    ) -> Result<Method> {
+        Ok(Method::BuiltIn(match (asked, reduction) {
+            (Some(Method::BuiltIn(Algorithm::Direct)), _) => Algorithm::Direct,
+            (Some(method), Some(Reduction { dtype, op: Op::Avg, .. })) if !dtype.is_float() => {
                 bail!(
                     Argument,
-                    "algorithm: :{algorithm} keeps partial sums in {dtype}, where an integer :avg could overflow. Use algorithm: :auto."
+                    "algorithm: {method} keeps partial sums in {dtype}, where an integer :avg could overflow. Use algorithm: :auto."
                 )
             }
-            (Some(algorithm), _) => Ok(algorithm.for_collective(collective)),
-            _ if self.rank_order
-                || (reduction.is_some_and(Reduction::needs_wide_partials) && !self.widens(None, reduction)) =>
-            {
-                Ok(Algorithm::Direct)
-            }
-            _ => self.times(collective, part_bytes).map(|times| fastest(times).0),
-        }
+            (Some(Method::BuiltIn(algorithm)), _) => algorithm.for_collective(collective),
+            (Some(custom), _) => return Ok(custom.clone()),
+            _ if self.rank_order || self.would_round(reduction) => Algorithm::Direct,
+            _ => match self.tuned(collective, part_bytes) {
+                Some(winner) => winner,
+                None => fastest(self.times(collective, part_bytes)?).0,
+            },
+        }))
     }
 
-    /// Whether a ring or a tree keeps the call's partial results in float32, as `:auto` does between hosts.
-    pub fn widens(&self, asked: Option<Algorithm>, reduction: Option<Reduction>) -> bool {
-        let is_narrow = |reduction: Reduction| reduction.dtype.is_narrow_float() && reduction.needs_wide_partials();
-        asked.is_none() && self.selector.cluster().is_some() && reduction.is_some_and(is_narrow)
+    pub(super) fn tuned(&self, collective: Collective, part_bytes: usize) -> Option<Algorithm> {
+        let bytes = part_bytes.saturating_mul(collective.input_parts(self.selector.devices().len()));
+        self.winners.find(collective, bytes).map(|winner| winner.for_collective(collective))
+    }
+
+    /// Whether `:auto` would lose precision in a ring or a tree.
+    pub(super) fn would_round(&self, reduction: Option<Reduction>) -> bool {
+        reduction.is_some_and(Reduction::needs_wide_partials)
+            && !(self.selector.cluster().is_some() && rounds(reduction))
+    }
+
+    /// The jobs of one call all get the same custom plan, since they follow each other on its channels.
+    pub fn partials(&self, asked: Option<&Method>, job: &Job, all: &[Job]) -> Partials {
+        match asked {
+            None if self.selector.cluster().is_some() && rounds(job.reduction) => Partials::Wide,
+            Some(Method::Custom(_)) if all.iter().any(|job| rounds(job.reduction)) => Partials::Rounded,
+            _ => Partials::Exact,
+        }
     }
 
     /// What the model predicts for each algorithm that `:auto` may choose.
@@ -107,19 +155,16 @@ impl Planner {
         candidates.into_iter().map(time).collect()
     }
 
-    /// As it is before lowering.
-    fn draft(&self, collective: Collective, algorithm: Algorithm, widens: bool) -> Plan {
-        match self.selector.cluster() {
-            Some(cluster) => algorithm.plan_across(collective, &cluster.hosts, widens),
-            None => algorithm.plan(collective, self.selector.order()),
-        }
-    }
-
     fn cost(&mut self, collective: Collective, algorithm: Algorithm) -> Result<Cost> {
         if let Some(&cost) = self.costs.get(&(collective, algorithm)) {
             return Ok(cost);
         }
-        let cost = self.selector.cost(&Demand::of(&self.draft(collective, algorithm, false))?);
+        let cost = self.selector.cost(&Demand::of(&draft(
+            &self.selector,
+            collective,
+            &Method::BuiltIn(algorithm),
+            Partials::Exact,
+        ))?);
         Ok(*self.costs.entry((collective, algorithm)).or_insert(cost))
     }
 
@@ -127,22 +172,20 @@ impl Planner {
     pub fn plan(
         &mut self,
         collective: Collective,
-        algorithm: Algorithm,
+        method: Method,
         reach: Reach,
-        widens: bool,
+        partials: Partials,
         caller: &mut dyn Caller,
     ) -> Result<Option<Arc<Plan>>> {
-        if algorithm == Algorithm::Direct
+        if method == Method::DIRECT
             && ((reach == Reach::All && self.selector.cluster().is_none())
                 || (reach == Reach::Links && self.all_mapped))
         {
             return Ok(None);
         }
-        if let Some(proved) = self.plans.get(&(collective, algorithm, reach, widens)) {
-            return Ok(Some(proved.clone()));
-        }
-        let selector = &self.selector;
-        let proved = caller.once(|| {
+        let (selector, recipe) = (&self.selector, Recipe { collective, method, reach, partials });
+        let is_custom = matches!(recipe.method, Method::Custom(_));
+        let make = || {
             let node_of = selector.node_of();
             let mapped = |from: usize, to: usize| {
                 if let Some(cluster) = selector.cluster() {
@@ -152,12 +195,12 @@ impl Planner {
                     || node_of[from] == node_of[to]
                     || (reach == Reach::Links && selector.transport(from, to).is_mapped())
             };
-            let plan = lower(&self.draft(collective, algorithm, widens), &mapped);
+            let plan = lower(&draft(selector, collective, &recipe.method, partials), &mapped);
+            is_custom.then(|| check_size(&plan)).transpose()?;
             verify(&plan, &mapped)?;
             Ok(Arc::new(plan))
-        })?;
-        self.plans.insert((collective, algorithm, reach, widens), proved.clone());
-        Ok(Some(proved))
+        };
+        self.plans[usize::from(is_custom)].get_or_make(&recipe, || caller.once(make)).map(Some)
     }
 
     /// `bytes` is the size of one rank's input, or of all that it sends.
@@ -165,10 +208,11 @@ impl Planner {
         &mut self,
         kind: Kind,
         bytes: usize,
-        asked: Option<Algorithm>,
+        asked: Option<&Method>,
         reduction: Reduction,
     ) -> Result<Explanation> {
         let (collective, ranks) = (kind.collective(), self.selector.devices().len());
+        asked.iter().try_for_each(|method| method.check_fits(kind, ranks))?;
         let part_bytes = if matches!(kind, Kind::ReduceScatter | Kind::AllToAll | Kind::Scatter { .. }) {
             bytes.div_ceil(ranks)
         } else {
@@ -180,7 +224,7 @@ impl Planner {
             Kind::Scatter { root } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (root, rank))),
             Kind::SendRecv(pair) => Demand::of_pairs(ranks, [(pair.from, pair.to)]),
             Kind::Exchange { .. } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (rank, (rank + 1) % ranks))),
-            _ => Demand::of(&self.draft(collective, algorithm, false))?,
+            _ => Demand::of(&draft(&self.selector, collective, &algorithm, Partials::Exact))?,
         };
         let pairs = || (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
         let is_used = |transport: &Transport| {
@@ -191,11 +235,40 @@ impl Planner {
         };
         let transports = Transport::ALL.iter().copied().filter(is_used).collect();
         let rides =
-            kind.is_collective() && bytes <= self.riding_bytes && asked.is_none_or(|asked| asked == Algorithm::Direct);
+            kind.is_collective() && bytes <= self.riding_bytes && asked.is_none_or(|asked| *asked == Method::DIRECT);
         let predicted_us = match self.selector.cluster().filter(|_| rides) {
             Some(cluster) => cluster.agreement_us(bytes * ranks),
             None => self.selector.cost(&demand).microseconds(part_bytes),
         };
         Ok(Explanation { algorithm, transports, predicted_us, ucx: self.ucx.clone() })
     }
+}
+
+fn rounds(reduction: Option<Reduction>) -> bool {
+    reduction.is_some_and(|reduction| reduction.dtype.is_narrow_float() && reduction.needs_wide_partials())
+}
+
+/// As it is before lowering.
+fn draft(selector: &Selector, collective: Collective, method: &Method, partials: Partials) -> Plan {
+    match (method, selector.cluster().map(|cluster| &cluster.hosts[..])) {
+        (Method::Custom(plan), hosts) => plan.compile(collective, partials == Partials::Exact, hosts),
+        (Method::BuiltIn(algorithm), Some(hosts)) => {
+            algorithm.plan_across(collective, hosts, partials == Partials::Wide)
+        }
+        (Method::BuiltIn(algorithm), None) => algorithm.plan(collective, selector.order()),
+    }
+}
+
+fn check_size(plan: &Plan) -> Result<()> {
+    let (held, steps) =
+        (plan.scratch.iter().sum::<usize>() + plan.links.len(), plan.lanes.iter().map(|lane| lane.steps.len()));
+    // Without channels, only the lanes of one piece hear of each other.
+    let (lanes, steps) = (if plan.channels.is_empty() { plan.ranks } else { plan.lanes.len() }, steps.sum::<usize>());
+    if held > MOST_HELD || lanes * steps > MOST_EFFORT {
+        bail!(
+            Plan,
+            "The plan is too large for these ranks: it comes to {steps} steps, with {held} scratch chunks and links"
+        );
+    }
+    Ok(())
 }

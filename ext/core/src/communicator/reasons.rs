@@ -1,11 +1,12 @@
 //! Says in the log how calls run, and why.
 
+use super::Method;
 use super::planner::Planner;
 use super::request::Kind;
 use crate::dtype::Reduction;
 use crate::job::Job;
 use crate::observe::Level;
-use crate::plan::{Algorithm, Collective};
+use crate::plan::Collective;
 use crate::transport::Transport;
 use crate::{DType, Device, Op, Result};
 
@@ -45,8 +46,8 @@ impl Planner {
         &mut self,
         kind: Kind,
         job: &Job,
-        asked: Option<Algorithm>,
-        chosen: Algorithm,
+        asked: Option<&Method>,
+        chosen: &Method,
         note: &str,
     ) -> Result<()> {
         if !self.log.is_on() || job.is_idle() {
@@ -64,23 +65,20 @@ impl Planner {
         let over = transports.join(" and ");
         self.log.say(
             Level::Info,
-            format_args!(
-                "{} of {bytes} bytes{what}: algorithm :{chosen} over {over}, because {why}{note}",
-                kind.name()
-            ),
+            format_args!("{} of {bytes} bytes{what}: algorithm {chosen} over {over}, because {why}{note}", kind.name()),
         );
         Ok(())
     }
 
-    fn why_chosen(&mut self, job: &Job, asked: Option<Algorithm>) -> Result<String> {
+    fn why_chosen(&mut self, job: &Job, asked: Option<&Method>) -> Result<String> {
         Ok(match asked {
+            Some(Method::Custom(_)) => "the call asks for it",
             _ if job.collective == Collective::AllToAll => "a relay could only add traffic",
             Some(_) => "the call asks for it",
             None if self.selector.one_memory() => "all ranks share one memory, where nothing moves fewer bytes",
             None if !self.weighs_costs() => "it folds in rank order, as reproducible: true and staged processes need",
-            None if job.reduction.is_some_and(Reduction::needs_wide_partials) && !self.widens(None, job.reduction) => {
-                "a relay would lose precision at each hop"
-            }
+            None if self.would_round(job.reduction) => "a relay would lose precision at each hop",
+            None if self.tuned(job.collective, job.part_bytes()).is_some() => "it is the winner in IGNIS_TUNING",
             None => {
                 let times = self.times(job.collective, job.part_bytes())?;
                 let times = Vec::from_iter(times.iter().map(|(algorithm, time)| format!(":{algorithm} {time:.1} us")));

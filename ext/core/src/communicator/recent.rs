@@ -1,9 +1,9 @@
 //! The last few calls, as they were prepared. A training loop makes the same ones again and again, and
 //! checking a call depends on nothing but its request, so an equal request can skip straight to running.
 
+use super::Method;
 use super::request::{Kind, Request};
 use crate::dtype::Scale;
-use crate::plan::Algorithm;
 use crate::{DType, Op, Span};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 const KEPT: usize = 8;
 
 /// The last is the `variant`: whatever else decides how a call runs, such as whether peers can reach its tensors.
-type Options = (Kind<'static>, Op, Option<Scale>, Option<DType>, Option<Algorithm>, bool, bool);
+type Options = (Kind<'static>, Op, Option<Scale>, Option<DType>, Option<Method>, bool, bool);
 
 struct Entry<T> {
     options: Option<Options>,
@@ -30,7 +30,7 @@ fn options(request: &Request, variant: bool) -> Option<Options> {
         request.op,
         request.scale,
         request.dtype,
-        request.algorithm,
+        request.algorithm.clone(),
         request.makes_outputs,
         variant,
     ))

@@ -1,9 +1,10 @@
 //! What a caller asks for.
 
+use super::Method;
 use crate::dtype::{Reduction, Scale};
 use crate::gpu::Order;
 use crate::observe::Call;
-use crate::plan::{Algorithm, Collective};
+use crate::plan::Collective;
 use crate::{DType, Device, Op, Result, Span};
 use std::sync::Arc;
 
@@ -87,7 +88,7 @@ pub struct Request<'a> {
     pub scale: Option<Scale>,
     pub dtype: Option<DType>,
     /// `None` for `:auto`.
-    pub algorithm: Option<Algorithm>,
+    pub algorithm: Option<Method>,
     pub order: Order,
 }
 
@@ -110,6 +111,10 @@ impl<'a> Request<'a> {
 
     pub fn reduction(&self, dtype: DType) -> Result<Reduction> {
         Reduction::new(dtype, self.op, self.scale)
+    }
+
+    pub fn check_method(&self, ranks: usize) -> Result<()> {
+        self.algorithm.iter().try_for_each(|method| method.check_fits(self.kind, ranks))
     }
 
     pub fn receives(&self) -> bool {

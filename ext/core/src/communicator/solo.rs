@@ -6,11 +6,11 @@ use super::planner::{Planner, Reach};
 use super::recent::Recent;
 use super::request::{Kind, Ranks, Request};
 use super::results::{self, Made};
-use super::{Options, checks};
+use super::{Method, Options, checks};
 use crate::device::{Capture, DeviceManager, Relaxed};
 use crate::memory::Allocation;
 use crate::observe::Log;
-use crate::plan::{Algorithm, Plan};
+use crate::plan::Plan;
 use crate::settings::Settings;
 use crate::topology::{Matrix, Selector};
 use crate::{Caller, Error, Result, bail, gpu, host, transport};
@@ -47,7 +47,7 @@ impl Solo {
         let gpu = (!gpus.is_empty())
             .then(|| gpu::Engine::new(&layout, settings, timeout, &mut gpu::Alone, caller))
             .transpose()?;
-        let planner = Planner::new(selector, reproducible, Log::new(settings.log, 0));
+        let planner = Planner::new(selector, reproducible, options.tuning.as_deref(), Log::new(settings.log, 0));
         planner.log_start(1, None);
         Ok(Self { ranks, settings, planner, mailbox: Mailbox::default(), recent: Recent::new(), gpu, failure: None })
     }
@@ -139,6 +139,7 @@ impl Solo {
         delivery: &mut Delivery,
         caller: &mut dyn Caller,
     ) -> Result<Box<Ready>> {
+        request.check_method(self.ranks.size)?;
         let (inputs, outputs) = checks::identify(request, &self.ranks)?;
         let jobs = if let Kind::Exchange { .. } = request.kind {
             let job;
@@ -164,14 +165,16 @@ impl Solo {
             (Reach::Node, "; but it is staged through the host, since peer GPUs cannot address some tensor")
         };
         for job in &ready.jobs {
-            let algorithm = self.planner.choose(job.collective, request.algorithm, job.reduction, job.part_bytes())?;
+            let asked = request.algorithm.as_ref();
+            let method = self.planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
             // A lone rank has no one to relay through, and may still have to scale.
-            let algorithm = if job.ranks == 1 { Algorithm::Direct } else { algorithm };
-            self.planner.log_choice(request.kind, job, request.algorithm, algorithm, note)?;
+            let method = if job.ranks == 1 { Method::DIRECT } else { method };
+            self.planner.log_choice(request.kind, job, asked, &method, note)?;
+            let partials = self.planner.partials(asked, job, &ready.jobs);
             let plan = if job.is_idle() {
                 None
             } else {
-                self.planner.plan(job.collective, algorithm, reach, false, caller)?
+                self.planner.plan(job.collective, method, reach, partials, caller)?
             };
             if let (Some(engine), false) = (&mut self.gpu, job.is_idle()) {
                 let mapped = self.planner.all_mapped && reachable;

@@ -17,6 +17,7 @@ fn communicator(ranks: usize, proxied: bool, tile_bytes: usize) -> Communicator 
             reproducible: false,
             settings,
             trace: None,
+            tuning: None,
         },
         None,
         &mut Patient,
@@ -33,7 +34,12 @@ fn spans(tensors: &mut [Vec<i32>]) -> Vec<Span> {
 }
 
 fn request<'a>(kind: Kind<'a>, algorithm: Algorithm, inputs: &'a [Span], outputs: &'a [Span]) -> Request<'a> {
-    Request { outputs, dtype: Some(DType::Int32), algorithm: Some(algorithm), ..Request::new(kind, inputs) }
+    Request {
+        outputs,
+        dtype: Some(DType::Int32),
+        algorithm: Some(Method::BuiltIn(algorithm)),
+        ..Request::new(kind, inputs)
+    }
 }
 
 fn numbers(salt: usize, count: usize) -> Vec<i32> {

@@ -12,6 +12,7 @@ pub const CONVERSIONS: usize = 124;
 pub const CONVERTED_A_BLOCK: usize = 2048;
 pub const MIXED_A_BLOCK: usize = 2048;
 pub const NO_PART: u32 = u32::MAX;
+pub const IN_PACKETS: i32 = -2;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -38,6 +39,8 @@ pub struct Call {
     pub guide: u32,
     pub guide_shift: u32,
     pub scales: u32,
+    pub packet_bytes: u32,
+    pub stands_alone: u32,
     pub words: [u64; INLINE_WORDS],
 }
 
@@ -99,6 +102,7 @@ pub struct Program {
     pub instructions: u64,
     pub operands: u64,
     pub epochs: u64,
+    pub packet_stride: u64,
     pub lanes: u32,
     pub channels: u32,
     pub parts: u32,
@@ -127,6 +131,6 @@ pub struct Operand {
     pub peer: u16,
 }
 
-const _: () = assert!(size_of::<Call>() == 1408 && size_of::<Spill>() == 3984 && size_of::<Meeting>() == 1056);
-const _: () = assert!(size_of::<Program>() == 48 && size_of::<Instruction>() == 24 && size_of::<Operand>() == 16);
+const _: () = assert!(size_of::<Call>() == 1416 && size_of::<Spill>() == 3984 && size_of::<Meeting>() == 1056);
+const _: () = assert!(size_of::<Program>() == 56 && size_of::<Instruction>() == 24 && size_of::<Operand>() == 16);
 const _: () = assert!(size_of::<Conversions>() == 3976 && size_of::<Mixed>() == 1064);

@@ -22,7 +22,8 @@ pub fn prepare(
     peers: &mut dyn Peers,
     caller: &mut dyn Caller,
 ) -> Result<Option<SmallVec<[Launch; 1]>>> {
-    let kernels = resources.kernels(Module::Plan(job.reduction.map(|reduction| reduction.dtype)), caller)?;
+    let module = if plan.packets.is_empty() { Module::Plan } else { Module::Packets };
+    let kernels = resources.kernels(module(job.reduction.map(|reduction| reduction.dtype)), caller)?;
     let programs = resources.programs(plan, peers, caller)?;
     let nodes = resources.nodes.clone();
 
@@ -43,6 +44,8 @@ pub fn prepare(
     let longest = Tiling::longest_chunk(plan, job);
     let wanted =
         longest.div_ceil(instances).next_multiple_of(16 * threads).min(TILE_BYTES).min(longest.next_multiple_of(512));
+    let wanted =
+        wanted.min(Tiling::limit(plan, job)).min(if plan.packets.is_empty() { wanted } else { programs.packet_bytes });
     let tiling = Tiling::new(plan, job, resources.settings.tile_bytes(wanted, plan.tiles_held() * instances));
     let instances = instances.min(tiling.tiles());
 
@@ -68,6 +71,8 @@ pub fn prepare(
         let mut launch =
             Launch::new(loaded.kernel, (instances * programs.lanes[node], threads), &table, job.reduction, job.ranks);
         launch.call.program = programs.memory[node].address();
+        (launch.call.packet_bytes, launch.call.stands_alone) =
+            (programs.packet_bytes as u32, programs.stands_alone.into());
         launches.push(launch.on_node(node, table, resources, caller)?);
     }
     Ok(Some(launches))

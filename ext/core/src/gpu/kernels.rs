@@ -10,6 +10,7 @@ pub enum Module {
     /// For one launch with a block a tile, and no misaligned row longer than a block.
     DirectAligned(Option<DType>),
     Plan(Option<DType>),
+    Packets(Option<DType>),
     Spill,
     Convert,
     /// For a float that is narrower than float32.
@@ -55,6 +56,7 @@ impl Module {
             Self::Direct(dtype) => for_dtype!("direct", dtype, hopper),
             Self::DirectAligned(dtype) => for_dtype!("aligned", dtype, hopper),
             Self::Plan(dtype) => for_dtype!("plan", dtype, hopper),
+            Self::Packets(dtype) => for_dtype!("packets", dtype, hopper),
             Self::Spill => ptx!("spill_Bytes_70"),
             Self::Convert => ptx!("convert_BFloat16_70"),
             Self::Mixed(DType::BFloat16) => ptx!("mixed_BFloat16_70"),
@@ -73,6 +75,7 @@ impl Module {
             Self::Direct(_) => c"direct",
             Self::DirectAligned(_) => c"aligned",
             Self::Plan(_) => c"plan",
+            Self::Packets(_) => c"packets",
             Self::Spill => c"spill",
             Self::Convert => c"convert",
             Self::Mixed(_) => c"mixed",

@@ -12,6 +12,7 @@ mod launch;
 mod mover;
 mod nodes;
 mod ordering;
+mod packets;
 mod peers;
 mod program;
 mod resources;

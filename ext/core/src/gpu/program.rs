@@ -1,12 +1,14 @@
 //! A plan as the plan kernel reads it: for each node, its lanes' instructions, its flags and its epochs.
 
-use super::abi::{Instruction, NO_PART, Operand, PLACES, Program};
+use super::abi::{IN_PACKETS, Instruction, NO_PART, Operand, PLACES, Program};
 use super::nodes::Nodes;
+use super::packets::Packets;
 use super::peers::Peers;
 use crate::memory::{Allocation, Kind, Pool};
 use crate::plan::{Chunk, Plan, Step};
 use crate::{Caller, Result};
 use bytemuck::{Zeroable, bytes_of, cast_slice};
+use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
 /// No GPU has use for more blocks than this on a multiprocessor.
@@ -20,20 +22,26 @@ pub struct Programs {
     pub scratch_chunks: Vec<usize>,
     /// The instances that there are flags for.
     pub most_instances: usize,
+    /// The data that a packet slot holds.
+    pub packet_bytes: usize,
+    pub stands_alone: bool,
 }
 
 impl Programs {
     pub fn upload(plan: &Plan, nodes: &Nodes, peers: &mut dyn Peers, caller: &mut dyn Caller) -> Result<Self> {
         let count = nodes.all.len();
-        let (scratch_starts, scratch_chunks) = plan.pack_scratch(nodes.count, |rank| nodes.of_rank[rank]);
-        let mut codes: Vec<Code> =
-            (0..count).map(|node| Code::compile(plan, nodes.first + node, &nodes.of_rank, &scratch_starts)).collect();
+        let ((scratch_starts, scratch_chunks), packets) =
+            (plan.pack_scratch(nodes.count, |rank| nodes.of_rank[rank]), Packets::new(plan, &nodes.of_rank));
+        let map = Map { plan, node_of: &nodes.of_rank, scratch_starts: &scratch_starts, packets: &packets };
+        let mut codes: Vec<Code> = (0..count).map(|node| Code::compile(&map, nodes.first + node)).collect();
         let lanes: Vec<usize> = codes.iter().map(|code| code.starts.len() - 1).collect();
         let fitting = |node: usize| nodes.all[node].context.gpu.multiprocessors * MOST_BLOCKS_EACH / lanes[node];
-        let most_instances = peers.least((0..count).map(fitting).min().unwrap_or(usize::MAX), caller)?.max(1);
+        let most_instances = peers.least((0..count).map(fitting).min().unwrap_or(usize::MAX), caller)?;
+        let most_instances = most_instances.min(packets.most_instances()).max(1);
 
-        // The header and the flags come first, so a flag's offset is the same on every node.
-        let flag_bytes = 8 * most_instances * plan.channels.len();
+        // The header, the packets and the flags come first, so their offsets are the same on every node.
+        let packet_bytes = 2 * most_instances * packets.stride();
+        let flag_bytes = packet_bytes + 8 * most_instances * plan.channels.len();
         let layouts: Vec<[usize; 5]> = codes
             .iter()
             .zip(&lanes)
@@ -44,8 +52,9 @@ impl Programs {
         let addresses = peers.addresses(&Vec::from_iter(memory.iter().cloned().map(Some)), caller)?;
 
         for (node, code) in codes.iter_mut().enumerate() {
-            for &(operand, holder) in &code.flags {
-                code.operands[operand].at += addresses[holder];
+            for &(operand, holder) in &code.shared {
+                let operand = &mut code.operands[operand];
+                operand.at += addresses[holder] + if operand.per_tile > 0 { packet_bytes as u64 } else { 0 };
             }
             let [epochs, operands, instructions, starts, end] = layouts[node];
             let at = |offset: usize| memory[node].address() + offset as u64;
@@ -54,6 +63,7 @@ impl Programs {
                 instructions: at(instructions),
                 operands: at(operands),
                 epochs: at(epochs),
+                packet_stride: packets.stride() as u64,
                 lanes: lanes[node] as u32,
                 channels: plan.channels.len() as u32,
                 parts: plan.parts() as u32,
@@ -69,28 +79,43 @@ impl Programs {
             parts.iter().for_each(|(offset, bytes)| image[*offset..][..bytes.len()].copy_from_slice(bytes));
             caller.once(|| nodes.all[node].context.upload(&memory[node], &image))?;
         }
-        Ok(Self { memory, lanes, scratch_chunks, most_instances })
+        let stands_alone = Packets::stand_alone(plan, &nodes.of_rank, nodes.count == count);
+        Ok(Self { memory, lanes, scratch_chunks, most_instances, packet_bytes: packets.bytes, stands_alone })
     }
 }
 
-/// Where the flags start: off the header's cache line.
+/// Where the packets and then the flags start: off the header's cache line.
 const FLAGS: usize = 128;
+/// In one instruction.
+const MOST_FLAGS: u16 = 1024;
+
+/// Where a plan's chunks are.
+struct Map<'a> {
+    plan: &'a Plan,
+    node_of: &'a [usize],
+    scratch_starts: &'a [usize],
+    packets: &'a Packets,
+}
 
 #[derive(Default)]
 struct Code {
     starts: Vec<u32>,
     instructions: Vec<Instruction>,
     operands: Vec<Operand>,
-    /// The operands that are flags, and the node whose memory each is in: always the one that polls it.
-    flags: Vec<(usize, usize)>,
+    /// The operands that are flags or packets, and the node whose memory each is in: always the one that polls it.
+    shared: Vec<(usize, usize)>,
 }
 
 impl Code {
-    fn compile(plan: &Plan, node: usize, node_of: &[usize], scratch_starts: &[usize]) -> Self {
-        let mut code = Self { starts: vec![0], ..Self::default() };
+    fn compile(map: &Map, node: usize) -> Self {
+        let (&Map { plan, node_of, .. }, mut code) = (map, Self { starts: vec![0], ..Self::default() });
+        let is_needed =
+            |step: &&Step| !matches!(**step, Step::Signal(it) | Step::Wait(it) if plan.channels[it].is_implied);
         for lane in plan.lanes.iter().filter(|lane| node_of[lane.rank] == node) {
-            let first = code.instructions.len();
-            for (index, step) in lane.steps.iter().enumerate() {
+            let (first, [mut per_tile, mut so_far]) =
+                (code.instructions.len(), [(); 2].map(|()| FxHashMap::<_, i32>::default()));
+            lane.steps.iter().for_each(|step| *per_tile.entry(step).or_default() += 1);
+            for step in lane.steps.iter().filter(is_needed) {
                 let operands = code.operands.len();
                 let instruction = code.instruction_for(step, first);
                 match *step {
@@ -98,22 +123,26 @@ impl Code {
                         (instruction.sources, instruction.targets) = (sources.len() as u16, targets.len() as u16);
                         instruction.completes = completes.into();
                         // The verifier has seen to it that a move's tensor chunks all stand for one piece.
-                        if let Some(piece) = sources.iter().chain(targets).find_map(|&chunk| plan.piece_of(chunk)) {
+                        let piece_of =
+                            |chunk: &Chunk| plan.piece_of(*chunk).or_else(|| plan.packets.get(chunk).copied());
+                        if let Some(piece) = sources.iter().chain(targets).find_map(piece_of) {
                             (instruction.part, instruction.chunk) = (piece.part as u32, piece.index as u32);
                         }
-                        code.operands.extend(
-                            sources.iter().chain(targets).map(|&chunk| place(plan, chunk, node_of, scratch_starts)),
-                        );
+                        for &chunk in sources.iter().chain(targets) {
+                            let holder = plan.packets.contains_key(&chunk).then_some(node_of[chunk.rank]);
+                            code.shared.extend(holder.map(|holder| (code.operands.len(), holder)));
+                            code.operands.push(map.place(chunk));
+                        }
                     }
                     Step::Signal(channel) | Step::Wait(channel) => {
                         let (ends, waits) = (plan.channels[channel], matches!(step, Step::Wait(_)));
                         *(if waits { &mut instruction.waits } else { &mut instruction.signals }) += 1;
-                        let uses = |steps: &[Step]| steps.iter().filter(|other| *other == step).count();
-                        code.flags.push((operands, node_of[plan.lanes[ends.to].rank]));
+                        let uses = so_far.entry(step).and_modify(|uses| *uses += 1).or_insert(1);
+                        code.shared.push((operands, node_of[plan.lanes[ends.to].rank]));
                         code.operands.push(Operand {
                             at: (FLAGS + 8 * channel) as u64,
-                            index: uses(&lane.steps[..=index]) as i32 - if waits { ends.credits as i32 } else { 0 },
-                            per_tile: uses(&lane.steps) as u16,
+                            index: *uses - if waits { ends.credits as i32 } else { 0 },
+                            per_tile: per_tile[step] as u16,
                             peer: node_of[plan.lanes[ends.from].rank] as u16,
                         });
                     }
@@ -132,6 +161,7 @@ impl Code {
     /// instruction's signals, so two on one channel must not share one.
     fn instruction_for(&mut self, step: &Step, lane_start: usize) -> &mut Instruction {
         let joins = self.instructions[lane_start..].last().is_some_and(|last| match *step {
+            _ if last.waits.max(last.signals) >= MOST_FLAGS => false,
             Step::Signal(channel) => {
                 self.operands.iter().rev().take(last.signals.into()).all(|flag| flag.at != (FLAGS + 8 * channel) as u64)
             }
@@ -165,10 +195,13 @@ impl Code {
     }
 }
 
-fn place(plan: &Plan, chunk: Chunk, node_of: &[usize], scratch_starts: &[usize]) -> Operand {
-    let (at, index) = match plan.piece_of(chunk) {
-        Some(_) => (PLACES + plan.column_of(chunk), -1),
-        None => (node_of[chunk.rank], (scratch_starts[chunk.rank] + chunk.index) as i32),
-    };
-    Operand { at: at as u64, index, ..Operand::zeroed() }
+impl Map<'_> {
+    fn place(&self, chunk: Chunk) -> Operand {
+        let (at, index, sender) = match (self.plan.piece_of(chunk), self.packets.slots.get(&chunk)) {
+            (Some(_), _) => (PLACES + self.plan.column_of(chunk), -1, 0),
+            (_, Some(slot)) => (FLAGS + slot.offset, IN_PACKETS, slot.sender),
+            _ => (self.node_of[chunk.rank], (self.scratch_starts[chunk.rank] + chunk.index) as i32, 0),
+        };
+        Operand { at: at as u64, index, per_tile: 0, peer: sender as u16 }
+    }
 }

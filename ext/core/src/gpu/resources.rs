@@ -6,6 +6,7 @@ use super::nodes::Nodes;
 use super::peers::Peers;
 use super::program::Programs;
 use crate::device::Kernel;
+use crate::lru::Lru;
 use crate::memory::{Allocation, Kind, Pool};
 use crate::plan::Plan;
 use crate::settings::Settings;
@@ -19,6 +20,8 @@ pub enum Purpose {
     Scratch { node: usize },
     Slots,
 }
+
+const KEPT_PROGRAMS: usize = 64;
 
 /// Block sizes to try, for a plan with more lanes than the GPU holds of the one before.
 pub const BLOCK_SIZES: [usize; 4] = [256, 128, 64, 32];
@@ -43,8 +46,7 @@ pub struct Resources {
     pub held: Vec<Arc<Allocation>>,
     pub is_captured: bool,
     kernels: FxHashMap<Module, Arc<[Loaded]>>,
-    /// With its plan, so that the key's address stays that plan's.
-    programs: FxHashMap<usize, (Arc<Plan>, Arc<Programs>)>,
+    programs: Lru<Arc<Plan>, Arc<Programs>>,
     memory: FxHashMap<Purpose, Arc<Allocation>>,
 }
 
@@ -56,7 +58,7 @@ impl Resources {
             held: vec![],
             is_captured: false,
             kernels: Default::default(),
-            programs: Default::default(),
+            programs: Lru::new(KEPT_PROGRAMS),
             memory: Default::default(),
         }
     }
@@ -87,12 +89,9 @@ impl Resources {
         peers: &mut dyn Peers,
         caller: &mut dyn Caller,
     ) -> Result<Arc<Programs>> {
-        let key = Arc::as_ptr(plan) as usize;
-        if !self.programs.contains_key(&key) {
-            let programs = Programs::upload(plan, &self.nodes, peers, caller)?;
-            self.programs.insert(key, (plan.clone(), programs.into()));
-        }
-        let programs = self.programs[&key].1.clone();
+        // Equal plans must count as one, since all processes have to upload at the same calls.
+        let upload = || Programs::upload(plan, &self.nodes, peers, caller).map(Arc::new);
+        let programs = self.programs.get_or_make(plan, upload)?;
         self.held.extend(programs.memory.iter().cloned());
         Ok(programs)
     }

@@ -38,7 +38,8 @@ impl Stepped {
         let copiers = resources.kernels(Module::Direct(None), caller)?;
         let (nodes, job) = (resources.nodes.clone(), job.in_plan_order());
         let instances = nodes.all[0].streams.len();
-        let wanted = TILE_BYTES.min(Tiling::longest_chunk(plan, &job).next_multiple_of(512));
+        let wanted =
+            TILE_BYTES.min(Tiling::longest_chunk(plan, &job).next_multiple_of(512)).min(Tiling::limit(plan, &job));
         let tile_bytes = resources.settings.tile_bytes(wanted, plan.tiles_held() * instances);
 
         let (starts, chunks) = plan.pack_scratch(nodes.all.len(), |rank| nodes.of_rank[rank]);

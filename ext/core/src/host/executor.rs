@@ -20,7 +20,7 @@ fn chunks_touched(plan: &Plan, job: &Job) -> usize {
 /// The tile for a job in plan order, when a rank's scratch budget must hold `copies` times what the plan needs.
 pub fn plan_tile_bytes(plan: &Plan, job: &Job, settings: &Settings, copies: usize) -> usize {
     let wanted = (CACHE_BYTES / chunks_touched(plan, job)).max(4096).min(Tiling::longest_chunk(plan, job));
-    settings.tile_bytes(wanted, plan.tiles_held() * copies)
+    settings.tile_bytes(wanted.min(Tiling::limit(plan, job)), plan.tiles_held() * copies)
 }
 
 pub fn run_plan(plan: &Plan, job: &Job, settings: &Settings, caller: &mut dyn Caller) -> Result<()> {

@@ -26,6 +26,9 @@ impl Builder {
             chunks,
             scratch: vec![0; ranks],
             wide: Default::default(),
+            packets: Default::default(),
+            instances: 1,
+            unit: usize::MAX,
             lanes: vec![],
             channels: vec![],
             links: vec![],
@@ -57,8 +60,16 @@ impl Builder {
     }
 
     pub fn new_channel(&mut self, from: usize, to: usize, credits: usize) -> usize {
-        self.plan.channels.push(Channel { from, to, credits });
+        self.plan.channels.push(Channel { from, to, credits, is_implied: false });
         self.plan.channels.len() - 1
+    }
+
+    pub fn imply(&mut self, channel: usize) {
+        self.plan.channels[channel].is_implied = true;
+    }
+
+    pub fn hold_packets(&mut self, chunk: Chunk, piece: Piece) {
+        self.plan.packets.insert(chunk, piece);
     }
 
     pub fn new_link(&mut self, from: usize, to: usize) -> usize {

@@ -151,6 +151,15 @@ impl Plan {
         Some(Piece { part, index: chunk.index % self.chunks })
     }
 
+    /// The memory of a chunk, if the caller gives a rank's own slice of the whole as its shard.
+    pub fn aliased(&self, chunk: Chunk) -> Chunk {
+        let has_shards = matches!(self.collective, Collective::AllGather | Collective::ReduceScatter);
+        match self.piece_of(chunk) {
+            Some(piece) if has_shards && piece.part == chunk.rank => self.input(chunk.rank, piece),
+            _ => chunk,
+        }
+    }
+
     /// The column of its part's [`Shape`] that holds the address of a tensor's chunk.
     pub fn column_of(&self, Chunk { rank, buffer, .. }: Chunk) -> usize {
         match (self.collective, buffer) {

@@ -6,8 +6,10 @@
 
 pub mod algorithms;
 mod builder;
+mod clock;
 mod collective;
 pub mod cost;
+pub mod custom;
 mod lower;
 mod stepper;
 mod verify;
@@ -23,13 +25,14 @@ pub use stepper::{Machine, Position, Progress, Signals, Stepper};
 pub use verify::{Proof, verify};
 
 use smallvec::SmallVec;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 /// The messages that a proxied link holds before its sender must wait for a credit.
 pub const SLOTS: usize = 2;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Buffer {
     Input,
     Output,
@@ -84,6 +87,8 @@ pub struct Channel {
     pub to: usize,
     /// Signals that count as sent at the start. With one, a wait is for the tile before.
     pub credits: usize,
+    /// Whether an executor with real packets can do without it.
+    pub is_implied: bool,
 }
 
 /// Carries data from one lane to another that cannot address its memory.
@@ -105,6 +110,12 @@ pub struct Plan {
     pub scratch: Vec<usize>,
     /// Between hosts, those that hold partial results of narrow floats in float32.
     pub wide: BTreeSet<Chunk>,
+    /// Those that are written once a tile, with their pieces. An executor may carry a flag with their data, in two copies
+    /// that take turns, and skip the implied channels.
+    pub packets: BTreeMap<Chunk, Piece>,
+    /// A chunk is cut into at least this many tiles, of at most `unit` bytes.
+    pub instances: usize,
+    pub unit: usize,
     pub lanes: Vec<Lane>,
     pub channels: Vec<Channel>,
     pub links: Vec<Link>,

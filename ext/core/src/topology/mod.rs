@@ -7,6 +7,7 @@ mod model;
 mod parse;
 mod ring;
 mod selector;
+mod tuning;
 
 #[cfg(test)]
 mod tests;
@@ -16,3 +17,4 @@ pub use discovery::nvml_status;
 pub use matrix::{Distance, Matrix, Path};
 pub use model::{Cost, fastest};
 pub use selector::Selector;
+pub use tuning::{Tuning, Winners};

@@ -77,6 +77,10 @@ impl Selector {
         &self.devices
     }
 
+    pub fn processes(&self) -> usize {
+        self.devices.len() / self.each
+    }
+
     pub fn matrix(&self) -> &Matrix {
         &self.matrix
     }

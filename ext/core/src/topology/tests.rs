@@ -1,7 +1,8 @@
 use super::*;
-use crate::communicator::{Explanation, Kind, Planner};
+use crate::communicator::{Explanation, Kind, Method, Planner};
 use crate::dtype::Reduction;
 use crate::plan::Algorithm;
+use crate::plan::cost::Demand;
 use crate::settings::Isolate;
 use crate::transport::Transport;
 use crate::{DType, Device, Op};
@@ -30,7 +31,7 @@ fn selector(text: &str, p2p: bool, ids: &[usize], isolate: Isolate) -> Selector 
 
 fn explain(text: &str, p2p: bool, reproducible: bool, bytes: usize, dtype: DType) -> Explanation {
     let ids = Matrix::parse(text, p2p).unwrap().ids().to_vec();
-    let mut planner = Planner::new(selector(text, p2p, &ids, Isolate::Off), reproducible, Default::default());
+    let mut planner = Planner::new(selector(text, p2p, &ids, Isolate::Off), reproducible, None, Default::default());
     planner.explain(Kind::AllReduce, bytes, None, Reduction { dtype, op: Op::Sum, scale: None }).unwrap()
 }
 
@@ -87,7 +88,7 @@ fn ranks_of_one_gpu_are_neighbours_in_the_ring() {
 #[test]
 fn nvswitch_goes_direct_at_about_its_link_rate() {
     let large = explain(NVSWITCH, true, false, 1 << 30, DType::Float32);
-    assert_eq!((large.algorithm, large.transports), (Algorithm::Direct, vec![Transport::Nvlink]));
+    assert_eq!((large.algorithm, large.transports), (Method::DIRECT, vec![Transport::Nvlink]));
     let wire_us = 2.0 * 7.0 / 8.0 * f64::from(1 << 30) / 450e3;
     assert!((1.0..1.05).contains(&(large.predicted_us / wire_us)), "{}", large.predicted_us);
 }
@@ -95,13 +96,13 @@ fn nvswitch_goes_direct_at_about_its_link_rate() {
 #[test]
 fn two_sockets_go_direct_when_small_and_round_the_ring_when_large() {
     let algorithm = |bytes| explain(TWO_SOCKETS, true, false, bytes, DType::Float32).algorithm;
-    assert_eq!([1 << 10, 1 << 28].map(algorithm), [Algorithm::Direct, Algorithm::Ring]);
+    assert_eq!([1 << 10, 1 << 28].map(algorithm), [Algorithm::Direct, Algorithm::Ring].map(Method::BuiltIn));
 }
 
 #[test]
 fn a_ring_is_never_chosen_at_the_cost_of_precision_or_reproducibility() {
-    assert_eq!(explain(TWO_SOCKETS, true, false, 1 << 28, DType::BFloat16).algorithm, Algorithm::Direct);
-    assert_eq!(explain(TWO_SOCKETS, true, true, 1 << 28, DType::Float32).algorithm, Algorithm::Direct);
+    assert_eq!(explain(TWO_SOCKETS, true, false, 1 << 28, DType::BFloat16).algorithm, Method::DIRECT);
+    assert_eq!(explain(TWO_SOCKETS, true, true, 1 << 28, DType::Float32).algorithm, Method::DIRECT);
 }
 
 #[test]
@@ -113,6 +114,26 @@ fn staging_is_predicted_slower_than_peer_access() {
 
 proptest! {
     #![proptest_config(crate::seeded(300))]
+
+    #[test]
+    fn any_cells_are_an_error_or_a_matrix_with_a_cost(
+        size in 1..7usize,
+        cells in prop::collection::vec("X|NV[0-9]{1,22}|NV[1-9]|PIX|PXB|PHB|NODE|SYS|SYS|PIX|GPU[0-9]{1,6}|\\PC{0,3}", 49),
+        noise in "(\\PC|[\r\n\u{1b}\u{feff}]|GPU[0-9]){0,12}",
+    ) {
+        let row = |from: usize| (0..size).map(|to| if from == to { "X" } else { &cells[7 * from + to] }).collect::<Vec<_>>().join("\t");
+        let rows = String::from_iter((0..size).map(|id| format!("GPU{id}\t{}\r\n", row(id))));
+        let header = String::from_iter((0..size).map(|id| format!("\tGPU{id}")));
+        for text in [format!("{header}\n{rows}{noise}"), format!("{noise}{header}\n{rows}"), noise.clone()] {
+            match Matrix::parse(&text, true) {
+                Ok(matrix) if matrix.ids().iter().copied().eq(0..size) => {
+                    let cost = selector(&text, true, matrix.ids(), Isolate::Off).cost(&Demand::of_pairs(size, [(0, size - 1)]));
+                    prop_assert!(cost.microseconds(1 << 20).is_finite() && matrix.ring_order().len() == size);
+                }
+                outcome => prop_assert!(matches!(outcome, Ok(_) | Err(crate::Error::Topology(_)))),
+            }
+        }
+    }
 
     #[test]
     fn a_damaged_table_is_an_error_or_a_whole_matrix(start in 0..700usize, length in 0..40usize, patch in "[ \t\nGPUNVX0-9]{0,6}") {

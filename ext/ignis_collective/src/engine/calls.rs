@@ -6,9 +6,9 @@ use crate::errors::{Result, describe, mark_heard};
 use crate::names::{self, Symbols};
 use crate::tensor::{Access, Pins};
 use crate::work::{self, Work};
-use crate::{gvl, hosts, stream};
+use crate::{gvl, hosts, plan, stream};
 use ignis_core::bail;
-use ignis_core::communicator::{self, Communicator, Kind, Pair, Request, shard_range};
+use ignis_core::communicator::{self, Communicator, Kind, Method, Pair, Request, shard_range};
 use ignis_core::dtype::{Reduction, Scale};
 use ignis_core::gpu::Order;
 use magnus::value::ReprValue;
@@ -159,7 +159,7 @@ impl Engine {
 
     /// A barrier waits for every stream and needs no algorithm, but bad ones are refused as anywhere else.
     fn barrier(ruby: &Ruby, this: &Self, algorithm: Value, streams: Value, is_async: Value) -> Result<Option<Work>> {
-        names::algorithm(ruby, algorithm)?;
+        plan::refuse(names::algorithm(ruby, algorithm)?, "barrier")?;
         let order = stream::order(ruby, streams, &this.devices, None, &mut Pins::new(ruby))?;
         let (_turn, communicator) = this.take_turn_to_call(ruby)?;
         communicator.check_capture(&order, Some("a barrier waits on the host."))?;
@@ -219,7 +219,7 @@ impl Engine {
         Ok(ruby.ary_from_iter(all.iter().map(|bytes| ruby.str_from_slice(bytes))))
     }
 
-    /// The algorithm, the transports and the predicted microseconds.
+    /// The algorithm unless it is a plan, the transports and the predicted microseconds.
     fn explain(
         ruby: &Ruby,
         this: &Self,
@@ -228,7 +228,7 @@ impl Engine {
         dtype: Value,
         op: Value,
         algorithm: Value,
-    ) -> Result<(Symbol, RArray, f64, Option<hosts::Ucx>)> {
+    ) -> Result<(Option<Symbol>, RArray, f64, Option<hosts::Ucx>)> {
         let (shape, bytes) = (KINDS.expect(ruby, kind, "collective")?, names::natural(bytes, "bytes")?);
         let (reduction, algorithm) = (
             Reduction { dtype: names::dtype(ruby, dtype)?, op: names::op(ruby, op)?, scale: None },
@@ -238,18 +238,30 @@ impl Engine {
         let neighbours = [Pair { from: 0, to: 1 % communicator.ranks.size }];
         let explanation = gvl::call(ruby, |caller| {
             communicator.with_planner(caller, |planner| {
-                planner.explain(shape(0, &neighbours, &[]), bytes, algorithm, reduction)
+                planner.explain(shape(0, &neighbours, &[]), bytes, algorithm.as_ref(), reduction)
             })
         })?;
         let transports =
             ruby.ary_from_iter(explanation.transports.iter().map(|transport| ruby.to_symbol(transport.name())));
         Ok((
-            ruby.to_symbol(explanation.algorithm.name()),
+            match explanation.algorithm {
+                Method::BuiltIn(algorithm) => Some(ruby.to_symbol(algorithm.name())),
+                Method::Custom(_) => None,
+            },
             transports,
             explanation.predicted_us,
             explanation.ucx.map(|ucx| (ucx.version, ucx.transports, ucx.takes_gpu_memory)),
         ))
     }
+}
+
+/// What a tuning file knows the ranks by, and whether `:auto` has a choice there.
+fn arrangement(ruby: &Ruby, engine: &Engine) -> Result<(String, bool)> {
+    let (_turn, communicator) = engine.take_turn(ruby)?;
+    gvl::call(ruby, |caller| {
+        communicator
+            .with_planner(caller, |planner| Ok((planner.selector.arrangement().to_json(), planner.weighs_costs())))
+    })
 }
 
 #[inline]
@@ -288,5 +300,6 @@ pub fn init(class: RClass, native: RModule) -> std::result::Result<(), magnus::E
     class.define_method("barrier", method!(Engine::barrier, 3))?;
     class.define_method("refuse", method!(Engine::refuse, 3))?;
     class.define_method("gather", method!(Engine::gather, 2))?;
+    class.define_method("arrangement", method!(arrangement, 0))?;
     class.define_method("explain", method!(Engine::explain, 5))
 }

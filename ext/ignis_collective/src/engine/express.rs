@@ -8,7 +8,7 @@ use crate::errors::Result;
 use crate::names::{self, Symbols};
 use crate::tensor::make_writable;
 use crate::{gvl, work};
-use ignis_core::communicator::{Kind, Request};
+use ignis_core::communicator::{Kind, Method, Request};
 use ignis_core::{Device, Span, bail};
 use magnus::rb_sys::{AsRawValue, FromRawValue, protect};
 use magnus::value::{LazyId, ReprValue};
@@ -118,7 +118,9 @@ fn read_keywords(keywords: RHash, request: &mut Request) -> Option<()> {
             Keyword::Op => names::OPS.find(ruby, value).map(|op| request.op = op),
             Keyword::DType if value.is_nil() => Some(()),
             Keyword::DType => names::DTYPES.find(ruby, value).map(|dtype| request.dtype = Some(dtype)),
-            Keyword::Algorithm => names::ALGORITHMS.find(ruby, value).map(|algorithm| request.algorithm = algorithm),
+            Keyword::Algorithm => {
+                names::ALGORITHMS.find(ruby, value).map(|algorithm| request.algorithm = algorithm.map(Method::BuiltIn))
+            }
             Keyword::Stream => value.is_nil().then_some(()),
             Keyword::Async => (!value.to_bool()).then_some(()),
         });

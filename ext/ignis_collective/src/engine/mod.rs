@@ -12,6 +12,7 @@ use ignis_core::communicator::{Communicator, Options};
 use ignis_core::observe::{Call, Stats, TraceFile};
 use ignis_core::process::Process;
 use ignis_core::settings::Settings;
+use ignis_core::topology::Tuning;
 use ignis_core::{Caller, Device, bail};
 use magnus::typed_data::Obj;
 use magnus::{DataTypeFunctions, Module, Object, RArray, RModule, Ruby, Symbol, TypedData, function, gc, method};
@@ -118,7 +119,9 @@ impl Engine {
         let (devices, settings) = (this.devices.clone(), Settings::from_env()?);
         // Before the processes meet, so that none takes the others' trace for an old one.
         let trace = gvl::once(ruby, TraceFile::from_env)?;
-        let options = Options { devices, timeout: this.timeout, reproducible: this.reproducible, settings, trace };
+        let tuning = gvl::once(ruby, Tuning::from_env)?;
+        let options =
+            Options { devices, timeout: this.timeout, reproducible: this.reproducible, settings, trace, tuning };
         this.aborted.store(false, Ordering::Relaxed);
         let start = |caller: &mut dyn Caller| {
             Communicator::new(options, invitation.as_ref(), &mut Abortable { caller, aborted: &this.aborted })

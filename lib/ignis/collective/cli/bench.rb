@@ -1,11 +1,13 @@
 # frozen_string_literal: true
 
-require "stringio"
+require_relative "plan_source"
+require_relative "ranks"
 require_relative "bench/options"
 require_relative "bench/pattern"
 require_relative "bench/foreign"
 require_relative "bench/workload"
 require_relative "bench/measurement"
+require_relative "bench/chart"
 require_relative "bench/report"
 
 module Ignis
@@ -13,38 +15,28 @@ module Ignis
     module CLI
       # Times a collective through the public API, as nccl-tests does, beside the copy floor.
       module Bench
-        # What each process of +--processes+ runs.
-        RANK = "require 'ignis/collective/cli'; exit Ignis::Collective::CLI.run(['bench', '--as-rank', *ARGV])"
-
         class << self
           # Returns the exit status.
           def run(arguments, out, err)
-            options = Options.new(arguments - ["--as-rank"])
+            options = Options.new(arguments - [Ranks::MARK])
             return out.puts(options.help) || 0 if options.help
-            return measure(options, LauncherEnv.place, out) if arguments.include?("--as-rank")
 
-            if options[:processes] == 1
-              place = LauncherEnv.place
-              return measure(options.launched(place), place, out)
-            end
-            options.cases(options.devices.size)
-            nodes = Run::Nodes.new(options[:processes])
-            Run::Launcher.new(["-e", RANK, "--", *arguments], nodes:, out:, err:).run
+            Ranks.start(["bench", *arguments], options, out, err) { |comm, own| measure(comm, options, own) }
           end
 
           private
 
-          def measure(options, place, out)
-            options.host_of(place[:rank])&.then { |host| ENV["IGNIS_HOST_ID"] = host.to_s }
-            Communicator.open(**options.ranks(place[:rank]), **place.slice(:rank, :world_size),
-                              timeout: options[:timeout]) do |comm|
-              cases = options.cases(comm.size)
-              report = Report.new(comm.rank.zero? ? out : StringIO.new, json: options[:json])
-              report.start(comm, options)
-              cases.each { |job| report.add(Measurement.new(comm, job, options).row) }
-              report.finish || comm.rank.positive? ? 0 : 1
-            end
+          def measure(comm, options, out)
+            cases = options.cases(comm.size)
+            report = Report.new(options[:svg] == "-" ? StringIO.new : out, json: options[:json])
+            report.start(comm, options)
+            cases.each { |job| report.add(Measurement.new(comm, job, options).row) }
+            is_right = report.finish
+            draw(report.chart, options[:svg], out) if options[:svg] && comm.rank.zero?
+            is_right || comm.rank.positive? ? 0 : 1
           end
+
+          def draw(chart, path, out) = path == "-" ? out.print(chart) : File.write(path, chart)
         end
       end
     end

@@ -33,7 +33,7 @@ module Ignis
           inputs = per_rank(tensors)
           options = [dtype, algorithm, stream, async]
           return result(@engine.transfer(:all_gather, inputs, per_rank(into), 0, nil, *options), async) { into } if into
-          return alone(inputs, :sum, options) { shaped_like(tensors, [inputs]) } if size == 1
+          return alone(inputs, :sum, options) { shaped_like(tensors, [inputs]) } if size == 1 && !algorithm.is_a?(Plan)
 
           copying(:all_gather, inputs, 0, nil, options) { |made| shaped_like(tensors, made.each_slice(size).to_a) }
         end

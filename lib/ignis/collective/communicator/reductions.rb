@@ -45,7 +45,7 @@ module Ignis
         def reduce_scatter(tensors, op: :sum, into: nil, scale: nil, dtype: nil, algorithm: :auto, stream: nil,
                            async: false)
           inputs = per_rank(tensors)
-          if size == 1 && !into && scale.nil?
+          if size == 1 && !into && scale.nil? && !algorithm.is_a?(Plan)
             return alone(inputs, op, [dtype || Buffer.wrap(inputs.first).dtype, algorithm, stream, async]) { tensors }
           end
 

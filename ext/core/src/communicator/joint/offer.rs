@@ -1,12 +1,12 @@
 //! A process's tensors as it describes them in its vote, and the whole call that everyone's make up.
 
+use crate::communicator::Method;
 use crate::communicator::checks::{Tensor, identify};
 use crate::communicator::jobs::{self, Jobs};
 use crate::communicator::request::{Kind, Ranks, Request};
 use crate::communicator::results;
 use crate::group::board::PAYLOAD_BYTES;
 use crate::job::{Job, Place};
-use crate::plan::Algorithm;
 use crate::{DType, Device, Error, Home, Result, Span, group, host};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -62,7 +62,7 @@ impl Offer {
         };
         let bytes: usize = request.inputs.iter().map(Span::bytes).sum();
         let is_small = bytes <= riding_bytes(ranks.size / ranks.devices.len());
-        let rides = may_ride && is_small && algorithm(request).is_none_or(|algorithm| algorithm == Algorithm::Direct);
+        let rides = may_ride && is_small && algorithm(request).is_none_or(|algorithm| algorithm == Method::DIRECT);
         Ok(Self {
             inputs: describe(request.inputs),
             outputs: (!request.makes_outputs).then(|| describe(request.outputs)),
@@ -86,7 +86,7 @@ impl Offer {
         }
         request.scale.into_iter().for_each(|scale| _ = write!(subject, " and scale {:?}", scale.factor()));
         kind.root().into_iter().for_each(|root| _ = write!(subject, " with root {root}"));
-        algorithm(request).into_iter().for_each(|algorithm| _ = write!(subject, " by :{algorithm}"));
+        algorithm(request).into_iter().for_each(|algorithm| _ = write!(subject, " by {algorithm}"));
         let detail = match self.inputs.first() {
             Some(Item { bytes, dtype: Some(dtype), .. }) => format!(" ({} {dtype})", bytes / dtype.bytes()),
             Some(Item { bytes, .. }) => format!(" ({bytes} bytes)"),
@@ -96,8 +96,11 @@ impl Offer {
     }
 }
 
-fn algorithm(request: &Request) -> Option<Algorithm> {
-    request.algorithm.map(|algorithm| algorithm.for_collective(request.kind.collective()))
+fn algorithm(request: &Request) -> Option<Method> {
+    match request.algorithm.as_ref()? {
+        Method::BuiltIn(algorithm) => Some(Method::BuiltIn(algorithm.for_collective(request.kind.collective()))),
+        custom => Some(custom.clone()),
+    }
 }
 
 /// Copies the inputs to a payload, and returns their length.

@@ -63,15 +63,18 @@ impl<'a> Run<'a> {
     pub fn run(&self, caller: &mut dyn Caller) -> Result<()> {
         let (members, actions) = (self.members, self.actions());
         let last_mark = self.first_mark + self.schedule.phases() as u64;
-        let (mut traffic, mut tilings) = (0, vec![]);
+        let (mut traffic, mut plans, mut tile_bytes) = (0, vec![], 0);
         for action in &actions {
             if let Action::Move(job) | Action::Plan(job, _) = action {
                 traffic += job.traffic();
             }
-            if let Action::Plan(job, plan) = action {
-                tilings.push(Tiling::new(plan, job, host::plan_tile_bytes(plan, job, self.settings, members.each)));
+            if let Action::Plan(job, plan) = *action {
+                tile_bytes = host::plan_tile_bytes(plan, job, self.settings, members.each).max(tile_bytes);
+                plans.push((plan, job));
             }
         }
+        // One job follows another with no meeting, so a chunk of scratch must stay where its channels guard it.
+        let tilings = Vec::from_iter(plans.into_iter().map(|(plan, job)| Tiling::new(plan, job, tile_bytes)));
         let (mut actions, mut tilings, mut state) = (actions.iter(), tilings.iter(), State::Idle);
         let mut signals = Signals { members, sent: vec![], taken: vec![] };
 

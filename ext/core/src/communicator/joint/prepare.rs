@@ -5,6 +5,7 @@ use super::offer::{self, Call, own_address};
 use super::schedule::{BUFFERS, Division, STAGING, Schedule, Terms};
 use super::setup::{Others, Route};
 use super::{Joint, on_host};
+use crate::communicator::Method;
 use crate::communicator::planner::Reach;
 use crate::communicator::request::Request;
 use crate::device::{Imported, Retired};
@@ -58,9 +59,9 @@ impl Joint {
         if call.rides {
             for job in &jobs {
                 let note = "; it is small enough to travel with the processes' agreement";
-                let (planner, asked) = (&mut self.setup.planner, request.algorithm);
+                let (planner, asked) = (&mut self.setup.planner, request.algorithm.as_ref());
                 let chosen = planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
-                planner.log_choice(request.kind, job, asked, chosen, note)?;
+                planner.log_choice(request.kind, job, asked, &chosen, note)?;
             }
             let payload = |parity: usize, rank: usize| self.group.payload(rank / members.each, parity);
             return Ok((
@@ -68,7 +69,7 @@ impl Joint {
                 vec![],
             ));
         }
-        let planned = jobs.into_iter().map(|job| self.plan(job, request, caller)).collect::<Result<Planned>>()?;
+        let planned = jobs.iter().map(|job| self.plan(job, &jobs, request, caller)).collect::<Result<Planned>>()?;
         let (on_gpus, mut schedule) = match self.setup.route {
             Route::Hosts { gpu_direct } => {
                 (gpu_direct && call.all_wait, self.schedule_across(&planned, gpu_direct && call.all_wait))
@@ -93,13 +94,19 @@ impl Joint {
         outcome
     }
 
-    fn plan(&mut self, job: Job, request: &Request, caller: &mut dyn Caller) -> Result<(Job, Option<Arc<Plan>>)> {
-        let (planner, asked) = (&mut self.setup.planner, request.algorithm);
-        let mut algorithm = planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
+    fn plan(
+        &mut self,
+        job: &Job,
+        all: &[Job],
+        request: &Request,
+        caller: &mut dyn Caller,
+    ) -> Result<(Job, Option<Arc<Plan>>)> {
+        let (planner, asked) = (&mut self.setup.planner, request.algorithm.as_ref());
+        let mut method = planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
         let is_across = planner.selector.cluster().is_some();
-        if asked.is_none() && planner.weighs_costs() && !is_across {
+        if let (None, Method::BuiltIn(own), true) = (asked, &mut method, planner.weighs_costs() && !is_across) {
             // The cost model reads the GPUs that its own process can see.
-            algorithm = self.group.gather("an algorithm", &algorithm, caller)?[0];
+            *own = self.group.gather("an algorithm", &*own, caller)?[0];
         }
         let is_foreign = job.transfers().flat_map(|transfer| transfer.places).any(|place| place.home.is_none());
         let note = if is_foreign && !is_across {
@@ -107,12 +114,12 @@ impl Joint {
         } else {
             ""
         };
-        planner.log_choice(request.kind, &job, asked, algorithm, note)?;
-        let plan = planner.plan(job.collective, algorithm, Reach::All, planner.widens(asked, job.reduction), caller)?;
+        planner.log_choice(request.kind, job, asked, &method, note)?;
+        let plan = planner.plan(job.collective, method, Reach::All, planner.partials(asked, job, all), caller)?;
         plan.iter()
             .filter(|_| self.setup.route == Route::SharedMemory)
             .try_for_each(|plan| on_host::check_fits(plan))?;
-        Ok((if is_across { job.in_plan_order() } else { job }, plan))
+        Ok((if is_across { job.in_plan_order() } else { job.clone() }, plan))
     }
 
     fn schedule(&self, planned: &Planned) -> Schedule {

@@ -112,7 +112,7 @@ impl Setup {
         let staged = route == Route::Staged;
         let (selector, log) =
             (selector.across_processes(members.each, staged), Log::new(options.settings.log, first_rank));
-        let planner = Planner::new(selector, options.reproducible || staged, log);
+        let planner = Planner::new(selector, options.reproducible || staged, options.tuning.as_deref(), log);
         planner
             .log_start(members.count(), obstacle.or(Some("the driver does not let them map each other's GPU memory")));
         let threads = profiles.iter().map(|profile| profile.threads).fold(cores / profiles.len(), usize::min).max(1);
@@ -175,6 +175,10 @@ impl Profile {
             ("reproducible:", options.reproducible.to_string()),
             ("IGNIS_ISOLATE", format!("{isolate:?}").to_lowercase()),
             ("IGNIS_TILE_BYTES", tile_bytes.map_or("unset".into(), |bytes| bytes.to_string())),
+            (
+                "IGNIS_TUNING",
+                options.tuning.as_ref().map_or("unset".into(), |it| format!("a file with digest {}", it.digest)),
+            ),
         ];
         let allowed = sched_getaffinity(None).unwrap_or_default();
         Ok(Self {

@@ -1,7 +1,7 @@
 //! Memory that holds symbols, and remembers who touched it.
 
-use super::clock::{Clock, Moment};
 use super::describe;
+use crate::plan::clock::{Clock, Moment};
 use crate::plan::{Buffer, Chunk, Collective, Piece, Plan, Position};
 use crate::{Result, bail};
 use fixedbitset::FixedBitSet;
@@ -38,10 +38,7 @@ impl<'a> Memory<'a> {
     }
 
     fn canonical(&self, chunk: Chunk) -> Chunk {
-        match self.plan.piece_of(chunk) {
-            Some(piece) if self.aliased && piece.part == chunk.rank => self.plan.input(chunk.rank, piece),
-            _ => chunk,
-        }
+        if self.aliased { self.plan.aliased(chunk) } else { chunk }
     }
 
     pub fn same(&self, a: Chunk, b: Chunk) -> bool {

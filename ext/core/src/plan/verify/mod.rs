@@ -6,13 +6,12 @@
 //! are enough: only scratch is shared between tiles, and each tile stands to the next as the first does to
 //! the second. The same goes for one call running into the next.
 
-mod clock;
 mod memory;
 mod structure;
 
+use super::clock::Clock;
 use super::{Chunk, Collective, Machine, Plan, Position, Progress, SLOTS, Signals, Step, Stepper};
 use crate::{Result, bail};
-use clock::Clock;
 use memory::{Memory, Value};
 use std::collections::VecDeque;
 

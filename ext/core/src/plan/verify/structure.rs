@@ -1,14 +1,11 @@
 //! What can be checked without running a plan: every index is in range, and every signal has its wait.
 
 use super::describe;
-use crate::plan::{Chunk, Collective, Plan, Position, Step};
+use crate::plan::{Chunk, Plan, Position, Step};
 use crate::{MAX_RANKS, Result, bail};
 
 pub fn check(plan: &Plan, mapped: &dyn Fn(usize, usize) -> bool) -> Result<()> {
-    let root = match plan.collective {
-        Collective::Broadcast { root } | Collective::Reduce { root } => root,
-        _ => 0,
-    };
+    let root = plan.collective.root().unwrap_or(0);
     let ranks_fit =
         root < plan.ranks && plan.scratch.len() == plan.ranks && plan.lanes.iter().all(|lane| lane.rank < plan.ranks);
     if !ranks_fit || plan.chunks == 0 {

@@ -9,12 +9,12 @@ module Ignis
         class Measurement
           BATCHES = 7
 
-          def initialize(comm, job, options)
+          def initialize(comm, job, options, algorithm = options.algorithm)
             @comm = comm
             @env = DistributedEnv.new(comm)
             @job = job
             @options = options
-            @algorithm = options[:algorithm].to_sym
+            @algorithm = algorithm
             @calls = options[:iterations] * options[:aggregated]
             @stream = Stream.new(device: comm.device) if options[:blocking].zero?
             @own_work = Buffer.empty(1024, device: comm.device) if options[:compute]
@@ -77,8 +77,8 @@ module Ignis
             wrong = @env.all_gather(@workload.count_wrong.to_s).sum(&:to_i) unless @options[:check].zero?
             algbw = @workload.bytes / time_us / 1e3
             { collective: @job.collective, device: @comm.device == :cpu ? "cpu" : "gpu", ranks: @comm.size,
-              processes: @comm.world_size,
-              algorithm: @algorithm, size: @workload.bytes, count: @workload.count, type: @job.dtype,
+              processes: @comm.world_size, algorithm: @algorithm.is_a?(Plan) ? @options[:algorithm] : @algorithm,
+              size: @workload.bytes, count: @workload.count, type: @job.dtype,
               redop: @job.op || :none, root: @job.root || -1, time_us: time_us.round(2), algbw: algbw.round(3),
               busbw: (algbw * @workload.bus_factor).round(3), wrong:,
               floor_us: floor_us.round(2), floor_ratio: (time_us / [floor_us, 0.001].max).round(3) }

@@ -27,7 +27,8 @@ module Ignis
               "#{count} on #{device == :cpu ? "the host" : "GPU #{device} (#{Native.gpu_properties(device).first})"}"
             end
             ranks << "in #{comm.world_size} processes" if comm.world_size > 1
-            comment " #{options.collective}, algorithm #{options[:algorithm]}, ranks: #{ranks.join(", ")}"
+            @title = "#{options.collective}, algorithm #{options[:algorithm]}, ranks: #{ranks.join(", ")}"
+            comment " #{@title}"
             comment " floor: one copy that reads and writes as many bytes, on the first rank's device"
             [1, 2].each { |line| comment cells(COLUMNS.map { |column| column[line] }) }
           end
@@ -37,6 +38,8 @@ module Ignis
             @out.puts @json ? JSON.generate(row) : " #{cells(COLUMNS.map { |key, *| text(row[key]) })}"
             @out.flush
           end
+
+          def chart = Chart.new(@title, @rows).to_s
 
           # Returns whether every result was right.
           def finish

@@ -97,6 +97,7 @@ fn cut(plan: &Plan, job: &Job, settings: &Settings, each: usize, strands: Option
         job.bytes() / settings.tile_bytes.map_or(Cluster::STRAND_BYTES, |tile| tile.min(Cluster::STRAND_BYTES));
     let strands = strands.unwrap_or(1).min(worthwhile).max(1);
     let wanted = (largest / widening).min(Tiling::longest_chunk(plan, job).div_ceil(strands).next_multiple_of(512));
+    let wanted = wanted.min(Tiling::limit(plan, job));
     (settings.tile_bytes(wanted, strands * each * widening * plan.scratch.iter().max().unwrap_or(&0)), strands)
 }
 

@@ -41,8 +41,12 @@ impl Setup {
         let courier = gpus.as_ref().map(|gpus| Courier::start(&members, &gpus.watch)).transpose()?;
         group.gather("initialize!", &(), caller)?;
 
-        let mut planner =
-            Planner::new(selector, options.reproducible, Log::new(settings.log, members.me * members.each));
+        let mut planner = Planner::new(
+            selector,
+            options.reproducible,
+            options.tuning.as_deref(),
+            Log::new(settings.log, members.me * members.each),
+        );
         planner.ucx =
             Some(UcxReport { version: Library::get()?.version.clone(), transports, takes_gpu_memory: gpu_direct });
         let may_ride = !has_gpus && !isolated;

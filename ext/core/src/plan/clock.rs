@@ -20,11 +20,23 @@ pub struct Clock {
 #[derive(Clone, Copy)]
 pub struct Moment {
     circle: usize,
-    lane: usize,
-    time: u32,
+    pub lane: usize,
+    pub time: u32,
+}
+
+impl Moment {
+    /// For the clocks of [`Clock::for_all`]. A lane's first step is at time 1.
+    pub fn at(lane: usize, time: u32) -> Self {
+        Self { circle: 0, lane, time }
+    }
 }
 
 impl Clock {
+    /// All in one circle.
+    pub fn for_all(lanes: usize) -> Vec<Self> {
+        (0..lanes).map(|lane| Self { circle: 0, lane, now: 1, others: None, lanes }).collect()
+    }
+
     pub fn for_lanes(plan: &Plan) -> Vec<Self> {
         let mut above: Vec<usize> = (0..plan.lanes.len()).collect();
         let top = |above: &mut [usize], mut lane: usize| {
@@ -64,6 +76,17 @@ impl Clock {
         moment.circle == self.circle
             && (moment.lane == self.lane
                 || self.others.as_ref().is_some_and(|others| others[moment.lane] >= moment.time))
+    }
+
+    /// 0 for a lane of the circle that it has not heard of.
+    pub fn time_of(&self, lane: usize) -> u32 {
+        if lane == self.lane { self.now } else { self.others.as_ref().map_or(0, |others| others[lane]) }
+    }
+
+    pub fn learn(&mut self, lane: usize, time: u32) {
+        if time > self.time_of(lane) {
+            Rc::make_mut(self.others.get_or_insert_with(|| Rc::new(vec![0; self.lanes])))[lane] = time;
+        }
     }
 
     pub fn join(&mut self, sender: &Self) {

@@ -1,0 +1,100 @@
+//! Lays moves out between hosts, as the built-in plans are: all that one host does to a piece is in one lane of its
+//! delegate, so it needs no signals. Data crosses between hosts where the author has it cross.
+
+use super::place::Placed;
+use crate::plan::{Buffer, Builder, Chunk, Chunks, Piece, Plan, Step};
+use rustc_hash::FxHashMap;
+use smallvec::smallvec;
+use std::collections::BTreeMap;
+
+struct Spreader {
+    builder: Builder,
+    host_of: Vec<usize>,
+    /// By host and piece.
+    delegates: FxHashMap<(usize, Piece), usize>,
+    /// The delegate's scratch that stands for a chunk of scratch, while it holds a piece.
+    scratch: FxHashMap<(Chunk, Piece), Chunk>,
+    /// Where a lane keeps operands that are on their way.
+    landings: FxHashMap<(usize, usize), Chunk>,
+}
+
+/// Every lane takes its sends and receives in the one order of the moves, so none waits for a later one.
+pub fn spread(placed: &Plan, moves: Vec<Placed>, hosts: &[Vec<usize>]) -> Plan {
+    let mut host_of = vec![0; placed.ranks];
+    hosts.iter().enumerate().for_each(|(host, ranks)| ranks.iter().for_each(|&rank| host_of[rank] = host));
+    let (builder, mut delegates) = (Builder::new(placed.collective, placed.ranks, placed.chunks), FxHashMap::default());
+    for (step, chunk) in
+        moves.iter().flat_map(|step| step.sources.iter().chain(&step.targets).map(move |it| (step, it)))
+    {
+        // The ranks of a host take turns.
+        let number = step.piece.part + step.piece.part / placed.ranks + step.piece.index;
+        for host in [host_of[step.rank], host_of[chunk.rank]] {
+            delegates.insert((host, step.piece), hosts[host][number % hosts[host].len()]);
+        }
+    }
+    let mut spreader =
+        Spreader { builder, host_of, delegates, scratch: FxHashMap::default(), landings: FxHashMap::default() };
+    moves.iter().for_each(|step| spreader.add(step));
+    spreader.builder.finish()
+}
+
+impl Spreader {
+    fn lane(&mut self, host: usize, piece: Piece) -> usize {
+        self.builder.lane(self.delegates[&(host, piece)], piece.part * self.builder.chunks + piece.index)
+    }
+
+    fn locate(&mut self, chunk: Chunk, piece: Piece) -> Chunk {
+        if chunk.buffer != Buffer::Scratch {
+            return chunk;
+        }
+        let delegate = self.delegates[&(self.host_of[chunk.rank], piece)];
+        *self.scratch.entry((chunk, piece)).or_insert_with(|| self.builder.new_scratch(delegate))
+    }
+
+    fn landing(&mut self, lane: usize, index: usize) -> Chunk {
+        let rank = self.builder.lanes[lane].rank;
+        *self.landings.entry((lane, index)).or_insert_with(|| self.builder.new_scratch(rank))
+    }
+
+    fn send(&mut self, piece: Piece, source: Chunk, target: Chunk) {
+        let [from, to] = [source, target].map(|chunk| self.lane(self.host_of[chunk.rank], piece));
+        let link = self.builder.new_link_for(piece, from, to);
+        self.builder.push(from, Step::Send { link, chunk: source });
+        self.builder.push(to, Step::Recv { link, chunk: target });
+    }
+
+    fn copy(&mut self, piece: Piece, source: Chunk, targets: Chunks) {
+        let lane = self.lane(self.host_of[source.rank], piece);
+        self.builder.deliver(lane, smallvec![source], targets);
+    }
+
+    fn add(&mut self, step: &Placed) {
+        let (piece, home, mut by_host) = (step.piece, self.host_of[step.rank], BTreeMap::<usize, Chunks>::new());
+        for &target in &step.targets {
+            let target = self.locate(target, piece);
+            by_host.entry(self.host_of[target.rank]).or_default().push(target);
+        }
+        let mut sources = Chunks::from_iter(step.sources.iter().map(|&source| self.locate(source, piece)));
+        let mut result = sources[0];
+        if sources.len() > 1 {
+            let lane = self.lane(home, piece);
+            for index in 0..sources.len() {
+                if self.host_of[sources[index].rank] != home {
+                    let landing = self.landing(lane, index);
+                    self.send(piece, std::mem::replace(&mut sources[index], landing), landing);
+                }
+            }
+            let targets = by_host.remove(&home).unwrap_or_else(|| smallvec![self.landing(lane, 0)]);
+            result = targets[0];
+            self.builder.push(lane, Step::Move { sources, targets, completes: step.completes });
+        }
+        for (host, targets) in by_host {
+            if host == self.host_of[result.rank] {
+                self.copy(piece, result, targets);
+            } else {
+                self.send(piece, result, targets[0]);
+                self.copy(piece, targets[0], targets);
+            }
+        }
+    }
+}

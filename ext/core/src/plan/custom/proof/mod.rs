@@ -1,0 +1,43 @@
+//! Proves a script right under every schedule, also when one call runs into the next.
+
+pub mod acts;
+pub mod flow;
+pub mod layout;
+mod order;
+mod races;
+pub mod schedule;
+
+use super::script::Script;
+use crate::Result;
+use acts::Acts;
+use flow::Flow;
+use layout::Layout;
+use order::Order;
+use races::Accesses;
+
+pub struct Proof {
+    pub layout: Layout,
+    pub flow: Flow,
+    pub same_order: bool,
+}
+
+/// The script's blocks must be in order. What runs is the flow of a single turn of its loops, tile after tile. The proof
+/// of two turns only holds their author to what a loop means.
+pub fn prove(script: &Script) -> Result<Proof> {
+    let proof = prove_turns(script, 1)?;
+    script.unit().map(|_| prove_turns(script, 2)).transpose().map(|_| proof)
+}
+
+/// The checks go from the fault that explains the most to the one that explains the least.
+fn prove_turns(script: &Script, turns: usize) -> Result<Proof> {
+    let acts = Acts::new(script, turns)?;
+    let schedule = schedule::find(&acts)?;
+    let mut order = Order::new(&acts, &schedule)?;
+    order.needs().iter().try_for_each(|needs| schedule::check_rivals(&acts, needs))?;
+    let accesses = Accesses::trace(&acts, &mut order)?;
+    let (flow, same_order) = flow::follow(&acts, &schedule)?;
+    accesses.check_tensors()?;
+    schedule::check_balance(&acts)?;
+    accesses.check_scratch()?;
+    Ok(Proof { layout: acts.layout, flow, same_order })
+}
