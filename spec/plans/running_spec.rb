@@ -96,10 +96,9 @@ RSpec.describe "Running a plan" do
     algorithm = Plans.all_pairs_packets(3)
     tensors = comm.all_reduce(comm.buffers(rows(3, 10)), algorithm:)
     streams = Array.new(3) { C::Stream.new(device: 0) }
-    Cuda.holding(streams[2].handle) do
-      comm.all_reduce(tensors, algorithm:, stream: streams)
-      expect { streams[0].synchronize }.to raise_error(C::TimeoutError) { |error| expect(error.ranks).to eq([2]) }
-    end
+    Cuda.holding(streams[2].handle) { comm.all_reduce(tensors, algorithm:, stream: streams) && sleep(0.5) }
+    expect { streams[0].synchronize }.to raise_error(C::TimeoutError) { |error| expect(error.ranks).to eq([2]) }
+    expect { comm.all_reduce(tensors) }.to raise_error(C::TimeoutError)
   end
 
   it "runs on a lone rank" do

@@ -64,7 +64,7 @@ RSpec.describe "The verifier", :bad_input do
         link.put(all[peer.id], me.input) # putting
         me.reduce(me.input, [all[me.id]]) # reading
       end
-    end.to reject("A race on rank 0's scratch[0]", :reading, "reads it", :putting, "writes it")
+    end.to reject("A race on rank 1's scratch[0]", :reading, "reads it", :putting, "writes it")
   end
 
   it "finds races between thread blocks and within groups" do

@@ -25,8 +25,9 @@ module Ignis
 
           # The user's own.
           def line
-            frame = caller_locations(2, 12).find { |location| !location.path&.start_with?(*OURS) }
-            printable("#{frame&.path}:#{frame&.lineno}")
+            depth = 2
+            depth += 1 while (frame = caller_locations(depth, 1)&.first)&.path&.start_with?(*OURS)
+            "#{frame&.path}:#{frame&.lineno}"
           end
         end
 
@@ -85,7 +86,7 @@ module Ignis
 
         # +lists+ has the Chunks of +:from+, and of +:to+ or +:packets+.
         def move(rank, lists, unpacks: false, tb: nil, tb_group: nil)
-          sizes = lists.values.flatten.map(&:size)
+          sizes = lists.values.flatten(1).map(&:size)
           complain("The chunks of a step must be equally long, but are #{sizes.join(", ")}") unless sizes.uniq.one?
           step = { op: :move, **lists.transform_values { |list| list.map(&:operand) }, unpacks:, count: sizes.first }
           return add(rank, tb || 0, step) if tb_group.nil?
@@ -110,10 +111,12 @@ module Ignis
           header = { **@header, scratch: ranks.map(&:scratch_chunks), semaphores: ranks.map(&:semaphores) }
           blocks = @blocks.map { |(rank, tb), steps| { rank:, tb:, steps: steps.map(&:first) } }
           file = { format: "ignis-collective-plan", version: 1, name:, header:, blocks: }
-          Native::Plan.read(JSON.generate(file), @origin, [@lines.keys, @blocks.values.flatten(1).map(&:last)])
+          Native::Plan.read(JSON.generate(file), Program.printable(@origin), lines)
         end
 
         private
+
+        def lines = [@lines.keys.map { Program.printable(_1) }, @blocks.values.flatten(1).map(&:last)]
 
         def header(collective, numbers, double_scratch)
           chunks = numbers[:chunks] || (["all_reduce", *SPLIT].include?(collective) ? numbers[:ranks] : 1)
