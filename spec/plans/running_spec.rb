@@ -101,6 +101,18 @@ RSpec.describe "Running a plan" do
     expect { comm.all_reduce(tensors) }.to raise_error(C::TimeoutError)
   end
 
+  it "runs a plan that sends a rank's own chunk back to it through scratch that is reused" do
+    algorithm = C::Plan.define(:all_to_all, ranks: 2) do |program|
+      one, other = program.ranks
+      there, back, relay = one.channel(other), other.channel(one), one.scratch(1) # rubocop:disable Style/ParallelAssignment
+      [-> { one.copy(one.output[0], one.input[0]) || there.put(other.output[0], one.input[1]) || back.put(relay, other.input[0]) },
+       -> { one.copy(one.output[1], relay) || there.get(relay, other.input[1]) }, -> { back.get(other.output[1], relay) }, -> {}]
+        .each { |phase| Gallery.meet([there, back]) && phase.call }
+    end
+    comm = communicator(2)
+    expect(values(comm.all_to_all([comm.buffers([[1], [2]]), comm.buffers([[3], [4]])], algorithm:))).to eq([[[1], [3]], [[2], [4]]])
+  end
+
   it "runs on a lone rank" do
     comm = communicator(1)
     results = %i[all_gather reduce_scatter].map { comm.public_send(_1, comm.buffers([[7]]), algorithm: C::Plan.builtin(_1, :ring, ranks: 1)) }

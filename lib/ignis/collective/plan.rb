@@ -34,7 +34,7 @@ module Ignis
           text = File.open(path, File::RDONLY | File::NONBLOCK, binmode: true) { |file| read_text(file) }
           new(Native::Plan.read(text, Program.printable(File.path(path)), nil))
         rescue SystemCallError, IOError, ArgumentError, TypeError => e
-          raise PlanError, "Cannot read a plan from #{path.inspect}: #{e.message}"
+          raise PlanError, "Cannot read a plan from #{path.inspect}: #{e.message.sub(/ @ .*/m, "")}"
         end
 
         # The same for the text of such a file.
@@ -93,7 +93,7 @@ module Ignis
         File.write(path, to_json)
         self
       rescue SystemCallError, ArgumentError, TypeError => e
-        raise PlanError, "Cannot write the plan to #{path.inspect}: #{e.message}"
+        raise PlanError, "Cannot write the plan to #{path.inspect}: #{e.message.sub(/ @ .*/m, "")}"
       end
 
       # Every step, in a column a rank and in the order of time.

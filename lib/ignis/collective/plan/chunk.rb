@@ -20,7 +20,7 @@ module Ignis
           first, length = start.is_a?(Range) ? bounds(start) : [start, count]
           unless [first, length].all?(Integer) && first >= 0 && length.positive? && first + length <= size
             given = [start.inspect, (count.inspect if count != 1)].compact.join(", ")
-            raise PlanError, "#{Program.line}: [#{given}] is out of range for #{self}: it has 0 to #{size - 1}"
+            raise PlanError, "#{Program.line}: [#{given}] is empty or out of range for #{self} (0 to #{size - 1})"
           end
           Chunk.new(rank, buffer, index + first, length)
         end

@@ -18,7 +18,7 @@ module Ignis
           def number(value, what)
             return value if value.is_a?(Integer) && value >= 0 && value.bit_length <= 32
 
-            raise PlanError, "#{line}: #{what} is out of range: expected a whole number, got #{value.inspect}"
+            raise PlanError, "#{line}: #{what} is out of range: expected 0 to 2**32 - 1, got #{value.inspect}"
           end
 
           def printable(text) = text.to_s.dup.force_encoding(Encoding::UTF_8).scrub

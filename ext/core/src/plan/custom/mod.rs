@@ -61,6 +61,7 @@ impl Custom {
     }
 
     fn prove(mut script: Script) -> Result<Self> {
+        script.name.iter_mut().for_each(|name| *name = name.replace(char::is_control, " "));
         script.blocks.retain(|block| !block.steps.is_empty());
         script.blocks.sort_by_key(|block| (block.rank, block.tb));
         let proof = proof::prove(&script)?;

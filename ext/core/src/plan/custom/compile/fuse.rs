@@ -2,7 +2,7 @@
 //! bit of a result changes.
 
 use crate::MAX_RANKS;
-use crate::plan::custom::proof::flow::{Cells, Flow};
+use crate::plan::custom::proof::flow::{Cell, Cells, Flow};
 use rustc_hash::FxHashMap;
 
 struct Fusion {
@@ -15,8 +15,8 @@ struct Fusion {
 }
 
 /// With `folds`, a fold of a fold becomes one, which skips a rounding of narrow floats. A transfer that is gone has no
-/// targets.
-pub fn fuse(flow: &Flow, folds: bool) -> Flow {
+/// targets. No one needs to write a cell that `is_input` anyway.
+pub fn fuse(flow: &Flow, folds: bool, is_input: impl Fn(&Cell) -> bool) -> Flow {
     let last_use = flow.cells.iter().map(|cell| cell.writer.unwrap_or(0)).collect();
     let mut fusion =
         Fusion { flow: flow.clone(), readers: vec![0; flow.cells.len()], last_use, in_hand: FxHashMap::default() };
@@ -29,7 +29,7 @@ pub fn fuse(flow: &Flow, folds: bool) -> Flow {
         fusion.absorb_suppliers(index, folds);
         fusion.join_holder(index);
     }
-    (0..flow.transfers.len()).rev().for_each(|index| fusion.drop_unread(index));
+    (0..flow.transfers.len()).rev().for_each(|index| fusion.drop_unread(index, &is_input));
     fusion.flow
 }
 
@@ -97,9 +97,11 @@ impl Fusion {
         self.in_hand.extend(targets.into_iter().chain(copied).map(|cell| ((cell, rank), holder.unwrap_or(index))));
     }
 
-    fn drop_unread(&mut self, index: usize) {
+    fn drop_unread(&mut self, index: usize, is_input: impl Fn(&Cell) -> bool) {
         let Flow { cells, transfers } = &mut self.flow;
-        transfers[index].targets.retain(|cell| self.readers[*cell] > 0 || cells[*cell].is_result);
+        transfers[index]
+            .targets
+            .retain(|cell| (self.readers[*cell] > 0 || cells[*cell].is_result) && !is_input(&cells[*cell]));
         if transfers[index].targets.is_empty() {
             transfers[index].sources.drain(..).for_each(|cell| self.readers[cell] -= 1);
         }

@@ -10,7 +10,8 @@ use crate::plan::{Collective, Plan};
 
 /// `collective` may have another root than the script. `hosts` has the ranks of each, if there are several.
 pub fn compile(proof: &Proof, collective: Collective, fuses_folds: bool, hosts: Option<&[Vec<usize>]>) -> Plan {
-    let (builder, moves) = place::place(&proof.layout, &fuse::fuse(&proof.flow, fuses_folds), collective);
+    let flow = fuse::fuse(&proof.flow, fuses_folds, |cell| place::is_input(&proof.layout, cell));
+    let (builder, moves) = place::place(&proof.layout, &flow, collective);
     match hosts {
         Some(hosts) => hosts::spread(&builder, moves, hosts),
         None => signals::weave(builder, moves),

@@ -31,6 +31,12 @@ struct Placer<'a> {
     needed_until: FxHashMap<Chunk, usize>,
 }
 
+/// In a collective that only copies, an input also stands for any copy on the rank that it came from.
+pub fn is_input(Layout { frame, .. }: &Layout, cell: &Cell) -> bool {
+    let is_home = frame.collective.sources(frame.ranks, cell.piece.part).contains(&cell.slot.rank);
+    cell.writer.is_none() || (is_home && !frame.collective.folds())
+}
+
 /// The builder has the scratch, and no steps. The moves are in an order in which they can run.
 pub fn place(layout: &Layout, flow: &Flow, collective: Collective) -> (Builder, Vec<Placed>) {
     let (frame, mut moves) = (&layout.frame, vec![]);
@@ -49,10 +55,8 @@ pub fn place(layout: &Layout, flow: &Flow, collective: Collective) -> (Builder, 
     for (index, transfer) in flow.transfers.iter().enumerate() {
         let mut targets = Chunks::new();
         for &cell in &transfer.targets {
-            if chunks[cell].is_none() {
-                let until = if flow.cells[cell].is_result { usize::MAX } else { last_read[cell] };
-                targets.push(*chunks[cell].insert(placer.settle(&flow.cells[cell], index, until)));
-            }
+            let until = if flow.cells[cell].is_result { usize::MAX } else { last_read[cell] };
+            targets.push(*chunks[cell].insert(placer.settle(&flow.cells[cell], index, until)));
         }
         if !targets.is_empty() {
             let (rank, piece) = (placer.turned(transfer.rank), flow.cells[transfer.sources[0]].piece);
@@ -101,11 +105,8 @@ impl Placer<'_> {
         (rank + self.shift) % self.builder.ranks
     }
 
-    /// The input that a cell is. In a collective that only copies, that is any copy on the rank that it came from.
     fn as_input(&self, cell: &Cell) -> Option<Chunk> {
-        let (collective, rank) = (self.builder.collective, self.turned(cell.slot.rank));
-        let is_home = !collective.folds() && collective.sources(self.builder.ranks, cell.piece.part).contains(&rank);
-        (cell.writer.is_none() || is_home).then(|| self.builder.input(rank, cell.piece))
+        is_input(self.layout, cell).then(|| self.builder.input(self.turned(cell.slot.rank), cell.piece))
     }
 
     fn hold(&mut self, chunk: Chunk, until: usize) {

@@ -151,7 +151,7 @@ impl Unroller<'_> {
             };
             let end = own.steps[next..].iter().position(|(op, _)| *op == Op::End).map(|length| next + length);
             let Some(end) = end.filter(|_| unit > 0) else {
-                bail!(Plan, "A loop needs an end and a positive unit, unlike {}", script.describe(block, next));
+                bail!(Plan, "The unit is 0, or the end is missing, for {}", script.describe(block, next));
             };
             for turn in 0..self.acts.layout.turns {
                 (next + 1..end).try_for_each(|step| self.add(block, step, Some((unit, turn))))?;

@@ -8,7 +8,7 @@ mod races;
 pub mod schedule;
 
 use super::script::Script;
-use crate::Result;
+use crate::{Error, Result};
 use acts::Acts;
 use flow::Flow;
 use layout::Layout;
@@ -25,7 +25,12 @@ pub struct Proof {
 /// of two turns only holds their author to what a loop means.
 pub fn prove(script: &Script) -> Result<Proof> {
     let proof = prove_turns(script, 1)?;
-    script.unit().map(|_| prove_turns(script, 2)).transpose().map(|_| proof)
+    let repeated = script.unit().map(|_| prove_turns(script, 2)).transpose();
+    repeated.map(|_| proof).map_err(|error| {
+        Error::Plan(format!(
+            "Once a pipeline repeats, so do the signals and waits in it, and then the plan is wrong. {error}"
+        ))
+    })
 }
 
 /// The checks go from the fault that explains the most to the one that explains the least.

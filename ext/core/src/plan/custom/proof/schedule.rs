@@ -58,14 +58,14 @@ pub fn check_balance(acts: &Acts) -> Result<()> {
         if let Some(&spare) = counter.raises.last().filter(|_| raises > takes) {
             bail!(
                 Plan,
-                "Nothing waits for {}: its count goes up {raises} times a call, and down {takes}. What is left would let a wait of the next call pass too soon.",
+                "Nothing waits for {}: a call adds {raises} to its count, and takes {takes}. What is left would let a wait of the next call pass too soon.",
                 acts.describe(spare)
             );
         }
         if let Some(&short) = counter.takes.last().filter(|_| raises < takes) {
             bail!(
                 Plan,
-                "A later call deadlocks at {}: its count goes down {takes} times a call, and up only {raises}",
+                "A later call deadlocks at {}: a call takes {takes} from its count, and adds only {raises}",
                 acts.describe(short)
             );
         }
@@ -179,7 +179,7 @@ impl<'a> Run<'a> {
                 let why = match acts.all[stuck].deed {
                     Deed::Take(counter) => {
                         let (raised, takes) = (self.raised[counter], acts.counters[counter].takes.len());
-                        format!("its count is taken {takes} times a call, and signals or releases bring it to {raised}")
+                        format!("a call takes {takes} from its count, which reaches only {raised}")
                     }
                     _ => "another of its thread blocks reaches it less often".into(),
                 };

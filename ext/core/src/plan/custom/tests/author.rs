@@ -7,7 +7,7 @@ use crate::plan::{Buffer, Chunk, Collective, Piece};
 
 const TBS: usize = 2;
 /// The scratch chunks that are reused.
-const POOL: usize = 2;
+const POOL: usize = 1;
 
 pub struct Dice(pub u64);
 
@@ -93,7 +93,7 @@ impl<'a> Author<'a> {
 
     fn any_free(&mut self) -> Chunk {
         let rank = self.dice.below(self.layout.frame.ranks);
-        let buffer = [Buffer::Input, Buffer::Output, Buffer::Scratch][self.dice.below(3)];
+        let buffer = [Buffer::Input, Buffer::Output, Buffer::Scratch][self.dice.below(6).min(2)];
         let chunk =
             self.layout.canonical(Chunk { rank, buffer, index: self.dice.below(self.layout.chunks_in(rank, buffer)) });
         if self.done.contains(&chunk) || self.live.iter().any(|(_, other)| *other == chunk) {
@@ -111,7 +111,7 @@ impl<'a> Author<'a> {
             let other = self.live.iter().position(|(other, _)| *other == piece);
             sources.extend(other.map(|at| self.live.swap_remove(at).1));
         }
-        if self.live.iter().any(|(other, _)| *other == piece) || self.dice.below(3) == 0 {
+        if self.live.iter().any(|(other, _)| *other == piece) || self.dice.below(2) == 0 {
             let target = self.any_free();
             self.live.push((piece, target));
             return self.add(&sources, &[target]);

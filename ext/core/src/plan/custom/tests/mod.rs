@@ -20,6 +20,19 @@ fn moves(plan: &Plan) -> Vec<(usize, usize)> {
         .collect()
 }
 
+/// Only reads are kept apart from the next tile.
+fn every_write_to_scratch_is_read(plan: &Plan) -> bool {
+    let (mut read, mut written) = (Vec::<Chunk>::new(), Vec::<Chunk>::new());
+    for step in plan.lanes.iter().flat_map(|lane| &lane.steps) {
+        if let Step::Move { sources, targets, .. } = step {
+            read.extend(sources);
+            written.extend(targets.iter().filter(|chunk| chunk.buffer == Buffer::Scratch));
+        }
+    }
+    let count = |list: &[Chunk], chunk: &Chunk| list.iter().filter(|other| *other == chunk).count();
+    written.iter().all(|chunk| count(&read, chunk) >= count(&written, chunk))
+}
+
 /// Runs six tiles as a GPU does: without the implied channels, and with two slots for packets. Some lanes are slow.
 fn run_with_real_packets(plan: &Plan, dice: &mut Dice) {
     let (mut places, mut held) = (vec![(0, 0); plan.lanes.len()], FxHashMap::default());
@@ -57,7 +70,7 @@ fn run_with_real_packets(plan: &Plan, dice: &mut Dice) {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(1500))]
+    #![proptest_config(crate::seeded(6000))]
 
     #[test]
     fn compiles_any_right_script_for_any_links_hosts_and_root(seed: u64, links: u64) {
@@ -73,6 +86,7 @@ proptest! {
         for fuses_folds in [false, true] {
             let plan = custom.compile(collective, fuses_folds, None);
             verify(&plan, &|_, _| true).unwrap();
+            prop_assert!(every_write_to_scratch_is_read(&plan));
             verify(&lower(&plan, &mapped), &mapped).unwrap();
             (0..4).for_each(|_| run_with_real_packets(&plan, dice));
             let across = custom.compile(collective, fuses_folds, Some(&hosts));
