@@ -24,8 +24,7 @@ struct Call {
   u64 spilled;  // the table's address, if it does not fit in `words`
   u64 tiles;
   u64 meeting;      // a Meeting
-  u64 receipt;      // a word in host memory that gets `ticket` when the launch is done, or 0
-  u64 ticket;
+  u64 receipt;      // a word in host memory that gets 1 when the launch is done, or 0
   u64 status;       // a word in host memory; once it is not 0, every spin gives up
   u64 patience_ns;  // the longest that one spin may last
   u64 reciprocal;   // 2^64 / divisor, rounded up
@@ -120,7 +119,7 @@ struct Operand {
 constexpr i32 IN_PACKETS = -2;
 constexpr u32 SENDER_SHIFT = 57;  // above it, the address of packets has one more than the node that sends them
 
-static_assert(sizeof(Call) == 1416 && sizeof(Spill) == 3984 && sizeof(Meeting) == 1056);
+static_assert(sizeof(Call) == 1408 && sizeof(Spill) == 3984 && sizeof(Meeting) == 1056);
 static_assert(sizeof(Program) == 56 && sizeof(Instruction) == 24 && sizeof(Operand) == 16);
 static_assert(sizeof(Conversions) == 3976 && sizeof(Mixed) == 1064);
 

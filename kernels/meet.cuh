@@ -60,7 +60,7 @@ DEVICE void hand_in(const Call& call) {
   const bool each = block_count() <= RECEIPTS;
   if (each) block_sync();
   else if (!is_last_block(*reinterpret_cast<Meeting*>(call.meeting))) return;
-  if (thread_index() == 0) store_release(call.receipt + (each ? 8 * block_index() : 0), call.ticket, true);
+  if (thread_index() == 0) store_release(call.receipt + (each ? 8 * block_index() : 0), 1, true);
 }
 
 // No launch ends while a peer still touches its tensors. The epoch advances here, so that a captured
@@ -70,5 +70,5 @@ DEVICE void leave(const Call& call, bool meets = true) {
   Meeting& meeting = *reinterpret_cast<Meeting*>(call.meeting);
   if (!is_last_block(meeting) || (meets && !meet(call, meeting, 2 * meeting.epoch + 2, true)) || thread_index() != 0) return;
   if (meets) meeting.epoch++;
-  if (call.receipt) store_release(call.receipt, call.ticket, true);
+  if (call.receipt) store_release(call.receipt, 1, true);
 }

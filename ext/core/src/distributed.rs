@@ -6,7 +6,7 @@
 use crate::device::{self, Context, Export, FabricHandle, Imported, Registered, Retired, Sharing};
 use crate::host::{self, Mapping};
 use crate::memory::{self, Allocation};
-use crate::transport::desk::{Contact, Desk, Errand, Offer, Reply};
+use crate::transport::desk::{Contact, Desk, Errand, Handle, Offer, Reply};
 use crate::{Caller, Device, Error, Result, Span, bail};
 use serde::{Deserialize, Serialize};
 use std::num::NonZeroU64;
@@ -150,7 +150,7 @@ pub fn assemble(
 }
 
 /// The program's own kernels may have been given the address.
-struct AfterQueuedWork<T>(&'static Context, #[allow(dead_code)] T);
+pub(crate) struct AfterQueuedWork<T>(pub &'static Context, #[allow(dead_code)] pub T);
 
 impl<T> Drop for AfterQueuedWork<T> {
     fn drop(&mut self) {
@@ -173,17 +173,21 @@ fn fetch(ticket: &[u8], bytes: usize, caller: &mut dyn Caller) -> Result<Fetched
             "The process {pid}, which holds a shard, has ended, or is another user's or on another host though the env says single_host?"
         );
     }
-    let (mut errand, start, mut handle) = (Errand::ask(&contact, id)?, Instant::now(), None);
+    match ask_desk(&contact, id, caller)? {
+        (file, size) if size == bytes => Ok(Fetched::File(file)),
+        _ => bail!(Transport, "The shard of the process {pid} does not have {bytes} bytes"),
+    }
+}
+
+pub(crate) fn ask_desk(contact: &Contact, id: NonZeroU64, caller: &mut dyn Caller) -> Result<Handle> {
+    let (mut errand, start, mut handle) = (Errand::ask(contact, id)?, Instant::now(), None);
     caller.drive(&mut || {
         match errand.poll()? {
             Reply::Done(answer) => handle = answer,
             Reply::NotYet if start.elapsed() < PATIENCE => {}
-            _ => bail!(Transport, "The process {pid}, which holds a shard, has ended or does not answer"),
+            _ => bail!(Transport, "The process {}, which holds the memory, has ended or does not answer", contact.pid),
         }
         Ok(handle.is_some())
     })?;
-    match handle {
-        Some((file, size)) if size == bytes => Ok(Fetched::File(file)),
-        _ => bail!(Transport, "The shard of the process {pid} does not have {bytes} bytes"),
-    }
+    handle.ok_or(Error::Interrupted)
 }

@@ -17,6 +17,7 @@ pub mod observe;
 pub mod plan;
 pub mod process;
 pub mod settings;
+pub mod sharing;
 pub mod span;
 pub mod topology;
 pub mod transport;

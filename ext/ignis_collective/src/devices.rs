@@ -33,6 +33,14 @@ fn gpu_properties(id: usize) -> Result<Properties> {
     Ok((gpu.name, gpu.uuid, gpu.pci_bus_id, gpu.memory, gpu.compute_capability, gpu.multiprocessors))
 }
 
+/// The degrees Celsius, the free and the whole memory, the corrected and the uncorrected ECC errors, and the count of each Xid.
+type Health = (Option<u32>, Option<(u64, u64)>, Option<(u64, u64)>, Option<Vec<(u64, u64)>>);
+
+fn gpu_health(ruby: &Ruby, id: usize) -> Result<Health> {
+    let health = gvl::once(ruby, || topology::Health::read(id))?;
+    Ok((health.celsius, health.memory, health.ecc_errors, health.xid_errors))
+}
+
 fn context(ruby: &Ruby, id: usize) -> Result<&'static Context> {
     gvl::once(ruby, || Context::primary(id))
 }
@@ -72,6 +80,7 @@ pub fn init(native: RModule) -> std::result::Result<(), magnus::Error> {
     native.define_singleton_method("driver_version", function!(driver_version, 0))?;
     native.define_singleton_method("nvml_version", function!(nvml_version, 0))?;
     native.define_singleton_method("gpu_properties", function!(gpu_properties, 1))?;
+    native.define_singleton_method("gpu_health", function!(gpu_health, 1))?;
     native.define_singleton_method("make_current", function!(make_current, 1))?;
     native.define_singleton_method("synchronize_gpu", function!(synchronize_gpu, 1))?;
     native.define_singleton_method("enable_peer_access", function!(enable_peer_access, 1))?;

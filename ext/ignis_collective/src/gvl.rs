@@ -38,10 +38,12 @@ pub fn call_with<T>(
     RubyCaller { ruby, pins, memory: None, interrupt: None }.run(work)
 }
 
-/// Runs engine code whose only tensor is that memory.
+pub type Memory = smallvec::SmallVec<[Arc<Allocation>; 8]>;
+
+/// Runs engine code whose only tensors are that memory.
 pub fn call_on<T>(
     ruby: &Ruby,
-    memory: &Arc<Allocation>,
+    memory: &Memory,
     work: impl FnOnce(&mut dyn Caller) -> ignis_core::Result<T>,
 ) -> Result<T> {
     RubyCaller { ruby, pins: None, memory: Some(memory), interrupt: None }.run(work)
@@ -50,7 +52,7 @@ pub fn call_on<T>(
 struct RubyCaller<'a> {
     ruby: &'a Ruby,
     pins: Option<&'a Pins<'a>>,
-    memory: Option<&'a Arc<Allocation>>,
+    memory: Option<&'a Memory>,
     /// An exception, a `throw` or a kill, to be resumed once the engine has let go of the tensors.
     interrupt: Option<magnus::Error>,
 }

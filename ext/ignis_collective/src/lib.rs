@@ -14,6 +14,7 @@ mod names;
 mod numbers;
 mod plan;
 mod roots;
+mod sharing;
 mod stream;
 mod tensor;
 mod turn;
@@ -38,6 +39,7 @@ fn init(ruby: &Ruby) -> Result<(), magnus::Error> {
     plan::init(ruby, native)?;
     work::init(ruby, native)?;
     distributed::init(ruby, native)?;
+    sharing::init(native)?;
     hosts::init(ruby, native)?;
     engine::init(ruby, native)
 }

@@ -1,10 +1,14 @@
 //! `Native::Matrix`: the paths behind `Topology::Matrix`.
 
 use crate::errors::Result;
-use crate::gvl;
+use crate::{gvl, names};
 use ignis_core::device::DeviceManager;
-use ignis_core::topology;
-use magnus::{Module, Object, RArray, RModule, Ruby, Symbol, TypedData, function, method};
+use ignis_core::plan::cost::Demand;
+use ignis_core::plan::{Algorithm, Collective};
+use ignis_core::settings::Isolate;
+use ignis_core::topology::{self, Selector};
+use ignis_core::{Device, MAX_RANKS, bail};
+use magnus::{Module, Object, RArray, RModule, Ruby, Symbol, TypedData, Value, function, method};
 
 #[magnus::wrap(class = "Ignis::Collective::Native::Matrix", free_immediately)]
 pub struct Matrix(topology::Matrix);
@@ -36,6 +40,19 @@ impl Matrix {
         ))
     }
 
+    /// The cost model's time for an all-reduce of that many bytes on those GPUs.
+    fn predict(ruby: &Ruby, this: &Self, ids: Vec<usize>, algorithm: Value, bytes: Value) -> Result<f64> {
+        let (matrix, devices) = (this.0.subset(DeviceManager::new(&ids).ids())?, ids.iter().map(|&id| Device::Gpu(id)));
+        let (selector, bytes) =
+            (Selector::new(devices.collect(), matrix, Isolate::Off), names::natural(bytes, "A size")?);
+        let algorithm = names::ALGORITHMS.expect(ruby, algorithm, "algorithm")?.unwrap_or(Algorithm::Direct);
+        if !(1..=MAX_RANKS).contains(&ids.len()) {
+            bail!(Argument, "A communicator takes 1 to {MAX_RANKS} ranks");
+        }
+        let demand = || Demand::of(&algorithm.plan(Collective::AllReduce, selector.order()));
+        gvl::once(ruby, || demand().map(|demand| selector.cost(&demand).microseconds(bytes)))
+    }
+
     fn ring_order(ruby: &Ruby, this: &Self) -> RArray {
         ruby.ary_from_vec(this.0.ring_order())
     }
@@ -48,6 +65,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("ids", method!(|this: &Matrix| this.0.ids().to_vec(), 0))?;
     class.define_method("subset", method!(Matrix::subset, 1))?;
     class.define_method("path", method!(Matrix::path, 2))?;
+    class.define_method("predict", method!(Matrix::predict, 3))?;
     class.define_method("ring_order", method!(Matrix::ring_order, 0))?;
     // Finds the class by name while `Native` is still public.
     _ = <Matrix as TypedData>::class(ruby);

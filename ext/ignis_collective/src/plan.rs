@@ -2,11 +2,11 @@
 
 use crate::errors::Result;
 use crate::{gvl, names};
-use ignis_core::bail;
 use ignis_core::communicator::Method;
 use ignis_core::plan::Collective;
 use ignis_core::plan::custom::{Custom, Event, Lines, MOST_BYTES};
 use ignis_core::topology::Tuning;
+use ignis_core::{MAX_RANKS, bail};
 use magnus::rb_sys::{AsRawId, AsRawValue, FromRawValue};
 use magnus::value::LazyId;
 use magnus::{DataTypeFunctions, Module, Object, RModule, RObject, RString, Ruby, TypedData, Value, function, method};
@@ -74,6 +74,13 @@ pub fn refuse(method: Option<Method>, call: &str) -> Result<()> {
     if let Some(Method::Custom(plan)) = method { Ok(plan.check_fits(call, 0)?) } else { Ok(()) }
 }
 
+fn tree_parents(ruby: &Ruby, algorithm: Value, ranks: usize, root: usize) -> Result<Vec<Vec<usize>>> {
+    match names::ALGORITHMS.expect(ruby, algorithm, "algorithm")? {
+        Some(algorithm) if root < ranks && ranks <= MAX_RANKS => Ok(algorithm.parents(ranks, root)),
+        _ => bail!(Argument, "Invalid GPU index: {root}. Valid: 0-{}", ranks.saturating_sub(1)),
+    }
+}
+
 /// What is wrong with a tuning file, if anything.
 fn tuning_fault(ruby: &Ruby, path: String) -> Result<Option<String>> {
     gvl::once(ruby, || Ok(Tuning::load(&path).err().map(|error| error.to_string())))
@@ -88,6 +95,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("facts", method!(Plan::facts, 0))?;
     class.define_method("to_json", method!(Plan::to_json, 0))?;
     class.define_method("timeline", method!(Plan::timeline, 0))?;
+    native.define_singleton_method("tree_parents", function!(tree_parents, 3))?;
     native.define_singleton_method("tuning_fault", function!(tuning_fault, 1))?;
     // Finds the class by name while `Native` is still public.
     _ = <Plan as TypedData>::class(ruby);

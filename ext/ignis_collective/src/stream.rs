@@ -10,7 +10,7 @@ use ignis_core::process::Process;
 use ignis_core::{Device, bail};
 use magnus::typed_data::Obj;
 use magnus::value::ReprValue;
-use magnus::{Class, Module, Object, RArray, RModule, Ruby, TryConvert, Value, function, method};
+use magnus::{Class, Module, Object, RArray, RModule, Ruby, Value, function, method};
 use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -62,6 +62,25 @@ impl Stream {
         // Another thread may have queued more meanwhile, so only a status that has failed is forgotten.
         this.watched.borrow_mut().retain(|status| status.check().is_ok());
         Ok(watched.iter().try_for_each(|status| status.report())?)
+    }
+
+    /// Orders a call of a rank on `device`, whose failure will show in `status`.
+    pub fn for_call(
+        &self,
+        rank: usize,
+        device: Device,
+        status: Option<&Arc<Status>>,
+    ) -> Result<Option<device::Stream>> {
+        if (self.device == Device::Host) != (device == Device::Host) {
+            bail!(
+                Argument,
+                "The stream is on {}, but rank {rank} is on {device}. Use Stream.new(device: {}).",
+                self.device,
+                device.literal()
+            );
+        }
+        status.into_iter().for_each(|status| self.watch(status));
+        self.get()
     }
 
     pub fn watch(&self, status: &Arc<Status>) {
@@ -123,18 +142,8 @@ pub fn order(
     for (rank, &device) in devices.iter().enumerate().take(count) {
         let object = list.map_or(Ok(streams), |list| list.entry(rank as isize))?;
         pins.root(object);
-        let stream = if object.is_kind_of(<Stream as magnus::TypedData>::class(ruby)) {
-            let ours = <&Stream>::try_convert(object)?;
-            if (ours.device == Device::Host) != (device == Device::Host) {
-                bail!(
-                    Argument,
-                    "The stream is on {}, but rank {rank} is on {device}. Use Stream.new(device: {}).",
-                    ours.device,
-                    device.literal()
-                );
-            }
-            status.into_iter().for_each(|status| ours.watch(status));
-            ours.get()?
+        let stream = if let Some(ours) = names::wrapped::<Stream>(&object) {
+            ours.for_call(rank, device, status)?
         } else {
             let adapters: RModule = namespace(ruby).const_get("Tensor")?;
             match (adapters.funcall("stream_handle", (object,))?, device) {

@@ -5,7 +5,7 @@ use super::request::{Pairs, Request};
 use super::results::Made;
 use super::solo::Solo;
 use crate::group::Group;
-use crate::observe::Waits;
+use crate::observe::{Call, Waits};
 use crate::{Caller, Result, bail};
 
 pub enum Body {
@@ -40,6 +40,15 @@ impl Body {
         if let Self::Joint(joint) = self { Some(&mut joint.waits) } else { None }
     }
 
+    /// Notes the call, for the error of one that times out. `None` is a refused collective.
+    pub fn begin(&self, call: Option<Call>) {
+        match self {
+            Self::Solo(solo) => solo.status().into_iter().for_each(|status| status.begin(call)),
+            Self::Joint(joint) => joint.members().begin(call),
+            Self::Ended(_) => {}
+        }
+    }
+
     pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
         match self {
             Self::Solo(solo) => solo.run(request, caller),
@@ -53,6 +62,9 @@ impl Body {
     }
 
     pub fn refuse(&mut self, reason: &str, pairs: Option<&Pairs>, caller: &mut dyn Caller) -> Result<()> {
+        if pairs.is_none() {
+            self.begin(None);
+        }
         match (self, pairs) {
             (Self::Joint(joint), None) => return joint.refuse(reason, caller),
             (Self::Joint(joint), Some([sends, recvs])) => joint.refuse_letters(sends, recvs, reason),

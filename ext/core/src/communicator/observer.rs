@@ -39,6 +39,7 @@ impl Observer {
     #[inline]
     pub fn watch<T>(&self, seen: Seen, body: &mut Body, run: impl FnOnce(&mut Body) -> Result<T>) -> Result<T> {
         let start = (self.log.is_some() || self.tracks.is_some()).then(|| self.begin(seen));
+        body.begin(Some(seen.call()));
         let outcome = self.stats.count(seen.call(), seen.bytes(), || run(body));
         if let Some(start) = start {
             self.end(seen, start, outcome.as_ref().err(), body);

@@ -10,7 +10,7 @@ use crate::plan::cost::Demand;
 use crate::plan::{Algorithm, Collective, Plan, lower, verify};
 use crate::topology::{Cluster, Cost, Selector, Tuning, Winners, fastest};
 use crate::transport::Transport;
-use crate::{Caller, Op, Result, bail};
+use crate::{Caller, Error, Op, Result, bail};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
@@ -197,7 +197,10 @@ impl Planner {
             };
             let plan = lower(&draft(selector, collective, &recipe.method, partials), &mapped);
             is_custom.then(|| check_size(&plan)).transpose()?;
-            verify(&plan, &mapped)?;
+            let internal = |error| {
+                Error::Plan(format!("Internal error in compiling {}; please report it: {error}", recipe.method))
+            };
+            verify(&plan, &mapped).map_err(internal)?;
             Ok(Arc::new(plan))
         };
         self.plans[usize::from(is_custom)].get_or_make(&recipe, || caller.once(make)).map(Some)

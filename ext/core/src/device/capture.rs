@@ -98,16 +98,14 @@ impl Stream {
 
     /// Ends the capture, even after an error.
     pub fn end_capture(self) -> Result<Graph> {
-        let (_entered, mut graph, mut executable) = (self.context.enter()?, null_mut(), null_mut());
-        // SAFETY: the pointers are to locals. The executable does not need the graph that it was made from.
+        let (_entered, mut graph) = (self.context.enter()?, null_mut());
+        // SAFETY: the pointer is to a local, and the graph is ours.
         unsafe {
             if let Err(error) = cuda!(cuStreamEndCapture(self.raw(), &mut graph)) {
                 bail!(Capture, "The capture failed, probably because another library used the default stream: {error}");
             }
-            let made = cuda!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
-            made.and(cuda!(cuGraphDestroy(graph)))?;
+            Graph::instantiate(self.context, graph)
         }
-        Ok(Graph { context: self.context, executable: executable as usize })
     }
 }
 
@@ -118,10 +116,27 @@ pub struct Graph {
 }
 
 impl Graph {
+    /// Destroys `graph`, which the result does not need.
+    ///
+    /// # Safety
+    /// The graph must be the caller's own, and the context current.
+    pub(super) unsafe fn instantiate(context: &'static Context, graph: sys::CUgraph) -> Result<Self> {
+        let mut executable = null_mut();
+        // SAFETY: the caller's promise, and the pointer is to a local.
+        unsafe { cuda!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)).and(cuda!(cuGraphDestroy(graph)))? };
+        Ok(Self { context, executable: executable as usize })
+    }
+
     pub fn launch(&self, stream: Stream) -> Result<()> {
         stream.check_not_captured()?;
         // A replay may hold launches that spin on each other. The lock also keeps two threads off one executable.
-        let (_turn, _entered) = (super::launch_lock(), stream.context.enter()?);
+        let _turn = super::launch_lock();
+        self.launch_alone(stream)
+    }
+
+    /// For a graph that only one thread at a time can reach, and that spins on no other launch.
+    pub fn launch_alone(&self, stream: Stream) -> Result<()> {
+        let _entered = stream.context.enter()?;
         // SAFETY: both are alive, and the graph keeps what it touches.
         unsafe { cuda!(cuGraphLaunch(self.executable as sys::CUgraphExec, stream.raw())) }
     }

@@ -49,6 +49,8 @@ pub struct Properties {
     pub(super) handle: sys::CUdevice,
     pub(super) virtual_memory: bool,
     pub(super) exports_descriptors: bool,
+    /// Whether a network adapter can be given virtual memory that was made for that.
+    pub(super) offers_rdma: bool,
     /// The NUMA node of the host that is nearest.
     pub(super) host_node: i32,
 }
@@ -137,6 +139,8 @@ fn properties(ordinal: i32) -> Result<Properties> {
         virtual_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? != 0,
         exports_descriptors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)?
             != 0,
+        offers_rdma: attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)
+            .is_ok_and(|yes| yes != 0),
         host_node: attribute(Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID).unwrap_or(0).max(0),
     })
 }

@@ -1,7 +1,7 @@
 //! Loading and launching kernels.
 
 use super::driver::cuda;
-use super::{Context, Stream};
+use super::{Context, Graph, Relaxed, Stream};
 use crate::process::{PerProcess, lock};
 use crate::{Result, bail};
 use cudarc::driver::sys;
@@ -72,6 +72,26 @@ impl Kernel {
             ))?
         };
         Ok(blocks as usize * self.context.gpu.multiprocessors)
+    }
+
+    /// A graph of this one launch. The driver starts that 2 to 3 us sooner than the launch itself.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], at each launch of the graph.
+    pub unsafe fn to_graph<T>(self, blocks: usize, threads: usize, parameter: &T) -> Result<Graph> {
+        let (_entered, _relaxed) = (self.context.enter()?, Relaxed::enter());
+        let (mut graph, mut parameters) = (std::ptr::null_mut(), [std::ptr::from_ref(parameter).cast_mut().cast()]);
+        // SAFETY: zeros are valid for the rest of the node. The driver copies the parameter before it returns.
+        unsafe {
+            let mut node: sys::CUDA_KERNEL_NODE_PARAMS = std::mem::zeroed();
+            (node.func, node.kernelParams) = (self.function as sys::CUfunction, parameters.as_mut_ptr());
+            (node.gridDimX, node.gridDimY, node.gridDimZ) = (blocks as u32, 1, 1);
+            (node.blockDimX, node.blockDimY, node.blockDimZ) = (threads as u32, 1, 1);
+            cuda!(cuGraphCreate(&mut graph, 0))?;
+            cuda!(cuGraphAddKernelNode_v2(&mut std::ptr::null_mut(), graph, std::ptr::null(), 0, &node))
+                .inspect_err(|_| _ = sys::cuGraphDestroy(graph))?;
+            Graph::instantiate(self.context, graph)
+        }
     }
 
     /// # Safety

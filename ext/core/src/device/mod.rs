@@ -8,6 +8,7 @@ mod capture;
 mod context;
 mod copy;
 mod driver;
+mod ipc;
 mod kernel;
 mod manager;
 mod pointer;

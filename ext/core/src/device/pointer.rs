@@ -8,6 +8,8 @@ use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
 /// The rest of a GPU allocation, from some address in it.
 pub struct Extent {
     pub device: usize,
+    /// That of the whole allocation.
+    pub start: u64,
     pub bytes: usize,
 }
 
@@ -28,7 +30,11 @@ pub fn locate(address: u64) -> Option<Extent> {
     // SAFETY: each value has its attribute's type. The address is only looked up.
     let status = unsafe { sys::cuPointerGetAttributes(4, attributes.as_mut_ptr(), values.as_mut_ptr(), address) };
     let on_gpu = status == CUresult::CUDA_SUCCESS && kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
-    on_gpu.then(|| Extent { device: ordinal as usize, bytes: (start + size as u64).saturating_sub(address) as usize })
+    on_gpu.then(|| Extent {
+        device: ordinal as usize,
+        start,
+        bytes: (start + size as u64).saturating_sub(address) as usize,
+    })
 }
 
 impl Context {

@@ -169,6 +169,8 @@ fn properties(context: &Context, sharing: Sharing) -> sys::CUmemAllocationProp {
     if sharing == (Sharing::Fabric { in_host: true }) {
         let type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
         properties.location = sys::CUmemLocation { type_, id: context.gpu.host_node };
+    } else {
+        properties.allocFlags.gpuDirectRDMACapable = context.gpu.offers_rdma.into();
     }
     properties
 }

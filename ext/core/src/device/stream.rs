@@ -65,6 +65,13 @@ impl Stream {
         self.handle
     }
 
+    /// Unlike a handle, it never comes back for another stream.
+    pub fn id(self) -> Result<u64> {
+        let (_entered, mut id) = (self.context.enter()?, 0);
+        // SAFETY: the stream is alive, and the pointer is to a local.
+        unsafe { cuda!(cuStreamGetId(self.raw(), &mut id)) }.map(|()| id)
+    }
+
     pub(super) fn raw(self) -> sys::CUstream {
         self.handle as sys::CUstream
     }

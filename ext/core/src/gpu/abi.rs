@@ -21,7 +21,6 @@ pub struct Call {
     pub tiles: u64,
     pub meeting: u64,
     pub receipt: u64,
-    pub ticket: u64,
     pub status: u64,
     pub patience_ns: u64,
     pub reciprocal: u64,
@@ -131,6 +130,6 @@ pub struct Operand {
     pub peer: u16,
 }
 
-const _: () = assert!(size_of::<Call>() == 1416 && size_of::<Spill>() == 3984 && size_of::<Meeting>() == 1056);
+const _: () = assert!(size_of::<Call>() == 1408 && size_of::<Spill>() == 3984 && size_of::<Meeting>() == 1056);
 const _: () = assert!(size_of::<Program>() == 56 && size_of::<Instruction>() == 24 && size_of::<Operand>() == 16);
 const _: () = assert!(size_of::<Conversions>() == 3976 && size_of::<Mixed>() == 1064);

@@ -5,7 +5,7 @@ use crate::Result;
 use crate::caller::Keepsake;
 use crate::device::Event;
 use crate::process::{PerProcess, lock};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -15,11 +15,13 @@ pub struct Completion {
     pub events: SmallVec<[Event; 1]>,
     /// How many of the events, from the first, are known to be done.
     done: AtomicUsize,
+    /// The id of the one stream that the call is on, if that is known.
+    pub(super) stream: Option<u64>,
 }
 
 impl Completion {
     pub fn new(events: SmallVec<[Event; 1]>) -> Self {
-        Self { events, done: AtomicUsize::new(0) }
+        Self { events, done: AtomicUsize::new(0), stream: None }
     }
 
     pub(super) fn is_known_done(&self) -> bool {
@@ -39,7 +41,8 @@ impl Completion {
 
 struct Entry {
     completion: Arc<Completion>,
-    _held: Keepsake,
+    /// One for each call.
+    held: SmallVec<[Keepsake; 1]>,
 }
 
 impl Entry {
@@ -50,13 +53,31 @@ impl Entry {
 }
 
 static CALLS: PerProcess<Mutex<VecDeque<Entry>>> = PerProcess::new();
+/// The calls that share one entry.
+const MOST_MERGED: usize = 16;
 
 pub fn push(completion: Arc<Completion>, held: Keepsake) {
-    lock(CALLS.get()).push_back(Entry { completion, _held: held });
+    lock(CALLS.get()).push_back(Entry { completion, held: smallvec![held] });
 }
 
-pub(super) fn count() -> usize {
-    lock(CALLS.get()).len()
+/// Adds a call that comes after `earlier` and holds the same memory to that one's entry, which spares asking the driver
+/// about each. Returns whether it could, and otherwise gives it an entry of its own.
+pub(super) fn merge(earlier: Option<&Arc<Completion>>, completion: Arc<Completion>, held: Keepsake) -> bool {
+    let mut calls = lock(CALLS.get());
+    let is_earlier = |last: &&mut Entry| earlier.is_some_and(|earlier| Arc::ptr_eq(earlier, &last.completion));
+    let Some(last) = calls.back_mut().filter(is_earlier).filter(|last| last.held.len() < MOST_MERGED) else {
+        calls.push_back(Entry { completion, held: smallvec![held] });
+        return false;
+    };
+    last.completion = completion;
+    last.held.push(held);
+    true
+}
+
+/// The calls that are not known to be over, or at most `enough`.
+pub(super) fn count(enough: usize) -> usize {
+    let calls = lock(CALLS.get());
+    if calls.len() >= enough { enough } else { calls.iter().map(|entry| entry.held.len()).sum() }
 }
 
 /// Lets go of the oldest calls that are over.

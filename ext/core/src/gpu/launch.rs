@@ -4,10 +4,13 @@ use super::abi::{Call, INLINE_WORDS, SPILL_WORDS, Spill};
 use super::kernels::Module;
 use super::resources::Resources;
 use super::table::Table;
-use crate::device::{Kernel, Stream};
+use crate::device::{Graph, Kernel, Retired, Stream};
 use crate::dtype::Reduction;
 use crate::{Caller, DType, Device, Result, memory};
 use bytemuck::Zeroable;
+
+/// Making a graph costs about what this many launches of it save.
+const RUNS_BEFORE_GRAPH: usize = 4;
 
 pub struct Launch {
     kernel: Kernel,
@@ -16,6 +19,9 @@ pub struct Launch {
     pub call: Call,
     /// A table too large to travel with the launch, until it is written, and the kernel for that.
     spill: Option<(Kernel, Vec<u64>)>,
+    runs: usize,
+    /// The same launch without a receipt, and with one. The inner `None` is one that the driver would not make.
+    graphs: [Option<Option<Retired<Graph>>>; 2],
 }
 
 impl Launch {
@@ -52,7 +58,7 @@ impl Launch {
         if let Some(words) = call.words.get_mut(..table.words.len()) {
             words.copy_from_slice(&table.words);
         }
-        Self { kernel, blocks: blocks.max(1), threads, call, spill: None }
+        Self { kernel, blocks: blocks.max(1), threads, call, spill: None, runs: 0, graphs: [None, None] }
     }
 
     /// Finds room for a large table, and has the launch meet those of the other nodes.
@@ -89,6 +95,22 @@ impl Launch {
         Ok(())
     }
 
+    /// Counts a run of a launch that meets no other, and turns it into a graph once it keeps coming. The driver may wait
+    /// for the GPU to make one, so none is made while `is_busy`.
+    pub fn practise(&mut self, is_busy: impl FnOnce() -> bool) {
+        let graph = &mut self.graphs[usize::from(self.call.receipt != 0)];
+        self.runs += 1;
+        if self.runs > RUNS_BEFORE_GRAPH && graph.is_none() && !is_busy() {
+            // SAFETY: it is launched only by `start`.
+            *graph =
+                Some(unsafe { self.kernel.to_graph(self.blocks, self.threads, &self.call) }.ok().map(Retired::new));
+        }
+    }
+
+    pub fn is_repeated(&self) -> bool {
+        self.runs > 1
+    }
+
     /// Must come before [`Self::start`] on the same stream. Does nothing the second time.
     ///
     /// # Safety
@@ -111,6 +133,9 @@ impl Launch {
     /// # Safety
     /// The call's tensors and working memory must be held until the stream has run it.
     pub unsafe fn start(&self, stream: Stream) -> Result<()> {
+        if let Some(Some(graph)) = &self.graphs[usize::from(self.call.receipt != 0)] {
+            return graph.launch_alone(stream);
+        }
         // SAFETY: `Call` is the parameter of both the direct and the plan kernel.
         unsafe { self.kernel.launch(stream, self.blocks, self.threads, &self.call) }
     }

@@ -1,6 +1,6 @@
 //! Ranks on GPUs. A call is first prepared, which may load and allocate but writes no tensor, and then run.
 
-mod abi;
+pub mod abi;
 mod capture;
 mod convert;
 mod direct;
@@ -67,11 +67,18 @@ pub struct Prepared {
     held: Vec<Arc<Allocation>>,
 }
 
+impl Prepared {
+    fn is_repeated(&self) -> bool {
+        self.launches.iter().flatten().any(Launch::is_repeated)
+    }
+}
+
 pub struct Engine {
     resources: Resources,
     /// The last call, unless it is known to be over.
     previous: Option<Arc<Completion>>,
-    tickets: u64,
+    /// Where the last call's [`Prepared`] was.
+    last_call: usize,
     recording: Option<capture::Recording>,
 }
 
@@ -92,7 +99,7 @@ impl Engine {
         for module in [Module::Direct(None), Module::DirectAligned(None), Module::Spill] {
             resources.kernels(module, caller)?;
         }
-        Ok(Self { resources, previous: None, tickets: 0, recording: None })
+        Ok(Self { resources, previous: None, last_call: 0, recording: None })
     }
 
     pub fn status(&self) -> &Arc<Status> {
@@ -177,6 +184,8 @@ impl Engine {
     ) -> Result<()> {
         let nodes = self.resources.nodes.clone();
         let lineup = Lineup::new(&nodes, order, !call.stepped.is_empty());
+        let is_same = std::mem::replace(&mut self.last_call, std::ptr::from_ref(call) as usize) == self.last_call;
+        let earlier = self.previous.clone().filter(|_| is_same && borrowed.is_empty() && call.is_repeated());
         let mut outcome = self.enqueue(call, &lineup, order, caller);
         if outcome.is_ok() && order.waits() {
             outcome = self.finish(caller);
@@ -189,15 +198,18 @@ impl Engine {
             }
             self.previous = lineup.end(&Order::default()).ok();
         }
-        if let Some(completion) = self.previous.clone() {
-            in_flight::push(completion, Box::new((caller.keepsake(), [&call.held, borrowed].concat(), nodes.clone())));
+        let merge = |completion| {
+            let held = Box::new((caller.keepsake(), [&call.held, borrowed].concat(), nodes.clone()));
+            in_flight::merge(earlier.as_ref(), completion, held)
+        };
+        if !self.previous.clone().is_some_and(merge) {
+            in_flight::reap();
         }
-        in_flight::reap();
         outcome
     }
 
     fn enqueue(&mut self, call: &mut Prepared, lineup: &Lineup, order: &Order, caller: &mut dyn Caller) -> Result<()> {
-        let may_block = in_flight::count() > CROWDED || (call.spins && !launch_lock_is_free());
+        let may_block = in_flight::count(CROWDED) >= CROWDED || (call.spins && !launch_lock_is_free());
         self.previous = if may_block {
             caller.once(|| self.launch(call, lineup, order))?
         } else {
@@ -223,7 +235,10 @@ impl Engine {
         if call.spins {
             lineup.wait_for_other_spinners()?;
         }
-        let ticket = self.ask_for_receipts(call, order);
+        let receipts = self.ask_for_receipts(call, order);
+        if self.resources.nodes.count == 1 {
+            call.launches.iter_mut().flatten().for_each(|launch| launch.practise(|| in_flight::count(1) > 0));
+        }
         // SAFETY: `run` holds the tensors and the working memory until the call's completion.
         let mut launch = || unsafe { start(&mut call.launches, &lineup.streams) };
         if call.spins {
@@ -232,8 +247,8 @@ impl Engine {
             launch()?
         }
         // A kernel that faults, or is stuck behind other work, writes no receipt: events take over then.
-        if let Some((ticket, receipts)) = ticket {
-            let arrived = |index| self.status().receipt(index).load(Ordering::Acquire) == ticket;
+        if let Some(receipts) = receipts {
+            let arrived = |index| self.status().receipt(index).load(Ordering::Acquire) != 0;
             if briefly(|| Ok((0..receipts).all(arrived)))? {
                 return Ok(None);
             }
@@ -249,20 +264,19 @@ impl Engine {
         Ok(Some(completion))
     }
 
-    /// Returns the ticket that the receipts will show, and how many there will be.
-    fn ask_for_receipts(&mut self, call: &mut Prepared, order: &Order) -> Option<(u64, usize)> {
+    /// Returns how many there will be. The last call that asked has ended, so nothing else writes one.
+    fn ask_for_receipts(&self, call: &mut Prepared, order: &Order) -> Option<usize> {
         let last = call.launches.last_mut()?;
         let wanted = order.waits() && call.stepped.is_empty() && last[0].blocks <= RECEIPT_BLOCKS;
-        self.tickets += 1;
         for (node, launch) in last.iter_mut().enumerate() {
             launch.call.receipt = if wanted { self.status().receipt(node).as_ptr() as u64 } else { 0 };
-            launch.call.ticket = self.tickets;
         }
         let receipts = match &last[..] {
             [launch] if launch.call.nodes == 1 && launch.blocks <= abi::RECEIPTS => launch.blocks,
             launches => launches.len(),
         };
-        wanted.then_some((self.tickets, receipts))
+        (0..receipts).filter(|_| wanted).for_each(|index| self.status().receipt(index).store(0, Ordering::Release));
+        wanted.then_some(receipts)
     }
 
     /// Waits for every call so far.

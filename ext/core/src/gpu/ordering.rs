@@ -42,6 +42,8 @@ pub struct Lineup<'a> {
     pub streams: SmallVec<[Stream; 8]>,
     /// Each of the user's streams, with the nodes that it orders as a bit set.
     users: SmallVec<[(Stream, u64); 8]>,
+    /// That of the only stream, for a call that does not wait.
+    id: Option<u64>,
 }
 
 impl<'a> Lineup<'a> {
@@ -57,11 +59,12 @@ impl<'a> Lineup<'a> {
                 None => users.push((stream, 1 << node)),
             }
         }
-        let streams = match &nodes.all[..] {
+        let streams: SmallVec<[Stream; 8]> = match &nodes.all[..] {
             [node] if !stepped && users[0].0.context == node.context => smallvec![users[0].0],
             all => all.iter().map(|node| node.streams[0].get()).collect(),
         };
-        Self { nodes, streams, users }
+        let id = if let ([only], false) = (&streams[..], order.waits()) { only.id().ok() } else { None };
+        Self { nodes, streams, users, id }
     }
 
     fn pairs(&self, user: Stream, ordered: u64) -> impl Iterator<Item = (usize, Stream)> {
@@ -82,7 +85,9 @@ impl<'a> Lineup<'a> {
             self.pairs(user, ordered).try_for_each(|(_, stream)| stream.wait_for(&event))?;
         }
         // A node's part of a call ends only once its peers are done with its memory.
-        let events = previous.filter(|previous| !previous.is_known_done()).map_or(&[][..], |previous| &previous.events);
+        let is_ahead =
+            |previous: &&Completion| !previous.is_known_done() && (self.id.is_none() || previous.stream != self.id);
+        let events = previous.filter(is_ahead).map_or(&[][..], |previous| &previous.events);
         self.streams.iter().zip(events).try_for_each(|(stream, event)| stream.wait_for(event))
     }
 
@@ -100,7 +105,9 @@ impl<'a> Lineup<'a> {
         for &(user, ordered) in self.users.iter().filter(|_| !order.waits()) {
             self.pairs(user, ordered).try_for_each(|(node, _)| user.wait_for(&events[node]))?;
         }
-        Ok(Arc::new(Completion::new(events)))
+        let mut completion = Completion::new(events);
+        completion.stream = self.id;
+        Ok(completion.into())
     }
 
     /// Two communicators' spinning launches could each fill a GPU that the other waits for. So they take

@@ -2,6 +2,7 @@
 //! receipt for each node, or for each block of a small launch.
 
 use crate::memory::{Allocation, Kind, Pool};
+use crate::observe::{Call, Latest};
 use crate::{Error, Result};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -19,6 +20,9 @@ pub struct Status {
     node_of: Vec<usize>,
     pub timeout: Duration,
     pub judge: OnceLock<Judge>,
+    /// Says where every rank is, if they are not all at `latest`.
+    pub whereabouts: OnceLock<Box<dyn Fn() -> String + Send + Sync>>,
+    latest: AtomicU64,
     has_reported: AtomicBool,
 }
 
@@ -30,6 +34,8 @@ impl Status {
             node_of: node_of.to_vec(),
             timeout,
             judge: OnceLock::new(),
+            whereabouts: OnceLock::new(),
+            latest: 0.into(),
             has_reported: false.into(),
         };
         (0..words).for_each(|index| status.word(index).store(0, Ordering::Release));
@@ -48,6 +54,10 @@ impl Status {
 
     pub(super) fn receipt(&self, index: usize) -> &AtomicU64 {
         self.word(FIRST_RECEIPT + index)
+    }
+
+    pub fn begin(&self, call: Option<Call>) {
+        self.latest.store(Latest(self.latest.load(Ordering::Relaxed)).followed_by(call).0, Ordering::Relaxed);
     }
 
     pub fn abort(&self) {
@@ -77,9 +87,11 @@ impl Status {
 
     pub(super) fn timed_out(&self, is_late: impl Fn(usize) -> bool) -> Error {
         let ranks: Vec<usize> = (0..self.node_of.len()).filter(|&rank| is_late(self.node_of[rank])).collect();
+        let together = || Latest::list(self.node_of.iter().map(|_| Some(Latest(self.latest.load(Ordering::Relaxed)))));
         let message = format!(
-            "Timed out after {} s: ranks {ranks:?} never arrived. Earlier work on their GPU or stream has not finished; raise timeout: if it is only slow.",
-            self.timeout.as_secs_f64()
+            "Timed out after {} s: ranks {ranks:?} never arrived. Earlier work on their GPU or stream has not finished; raise timeout: if it is only slow. {}",
+            self.timeout.as_secs_f64(),
+            self.whereabouts.get().map_or_else(together, |ask| ask())
         );
         Error::Timeout { message, ranks }
     }

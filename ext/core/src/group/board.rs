@@ -124,7 +124,7 @@ pub struct Standing {
     pub spoiled: AtomicU64,
     /// There too: the processes that a shrink has kept.
     pub survivors: AtomicU64,
-    pub report: Text<2048>,
+    pub report: Text<4096>,
 }
 
 /// Wakes the board's process.
@@ -150,6 +150,8 @@ pub struct Board {
     pub bell: Line<Bell>,
     /// Whom the process waits for, and when it last said so.
     pub awaits: Line<[AtomicU64; 2]>,
+    /// Its [`crate::observe::Latest`] call.
+    pub latest: Line<AtomicU64>,
     pub standing: Line<Standing>,
     pub trays: [Tray; MAX_RANKS],
     /// For even and odd rounds. A process that votes has read all the votes of the round before.

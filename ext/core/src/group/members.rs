@@ -4,13 +4,14 @@ use super::board::{Board, Seat, Standing};
 use super::network::{Fate, Network, Running};
 use crate::error::name_ranks;
 use crate::host::Mapping;
+use crate::observe::{Call, Latest};
 use crate::transport::desk::{Errand, Handle, Reply};
 use crate::transport::{Import, Peer};
 use crate::{Caller, Error, Result};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 use std::time::Duration;
 
@@ -257,15 +258,36 @@ impl Members {
         } else {
             (self.ranks_in(died), how.as_deref().unwrap_or("has ended"))
         };
-        let message = format!("Lost {}, whose process {how}. Call shrink to go on with the rest.", name_ranks(&ranks));
+        let whose = if ranks.len() > self.each { "each of whose processes" } else { "whose process" };
+        let message = format!("Lost {}, {whose} {how}. Call shrink to go on with the rest.", name_ranks(&ranks));
         self.fail(Error::PeerLost { message, ranks })
+    }
+
+    /// `None` is a collective that this process has refused.
+    pub fn begin(&self, call: Option<Call>) {
+        let latest = Latest(self.mine().latest.load(Relaxed)).followed_by(call).0;
+        self.mine().latest.store(latest, Relaxed);
+        self.network().into_iter().for_each(|network| network.doings.latest.store(latest, Relaxed));
+    }
+
+    /// Every rank's last call. Of another host's, only a recent answer counts.
+    pub fn whereabouts(&self) -> String {
+        let latest = |process: usize| match self.network().filter(|_| !self.is_near(process)) {
+            None => Some(Latest(self.board(process).latest.load(Relaxed))),
+            Some(network) => {
+                let answer = network.knowledge().answers.get(&process).copied();
+                answer.filter(|(_, at)| at.elapsed() < Duration::from_secs(1)).map(|(status, _)| status.latest)
+            }
+        };
+        Latest::list((0..self.count() * self.each).map(|rank| latest(rank / self.each)))
     }
 
     pub fn time_out(&self, late: Set) -> Error {
         let (ranks, seconds) = (self.ranks_in(late), self.timeout.as_secs_f64());
         let message = format!(
-            "Timed out after {seconds} s: {} never arrived. Raise timeout: if that is only slowness.",
-            name_ranks(&ranks)
+            "Timed out after {seconds} s: {} never arrived. Raise timeout: if that is only slowness. {}",
+            name_ranks(&ranks),
+            self.whereabouts()
         );
         self.fail(Error::Timeout { message, ranks })
     }

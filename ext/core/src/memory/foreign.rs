@@ -1,8 +1,25 @@
 //! Raw pointers: where they live, and whether their stated size can be true.
 
 use super::{Allocation, Pool};
+use crate::process::{PerProcess, lock};
 use crate::{Device, Result, Span, bail, device, host};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
+
+type Mapped = (std::ops::Range<u64>, Weak<Allocation>);
+static MAPPED: PerProcess<Mutex<Vec<Mapped>>> = PerProcess::new();
+
+/// For other processes' memory. The driver would place a pointer into it on the GPU that it was made on, which need not be
+/// the one that can address it.
+pub fn remember(memory: Allocation) -> Arc<Allocation> {
+    let (memory, mut mapped) = (Arc::new(memory), lock(MAPPED.get()));
+    mapped.retain(|(_, known)| known.strong_count() > 0);
+    mapped.push((memory.address()..memory.address() + memory.bytes() as u64, Arc::downgrade(&memory)));
+    memory
+}
+
+fn mapped(address: u64) -> Option<Arc<Allocation>> {
+    lock(MAPPED.get()).iter().filter(|(range, _)| range.contains(&address)).find_map(|(_, memory)| memory.upgrade())
+}
 
 /// A pointer into one of our pools comes with its allocation, which the caller should hold on to.
 ///
@@ -15,7 +32,9 @@ pub unsafe fn resolve(address: u64, bytes: usize) -> Result<(Span, Option<Arc<Al
             "The tensor at {address:#x} is said to hold {bytes} bytes, but its allocation on {device} is shorter: it ends after {left}"
         )
     };
-    if let Some(owner) = Pool::all().into_iter().find_map(|pool| pool.owner(address)) {
+    if let Some(owner) =
+        Pool::all().into_iter().find_map(|pool| pool.owner(address)).or_else(|| mapped(address).map(Some))
+    {
         let Some(allocation) = owner else {
             bail!(Argument, "The pointer {address:#x} is into a Buffer that has been freed")
         };

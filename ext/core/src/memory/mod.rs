@@ -9,7 +9,7 @@ mod transfer;
 
 pub use allocation::Allocation;
 pub use compress::{Conversion, Direction, convert};
-pub use foreign::resolve;
+pub use foreign::{remember, resolve};
 pub use pool::{Kind, ON_RELEASE, Pool, Usage};
 pub use transfer::{copy, fill};
 
@@ -37,10 +37,12 @@ pub fn release_all(caller: &mut dyn Caller) -> Result<()> {
     // Another process lets go of a GPU slab that it maps within about this time.
     const UNMAPPING: std::time::Duration = std::time::Duration::from_millis(60);
     for pool in Pool::all() {
-        let before = pool.usage().reserved;
         if let Some(context) = pool.context()? {
             context.synchronize(std::time::Duration::MAX, caller)?;
         }
+    }
+    for pool in Pool::all() {
+        let before = pool.usage().reserved;
         caller.once(|| {
             crate::gpu::in_flight::reap_all();
             pool.release(0);

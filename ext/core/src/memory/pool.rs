@@ -214,10 +214,12 @@ impl Pool {
     }
 
     /// Gives empty slabs back to the system, apart from `keep` bytes of them. Does nothing while the default
-    /// stream is busy: another library's kernel there may have been given an address in one.
+    /// stream of its GPU or of a peer is busy: another library's kernel there may have been given an address in one.
     pub(super) fn release(&self, keep: usize) {
         let is_idle = |context| device::Stream::default_of(context).is_idle();
-        if self.context().and_then(|context| context.map_or(Ok(true), is_idle)) != Ok(true) {
+        let peers = lock(&self.peers).clone().into_iter().map(|peer| Context::primary(peer).map(Some));
+        if peers.chain([self.context()]).any(|it| it.and_then(|context| context.map_or(Ok(true), is_idle)) != Ok(true))
+        {
             return;
         }
         let mut idle = 0;

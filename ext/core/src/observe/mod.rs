@@ -1,9 +1,11 @@
 //! What a program can see of its calls: their counts, a log of choices, and a trace.
 
+mod latest;
 mod log;
 mod stats;
 mod trace;
 
+pub use latest::Latest;
 pub use log::{Level, Log};
 pub use stats::{Stats, Totals};
 pub use trace::{TraceFile, Tracks, Waits, flush_traces};

@@ -14,7 +14,7 @@ const MOST_NVLINKS: u32 = 36;
 
 static NVML: PerProcess<OnceLock<std::result::Result<Nvml, String>>> = PerProcess::new();
 
-fn nvml() -> &'static std::result::Result<Nvml, String> {
+pub(super) fn nvml() -> &'static std::result::Result<Nvml, String> {
     NVML.get().get_or_init(|| {
         Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().map_err(|error| error.to_string())
     })

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod discovery;
+mod health;
 mod matrix;
 mod model;
 mod parse;
@@ -14,6 +15,7 @@ mod tests;
 
 pub use cluster::{Cluster, Fabric};
 pub use discovery::nvml_status;
+pub use health::Health;
 pub use matrix::{Distance, Matrix, Path};
 pub use model::{Cost, fastest};
 pub use selector::Selector;

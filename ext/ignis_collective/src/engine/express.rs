@@ -1,19 +1,23 @@
-//! `all_reduce` of one Buffer or one short String between processes. The general call costs more than the few
-//! cache misses that such a collective takes, so this one skips Ruby and the pins. It gives way to `super` for
-//! anything else, and for anything that it would have to refuse.
+//! `all_reduce` of Buffers, or of one short String between processes. The general call costs more than the launch or the
+//! few cache misses that such a collective takes, so this one skips Ruby and the pins. It gives way to `super` for anything
+//! else, and for anything that it would have to refuse.
 
 use super::Engine;
 use crate::buffer::Buffer;
 use crate::errors::Result;
 use crate::names::{self, Symbols};
+use crate::plan::Plan;
+use crate::stream::Stream;
 use crate::tensor::make_writable;
 use crate::{gvl, work};
 use ignis_core::communicator::{Kind, Method, Request};
+use ignis_core::gpu::Order;
 use ignis_core::{Device, Span, bail};
 use magnus::rb_sys::{AsRawValue, FromRawValue, protect};
 use magnus::value::{LazyId, ReprValue};
 use magnus::{Module, RArray, RHash, RModule, RString, Ruby, Value, method};
 use rb_sys::VALUE;
+use smallvec::SmallVec;
 use std::ffi::c_int;
 
 /// Copying a String this short in and out is faster than locking it.
@@ -53,16 +57,13 @@ fn all_reduce(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<V
 /// `None` if nothing has happened yet.
 fn attempt(ruby: &Ruby, owner: Value, arguments: &[Value]) -> Option<Result<()>> {
     static ENGINE: LazyId = LazyId::new("@engine");
-    let mut request = Request::new(Kind::AllReduce, &[]);
+    let mut keywords = Keywords { request: Request::new(Kind::AllReduce, &[]), stream: None, are_understood: true };
     // SAFETY: only looks at the current frame.
-    let tensor = match (arguments, unsafe { rb_sys::rb_keyword_given_p() } != 0) {
-        (&[tensor], false) => tensor,
-        (&[tensor, keywords], true) => read_keywords(RHash::from_value(keywords)?, &mut request).map(|()| tensor)?,
+    let given = match (arguments, unsafe { rb_sys::rb_keyword_given_p() } != 0) {
+        (&[given], false) => given,
+        (&[given, hash], true) => keywords.read(RHash::from_value(hash)?).then_some(given)?,
         _ => return None,
     };
-    // SAFETY: the element is copied at once.
-    let tensor = RArray::from_value(tensor)
-        .map_or(Some(tensor), |list| unsafe { <[Value; 1]>::try_from(list.as_slice()) }.ok().map(|[only]| only))?;
     // SAFETY: reading an instance variable cannot raise.
     let engine = unsafe {
         Value::from_raw(rb_sys::rb_ivar_get(
@@ -72,22 +73,38 @@ fn attempt(ruby: &Ruby, owner: Value, arguments: &[Value]) -> Option<Result<()>>
     };
     let engine: &Engine = names::wrapped(&engine)?;
     let (_turn, communicator) = (engine.turns.try_take(ruby)?, engine.started().ok()?);
-    if engine.devices.len() != 1 || communicator.is_busy() || tensor.is_frozen() {
+    work::unpin_done(ruby);
+    let list = RArray::from_value(given);
+    // SAFETY: no Ruby code runs while the slice is in use.
+    let tensors = list.as_ref().map_or(std::slice::from_ref(&given), |list| unsafe { list.as_slice() });
+    if engine.devices.len() != tensors.len() || communicator.is_busy() || tensors.iter().any(|it| it.is_frozen()) {
         return None;
     }
-    work::unpin_done(ruby);
+    let (first, mut request) = (tensors[0], keywords.request);
+    if let Some(stream) = &keywords.stream {
+        let stream = names::wrapped::<Stream>(stream)?.for_call(0, engine.devices[0], communicator.status()).ok()?;
+        request.order = Order::on(stream.into_iter().collect()).ok().filter(|order| order.capture.is_none())?;
+    }
+    communicator.check_capture(&request.order, None).ok()?;
 
-    if let Some(buffer) = Buffer::from_value(&tensor) {
-        let memory = buffer.check_usable().ok().and_then(|()| buffer.allocation())?;
-        // SAFETY: the allocation is held, and is the call's keepsake.
-        let mut span = unsafe { memory.span() };
-        span.dtype = Some(buffer.dtype);
-        let request = Request { inputs: &[span], ..request };
+    if Buffer::from_value(&first).is_some() {
+        let (mut spans, mut memory) = (SmallVec::<[Span; 8]>::new(), gvl::Memory::new());
+        for tensor in tensors {
+            let buffer = Buffer::from_value(tensor).filter(|buffer| buffer.check_usable().is_ok())?;
+            let allocation = buffer.allocation()?;
+            // SAFETY: the allocation is held, and is the call's keepsake.
+            let mut span = unsafe { allocation.span() };
+            span.dtype = Some(buffer.dtype);
+            spans.push(span);
+            memory.push(allocation);
+        }
+        let request = Request { inputs: &spans, ..request };
         let outcome = gvl::call_on(ruby, &memory, |caller| communicator.run(&request, caller).map(drop));
         return Some(outcome.map_err(|error| error.heard(ruby)));
     }
 
-    let string = RString::from_value(tensor).filter(|string| string.len() <= SHORT)?;
+    let string = RString::from_value(first).filter(|string| string.len() <= SHORT && tensors.len() == 1)?;
+    (!communicator.ranks.are_all() && engine.devices[0] == Device::Host).then_some(())?;
     make_writable(string).ok()?;
     let mut copy = engine.string_copy.take();
     copy.clear();
@@ -103,34 +120,43 @@ fn attempt(ruby: &Ruby, owner: Value, arguments: &[Value]) -> Option<Result<()>>
     Some(outcome)
 }
 
-fn read_keywords(keywords: RHash, request: &mut Request) -> Option<()> {
-    unsafe extern "C" fn read(key: VALUE, value: VALUE, state: VALUE) -> c_int {
-        // SAFETY: Ruby passes a live pair, with the GVL, and `state` is the pointer from below.
-        let (ruby, key, value, (request, is_understood)) = unsafe {
-            (
-                &Ruby::get_unchecked(),
-                Value::from_raw(key),
-                Value::from_raw(value),
-                &mut *(state as *mut (&mut Request, bool)),
-            )
-        };
-        let read = KEYWORDS.find(ruby, key).and_then(|keyword| match keyword {
-            Keyword::Op => names::OPS.find(ruby, value).map(|op| request.op = op),
-            Keyword::DType if value.is_nil() => Some(()),
-            Keyword::DType => names::DTYPES.find(ruby, value).map(|dtype| request.dtype = Some(dtype)),
-            Keyword::Algorithm => {
-                names::ALGORITHMS.find(ruby, value).map(|algorithm| request.algorithm = algorithm.map(Method::BuiltIn))
+struct Keywords<'a> {
+    request: Request<'a>,
+    /// The Hash keeps it alive.
+    stream: Option<Value>,
+    are_understood: bool,
+}
+
+impl Keywords<'_> {
+    fn read(&mut self, hash: RHash) -> bool {
+        unsafe extern "C" fn each(key: VALUE, value: VALUE, this: VALUE) -> c_int {
+            // SAFETY: Ruby passes a live pair, with the GVL, and `this` is the pointer from below.
+            unsafe {
+                let this = &mut *(this as *mut Keywords);
+                this.are_understood &=
+                    this.take(&Ruby::get_unchecked(), Value::from_raw(key), Value::from_raw(value)).is_some();
             }
-            Keyword::Stream => value.is_nil().then_some(()),
-            Keyword::Async => (!value.to_bool()).then_some(()),
-        });
-        *is_understood &= read.is_some();
-        0
+            0
+        }
+        // SAFETY: `each` has the type that Ruby calls, raises nothing and leaves the Hash alone.
+        unsafe { rb_sys::rb_hash_foreach(hash.as_raw(), Some(each), std::ptr::from_mut(self) as VALUE) };
+        self.are_understood
     }
-    let mut state = (request, true);
-    // SAFETY: `read` has the type that Ruby calls, raises nothing and leaves the Hash alone.
-    unsafe { rb_sys::rb_hash_foreach(keywords.as_raw(), Some(read), &raw mut state as VALUE) };
-    state.1.then_some(())
+
+    fn take(&mut self, ruby: &Ruby, key: Value, value: Value) -> Option<()> {
+        match KEYWORDS.find(ruby, key)? {
+            Keyword::DType | Keyword::Stream if value.is_nil() => {}
+            Keyword::Op => self.request.op = names::OPS.find(ruby, value)?,
+            Keyword::DType => self.request.dtype = Some(names::DTYPES.find(ruby, value)?),
+            Keyword::Algorithm => {
+                let built_in = names::ALGORITHMS.find(ruby, value).map(|algorithm| algorithm.map(Method::BuiltIn));
+                self.request.algorithm = built_in.or_else(|| Some(Some(Method::Custom(Plan::inside(ruby, value)?))))?;
+            }
+            Keyword::Stream => self.stream = Some(value),
+            Keyword::Async => return (!value.to_bool()).then_some(()),
+        }
+        Some(())
+    }
 }
 
 /// Another thread may have had the String during the wait.
@@ -151,5 +177,8 @@ fn write_back(string: RString, result: &[u8]) -> Result<()> {
 }
 
 pub fn init(native: RModule) -> std::result::Result<(), magnus::Error> {
-    native.define_module("Express")?.define_method("all_reduce", method!(all_reduce, -1))
+    // Between processes it must also come before the module that tells them of refusals.
+    ["Express", "JointExpress"]
+        .into_iter()
+        .try_for_each(|name| native.define_module(name)?.define_method("all_reduce", method!(all_reduce, -1)))
 }

@@ -187,6 +187,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("shrink", method!(Engine::shrink, 0))?;
     class.define_method("ready?", method!(Engine::is_ready, 0))?;
     class.define_method("single_host?", method!(Engine::is_on_one_host, 0))?;
+    class.define_method("reproducible?", method!(|this: &Engine| this.reproducible, 0))?;
     class.define_method("stats", method!(Engine::stats, 0))?;
     class.define_method("reset_stats", method!(|this: &Engine| this.stats.borrow().reset(), 0))?;
     calls::init(class, native)?;

@@ -42,6 +42,8 @@ impl Watch {
             (members, outcome) => members.and_then(|members| members.verdict()).map_or(outcome, Err),
         };
         _ = status.judge.set(Box::new(judge));
+        let group = Arc::downgrade(members);
+        _ = status.whereabouts.set(Box::new(move || group.upgrade().map_or(String::new(), |all| all.whereabouts())));
 
         let watch = Arc::new(Self {
             members: members.clone(),

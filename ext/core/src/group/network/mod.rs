@@ -84,6 +84,7 @@ pub struct Doings {
     pub voted: AtomicU64,
     pub is_voting: AtomicBool,
     pub awaits: AtomicU64,
+    pub latest: AtomicU64,
 }
 
 /// One UCX worker. The first carries votes and letters too, and the others only the data of plans.

@@ -3,6 +3,7 @@
 use super::Card;
 use crate::Error;
 use crate::group::Set;
+use crate::observe::Latest;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -24,6 +25,7 @@ pub struct Status {
     pub round: u64,
     pub voted: u64,
     pub awaits: Set,
+    pub latest: Latest,
     /// Those that it has sent to the process that asks.
     pub letters: u64,
     pub has_echoed: bool,

@@ -28,6 +28,18 @@ impl Algorithm {
         }
     }
 
+    /// The parent of each rank in each tree that the algorithm broadcasts down. The root is its own.
+    pub fn parents(self, ranks: usize, root: usize) -> Vec<Vec<usize>> {
+        let order = Vec::from_iter(0..ranks);
+        let trees = match self {
+            Self::Direct => vec![order.iter().filter(|&&rank| rank != root).map(|&rank| (rank, root)).collect()],
+            Self::Ring => ring::edges(&order, root)[1..].to_vec(),
+            Self::Tree => vec![tree::edges(&order)],
+            Self::DoubleBinaryTree => (0..2).map(|which| double_binary_tree::edges(&order, which).0).collect(),
+        };
+        trees.into_iter().map(|edges| route::Tree::new(ranks, edges, root).parent).collect()
+    }
+
     /// `hosts` has the ranks of each. A plan that `widens` keeps partial results in float32.
     pub fn plan_across(self, collective: Collective, hosts: &[Vec<usize>], widens: bool) -> Plan {
         across_hosts::plan(self, collective, hosts, widens)

@@ -11,7 +11,7 @@ use smallvec::smallvec;
 
 pub struct Tree {
     root: usize,
-    parent: Vec<usize>,
+    pub parent: Vec<usize>,
     children: Vec<Vec<usize>>,
     /// The steps from the root.
     depth: Vec<usize>,

@@ -14,6 +14,7 @@ const NOT_FOR_HOSTS: [&str; 6] = ["cuda", "cuda_copy", "cuda_ipc", "gdr_copy", "
 pub(super) struct Context {
     library: &'static Library,
     pub handle: Handle,
+    pub is_tcp: bool,
 }
 
 /// What UCX offers on this machine.
@@ -39,13 +40,18 @@ impl Context {
             // If a connection breaks in the middle of a zero-copy message, the TCP transport completes that twice, and
             // may abort the process. Longer messages wait for their receiver, which bounds what piles up there.
             settings.extend([("ZCOPY_THRESH", "inf".into()), ("RNDV_THRESH", "192k".into())]);
+            // Without this, GPU memory crosses a segment at a time, each with a wait for its copy. With RDMA, it would let
+            // a put land after its endpoint has closed.
+            settings.push(("RNDV_PIPELINE_ERROR_HANDLING", "y".into()));
         }
         // Left to itself, UCX listens on every interface, and may pick one that no peer can reach, such as a
         // container bridge.
         settings.extend(is_tcp.then(|| interface_of(address)).flatten().map(|name| ("NET_DEVICES", name)));
         settings.retain(|(name, _)| variable(&format!("UCX_{name}")).is_none());
         settings.extend((!for_gpu).then(|| ("TLS", without(&NOT_FOR_HOSTS, &transports))));
-        Self::with(library, &settings)
+        let mut context = Self::with(library, &settings)?;
+        context.is_tcp = is_tcp || transports.starts_with("tcp");
+        Ok(context)
     }
 
     fn with(library: &'static Library, settings: &[(&str, String)]) -> Result<Self> {
@@ -63,7 +69,7 @@ impl Context {
             (ucp.ucp_config_release)(config);
             library.check(status, "start")?;
         }
-        Ok(Self { library, handle })
+        Ok(Self { library, handle, is_tcp: false })
     }
 
     pub fn takes_gpu_memory(&self) -> bool {

@@ -24,8 +24,6 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("UCX_LOG_FILE", "stderr"),
     // A blocking connect to a silent host cannot be interrupted.
     ("UCX_TCP_CONN_NB", "y"),
-    // Without this, GPU memory crosses TCP a segment at a time, each with a wait for its copy.
-    ("UCX_RNDV_PIPELINE_ERROR_HANDLING", "y"),
     ("UCX_RNDV_FRAG_MEM_TYPES", "host"),
 ];
 /// With the usual 8 KiB, 1 MiB takes up to twice as long. The first must not be above the second.
@@ -34,6 +32,8 @@ const SEGMENTS: [(&str, &str); 2] = [("UCX_TCP_TX_SEG_SIZE", "256k"), ("UCX_TCP_
 pub struct Library {
     pub(super) functions: Functions,
     pub version: String,
+    /// Whether it sees virtual GPU memory being unmapped. An older one would keep using the registration.
+    pub forgets_slabs: bool,
 }
 
 impl Library {
@@ -71,7 +71,7 @@ impl Library {
         if (major, minor) < OLDEST {
             bail!(Transport, "UCX {major}.{minor} is too old. {ADVICE}");
         }
-        Ok(Self { functions, version: format!("{major}.{minor}.{patch}") })
+        Ok(Self { functions, version: format!("{major}.{minor}.{patch}"), forgets_slabs: (major, minor) >= (1, 18) })
     }
 
     pub(super) fn describe(&self, status: Status) -> String {

@@ -350,10 +350,12 @@ impl Worker {
             for endpoint in std::mem::take(&mut self.endpoints).into_values() {
                 self.track((ucp.ucp_ep_close_nbx)(endpoint, &force), false);
             }
-            // A message that has half arrived may never end. Without progress, it writes nothing more.
+            // A message that has half arrived may never end. Over TCP it writes nothing more without progress, but an
+            // adapter does until its key has been withdrawn.
+            let patience = if self.context.is_tcp { WINDING_DOWN } else { Duration::from_secs(5) };
             let is_pending = |request: &Request| (ucp.ucp_request_check_status)(request.handle) == UCS_INPROGRESS;
             let start = Instant::now();
-            while self.requests.values().any(is_pending) && start.elapsed() < WINDING_DOWN {
+            while self.requests.values().any(is_pending) && start.elapsed() < patience {
                 (ucp.ucp_worker_progress)(self.handle);
             }
             self.requests.drain().for_each(|(_, request)| (ucp.ucp_request_free)(request.handle));

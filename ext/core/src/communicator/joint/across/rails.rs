@@ -33,6 +33,7 @@ impl Rails {
         // Over TCP, UCX stages GPU memory itself, and far more slowly. Before 1.19 it serves one GPU a process.
         let (ids, wants_gpu) =
             (options.gpus(), settings.gpu_direct.unwrap_or(!is_tcp) && settings.isolate != Isolate::Contexts);
+        let wants_gpu = wants_gpu && (is_tcp || library.forgets_slabs);
         let gpu = ids.first().copied().filter(|first| wants_gpu && ids.iter().all(|id| id == first));
         let for_gpu = gpu.map(|id| caller.once(|| open(Some(id)))).transpose()?.filter(Worker::takes_gpu_memory);
 

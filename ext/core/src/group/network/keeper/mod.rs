@@ -190,7 +190,8 @@ impl<'a> Keeper<'a> {
                     [&doings.round, &doings.voted, &doings.awaits].map(|word| word.load(Acquire));
                 let mut traffic = network.traffic();
                 let (letters, has_echoed) = (traffic.letters_sent(peer), echoes && traffic.echo(peer));
-                line.connection.queue(&News::Answer(Status { round, voted, awaits, letters, has_echoed }));
+                let latest = crate::observe::Latest(doings.latest.load(Acquire));
+                line.connection.queue(&News::Answer(Status { round, voted, awaits, latest, letters, has_echoed }));
             }
             News::Gone(process, _) | News::Refusal { process, .. } if process >= network.cards.len() => {}
             News::Answer(Status { has_echoed: true, .. }) => {
