@@ -6,6 +6,7 @@
 #
 # docs/performance.md describes the files.
 
+require "benchmark"
 require "open3"
 require_relative "support/judge"
 
@@ -24,6 +25,7 @@ class Targets < Judge
   def run
     if C.gpu_count.positive?
       direct
+      below_floor
       against_nccl if @nccl
       the_rest
     end
@@ -40,6 +42,24 @@ class Targets < Judge
       judge("`:auto`, #{ranks} ranks, 1 KiB to 64 MiB", "%.2f x floor + 2 us", ..1.10, smaller) do |row|
         (row[:time_us] - 2) / row[:floor_us]
       end
+    end
+  end
+
+  def below_floor
+    near_floor("`:auto`, 4 ranks, 1 KiB", 0.75) { both("all_reduce -b 1K -e 1K -n 200 --ranks 4") }
+    judge("the same on a stream, host time", "%.2f us", ..3, -> { [queueing] }) { |row| row[:time_us] }
+  end
+
+  # Few enough calls at once that the driver's queue never fills.
+  def queueing
+    C::Communicator.open(gpu_ids: [0] * 4) do |comm|
+      tensors = comm.devices.map { |device| C::Buffer.zeros(256, device:) }
+      stream = C::Stream.new(device: 0)
+      batches = Array.new(31) do
+        stream.synchronize
+        Benchmark.realtime { 100.times { comm.all_reduce(tensors, stream:) } }
+      end
+      { type: :float32, size: 1024, time_us: batches.sort[15] * 1e4 }
     end
   end
 

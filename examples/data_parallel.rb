@@ -73,20 +73,13 @@ def train(comm, data, epochs)
   networks.first
 end
 
-def report(network, data)
-  right = data.held_out.count { |inputs, label| network.predict(inputs) == label }
-  puts "weights #{network.digest}"
-  puts format("held-out accuracy %<percent>.2f%% (%<right>d of %<all>d)",
-              percent: 100.0 * right / data.held_out.size, right:, all: data.held_out.size)
-end
-
 begin
   options = options_from(ARGV)
   data = Dataset.new(options[:file])
   comm = communicator(options)
   puts "#{data}; #{comm.size} ranks on #{comm.device == :cpu ? "the host" : "GPUs"}" if comm.rank.zero?
   network = train(comm, data, options[:epochs])
-  report(network, data) if comm.rank.zero?
+  puts "weights #{network.digest}", (data.score { |inputs| network.predict(inputs) }) if comm.rank.zero?
   comm.destroy!
 rescue NumberTable::Error, OptionParser::ParseError, ArgumentError, C::Error => e
   abort "data_parallel.rb: #{e.message}"

@@ -22,6 +22,13 @@ class Dataset
 
   def to_s = "#{training.size} rows to train on, #{held_out.size} held out, #{features} features, #{classes} classes"
 
+  # The block gives the class of some inputs.
+  def score
+    right = held_out.count { |inputs, label| yield(inputs) == label }
+    format("held-out accuracy %<percent>.2f%% (%<right>d of %<all>d)",
+           percent: 100.0 * right / held_out.size, right:, all: held_out.size)
+  end
+
   private
 
   def held_out?(index) = index % HELD_OUT == HELD_OUT - 1

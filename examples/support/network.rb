@@ -22,6 +22,14 @@ class Network
   # Equal only for weights with the same bits.
   def digest = Digest::SHA256.hexdigest((@hidden + @output).flatten.pack("d*"))[0, 16]
 
+  # All that training changes, as numbers.
+  def state = (@hidden + @output).flatten + @velocity
+
+  def state=(numbers)
+    rest = numbers.dup
+    (@hidden + @output + [@velocity]).each { |list| list.replace(rest.shift(list.size)) }
+  end
+
   def predict(inputs) = forward(inputs).last.each_with_index.max.last
 
   # The samples' summed cross-entropy and its gradient, both times +scale+.

@@ -44,6 +44,9 @@ module Ignis
     # A call cannot be part of a CUDA graph, or would spoil the capture of one.
     class CaptureError < Error; end
 
+    # A communicator cannot be rebuilt.
+    class HealingError < Error; end
+
     # A plan is not right.
     class PlanError < Error; end
   end

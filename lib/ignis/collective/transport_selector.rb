@@ -8,11 +8,7 @@ module Ignis
       # +:host_staged+.
       TRANSPORT_PRIORITY = %i[nvlink pcie_p2p cuda_vmm_ipc cuda_ipc host_staged rio_network tcp].freeze
 
-      Choice = Struct.new(:src_device, :dst_device, :transport_type, :estimated_bandwidth, :estimated_latency) do
-        def to_s = "#{transport_type} from GPU #{src_device} to GPU #{dst_device}"
-        def inspect = "#<transport #{self}>"
-      end
-      private_constant :Choice
+      TRANSPORT_CLASSES = TRANSPORT_PRIORITY.zip(([Transport::P2PTransport] * 2) + ([Transport::IPCTransport] * 2)).to_h.freeze
 
       attr_reader :device_ids
 
@@ -43,14 +39,16 @@ module Ignis
         @topology ||= Topology::Detector.new(device_ids:, matrix: @matrix)
       end
 
-      # An object with +transport_type+, +estimated_bandwidth+ (GB/s), +estimated_latency+ (microseconds),
-      # +src_device+ and +dst_device+. Nil from a GPU to itself, where nothing travels.
+      # A Transport::P2PTransport or a Transport::HostStagedTransport. Nil from a GPU to itself, where nothing travels.
       def select_transport(src, dst)
         unknown = [src, dst] - device_ids
         raise TopologyError, "GPU #{unknown.first.inspect} is not one of #{device_ids.uniq}" unless unknown.empty?
 
-        path = topology.matrix.path(src, dst)
-        path && Choice.new(src, dst, path.interconnect_type, path.bandwidth_gbps.to_f, path.latency_us.to_f).freeze
+        path = topology.matrix.path(src, dst) or return
+        ends = { src_device: src, dst_device: dst }
+        return Transport::HostStagedTransport.new(**ends) unless TRANSPORT_CLASSES[path.interconnect_type]
+
+        Transport::P2PTransport.new(**ends, interconnect_type: path.interconnect_type, bandwidth_gbps: path.bandwidth_gbps)
       end
 
       def optimal_ring_order = topology.optimal_ring_order

@@ -11,6 +11,7 @@ module Ignis
             [
               "ignis-collective #{VERSION}, Ruby #{RUBY_VERSION} (#{RUBY_PLATFORM})",
               section("Devices", [host, *gpus]),
+              section("Health", health),
               section("Topology", topology(matrix)),
               section("Transports", transports(matrix).map { |name, state| "#{name.to_s.ljust(14)}#{state}" })
             ].join("\n\n")
@@ -28,6 +29,13 @@ module Ignis
             [*listed, "driver: CUDA #{major}.#{minor / 10}, #{nvml}"]
           rescue DeviceError => e
             ["no GPU: #{e.message}"]
+          end
+
+          def health
+            readings = HealthMonitor.new.check!
+            readings.empty? ? ["no GPU to read"] : readings.map { |id, reading| "GPU #{id}: #{reading}" }
+          rescue TopologyError => e
+            ["unknown: #{e.message}"]
           end
 
           def nvml

@@ -22,7 +22,7 @@ module Ignis
               return join(options.launched(place), place, out, &)
             end
             options.cases(options.devices.size)
-            Run::Launcher.new(["-e", MAIN, "--", *command], nodes: Run::Nodes.new(options[:processes]), out:, err:).run
+            Run.launch(["-e", MAIN, "--", *command], nodes: Run::Nodes.new(options[:processes]), out:, err:)
           end
 
           private

@@ -31,6 +31,25 @@ module Ignis
           Communicator.allocate.__send__(:adopt, engine, devices, timeout, rank, world_size).__send__(:open_devices)
         end
 
+        # The keywords for another communicator with these local ranks.
+        def options
+          ranks = gpu_ids.empty? ? { host_ranks: devices.size } : { gpu_ids: }
+          { **ranks, timeout:, reproducible: @engine.reproducible? }
+        end
+
+        # Takes over from another, which is not to be used again. What has failed here cannot fail the change.
+        def become(other)
+          old = @engine
+          adopt(other.instance_variable_get(:@engine), other.devices, timeout, other.rank, other.world_size)
+          open_devices
+          old.stop
+        rescue CommunicatorError, DeviceError
+          nil
+        end
+
+        def meeting_place = [@master, @job]
+        def for_job(job) = tap { @job = job }
+
         def adopt(engine, devices, timeout, rank, world_size)
           @engine = engine
           @devices = devices
@@ -49,7 +68,7 @@ module Ignis
           @local_ranks = Array.new(@local_size) { |index| (rank * @local_size) + index }.freeze
           @master = @exits = nil
           @job = ""
-          world_size > 1 ? extend(Native::Express, Refusals) : self
+          world_size > 1 ? extend(Native::JointExpress, Refusals) : self
         end
 
         def find_master(master)

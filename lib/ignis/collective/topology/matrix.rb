@@ -53,6 +53,8 @@ module Ignis
 
         private
 
+        def predict(ids, algorithm, bytes) = @native.predict(ids, algorithm, bytes)
+
         def build_path(src_device, dst_device)
           interconnect_type, performance_rank, p2p_supported, native_atomics, bandwidth_gbps =
             @native.path(src_device, dst_device)

@@ -63,7 +63,7 @@ module Ignis
           def close
             signal("KILL")
             @pids.each_value { |pid| Process.wait(pid) }.clear
-            [@nodes, @exits].each(&:close)
+            @exits.close
           end
 
           private
@@ -79,8 +79,7 @@ module Ignis
           end
 
           def variables
-            { **@nodes.variables, "ROLE_NAME" => "default", "TORCHELASTIC_RESTART_COUNT" => "0",
-                                  "TORCHELASTIC_MAX_RESTARTS" => "0", "TORCHELASTIC_USE_AGENT_STORE" => "False",
+            { **@nodes.variables, "ROLE_NAME" => "default", "TORCHELASTIC_USE_AGENT_STORE" => "False",
                                   "IGNIS_MASTER" => nil, "IGNIS_EXITS" => "/proc/#{Process.pid}/fd/#{@exits.fileno}",
                                   "OMP_NUM_THREADS" => math_threads }
           end

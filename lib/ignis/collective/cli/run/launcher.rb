@@ -18,6 +18,7 @@ module Ignis
 
           # +arguments+ are Ruby's.
           def initialize(arguments, nodes:, out:, err:, tag: false, keep_going: false)
+            @nodes = nodes
             @job = Job.new(arguments, nodes)
             @relay = Relay.new(out, err, tag:)
             @keep_going = keep_going
@@ -32,11 +33,13 @@ module Ignis
               @job.start { |rank, out, err| @relay.add(rank, out, err) }
               step(signals) while @job.running?
             end
-            @relay.finish(@forwarded.intersect?(ENDING) ? WAIT_BEFORE_KILL : nil)
+            @relay.finish(ended_by_user? ? WAIT_BEFORE_KILL : nil)
             @culprit ? @ended[@culprit].then { |status| status.exitstatus || (128 + status.termsig) } : 0
           ensure
             @job.close
           end
+
+          def ended_by_user? = @forwarded.intersect?(ENDING)
 
           private
 
@@ -47,6 +50,7 @@ module Ignis
             signals.take.each { |name| forward(name) }
             @job.reap.each { |rank, status| note(rank, status) }
             blame if @first_failure && !@culprit
+            stop_the_rest if @nodes.failed_elsewhere? && !@kill_time && !@keep_going
             @job.signal("KILL") if @kill_time&.<(now)
           end
 
@@ -72,6 +76,7 @@ module Ignis
             return if cause.nil? && @job.running? && failed.size == @ended.size && now < @first_failure + WAIT_FOR_CAUSE
 
             @culprit = cause || failed.first
+            @nodes.tell_failure
             announce(failed - [@culprit])
             stop_the_rest unless @keep_going
           end

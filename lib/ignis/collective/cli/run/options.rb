@@ -14,13 +14,14 @@ module Ignis
             [:nnodes, 1..Native::MAX_RANKS, "--nnodes N", "the nodes, each with a launcher of its own (1)"],
             [:node_rank, 0...Native::MAX_RANKS, "--node-rank R", "this node's number (0)"],
             [:port, 1..65_535, "--master-port PORT", "with --master-addr, as torchrun has it (29500)"],
+            [:max_restarts, 0..1_000_000, "--max-restarts N", "how often a job that fails is started again (0)"],
             [:timeout, 1..1_000_000, "--timeout SECONDS", "how long to wait for the other nodes (600)"]
           ].freeze
 
           attr_reader :help, :script, :arguments
 
           def initialize(arguments)
-            @values = { count: 1, nnodes: 1, node_rank: 0, port: 29_500, timeout: 600, tag: false, keep_going: false }
+            @values = { count: 1, nnodes: 1, node_rank: 0, port: 29_500, tag: false, keep_going: false }
             @help = nil
             @script, *@arguments = parser.order(arguments)
             return if help
@@ -31,7 +32,7 @@ module Ignis
           end
 
           def count = @values[:count]
-          def for_nodes = { **@values.slice(:nnodes, :node_rank, :timeout), master: }
+          def for_nodes = { **@values.slice(:nnodes, :node_rank, :timeout, :max_restarts), master: }
           def for_launcher = @values.slice(:tag, :keep_going)
 
           private

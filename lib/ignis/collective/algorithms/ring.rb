@@ -1,0 +1,67 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    module Algorithms
+      # The ring. Entry +r+ of each list is rank +r+'s. The calls return nil.
+      class Ring
+        ChunkInfo = Struct.new(:chunk_id, :dst_rank, :offset, :size, :src_rank, keyword_init: true) # rubocop:disable Lint/StructNewOverride
+
+        attr_reader :ring_order, :transport_selector, :n_gpus
+
+        def initialize(ring_order:, transport_selector:)
+          @ring_order = Face.ids(ring_order)
+          @transport_selector = transport_selector
+          @n_gpus = ring_order.size
+        end
+
+        def all_reduce(buffers:, sizes:, dtype:, op:, streams:)
+          tensors = Face.views(buffers, sizes, dtype, n_gpus)
+          Face.communicator(tensors).all_reduce(tensors, **Face.reducing(:ring, dtype, op, streams))
+          nil
+        end
+
+        # Leaves chunk +r+ of #chunk_layout reduced in buffer +r+.
+        def scatter_reduce_only(buffers:, sizes:, dtype:, op:, streams:)
+          tensors = Face.views(buffers, sizes, dtype, n_gpus)
+          scatter(tensors, tensors.zip(shards_of(tensors)).map { |whole, range| whole.slice(*range) }, op, streams)
+        end
+
+        # Puts that chunk at the start of result buffer +r+.
+        def reduce_scatter(buffers:, result_buffers:, sizes:, dtype:, op:, streams:)
+          tensors = Face.views(buffers, sizes, dtype, n_gpus)
+          lengths = shards_of(tensors).map { |_, count| count * Face.element_size(dtype) }
+          scatter(tensors, Face.views(result_buffers, lengths, dtype, n_gpus), op, streams)
+        end
+
+        # Each of +recv_buffers+ gets the concatenation.
+        def all_gather_standalone(send_buffers:, recv_buffers:, send_sizes:, streams:)
+          tensors = Face.views(send_buffers, send_sizes, :uint8, n_gpus)
+          into = Face.views(recv_buffers, tensors.sum(&:nbytes), :uint8, n_gpus)
+          Face.communicator(tensors).all_gather(tensors, into:, algorithm: :ring, stream: Face.stream(streams))
+          nil
+        end
+
+        def calculate_chunk_size(total_size) = Native.shard_range(total_size, n_gpus, 0).last
+
+        # For each rank, its chunk's offset and length in bytes, and then in elements.
+        def chunk_layout(total_bytes, elem_size)
+          count, rest = Face.natural(total_bytes, "A size").divmod(Face.natural(elem_size, "An element's size", 1))
+          raise ArgumentError, "#{total_bytes} bytes are no whole number of elements of #{elem_size}" if rest.positive?
+
+          Array.new(n_gpus) { |rank| Native.shard_range(count, n_gpus, rank) }
+               .map { |offset, length| [offset * elem_size, length * elem_size, offset, length] }
+        end
+
+        private
+
+        def shards_of(tensors) = tensors.map.with_index { |whole, rank| Native.shard_range(whole.size, n_gpus, rank) }
+
+        def scatter(tensors, into, op, streams)
+          Face.communicator(tensors).reduce_scatter(tensors, into:, **Face.reducing(:ring, into.first.dtype, op, streams))
+          nil
+        end
+      end
+    end
+  end
+end

@@ -1,0 +1,37 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    module Algorithms
+      # What both trees do. Entry +r+ of each list is rank +r+'s. The calls return nil.
+      module Rooted
+        attr_reader :gpu_ids, :transport_selector, :n_gpus
+
+        def initialize(gpu_ids:, transport_selector:)
+          @gpu_ids = Face.ids(gpu_ids)
+          @transport_selector = transport_selector
+          @n_gpus = gpu_ids.size
+        end
+
+        # Copies +size+ bytes of +buffer+ to all the +buffers+. The root's may be +buffer+ itself, or nil.
+        def broadcast(buffer:, buffers:, size:, root:, streams:)
+          Face.natural(root, "root")
+          given = buffers.is_a?(Array) ? buffers.map.with_index { |own, rank| own || (buffer if rank == root) } : buffers
+          tensors = Face.views(given, size, :uint8, n_gpus)
+          comm = Face.communicator(tensors)
+          comm.shard_range(0, root)
+          Face.copy(tensors[root], Face.view(buffer, size), streams.is_a?(Array) ? streams[root] : streams)
+          comm.broadcast!(tensors, root:, algorithm:, stream: Face.stream(streams))
+          nil
+        end
+
+        # Only the root's buffer changes.
+        def reduce(buffers:, sizes:, dtype:, op:, root:, streams:)
+          tensors = Face.views(buffers, sizes, dtype, n_gpus)
+          Face.communicator(tensors).reduce(tensors, root:, **Face.reducing(algorithm, dtype, op, streams))
+          nil
+        end
+      end
+    end
+  end
+end

@@ -1,0 +1,91 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    # What the original gem's lower classes share. They take pointers and sizes, and run on a communicator whose ranks are
+    # wherever that memory is.
+    module Face
+      # Each keeps the working memory of its last calls.
+      KEPT = 8
+      @lock = Thread::Mutex.new
+      @communicators = {}
+
+      class << self
+        def communicator(tensors)
+          key = [Process.pid, tensors.map(&:device)]
+          @lock.synchronize do
+            known = @communicators.delete(key)
+            @communicators.shift if @communicators.size >= KEPT
+            @communicators[key] = known&.ready? ? known : Communicator.open(**ranks_on(key.last))
+          end
+        end
+
+        # A Buffer on each pointer. +sizes+ are in bytes: one each, or one for all.
+        def views(pointers, sizes, dtype, count)
+          sizes = Array.new(count, sizes) unless sizes.is_a?(Array)
+          { "buffers" => pointers, "sizes" => sizes }.each do |name, list|
+            next if list.is_a?(Array) && list.size == count
+
+            raise ArgumentError, "Expected #{count} #{name}, got #{list.is_a?(Array) ? list.size : list.class}"
+          end
+          pointers.zip(sizes).map { |pointer, nbytes| view(pointer, nbytes, dtype) }
+        end
+
+        def view(pointer, nbytes, dtype = :uint8) = Buffer.wrap(pointer, dtype:, nbytes: natural(nbytes, "A size"))
+
+        # The keywords of a call. Only +:auto+ has an exact integer mean.
+        def reducing(algorithm, dtype, op, streams)
+          { op:, algorithm: op == :avg && dtype.match?(/int/) ? :auto : algorithm, stream: stream(streams) }
+        end
+
+        def stream(streams) = (streams unless streams.is_a?(Array) && streams.none?)
+
+        def copy(target, source, stream)
+          return if [target.device, target.address] == [source.device, source.address]
+
+          if [target, source].one? { |tensor| tensor.device == :cpu }
+            on_gpu = communicator([target, source].reject { |tensor| tensor.device == :cpu })
+            on_gpu.barrier(stream:)
+            return Native.copy(target, source)
+          end
+          communicator([source, target]).send_recv(source, src_rank: 0, dst_buffer: target, dst_rank: 1, stream:)
+        end
+
+        def ids(ids)
+          GpuIds.shape(ids).tap { raise ArgumentError, "gpu_ids cannot be empty" if ids.empty? }
+        end
+
+        def natural(number, what, least = 0)
+          return number if number.is_a?(Integer) && number >= least
+
+          raise ArgumentError, "#{what} must be an Integer of at least #{least}, got #{number.inspect}"
+        end
+
+        def element_size(dtype)
+          Native::ELEMENT_SIZES.fetch(dtype) { raise ArgumentError, "Invalid dtype: #{dtype}. Valid: #{DTYPES}" }
+        end
+
+        # For each tree of an algorithm, each rank's parent, children and depth.
+        def trees(algorithm, size, root)
+          Native.tree_parents(algorithm, size, natural(root, "root")).map do |parents|
+            parents = parents.map.with_index { |parent, rank| parent unless rank == root }
+            parents.map.with_index do |parent, rank|
+              depth = Enumerator.produce(rank) { |below| parents[below] }.find_index(root)
+              { parent:, children: parents.each_index.select { |child| parents[child] == rank }, depth: }
+            end
+          end
+        end
+
+        private
+
+        def ranks_on(devices)
+          return { host_ranks: devices.size } if devices.all?(:cpu)
+          return { gpu_ids: devices } if devices.none?(:cpu)
+
+          raise ArgumentError, "The buffers must all be on GPUs or all on the host, but are on #{devices}"
+        end
+      end
+    end
+    private_constant :Face
+  end
+end

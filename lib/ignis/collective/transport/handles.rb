@@ -1,0 +1,90 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    module Transport
+      # For the transports that let another process on this host map a tensor. You carry the handle there.
+      module Handles
+        attr_reader :exported_handle
+
+        def initialize(**)
+          super
+          @exported = {}.compare_by_identity
+          @imported = []
+          @exported_handle = nil
+        end
+
+        def estimated_bandwidth = IPCTransport::BANDWIDTH_GBS
+        def estimated_latency = IPCTransport::LATENCY_US
+
+        # A binary String. The tensor is kept alive until #destroy!. A raw pointer stands for the rest of its allocation.
+        def export_handle(device_ptr)
+          @exported_handle = Native.export(device_ptr, raw?(device_ptr)).freeze
+          @exported[device_ptr] = true
+          @exported_handle
+        end
+
+        # A Buffer on the exporter's memory. Peer access is turned on as needed, whatever the +flags+.
+        def import_handle(handle_bytes, flags: 1) # rubocop:disable Lint/UnusedMethodArgument
+          raise ArgumentError, "Expected a handle's String, got #{handle_bytes.class}" unless handle_bytes.is_a?(String)
+
+          mapped = Native.import(handle_bytes, dst_device)
+          mapped = Face.view(*mapped) if mapped.is_a?(Array)
+          mapped.tap { @imported << mapped }
+        end
+
+        def recv_with_handle(handle_bytes) = import_handle(handle_bytes)
+
+        def close_imported_handle(mapped_ptr)
+          index = @imported.index { _1.equal?(mapped_ptr) } || index_at(mapped_ptr)
+          raise ArgumentError, "#{mapped_ptr.inspect} is not a mapping that this transport has open" unless index
+
+          @imported.delete_at(index).free
+          nil
+        end
+
+        # Exports +size+ bytes, once +stream+ has run. Returns the handle.
+        def send_async(buffer, size, stream = nil)
+          view = Face.view(buffer, size, nil)
+          Face.communicator([view]).barrier(stream:)
+          export_handle(view)
+        end
+
+        # Copies +size+ bytes of what this transport last exported into +buffer+, and returns that.
+        def recv_async(buffer, size, stream = nil)
+          raise TransportError, "Nothing has been exported. Give another's handle to recv_with_handle." unless exported_handle
+
+          source = import_handle(exported_handle)
+          Face.copy(Face.view(buffer, size), Face.view(source, size), stream)
+          buffer
+        ensure
+          close_imported_handle(source) if source
+        end
+
+        # Closes what has been imported, and lets go of what has been exported.
+        def destroy!
+          @imported.each(&:free).clear
+          @exported.clear
+          @exported_handle = nil
+          super
+        end
+
+        private
+
+        def raw?(tensor)
+          Face.view(tensor, 0)
+          begin
+            Buffer.wrap(tensor, dtype: :uint8).nil?
+          rescue ArgumentError
+            true
+          end
+        end
+
+        def index_at(pointer)
+          address = Face.view(pointer, 0).address
+          @imported.index { |mapped| !mapped.freed? && mapped.address == address }
+        end
+      end
+    end
+  end
+end
