@@ -38,7 +38,7 @@ class HostTargets < Judge
   private
 
   def rows(size, device = "cpu") = -> { bench("all_reduce --processes 4 --hosts 4 --device #{device} #{SIZES[size]}") }
-  def peer(name, row) = @peers.fetch([name, row[:device] == "gpu" ? "cuda" : "cpu", row[:ranks], row[:size]])
+  def peer(name, row) = @peers[[name, row[:device] == "gpu" ? "cuda" : "cpu", row[:ranks], row[:size]]]
 
   def gpu
     { "Gloo" => "gloo", "NCCL" => "nccl" }.each do |title, name|

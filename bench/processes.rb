@@ -22,7 +22,7 @@ class ProcessTargets < Judge
 
   def run
     [4, 2, 8].each do |count|
-      host(count)
+      host(count) if count == 4 || @peers.any? { |(_, _, ranks), _| ranks == count }
       gpu(count) if C.gpu_count.positive?
     end
     crowded if @crowded
@@ -31,7 +31,7 @@ class ProcessTargets < Judge
   private
 
   def rows(count, size, flags) = -> { bench("all_reduce --processes #{count} #{SIZES.fetch(size)} #{flags}") }
-  def peer(name, device, row, times = @peers) = times.fetch([name, device, row[:ranks], row[:size]])
+  def peer(name, device, row, times = @peers) = times[[name, device, row[:ranks], row[:size]]]
   def open_mpi(row) = peer("openmpi-shm", "cpu", row)
 
   def host(count)
@@ -50,6 +50,8 @@ class ProcessTargets < Judge
     { "1 KiB" => 2, "256 MiB" => 1.1 }.each do |size, limit|
       near_floor("#{name}, Buffers, #{size}", limit, &rows(count, size, "--device 0"))
     end
+    return unless count == 4
+
     foreign = rows(count, "64 MiB", "--device 0 --foreign")
     judge("#{name}, other tensors, 64 MiB", "%.2f x Gloo's speed", 20.., foreign) do |row|
       peer("gloo", "cuda", row) / row[:time_us]

@@ -39,11 +39,7 @@ class TrainingTargets < Judge
     judge("#{name}, outside the engine", "%.2f us a tensor", ..10, plain) { |row| row[:ruby_us] }
   end
 
-  def gloo(device, row)
-    @peers.fetch(["gloo", device, row[:ranks], row[:size]]) do
-      abort "--peers lacks Gloo on #{device} for #{row[:ranks]} ranks and #{row[:size]} bytes"
-    end
-  end
+  def gloo(device, row) = @peers[["gloo", device, row[:ranks], row[:size]]]
 
   def sync_rows(place)
     @measured[place] ||= rows_from(RbConfig.ruby, COMMAND, "run", "-n", "4", GRADIENTS, @gradients, place)

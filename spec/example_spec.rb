@@ -1,6 +1,6 @@
 # frozen_string_literal: true
 
-RSpec.describe "examples/data_parallel.rb", :slow do
+RSpec.describe "the training examples", :slow do
   # Three clouds of points, one for each label.
   let(:table) do
     random = Random.new(7)
@@ -8,10 +8,10 @@ RSpec.describe "examples/data_parallel.rb", :slow do
   end
   let(:plain) { table.map { "#{_1.join(",")}\n" }.join }
 
-  def train(text, *options, launcher: [])
+  def train(text, *options, launcher: [], example: "data_parallel")
     Dir.mktmpdir do |folder|
       path = File.join(folder, "data.csv").tap { File.binwrite(_1, text) }
-      ruby(*launcher, File.join(ROOT, "examples/data_parallel.rb"), path, "--epochs", "4", *options)
+      ruby(*launcher, File.join(ROOT, "examples/#{example}.rb"), path, "--epochs", "4", *options)
     end
   end
 
@@ -26,6 +26,15 @@ RSpec.describe "examples/data_parallel.rb", :slow do
     it "ends with the same bits on device #{device} under the launcher as in one process", metadata do
       outputs = [[], [File.join(ROOT, "exe/ignis-collective"), "run", "-n", "4"]].map { train(plain, "--device", device, launcher: _1).first }
       expect(outputs.uniq).to match([/^weights \h{16}$/])
+    end
+  end
+
+  { "by itself" => [], "under the launcher" => [File.join(ROOT, "exe/ignis-collective"), "run", "-n", "4", "--keep-going"] }.each do |way, launcher|
+    it "goes on with three equal networks when rank 0 is killed, #{way}" do
+      out, = train(plain, "--victim", "0", "--at", "5", launcher:, example: "elastic")
+      expect(out).to include("lost rank 0; 3 ranks go on from step 5")
+      expect(out.scan(/^weights \h+/).tally.values).to eq([3])
+      expect(out[/accuracy ([\d.]+)%/, 1].to_f).to be >= 95
     end
   end
 

@@ -35,6 +35,17 @@ RSpec.describe "GPU ranks" do
           expect(values(tensors)).to all(eq(sum_of(given)))
         end
 
+        it "queues a repeated #{algorithm} call behind a busy stream, and runs it as often as it was made" do
+          stream = C::Stream.new(device: 0)
+          [0, 12].each do |practice|
+            ones = comm.buffers([[1] * 1001] * 4)
+            warm_up(comm, algorithm:)
+            practice.times { |round| comm.all_reduce(ones, algorithm:, stream: (stream if round.odd?)).then { stream.synchronize } }
+            Cuda.holding(stream.handle) { Timeout.timeout(5) { 9.times { comm.all_reduce(ones, stream:, algorithm:) } } }
+            expect(values(comm.all_reduce(ones, algorithm:)).flatten.uniq).to eq([4.0**(practice + 10)])
+          end
+        end
+
         it "reduces more than 2^32 elements by #{algorithm}", :slow do
           pair = communicator(2)
           huge = pair.devices.map.with_index { |device, rank| C::Buffer.empty((2**32) + 21, dtype: :uint8, device:).fill(rank + 1) }

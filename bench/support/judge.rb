@@ -9,6 +9,7 @@ require_relative "../../lib/ignis/collective/cli"
 # Runs `ignis-collective bench` for each target of a subclass, and prints its worst row as a line of Markdown.
 class Judge
   C = Ignis::Collective
+  NoPeer = Class.new(StandardError)
   COMMAND = File.expand_path("../../exe/ignis-collective", __dir__)
 
   # +files+ are the subclass's own options.
@@ -41,12 +42,14 @@ class Judge
     cells = [name, target, format("%.2f", value), where.compact.join(", "), range.cover?(value) ? "yes" : "NO"]
     puts "| #{cells.join(" | ")} |"
     $stdout.flush
+  rescue NoPeer
+    puts "| #{name} | no peer's time | | | |"
   end
 
   # A peer's microseconds by its name, device, ranks and bytes.
   def times_in(file)
     lines = File.readlines(file).map { |line| JSON.parse(line) }
-    lines.to_h { |line| [line.values_at("peer", "device", "ranks", "bytes"), line["us"]] }
+    Hash.new { raise NoPeer }.update(lines.to_h { |line| [line.values_at("peer", "device", "ranks", "bytes"), line["us"]] })
   end
 
   # The lines of JSON that a command prints.

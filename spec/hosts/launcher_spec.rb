@@ -49,6 +49,21 @@ RSpec.describe "ignis-collective run --nnodes", :hosts do
     expect(results.last).to eq(["[[0], 2]\n" * 2, "", 0])
   end
 
+  it "restarts all nodes when one fails, whether the others are busy or have finished" do
+    results = launch(<<~RUBY, *nodes(1, 2, flags: %w[--max-restarts 2]))
+      attempt = ENV["TORCHELASTIC_RESTART_COUNT"].to_i
+      comm = C::Communicator.from_env(device: :cpu).tap(&:barrier)
+      rank == 2 ? exit(3) : sleep if attempt == 0
+      rank == 0 ? exit(4) : exit if attempt == 1
+      p [attempt, comm.all_reduce([rank + 1].pack("l"), dtype: :int32).unpack1("l")]
+    RUBY
+    expect(results).to match([1, 2].map { ["[2, 6]\n" * _1, /restarting the job \(2 of 2\)/, 0] })
+  end
+
+  it "refuses nodes that disagree on restarts" do
+    expect(launch("", nodes(1, 1, flags: %w[--max-restarts 1]).first, nodes(1, 1).last)).to all(match(["", /agree on --max-restarts/, 2]))
+  end
+
   it "names a node that never comes, or that disagrees" do
     expect(launch("", nodes(1, 1, flags: %w[--timeout 1]).first)).to match([["", /node 1 never arrived/, 1]])
     expect(launch("", nodes(1, 1).first, nodes(1, 1, 1)[1])).to all(match(["", /Node 1 has --nnodes 3, but node 0 has 2/, 1]))

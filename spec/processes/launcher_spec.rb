@@ -27,6 +27,34 @@ RSpec.describe "ignis-collective run" do
 
   def alive?(pid) = File.read("/proc/#{pid}/stat").split[2] != "Z" rescue false # rubocop:disable Style/RescueModifier
 
+  describe "--max-restarts" do
+    let(:source) { <<~RUBY }
+      attempt, limit = ENV.values_at("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS").map(&:to_i)
+      comm = C::Communicator.from_env(device: :cpu).tap(&:barrier)
+      exit!(5) if rank == 1 && attempt < 2
+      p [attempt, limit, comm.all_reduce([rank + 1].pack("l"), dtype: :int32).unpack1("l")]
+    RUBY
+
+    it "starts every rank again until the job succeeds" do
+      expect(launch(source, "-n", "3", "--max-restarts", "4"))
+        .to match(["[2, 4, 6]\n" * 3, /restarting the job \(1 of 4\).*restarting the job \(2 of 4\)\n\z/m, be_success])
+    end
+
+    it "gives up with the last attempt's status" do
+      out, err, status = launch(source, "-n", "3", "--max-restarts", "1")
+      expect([out, err.scan("restarting").size, status.exitstatus]).to eq(["", 1, 5])
+    end
+
+    it "does not restart a job that the user has ended" do
+      Open3.popen2e(*command("puts 1; $stdout.flush; sleep", "--max-restarts", "3")) do |_, out, launcher|
+        Timeout.timeout(60) do
+          out.gets.then { Process.kill("TERM", launcher.pid) }
+          expect([out.read.include?("restarting"), launcher.value.exitstatus]).to eq([false, 143])
+        end
+      end
+    end
+  end
+
   it "sets torchrun's variables and a token, and leaves the script its own arguments" do
     out, _, status = launch(<<~RUBY, "-n", "3", "--tag", arguments: %w[-n 9 --tag])
       comm = C::Communicator.from_env(device: :cpu)

@@ -1,0 +1,57 @@
+# frozen_string_literal: true
+
+RSpec.describe Ignis::Collective::CommunicatorHealer do
+  context "in one process" do
+    let(:comm) { communicator(4, reproducible: true) }
+    let(:healer) { described_class.new(comm) }
+
+    def head_count = values(comm.all_reduce(comm.devices.map { C::Buffer.from([1], device: _1) })).flatten
+
+    it "rebuilds the communicator in place without a rank, and takes it back" do
+      expect([head_count, healer.heal!([1, 3]), head_count]).to eq([[4] * 4, true, [2] * 2])
+      expect(healer.health_summary).to eq(active_devices: [0, 2], failed_devices: [1, 3], world_size: 2, degraded: true, heal_count: 1, ready: true)
+      expect([healer.recover!(3), head_count, healer.recover!(3), healer.active_devices]).to eq([true, [3] * 3, false, [0, 2, 3]])
+      expect(healer.heal_history.map { _1.values_at(:action, :devices, :status) }).to eq([[:heal, [1, 3], :success], [:recover, [3], :success]])
+    end
+
+    it "calls back around a change, and ends the graphs that it knows of" do
+      calls = []
+      kept, ended = %i[kept ended].map { |name| Object.new.tap { _1.define_singleton_method(:invalidate!) { calls << name } } }
+      [kept, ended].each { healer.register_cuda_graph(_1) }.then { healer.unregister_cuda_graph(kept) }
+      healer.on_pre_heal { calls << [_1, comm.size] }.on_post_heal { |ids, status| calls << [ids, status, comm.size] }.heal!([2])
+      expect(calls).to eq([[[2], 4], :ended, [[2], :success, 3]])
+    end
+
+    it "leaves the communicator as it was if it cannot heal", :bad_input do
+      expect { healer.heal!([0, 1, 2, 3]) }.to raise_error(C::HealingError, /No device would be left/)
+      expect { healer.heal!([4]) }.to raise_error(ArgumentError, /4 is not one of/)
+      expect([head_count, healer.degraded?, healer.heal_count]).to eq([[4] * 4, false, 0])
+    end
+
+    it "makes an aborted communicator work again", mode: Helpers::MODES[2], gpus: 1 do
+      head_count.then { comm.abort! }
+      expect([healer.heal!, head_count]).to eq([true, [4] * 4])
+    end
+  end
+
+  Helpers::PROCESS_MODES.values_at(0, 2, 6).each do |mode|
+    context "with processes on #{mode.name}", **mode.metadata do
+      let(:crew) { crew_of(4).tap { _1.run("@healer = C::CommunicatorHealer.new(comm); roll_call") } }
+
+      it "goes on without one that was killed" do
+        crew.signal("KILL", 0)
+        expect(crew.run("begin; roll_call; rescue C::PeerLostError => e; @healer.heal!(e); end; [roll_call, comm.rank, @healer.failed_devices]",
+                        on: [1, 2, 3])).to eq([[9, 0, [0]], [9, 1, [0]], [9, 2, [0]]])
+      end
+
+      [0, 2].each do |rank|
+        it "sends process #{rank} away, and takes it back in its old place" do
+          others = crew.everyone - [rank]
+          expect(crew.run("@healer.heal!([#{rank}])")).to eq(crew.everyone.map { _1 != rank })
+          expect(crew.run("[roll_call, @healer.recover!(#{rank}, timeout: 0.2), roll_call]", on: others)).to all(eq([9 - rank, false, 9 - rank]))
+          expect(crew.run("[@healer.recover!(#{rank}), roll_call, comm.rank, @healer.degraded?]")).to eq(crew.everyone.map { [true, 10, _1, false] })
+        end
+      end
+    end
+  end
+end
