@@ -1,12 +1,22 @@
 # frozen_string_literal: true
 
 RSpec.describe "Loading" do
-  paths = %w[communicator device_manager transport_selector topology].map { "nvruby/collective/#{_1}" }
+  classes = {
+    "communicator" => "Communicator", "device_manager" => "DeviceManager", "transport_selector" => "TransportSelector",
+    "topology" => "Topology", "array_ops" => "ArrayOps", "nv_array_adapter" => "NvArrayAdapter", "nvarray_adapter" => "NvArrayAdapter",
+    "health_monitor" => "HealthMonitor", "communicator_healer" => "CommunicatorHealer",
+    "algorithms/ring" => "Algorithms::Ring", "algorithms/tree" => "Algorithms::Tree",
+    "algorithms/double_binary_tree" => "Algorithms::DoubleBinaryTree", "algorithms/reduction_ops" => "Algorithms::ReductionOps",
+    "algorithms/topology_router" => "Algorithms::TopologyRouter", "algorithms/pipeliner" => "Algorithms::Pipeliner",
+    "transport/base" => "Transport::Base", "transport/p2p_transport" => "Transport::P2PTransport",
+    "transport/ipc_transport" => "Transport::IPCTransport", "transport/vmm_ipc_transport" => "Transport::VMMIPCTransport",
+    "transport/host_staged_transport" => "Transport::HostStagedTransport"
+  }.transform_keys { "nvruby/collective/#{_1}" }
 
-  (%w[ignis-collective ignis/collective nvruby/collective] + paths).each do |path|
+  %w[ignis-collective ignis/collective nvruby/collective].to_h { [_1, "Buffer"] }.merge(classes).each do |path, name|
     it "works as #{path}, with no other gem and no warning" do
-      source = "require '#{path}'; p Ignis::Collective::Communicator.open(host_ranks: 2, &:size)"
-      expect(ruby("-w", "--disable-gems", "-e", source, env: { "RUBYOPT" => nil }).first(2)).to eq(["2\n", ""])
+      source = "require '#{path}'; p Ignis::Collective::Communicator.open(host_ranks: 2, &:size), Ignis::Collective::#{name}"
+      expect(ruby("-w", "--disable-gems", "-e", source, env: { "RUBYOPT" => nil }).first(2)).to eq(["2\nIgnis::Collective::#{name}\n", ""])
     end
   end
 
@@ -21,9 +31,10 @@ RSpec.describe "Loading" do
 
   it "keeps its internals private" do
     expect(C.constants).to match_array(
-      %i[ALGORITHMS Buffer CaptureError Communicator CommunicatorError DTYPES DataParallel DeviceError DeviceManager DistributedBuffer
-         DistributedEnv Error Graph MismatchError PeerLostError Plan PlanError REDUCTION_OPS Sampler Stream TimeoutError Topology TopologyError
-         TransportError TransportSelector VERSION Work] + [:CLI]
+      %i[ALGORITHMS Algorithms ArrayOps Buffer CaptureError Communicator CommunicatorError CommunicatorHealer DTYPES DataParallel
+         DeviceError DeviceManager DistributedBuffer DistributedEnv Error Graph HealingError HealthMonitor MismatchError NvArrayAdapter
+         PeerLostError Plan PlanError REDUCTION_OPS Sampler Stream TimeoutError Topology TopologyError Transport TransportError
+         TransportSelector VERSION Work] + [:CLI]
     )
   end
 end

@@ -63,6 +63,14 @@ RSpec.describe Ignis::Collective::Topology do
       expect { selector.select_transport(0, 5) }.to raise_error(C::TopologyError, /GPU 5/)
     end
 
+    it "gives transports of the original's classes" do
+      expect([2, 1].map { selector.select_transport(0, _1).class }).to eq([C::Transport::P2PTransport, C::Transport::HostStagedTransport])
+      expect(described_class.new([0, 3], matrix: parse("cube_mesh")).select_transport(3, 0))
+        .to have_attributes(transport_type: :nvlink, estimated_bandwidth: parse("cube_mesh").path(3, 0).bandwidth_gbps, src_device: 3)
+      expect(described_class::TRANSPORT_CLASSES.fetch_values(*described_class::TRANSPORT_PRIORITY))
+        .to eq(([C::Transport::P2PTransport] * 2) + ([C::Transport::IPCTransport] * 2) + ([nil] * 3))
+    end
+
     it "sums up" do
       expect(selector.performance_summary).to match(total_paths: 12, transports: { pcie_p2p: 4, host_staged: 8 },
                                                     min_bandwidth_gbps: 12, ring_order: [0, 1, 3, 2])

@@ -2,17 +2,17 @@
 
 module Ignis
   module Collective
-    # What the original gem's lower classes share. They take pointers and sizes, and run on a communicator whose ranks are
-    # wherever that memory is.
+    # What the original gem's lower classes share. They take pointers and sizes, and run on a communicator whose ranks
+    # are wherever that memory is.
     module Face
-      # Each keeps the working memory of its last calls.
+      # How many communicators are kept. Each holds the scratch of its last calls.
       KEPT = 8
       @lock = Thread::Mutex.new
       @communicators = {}
 
       class << self
         def communicator(tensors)
-          key = [Process.pid, tensors.map(&:device)]
+          key = [Process.pid, devices(tensors)]
           @lock.synchronize do
             known = @communicators.delete(key)
             @communicators.shift if @communicators.size >= KEPT
@@ -20,8 +20,15 @@ module Ignis
           end
         end
 
+        # An empty tensor may have a null pointer, which seems to be on the host. It goes with the others.
+        def devices(tensors)
+          gpu = tensors.map(&:device).find { |device| device != :cpu }
+          tensors.map { |tensor| (gpu if tensor.nbytes.zero? && tensor.device == :cpu) || tensor.device }
+        end
+
         # A Buffer on each pointer. +sizes+ are in bytes: one each, or one for all.
         def views(pointers, sizes, dtype, count)
+          element_size(dtype)
           sizes = Array.new(count, sizes) unless sizes.is_a?(Array)
           { "buffers" => pointers, "sizes" => sizes }.each do |name, list|
             next if list.is_a?(Array) && list.size == count
@@ -31,7 +38,8 @@ module Ignis
           pointers.zip(sizes).map { |pointer, nbytes| view(pointer, nbytes, dtype) }
         end
 
-        def view(pointer, nbytes, dtype = :uint8) = Buffer.wrap(pointer, dtype:, nbytes: natural(nbytes, "A size"))
+        # Without a +dtype+, a tensor keeps its own.
+        def view(pointer, nbytes, dtype = :uint8) = Native.borrow(pointer, dtype, natural(nbytes, "A size"), nil)
 
         # The keywords of a call. Only +:auto+ has an exact integer mean.
         def reducing(algorithm, dtype, op, streams)
@@ -41,7 +49,7 @@ module Ignis
         def stream(streams) = (streams unless streams.is_a?(Array) && streams.none?)
 
         def copy(target, source, stream)
-          return if [target.device, target.address] == [source.device, source.address]
+          return if target.nbytes.zero? || [target.device, target.address] == [source.device, source.address]
 
           if [target, source].one? { |tensor| tensor.device == :cpu }
             on_gpu = communicator([target, source].reject { |tensor| tensor.device == :cpu })
@@ -52,7 +60,17 @@ module Ignis
         end
 
         def ids(ids)
-          GpuIds.shape(ids).tap { raise ArgumentError, "gpu_ids cannot be empty" if ids.empty? }
+          copy = GpuIds.shape(ids)
+          raise ArgumentError, "gpu_ids cannot be empty" if copy.empty?
+          return copy if copy.size <= Native::MAX_RANKS
+
+          raise ArgumentError, "Expected up to #{Native::MAX_RANKS} GPUs, got #{copy.size}"
+        end
+
+        def rank(rank, count)
+          return rank if rank.is_a?(Integer) && rank.between?(0, count - 1)
+
+          raise ArgumentError, "Invalid GPU index: #{rank.inspect}. Valid: 0-#{count - 1}"
         end
 
         def natural(number, what, least = 0)
@@ -61,13 +79,20 @@ module Ignis
           raise ArgumentError, "#{what} must be an Integer of at least #{least}, got #{number.inspect}"
         end
 
+        def elements(nbytes, each)
+          count, rest = natural(nbytes, "A size").divmod(natural(each, "An element's size", 1))
+          rest.zero? ? count : raise(ArgumentError, "#{nbytes} bytes are not a whole number of elements of #{each}")
+        end
+
         def element_size(dtype)
-          Native::ELEMENT_SIZES.fetch(dtype) { raise ArgumentError, "Invalid dtype: #{dtype}. Valid: #{DTYPES}" }
+          Native::ELEMENT_SIZES.fetch(dtype) do
+            raise ArgumentError, "Invalid dtype: #{dtype.inspect}. Valid: #{Native::ELEMENT_SIZES.keys}"
+          end
         end
 
         # For each tree of an algorithm, each rank's parent, children and depth.
         def trees(algorithm, size, root)
-          Native.tree_parents(algorithm, size, natural(root, "root")).map do |parents|
+          Native.tree_parents(algorithm, size, root).map do |parents|
             parents = parents.map.with_index { |parent, rank| parent unless rank == root }
             parents.map.with_index do |parent, rank|
               depth = Enumerator.produce(rank) { |below| parents[below] }.find_index(root)

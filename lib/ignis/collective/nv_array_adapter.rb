@@ -27,7 +27,10 @@ module Ignis
 
         private
 
-        def list(tensors) = tensors.is_a?(Array) ? tensors : raise(ArgumentError, "Expected an Array, got #{tensors.class}")
+        def list(tensors)
+          tensors.is_a?(Array) ? tensors : raise(ArgumentError, "Expected an Array of tensors, got #{tensors.class}")
+        end
+
         def views(tensors) = tensors.map { |tensor| Buffer.wrap(tensor) }
       end
     end

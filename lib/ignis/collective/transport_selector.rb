@@ -8,7 +8,9 @@ module Ignis
       # +:host_staged+.
       TRANSPORT_PRIORITY = %i[nvlink pcie_p2p cuda_vmm_ipc cuda_ipc host_staged rio_network tcp].freeze
 
-      TRANSPORT_CLASSES = TRANSPORT_PRIORITY.zip(([Transport::P2PTransport] * 2) + ([Transport::IPCTransport] * 2)).to_h.freeze
+      TRANSPORT_CLASSES = { nvlink: Transport::P2PTransport, pcie_p2p: Transport::P2PTransport,
+                            cuda_vmm_ipc: Transport::IPCTransport, cuda_ipc: Transport::IPCTransport,
+                            host_staged: nil, rio_network: nil, tcp: nil }.freeze
 
       attr_reader :device_ids
 
@@ -39,16 +41,14 @@ module Ignis
         @topology ||= Topology::Detector.new(device_ids:, matrix: @matrix)
       end
 
-      # A Transport::P2PTransport or a Transport::HostStagedTransport. Nil from a GPU to itself, where nothing travels.
+      # A new Transport::P2PTransport or Transport::HostStagedTransport, which is ready if the GPUs are this machine's.
+      # Nil from a GPU to itself, where nothing travels.
       def select_transport(src, dst)
         unknown = [src, dst] - device_ids
         raise TopologyError, "GPU #{unknown.first.inspect} is not one of #{device_ids.uniq}" unless unknown.empty?
 
         path = topology.matrix.path(src, dst) or return
-        ends = { src_device: src, dst_device: dst }
-        return Transport::HostStagedTransport.new(**ends) unless TRANSPORT_CLASSES[path.interconnect_type]
-
-        Transport::P2PTransport.new(**ends, interconnect_type: path.interconnect_type, bandwidth_gbps: path.bandwidth_gbps)
+        @matrix ? transport_for(path) : transport_for(path).initialize!
       end
 
       def optimal_ring_order = topology.optimal_ring_order
@@ -61,6 +61,16 @@ module Ignis
 
       def inspect = "#<#{self.class} device_ids=#{device_ids} ready=#{ready?}>"
       alias to_s inspect
+
+      private
+
+      def transport_for(path)
+        ends = { src_device: path.src_device, dst_device: path.dst_device }
+        return Transport::HostStagedTransport.new(**ends) unless TRANSPORT_CLASSES[path.interconnect_type]
+
+        link = { interconnect_type: path.interconnect_type, bandwidth_gbps: path.bandwidth_gbps }
+        Transport::P2PTransport.new(**ends, **link)
+      end
     end
   end
 end

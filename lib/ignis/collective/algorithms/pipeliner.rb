@@ -20,7 +20,7 @@ module Ignis
           end
 
           gbps = [bandwidth_gbps, compute_gflops.fdiv(flops_per_element) * element_size].min
-          1 << Math.log2(gbps * 50e3).clamp(16, 22).round
+          1 << Math.log2(gbps * 50_000).clamp(16, 22).round
         end
 
         attr_reader :chunk_size, :num_stages
@@ -31,26 +31,37 @@ module Ignis
         end
 
         # Calls <tt>transfer_fn.call(buffers, offset, size, stream)</tt> for each chunk, up to +num_stages+ ahead of its
-        # <tt>reduce_fn.call(buffers, offset, size, dtype, op, stream)</tt>. A chunk's two calls get the same one of +streams+.
+        # <tt>reduce_fn.call(buffers, offset, size, dtype, op, stream)</tt>. Both get the same one of +streams+.
         def execute_pipelined(buffers:, total_size:, dtype:, op:, transfer_fn:, reduce_fn:, streams: nil)
-          stages = stages_of(Face.natural(total_size, "total_size"), Face.element_size(dtype))
-          streams = (streams.is_a?(Array) ? streams : [streams]).cycle.first(stages.size)
-          (stages.size + num_stages - 1).times do |turn|
-            stages[turn]&.then { transfer_fn.call(buffers, _1.offset, _1.size, streams[turn]) }
-            late = turn - num_stages + 1
-            stages[late].then { reduce_fn.call(buffers, _1.offset, _1.size, dtype, op, streams[late]) } if late >= 0
+          check_callable(transfer_fn:, reduce_fn:)
+          stages = stages_of(total_size, Face.element_size(dtype))
+          chunks = stages.zip((streams.is_a?(Array) ? streams : [streams]).cycle.first(stages.size))
+          transfer = proc { |stage, stream| transfer_fn.call(buffers, stage.offset, stage.size, stream) }
+          chunks.first(num_stages).each(&transfer)
+          chunks.each do |stage, stream|
+            reduce_fn.call(buffers, stage.offset, stage.size, dtype, op, stream)
+            chunks[stage.chunk_id + num_stages]&.then(&transfer)
           end
           nil
         end
 
+        # The engine chooses the chunks.
         def execute_pipelined_all_reduce(ring:, buffers:, total_size:, dtype:, op:, gpu_streams: nil)
+          raise ArgumentError, "Expected an Algorithms::Ring, got #{ring.class}" unless ring.is_a?(Ring)
+
           ring.all_reduce(buffers:, sizes: Array.new(ring.n_gpus, total_size), dtype:, op:, streams: gpu_streams)
         end
 
         private
 
+        def check_callable(**functions)
+          name, wrong = functions.find { |_, function| !function.respond_to?(:call) }
+          raise ArgumentError, "#{name} must respond to call, got #{wrong.class}" if name
+        end
+
         # No element is split.
         def stages_of(total_size, element)
+          Face.elements(total_size, element)
           step = [chunk_size / element, 1].max * element
           (0...total_size).step(step).with_index.map do |offset, chunk_id|
             PipelineStage.new(chunk_id:, offset:, size: [step, total_size - offset].min, state: STATE_PENDING)

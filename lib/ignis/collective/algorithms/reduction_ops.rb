@@ -10,36 +10,50 @@ module Ignis
         # The original gem fixes these parameters.
         # rubocop:disable Metrics/ParameterLists
         class << self
-          def sum(*operands) = execute(:sum, *operands)
-          def prod(*operands) = execute(:prod, *operands)
-          def min(*operands) = execute(:min, *operands)
-          def max(*operands) = execute(:max, *operands)
+          def sum(one, two, result, count, dtype, stream = nil) = execute(:sum, one, two, result, count, dtype, stream)
+          def min(one, two, result, count, dtype, stream = nil) = execute(:min, one, two, result, count, dtype, stream)
+          def max(one, two, result, count, dtype, stream = nil) = execute(:max, one, two, result, count, dtype, stream)
 
-          # Only adds: the caller divides.
-          def avg(one, other, result, count, dtype, stream = nil, _n_participants = nil)
-            execute(:avg, one, other, result, count, dtype, stream)
+          def prod(one, two, result, count, dtype, stream = nil)
+            execute(:prod, one, two, result, count, dtype, stream)
           end
 
-          def execute(op, one, other, result, count, dtype, stream = nil)
+          # Only adds: the caller divides.
+          def avg(one, two, result, count, dtype, stream = nil, _n_participants = nil)
+            execute(:avg, one, two, result, count, dtype, stream)
+          end
+
+          def execute(op, one, two, result, count, dtype, stream = nil)
             raise ArgumentError, "Invalid reduction op: #{op}. Valid: #{OPS}" unless OPS.include?(op)
 
             bytes = Face.natural(count, "count") * Face.element_size(dtype)
-            target, *operands = Face.views([result, one, other], bytes, dtype, 3)
-            fold(target, operands.sort_by { _1.address == target.address ? 0 : 1 }, op == :avg ? :sum : op, stream)
+            target, *operands = Face.views([result, one, two], bytes, dtype, 3)
+            operands.reverse! if operands.last.address == target.address
+            fold(target, operands, op == :avg ? :sum : op, stream)
             result
           end
 
           private
 
-          def fold(target, (first, second), op, stream)
+          def fold(target, operands, op, stream)
+            devices = Face.devices([*operands, target])
+            raise ArgumentError, "The buffers must be on one device, but are on #{devices}" unless devices.uniq.one?
+
+            first, second = operands
             comm = Face.communicator([target, second])
             # Every check comes before the first write.
             comm.reduce([target, second].map { _1.slice(0, 0) }, op:, stream:)
-            if (second.address - target.address).abs < target.nbytes
-              second = Buffer.empty(second.size, dtype: second.dtype, device: second.device).tap { Face.copy(_1, second, stream) }
-            end
-            Face.copy(target, first, stream)
+            second = apart(second, target, stream)
+            Face.copy(target, apart(first, target, stream), stream) unless first.address == target.address
             comm.reduce([target, second], op:, stream:)
+          end
+
+          # The operand, or a copy of it if writing +target+ would change it.
+          def apart(operand, target, stream)
+            return operand if (operand.address - target.address).abs >= target.nbytes
+
+            Buffer.empty(operand.size, dtype: operand.dtype, device: operand.device)
+                  .tap { |copy| Face.copy(copy, operand, stream) }
           end
         end
         # rubocop:enable Metrics/ParameterLists

@@ -42,13 +42,11 @@ module Ignis
           nil
         end
 
-        def calculate_chunk_size(total_size) = Native.shard_range(total_size, n_gpus, 0).last
+        def calculate_chunk_size(total_size) = Native.shard_range(Face.natural(total_size, "A size"), n_gpus, 0).last
 
         # For each rank, its chunk's offset and length in bytes, and then in elements.
         def chunk_layout(total_bytes, elem_size)
-          count, rest = Face.natural(total_bytes, "A size").divmod(Face.natural(elem_size, "An element's size", 1))
-          raise ArgumentError, "#{total_bytes} bytes are no whole number of elements of #{elem_size}" if rest.positive?
-
+          count = Face.elements(total_bytes, elem_size)
           Array.new(n_gpus) { |rank| Native.shard_range(count, n_gpus, rank) }
                .map { |offset, length| [offset * elem_size, length * elem_size, offset, length] }
         end
@@ -58,7 +56,8 @@ module Ignis
         def shards_of(tensors) = tensors.map.with_index { |whole, rank| Native.shard_range(whole.size, n_gpus, rank) }
 
         def scatter(tensors, into, op, streams)
-          Face.communicator(tensors).reduce_scatter(tensors, into:, **Face.reducing(:ring, into.first.dtype, op, streams))
+          options = Face.reducing(:ring, into.first.dtype, op, streams)
+          Face.communicator(tensors).reduce_scatter(tensors, into:, **options)
           nil
         end
       end

@@ -15,11 +15,10 @@ module Ignis
 
         # Copies +size+ bytes of +buffer+ to all the +buffers+. The root's may be +buffer+ itself, or nil.
         def broadcast(buffer:, buffers:, size:, root:, streams:)
-          Face.natural(root, "root")
-          given = buffers.is_a?(Array) ? buffers.map.with_index { |own, rank| own || (buffer if rank == root) } : buffers
-          tensors = Face.views(given, size, :uint8, n_gpus)
+          Face.rank(root, n_gpus)
+          buffers = buffers.dup.fill(buffer, root, 1) if buffers.is_a?(Array) && root < buffers.size && !buffers[root]
+          tensors = Face.views(buffers, size, :uint8, n_gpus)
           comm = Face.communicator(tensors)
-          comm.shard_range(0, root)
           Face.copy(tensors[root], Face.view(buffer, size), streams.is_a?(Array) ? streams[root] : streams)
           comm.broadcast!(tensors, root:, algorithm:, stream: Face.stream(streams))
           nil

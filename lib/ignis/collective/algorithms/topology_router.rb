@@ -5,11 +5,13 @@ module Ignis
     module Algorithms
       # Says how the engine would route among some GPUs.
       class TopologyRouter
-        # GPUs that NVLink or PCIe switches join. +bandwidth_gbps+ is that of their slowest such link, or nil for a lone GPU.
+        # GPUs that NVLink or PCIe switches join. +bandwidth_gbps+ is their slowest such link's, or nil for a lone GPU.
         SwitchGroup = Struct.new(:bandwidth_gbps, :gpu_ids, :switch_id, keyword_init: true)
         # A path of a higher rank passes a host bridge.
         SWITCHED = 2
-        private_constant :SWITCHED
+        # Where the cost model nearly ties, the simpler algorithm wins.
+        CLEARLY_FASTER = 0.95
+        private_constant :SWITCHED, :CLEARLY_FASTER
 
         attr_reader :gpu_ids, :topology, :switch_groups
 
@@ -41,17 +43,13 @@ module Ignis
 
         # +:tree+, +:double_binary_tree+ or +:ring+: the fastest all-reduce of that many bytes, by the cost model.
         def suggest_algorithm(message_size)
-          %i[tree ring double_binary_tree].map { |name| [name, @matrix.__send__(:predict, gpu_ids, name, message_size)] }
-                                          .inject { |best, other| other.last < 0.95 * best.last ? other : best }.first
+          times = %i[tree ring double_binary_tree].to_h { [_1, @matrix.__send__(:predict, gpu_ids, _1, message_size)] }
+          times.keys.inject { |best, other| times[other] < CLEARLY_FASTER * times[best] ? other : best }
         end
 
         private
 
-        def check(rank)
-          return rank if rank.is_a?(Integer) && rank.between?(0, gpu_ids.size - 1)
-
-          raise ArgumentError, "Invalid GPU index: #{rank.inspect}. Valid: 0-#{gpu_ids.size - 1}"
-        end
+        def check(rank) = Face.rank(rank, gpu_ids.size)
 
         def switched(pairs) = pairs.map { @matrix.path(*_1) }.select { |path| path.performance_rank <= SWITCHED }
 
@@ -63,7 +61,8 @@ module Ignis
         end
 
         def group(ids, switch_id)
-          SwitchGroup.new(gpu_ids: ids, switch_id:, bandwidth_gbps: switched(ids.permutation(2).to_a).map(&:bandwidth_gbps).min)
+          bandwidth_gbps = switched(ids.permutation(2).to_a).map(&:bandwidth_gbps).min
+          SwitchGroup.new(gpu_ids: ids, switch_id:, bandwidth_gbps:)
         end
       end
     end

@@ -47,13 +47,12 @@ module Ignis
           nil
         end
 
-        def to_s
-          "#{transport_type} from #{[src_device, dst_device].map { _1 == :cpu ? "the host" : "GPU #{_1}" }.join(" to ")}"
-        end
-
-        def inspect = "#<#{self.class} #{self}>"
+        def to_s = "#{transport_type} #{route}"
+        def inspect = "#<#{self.class} #{route}>"
 
         private
+
+        def route = "from #{[src_device, dst_device].map { _1 == :cpu ? "the host" : "GPU #{_1}" }.join(" to ")}"
 
         def gpus = [src_device, dst_device].grep(Integer).uniq
       end

@@ -9,7 +9,7 @@ module Ignis
 
         def initialize(**)
           super
-          @exported = {}.compare_by_identity
+          @exported = {}
           @imported = []
           @exported_handle = nil
         end
@@ -17,19 +17,20 @@ module Ignis
         def estimated_bandwidth = IPCTransport::BANDWIDTH_GBS
         def estimated_latency = IPCTransport::LATENCY_US
 
-        # A binary String. The tensor is kept alive until #destroy!. A raw pointer stands for the rest of its allocation.
+        # A binary String. The tensor is kept alive until #destroy!. A raw pointer stands for all the rest of its
+        # allocation.
         def export_handle(device_ptr)
           @exported_handle = Native.export(device_ptr, raw?(device_ptr)).freeze
-          @exported[device_ptr] = true
+          @exported[@exported_handle] = device_ptr
           @exported_handle
         end
 
         # A Buffer on the exporter's memory. Peer access is turned on as needed, whatever the +flags+.
         def import_handle(handle_bytes, flags: 1) # rubocop:disable Lint/UnusedMethodArgument
-          raise ArgumentError, "Expected a handle's String, got #{handle_bytes.class}" unless handle_bytes.is_a?(String)
+          raise ArgumentError, "A handle is a String, got #{handle_bytes.class}" unless handle_bytes.is_a?(String)
 
           mapped = Native.import(handle_bytes, dst_device)
-          mapped = Face.view(*mapped) if mapped.is_a?(Array)
+          mapped = own_view(handle_bytes, *mapped) if mapped.is_a?(Array)
           mapped.tap { @imported << mapped }
         end
 
@@ -52,13 +53,11 @@ module Ignis
 
         # Copies +size+ bytes of what this transport last exported into +buffer+, and returns that.
         def recv_async(buffer, size, stream = nil)
-          raise TransportError, "Nothing has been exported. Give another's handle to recv_with_handle." unless exported_handle
-
-          source = import_handle(exported_handle)
+          source = @exported.fetch(exported_handle) do
+            raise TransportError, "Nothing has been exported. Give another process's handle to recv_with_handle."
+          end
           Face.copy(Face.view(buffer, size), Face.view(source, size), stream)
           buffer
-        ensure
-          close_imported_handle(source) if source
         end
 
         # Closes what has been imported, and lets go of what has been exported.
@@ -71,13 +70,15 @@ module Ignis
 
         private
 
+        # A view of the tensor itself keeps that alive, and knows when it is freed.
+        def own_view(handle, address, nbytes, dtype) = Face.view(@exported.fetch(handle.b, address), nbytes, dtype)
+
+        # Whether it tells no size.
         def raw?(tensor)
-          Face.view(tensor, 0)
-          begin
-            Buffer.wrap(tensor, dtype: :uint8).nil?
-          rescue ArgumentError
-            true
-          end
+          Buffer.wrap(tensor, dtype: :uint8)
+          false
+        rescue ArgumentError => e
+          e.message.start_with?("cannot determine byte size") or raise
         end
 
         def index_at(pointer)
