@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
-# Measures every speed target, with each peer timed just before the cases that are held against it. `rake bench` runs this.
-# docs/performance.md describes the variables.
+# Measures every speed target, with each peer timed just before the cases that are held against it.
+# `rake bench` runs this, and docs/performance.md describes the variables.
 
 require "fileutils"
 require "rbconfig"
@@ -34,25 +34,28 @@ class Suite
 
   def targets
     library = ENV.fetch("NCCL", nil)
-    { nccl: library && times("nccl", ["nccl-peer", library, 4, *(0..9).map { 1024 << (2 * _1) }]), gradients: @gradients }
+    nccl = library && times("nccl", ["nccl-peer", library, 4, *(0..9).map { 1024 << (2 * _1) }])
+    { nccl:, gradients: @gradients }
   end
 
   def plans = {}
 
   def processes
-    { peers: times("processes", ["mpi-peer", "shm", 4, *SMALL, 1 << 20, LARGE], ["torch-peer", "gloo", "cuda", 4, LARGE]),
-      crowded: times("crowded", ["torch-peer", "gloo", "cpu", 8, 1024], prefix: %w[taskset -c 0,1]) }
+    { peers: times("processes", ["mpi-peer", "shm", 4, *SMALL, 1 << 20, LARGE], torch("gloo", "cuda", LARGE)),
+      crowded: times("crowded", torch("gloo", "cpu", 1024, ranks: 8), prefix: %w[taskset -c 0,1]) }
   end
 
   def hosts
-    { peers: times("hosts", ["mpi-peer", "tcp", 4, 1024, 1 << 20, LARGE], ["torch-peer", "gloo", "cpu", 4, 1 << 20, LARGE],
-                   *%w[gloo nccl].map { |backend| ["torch-peer", backend, "cuda", 4, LARGE] }) }
+    { peers: times("hosts", ["mpi-peer", "tcp", 4, 1024, 1 << 20, LARGE], torch("gloo", "cpu", 1 << 20, LARGE),
+                   torch("gloo", "cuda", LARGE), torch("nccl", "cuda", LARGE)) }
   end
 
   def training
     bytes = @gradients && (4 * File.foreach(@gradients).grep_v(/\A#/).sum { |line| line[/\d+(?=\s*\z)/].to_i })
-    { gradients: @gradients, peers: bytes && times("training", *%w[cpu cuda].map { ["torch-peer", "gloo", _1, 4, bytes] }) }
+    { gradients: @gradients, peers: bytes && times("training", *%w[cpu cuda].map { torch("gloo", _1, bytes) }) }
   end
+
+  def torch(backend, device, *sizes, ranks: 4) = ["torch-peer", backend, device, ranks, *sizes]
 
   # A file of the JSON lines that the commands print. Nil without peers.
   def times(name, *commands, prefix: [])

@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
-# Trains on four processes, and goes on when one is killed. The others shrink, and take the step and the weights of whoever
-# has got furthest.
+# Trains on four processes, and goes on when one is killed. The others shrink, and take the step and the weights of
+# whoever has got furthest.
 #
 #   ruby examples/elastic.rb FILE.csv [--ranks 4] [--epochs 15] [--victim RANK|none] [--at STEP]
 #   ignis-collective run -n 4 --keep-going examples/elastic.rb FILE.csv

@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
 RSpec.describe Ignis::Collective::CommunicatorHealer do
-  context "in one process" do
+  context "with one process" do
     let(:comm) { communicator(4, reproducible: true) }
     let(:healer) { described_class.new(comm) }
 
@@ -28,7 +28,7 @@ RSpec.describe Ignis::Collective::CommunicatorHealer do
       expect([head_count, healer.degraded?, healer.heal_count]).to eq([[4] * 4, false, 0])
     end
 
-    it "makes an aborted communicator work again", mode: Helpers::MODES[2], gpus: 1 do
+    it "makes an aborted communicator work again", gpus: 1, mode: Helpers::MODES[2] do
       head_count.then { comm.abort! }
       expect([healer.heal!, head_count]).to eq([true, [4] * 4])
     end

@@ -38,18 +38,22 @@ class Judge
     worst = range.end ? rows.call.max_by(&figure) : rows.call.min_by(&figure)
     value = figure.call(worst)
     target = "#{range.end ? "at most" : "at least"} #{format(unit, range.end || range.begin)}"
-    where = [worst[:type], worst[:size]&.then { size_text(_1) }, worst[:time_us]&.then { |time| "#{time.round(1)} us" }]
-    cells = [name, target, format("%.2f", value), where.compact.join(", "), range.cover?(value) ? "yes" : "NO"]
+    cells = [name, target, format("%.2f", value), describe(worst), range.cover?(value) ? "yes" : "NO"]
     puts "| #{cells.join(" | ")} |"
     $stdout.flush
   rescue NoPeer
     puts "| #{name} | no peer's time | | | |"
   end
 
+  def describe(row)
+    [row[:type], row[:size]&.then { size_text(_1) }, row[:time_us]&.then { "#{_1.round(1)} us" }].compact.join(", ")
+  end
+
   # A peer's microseconds by its name, device, ranks and bytes.
   def times_in(file)
     lines = File.readlines(file).map { |line| JSON.parse(line) }
-    Hash.new { raise NoPeer }.update(lines.to_h { |line| [line.values_at("peer", "device", "ranks", "bytes"), line["us"]] })
+    times = lines.to_h { |line| [line.values_at("peer", "device", "ranks", "bytes"), line["us"]] }
+    Hash.new { raise NoPeer }.update(times)
   end
 
   # The lines of JSON that a command prints.

@@ -5,9 +5,8 @@ require_relative "communicator_healer/processes"
 
 module Ignis
   module Collective
-    # Rebuilds a communicator in place without what has failed, and takes that back later. In one process, that is GPUs by
-    # their ids, or host ranks by their first numbers. With several, it is ranks, and each takes its process with it.
-    # docs/healing.md has the details.
+    # Rebuilds a communicator in place without what has failed, and takes that back later. In one process, that is GPUs
+    # by their ids, or host ranks by their first numbers. With several, it is ranks, each with its process.
     class CommunicatorHealer
       private_constant :Devices, :Processes
 
@@ -35,8 +34,9 @@ module Ignis
       def heal_history = @history.dup
       def heal_count = @history.count { |entry| entry.values_at(:action, :status) == %i[heal success] }
 
-      # Goes on without +failed+: an Array, or an error that has +ranks+. Processes that are gone need not be named. Every
-      # process calls it. Returns false in one that is named, which leaves. Raises HealingError if nothing would be left.
+      # Goes on without +failed+: an Array, or an error that has +ranks+. Processes that are gone need not be named.
+      # Every process calls it. Returns false in one that is named, which leaves. Raises HealingError if nothing would
+      # be left.
       def heal!(failed = [])
         ids = @roster.identify(failed)
         return true if ids.empty? && communicator.world_size == 1 && communicator.ready?
@@ -49,8 +49,8 @@ module Ignis
         end
       end
 
-      # Takes one of #failed_devices back. Returns false if it is not among them, or does not come within +timeout+. With
-      # several processes all call it, and so does the one that returns.
+      # Takes one of #failed_devices back. Returns false if it is not among them, or does not come within +timeout+.
+      # With several processes all call it, and so does the one that returns.
       def recover!(id, timeout: communicator.timeout / 2.0)
         @roster.returning?(id) && change(:recover, [id]) { @roster.take_back(id, timeout) }
       end

@@ -77,7 +77,9 @@ module Ignis
       # The last Reading of each GPU. The first is taken if need be.
       def readings = @readings.empty? ? check! : @readings
 
-      def status(gpu) = readings.fetch(gpu) { raise ArgumentError, "GPU #{gpu.inspect} is not one of #{device_ids}" }.status
+      def status(gpu)
+        readings.fetch(gpu) { raise ArgumentError, "GPU #{gpu.inspect} is not one of #{device_ids}" }.status
+      end
 
       # Those that are critical or have failed.
       def unhealthy_devices = readings.reject { |_, reading| reading.usable? }.keys
@@ -90,7 +92,8 @@ module Ignis
       def only(block) = block && proc { |gpu, before, reading| block.call(gpu) if yield before, reading.status }
 
       def patrol
-        check! while @lock.synchronize { @thread == Thread.current && @wake_up.wait(@lock, interval).then { @thread == Thread.current } }
+        wanted = -> { @thread == Thread.current }
+        check! while @lock.synchronize { wanted.call && @wake_up.wait(@lock, interval).then { wanted.call } }
       end
 
       # One callback's error must end neither the others nor the monitor.

@@ -36,7 +36,9 @@ module Ignis
           true
         end
 
-        def returning?(rank) = all.include?(rank) && (rank / @each == @me ? !@communicator.ready? : !active.include?(rank))
+        def returning?(rank)
+          all.include?(rank) && (rank / @each == @me ? !@communicator.ready? : !active.include?(rank))
+        end
 
         # Only the members know who they are, so their first tells the one that returns. Then all start anew.
         def take_back(rank, timeout)
@@ -62,7 +64,8 @@ module Ignis
 
         def introduce(returning, timeout)
           pair = returning.zero? ? %i[returning member] : %i[member returning]
-          line = meet(pair, "return of #{returning}", own: @me == returning ? :returning : :member, host_ranks: 1, timeout:)
+          own = @me == returning ? :returning : :member
+          line = meet(pair, "return of #{returning}", own:, host_ranks: 1, timeout:)
           line.broadcast_object((@members | [returning]).sort, root: pair.index(:member))
         rescue TimeoutError
           nil

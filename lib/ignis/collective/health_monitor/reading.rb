@@ -18,7 +18,7 @@ module Ignis
         private_class_method :take
 
         # +temperature+ is in degrees Celsius, and the memory in bytes. The ECC errors are those since the driver was
-        # loaded. +xid_errors+ counts each since this process's first reading. +problems+ give the reasons for the +status+.
+        # loaded. +xid_errors+ counts each since this process's first reading. +problems+ explain the +status+.
         attr_reader :status, :problems, :temperature, :memory_free, :memory_total, :ecc_corrected, :ecc_uncorrected,
                     :xid_errors
 
@@ -35,7 +35,8 @@ module Ignis
         def usable? = @streak.zero?
 
         def to_s
-          figures = [temperature&.then { "#{_1} C" }, memory_free&.then { "#{_1 >> 20} of #{memory_total >> 20} MiB free" },
+          figures = [temperature&.then { "#{_1} C" },
+                     memory_free&.then { "#{_1 >> 20} of #{memory_total >> 20} MiB free" },
                      ecc_corrected&.then { "ECC errors: #{_1} corrected, #{ecc_uncorrected} uncorrected" },
                      "Xid errors: #{xid_errors ? xid_errors.values.sum : "not reported"}"]
           "#{status}#{" (#{problems.join("; ")})" if problems.any?}, #{figures.compact.join(", ")}"
@@ -56,9 +57,10 @@ module Ignis
         end
 
         def light_problems(xids_before)
+          new_xids = xid_errors.to_h.slice(*PROGRAM_XIDS).reject { |xid, count| count == xids_before[xid] }
           [("hot" if (TEMP_WARNING...TEMP_CRITICAL).cover?(temperature)),
            ("nearly out of memory" if memory_free&.<(MEMORY_THRESHOLD * memory_total)),
-           *xid_errors.to_h.slice(*PROGRAM_XIDS).filter_map { |xid, count| "Xid #{xid}" if count != xids_before[xid] }].compact
+           *new_xids.keys.map { "Xid #{_1}" }].compact
         end
 
         def verdict

@@ -97,7 +97,7 @@ module Ignis
             op = @job.op
             algorithm, stream = @options.values_at(:algorithm, :stream)
             comm = @comm
-            return proc { comm.all_reduce(tensors, op:) } if algorithm == :auto && stream.nil?
+            return proc { comm.all_reduce(tensors) } if [op, algorithm, stream] == [:sum, :auto, nil]
 
             proc { comm.all_reduce(tensors, op:, algorithm:, stream:) }
           end

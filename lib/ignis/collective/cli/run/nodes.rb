@@ -44,7 +44,9 @@ module Ignis
           def tell_failure = (tell("failing") if may_restart?)
 
           # The ranks of other nodes that have exited in this attempt. Those of a launcher that has gone all have.
-          def exits = news.filter_map { |_, word| Integer(word, exception: false) } + @gone.flat_map { ranks_of(_1).to_a }
+          def exits
+            news.filter_map { |_, word| Integer(word, exception: false) } + @gone.flat_map { ranks_of(_1).to_a }
+          end
 
           # Only if the job is going to be restarted for it.
           def failed_elsewhere? = news.any? { |_, word| word == "failing" }
