@@ -230,7 +230,7 @@ impl Engine {
     /// Returns `None` if the launches are over already.
     fn launch(&mut self, call: &mut Prepared, lineup: &Lineup, order: &Order) -> Result<Option<Arc<Completion>>> {
         let _turn = call.spins.then(launch_lock);
-        let _entered = lineup.streams[0].context.enter()?;
+        let mut entered = lineup.streams[0].context.enter()?;
         lineup.begin(self.previous.as_deref())?;
         if call.spins {
             lineup.wait_for_other_spinners()?;
@@ -248,12 +248,15 @@ impl Engine {
         }
         // A kernel that faults, or is stuck behind other work, writes no receipt: events take over then.
         if let Some(receipts) = receipts {
+            // Leaving the context is free while the GPU works.
+            drop(entered);
             let arrived = |index| self.status().receipt(index).load(Ordering::Acquire) != 0;
             if briefly(|| Ok((0..receipts).all(arrived)))? {
                 return Ok(None);
             }
+            entered = lineup.streams[0].context.enter()?;
         }
-        let completion = lineup.end(order)?;
+        let (_entered, completion) = (entered, lineup.end(order)?);
         // While the context is still current, which spares each poll a push and a pop.
         if order.waits() && call.stepped.is_empty() && briefly(|| completion.is_done())? {
             return Ok(None);

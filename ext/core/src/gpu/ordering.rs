@@ -7,7 +7,7 @@ use crate::process::{PerProcess, lock};
 use crate::{Result, bail};
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 /// The streams that a call is ordered on: one for all ranks, or one each. Without any, it comes after the
 /// default streams.
@@ -42,8 +42,8 @@ pub struct Lineup<'a> {
     pub streams: SmallVec<[Stream; 8]>,
     /// Each of the user's streams, with the nodes that it orders as a bit set.
     users: SmallVec<[(Stream, u64); 8]>,
-    /// That of the only stream, for a call that does not wait.
-    id: Option<u64>,
+    /// See [`Self::id`].
+    id: OnceLock<Option<u64>>,
 }
 
 impl<'a> Lineup<'a> {
@@ -63,8 +63,13 @@ impl<'a> Lineup<'a> {
             [node] if !stepped && users[0].0.context == node.context => smallvec![users[0].0],
             all => all.iter().map(|node| node.streams[0].get()).collect(),
         };
-        let id = if let ([only], false) = (&streams[..], order.waits()) { only.id().ok() } else { None };
+        let id = if streams.len() == 1 && !order.waits() { OnceLock::new() } else { None.into() };
         Self { nodes, streams, users, id }
+    }
+
+    /// That of the only stream, for a call that does not wait. It is asked for late, when the context is current anyway.
+    fn id(&self) -> Option<u64> {
+        *self.id.get_or_init(|| self.streams[0].id().ok())
     }
 
     fn pairs(&self, user: Stream, ordered: u64) -> impl Iterator<Item = (usize, Stream)> {
@@ -86,7 +91,7 @@ impl<'a> Lineup<'a> {
         }
         // A node's part of a call ends only once its peers are done with its memory.
         let is_ahead =
-            |previous: &&Completion| !previous.is_known_done() && (self.id.is_none() || previous.stream != self.id);
+            |previous: &&Completion| !previous.is_known_done() && (self.id().is_none() || previous.stream != self.id());
         let events = previous.filter(is_ahead).map_or(&[][..], |previous| &previous.events);
         self.streams.iter().zip(events).try_for_each(|(stream, event)| stream.wait_for(event))
     }
@@ -106,7 +111,7 @@ impl<'a> Lineup<'a> {
             self.pairs(user, ordered).try_for_each(|(node, _)| user.wait_for(&events[node]))?;
         }
         let mut completion = Completion::new(events);
-        completion.stream = self.id;
+        completion.stream = self.id();
         Ok(completion.into())
     }
 

@@ -26,6 +26,10 @@ pub enum Pace {
 }
 
 impl Pace {
+    pub fn after_step(is_done: bool) -> Self {
+        if is_done { Self::Done } else { Self::Moved }
+    }
+
     pub fn until_none_of(late: Set) -> Self {
         if late == 0 { Self::Done } else { Self::Waiting(late) }
     }

@@ -3,7 +3,7 @@
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use socket2::Socket;
+use socket2::{SockAddr, Socket, Type};
 use std::io::{ErrorKind, Read};
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -91,4 +91,14 @@ impl<M: Serialize + DeserializeOwned> Connection<M> {
 pub fn await_any<'a>(sockets: impl Iterator<Item = &'a Socket>) {
     let mut watched: Vec<PollFd> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
     _ = poll(&mut watched, Some(&Timespec { tv_sec: 0, tv_nsec: Duration::from_millis(10).as_nanos() as _ }));
+}
+
+/// A listener that never blocks.
+pub fn listen_at(address: &SockAddr) -> std::io::Result<Socket> {
+    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+    // Only a port that was asked for by number can be held by an earlier job's closed connections.
+    socket.set_reuse_address(address.as_socket().is_some_and(|address| address.port() != 0))?;
+    socket.bind(address)?;
+    socket.listen(1024)?;
+    socket.set_nonblocking(true).map(|()| socket)
 }

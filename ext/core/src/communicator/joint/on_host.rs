@@ -47,13 +47,11 @@ pub fn check_fits(plan: &Plan) -> Result<()> {
 
 impl<'a> Run<'a> {
     fn actions(&self) -> SmallVec<[Action<'a>; 8]> {
-        let (mut actions, windows) = (SmallVec::new(), &self.schedule.windows);
+        let mut actions = SmallVec::new();
         for phase in 0..self.schedule.phases() {
-            let [out, into, work] = self.schedule.phase(phase).map(|window| window.map(|index| &windows[index]));
-            let copies = [out.map(|window| &window.copies_out), into.map(|window| &window.copies_in)];
-            actions.extend(copies.into_iter().flatten().filter(|job| !job.is_idle()).map(Action::Move));
-            for (job, plan) in work.iter().flat_map(|window| &window.work) {
-                actions.push(plan.as_ref().map_or(Action::Move(job), |plan| Action::Plan(job, plan)));
+            actions.extend(self.schedule.copies(phase).map(Action::Move));
+            for (job, plan) in self.schedule.work(phase) {
+                actions.push(plan.map_or(Action::Move(job), |plan| Action::Plan(job, plan)));
             }
             actions.extend((self.meets)(phase).then_some(Action::Meet(self.first_mark + phase as u64)));
         }
@@ -92,13 +90,7 @@ impl<'a> Run<'a> {
                         state = self.begin(action, &mut tilings)?;
                         continue;
                     }
-                    State::Moving(direct) => {
-                        if direct.step()? {
-                            Pace::Done
-                        } else {
-                            Pace::Moved
-                        }
-                    }
+                    State::Moving(direct) => Pace::after_step(direct.step()?),
                     State::Stepping(stepper, tiling, scratch) => {
                         signals.advance(stepper, Mover { tiling, first: 0, scratch })?
                     }

@@ -123,6 +123,18 @@ impl Schedule {
         [2, 0, 1].map(|lag| phase.checked_sub(lag).filter(|&window| window < self.windows.len()))
     }
 
+    /// A phase's copies that have something to do, which come before its work.
+    pub fn copies(&self, phase: usize) -> impl Iterator<Item = &Job> {
+        let [out, into, _] = self.phase(phase).map(|window| window.map(|index| &self.windows[index]));
+        let copies = [out.map(|window| &window.copies_out), into.map(|window| &window.copies_in)];
+        copies.into_iter().flatten().filter(|job| !job.is_idle())
+    }
+
+    pub fn work(&self, phase: usize) -> impl Iterator<Item = (&Job, Option<&Plan>)> {
+        let work = self.phase(phase)[2].into_iter().flat_map(|index| &self.windows[index].work);
+        work.map(|(job, plan)| (job, plan.as_deref()))
+    }
+
     pub fn phases(&self) -> usize {
         self.windows.len() + 2
     }

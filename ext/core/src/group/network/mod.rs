@@ -16,13 +16,14 @@ pub use line::watch_for_silence;
 pub use news::{Fate, Knowledge, News, Successor};
 pub use traffic::Traffic;
 
+use super::wire::listen_at;
 use super::{Members, Set};
 use crate::process::{PerProcess, Process, lock, random_bytes, spawn};
 use crate::transport::ucx::{Library, Worker};
 use crate::{Caller, Error, Result};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -62,10 +63,7 @@ impl Port {
         let (library, address) = (Library::get()?, SocketAddr::new(access.address, 0));
         caller.once(|| {
             let listen = || {
-                let listener = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-                listener.bind(&address.into())?;
-                listener.listen(1024)?;
-                listener.set_nonblocking(true)?;
+                let listener = listen_at(&address.into())?;
                 Ok::<_, std::io::Error>((listener.local_addr()?.as_socket().unwrap_or(address), listener))
             };
             let (line, listener) = listen().map_err(Error::system("Listening for other hosts"))?;

@@ -2,11 +2,11 @@
 
 use super::message::{Connection, Message, Nonce, prover};
 use super::{Attempt, Entry, guest};
-use crate::group::wire::{Arrival, await_any};
+use crate::group::wire::{Arrival, await_any, listen_at};
 use crate::process::random_bytes;
 use crate::{Caller, Error, Result, bail};
 use hmac::Mac;
-use socket2::{SockAddr, Socket, Type};
+use socket2::{SockAddr, Socket};
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Write};
 use std::sync::Once;
@@ -59,13 +59,7 @@ fn warn_if_open(attempt: &Attempt, address: &SockAddr) {
 fn listen(attempt: &Attempt, caller: &mut dyn Caller) -> Result<Socket> {
     let (master, mut last_error) = (&attempt.invitation.master, std::io::Error::from(ErrorKind::AddrNotAvailable));
     for address in &attempt.addresses {
-        let bound = Socket::new(address.domain(), Type::STREAM, None).and_then(|socket| {
-            socket.set_reuse_address(true)?;
-            socket.bind(address)?;
-            socket.listen(1024)?;
-            socket.set_nonblocking(true).map(|()| socket)
-        });
-        match bound {
+        match listen_at(address) {
             Ok(socket) => {
                 warn_if_open(attempt, address);
                 return Ok(socket);

@@ -110,11 +110,9 @@ impl<'a> Passage<'a> {
         let (Self { schedule, hands, terms, .. }, mut actions) = (*self, vec![]);
         let (is_behind, on_gpus) = (matches!(hands, Hands::BehindStream), matches!(hands, Hands::Gpu(..)));
         for phase in 0..schedule.phases() {
-            let [out, into, work] = schedule.phase(phase).map(|window| window.map(|index| &schedule.windows[index]));
-            let copies = [out.map(|window| &window.copies_out), into.map(|window| &window.copies_in)];
-            actions.extend(copies.into_iter().flatten().filter(|job| !job.is_idle() && !is_behind).map(Action::Copy));
-            for (job, plan) in work.iter().flat_map(|window| &window.work) {
-                actions.extend(plan.as_deref().map(|plan| {
+            actions.extend(schedule.copies(phase).filter(|_| !is_behind).map(Action::Copy));
+            for (job, plan) in schedule.work(phase) {
+                actions.extend(plan.map(|plan| {
                     let most = (!on_gpus).then_some(terms.rails.strands);
                     let (tile_bytes, strands) = cut(plan, job, &terms.settings, self.members.each, most);
                     Action::Plan(Tiling::new(plan, job, tile_bytes), strands)
@@ -149,9 +147,7 @@ impl<'a> Passage<'a> {
                     (state, done) = (self.begin(action, &mut plans)?, done + 1);
                     continue;
                 }
-                State::Copying(direct) => {
-                    direct.step().map(|is_done| if is_done { Pace::Done } else { Pace::Moved })?
-                }
+                State::Copying(direct) => Pace::after_step(direct.step()?),
                 State::Stepping(strands) => strands.step()?,
                 State::AwaitingGpu(event) => myself(event.is_done()?),
                 State::AwaitingCopies(mark) => myself(members.mine().copied.load(Acquire) >= *mark),
