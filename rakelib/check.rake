@@ -4,6 +4,8 @@ desc "Run rustfmt, clippy and RuboCop"
 task :lint do
   sh "cargo fmt --all --check"
   sh "cargo clippy --workspace --all-targets --locked -- -D warnings"
+  sh "cargo fmt --manifest-path spec/stand_in/Cargo.toml --check"
+  sh "cargo clippy --manifest-path spec/stand_in/Cargo.toml --target-dir tmp/stand_in --locked -- -D warnings"
   sh "rubocop"
 end
 

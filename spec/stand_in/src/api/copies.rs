@@ -1,0 +1,76 @@
+//! Copies and fills. Their ranges are checked when they are queued, and again when they run.
+
+use super::{Status, call, status, wait_for};
+use crate::graph::Node;
+use crate::report::{Result, log};
+use crate::schedule::{End, Work};
+use crate::world::{Handle, World, current};
+
+fn write(world: &mut World, stream: Handle, address: u64, data: Vec<u8>) -> Result {
+    let context = current()?;
+    world.memory.seen_from(context).check(address, data.len())?;
+    world.queue(stream, Node::Work(Work::Write { target: (context, address), data }))
+}
+
+fn copy(world: &mut World, stream: Handle, target: End, source: End, bytes: usize) -> Result {
+    [target, source]
+        .iter()
+        .try_for_each(|&(context, address)| world.memory.seen_from(context).check(address, bytes))?;
+    log(format!("copy device={}", current()?.device));
+    world.queue(stream, Node::Work(Work::Copy { target, source, bytes }))
+}
+
+/// Pageable memory is read or written before the call returns. Stricter than the driver, which would stage memory
+/// from `cuMemAlloc` between GPUs that have no peer access.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemcpyAsync(target: u64, source: u64, bytes: usize, stream: Handle) -> Status {
+    let [to_host, from_host] = [target, source].map(|address| bytes > 0 && World::lock().memory.is_pageable(address));
+    if to_host {
+        let read = wait_for(|world| world.front(stream))
+            .and_then(|()| World::lock().memory.seen_from(current()?).read(source, bytes));
+        // SAFETY: the caller's promise.
+        return status("cuMemcpyAsync", read.map(|data| unsafe { data.as_ptr().copy_to(target as *mut u8, bytes) }));
+    }
+    call("cuMemcpyAsync", |world| {
+        if from_host {
+            // SAFETY: the caller's promise.
+            return write(world, stream, target, unsafe { std::slice::from_raw_parts(source as _, bytes) }.to_vec());
+        }
+        copy(world, stream, (current()?, target), (current()?, source), bytes)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemcpyPeerAsync(
+    target: u64,
+    to: Handle,
+    source: u64,
+    from: Handle,
+    bytes: usize,
+    on: Handle,
+) -> Status {
+    call("cuMemcpyPeerAsync", |world| {
+        let (target, source) = ((world.context(to)?, target), (world.context(from)?, source));
+        copy(world, on, target, source, bytes)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemsetD8Async(target: u64, byte: u8, bytes: usize, stream: Handle) -> Status {
+    call("cuMemsetD8Async", |world| write(world, stream, target, vec![byte; bytes]))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemcpyHtoD_v2(target: u64, source: u64, bytes: usize) -> Status {
+    // SAFETY: the caller's promise.
+    match unsafe { cuMemcpyAsync(target, source, bytes, 0) } {
+        0 => status("cuMemcpy", wait_for(|world| world.front(0))),
+        failure => failure,
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemcpyDtoH_v2(target: u64, source: u64, bytes: usize) -> Status {
+    // SAFETY: the caller's promise. Unified addressing makes the direction plain.
+    unsafe { cuMemcpyHtoD_v2(target, source, bytes) }
+}
