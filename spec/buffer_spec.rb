@@ -53,6 +53,15 @@ RSpec.describe Ignis::Collective::Buffer do
         expect(peak - before).to be < 40 * (32 << 20)
       end
 
+      it "prompts no collections in a loop that frees its results" do
+        C::Communicator.open(**(device == :cpu ? { host_ranks: 4 } : { gpu_ids: [device] * 4 })) do |comm|
+          tensors = Array.new(4) { described_class.zeros(4 << 20, device:) }
+          before = GC.count
+          40.times { comm.gather(tensors).each(&:free) }
+          expect(GC.count - before).to be < 10
+        end
+      end
+
       it "raises DeviceError for more memory than there is" do
         expect { described_class.empty(2**50, device:) }.to raise_error(C::DeviceError, /Out of memory/)
       end

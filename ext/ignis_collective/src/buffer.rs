@@ -2,7 +2,7 @@
 
 use crate::errors::Result;
 use crate::tensor::{Access, Pins};
-use crate::{gvl, names};
+use crate::{gvl, names, pressure};
 use ignis_core::communicator::Made;
 use ignis_core::memory::{self, Allocation, Direction, Pool};
 use ignis_core::process::Process;
@@ -88,11 +88,16 @@ impl Buffer {
     fn allocate(ruby: &Ruby, count: Value, dtype: Value, device: Value) -> Result<Self> {
         let (dtype, device) = (names::dtype(ruby, dtype)?, names::device(ruby, device)?);
         let bytes = names::natural(count, "A Buffer's size")?.saturating_mul(dtype.bytes());
-        Ok(Self::owning(ruby, gvl::call(ruby, |caller| caller.allocate(device, bytes))?, dtype))
+        Ok(Self::owning(gvl::call(ruby, |caller| caller.allocate(device, bytes))?, dtype))
     }
 
-    pub fn owning(ruby: &Ruby, allocation: Arc<Allocation>, dtype: DType) -> Self {
-        ruby.gc_adjust_memory_usage(allocation.bytes() as isize);
+    pub fn owning(allocation: Arc<Allocation>, dtype: DType) -> Self {
+        pressure::tell();
+        Self::one_of_many(allocation, dtype)
+    }
+
+    fn one_of_many(allocation: Arc<Allocation>, dtype: DType) -> Self {
+        pressure::add(allocation.bytes());
         let buffer = Self::new(dtype, allocation.device(), allocation.bytes());
         buffer.memory.replace(Some(allocation));
         buffer
@@ -101,8 +106,9 @@ impl Buffer {
     /// What a call has made, or nil. A Buffer whose sender had a label comes in a pair with that.
     pub fn all_of(ruby: &Ruby, made: Made) -> Option<RArray> {
         let (dtype, mut labels) = (made.dtype?, made.labels.into_iter());
+        pressure::tell();
         Some(ruby.ary_from_iter(made.memory.into_iter().map(|allocation| {
-            let buffer = Self::owning(ruby, allocation, dtype);
+            let buffer = Self::one_of_many(allocation, dtype);
             match labels.next().filter(|label| !label.is_empty()) {
                 Some(label) => (buffer, label).into_value_with(ruby),
                 None => buffer.into_value_with(ruby),
@@ -156,8 +162,7 @@ impl Buffer {
     fn release(&self) {
         self.freed.set(true);
         if self.memory.take().is_some() {
-            // SAFETY: only subtracts from a counter, which is allowed during a collection.
-            unsafe { rb_sys::rb_gc_adjust_memory_usage(-(self.bytes as isize) as _) };
+            pressure::subtract(self.bytes);
         }
     }
 

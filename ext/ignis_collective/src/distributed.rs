@@ -40,7 +40,7 @@ fn assemble(ruby: &Ruby, tickets: RArray, each: usize, device: Value, gpu: Optio
     let tickets = (0..tickets.len() as isize).map(read).collect::<std::result::Result<Vec<_>, _>>()?;
     let device = names::device(ruby, device)?;
     let memory = gvl::call(ruby, |caller| distributed::assemble(&tickets, each, device, gpu, caller))?;
-    Ok(Buffer::owning(ruby, ignis_core::memory::remember(memory), DType::UInt8))
+    Ok(Buffer::owning(ignis_core::memory::remember(memory), DType::UInt8))
 }
 
 pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {

@@ -103,8 +103,8 @@ impl Caller for RubyCaller<'_> {
         if let Some(allocation) = memory::reuse(device, bytes) {
             return Ok(allocation);
         }
-        // Ruby acts on the sizes that it has been told only at its next malloc, and a loop that makes
-        // nothing but Buffers has none.
+        crate::pressure::tell();
+        // A loop that makes nothing but Buffers has no malloc of its own.
         let nudge = || {
             // SAFETY: frees what it has just allocated.
             unsafe { rb_sys::ruby_xfree(rb_sys::ruby_xmalloc(1)) };

@@ -13,6 +13,7 @@ mod matrix;
 mod names;
 mod numbers;
 mod plan;
+mod pressure;
 mod roots;
 mod sharing;
 mod stream;

@@ -27,7 +27,7 @@ fn import(ruby: &Ruby, handle: RString, device: Value) -> Result<Value> {
         dtype.filter(|dtype| bytes.is_multiple_of(dtype.bytes())).unwrap_or(DType::of_plain([bytes].into_iter()))
     };
     Ok(match shared {
-        Shared::Mapped(memory) => Buffer::owning(ruby, memory.clone(), dtype(memory.bytes())).into_value_with(ruby),
+        Shared::Mapped(memory) => Buffer::owning(memory.clone(), dtype(memory.bytes())).into_value_with(ruby),
         Shared::Own(address, bytes) => (address, bytes, ruby.to_symbol(dtype(bytes).name())).into_value_with(ruby),
     })
 }

@@ -29,7 +29,6 @@ module Ignis
       include Moves
       include PointToPoint
       include Values
-      include Native::Express
 
       REDUCTION_OPS = %i[sum prod min max avg].freeze
 

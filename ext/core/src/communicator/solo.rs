@@ -149,6 +149,7 @@ impl Solo {
             jobs::build(request, self.ranks.size, &inputs, &outputs)?
         };
         let mut ready = Box::new(Ready { jobs, plans: SmallVec::new(), gpu: gpu::Prepared::default() });
+        ready.gpu.is_pooled = request.inputs.iter().chain(request.outputs).all(|span| span.home.is_some());
         self.prepare(&mut ready, request, reachable, caller).map(|()| ready)
     }
 

@@ -41,7 +41,7 @@ impl Completion {
 
 struct Entry {
     completion: Arc<Completion>,
-    /// One for each call.
+    calls: usize,
     held: SmallVec<[Keepsake; 1]>,
 }
 
@@ -52,49 +52,76 @@ impl Entry {
     }
 }
 
-static CALLS: PerProcess<Mutex<VecDeque<Entry>>> = PerProcess::new();
+#[derive(Default)]
+struct Calls {
+    entries: Mutex<VecDeque<Entry>>,
+    /// The sum of the entries' calls. It changes only under their lock.
+    count: AtomicUsize,
+}
+
+impl Calls {
+    fn recount(&self, change: impl FnOnce(usize) -> usize) {
+        self.count.store(change(self.count.load(Ordering::Relaxed)), Ordering::Relaxed);
+    }
+
+    /// What they hold is dropped outside the lock.
+    fn remove(&self, take: impl FnOnce(&mut VecDeque<Entry>) -> VecDeque<Entry>) {
+        let mut entries = lock(&self.entries);
+        let over = take(&mut entries);
+        self.recount(|count| count - over.iter().map(|entry| entry.calls).sum::<usize>());
+        drop(entries);
+    }
+}
+
+static CALLS: PerProcess<Calls> = PerProcess::new();
 /// The calls that share one entry.
 const MOST_MERGED: usize = 16;
 
 pub fn push(completion: Arc<Completion>, held: Keepsake) {
-    lock(CALLS.get()).push_back(Entry { completion, held: smallvec![held] });
+    let calls = CALLS.get();
+    let mut entries = lock(&calls.entries);
+    entries.push_back(Entry { completion, calls: 1, held: smallvec![held] });
+    calls.recount(|count| count + 1);
 }
 
-/// Adds a call that comes after `earlier` and holds the same memory to that one's entry, which spares asking the driver
-/// about each. Returns whether it could, and otherwise gives it an entry of its own.
-pub(super) fn merge(earlier: Option<&Arc<Completion>>, completion: Arc<Completion>, held: Keepsake) -> bool {
-    let mut calls = lock(CALLS.get());
-    let is_earlier = |last: &&mut Entry| earlier.is_some_and(|earlier| Arc::ptr_eq(earlier, &last.completion));
-    let Some(last) = calls.back_mut().filter(is_earlier).filter(|last| last.held.len() < MOST_MERGED) else {
-        calls.push_back(Entry { completion, held: smallvec![held] });
-        return false;
-    };
-    last.completion = completion;
-    last.held.push(held);
-    true
+/// Adds a call that comes after `earlier` to that one's entry, which spares asking the driver about each. `held` is what
+/// that entry may lack, and comes back if there is no such entry with room.
+pub(super) fn merge(
+    earlier: &Arc<Completion>,
+    completion: &Arc<Completion>,
+    held: Option<Keepsake>,
+) -> std::result::Result<(), Option<Keepsake>> {
+    let calls = CALLS.get();
+    let mut entries = lock(&calls.entries);
+    let has_room = |last: &&mut Entry| Arc::ptr_eq(earlier, &last.completion) && last.calls < MOST_MERGED;
+    let Some(last) = entries.back_mut().filter(has_room) else { return Err(held) };
+    (last.completion, last.calls) = (completion.clone(), last.calls + 1);
+    last.held.extend(held);
+    calls.recount(|count| count + 1);
+    Ok(())
 }
 
-/// The calls that are not known to be over, or at most `enough`.
-pub(super) fn count(enough: usize) -> usize {
-    let calls = lock(CALLS.get());
-    if calls.len() >= enough { enough } else { calls.iter().map(|entry| entry.held.len()).sum() }
+/// The calls that are not known to be over.
+pub(super) fn count() -> usize {
+    CALLS.get().count.load(Ordering::Relaxed)
 }
 
 /// Lets go of the oldest calls that are over.
 pub fn reap() {
-    let mut calls = lock(CALLS.get());
-    let over = calls.iter().take_while(|entry| entry.is_over()).count();
-    let over: Vec<Entry> = calls.drain(..over).collect();
-    drop(calls);
-    drop(over);
+    if count() > 0 {
+        CALLS.get().remove(|entries| {
+            let over = entries.iter().take_while(|entry| entry.is_over()).count();
+            entries.drain(..over).collect()
+        });
+    }
 }
 
 /// Also looks behind a call that is stuck.
 pub fn reap_all() {
-    let mut calls = lock(CALLS.get());
-    let over: VecDeque<Entry>;
-    (over, *calls) = calls.drain(..).partition(Entry::is_over);
-    drop(calls);
-    drop(over);
+    CALLS.get().remove(|entries| {
+        let over;
+        (over, *entries) = entries.drain(..).partition(Entry::is_over);
+        over
+    });
     crate::memory::lingering::sweep();
 }

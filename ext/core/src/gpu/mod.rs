@@ -27,7 +27,7 @@ pub use ordering::Order;
 pub use peers::{Alone, Peers};
 pub use status::Status;
 
-use crate::caller::briefly;
+use crate::caller::{Keepsake, briefly};
 use crate::device::{Stream, launch_lock, launch_lock_is_free};
 use crate::job::Job;
 use crate::memory::Allocation;
@@ -65,6 +65,8 @@ pub struct Prepared {
     spins: bool,
     /// Memory of ours that the call touches.
     held: Vec<Arc<Allocation>>,
+    /// Its tensors are in our pools, so whatever holds them for one run holds them for the next.
+    pub is_pooled: bool,
 }
 
 impl Prepared {
@@ -198,18 +200,20 @@ impl Engine {
             }
             self.previous = lineup.end(&Order::default()).ok();
         }
-        let merge = |completion| {
-            let held = Box::new((caller.keepsake(), [&call.held, borrowed].concat(), nodes.clone()));
-            in_flight::merge(earlier.as_ref(), completion, held)
-        };
-        if !self.previous.clone().is_some_and(merge) {
-            in_flight::reap();
+        let mut keepsake = || Box::new((caller.keepsake(), [&call.held, borrowed].concat(), nodes.clone())) as Keepsake;
+        if let Some(completion) = &self.previous {
+            let merge = |earlier| in_flight::merge(&earlier, completion, (!call.is_pooled).then(&mut keepsake));
+            match earlier.map_or(Err(None), merge) {
+                Ok(()) => return outcome,
+                Err(held) => in_flight::push(completion.clone(), held.unwrap_or_else(keepsake)),
+            }
         }
+        in_flight::reap();
         outcome
     }
 
     fn enqueue(&mut self, call: &mut Prepared, lineup: &Lineup, order: &Order, caller: &mut dyn Caller) -> Result<()> {
-        let may_block = in_flight::count(CROWDED) >= CROWDED || (call.spins && !launch_lock_is_free());
+        let may_block = in_flight::count() >= CROWDED || (call.spins && !launch_lock_is_free());
         self.previous = if may_block {
             caller.once(|| self.launch(call, lineup, order))?
         } else {
@@ -237,7 +241,7 @@ impl Engine {
         }
         let receipts = self.ask_for_receipts(call, order);
         if self.resources.nodes.count == 1 {
-            call.launches.iter_mut().flatten().for_each(|launch| launch.practise(|| in_flight::count(1) > 0));
+            call.launches.iter_mut().flatten().for_each(|launch| launch.practise(|| in_flight::count() > 0));
         }
         // SAFETY: `run` holds the tensors and the working memory until the call's completion.
         let mut launch = || unsafe { start(&mut call.launches, &lineup.streams) };

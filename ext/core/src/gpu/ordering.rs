@@ -49,10 +49,10 @@ pub struct Lineup<'a> {
 impl<'a> Lineup<'a> {
     /// One node launches straight on the user's stream, unless it is `stepped`.
     pub fn new(nodes: &'a Nodes, order: &Order, stepped: bool) -> Self {
-        let mut users: SmallVec<[(Stream, u64); 8]> = smallvec![];
-        for (rank, node) in
-            nodes.of_rank.iter().enumerate().filter_map(|(rank, &node)| Some((rank, nodes.local(node)?)))
-        {
+        let mut users: SmallVec<[(Stream, u64); 8]> = SmallVec::new();
+        let ranks = nodes.of_rank.iter().enumerate().filter_map(|(rank, &node)| Some((rank, nodes.local(node)?)));
+        let are_alike = nodes.all.len() == 1 && order.streams.len() <= 1;
+        for (rank, node) in ranks.take(if are_alike { 1 } else { usize::MAX }) {
             let stream = order.streams.get(rank).or(order.streams.first()).copied().unwrap_or(nodes.all[node].home);
             match users.iter_mut().find(|(known, _)| *known == stream) {
                 Some((_, ordered)) => *ordered |= 1 << node,

@@ -308,6 +308,11 @@ impl Members {
         self.check_unspoiled(mark)
     }
 
+    /// Ends the call that [`Self::commit`] began, unless another process has spoiled it.
+    pub fn complete(&self, mark: u64) -> Result<()> {
+        self.check_unspoiled(mark).map(|()| self.mine().progress.store(mark, Release))
+    }
+
     pub fn is_busy(&self, process: usize) -> bool {
         self.near[process].as_ref().is_some_and(|(peer, _)| {
             let board = self.board(process);

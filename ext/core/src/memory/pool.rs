@@ -8,6 +8,7 @@ use crate::device::{self, Context};
 use crate::process::{PerProcess, Process, lock};
 use crate::{Device, Error, Home, Result, host};
 use range_alloc::RangeAllocator;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -52,6 +53,8 @@ struct Slab {
     bytes: usize,
     shared: bool,
     ranges: RangeAllocator<u64>,
+    /// The pool's count of frees at the last one here.
+    last_freed: u64,
 }
 
 #[derive(Default)]
@@ -59,6 +62,7 @@ struct State {
     slabs: BTreeMap<u64, Slab>,
     live: BTreeMap<u64, Weak<Allocation>>,
     used: usize,
+    frees: u64,
 }
 
 pub struct Pool {
@@ -163,7 +167,7 @@ impl Pool {
         let mut ranges = RangeAllocator::new(start..start + size as u64);
         let address = ranges.allocate_range(length as u64).map_or(start, |range| range.start);
         let mut state = lock(&self.state);
-        state.slabs.insert(start, Slab { backing, home, bytes: size, shared, ranges });
+        state.slabs.insert(start, Slab { backing, home, bytes: size, shared, ranges, last_freed: 0 });
         Ok(self.register(&mut state, address, bytes, home))
     }
 
@@ -213,8 +217,8 @@ impl Pool {
         }
     }
 
-    /// Gives empty slabs back to the system, apart from `keep` bytes of them. Does nothing while the default
-    /// stream of its GPU or of a peer is busy: another library's kernel there may have been given an address in one.
+    /// Gives empty slabs back to the system, apart from `keep` bytes of those that were in use last. Does nothing while
+    /// the default stream of its GPU or of a peer is busy: another library's kernel there may have an address in one.
     pub(super) fn release(&self, keep: usize) {
         let is_idle = |context| device::Stream::default_of(context).is_idle();
         let peers = lock(&self.peers).clone().into_iter().map(|peer| Context::primary(peer).map(Some));
@@ -229,8 +233,10 @@ impl Pool {
             idle += if fits { slab.bytes } else { 0 };
             !fits
         };
-        let empty = state.slabs.iter().filter(|(_, slab)| slab.ranges.is_empty());
-        let starts: Vec<u64> = empty.filter(|(_, slab)| over_limit(slab)).map(|(&start, _)| start).collect();
+        let mut empty = Vec::from_iter(state.slabs.iter().filter(|(_, slab)| slab.ranges.is_empty()));
+        empty.sort_by_key(|(_, slab)| Reverse(slab.last_freed));
+        let starts: Vec<u64> =
+            empty.into_iter().filter(|(_, slab)| over_limit(slab)).map(|(&start, _)| start).collect();
         let released: Vec<_> = starts.iter().filter_map(|start| state.slabs.remove(start)).collect();
         drop(state);
         if let (Kind::Gpu(_), Some(announce)) = (self.kind, ON_RELEASE.get().get()) {
@@ -275,8 +281,11 @@ impl Pool {
         let mut state = lock(&self.state);
         state.live.remove(&address);
         state.used -= bytes;
+        state.frees += 1;
+        let frees = state.frees;
         let Some((_, slab)) = state.slabs.range_mut(..=address).next_back() else { return };
         slab.ranges.free_range(address..address + Self::length(bytes) as u64);
+        slab.last_freed = frees;
         let emptied = slab.ranges.is_empty();
         drop(state);
         if emptied && self.kind == Kind::Host {
@@ -322,6 +331,19 @@ mod tests {
         drop([(); 3].map(|()| pool.allocate(4 << 20).unwrap()));
         assert_eq!(pool.usage(), Usage { used: 0, reserved: 8 << 20 });
         assert!(pool.reuse(4 << 20).is_some());
+    }
+
+    #[test]
+    fn keeps_what_was_in_use_last() {
+        for sizes in [[4 << 20, 8 << 20], [8 << 20, 4 << 20]] {
+            for last in [0, 1] {
+                let pool = pool(16 * (10 << 20));
+                let mut both = Vec::from(sizes.map(|bytes| pool.allocate(bytes).unwrap()));
+                both.remove(1 - last);
+                drop(both);
+                assert_eq!(pool.usage().reserved, sizes[last]);
+            }
+        }
     }
 
     #[test]

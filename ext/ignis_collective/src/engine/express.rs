@@ -1,6 +1,6 @@
 //! `all_reduce` of Buffers, or of one short String between processes. The general call costs more than the launch or the
-//! few cache misses that such a collective takes, so this one skips Ruby and the pins. It gives way to `super` for anything
-//! else, and for anything that it would have to refuse.
+//! few cache misses that such a collective takes, so this one skips the pins. It leaves anything else to the
+//! general call, and also anything that it would have to refuse.
 
 use super::Engine;
 use crate::buffer::Buffer;
@@ -15,7 +15,7 @@ use ignis_core::gpu::Order;
 use ignis_core::{Device, Span, bail};
 use magnus::rb_sys::{AsRawValue, FromRawValue, protect};
 use magnus::value::{LazyId, ReprValue};
-use magnus::{Module, RArray, RHash, RModule, RString, Ruby, Value, method};
+use magnus::{Module, RArray, RClass, RHash, RModule, RString, Ruby, Value, method};
 use rb_sys::VALUE;
 use smallvec::SmallVec;
 use std::ffi::c_int;
@@ -42,8 +42,25 @@ static KEYWORDS: Symbols<Keyword> = Symbols::new(|| {
     ]
 });
 
+/// Returns whether it has made the call. Ruby passes these without the Hash that keywords would take.
+fn positional(
+    ruby: &Ruby,
+    engine: &Engine,
+    given: Value,
+    op: Value,
+    dtype: Value,
+    algorithm: Value,
+    stream: Value,
+) -> Result<bool> {
+    let mut keywords = Keywords::new();
+    let all = [(Keyword::Op, op), (Keyword::DType, dtype), (Keyword::Algorithm, algorithm), (Keyword::Stream, stream)];
+    let understood = all.into_iter().try_for_each(|(keyword, value)| keywords.take(ruby, keyword, value));
+    understood.and_then(|()| attempt(ruby, engine, given, keywords)).transpose().map(|made| made.is_some())
+}
+
+/// A method of the communicator itself. Between processes it comes before the module that tells them of refusals.
 fn all_reduce(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Value> {
-    if let Some(outcome) = attempt(ruby, communicator, arguments) {
+    if let Some(outcome) = attempt_with(ruby, communicator, arguments) {
         return outcome.map(|()| arguments[0]);
     }
     // SAFETY: a `Value` is a `VALUE`, and these are this very method's arguments.
@@ -54,10 +71,9 @@ fn all_reduce(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<V
     Ok(unsafe { Value::from_raw(result) })
 }
 
-/// `None` if nothing has happened yet.
-fn attempt(ruby: &Ruby, owner: Value, arguments: &[Value]) -> Option<Result<()>> {
+fn attempt_with(ruby: &Ruby, owner: Value, arguments: &[Value]) -> Option<Result<()>> {
     static ENGINE: LazyId = LazyId::new("@engine");
-    let mut keywords = Keywords { request: Request::new(Kind::AllReduce, &[]), stream: None, are_understood: true };
+    let mut keywords = Keywords::new();
     // SAFETY: only looks at the current frame.
     let given = match (arguments, unsafe { rb_sys::rb_keyword_given_p() } != 0) {
         (&[given], false) => given,
@@ -71,7 +87,12 @@ fn attempt(ruby: &Ruby, owner: Value, arguments: &[Value]) -> Option<Result<()>>
             magnus::rb_sys::AsRawId::as_raw(LazyId::get_inner_with(&ENGINE, ruby)),
         ))
     };
-    let engine: &Engine = names::wrapped(&engine)?;
+    attempt(ruby, names::wrapped(&engine)?, given, keywords)
+}
+
+/// `None` if nothing has happened yet.
+#[inline(always)]
+fn attempt(ruby: &Ruby, engine: &Engine, given: Value, keywords: Keywords) -> Option<Result<()>> {
     let (_turn, communicator) = (engine.turns.try_take(ruby)?, engine.started().ok()?);
     work::unpin_done(ruby);
     let list = RArray::from_value(given);
@@ -122,19 +143,23 @@ fn attempt(ruby: &Ruby, owner: Value, arguments: &[Value]) -> Option<Result<()>>
 
 struct Keywords<'a> {
     request: Request<'a>,
-    /// The Hash keeps it alive.
+    /// The call's arguments keep it alive.
     stream: Option<Value>,
     are_understood: bool,
 }
 
 impl Keywords<'_> {
+    fn new() -> Self {
+        Self { request: Request::new(Kind::AllReduce, &[]), stream: None, are_understood: true }
+    }
+
     fn read(&mut self, hash: RHash) -> bool {
         unsafe extern "C" fn each(key: VALUE, value: VALUE, this: VALUE) -> c_int {
             // SAFETY: Ruby passes a live pair, with the GVL, and `this` is the pointer from below.
             unsafe {
-                let this = &mut *(this as *mut Keywords);
-                this.are_understood &=
-                    this.take(&Ruby::get_unchecked(), Value::from_raw(key), Value::from_raw(value)).is_some();
+                let (this, ruby) = (&mut *(this as *mut Keywords), &Ruby::get_unchecked());
+                let keyword = KEYWORDS.find(ruby, Value::from_raw(key));
+                this.are_understood &= keyword.and_then(|it| this.take(ruby, it, Value::from_raw(value))).is_some();
             }
             0
         }
@@ -143,8 +168,9 @@ impl Keywords<'_> {
         self.are_understood
     }
 
-    fn take(&mut self, ruby: &Ruby, key: Value, value: Value) -> Option<()> {
-        match KEYWORDS.find(ruby, key)? {
+    #[inline(always)]
+    fn take(&mut self, ruby: &Ruby, keyword: Keyword, value: Value) -> Option<()> {
+        match keyword {
             Keyword::DType | Keyword::Stream if value.is_nil() => {}
             Keyword::Op => self.request.op = names::OPS.find(ruby, value)?,
             Keyword::DType => self.request.dtype = Some(names::DTYPES.find(ruby, value)?),
@@ -176,9 +202,7 @@ fn write_back(string: RString, result: &[u8]) -> Result<()> {
     Ok(())
 }
 
-pub fn init(native: RModule) -> std::result::Result<(), magnus::Error> {
-    // Between processes it must also come before the module that tells them of refusals.
-    ["Express", "JointExpress"]
-        .into_iter()
-        .try_for_each(|name| native.define_module(name)?.define_method("all_reduce", method!(all_reduce, -1)))
+pub fn init(class: RClass, native: RModule) -> std::result::Result<(), magnus::Error> {
+    class.define_method("express", method!(positional, 5))?;
+    native.define_module("Express")?.define_method("all_reduce", method!(all_reduce, -1))
 }

@@ -191,7 +191,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("stats", method!(Engine::stats, 0))?;
     class.define_method("reset_stats", method!(|this: &Engine| this.stats.borrow().reset(), 0))?;
     calls::init(class, native)?;
-    express::init(native)?;
+    express::init(class, native)?;
     // Finds the class by name while `Native` is still public.
     _ = <Engine as TypedData>::class(ruby);
     Ok(())

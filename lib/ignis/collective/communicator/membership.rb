@@ -68,7 +68,7 @@ module Ignis
           @local_ranks = Array.new(@local_size) { |index| (rank * @local_size) + index }.freeze
           @master = @exits = nil
           @job = ""
-          world_size > 1 ? extend(Native::JointExpress, Refusals) : self
+          world_size > 1 ? extend(Native::Express, Refusals) : self
         end
 
         def find_master(master)

@@ -11,6 +11,8 @@ module Ignis
 
         # Leaves the reduction of all the tensors in each of them. Returns +tensors+.
         def all_reduce(tensors, op: :sum, scale: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          return tensors if !async && scale.nil? && @engine.express(tensors, op, dtype, algorithm, stream)
+
           work = @engine.reduce(:all_reduce, per_rank(tensors), NONE, 0, op, scale, dtype, algorithm, stream, async)
           async ? result(work, async) { tensors } : tensors
         end

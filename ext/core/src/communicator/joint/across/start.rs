@@ -11,7 +11,7 @@ use crate::plan::Plan;
 use crate::settings::Isolate;
 use crate::{Caller, Device, Result, memory};
 use rustc_hash::FxHashMap;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The tensors of an `all_reduce_many` that are shorter than this travel together.
 const FUSED_BYTES: usize = 128 << 10;
@@ -111,9 +111,7 @@ impl Joint {
             _ => Hands::Host,
         };
         Passage { members, schedule, hands, terms }.run(caller)?;
-        members.check_unspoiled(last_mark)?;
-        members.mine().progress.store(last_mark, Release);
-        Ok(())
+        members.complete(last_mark)
     }
 }
 
