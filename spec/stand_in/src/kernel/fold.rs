@@ -1,4 +1,4 @@
-//! The kernels' arithmetic, for float32, float64, int16, int32 and int64.
+//! The kernels' arithmetic, for float32, float64 and the integers.
 
 use super::abi::Call;
 use crate::report::{Result, violation};
@@ -46,9 +46,14 @@ pub fn fold(element: &str, call: &Call, completes: bool, sources: &[Vec<u8>]) ->
         "Bytes" if sources.len() == 1 => sources[0].clone(),
         "Float32" => floats!(f32),
         "Float64" => floats!(f64),
+        "Int8" => fold!(i8, i128, sources, combine, divide),
         "Int16" => fold!(i16, i128, sources, combine, divide),
         "Int32" => fold!(i32, i128, sources, combine, divide),
         "Int64" => fold!(i64, i128, sources, combine, divide),
+        "UInt8" => fold!(u8, i128, sources, combine, divide),
+        "UInt16" => fold!(u16, i128, sources, combine, divide),
+        "UInt32" => fold!(u32, i128, sources, combine, divide),
+        "UInt64" => fold!(u64, i128, sources, combine, divide),
         _ => violation!(NotSupported, "the stand-in does not fold {element}"),
     })
 }
