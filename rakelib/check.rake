@@ -14,6 +14,14 @@ task :cargo_test do
   sh "cargo test --package ignis-core --locked"
 end
 
+desc "Run the host engine's contention tests under ThreadSanitizer"
+task :threadcheck do
+  sh "bin/threadcheck" do |passed, status|
+    lacks_source = status.exitstatus == 3 && !ENV["CI"]
+    lacks_source ? warn("Skipped ThreadSanitizer") : (passed || abort("bin/threadcheck failed"))
+  end
+end
+
 desc "Validate sig/, and check it against the library while the specs run"
 task types: :compile do
   ruby "-e", 'load Gem.bin_path("rbs", "rbs")', "--", "-I", "sig", "-r", "optparse", "validate", "--silent"
@@ -24,4 +32,4 @@ task types: :compile do
 end
 
 desc "Run every linter and test"
-task check: %i[lint kernels:check cargo_test types spec ucx:check native:check]
+task check: %i[lint kernels:check cargo_test threadcheck types spec ucx:check native:check]

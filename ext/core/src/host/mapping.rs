@@ -50,6 +50,12 @@ impl Mapping {
         Ok(whole)
     }
 
+    /// An address in another mapping. With no bytes of its own, it unmaps nothing.
+    #[cfg(test)]
+    pub fn borrowed(address: u64) -> Self {
+        Self { address, bytes: 0 }
+    }
+
     pub fn address(&self) -> u64 {
         self.address
     }

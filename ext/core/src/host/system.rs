@@ -24,6 +24,10 @@ impl Default for Arena {
 
 static ARENA: PerProcess<Mutex<Arena>> = PerProcess::new();
 
+/// The address of each slab, by its offset.
+#[cfg(test)]
+static ADDRESSES: Mutex<std::collections::BTreeMap<u64, u64>> = Mutex::new(std::collections::BTreeMap::new());
+
 /// The arena, for a peer to map. `None` until there has been a slab.
 pub fn arena_file() -> Option<std::io::Result<OwnedFd>> {
     lock(ARENA.get()).file.as_ref().map(OwnedFd::try_clone)
@@ -45,7 +49,15 @@ impl Slab {
             arena.offsets.free_range(range.clone());
             Error::OutOfMemory(format!("mapping shared memory failed: {error}"))
         })?;
+        #[cfg(test)]
+        lock(&ADDRESSES).insert(range.start, mapping.address());
         Ok(Self { mapping, offset: range.start })
+    }
+
+    /// The address of an offset that lies in some slab.
+    #[cfg(test)]
+    pub fn address_of(offset: u64) -> Option<u64> {
+        lock(&ADDRESSES).range(..=offset).next_back().map(|(start, address)| address + (offset - start))
     }
 
     fn map(arena: &mut Arena, range: &std::ops::Range<u64>) -> std::io::Result<Mapping> {
@@ -75,6 +87,8 @@ impl Drop for Slab {
             let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             _ = fs::fallocate(file, hole, self.offset, bytes);
         }
+        #[cfg(test)]
+        lock(&ADDRESSES).remove(&self.offset);
         arena.offsets.free_range(self.offset..self.offset + bytes);
     }
 }

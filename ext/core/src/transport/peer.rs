@@ -101,13 +101,28 @@ impl Peer {
         self.is_dead() && self.process.as_ref().is_none_or(has_exited)
     }
 
+    /// Where threads stand for processes, they must use one address for one byte. ThreadSanitizer would see neither
+    /// races nor ordering between two mappings.
+    #[cfg(test)]
+    fn original(&self, offset: u64) -> Option<u64> {
+        crate::host::Slab::address_of(offset).filter(|_| self.contact.pid == std::process::id())
+    }
+
     /// A range of the arena, in a mapping of its own.
     pub fn map(&self, offset: u64, bytes: usize) -> Result<Mapping> {
+        #[cfg(test)]
+        if let Some(address) = self.original(offset) {
+            return Ok(Mapping::borrowed(address));
+        }
         Mapping::of(self.arena.as_fd(), offset, bytes).map_err(Error::system("Mapping another process's shared memory"))
     }
 
     /// The address here of a range of the arena. It holds for as long as the peer does.
     pub fn view(&self, offset: u64, bytes: usize) -> Result<u64> {
+        #[cfg(test)]
+        if let Some(address) = self.original(offset) {
+            return Ok(address);
+        }
         let (mut views, end) = (lock(&self.views), offset as usize + bytes);
         if views.last().is_none_or(|view| view.bytes() < end) {
             views.push(self.map(0, end.next_power_of_two().max(256 << 20))?);

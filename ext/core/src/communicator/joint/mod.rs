@@ -4,6 +4,7 @@
 //! prepares the whole call. All then know the call by the number of that round, so a repeat needs only that.
 
 mod across;
+mod execute;
 mod messages;
 mod offer;
 mod on_gpu;
@@ -15,6 +16,9 @@ mod setup;
 mod strands;
 mod turn;
 mod watch;
+
+#[cfg(test)]
+mod contention;
 
 use super::Options;
 use super::planner::Planner;
@@ -28,12 +32,12 @@ use crate::observe::Waits;
 use crate::process::Process;
 use crate::settings::Settings;
 use crate::transport::Import;
-use crate::{Caller, Error, Result, bail, gpu, host};
+use crate::{Caller, Error, Result, bail, gpu};
 use offer::{Call, Offer};
 use post::Post;
 use prepare::{Scheduled, Work};
 use setup::{Route, Setup};
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -331,79 +335,6 @@ impl Joint {
         }
         self.post.filled.record(request);
         outcome.map(|()| Made::default())
-    }
-
-    fn execute(
-        &mut self,
-        index: usize,
-        all_settled: bool,
-        request: &Request,
-        (imports, made): (Vec<Import>, &Made),
-        caller: &mut dyn Caller,
-    ) -> Result<()> {
-        if let Some((_, Work::Ride(jobs))) = &self.recent.get(index).agreed {
-            return jobs[self.group.round() as usize % 2].iter().try_for_each(|job| host::run_direct(job, caller));
-        }
-        if let Route::Hosts { .. } = self.setup.route {
-            let members = self.group.members.clone();
-            let held = |caller: &mut dyn Caller| {
-                Box::new(Lent(members, Some(Box::new((caller.keepsake(), made.clone()))))) as Keepsake
-            };
-            return self.execute_across(index, request, held, caller);
-        }
-        let Some(Scheduled { schedule, launches, staging, .. }) = self.recent.get(index).scheduled() else {
-            return Ok(());
-        };
-        let (phases, route) = (schedule.phases(), self.setup.route);
-        let waits_on_gpus = match route {
-            Route::CudaIpc { .. } => self.setup.planner.selector.nodes() > 1 || schedule.stages() || !all_settled,
-            _ => self.group.members.has_gpus.load(Relaxed),
-        };
-        let _turn = waits_on_gpus.then(|| turn::take(&mut self.group, caller)).transpose()?;
-        let first_mark = self.group.take_marks(phases + 1);
-        let (members, last_mark) = (&self.group.members, first_mark + phases as u64);
-        let meets = |phase: usize| match route {
-            Route::CudaIpc { meets_in_kernels: true, .. } => false,
-            _ if phase == 0 => schedule.stages_in || !all_settled,
-            // A stream may still be reading a peer's staging memory when that peer starts its next call.
-            _ if phase == phases - 1 => route == Route::Staged && members.has_gpus.load(Relaxed),
-            _ => true,
-        };
-        members.commit(last_mark)?;
-        match &mut self.setup.gpus {
-            None if schedule.strands > 1 => {
-                strands::Strands::new(members, schedule, first_mark).run(self.setup.threads, caller)?
-            }
-            None => {
-                let (settings, threads, runs_all_lanes) = (&self.settings, self.setup.threads, route == Route::Staged);
-                on_host::Run { members, schedule, settings, threads, runs_all_lanes, first_mark, meets: &meets }
-                    .run(caller)?;
-            }
-            Some(gpus) if request.order.waits() && !schedule.stages() => {
-                let outcome = gpus.run_from_host(
-                    on_gpu::Run { schedule, launches, first_mark, meets: &meets },
-                    all_settled,
-                    caller,
-                );
-                outcome.inspect_err(|_| {
-                    let members = members.clone();
-                    lingering::hold_until(move || members.are_quiet(), Box::new(imports));
-                })?;
-            }
-            Some(gpus) => {
-                let held =
-                    Lent(members.clone(), Some(Box::new((caller.keepsake(), imports, made.clone(), staging.clone()))));
-                return gpus.run_on_stream(
-                    on_gpu::Run { schedule, launches, first_mark, meets: &meets },
-                    &request.order,
-                    Box::new(held),
-                    caller,
-                );
-            }
-        }
-        members.check_unspoiled(last_mark)?;
-        members.mine().progress.store(last_mark, Release);
-        Ok(())
     }
 }
 
