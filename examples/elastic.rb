@@ -6,7 +6,8 @@
 #   ruby examples/elastic.rb FILE.csv [--ranks 4] [--epochs 15] [--victim RANK|none] [--at STEP]
 #   ignis-collective run -n 4 --keep-going examples/elastic.rb FILE.csv
 #
-# The victim sends itself SIGKILL. With `--victim none`, kill any of the processes yourself.
+# The victim sends itself SIGKILL, so the launcher's status is 137. With `--victim none`, kill any of the processes
+# yourself, once their ids are printed.
 
 require "optparse"
 require_relative "../lib/ignis/collective"
@@ -25,6 +26,7 @@ class Trainer
     @batches = (1..epochs).flat_map { data.training.shuffle(random: Random.new(_1)).each_slice(BATCH).to_a }
     @gradient = C::Buffer.zeros(@network.size)
     @step = 0
+    say "training in the processes #{@comm.all_gather_object(Process.pid).join(", ")}"
   end
 
   # Yields before each step.
@@ -85,7 +87,6 @@ end
 def launch(ranks)
   shared = { "WORLD_SIZE" => ranks.to_s, "IGNIS_MASTER" => "@elastic-#{Random.urandom(8).unpack1("H*")}" }
   pids = Array.new(ranks) { |rank| spawn(shared.merge("RANK" => rank.to_s), RbConfig.ruby, __FILE__, *ARGV) }
-  puts "started the processes #{pids.join(", ")}"
   survivors = pids.map { |pid| Process.wait2(pid).last }.reject(&:signaled?)
   survivors.any? && survivors.all?(&:success?)
 end

@@ -41,7 +41,6 @@ struct Call {
   u32 stands_alone;  // the launches touch nothing of each other's but packets and flags, and so need not meet
   u64 words[INLINE_WORDS];
 
-  // Not through one pointer for both: an index into `words` reads the constant cache, which is warm.
   DEVICE u64 word(u32 index) const { return spilled ? load<u64>(spilled + 8 * u64(index)) : words[index]; }
 };
 
@@ -125,9 +124,9 @@ static_assert(sizeof(Conversions) == 3976 && sizeof(Mixed) == 1064);
 
 // The first of the `group` rows that hold `tile`, which becomes relative to them. Every block of the direct
 // kernel starts here with no load in flight, so the guide narrows the search to a step or two.
-DEVICE u32 find_first_word(const Call& call, u32 group, u64& tile) {
+DEVICE Words find_rows(const Call& call, u32 group, u64& tile) {
   const Words table{call, 0};
-  if (call.rows == group) return 0;
+  if (call.rows == group) return table;
   const u64 bounds = table[call.guide + u32(tile >> call.guide_shift)];
   const u32 stride = group * call.row_words;
   u32 low = u32(bounds), high = u32(bounds >> 32);
@@ -136,9 +135,7 @@ DEVICE u32 find_first_word(const Call& call, u32 group, u64& tile) {
     if (table[middle * stride + FIRST_TILE] <= tile) low = middle;
     else high = middle - 1;
   }
-  tile -= table[low * stride + FIRST_TILE];
-  return low * stride;
+  const Words rows = table + low * stride;
+  tile -= rows[FIRST_TILE];
+  return rows;
 }
-
-// Made in one place only. If two Words met after a branch, every read of the call would become a generic load.
-DEVICE Words find_rows(const Call& call, u32 group, u64& tile) { return {call, find_first_word(call, group, tile)}; }

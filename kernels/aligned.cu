@@ -12,7 +12,7 @@ constexpr int BLOCKS = accumulator_bytes<ELEMENT> <= 16 ? 8 : accumulator_bytes<
 constexpr int BATCH = BLOCKS == 8 ? 2 : 4;
 
 // A small launch is over in a few cache misses, and each branch that it takes is one more: over 1 us in all.
-// So one short sum or copy of whole packs gets code that runs straight through, and comes first.
+// So one short sum or copy of whole packs gets code that runs straight through, with its table in the constant cache.
 constexpr u32 BRIEF_BLOCKS = 128;
 
 DEVICE bool is_brief(const Call& call) {

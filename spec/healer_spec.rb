@@ -25,6 +25,8 @@ RSpec.describe Ignis::Collective::CommunicatorHealer do
     it "leaves the communicator as it was if it cannot heal", :bad_input do
       expect { healer.heal!([0, 1, 2, 3]) }.to raise_error(C::HealingError, /No device would be left/)
       expect { healer.heal!([4]) }.to raise_error(ArgumentError, /4 is not one of/)
+      expect { healer.heal!(C::DeviceError.new) }.to raise_error(ArgumentError, /DeviceError names no ranks/)
+      expect { healer.recover!(0, timeout: nil) }.to raise_error(ArgumentError, /timeout: must be/)
       expect([head_count, healer.degraded?, healer.heal_count]).to eq([[4] * 4, false, 0])
     end
 
@@ -42,6 +44,29 @@ RSpec.describe Ignis::Collective::CommunicatorHealer do
         crew.signal("KILL", 0)
         expect(crew.run("begin; roll_call; rescue C::PeerLostError => e; @healer.heal!(e); end; [roll_call, comm.rank, @healer.failed_devices]",
                         on: [1, 2, 3])).to eq([[9, 0, [0]], [9, 1, [0]], [9, 2, [0]]])
+      end
+
+      it "refuses to drop all, and knows a rank by its first number" do
+        expect(crew.try("@healer.heal!([0, 1, 2, 3])")).to all(have_raised("HealingError", /No process would be left/))
+        expect(crew.run("[@healer.heal!([0]), @healer.heal!([1]), @healer.heal!([1]), @healer.failed_devices]"))
+          .to eq([[false, false, false, [0, 1]], [true, false, false, [0, 1]], *[[true, true, true, [0, 1]]] * 2])
+        expect(crew.run("roll_call", on: [2, 3])).to eq([7, 7])
+      end
+
+      [[2, 3], [3, 2], [0, 2], *([[2, 0]] unless mode.per_host)].each do |ranks|
+        it "takes back #{ranks.join(" and then ")}" do
+          expect(crew.run("@healer.heal!(#{ranks}); @healer.failed_devices")).to all(eq(ranks.sort))
+          expect(crew.run("#{ranks}.each { @healer.recover!(_1) }; [roll_call, comm.rank, @healer.degraded?]"))
+            .to eq(crew.everyone.map { [10, _1, false] })
+        end
+      end
+
+      it "waits for a return longer than the communicator's timeout" do
+        expect(crew_of(3).run(<<~RUBY)).to all(eq([true, 6]))
+          healer = C::CommunicatorHealer.new(@comm = open_communicator(timeout: #{mode.gpus.zero? ? 2 : 6}))
+          sleep(comm.timeout + 0.5) unless healer.heal!([2])
+          [healer.recover!(2, timeout: 30), roll_call]
+        RUBY
       end
 
       [0, 2].each do |rank|

@@ -93,6 +93,14 @@ RSpec.describe Ignis::Collective::Algorithms do
           expect(values(buffers)).to eq([[7, 8, 0], [7, 0, 0], [7, 8, 0]])
         end
 
+        it "writes nothing in a broadcast that it refuses", :bad_input do
+          source, *buffers = on_device([[9], [1], [2]])
+          expect { tree_of(kind, 2).broadcast(buffer: source, buffers:, size: 4, root: 0, streams: [nil, "bad"]) }.to raise_error(ArgumentError)
+          expect { tree_of(kind, 2).broadcast(buffer: source, buffers: buffers.tap { _1.last.freeze }, size: 4, root: 0, streams: nil) }
+            .to raise_error(FrozenError)
+          expect(values(buffers)).to eq([[1], [2]])
+        end
+
         it "refuses a root that is no rank", :bad_input do
           buffers = on_device([[1], [2]])
           [2, -1, nil].each do |root|

@@ -47,6 +47,12 @@ RSpec.describe Ignis::Collective::ArrayOps do
     end
   end
 
+  it "gathers plain bytes of any length, in the dtype of the other tensors" do
+    comm = communicator(2)
+    expect(described_class.all_gather([+"ab", +"cde"], comm:)).to all(have_attributes(dtype: :uint8, to_binary: "abcde"))
+    expect(values(described_class.all_gather([[4].pack("q"), C::Buffer.from([5], dtype: :int64)], comm:))).to all(eq([4, 5]))
+  end
+
   it "gathers a library's tensors into flat ones of that library", needs: :numo do
     wholes = described_class.all_gather([Numo::Int32[[1, 2], [3, 4]], Numo::Int32[5]], comm: communicator(2))
     expect(wholes).to match([be_a(Numo::Int32).and(eq(Numo::Int32[1, 2, 3, 4, 5]))] * 2)

@@ -92,6 +92,16 @@ RSpec.describe Ignis::Collective::Transport do
           expect(whole.to_a).to eq(numbers(1, 5000).fill(-1, 1500, 3000))
         end
 
+        it "maps nothing for a Buffer that has been freed, though another has its place" do
+          freed = buffer([1, 2])
+          handle = link.export_handle(freed)
+          link.destroy!.then { freed.free }
+          others = Array.new(20) { buffer([7, 7]) }
+          expect { imported(handle, "mapped.fill(0)") }.to raise_error(/TransportError: .*memory has been freed/)
+          expect { link.import_handle(handle) }.to raise_error(C::TransportError, /freed/)
+          expect(values(others)).to all(eq([7, 7]))
+        end
+
         it "exports the rest of a Buffer for a raw pointer into it" do
           whole = buffer([1, 2, 3, 4])
           expect(imported(link.export_handle(whole.address + 4), "mapped.to_binary")).to start_with([2, 3, 4].pack("f*"))

@@ -17,8 +17,9 @@ const CHECKED_BYTES: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 enum Source {
-    /// The arena, or a slab of a GPU's pool.
-    Home(NonZeroU64),
+    /// Each with the desk's alias for the allocation.
+    Arena(NonZeroU64),
+    Slab(NonZeroU64),
     Allocation(Vec<u8>),
 }
 
@@ -40,11 +41,16 @@ pub enum Shared {
 }
 
 /// With `to_end`, the handle is for all of the allocation from the span's start on.
-pub fn export(span: Span, allocation: Option<&Allocation>, to_end: bool) -> Result<Vec<u8>> {
+pub fn export(span: Span, allocation: Option<&Arc<Allocation>>, to_end: bool) -> Result<Vec<u8>> {
     let address = span.address();
     let (source, offset, rest) = match (allocation.and_then(|own| Some((own, own.home()?))), device::locate(address)) {
         (Some((own, home)), _) => {
-            (Source::Home(home.id), home.offset_of(address), own.bytes() - (address - own.address()) as usize)
+            let source = if home.id == Home::ARENA { Source::Arena } else { Source::Slab };
+            (
+                source(Desk::get()?.alias(own, home)),
+                home.offset_of(address),
+                own.bytes() - (address - own.address()) as usize,
+            )
         }
         (None, Some(extent)) => {
             let handle = Context::primary(extent.device)?.ipc_handle(extent.start)?;
@@ -67,6 +73,11 @@ pub fn import(encoded: &[u8], gpu: Option<usize>, caller: &mut dyn Caller) -> Re
         bail!(Argument, "These {} bytes are not a handle from export_handle, or have been changed", encoded.len())
     };
     if owner.name == Desk::get()?.contact.name {
+        if let Source::Arena(alias) | Source::Slab(alias) = source
+            && Desk::get()?.home_behind(alias).is_none()
+        {
+            bail!(Transport, "The memory has been freed");
+        }
         return Ok((Shared::Own(address, bytes), dtype));
     }
     if !Desk::get()?.reaches(&owner) {
@@ -79,14 +90,14 @@ pub fn import(encoded: &[u8], gpu: Option<usize>, caller: &mut dyn Caller) -> Re
     // SAFETY: each range is within the mapping that comes with it.
     let memory = unsafe {
         match source {
-            Source::Home(Home::ARENA) => {
-                let ((file, _), lead) = (ask_desk(&owner, Home::ARENA, caller)?, offset % rustix::param::page_size());
+            Source::Arena(id) => {
+                let ((file, _), lead) = (ask_desk(&owner, id, caller)?, offset % rustix::param::page_size());
                 let mapping = Mapping::of(file.as_fd(), (offset - lead) as u64, (lead + bytes).max(1));
                 let mapping = mapping.map_err(Error::system("Mapping another process's shared memory"))?;
                 let start = mapping.address() + lead as u64;
                 Allocation::adopt(mapping, start, bytes, Device::Host)
             }
-            Source::Home(id) => {
+            Source::Slab(id) => {
                 let ((file, size), context) = (ask_desk(&owner, id, caller)?, context()?);
                 let slab = caller
                     .once(|| Imported::new(context, &[Export::Descriptor(file.as_fd())], size, &[context.device]))?;

@@ -14,7 +14,7 @@ fn export(ruby: &Ruby, tensor: Value, is_raw: bool) -> Result<RString> {
     pins.add(tensor, Access::Inspect, is_raw.then_some(0))?;
     pins.hold()?;
     let (span, allocation) = (pins.spans()[0], pins.allocations().first().cloned());
-    Ok(ruby.str_from_slice(&gvl::once(ruby, || sharing::export(span, allocation.as_deref(), is_raw))?))
+    Ok(ruby.str_from_slice(&gvl::once(ruby, || sharing::export(span, allocation.as_ref(), is_raw))?))
 }
 
 /// A Buffer; or the address, the size and the dtype, if the memory is this process's own.

@@ -15,14 +15,29 @@ module Ignis
         # one, and otherwise a Buffer.
         def all_gather(tensors, comm:, stream: nil)
           Communicator.__send__(:check_instance, comm)
-          views = comm.__send__(:guarded) { comm.__send__(:per_rank, tensors).map { |tensor| Buffer.wrap(tensor) } }
-          count = comm.all_reduce_value(views.map(&:size))
+          own = comm.__send__(:guarded) { comm.__send__(:per_rank, tensors).map { |tensor| measure(tensor) } }
+          count, dtype = whole(comm.all_gather_object(own).flatten(1))
           into = comm.__send__(:guarded) do
-            views.zip(comm.__send__(:per_rank, tensors), comm.devices).map do |view, tensor, device|
-              comm.__send__(:blank, Adapters.maker_of(tensor), nil, count, view.dtype, device)
+            comm.__send__(:per_rank, tensors).zip(comm.devices).map do |tensor, device|
+              comm.__send__(:blank, Adapters.maker_of(tensor), nil, count, dtype, device)
             end
           end
           comm.all_gather(tensors, into:, stream:)
+        end
+
+        private
+
+        # Its bytes, and its dtype's name unless it is plain bytes.
+        def measure(tensor)
+          views = %i[uint8 int8].map { |plain| Native.borrow(tensor, nil, nil, plain) }
+          [views.first.nbytes, (views.first.dtype.name if views.map(&:dtype).uniq.one?)]
+        end
+
+        # Plain bytes take the others' dtype. Among themselves they are float32 if they all divide into that.
+        def whole(parts)
+          sizes, names = parts.transpose
+          dtype = names.compact.first&.to_sym || (sizes.all? { |size| (size % 4).zero? } ? :float32 : :uint8)
+          [sizes.sum / Face.element_size(dtype), dtype]
         end
       end
     end

@@ -6,7 +6,8 @@ require_relative "communicator_healer/processes"
 module Ignis
   module Collective
     # Rebuilds a communicator in place without what has failed, and takes that back later. In one process, that is GPUs
-    # by their ids, or host ranks by their first numbers. With several, it is ranks, each with its process.
+    # by their ids, or host ranks by their first numbers. With several, it is ranks by their first numbers, each
+    # with its process.
     class CommunicatorHealer
       private_constant :Devices, :Processes
 
@@ -24,7 +25,7 @@ module Ignis
       end
 
       def active_devices = @roster.active
-      def failed_devices = @roster.all - active_devices
+      def failed_devices = (@roster.all - active_devices).uniq
       def degraded? = failed_devices.any?
 
       # The ranks that are left.
@@ -38,7 +39,7 @@ module Ignis
       # Every process calls it. Returns false in one that is named, which leaves. Raises HealingError if nothing would
       # be left.
       def heal!(failed = [])
-        ids = @roster.identify(failed)
+        ids = identify(failed)
         return true if ids.empty? && communicator.world_size == 1 && communicator.ready?
 
         @before.each { |callback| callback.call(ids) }
@@ -52,6 +53,10 @@ module Ignis
       # Takes one of #failed_devices back. Returns false if it is not among them, or does not come within +timeout+.
       # With several processes all call it, and so does the one that returns.
       def recover!(id, timeout: communicator.timeout / 2.0)
+        unless timeout.is_a?(Numeric) && timeout.real? && timeout.positive?
+          raise ArgumentError, "timeout: must be a positive number of seconds, got #{timeout.inspect}"
+        end
+
         @roster.returning?(id) && change(:recover, [id]) { @roster.take_back(id, timeout) }
       end
 
@@ -81,6 +86,18 @@ module Ignis
       def inspect = "#<#{self.class} active=#{active_devices} failed=#{failed_devices}>"
 
       private
+
+      # An error has the ranks' present numbers.
+      def identify(failed)
+        return active_devices.values_at(*failed.ranks).compact.uniq if failed.respond_to?(:ranks)
+        raise ArgumentError, "A #{failed.class} names no ranks. Give heal! a list." if failed.is_a?(Exception)
+
+        ids = failed.is_a?(Array) ? failed : [failed]
+        unknown = ids - @roster.all
+        raise ArgumentError, "#{unknown.first.inspect} is not one of #{@roster.all.uniq}" unless unknown.empty?
+
+        ids & active_devices
+      end
 
       def needed(block) = block || raise(ArgumentError, "A callback needs a block")
 

@@ -117,8 +117,8 @@ module Ignis
           pointer = first_answer(object, POINTER_METHODS) || (0 if nbytes.eql?(0))
           pointer = pointer.address if pointer.is_a?(Buffer)
           unless pointer?(pointer)
-            raise ArgumentError, "cannot determine the address of #{object.class}: it is freed, or none of " \
-                                 "#{POINTER_METHODS.join(", ")} gives an FFI or Fiddle pointer or an Integer"
+            raise ArgumentError, "cannot determine the address of #{object.class}: it is no tensor, is freed, " \
+                                 "or none of #{POINTER_METHODS.join(", ")} gives an FFI or Fiddle pointer or an Integer"
           end
           extent = extent_of(pointer)
           return pointer unless extent && nbytes.is_a?(Integer) && nbytes > extent

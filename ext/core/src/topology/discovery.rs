@@ -16,7 +16,10 @@ static NVML: PerProcess<OnceLock<std::result::Result<Nvml, String>>> = PerProces
 
 pub(super) fn nvml() -> &'static std::result::Result<Nvml, String> {
     NVML.get().get_or_init(|| {
-        Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().map_err(|error| error.to_string())
+        Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().map_err(|error| match error {
+            nvml_wrapper::error::NvmlError::LibloadingError(_) => "libnvidia-ml.so.1 cannot be loaded".into(),
+            other => other.to_string(),
+        })
     })
 }
 

@@ -2,7 +2,7 @@
 //! answers with a file descriptor whoever is the same user and knows its key.
 
 use super::pulse::{self, Pulse};
-use crate::memory::{ON_RELEASE, Pool};
+use crate::memory::{Allocation, ON_RELEASE, Pool};
 use crate::process::{PerProcess, lock, random_bytes, spawn};
 use crate::{Error, Home, Result, bail, host};
 use rustc_hash::FxHashMap;
@@ -16,7 +16,7 @@ use std::mem::MaybeUninit;
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, Weak};
 
 /// A socket's name is public, so it says nothing of the key.
 pub type Name = [u8; 16];
@@ -58,6 +58,8 @@ pub struct Desk {
     pulse: Mutex<&'static Pulse>,
     /// What can be asked for besides the arena and the pools' slabs.
     offers: Mutex<FxHashMap<NonZeroU64, Handle>>,
+    /// Ids that stand for an allocation's home, for as long as the allocation lives.
+    aliases: Mutex<FxHashMap<NonZeroU64, (Weak<Allocation>, NonZeroU64)>>,
     pub(super) gifts: Mutex<FxHashMap<(Name, NonZeroU64), Handle>>,
 }
 
@@ -87,7 +89,8 @@ impl Desk {
             host: (std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(), namespace("net")),
             user: rustix::process::getuid().as_raw(),
         };
-        let desk = Self { contact, pulse: pulse.into(), offers: Mutex::default(), gifts: Mutex::default() };
+        let (offers, aliases, gifts) = Default::default();
+        let desk = Self { contact, pulse: pulse.into(), offers, aliases, gifts };
         let desk = &*Box::leak(Box::new(desk));
         spawn("desk", move || {
             pulse.hold();
@@ -120,6 +123,7 @@ impl Desk {
     }
 
     fn find(&self, id: NonZeroU64) -> Result<Handle> {
+        let id = self.home_behind(id).unwrap_or(id);
         let offered = lock(&self.offers).get(&id).map(|(file, bytes)| file.try_clone().map(|file| (file, *bytes)));
         let arena = || host::arena_file().filter(|_| id == Home::ARENA).map(|file| file.map(|file| (file, 0)));
         if let Some(handle) = offered.or_else(arena) {
@@ -127,6 +131,20 @@ impl Desk {
         }
         let Some(slab) = Pool::slab(id) else { bail!(Transport, "The memory has been freed") };
         Ok((slab.export()?, slab.bytes()))
+    }
+
+    /// An id by which peers can ask for the allocation's home, until it is freed and its place may go to another.
+    pub fn alias(&self, allocation: &Arc<Allocation>, home: Home) -> NonZeroU64 {
+        let mut aliases = lock(&self.aliases);
+        aliases.retain(|_, (known, _)| known.strong_count() > 0);
+        let known = aliases.iter().find(|(_, (known, _))| known.as_ptr() == Arc::as_ptr(allocation));
+        let id = known.map_or_else(Home::new_id, |(&id, _)| id);
+        aliases.insert(id, (Arc::downgrade(allocation), home.id));
+        id
+    }
+
+    pub fn home_behind(&self, alias: NonZeroU64) -> Option<NonZeroU64> {
+        lock(&self.aliases).get(&alias).filter(|(allocation, _)| allocation.strong_count() > 0).map(|&(_, home)| home)
     }
 
     pub fn offer(&'static self, handle: Handle) -> Offer {

@@ -23,7 +23,7 @@ module Ignis
             execute(:avg, one, two, result, count, dtype, stream)
           end
 
-          def execute(op, one, two, result, count, dtype, stream = nil)
+          def execute(op, one, two, result, count, dtype, stream = nil, _n_participants = nil)
             raise ArgumentError, "Invalid reduction op: #{op}. Valid: #{OPS}" unless OPS.include?(op)
 
             bytes = Face.natural(count, "count") * Face.element_size(dtype)

@@ -18,9 +18,13 @@ module Ignis
           Face.rank(root, n_gpus)
           buffers = buffers.dup.fill(buffer, root, 1) if buffers.is_a?(Array) && root < buffers.size && !buffers[root]
           tensors = Face.views(buffers, size, :uint8, n_gpus)
-          comm = Face.communicator(tensors)
+          broadcast = lambda do |list|
+            Face.communicator(tensors).broadcast!(list, root:, algorithm:, stream: Face.stream(streams))
+          end
+          # An empty call raises what the real one would, before the root's buffer is written.
+          broadcast.call(tensors.map { |tensor| tensor.slice(0, 0) }) unless buffers[root].equal?(buffer)
           Face.copy(tensors[root], Face.view(buffer, size), streams.is_a?(Array) ? streams[root] : streams)
-          comm.broadcast!(tensors, root:, algorithm:, stream: Face.stream(streams))
+          broadcast.call(tensors)
           nil
         end
 

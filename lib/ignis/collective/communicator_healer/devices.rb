@@ -12,15 +12,6 @@ module Ignis
           @all = @active = communicator.gpu_ids.empty? ? communicator.local_ranks : communicator.gpu_ids
         end
 
-        def identify(failed)
-          return active.values_at(*failed.ranks).compact.uniq if failed.respond_to?(:ranks)
-
-          ids = failed.is_a?(Array) ? failed : [failed]
-          raise ArgumentError, "#{(ids - all).first.inspect} is not one of #{all.uniq}" unless (ids - all).empty?
-
-          ids & active
-        end
-
         def drop(ids) = rebuild(active - ids)
         def returning?(id) = all.include?(id) && !active.include?(id)
         def take_back(id, _timeout) = rebuild(all.select { |known| known == id || active.include?(known) })

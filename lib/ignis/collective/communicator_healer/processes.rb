@@ -14,18 +14,17 @@ module Ignis
           @members = Array.new(communicator.world_size) { |process| process }
           @all = active
           @place = communicator.__send__(:meeting_place)
+          @is_spread = false
         end
 
         def active = @members.flat_map { |process| Array.new(@each) { |index| (process * @each) + index } }
 
-        # From today's numbers, which errors give, to the first ones.
-        def identify(failed)
-          ranks = failed.respond_to?(:ranks) ? failed.ranks : failed
-          (ranks.is_a?(Array) ? ranks : [ranks]).map { |rank| active[@communicator.__send__(:check_rank, rank)] }.uniq
-        end
-
         def drop(ranks)
-          return leave if ranks.any? { |rank| rank / @each == @me }
+          staying = @members - ranks.map { |rank| rank / @each }
+          raise HealingError, "No process would be left of the ranks #{active}" if staying.empty?
+
+          @is_spread = !@communicator.__send__(:single_host?) if active == all
+          return leave(staying) unless staying.include?(@me)
 
           begin
             @communicator.__send__(:become, @communicator.shrink)
@@ -36,8 +35,11 @@ module Ignis
           true
         end
 
+        # A process that is out takes part only in its own return.
         def returning?(rank)
-          all.include?(rank) && (rank / @each == @me ? !@communicator.ready? : !active.include?(rank))
+          return false unless all.include?(rank)
+
+          rank / @each == @me ? !@communicator.ready? : @members.include?(@me) && !active.include?(rank)
         end
 
         # Only the members know who they are, so their first tells the one that returns. Then all start anew.
@@ -45,39 +47,63 @@ module Ignis
           raise HealingError, "A communicator from split or shrink has no address to meet at again" unless @place.first
 
           returning = rank / @each
-          members = introduce(returning, timeout) if @me == returning || @communicator.rank.zero?
-          members = @communicator.broadcast_object(members) unless @me == returning
-          return false unless members
+          members = @me == returning ? introduce(returning, timeout) : await(returning, timeout)
+          return false unless members && (other = meet(members, "rejoin", **@communicator.__send__(:options)))
 
-          @communicator.__send__(:become, meet(members, "rejoin", **@communicator.__send__(:options)))
+          @communicator.__send__(:become, other)
           @members = members
           true
         end
 
         private
 
-        def leave
-          @members -= [@me]
+        def leave(staying)
+          @members = staying
           @communicator.abort!
           false
         end
 
+        # The others hear from the first member well within each of the communicator's timeouts.
+        def await(returning, timeout)
+          errand = Thread.new { introduce(returning, timeout) } if @communicator.rank.zero?
+          errand&.report_on_exception = false
+          pause = [@communicator.timeout / 4.0, 0.5].min
+          loop do
+            news = @communicator.broadcast_object(errand&.join(pause) && [errand.value])
+            break news.first if news
+          end
+        ensure
+          errand.kill.join if errand&.alive?
+        end
+
+        # Whoever is first in the pair listens, and must be on the master's host.
         def introduce(returning, timeout)
-          pair = returning.zero? ? %i[returning member] : %i[member returning]
+          pair = returning.zero? && @is_spread ? %i[returning member] : %i[member returning]
           own = @me == returning ? :returning : :member
           line = meet(pair, "return of #{returning}", own:, host_ranks: 1, timeout:)
-          line.broadcast_object((@members | [returning]).sort, root: pair.index(:member))
-        rescue TimeoutError
+          line&.broadcast_object((@members | [returning]).sort, root: pair.index(:member))
+        rescue TimeoutError, PeerLostError
           nil
         ensure
           line&.destroy!
         end
 
-        def meet(members, purpose, own: @me, **options)
+        # Nil if some process does not come. The address may be taken for a while, by the return of another.
+        def meet(members, purpose, timeout:, own: @me, **options)
+          deadline ||= now + timeout
           master, job = @place
-          Communicator.new(**options, rank: members.index(own), world_size: members.size, master:)
+          Communicator.new(**options, timeout:, rank: members.index(own), world_size: members.size, master:)
                       .__send__(:for_job, "#{job} #{purpose}").initialize!
+        rescue TimeoutError, PeerLostError
+          nil
+        rescue CommunicatorError, TransportError => e
+          raise unless e.message.include?("the port is in use by another")
+
+          sleep 0.05
+          retry if now < deadline
         end
+
+        def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
       end
     end
   end
