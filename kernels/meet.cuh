@@ -54,13 +54,18 @@ DEVICE bool is_last_block(Meeting& meeting) {
   return true;
 }
 
-// Ends a launch that meets no other. A few blocks each write a receipt, which saves the count's round trip.
-DEVICE void hand_in(const Call& call) {
+// A few blocks each write a receipt, which saves the count's round trip.
+DEVICE void hand_in_each(const Call& call) {
   if (!call.receipt) return;
-  const bool each = block_count() <= RECEIPTS;
-  if (each) block_sync();
-  else if (!is_last_block(*reinterpret_cast<Meeting*>(call.meeting))) return;
-  if (thread_index() == 0) store_release(call.receipt + (each ? 8 * block_index() : 0), 1, true);
+  block_sync();
+  if (thread_index() == 0) store_release(call.receipt + 8 * block_index(), 1, true);
+}
+
+// Ends a launch that meets no other.
+DEVICE void hand_in(const Call& call) {
+  if (block_count() <= RECEIPTS) return hand_in_each(call);
+  if (call.receipt && is_last_block(*reinterpret_cast<Meeting*>(call.meeting)) && thread_index() == 0)
+    store_release(call.receipt, 1, true);
 }
 
 // No launch ends while a peer still touches its tensors. The epoch advances here, so that a captured

@@ -14,7 +14,6 @@ using i64 = long long;
 #define BY_VALUE const __grid_constant__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
-#define LIKELY(condition) __builtin_expect(condition, true)
 #define HAS_NARROW_FLOAT_INSTRUCTIONS (__CUDA_ARCH__ >= 900)
 
 DEVICE u32 thread_index() { return threadIdx.x; }
