@@ -53,14 +53,21 @@ pub fn place(layout: &Layout, flow: &Flow, collective: Collective) -> (Builder, 
         chunk.iter().for_each(|&chunk| placer.hold(chunk, last));
     }
     for (index, transfer) in flow.transfers.iter().enumerate() {
+        let sources: Chunks = transfer.sources.iter().filter_map(|&cell| chunks[cell]).collect();
         let mut targets = Chunks::new();
         for &cell in &transfer.targets {
             let until = if flow.cells[cell].is_result { usize::MAX } else { last_read[cell] };
-            targets.push(*chunks[cell].insert(placer.settle(&flow.cells[cell], index, until)));
+            let (chunk, builder) = (placer.settle(&flow.cells[cell], index, until), &placer.builder);
+            match sources[..] {
+                // A copy onto what may be the same memory is left out. It would be a write that nothing is ordered with.
+                [source] if !transfer.completes && builder.aliased(source) == builder.aliased(chunk) => {
+                    chunks[cell] = Some(source)
+                }
+                _ => targets.push(*chunks[cell].insert(chunk)),
+            }
         }
         if !targets.is_empty() {
             let (rank, piece) = (placer.turned(transfer.rank), flow.cells[transfer.sources[0]].piece);
-            let sources = transfer.sources.iter().filter_map(|&cell| chunks[cell]).collect();
             moves.push(Placed { rank, block: transfer.block, piece, sources, targets, completes: transfer.completes });
         }
     }
