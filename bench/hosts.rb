@@ -4,7 +4,7 @@
 #
 #   ruby bench/hosts.rb --peers FILE [--only PATTERN] [--rows FILE]
 #
-# docs/performance.md describes the file.
+# A file of peers has their lines of JSON, as docs/performance.md describes them.
 
 require_relative "support/judge"
 

@@ -4,7 +4,7 @@
 #
 #   ruby bench/processes.rb --peers FILE [--crowded FILE] [--only PATTERN] [--rows FILE]
 #
-# docs/performance.md describes the files.
+# A file of peers has their lines of JSON, as docs/performance.md describes them.
 
 require_relative "support/judge"
 

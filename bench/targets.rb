@@ -4,7 +4,7 @@
 #
 #   ruby bench/targets.rb [--nccl FILE] [--gradients FILE] [--only PATTERN] [--rows FILE]
 #
-# docs/performance.md describes the files.
+# The files are those of `rake bench`: NCCL's times, and GRADIENTS. docs/performance.md describes them.
 
 require "benchmark"
 require "open3"
