@@ -24,7 +24,6 @@ pub enum Work {
     Launch(Box<Launch>),
     Copy { target: End, source: End, bytes: usize },
     Write { target: End, data: Vec<u8> },
-    Gate { word: End, least: u32 },
 }
 
 impl Work {
@@ -36,17 +35,12 @@ impl Work {
                 memory.seen_from(target.0).write(target.1, &memory.seen_from(source.0).read(source.1, *bytes)?)?
             }
             Self::Write { target, data } => memory.seen_from(target.0).write(target.1, data)?,
-            Self::Gate { word, least } => {
-                if memory.seen_from(word.0).load::<u32>(word.1, 0)? < *least {
-                    return Ok(Progress::Stalled);
-                }
-            }
         }
         Ok(Progress::Done)
     }
 
     fn name(&self) -> &str {
-        if let Self::Launch(launch) = self { &launch.function.module } else { "queued work" }
+        if let Self::Launch(launch) = self { &launch.function.module } else { "a queued copy" }
     }
 }
 

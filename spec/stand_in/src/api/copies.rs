@@ -61,11 +61,6 @@ extern "C" fn cuMemsetD8Async(target: u64, byte: u8, bytes: usize, stream: Handl
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemsetD32Async(target: u64, word: u32, count: usize, stream: Handle) -> Status {
-    call("cuMemsetD32Async", |world| write(world, stream, target, word.to_ne_bytes().repeat(count)))
-}
-
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyHtoD_v2(target: u64, source: u64, bytes: usize) -> Status {
     // SAFETY: the caller's promise.
     match unsafe { cuMemcpyAsync(target, source, bytes, 0) } {

@@ -1,9 +1,7 @@
 //! Streams, events and capture.
 
 use super::{Status, call, fetch, poll, status, wait_for};
-use crate::graph::Node;
 use crate::report::violation;
-use crate::schedule::Work;
 use crate::streams::{Event, Front, Stream};
 use crate::world::{Handle, current, find, new_handle};
 use std::cell::Cell;
@@ -45,14 +43,6 @@ extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) -> Status {
     call("cuStreamWaitEvent", |world| world.wait(stream, event, flags == EXTERNAL))
-}
-
-/// For specs that hold a stream up.
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamWaitValue32_v2(stream: Handle, address: u64, least: u32, _flags: u32) -> Status {
-    call("cuStreamWaitValue32", |world| {
-        world.queue(stream, Node::Work(Work::Gate { word: (current()?, address), least }))
-    })
 }
 
 #[unsafe(no_mangle)]
