@@ -12,8 +12,8 @@ Gem::Specification.new do |spec|
   spec.required_ruby_version = ">= 3.1"
   spec.metadata["rubygems_mfa_required"] = "true"
 
-  patterns = %w[lib/**/*.rb sig/**/*.rbs exe/* docs/**/*.{md,svg} examples/**/*.rb README.md LICENSE Cargo.{toml,lock}
-                ext/*/{Cargo.toml,extconf.rb} ext/*/src/**/*.rs kernels/*.{cu,cuh} kernels/ptx/*.ptx]
+  patterns = %w[lib/**/*.rb sig/**/*.rbs exe/* docs/**/*.{md,svg} examples/**/*.rb README.md CHANGELOG.md LICENSE
+                Cargo.{toml,lock} ext/*/{Cargo.toml,extconf.rb} ext/*/src/**/*.rs kernels/**/*.{cu,cuh,ptx}]
   spec.files = Dir.glob(patterns, base: __dir__)
   spec.bindir = "exe"
   spec.executables = ["ignis-collective"]

@@ -39,6 +39,19 @@ def step(parallel, comm, compress)
   [whole, whole - comm.stats[:seconds]].map { |seconds| comm.all_reduce_value(seconds, op: :max) }
 end
 
+# What the comparison of the ranks' parameters adds, as a percentage of all steps. Every 100th step has one.
+def check_percent(model, comm, compress)
+  parallel = C::DataParallel.new(model, comm).sync_gradients(compress:)
+  times = Array.new(300) do
+    start = now
+    parallel.sync_gradients(compress:)
+    comm.all_reduce_value(now - start, op: :max)
+  end
+  usual = median(times)
+  checking = median(times.each_slice(100).map(&:last))
+  100 * (checking - usual) / (100 * usual)
+end
+
 file, place = ARGV
 abort "usage: gradients.rb SIZES cpu|gpu" unless file && %w[cpu gpu].include?(place)
 comm = C::Communicator.from_env(device: place == "cpu" ? :cpu : nil)
@@ -50,5 +63,6 @@ parallel = C::DataParallel.new(model, comm)
 [nil, :bfloat16].each do |compress|
   whole, outside = Array.new(9) { step(parallel, comm, compress) }.drop(2).transpose.map { median(_1) * 1e6 }
   row = { ranks: comm.size, size: 4 * sizes.sum(&:last), compress:, time_us: whole, ruby_us: outside / sizes.size }
+  row[:check_percent] = check_percent(model, comm, compress)
   puts JSON.generate(row) if comm.rank.zero?
 end

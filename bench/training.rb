@@ -37,6 +37,7 @@ class TrainingTargets < Judge
       judge(title, "%.2f x Gloo's speed", factor.., rows) { |row| gloo(torch_device, row) / row[:time_us] }
     end
     judge("#{name}, outside the engine", "%.2f us a tensor", ..10, plain) { |row| row[:ruby_us] }
+    judge("#{name}, its check for drift", "%.2f%% of its time", ..1, -> { sync_rows(place) }) { _1[:check_percent] }
   end
 
   def gloo(device, row) = @peers[["gloo", device, row[:ranks], row[:size]]]

@@ -66,15 +66,21 @@ def train(parallel, (inputs, labels), epochs)
   end
 end
 
-def report(model, comm, (inputs, labels))
+# Each rank scores its own share. Without shuffling, every row is in exactly one.
+def evaluate(model, comm, (inputs, labels))
+  batches = C::Sampler.new(inputs, comm, shuffle: false).batches(0, BATCH)
+  right = Torch.no_grad { batches.sum { |rows| model.call(inputs[rows]).argmax(1).eq(labels[rows]).sum.item } }
+  comm.all_reduce_value({ right:, all: batches.sum(&:size) })
+end
+
+def report(model, comm, score)
   bytes = model.parameters.map { |parameter| C::Buffer.wrap(parameter).to_binary }.join
   digests = comm.all_gather_object(Digest::SHA256.hexdigest(bytes)[0, 16])
   return unless comm.rank.zero?
 
   digests.each_with_index { |digest, rank| puts "rank #{rank} weights #{digest}" }
-  right = Torch.no_grad { model.call(inputs).argmax(1).eq(labels).sum.item }
   puts format("held-out accuracy %<percent>.2f%% (%<right>d of %<all>d)",
-              percent: 100.0 * right / labels.numel, right:, all: labels.numel)
+              percent: 100.0 * score[:right] / score[:all], **score)
 end
 
 begin
@@ -89,7 +95,7 @@ begin
   model = network(data).to(device)
   parallel = C::DataParallel.new(model, comm, compress: (:bfloat16 if options[:compress]))
   train(parallel, tensors(data.training, device), options[:epochs])
-  report(model, comm, tensors(data.held_out, device))
+  report(model, comm, evaluate(model, comm, tensors(data.held_out, device)))
   comm.destroy!
 rescue NumberTable::Error, OptionParser::ParseError, ArgumentError, C::Error => e
   abort "torch_digits.rb: #{e.message}"

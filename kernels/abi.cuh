@@ -1,6 +1,6 @@
 // What the host hands a kernel. ext/core/src/gpu/abi.rs mirrors this file, and both assert the sizes.
 #pragma once
-#include "vendor.cuh"
+#include <vendor.cuh>  // the include path chooses the processor
 
 enum Op : u32 { SUM, PROD, MIN, MAX, AVG };
 

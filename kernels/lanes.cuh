@@ -5,9 +5,6 @@
 #include "meet.cuh"
 #include "move.cuh"
 
-template <class T>
-DEVICE T* pointer(u64 address) { return reinterpret_cast<T*>(address); }
-
 // What a block knows while it runs one tile.
 struct Turn {
   u32 rows;    // the first word of the tile's rows in the table
@@ -20,7 +17,8 @@ struct Turn {
 
 template <class Carrier>
 DEVICE bool execute(const Call& call, const Turn& turn, const Instruction step, const Operand* operands) {
-  SHARED u64 places[2 * MAX_RANKS];
+  using Places = u64[2 * MAX_RANKS];
+  SHARED(Places, places);
   const u32 place_count = step.sources + step.targets;
   const Words row{call, turn.rows + (step.part == NO_PART ? 0 : step.part * call.row_words)};
   const Words scratch{call, call.rows * call.row_words};  // each node's

@@ -12,8 +12,11 @@ struct Spin {
   DEVICE bool goes_on(u32 peer) {
     if (++polls % 1024) return true;  // the status word is across PCIe
     if (load_acquire(status, true)) return false;
-    if (!start) start = clock_ns();
-    if (i64(clock_ns() - start) <= i64(patience_ns)) return true;
+    // Between processes the host tells the time in the next word, so that a job which was paused has not waited.
+    u64 now = load_acquire(status + 8, true);
+    if (!now) now = clock_ns();
+    if (!start) start = now;
+    if (i64(now - start) <= i64(patience_ns)) return true;
     store_release(status, peer + 1, true);
     return false;
   }
@@ -33,14 +36,14 @@ DEVICE bool meet(const Call& call, Meeting& meeting, u64 count, bool announce) {
     ROLLED for (u32 peer = thread_index(); peer < meeting.nodes; peer += thread_count())
       if (peer != meeting.me) store_release(meeting.outbox[peer], count, true);
   ROLLED for (u32 peer = thread_index(); peer < meeting.nodes; peer += thread_count())
-    if (peer != meeting.me) met &= await(call, u64(&meeting.inbox[peer]), count, peer);
+    if (peer != meeting.me) met &= await(call, address_of(meeting.inbox[peer]), count, peer);
   return block_sync_all(met);
 }
 
 // No block touches a peer's tensors before the peer's stream has reached this call.
 DEVICE bool enter(const Call& call) {
   if (call.nodes == 1) return true;
-  Meeting& meeting = *reinterpret_cast<Meeting*>(call.meeting);
+  Meeting& meeting = *pointer<Meeting>(call.meeting);
   return meet(call, meeting, 2 * meeting.epoch + 1, block_index() == 0);
 }
 
@@ -49,7 +52,7 @@ DEVICE bool enter(const Call& call) {
 DEVICE bool is_last_block(Meeting& meeting) {
   block_sync();
   if (block_count() == 1) return true;
-  if (block_sync_all(thread_index() != 0 || count_up(u64(&meeting.finished)) + 1 < block_count())) return false;
+  if (block_sync_all(thread_index() != 0 || count_up(address_of(meeting.finished)) + 1 < block_count())) return false;
   if (thread_index() == 0) meeting.finished = 0;
   return true;
 }
@@ -64,7 +67,7 @@ DEVICE void hand_in_each(const Call& call) {
 // Ends a launch that meets no other.
 DEVICE void hand_in(const Call& call) {
   if (block_count() <= RECEIPTS) return hand_in_each(call);
-  if (call.receipt && is_last_block(*reinterpret_cast<Meeting*>(call.meeting)) && thread_index() == 0)
+  if (call.receipt && is_last_block(*pointer<Meeting>(call.meeting)) && thread_index() == 0)
     store_release(call.receipt, 1, true);
 }
 
@@ -72,7 +75,7 @@ DEVICE void hand_in(const Call& call) {
 // launch replays.
 DEVICE void leave(const Call& call, bool meets = true) {
   if (call.nodes == 1) return hand_in(call);
-  Meeting& meeting = *reinterpret_cast<Meeting*>(call.meeting);
+  Meeting& meeting = *pointer<Meeting>(call.meeting);
   if (!is_last_block(meeting) || (meets && !meet(call, meeting, 2 * meeting.epoch + 2, true)) || thread_index() != 0) return;
   if (meets) meeting.epoch++;
   if (call.receipt) store_release(call.receipt, 1, true);

@@ -13,7 +13,7 @@ struct Carriage {
 };
 
 DEVICE Carriage& carriage() {
-  SHARED Carriage shared;
+  SHARED(Carriage, shared);
   return shared;
 }
 

@@ -1,9 +1,17 @@
 # frozen_string_literal: true
 
+# Runs RSpec on the examples that have any of the tags, and none of those with a ~.
+rspec = lambda do |*tags, env: {}, ruby_options: []|
+  sh env, RbConfig.ruby, *ruby_options, "-S", "rspec", *tags.flat_map { ["--tag", _1] }
+end
+
+clippy = "cargo clippy --workspace --all-targets --locked -- -D warnings"
+cargo_test = "cargo test --package ignis-core --locked"
+
 desc "Run rustfmt, clippy and RuboCop"
 task :lint do
   sh "cargo fmt --all --check"
-  sh "cargo clippy --workspace --all-targets --locked -- -D warnings"
+  sh clippy
   sh "cargo fmt --manifest-path spec/stand_in/Cargo.toml --check"
   sh "cargo clippy --manifest-path spec/stand_in/Cargo.toml --target-dir tmp/stand_in --locked -- -D warnings"
   sh "rubocop"
@@ -11,7 +19,7 @@ end
 
 desc "Run the engine's tests"
 task :cargo_test do
-  sh "cargo test --package ignis-core --locked"
+  sh cargo_test
 end
 
 desc "Run the host engine's contention tests under ThreadSanitizer"
@@ -22,14 +30,43 @@ task :threadcheck do
   end
 end
 
-desc "Validate sig/, and check it against the library while the specs run"
+desc "Validate sig/, and check it against the library while most specs run"
 task types: :compile do
   ruby "-e", 'load Gem.bin_path("rbs", "rbs")', "--", "-I", "sig", "-r", "optparse", "validate", "--silent"
   checker = { "RBS_TEST_TARGET" => "Ignis::Collective,Ignis::Collective::*", "RBS_TEST_OPT" => "-I sig -r optparse",
               "RBS_TEST_LOGLEVEL" => "error" }
-  # Specs of bad input break the types on purpose, and the checker's own work would distort the slow ones.
-  sh checker, RbConfig.ruby, "-rrbs/test/setup", "-S", "rspec", "--tag", "~bad_input", "--tag", "~slow"
+  rspec.call("~bad_input", "~slow", env: checker, ruby_options: ["-rrbs/test/setup"])
 end
 
-desc "Run every linter and test"
-task check: %i[lint kernels:check cargo_test threadcheck types spec ucx:check native:check]
+namespace :spec do
+  desc "Run the specs that `types` leaves out: bad input breaks types on purpose, and slow ones would be distorted"
+  task(untyped: :compile) { rspec.call("bad_input", "slow", "~release", "~stand_in") }
+
+  desc "Run the GPU specs on the stand-in's machines"
+  task(stand_in: :compile) { ruby "-S", "rspec", "spec/stand_in_spec.rb", "--tag", "~release" }
+
+  desc "Install the source gem, by itself and through Bundler"
+  task(:packaging) { ruby "-S", "rspec", "spec/packaging_spec.rb" }
+
+  desc "Run the long specs on the stand-in, and its kernels under ThreadSanitizer"
+  task(stand_in_long: :compile) { ruby "-S", "rspec", "spec/stand_in_spec.rb", "--tag", "release" }
+end
+
+desc "The everyday run: linters, types, the engine's tests, and one pass of the specs"
+task check: %i[compile check:specs_and_builds lint cargo_test]
+
+namespace :check do
+  # The host specs keep only one core busy. The other compiles what `lint` and `cargo_test` need, which report any
+  # error, and then runs the stand-in.
+  task(:build_ahead) { [clippy, "#{cargo_test} --no-run"].each { system "nice -n 19 #{_1}", err: File::NULL } }
+  task host_specs: %i[types spec:untyped]
+  task builds_and_stand_in: %i[build_ahead spec:stand_in]
+  multitask specs_and_builds: %i[host_specs builds_and_stand_in]
+
+  # A release build keeps only one core busy, so the other compiles meanwhile. Specs with deadlines come afterwards.
+  task other_builds: %i[kernels:check spec:packaging threadcheck]
+  multitask builds: %i[native:prepare other_builds]
+
+  desc "All that `check` leaves out: packaging, other Rubies, UCXs and launchers, sanitizers, RDMA"
+  task release: %i[compile builds spec:stand_in_long launchers:check ucx:check rdma:check native:check]
+end

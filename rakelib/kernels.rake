@@ -15,7 +15,7 @@ module Kernels
   # Source, element and architecture of each module.
   MODULES = [["spill", "Bytes", 70], ["convert", "BFloat16", 70], *["mixed"].product(NARROW_FLOATS, [70]),
              *%w[aligned direct plan packets].product(VARIANTS).map(&:flatten)].freeze
-  MISSING = "nvcc 12.4 is missing: install micromamba and run bin/setup --dev, or set NVCC"
+  MISSING = "nvcc 12.4 is missing: install micromamba and run bin/setup --release, or set NVCC"
 
   module_function
 
@@ -38,7 +38,7 @@ module Kernels
   def compile(compiler, folder, source, element, arch)
     path = File.join(folder, "#{source}_#{element}_#{arch}.ptx")
     system(compiler, "-ccbin", "g++", "-std=c++17", "-ptx", "-arch=compute_#{arch}", "-fmad=false",
-           "-Werror", "all-warnings", "-DELEMENT=#{element}", "#{source}.cu", "-o", path,
+           "-Werror", "all-warnings", "-Icuda", "-DELEMENT=#{element}", "#{source}.cu", "-o", path,
            chdir: SOURCE, exception: true)
     File.write(path, File.readlines(path).grep_v(%r{\A\s*(//.*)?\n\z}).join)
   end

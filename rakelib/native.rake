@@ -93,7 +93,7 @@ module Precompiled
     gems = %w[rspec-core rspec-expectations rspec-mocks rspec-support diff-lcs]
     paths = gems.flat_map { |name| Gem::Specification.find_by_name(name).full_require_paths }
     sh BARE, ruby_for(version), "-I", paths.join(":"), "-rrspec/autorun", "-e", "", "--", "spec",
-       "--exclude-pattern", "spec/packaging_spec.rb", "--tag", "~gpus", chdir: folder
+       "--tag", "~release", "--tag", "~stand_in", "--tag", "~gpus", chdir: folder
   end
 end
 
@@ -108,16 +108,16 @@ task(:native) { Rake::Task[:gem].enhance(["native:build"]) }
 
 namespace :native do
   task(:build) { Precompiled.build }
+  task(:prepare) { %w[native gem].each { |name| Rake::Task[name].invoke } if ENV["CI"] || Precompiled.possible? }
 
   desc "Build the precompiled gem, try it in every Ruby, and run the host specs on it in the oldest and the newest"
-  task :check do
+  task check: :prepare do
     next warn("Skipped: #{Precompiled::MISSING}") unless ENV["CI"] || Precompiled.possible?
 
-    %w[native gem].each { |name| Rake::Task[name].invoke }
-    Precompiled::RUBIES.each do |version|
-      Precompiled.try(version) do |folder|
-        Precompiled.run_specs(version, folder) if Precompiled::RUBIES.minmax.include?(version)
-      end
-    end
+    ends = Precompiled::RUBIES.minmax
+    (Precompiled::RUBIES - ends).each { |version| Precompiled.try(version) { nil } }
+    # Each keeps one core busy.
+    runs = ends.map { |version| Thread.new { Precompiled.try(version) { Precompiled.run_specs(version, _1) } } }
+    runs.each(&:join)
   end
 end

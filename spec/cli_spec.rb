@@ -78,6 +78,34 @@ RSpec.describe "The ignis-collective command" do
     end
   end
 
+  it "leaves out a total, whatever its name" do
+    expect(with_sizes("encoder params 20\nsum 25\nb 45\n") { bench("all_reduce_many --sizes #{_1} --device cpu") }).to match([include(count: 90)])
+    ["Total,300", "TOTAL PARAMS: 300", "Trainable params: 300", ",300", "total_params 300", "All,300", "sum 300"].each do |total|
+      expect(with_sizes("a,100\nb,200\n#{total}\n") { bench("all_reduce_many --sizes #{_1} --device cpu") }).to match([include(count: 300)])
+    end
+  end
+
+  it "reads or refuses very long lines" do
+    expect(with_sizes("a#{" " * 200_000}7\n") { bench("all_reduce_many --sizes #{_1} --device cpu") }).to match([include(count: 7)])
+    expect(with_sizes("a 1\n#{"a " * 100_000}\n") { run("bench all_reduce_many --sizes #{_1}") }).to match([2, "", /line 2/])
+  end
+
+  { "cpu" => {}, "0" => { gpus: 1 } }.each do |device, metadata|
+    it "takes nccl-tests' other flags on device #{device}", metadata do
+      flags = ["-z 1", "-z 3 -m 2", "-z 0 -C 1", "-c 3", "-T 0", "-a 3", "-R 0", "-R 1", "-u 1", "-o mulsum", "-y 0 -x 0 -D 0 -V 0 -p 1"]
+      flags << "-G 2" unless device == "cpu"
+      expect(flags.flat_map { bench("all_reduce -b 4K -e 4K --device #{device} #{_1}") }).to all(include(wrong: 0, time_us: be_positive))
+    end
+  end
+
+  it "adds the columns, the cycles and the file that flags ask for" do
+    Dir.mktmpdir do |folder|
+      rows = bench("all_reduce -b 4K -e 4K --device cpu -N 2 -I 1 -M 1 -S 1 -J #{folder}/out.json")
+      expect(rows).to match([include(i_min_us: be_positive, reserved: be >= 8192, timestamp: /\A\d{4}-/)] * 2)
+      expect(JSON.parse(File.read("#{folder}/out.json"), symbolize_names: true)[:results]).to eq(rows)
+    end
+  end
+
   it "names a bad line of that file" do
     ["b -3", "b 1.5", "b 768 768", "b"].each do |line|
       expect(with_sizes("a 1\n#{line}\n") { run("bench all_reduce_many --sizes #{_1}") }).to match([2, "", /line 2: .*#{line}/])
@@ -89,6 +117,7 @@ RSpec.describe "The ignis-collective command" do
     "bench all_reduce -d float128" => /--datatype takes/, "bench reduce -r 4" => /--root takes/,
     "bench all_reduce -b 8 -e 16 -i 0" => /over \d+ sizes/, "bench all_reduce --ranks 65" => /1 to 64/,
     "bench all_reduce_many" => /needs --sizes/, "bench all_reduce_many --sizes /none" => /cannot read/,
+    "bench all_reduce -D 1" => /particular to NCCL/, "bench all_reduce -G 1 -z 1" => /cannot wait between calls/,
     "bench all_reduce --device 77" => /Invalid GPU IDs/, "bench all_reduce --wat" => /invalid option/ }.each do |line, message|
     it "explains what is wrong with `#{line}`" do
       expect(run(line).values_at(0, 2)).to match([2, message])

@@ -14,6 +14,27 @@ RSpec.describe C::DataParallel do
     expect(prints.map { prints.index(_1) }).to eq([0, 1, 2, 3, 3, 3])
   end
 
+  it "has a checksum that changes with any byte, and with the order of tensors and of their parts" do
+    random = Random.new(3)
+    parts = Array.new(5) { random.bytes(1 << 20) }
+    whole = parts.join << "end"
+    flipped = [0, 1 << 20, 3_000_001, whole.size - 1].map { |place| [whole.dup.tap { _1.setbyte(place, _1.getbyte(place) ^ 128) }] }
+    lists = [[whole], [whole.dup], *flipped, ["#{parts.rotate.join}end"], %w[ab cd], %w[cd ab]]
+    sums = lists.map { C.const_get(:Native).checksum(_1) }
+    expect(sums.map { sums.index(_1) }).to eq([0, 0, *2..8])
+  end
+
+  it "condenses tensors for a GPU's checksum without losing a change, a swap or a change of sign", needs: :torch do
+    checksum = ->(tensor) { C.const_get(:Native).checksum(described_class.const_get(:Checksum).condense([Torch.ones(2), tensor])) }
+    Torch.manual_seed(1)
+    %i[float64 float32 bfloat16 int8].product([7, 40_000]) do |dtype, count|
+      tensor = Torch.arange(count).remainder(97).to(dtype:)
+      edits = [{}, { 1 => 5 }, { count - 1 => 99 }, { 1 => 2, 2 => 1 }, { 1 => 1022 % count % 97, 1022 % count => 1 }]
+      sums = [tensor, *edits.map { |edit| tensor.clone.tap { |copy| edit.each { |at, value| copy[at].fill!(value) } } }, -tensor].map(&checksum)
+      expect(sums.map { sums.index(_1) }).to eq([0, 0, *2..6])
+    end
+  end
+
   Helpers::MODES.values_at(0, 1, 2, 5).each do |mode|
     context "with #{mode.name}", **mode.metadata, needs: :torch do
       let(:crew) { standing_crew(3).tap { _1.run("require #{File.join(__dir__, "rank/models").inspect}") } }
@@ -121,6 +142,110 @@ RSpec.describe C::DataParallel do
         expect([found.first.uniq.size, found.last.uniq]).to eq([3, [found.first.first]])
       end
 
+      it "gives every rank the root's buffers in each step, unless told not to" do
+        { "root: 1" => ->(own) { [own[1]] * 3 }, "sync_buffers: false" => :itself.to_proc }.each do |option, expected|
+          before, after = crew.run(<<~RUBY).transpose
+            parallel = C::DataParallel.new(model = Stack.new(seed: 0), comm, #{option})
+            Array.new(2) { model.call(batch(rank..rank + 3)); [state(model), parallel.sync_gradients && state(model)] }.last
+          RUBY
+          expect([before.uniq.size, after]).to eq([3, expected.call(before)])
+        end
+      end
+
+      it "keeps buffers equal that are assigned, changed by one rank, or registered later" do
+        expect(crew.run(<<~RUBY)).to all(eq([1, [1.0, 2.0, 3.0], [true, false]]))
+          parallel = C::DataParallel.new(model = Scaled.new, comm).sync_gradients
+          (rank + 1).times { model.call(batch(0..0)) }
+          model.factor.mul!(2) if rank == 2
+          model.register_buffer("late", late = Torch.tensor([rank.zero?, rank == 1]).to(place))
+          parallel.sync_gradients && [model.calls.item, model.factor.to_a, late.to_a]
+        RUBY
+        expect(crew.try("C::DataParallel.new(Scaled.new, comm).tap { _1.model.factor.resize!(rank + 1) }.sync_gradients"))
+          .to all(have_raised("MismatchError", /sync_buffers: false:\n  factor is float32\[1\] on rank 0/))
+      end
+
+      it "lets a graph outlive a step, unless a buffer or a gradient that it needs is overwritten" do
+        twice = "parallel = C::DataParallel.new(model, comm); loss = model.call(batch(rank..rank + 3)).sum; loss.backward(retain_graph: true)"
+        crew.run("[Torch::NN::BatchNorm1d.new(3).to(place), Scaled.new].each { |model| #{twice}; parallel.sync_gradients; loss.backward }; nil")
+        stale = have_raised(/Error/, /modified by an inplace operation/)
+        expect(crew.try("model = Scaled.new; #{twice}; model.factor.data.add!(rank / 2); parallel.sync_gradients; loss.backward"))
+          .to match([nil, nil, stale])
+        expect(crew.try("model = Scaled.new; #{twice}; loss = model.weight.mul(model.weight.grad).sum; parallel.sync_gradients; loss.backward"))
+          .to all(stale)
+      end
+
+      it "averages gradients that require gradients themselves" do
+        expect(crew.run(<<~RUBY)).to all(eq([[1.0] * 2, [2.0] * 2]))
+          parallel = C::DataParallel.new(model = Bag.new(a: :float32, b: :float32).give(a: rank, b: rank), comm)
+          model.b.grad = model.a.grad.requires_grad!(true) * 2
+          parallel.sync_gradients && gradients(model)
+        RUBY
+      end
+
+      it "finishes one thread's step before it starts another's" do
+        expect(crew.run(<<~RUBY)).to all(eq([[[1.0] * 2], [[100.0] * 2]]))
+          pair = [1, 100].map { C::DataParallel.new(Bag.new(a: :float32).give(a: _1), comm) }
+          other = nil
+          comm.define_singleton_method(:all_reduce_many) do |*lists, **options|
+            other = Thread.new { pair.last.sync_gradients } if rank.zero? && Thread.current == Thread.main
+            Thread.pass until other.nil? || other == Thread.current || other.stop?
+            super(*lists, **options)
+          end
+          pair.first.sync_gradients && (other&.join || pair.last.sync_gradients)
+          pair.map { gradients(_1.model) }
+        RUBY
+      end
+
+      it "raises if two models of one shape come in another order, and mixes nothing" do
+        crew.run("@pair = [1, 100].map { C::DataParallel.new(Bag.new(a: :float32).give(a: _1), comm) }; nil")
+        %w[sync_gradients sync_buffers sync_parameters].each do |call|
+          expect(crew.try("@pair.rotate(rank).each(&:#{call})")).to all(have_raised("MismatchError", /#{call} of model \d, but/))
+        end
+        expect(crew.run("@pair.map { gradients(_1.sync_gradients.model) }")).to all(eq([[[1.0] * 2], [[100.0] * 2]]))
+      end
+
+      it "raises within 100 steps if one rank's parameters change, until they are made equal" do
+        message = /drifted apart.*sync_parameters.*:\n  b differs from rank 0's on rank 2\z/
+        ["b[70_000].add!(0.01)", "b.copy!(b.flip([0]))", "b.mul!(1.0001)", "b[0].fill!(Float::NAN)"].each do |change|
+          expect(crew.run(<<~RUBY)).to all(match([[100, message], [1, message], nil]))
+            model = Bag.new(a: :float32).add(size: 80_000, b: :float32).give(a: rank)
+            b = model.b.data.copy!(Torch.randn(80_000))
+            parallel = C::DataParallel.new(model, comm).sync_gradients
+            #{change} if rank == 2
+            [steps_until_mismatch(parallel), steps_until_mismatch(parallel), steps_until_mismatch(parallel.sync_parameters, 1)]
+          RUBY
+        end
+      end
+
+      it "checks in the first step and after a parameter is replaced, unless told not to" do
+        expect(crew.run(<<~RUBY)).to all(match([[1, /a differs/], [1, /a differs/], nil]))
+          loaded, replaced, unchecked = [true, true, false].map { C::DataParallel.new(Bag.new(a: :float32), comm, check: _1) }
+          replaced.sync_gradients.model.then { _1.add(a: :float32) if rank == 1 }
+          [loaded, replaced, unchecked].map { |parallel| parallel.model.a.data.add!(rank % 2) && steps_until_mismatch(parallel, 2) }
+        RUBY
+      end
+
+      it "removes differences that are only rounding" do
+        before, after = crew.run(<<~RUBY).transpose
+          model = Bag.new(a: :float32, b: :float64, c: :complex64, d: :bfloat16)
+          model.parameters.each { _1.data.fill!(1) }
+          parallel = C::DataParallel.new(model, comm)
+          { a: 2.0**-23, b: 2.0**-52, c: 2.0**-23, d: 2.0**-7 }.each { |name, ulp| model.public_send(name).data.add!(rank * ulp) }
+          [state(model), parallel.sync_gradients && state(model)]
+        RUBY
+        expect([before.uniq.size, after.uniq]).to eq([3, [before.first]])
+      end
+
+      it "follows its communicator through a shrink, and checks at once" do
+        crew.run("@parallel = C::DataParallel.new(Scaled.new, comm, root: 2).sync_gradients; comm.barrier")
+        crew.run("comm.abort!", on: [0])
+        expect(crew.run(<<~RUBY, on: [1, 2])).to all(match([[1, /weight differs/], [[1.5] * 3]]))
+          @comm = comm.shrink
+          @parallel.model.weight.tap { _1.grad = Torch.ones_like(_1) * rank }.data.add!(rank)
+          [steps_until_mismatch(@parallel), gradients(@parallel.sync_parameters.sync_gradients.model)]
+        RUBY
+      end
+
       it "takes a model for each local rank" do
         expect(crew.run(<<~RUBY)).to all(eq([[[[2.5] * 2]] * 2] * 2))
           @comm = open_communicator(2)
@@ -132,6 +257,17 @@ RSpec.describe C::DataParallel do
         RUBY
       end
     end
+  end
+
+  it "keeps the buffers of one process's ranks equal, also after it has lost one", needs: :torch do
+    healer = C::CommunicatorHealer.new(comm = communicator(3))
+    parallel = described_class.new(models = Array.new(3) { Torch::NN::BatchNorm1d.new(1, momentum: 1.0) }, comm)
+    means = [[], [0]].map do |failed|
+      healer.heal!(failed)
+      models.each.with_index(1) { |model, mean| model.call(Torch.ones(2, 1) * mean).sum.backward }
+      parallel.sync_gradients && models.map { _1.running_mean.item }
+    end
+    expect(means).to eq([[1, 1, 1], [1, 2, 2]])
   end
 
   it "names a model that is on another device than its rank", :bad_input, gpus: 1, needs: :torch do

@@ -36,11 +36,11 @@ RSpec.describe Ignis::Collective::CommunicatorHealer do
     end
   end
 
-  Helpers::PROCESS_MODES.values_at(0, 2, 6).each do |mode|
+  Helpers::PROCESS_MODES.values_at(0, 2, 6, -1).each do |mode|
     context "with processes on #{mode.name}", **mode.metadata do
       let(:crew) { crew_of(4).tap { _1.run("@healer = C::CommunicatorHealer.new(comm); roll_call") } }
 
-      it "goes on without one that was killed" do
+      it "goes on without one that was killed", :kills do
         crew.signal("KILL", 0)
         expect(crew.run("begin; roll_call; rescue C::PeerLostError => e; @healer.heal!(e); end; [roll_call, comm.rank, @healer.failed_devices]",
                         on: [1, 2, 3])).to eq([[9, 0, [0]], [9, 1, [0]], [9, 2, [0]]])

@@ -2,7 +2,7 @@
 
 RSpec.describe Ignis::Collective::HealthMonitor do
   context "with figures that the spec makes up" do
-    let(:figures) { { celsius: 40, memory: [50 << 30, 80 << 30], ecc: [3, 0], xids: [] } }
+    let(:figures) { { celsius: 40, slowdown: 90, memory: [50 << 30, 80 << 30], ecc: [3, 0], xids: [] } }
     let(:monitor) { described_class.new([0, 1], interval: 0.01) }
 
     before do
@@ -10,7 +10,7 @@ RSpec.describe Ignis::Collective::HealthMonitor do
       allow(C.const_get(:Native)).to receive(:gpu_health) do |gpu|
         raise C::DeviceError, "GPU 1 has fallen off the bus" if gpu == 1 && figures[:lost]
 
-        gpu.zero? ? [30, [1, 1], nil, nil] : figures.values_at(:celsius, :memory, :ecc, :xids)
+        gpu.zero? ? [30, nil, [1, 1], nil, nil] : figures.values_at(:celsius, :slowdown, :memory, :ecc, :xids)
       end
     end
 
@@ -49,7 +49,7 @@ RSpec.describe Ignis::Collective::HealthMonitor do
     end
 
     it "puts a reading into words" do
-      expect(monitor.readings[1].to_s).to eq("healthy, 40 C, 51200 of 81920 MiB free, ECC errors: 3 corrected, 0 uncorrected, Xid errors: 0")
+      expect(monitor.readings[1].to_s).to eq("healthy, 40 C, 51200 of 81920 MiB free, new ECC errors: 3 corrected, 0 uncorrected, Xid errors: 0")
     end
 
     it "names what it cannot use", :bad_input do
@@ -59,7 +59,7 @@ RSpec.describe Ignis::Collective::HealthMonitor do
     end
   end
 
-  it "reads what nvidia-smi reads, and info shows it", gpus: 1 do
+  it "reads what nvidia-smi reads, and info shows it", :real_gpu, gpus: 1 do
     reading = described_class.new([0]).check!.fetch(0)
     celsius, mebibytes = `nvidia-smi -i 0 --query-gpu=temperature.gpu,memory.total --format=csv,noheader,nounits`.split(",").map(&:to_i)
     expect(reading).to have_attributes(temperature: be_within(10).of(celsius), memory_total: be_within(1 << 20).of(mebibytes << 20))

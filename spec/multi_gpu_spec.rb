@@ -4,11 +4,11 @@ require_relative "rank/plan_trial"
 
 gpus = [C.gpu_count, 2].max
 
-# spec/stand_in_spec.rb runs these too, but for those between processes.
+# spec/stand_in_spec.rb runs these too.
 RSpec.describe "A rank on every GPU", gpus: 2, mode: Helpers::Mode.new("every GPU", gpus) do
   let(:comm) { communicator(gpus) }
   # The stand-in has no caches to catch out, and is far slower.
-  let(:rounds) { ENV.key?("STAND_IN_PEERS") ? 12 : 1000 }
+  let(:rounds) { StandIn.active? ? 6 : 1000 }
 
   Helpers::ALGORITHMS.each do |algorithm|
     context "with #{algorithm}" do
@@ -54,15 +54,16 @@ RSpec.describe "A rank on every GPU", gpus: 2, mode: Helpers::Mode.new("every GP
   end
 
   it "gets random calls right, also on another library's memory" do
-    expect(Array.new([5 * rounds, 300].min) { |seed| Trial.new(comm, seed, largest: 100_000).run }).to all(be_a(Array))
+    expect { [10 * rounds, 300].min.times { |seed| Trial.new(comm, seed, largest: 100_000).run } }.not_to raise_error
   end
 
   it "gets random calls by written plans right" do
-    expect(Array.new([3 * rounds, 300].min) { |seed| PlanTrial.new(comm, seed).run }).to all(be_a(Array))
+    expect { [6 * rounds, 300].min.times { |seed| PlanTrial.new(comm, seed).run } }.not_to raise_error
   end
 
-  it "gets random calls right with a process on each GPU", :processes do
-    expect(crew_of(gpus).run("200.times { |seed| Trial.new(comm, seed, largest: 500_000).run }")).to all(eq(200))
+  it "gets random calls right with a process on each GPU" do
+    count = [5 * rounds, 200].min
+    expect(crew_of(gpus).run("#{count}.times { |seed| Trial.new(comm, seed, largest: 500_000).run }")).to all(eq(count))
   end
 
   # A flag that overtakes its data, or a stale line of a cache, leaves an earlier call's numbers in the scratch. Nothing

@@ -1,9 +1,12 @@
 # frozen_string_literal: true
 
-RSpec.describe "Packaging", :slow do
+RSpec.describe "Packaging", :release, :slow do
   let(:use) { 'require "ignis-collective"; Ignis::Collective::Communicator.open(host_ranks: 2) { p _1.all_reduce(_1.buffers([[1], [2]]))[0].to_a }' }
-  # None of this checkout's load path, and no Bundler.
-  let(:bare) { ENV.keys.grep(/\A(BUNDLE|RUBYOPT)/).to_h { [_1, nil] } }
+  # None of this checkout's load path, and no Bundler. Optimizing would take minutes, and `rake native:check` covers it.
+  let(:bare) do
+    { **ENV.keys.grep(/\A(BUNDLE|RUBYOPT)/).to_h { [_1, nil] },
+      "CARGO_PROFILE_RELEASE_OPT_LEVEL" => "0", "CARGO_PROFILE_RELEASE_LTO" => "off", "CARGO_PROFILE_RELEASE_CODEGEN_UNITS" => "16" }
+  end
 
   def can_build? = system("cargo --version", %i[out err] => File::NULL)
 

@@ -8,6 +8,8 @@ require_relative "../lib/ignis-collective"
 C = Ignis::Collective
 ROOT = File.expand_path("..", __dir__)
 Warning[:experimental] = false # IO::Buffer
+# Without it, a job between hosts would make a token file in the real home folder.
+ENV["IGNIS_TOKEN"] = Random.urandom(16).unpack1("H*")
 require_relative "support/libraries"
 needing_ffi = Libraries.load(:ffi) ? [] : Dir[File.join(__dir__, "support/{cuda,exporter}.rb")]
 (Dir[File.join(__dir__, "{support,shared}/*.rb")] - needing_ffi).each { |file| require file }
@@ -24,6 +26,10 @@ RSpec.configure do |config|
     skip "needs a UCX with CUDA support, in SPEC_CUDA_UCX" if example.metadata[:mode]&.gpu_direct && !ENV.key?("SPEC_CUDA_UCX")
     skip "needs ffi" unless Libraries.load(:ffi)
   end
+
+  config.before(:example, :real_gpu) { skip "needs a real GPU" if StandIn.active? }
+
+  config.before(:example, :kills) { skip "a kill would spoil the MPS server for all later clients" if Crew::UNDER_MPS }
 
   config.before(:example, :needs) do |example|
     Array(example.metadata[:needs]).each { |name| skip "needs #{Libraries::PATHS.fetch(name)}" unless Libraries.load(name) }

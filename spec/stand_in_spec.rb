@@ -1,27 +1,83 @@
 # frozen_string_literal: true
 
 # The driver is loaded once a process, so each of these runs other specs in a child.
-RSpec.describe "A stand-in for the driver, with eight GPUs", :slow, needs: :ffi do
-  before { skip "needs cargo" unless StandIn.can_build? }
+RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
+  before { skip "needs cargo, g++ and make" unless StandIn.can_build? }
 
-  # Returns the violations in the log.
-  def run_specs(peers, *arguments)
+  # Returns the violations in the log. Unless +skips+, every example must run.
+  def run_specs(machine, *arguments, skips: false)
     Dir.mktmpdir do |folder|
       log = File.join(folder, "log")
-      out, err, status = ruby(Gem.bin_path("rspec-core", "rspec"), *arguments, env: StandIn.env(peers, log:), chdir: ROOT)
-      violations = File.exist?(log) ? File.foreach(log).grep(/\Aviolation/) : []
-      expect(status.success? && out.match?(/^[1-9]\d* examples, 0 failures$/)).to be(true), [*violations.first(5), out, err].join("\n")
-      violations
+      out, err, status = ruby(Gem.bin_path("rspec-core", "rspec"), *arguments, env: StandIn.env(machine, log:), chdir: ROOT)
+      has_passed = status.success? && out.match?(/^[1-9]\d* examples, 0 failures#{"(, \\d+ pending)?" if skips}$/)
+      StandIn.violations(log).tap { expect(has_passed).to be(true), [*_1.first(5), out, err].join("\n") }
     end
   end
 
-  { all: "between all", none: "between none", islands: "within two islands" }.each do |peers, where|
-    it "runs every collective with peer access #{where}" do
-      expect(run_specs(peers, "spec/multi_gpu_spec.rb", "spec/stand_in/launches.rb", "--tag", "~processes")).to eq([])
+  %i[nvswitch nvswitch_guest cube_mesh two_sockets geforces broken wsl2].each do |machine|
+    it "finds the links of the machine #{machine}, and runs every collective on them" do
+      expect(run_specs(machine, "spec/stand_in/machine.rb")).to eq([])
     end
+  end
+
+  { all: "between all", none: "between none", islands: "within two islands" }.each do |machine, where|
+    it "runs every collective with no NVML and peer access #{where}", release: machine != :all do
+      expect(run_specs(machine, "spec/multi_gpu_spec.rb", "spec/stand_in/launches.rb")).to eq([])
+    end
+
+    it "orders one stream with every GPU's default stream, with peer access #{where}" do
+      expect(run_specs(machine, "spec/default_streams_spec.rb", skips: machine == :none)).to eq([])
+    end
+  end
+
+  { nvswitch: "mapped", none: "staged" }.each do |machine, route|
+    it "runs the specs between processes on the #{route} route, with a GPU each" do
+      files = %w[collectives faults gpu point_to_point split work].map { "spec/processes/#{_1}_spec.rb" }
+      expect(run_specs(machine, *files, "--example", "with a GPU each", skips: true)).to eq([])
+    end
+  end
+
+  it "runs the specs of streams between processes under WSL2" do
+    expect(run_specs(:wsl2, "spec/processes/gpu_spec.rb", "--example", "with one GPU ", "--example", "with two GPUs", skips: true)).to eq([])
+  end
+
+  it "gives the reference's bits with the kernels of every dtype" do
+    files = %w[spec/collectives_spec.rb spec/compression_spec.rb]
+    expect(run_specs(:nvswitch, *files, "--tag", "gpus", "--example-matches", "two GPUs behaves like (exact|scales)|ompress")).to eq([])
+  end
+
+  it "runs all other specs that need GPUs, but for the slow ones", :release do
+    expect(run_specs(:nvswitch, "--tag", "gpus", "--tag", "~slow", "--exclude-pattern", "spec/multi_gpu_spec.rb", skips: true)).to eq([])
+  end
+
+  it "reads a GPU's health, and raises if the driver fails" do
+    expect(run_specs(:nvswitch, "spec/stand_in/health.rb", "spec/stand_in/driver_faults.rb")).to eq([])
   end
 
   it "reports each kind of misuse" do
     expect(run_specs(:islands, "spec/stand_in/misuse.rb")).not_to be_empty
+  end
+
+  context "with the kernels under ThreadSanitizer", :release do
+    # +weakened+ is a function of the kernels, whose atomics then order nothing.
+    def burst(algorithm, weakened: nil)
+      Dir.mktmpdir do |folder|
+        env = StandIn.env(:all, log: File.join(folder, "log")).merge(StandIn.sanitizer_env, "STAND_IN_WEAKEN" => weakened)
+        ruby(File.join(StandIn::SOURCE, "flags.rb"), algorithm, env:)
+      end
+    end
+
+    %w[direct ring tree packets].each do |algorithm|
+      it "finds no race in #{algorithm}" do
+        expect(burst(algorithm)).to match(["[18]\n", "", be_success])
+      end
+    end
+
+    { "the barriers' release" => %w[direct meet], "the count of a launch's blocks" => %w[direct is_last_block],
+      "a flag's acquire" => %w[direct await], "the release of a plan's signal" => %w[ring execute] }.each do |what, (algorithm, weakened)|
+      it "finds one once #{what} is weakened" do
+        expect(burst(algorithm, weakened:)[1]).to include("ThreadSanitizer: data race")
+      end
+    end
   end
 end

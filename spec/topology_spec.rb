@@ -27,7 +27,9 @@ RSpec.describe Ignis::Collective::Topology do
 
     it "reads a table that was pasted or saved elsewhere" do
       text = table("cube_mesh")
-      [text.gsub("\t", "    "), text.gsub("\n", "\r\n"), "\uFEFF#{text}", "$ nvidia-smi topo -m\n#{text.delete("\e")}"].each do |variant|
+      peer_access = "\tGPU0\tGPU1\n GPU0\tX\tOK\n GPU1\tCNS\tX\n"
+      [text.gsub("\t", "    "), text.gsub("\n", "\r\n"), "\uFEFF#{text}", "$ nvidia-smi topo -m\n#{text.delete("\e")}", text + peer_access,
+       peer_access + text].each do |variant|
         expect(C::Topology::Matrix.parse(variant).paths.transform_values(&:to_s)).to eq(parse("cube_mesh").paths.transform_values(&:to_s))
       end
     end

@@ -4,7 +4,7 @@ RSpec.describe "examples/torch_digits.rb", :slow, needs: :torch do
   # Three clouds of points, one for each label.
   let(:table) do
     random = Random.new(7)
-    Array.new(503) { |row| Array.new(5) { |column| (random.rand(-1.5..1.5) + (column == row % 3 ? 4 : 0)).round(2) } << (row % 3) }
+    Array.new(508) { |row| Array.new(5) { |column| (random.rand(-1.5..1.5) + (column == row % 3 ? 4 : 0)).round(2) } << (row % 3) }
   end
 
   def train(ranks, device)
@@ -21,6 +21,7 @@ RSpec.describe "examples/torch_digits.rb", :slow, needs: :torch do
       losses = [one, four].map { _1.scan(/loss (\S+)/).flatten.map(&:to_f) }
       expect(losses.last).to match(losses.first.map { be_within(1e-4).of(_1) }).and have_attributes(size: 4)
       expect([four.scan(/weights (\h+)/).tally.values, four[/accuracy ([\d.]+)%/, 1].to_f]).to match([[4], be >= 95])
+      expect(four).to include(" of 101)")
     end
   end
 end

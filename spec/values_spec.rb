@@ -14,6 +14,16 @@ RSpec.describe "Collectives on Ruby values" do
         expect(crew.run("%i[min max].map { comm.all_reduce_value(rank == 1, op: _1) }")).to all(eq([false, true]))
       end
 
+      it "reduces Hashes over the union of their keys, whatever their order" do
+        found = crew.run("comm.all_reduce_value([%w[cat cat dog], %w[owl dog cat], []][rank].tally).to_a")
+        expect(found).to all(eq([["cat", 3], ["dog", 2], ["owl", 1]]))
+        expect(crew.run("%i[avg min prod].map { comm.all_reduce_value({ all: rank + 1, by: rank.zero? ? {} : { 7 => 2.0 * rank } }, op: _1) }"))
+          .to all(eql([{ all: 2.0, by: { 7 => 3.0 } }, { all: 1, by: { 7 => 2.0 } }, { all: 6, by: { 7 => 8.0 } }]))
+        expect(crew.try("comm.all_reduce_value({ a: rank == 1 ? { b: 1 } : 1 })"))
+          .to all(have_raised("MismatchError", /both Hashes and single values at \[:a\]/))
+        expect(crew.run("roll_call")).to all(eq(6))
+      end
+
       it "broadcasts and gathers JSON values of any size" do
         expect(crew.run('comm.broadcast_object(rank == 2 ? { lr: 0.1, "é" => [nil, true, 2**80, :name] } : Object.new, root: 2)'))
           .to all(eq({ "lr" => 0.1, "é" => [nil, true, 2**80, "name"] }))
@@ -66,6 +76,47 @@ RSpec.describe "Collectives on Ruby values" do
       floats = Random.new(1).bytes(8000).unpack("d*") + [Float::INFINITY, -0.0, 5e-324]
       expect(comm.broadcast_object(floats).map(&:to_s)).to eq(floats.map(&:to_s))
       expect(comm.all_gather_object({ "json_class" => "String", "raw" => [65] })).to eq([{ "json_class" => "String", "raw" => [65] }])
+    end
+
+    it "keeps the class of a Hash's keys" do
+      keys = ["a", :a, "1", 1, 1.0, "true", true, nil, "", "two\nlines é", :"'", -(2**70), [0, ["x", :y]]]
+      hash = keys.each_with_index.to_h
+      expect(communicator(2).all_reduce_value([hash, hash.to_a.reverse.to_h])).to eql(hash.transform_values { 2 * _1 })
+    end
+
+    it "returns every String equal, or refuses it", :bad_input do
+      encodings = %w[UTF-8 BINARY US-ASCII ISO-8859-1 Shift_JIS UTF-16LE]
+      ["", "ab", "é", "\0\e", "\xff\xfe"].product(encodings) do |bytes, encoding|
+        string = bytes.dup.force_encoding(encoding)
+        calls = [-> { comm.all_gather_object(string).first }, -> { comm.broadcast_object({ string => 1 }).keys.first },
+                 -> { comm.all_reduce_value({ string => 1 }).keys.first }]
+        is_text = string.empty? || string.ascii_only? || [bytes, encoding] == %w[é UTF-8]
+        calls.each { |call| is_text ? expect(call.call).to(eq(string)) : expect(&call).to(raise_error(ArgumentError, /is a String/)) }
+      end
+    end
+
+    it "says how to send what would arrive changed", :bad_input do
+      { "é".b => /force_encoding\("UTF-8"\)/, "é".encode("ISO-8859-1") => /in ISO-8859-1.*encode\("UTF-8"\)/,
+        { "a" => 1 }.compare_by_identity => /by identity/ }.each do |object, message|
+        expect { comm.broadcast_object(object) }.to raise_error(ArgumentError, message)
+      end
+    end
+
+    it "refuses a Hash that it cannot reduce", :bad_input do
+      { { a: { "b" => [1] } } => /Float at \[:a\]\["b"\], got Array/, { Time.at(0) => 1 } => /keys that are.*got Time/,
+        {}.tap { _1[:self] = _1 } => /contains itself/ }.to_a.each do |hash, message|
+        expect { comm.all_reduce_value(hash) }.to raise_error(ArgumentError, message)
+      end
+      expect { comm.all_reduce_value(loss: 1) }.to raise_error(ArgumentError, /needs its braces/)
+    end
+
+    it "sends its first object from a trap handler" do
+      expect(script_output(<<~RUBY)).to eq("[1]\n")
+        require "ignis-collective"
+        comm = Ignis::Collective::Communicator.open(host_ranks: 1)
+        trap("USR1") { p comm.broadcast_object([1]) }
+        Process.kill("USR1", Process.pid)
+      RUBY
     end
 
     it "names the part of an object that is no JSON value", :bad_input do

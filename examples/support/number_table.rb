@@ -1,6 +1,7 @@
 # frozen_string_literal: true
 
 require "csv"
+require_relative "table_columns"
 
 # Reads a CSV file of numbers, however it was saved: with or without a header, a title or a byte order mark,
 # split by commas, semicolons or tabs, with any line ending, and with blank lines anywhere.
@@ -9,40 +10,62 @@ class NumberTable
 
   SEPARATORS = [";", "\t", "|", ","].freeze
   NUMBER = /\A[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?\z/i
+  WITHOUT_PADDING = /[^[:space:]"](.*[^[:space:]"])?/m
 
   # The rows, as Arrays of Floats.
   def self.read(path) = new(path).rows
 
   def initialize(path)
     @path = path
-    text = File.read(path, mode: "rb:bom|utf-8").encode("UTF-8", invalid: :replace).scrub
-    @text = text.gsub(/\r\n?/, "\n")
-    last = @text.lines.grep(/\d/).last.to_s
+    @text = File.read(path, mode: "rt:bom|utf-8:utf-8")
+    check_text
+    last = @text.lines.grep(/\d/).grep_v(/\A#/).last.to_s
     @separator = SEPARATORS.find { |separator| last.include?(separator) } || ","
   rescue SystemCallError => e
     raise Error, "cannot read #{path}: #{e.class.new.message}"
+  rescue EncodingError => e
+    raise Error, "#{path} is damaged: #{e.message}"
   end
 
   def rows
-    lines = without_empty_columns(filled_lines.drop_while { |cells, _| heading?(cells) })
-    raise Error, "#{@path} has no rows of numbers" if lines.empty?
-
+    lines = data_lines
     width = lines.map { |cells, _| cells.size }.tally.max_by(&:last).first
-    lines.map do |cells, line|
+    table = lines.map do |cells, line|
       raise Error, "#{@path}, line #{line}: #{cells.size} cells, where other rows have #{width}" if cells.size != width
 
       cells.map.with_index(1) { |cell, column| number(cell) || complain(cell, line, column) }
     end
+    check_decimal_marks(lines)
+    table
   end
 
   private
+
+  def check_text
+    line = @text.each_line.find_index { |text| !text.valid_encoding? || text.include?("\0") }
+    raise Error, "#{@path}, line #{line + 1}: this is not UTF-8 text. Save the file as CSV in UTF-8." if line
+  end
+
+  # The rows under the headings, with only the columns that hold data.
+  def data_lines
+    all = filled_lines
+    headings = all.map(&:first).take_while { |cells| heading?(cells) }
+    lines = all.drop(headings.size)
+    raise Error, "#{@path} has no rows of numbers that are split by commas, semicolons, tabs or bars" if lines.empty?
+
+    columns = TableColumns.new(headings, lines.map(&:first))
+    raise Error, "#{@path}: #{columns.fault}" if columns.fault
+
+    range = columns.range
+    lines.map { |cells, line| [cells[range] || [], line] }
+  end
 
   # The cells and the line number of each row that is neither blank nor a comment.
   def filled_lines
     line = 1
     csv = CSV.new(@text, col_sep: @separator, liberal_parsing: true)
     rows = csv.map do |cells|
-      trimmed = cells.map { |cell| cell.to_s.gsub(/\A[[:space:]"]+|[[:space:]"]+\z/, "") }
+      trimmed = cells.map { |cell| cell.to_s[WITHOUT_PADDING] || "" }
       [trimmed, line].tap { line += csv.line.count("\n") }
     end
     rows.reject { |cells, _| cells.all?(&:empty?) || comment?(cells) }
@@ -53,17 +76,16 @@ class NumberTable
   # A spreadsheet's error, such as #N/A, starts the same way.
   def comment?(cells) = cells.first.start_with?("#") && cells.none? { |cell| number(cell) }
 
-  # Spreadsheets pad rows with empty cells on either side.
-  def without_empty_columns(lines)
-    used = lines.flat_map { |cells, _| cells.each_index.reject { |index| cells[index].empty? }.minmax }
-    lines.map { |cells, line| [cells[used.min..used.max] || [], line] }
-  end
+  # A row with any number in it is data, so that a bad cell in the first row is still named.
+  def heading?(cells) = cells.none? { |cell| number(cell) } || numbered_header?(cells)
 
-  # A row with any number in it is data, so that a bad cell in the first row is still named. The exception is
-  # the header that pandas writes for unnamed columns: 0, 1, 2 and so on.
-  def heading?(cells)
-    counts_up = cells.size > 4 && cells[0..-2] == (0...(cells.size - 1)).map(&:to_s)
-    cells.none? { |cell| number(cell) } || (counts_up && (cells.last == (cells.size - 1).to_s || !number(cells.last)))
+  # pandas calls unnamed columns 0, 1, 2 and so on, after an empty cell for its index. The last may have a name.
+  def numbered_header?(cells)
+    has_index = cells.first.empty?
+    *names, last = cells.drop(has_index ? 1 : 0)
+    return false unless names.size >= (has_index ? 1 : 4) && names == Array.new(names.size, &:to_s)
+
+    last == names.size.to_s || !number(last)
   end
 
   # Where commas do not split the cells, a comma is the decimal mark.
@@ -72,6 +94,15 @@ class NumberTable
     text = text.tr(",", ".") unless @separator == ","
     value = text.sub(/\.(?!\d)/, "").to_f if NUMBER.match?(text)
     value if value&.finite?
+  end
+
+  # In a file with both marks, one of them groups thousands.
+  def check_decimal_marks(lines)
+    comma, point = %w[, .].map { |mark| lines.find { |cells, _| cells.any? { |cell| cell.include?(mark) } }&.last }
+    return unless comma && point
+
+    raise Error, "#{@path} has a comma in a number on line #{comma}, and a point on line #{point}. " \
+                 "Save it with one decimal mark, and no separator of thousands."
   end
 
   def complain(cell, line, column)

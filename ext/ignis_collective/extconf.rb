@@ -1,6 +1,7 @@
 # frozen_string_literal: true
 
-# Writes a Makefile that builds the extension with cargo. It serves RubyGems, Bundler and rake-compiler.
+# Writes a Makefile that builds the extension with cargo, for RubyGems, Bundler and Rake. With --dev, the build is
+# incremental and less optimized.
 
 require "fileutils"
 require "rbconfig"
@@ -43,6 +44,7 @@ end
 # RubyGems builds in place, and the hundreds of megabytes that cargo leaves would stay for good.
 installing = File.identical?(Dir.pwd, __dir__)
 target = installing ? File.join(__dir__, "target") : File.expand_path(ENV.fetch("CARGO_TARGET_DIR", "target"), root)
+profile, profile_folder = ARGV.include?("--dev") ? %w[dev debug] : %w[release release]
 escape = ->(text) { Shellwords.escape(text).gsub("$", "$$") }
 
 # A Ruby built by a recent compiler includes this C23 header, which libclang has only from version 18.
@@ -58,9 +60,9 @@ File.write("Makefile", <<~MAKE)
 
   all:
   \tRUBY=#{escape[RbConfig.ruby]} BINDGEN_EXTRA_CLANG_ARGS=#{escape[clang_arguments]} \\
-  \t  #{escape[cargo]} build --release --locked --package ignis_collective \\
+  \t  #{escape[cargo]} build --profile #{profile} --locked --package ignis_collective \\
   \t  --manifest-path #{escape[File.join(root, "Cargo.toml")]} --target-dir #{escape[target]}
-  \tcp #{escape[File.join(target, "release/libignis_collective.so")]} ignis_collective.so
+  \tcp #{escape[File.join(target, profile_folder, "libignis_collective.so")]} ignis_collective.so
   #{"\trm -rf #{escape[target]}" if installing}
 
   install:

@@ -2,6 +2,9 @@
 
 require_relative "collective/version"
 require_relative "collective/errors"
+require_relative "collective/blockless"
+require_relative "collective/trap_safe"
+require_relative "collective/device_names"
 
 # A precompiled gem has an extension for each Ruby. RubyGems may install one that it has built apart from lib/.
 extensions = ["#{RUBY_VERSION[/\d+\.\d+/]}/", ""].map { |folder| "#{__dir__}/collective/#{folder}ignis_collective.so" }
@@ -44,7 +47,7 @@ module Ignis
 
     class << self
       # The GPUs that this process can use: 0 without a driver. With one, this starts CUDA, after which a
-      # forked child cannot use a GPU.
+      # forked child cannot use a GPU. Raises DeviceError if the driver fails.
       def gpu_count = Native.gpu_count
 
       # Makes the instances of a class, and of its subclasses, tensors. The class may be given by name, and need not be
@@ -63,3 +66,6 @@ module Ignis
     end
   end
 end
+
+# RBS's runtime checker renames a module's methods at its `end`, and cannot do so beneath these wrappers.
+Ignis::Collective.const_get(:Blockless).cover(Ignis::Collective)

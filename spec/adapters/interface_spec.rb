@@ -49,6 +49,51 @@ RSpec.describe "A user's own adapter" do
     expect(accesses).to eq(%i[read read_write read write])
   end
 
+  context "with one that wants to hear of writes" do
+    let(:written) { [] }
+    let(:tensors) { matrices([[1, 2]], [[3, 4]]) }
+
+    before do
+      seen = written
+      C.register_adapter(matrix, making(matrix).tap { |adapter| adapter.define_singleton_method(:written) { seen << _1 } })
+    end
+
+    # The places in +among+ of the tensors that the block has written.
+    def writes(among = tensors)
+      written.clear
+      yield
+      written.filter_map { |tensor| among.index { _1.equal?(tensor) } }
+    end
+
+    it "tells it of each tensor that a call has written, and of no other" do
+      expect([writes { comm.all_reduce(tensors) }, writes { comm.reduce(tensors, root: 1) }, writes { comm.broadcast!(tensors, root: 1) },
+              writes { comm.all_gather(tensors) }, writes { comm.send(tensors[0], dest_rank: 0) }, writes { comm.recv(tensors[1], src_rank: 0) },
+              writes { comm.all_reduce(tensors.map { C::Buffer.wrap(_1).slice(1, 1) }) }, writes { C::Buffer.wrap(tensors[0]).fill(0) }])
+        .to eq([[0, 1], [1], [0], [], [], [1], [0, 1], [0]])
+    end
+
+    it "tells it nothing of a call that is refused", :bad_input do
+      uneven = matrices([[1]], [[2, 3]])
+      expect(writes(uneven) { expect { comm.all_reduce(uneven) }.to raise_error(ArgumentError) }).to eq([])
+    end
+
+    it "tells it when an async call is queued, and again if a wait finds it done" do
+      work = nil
+      expect([writes { work = comm.all_reduce(tensors, async: true) }, writes { work.wait }, writes { work.wait }]).to eq([[0, 1], [0, 1], []])
+      comm.all_reduce(tensors, async: true).tap { comm.all_reduce_value(1) }.then { |known| expect(writes { known.wait }).to eq([]) }
+    end
+
+    it "tells it of each replay of a graph, and replays none whose tensor has moved", :bad_input, gpus: 1, mode: Helpers::MODES[2] do
+      tensors.each { _1.storage = _1.storage.to(0) }
+      stream = C::Stream.new(device: 0)
+      graph = comm.then { stream.capture { comm.reduce(tensors, root: 1, stream:) } }
+      expect(writes { 2.times { graph.replay } }).to eq([1, 1])
+      tensors.first.storage = tensors.first.storage.dup
+      expect { graph.replay }.to raise_error(ArgumentError, /has been freed or resized/)
+      expect(stream.synchronize && tensors.last.to_a).to eq([[5, 8]])
+    end
+  end
+
   it "returns the adapter's own kind, in the senders' shapes" do
     C.register_adapter(matrix, making(matrix))
     expect(values(comm.all_gather(matrices([[1, 2]], [[3], [4], [5]])))).to all(eq([[[1, 2]], [[3], [4], [5]]]))

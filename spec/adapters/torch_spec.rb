@@ -29,6 +29,60 @@ RSpec.describe "Torch tensors", needs: :torch do
         expect(values(comm.all_reduce(on_ranks(Torch.ones(1), Torch.ones(1)).map { Torch::NN::Parameter.new(_1) }))).to all(eq([2]))
       end
 
+      # The results of exp, which it saves for backward.
+      def saved(communicator) = communicator.devices.map { tensor([1, 2], _1).requires_grad!(true).exp }
+
+      def stale?(tensor)
+        tensor.sum.backward
+        false
+      rescue Torch::Error, RuntimeError => e
+        e.message.include?("modified by an inplace operation") || raise
+      end
+
+      it "lets autograd see every write, on any number of ranks" do
+        [communicator(1), comm].each do |ranks|
+          others = ->(count) { ranks.devices.map { tensor([0] * count, _1) } }
+          calls = [-> { ranks.all_reduce(_1) }, -> { ranks.all_reduce(_1, async: true) }, -> { ranks.all_reduce(_1.map(&:detach)) },
+                   -> { ranks.all_reduce(_1, stream: C::Stream.new(device: ranks.device)) }, -> { ranks.all_reduce_many(_1.zip) },
+                   -> { ranks.all_reduce(_1.map { |one| one[1..1] }) }, -> { ranks.all_reduce(_1.map { |one| C::Buffer.wrap(one) }) },
+                   -> { ranks.all_gather(others.call(2 / ranks.size), into: _1) }, -> { ranks.reduce_scatter(others.call(2 * ranks.size), into: _1) },
+                   -> { ranks.exchange(others.call(2), to: ranks.local_ranks, into: _1, from: ranks.local_ranks) }]
+          expect(calls.map { |call| saved(ranks).tap(&call).tap { ranks.barrier }.map { stale?(_1) } }).to all(all(be(true)))
+        end
+      end
+
+      it "leaves autograd alone where a call only reads, or is refused", :bad_input do
+        refused = ->(tensors) { expect { comm.all_reduce([tensors.first, tensors.last[0..0]]) }.to raise_error(ArgumentError) }
+        calls = [-> { comm.reduce(_1) }, -> { comm.broadcast!(_1) }, -> { comm.all_gather(_1) }, refused]
+        expect(calls.map { |call| saved(comm).tap(&call).map { stale?(_1) } }).to eq([[true, false], [false, true], [false, false], [false, false]])
+      end
+
+      it "returns new tensors that autograd does not follow, on any number of ranks" do
+        [communicator(1), comm].each do |ranks|
+          inputs = saved(ranks)
+          results = [ranks.all_gather(inputs), ranks.all_gather(inputs, async: true).value, ranks.reduce_scatter(inputs), ranks.gather(inputs),
+                     ranks.scatter([inputs.first] * ranks.size), ranks.all_to_all(inputs.map { [_1] * ranks.size })]
+          expect(results.flatten.map(&:requires_grad?).uniq).to eq([false])
+          results.flatten.each(&:zero!)
+          expect(inputs.map { stale?(_1) }).to all(be(false))
+        end
+      end
+
+      it "lets autograd see a write that came after a tensor was saved during an async call" do
+        crew = standing_crew(3).tap { _1.run("#{maker}; comm.barrier") }
+        crew.run("@work = comm.all_reduce(@y = make([1]), async: true); @loss = make([2]).requires_grad!(true).mul(@y).sum; nil", on: [0])
+        crew.run("comm.all_reduce(make([1])); nil", on: [1, 2])
+        expect(crew.try("@work.wait; @loss.backward", on: [0])).to match([have_raised(/Error/, /modified by an inplace operation/)])
+      end
+
+      it "does not let another view resize the storage that a call is waiting to write" do
+        crew = standing_crew(3).tap { _1.run("#{maker}; @whole = make([1, 2, 3, 4]); nil") }
+        crew.run("@work = comm.all_reduce(@whole[2..3], async: true); make([1]).resize!(100); @whole[0..0].set!; nil", on: [0])
+        expect(crew.try("@whole[0..0].resize!(100_000)", on: [0])).to match([have_raised("Error", /collective is using/)])
+        crew.run("comm.all_reduce(@whole[2..3]); nil", on: [1, 2])
+        expect(crew.run("@work.wait; @whole.to_a", on: [0])).to eq([[1, 2, 9, 12]])
+      end
+
       it "comes after the work that Torch has queued", gpus: 1 do
         tensors = on_ranks(Torch.ones(2048, 2048), Torch.ones(2048, 2048))
         tensors.each { |tensor| 20.times { tensor.copy!(tensor.matmul(tensor).div(2048)) } && tensor.mul!(3) }

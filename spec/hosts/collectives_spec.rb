@@ -75,7 +75,8 @@ RSpec.describe "Collectives across hosts", :hosts do
       it "explains a tree for small sizes and a ring for large ones, and names UCX and its transports" do
         small, large = crew.run("[1 << 10, 1 << 26].map { comm.explain(:all_reduce, bytes: _1) }").last
         expect([small[:algorithm], large[:algorithm], small[:predicted_us] < large[:predicted_us]]).to eq([:tree, :ring, true])
-        expect(large[:ucx]).to match(version: /\A1\.\d+\.\d+\z/, transports: include("tcp/lo"), gpu_direct: mode.gpu_direct || false)
+        transport = SoftRoce.present? ? SoftRoce::TRANSPORT : "tcp/lo"
+        expect(large[:ucx]).to match(version: /\A1\.\d+\.\d+\z/, transports: include(transport), gpu_direct: mode.gpu_direct || false)
       end
 
       it "refuses a DistributedBuffer in every process, for want of fabric handles, and goes on" do

@@ -81,7 +81,7 @@ RSpec.describe "Faults across hosts", :hosts do
       own = Dir["/proc/self/fd/*"].filter_map { File.readlink(_1)[/socket:\[(\d+)/, 1] if File.symlink?(_1) }
       port = File.readlines("/proc/net/tcp").map(&:split).select { _1[3] == "0A" && own.include?(_1[9]) }.min_by { _1[9].to_i }[1][-4..].hex
       hello = "IGNS\x03\0\0\0\0\x07\0"
-      @strays = (["", "GET / HTTP/1.0\r\n\r\n", "IGNS\xFF\xFF\xFF\x7F", hello] * 50).map { |bytes| TCPSocket.new("127.0.0.1", port).tap { _1.write(bytes) } }
+      @strays = (["", "GET / HTTP/1.0\r\n\r\n", "IGNS\xFF\xFF\xFF\x7F", hello] * 50).map { |bytes| TCPSocket.new(Crew::ADDRESS, port).tap { _1.write(bytes) } }
       @strays.first(100).each(&:close).then { sleep 0.2 }
       roll_call
     RUBY

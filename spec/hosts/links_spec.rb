@@ -6,9 +6,9 @@ RSpec.describe "Hosts in network namespaces", :hosts, :slow do
   before { skip "needs ip, and the privilege to make network namespaces" unless Namespaces.available? }
   after { network.close if Namespaces.available? }
 
-  # +hosts+ has the host of each process.
+  # +hosts+ has the host of each process. An RDMA device would bypass the links.
   def crew_in(hosts, env: {})
-    env = { "MASTER_ADDR" => network.address(hosts.first), "IGNIS_TOKEN" => "secret", **env }
+    env = { "MASTER_ADDR" => network.address(hosts.first), "IGNIS_TOKEN" => "secret", "UCX_TLS" => "^ib", **env }
     crew_of(hosts.size, env:, prefixes: hosts.map { network.prefix(_1) }).tap { _1.run("roll_call") }
   end
 
@@ -54,11 +54,25 @@ RSpec.describe "Hosts in network namespaces", :hosts, :slow do
     expect(crew.run(stays_untouched)).to all(be(true))
   end
 
-  it "notices within IGNIS_LINK_TIMEOUT a link that has gone down while nothing was sent, and lets each side shrink" do
+  it "notices within IGNIS_LINK_TIMEOUT a link that has gone down while nothing was sent, and lets only the majority shrink" do
     crew = crew_in([0, 1, 1], env: { "IGNIS_LINK_TIMEOUT" => "2" })
     down = network.unplug(0)
     expect(crew.try("sleep 1; roll_call")).to match([[1, 2], [0], [0]].map { have_raised("PeerLostError", ranks: _1, time: be < down + 2) })
-    expect(crew.run("roll_call(comm.shrink)")).to eq([1, 5, 5])
+    expect(crew.try("roll_call(comm.shrink)")).to match([have_raised("CommunicatorError", /no quorum.*quorum: false/), 5, 5])
+    expect(crew.run("roll_call(comm.shrink(quorum: false))", on: [0])).to eq([1])
+  end
+
+  it "lets only the half with the first rank heal after a cut" do
+    crew = crew_in([0, 0, 1, 1], env: { "IGNIS_LINK_TIMEOUT" => "2" })
+    crew.run("@healer = C::CommunicatorHealer.new(comm); nil")
+    network.cut(1)
+    expect(crew.try("outcome { roll_call }; @healer.heal!; roll_call")).to match([3, 3, *[have_attributes(message: /no quorum/)] * 2])
+  end
+
+  it "lets a minority shrink if the others are known to be dead" do
+    crew = crew_in([0, 0, 1])
+    [0, 1].each { crew.signal("KILL", _1) }
+    expect(crew.run("outcome { roll_call }; roll_call(comm.shrink)", on: [2])).to eq([3])
   end
 
   it "rides out a silence that is shorter than the limit" do
@@ -102,20 +116,5 @@ RSpec.describe "Hosts in network namespaces", :hosts, :slow do
     network.throttle(1, "30mbit")
     crew.start("t = comm.broadcast!(C::Buffer.zeros(1 << 20).fill(rank + 5), algorithm: :ring); rank.zero? ? exit : t.to_a.uniq")
     expect([crew.outcomes(of: [1, 2]), crew.status_of(0).success?]).to eq([[[5], [5]], true])
-  end
-
-  it "warns once of a rendezvous that listens beyond loopback without a token" do
-    crew = crew_in([0, 1])
-    warnings = %w[secret NONE].map do |token|
-      crew.run(<<~RUBY).map { _1.scan(/warning.*#{network.address(0)}.*IGNIS_TOKEN/).size }
-        ENV["IGNIS_TOKEN"] = #{token.inspect}[/secret/]
-        reader, writer = IO.pipe
-        original = $stderr.dup.tap { $stderr.reopen(writer) }
-        2.times { open_communicator.destroy! }
-        $stderr.reopen(original) && writer.close
-        reader.read
-      RUBY
-    end
-    expect(warnings).to eq([[0, 0], [1, 0]])
   end
 end

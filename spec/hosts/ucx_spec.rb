@@ -36,11 +36,7 @@ RSpec.describe "UCX", :hosts do
   end
 
   it "listens only on loopback when the processes have met there" do
-    expect(two_hosts.run(<<~'RUBY')).to all(eq(["0100007F"]))
-      roll_call
-      own = Dir["/proc/self/fd/*"].filter_map { File.readlink(_1)[/socket:\[(\d+)/, 1] if File.symlink?(_1) }
-      Dir["/proc/net/tcp{,6}"].flat_map { File.readlines(_1) }.map(&:split).select { _1[3] == "0A" && own.include?(_1[9]) }.map { _1[1][/\h+/] }.uniq
-    RUBY
+    expect(two_hosts(env: { "MASTER_ADDR" => "127.0.0.1" }).run("roll_call; listening_addresses")).to all(eq(["127.0.0.1"]))
   end
 
   it "uses next to no time while a communicator is idle, or waits" do

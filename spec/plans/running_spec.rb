@@ -8,13 +8,27 @@ RSpec.describe "Running a plan" do
       [2, 4, 5].each do |ranks|
         it "gets random calls right on #{ranks} ranks, in tiny tiles", memcheck: ranks == 4 do
           comm = communicator(ranks, env: { "IGNIS_TILE_BYTES" => mode.gpus.zero? ? "128" : "1024" })
-          expect(Array.new(mode.gpus.zero? ? 200 : 80) { |seed| PlanTrial.new(comm, seed).run }).to all(be_a(Array))
+          expect { (mode.gpus.zero? ? 200 : 80).times { |seed| PlanTrial.new(comm, seed).run } }.not_to raise_error
         end
+      end
+
+      it "lets one thread block of a rank signal another" do
+        plan = C::Plan.define(:all_gather, ranks: 1, chunks: 1) do |program|
+          me = program.ranks.first
+          scratch = me.scratch(1)
+          link = me.channel(me)
+          me.copy(scratch, me.input, tb: 0)
+          link.signal(tb: 0)
+          link.wait(tb: 1)
+          me.copy(me.output, scratch, tb: 1)
+        end
+        comm = communicator(1)
+        expect(comm.all_gather(comm.buffers([[1, 2]]), into: comm.buffers([[0, 0]]), algorithm: plan).first.to_a).to eq([1, 2])
       end
 
       it "gets large random calls right" do
         comm = communicator(4)
-        expect(Array.new(40) { |seed| PlanTrial.new(comm, seed, largest: 2_000_000).run }).to all(be_a(Array))
+        expect { 40.times { |seed| PlanTrial.new(comm, seed, largest: 2_000_000).run } }.not_to raise_error
       end
 
       Reference::DTYPES.each do |dtype|

@@ -154,7 +154,6 @@ RSpec.describe "The verifier", :bad_input do
     {
       "destination comes first" => -> { pair { |me, link, peer| link.put(me.input, peer.input) } },
       "equally long" => -> { pair { |me, _, _, all| me.copy(all[me.id][0], me.input) } },
-      "both ends are rank 0" => -> { pair { |me| me.channel(me) } },
       "either tb: or tb_group:" => -> { pair { |me| me.copy(me.input[0], me.input[1], tb: 0, tb_group: [1]) } },
       "different thread blocks" => -> { pair { |me| me.barrier([1, 1]) } },
       "data_sync:" => -> { pair { |_, link| (kept = link).wait(data_sync: :later) } },

@@ -94,7 +94,8 @@ RSpec.describe "Collectives between processes" do
         found = crew.run("comm.explain(:all_reduce, bytes: 1024)[:transports]")
         next expect(found).to all(include(:ucx)) if mode.per_host
 
-        expect(found).to all(mode.gpus > 1 ? include(:cuda_ipc).or(include(:host_staged)) : eq([expected]))
+        between_gpus = include(:nvlink).or(include(:pcie_p2p)).or(eq([:host_staged]))
+        expect(found).to all(mode.gpus > 1 ? between_gpus : eq([expected]))
       end
     end
   end
@@ -129,7 +130,9 @@ RSpec.describe "Collectives between processes" do
         rank.zero? ? Thread.new { sleep 0.1; tensor.clear } : sleep(0.3)
         comm.all_reduce(tensor).bytesize
       RUBY
-      expect(outcomes + crew.run("roll_call")).to match([have_raised("ArgumentError", /resized/), 8, 8, 6, 6, 6])
+      expect(outcomes.first).to have_raised("ArgumentError", /resized/)
+      # The call has ended for the others, so rank 0 must not repeat it.
+      expect(crew.run("[outcome { roll_call }.name, roll_call(comm.shrink)]")).to all(eq(["PeerLostError", 6]))
     end
 
     it "gives plain bytes the dtype that they all divide into" do

@@ -66,7 +66,7 @@ RSpec.describe "Faults between processes" do
         end
       end
 
-      it "names a process that is killed while the others wait, and one is late; and shrinks" do
+      it "names a process that is killed while the others wait, and one is late; and shrinks", :kills do
         crew = crew_of(4)
         crew.run("roll_call")
         crew.start("roll_call", on: [0, 1, 2])
@@ -85,8 +85,9 @@ RSpec.describe "Faults between processes" do
         expect(crew.try("roll_call", on: [1, 2])).to all(have_raised("TimeoutError", /rank 0 never arrived/, ranks: [0]))
         expect(crew.run("roll_call(comm.shrink)", on: [1, 2])).to eq([5, 5])
         crew.signal("CONT", 0)
-        expect(crew.try("roll_call", on: [0]) + crew.try("comm.shrink", on: [0]))
-          .to match([have_raised("TimeoutError", ranks: [0]), have_raised("CommunicatorError", /without this one/)])
+        # Between hosts, the others' values may arrive before the news of their timeout, and then make the right sum.
+        expect(crew.try("roll_call", on: [0])).to all(have_raised("TimeoutError", ranks: [0]).or(eq(6)))
+        expect(crew.try("comm.shrink", on: [0])).to all(have_raised("CommunicatorError", /without this one/))
       end
 
       it "ends a wait for Ctrl-C, Timeout and Thread#kill, after which all can shrink" do
@@ -123,7 +124,7 @@ RSpec.describe "Faults between processes" do
         expect(crew.run("roll_call(comm.shrink)", on: [1, 2]) + crew.run("comm.ready?", on: [0])).to eq([5, 5, false])
       end
 
-      it "survives random kills in random calls", :slow do
+      it "survives random kills in random calls", :kills, :slow do
         expect(Soak.new(seed: 7, env: mode.env).run(mode.gpus.zero? ? 12 : 3).delays).to all(be < 1)
       end
     end

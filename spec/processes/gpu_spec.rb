@@ -31,7 +31,7 @@ RSpec.describe "GPUs between processes" do
         RUBY
       end
 
-      it "gives memory back to the driver though another process has mapped it", :slow do
+      it "gives memory back to the driver though another process has mapped it", :real_gpu, :slow do
         expect(standing_crew(3).run(<<~RUBY)).to all(be > 2 << 30)
           free = -> { Cuda.on(comm.device) { Cuda.fetch(:cuMemGetInfo_v2, FFI::MemoryPointer.new(:size_t)) } }
           tensor = comm.all_reduce(C::Buffer.zeros(1 << 28, device: comm.device))
@@ -57,7 +57,7 @@ RSpec.describe "GPUs between processes" do
         RUBY
       end
 
-      it "frees a stream that waits for a process which is killed" do
+      it "frees a stream that waits for a process which is killed", :kills do
         crew = warmed(crew_of(3))
         crew.start("Cuda.holding(@stream.handle, comm.device) { comm.all_reduce(@tensor, stream: @stream); sleep }", on: [0])
         crew.run("@work = comm.all_reduce(@tensor, stream: @stream, async: true); nil", on: [1, 2])
@@ -67,8 +67,19 @@ RSpec.describe "GPUs between processes" do
         expect(crew.run("roll_call(comm.shrink)", on: [1, 2])).to eq([5, 5])
       end
 
-      it "never passes on what a receive on a stream has failed to get" do
-        skip "a staged message waits for its stream" if mode.isolate == "contexts" || mode.per_host
+      it "uses a stream again after a shrink, without its old error", :kills do
+        crew = warmed(crew_of(3))
+        crew.start("Cuda.holding(@stream.handle, comm.device) { comm.all_reduce(@tensor, stream: @stream); sleep }", on: [0])
+        crew.run("comm.all_reduce(@tensor, stream: @stream); nil", on: [1, 2])
+        crew.signal("KILL", 0)
+        expect(crew.try("comm.barrier", on: [1, 2])).to all(have_raised("PeerLostError", ranks: [0]))
+        expect(crew.run("comm.shrink.all_reduce(@tensor.fill(rank), stream: @stream); @stream.synchronize; @tensor.to_a.uniq", on: [1, 2]))
+          .to eq([[3], [3]])
+      end
+
+      it "never passes on what a receive on a stream has failed to get", :kills do
+        is_staged = mode.per_host || standing_crew(3).run("comm.explain(:all_reduce, bytes: 4)[:transports]").first == [:host_staged]
+        skip "a staged message waits for its stream" if is_staged
         crew = warmed(crew_of(3))
         crew.start("Cuda.holding(@stream.handle, comm.device) { comm.send(@tensor, dest_rank: 1, stream: @stream); sleep }", on: [0])
         crew.run("comm.recv(@tensor, src_rank: 0, stream: @stream); comm.send(@tensor, dest_rank: 2, stream: @stream)", on: [1])

@@ -13,7 +13,8 @@ RSpec.describe "ignis-collective run" do
       C = Ignis::Collective
       rank = ENV["RANK"].to_i
     RUBY
-    [{ "RUBYOPT" => nil, "TMPDIR" => folder }, RbConfig.ruby, File.join(ROOT, "exe/ignis-collective"), "run", *flags, script, *arguments]
+    env = { "RUBYOPT" => nil, "TMPDIR" => folder, "IGNIS_TOKEN" => nil, "HOME" => folder }
+    [env, RbConfig.ruby, File.join(ROOT, "exe/ignis-collective"), "run", *flags, script, *arguments]
   end
 
   def launch(...) = Timeout.timeout(60) { Open3.capture3(*command(...)) }
@@ -75,7 +76,8 @@ RSpec.describe "ignis-collective run" do
   end
 
   it "stops the rest when a rank fails, even one that ignores SIGTERM", :slow do
-    _, err, status = launch('trap("TERM", "IGNORE") if rank.zero?; C::Communicator.from_env(device: :cpu); rank == 2 ? exit(7) : sleep', "-n", "3")
+    _, err, status = launch('trap("TERM", "IGNORE") if rank.zero?; C::Communicator.from_env(device: :cpu); rank == 2 ? exit(7) : sleep', "-n", "3",
+                            "--grace", "0.3")
     expect([err, status.exitstatus]).to match([/rank 2 failed first: it exited with status 7/, 7])
   end
 

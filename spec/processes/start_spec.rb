@@ -31,20 +31,42 @@ RSpec.describe "Starting several processes" do
     "Open MPI" => { "OMPI_COMM_WORLD_SIZE" => "2", "OMPI_COMM_WORLD_LOCAL_SIZE" => "2", "PMIX_NAMESPACE" => "job #{Process.pid}",
                     rank: "OMPI_COMM_WORLD_RANK" },
     "Slurm" => { "SLURM_STEP_NUM_TASKS" => "2", "SLURM_STEP_NUM_NODES" => "1", "SLURM_JOB_ID" => Process.pid.to_s, "SLURM_STEP_ID" => "0",
-                 rank: "SLURM_PROCID" }
+                 rank: "SLURM_PROCID" },
+    "Slurm, and an exported WORLD_SIZE" => { "WORLD_SIZE" => "2", "SLURM_STEP_NUM_TASKS" => "2", "SLURM_STEP_NUM_NODES" => "1",
+                                             "SLURM_JOB_ID" => Process.pid.to_s, "SLURM_STEP_ID" => "1", rank: "SLURM_PROCID" },
+    "MPICH and Intel MPI" => { "PMI_SIZE" => "2", "MPI_LOCALNRANKS" => "2", rank: "PMI_RANK" }
   }.each do |launcher, variables|
     it "needs no master address with the variables of #{launcher}" do
-      env = { **variables.except(:rank), "WORLD_SIZE" => nil, "MASTER_ADDR" => nil, "MASTER_PORT" => nil }
+      env = { "RANK" => nil, "WORLD_SIZE" => nil, "MASTER_ADDR" => nil, "MASTER_PORT" => nil, **variables.except(:rank) }
       crew = crew_of(2, env:) { { variables[:rank] => _1.to_s } }
-      expect(crew.run(join)).to eq([3, 3])
+      expect(crew.run("C::Communicator.from_env(device: :cpu, timeout: 20).then { _1.all_gather_object(_1.rank) }")).to all(eq([0, 1]))
     end
   end
 
-  it "keeps off the port of torchrun's agent" do
+  [
+    { "PMIX_RANK" => "0" }, { "PMIX_RANK" => "1", "WORLD_SIZE" => "1" }, { "PALS_RANKID" => "0" }, { "PBS_VNODENUM" => "1" },
+    { "FLUX_JOB_SIZE" => "2", "FLUX_TASK_RANK" => "0" }, { "AWS_BATCH_JOB_NUM_NODES" => "2" }, { "PMI_RANK" => "1" },
+    { "JSM_NAMESPACE_SIZE" => "4", "SLURM_STEP_NUM_TASKS" => "1", "SLURM_PROCID" => "0" },
+    { "WORLD_SIZE" => "1", "SLURM_STEP_NUM_TASKS" => "4", "SLURM_PROCID" => "0" }, { "LOCAL_WORLD_SIZE" => "4", "LOCAL_RANK" => "0" },
+    { "NNODES" => "2", "NODE_RANK" => "0" }, { "GROUP_RANK" => "1" }
+  ].each do |variables|
+    it "is not a world of one with #{variables}" do
+      with_env(variables) { expect { C::Communicator.from_env(device: :cpu) }.to raise_error(ArgumentError, /\A#{variables.keys.first} is/) }
+    end
+  end
+
+  [
+    { "PMIX_RANK" => "3", "RANK" => "0", "WORLD_SIZE" => "1" }, { "FLUX_JOB_SIZE" => "1", "FLUX_TASK_RANK" => "0" },
+    { "PMIX_RANK" => "0", "SLURM_STEP_NUM_TASKS" => "1", "SLURM_PROCID" => "0" }
+  ].each do |variables|
+    it("is a world of one with #{variables}") { with_env(variables) { expect(C::Communicator.from_env(device: :cpu).size).to eq(1) } }
+  end
+
+  it "keeps off the port of torchrun's agent, and lets its count of restarts differ" do
     TCPServer.open("127.0.0.1", 0) do |agent|
       env = { "MASTER_PORT" => agent.addr[1].to_s, "TORCHELASTIC_USE_AGENT_STORE" => "True", "TORCHELASTIC_RUN_ID" => "none",
               "LOCAL_WORLD_SIZE" => "2" }
-      expect(crew_of(2, env:).run(join)).to eq([3, 3])
+      expect(crew_of(2, env:) { { "TORCHELASTIC_RESTART_COUNT" => _1.to_s } }.run(join)).to eq([3, 3])
     end
   end
 
@@ -66,7 +88,9 @@ RSpec.describe "Starting several processes" do
     { "WORLD_SIZE" => nil } => /WORLD_SIZE is not set/, { "LOCAL_WORLD_SIZE" => "3" } => /LOCAL_WORLD_SIZE is 3/,
     { "LOCAL_RANK" => "1", "LOCAL_WORLD_SIZE" => "1" } => /LOCAL_RANK is 1.*LOCAL_WORLD_SIZE is 1/,
     { "MASTER_PORT" => "70000" } => /MASTER_PORT is 70000/, { "MASTER_ADDR" => nil } => /MASTER_ADDR/,
-    { "WORLD_SIZE" => "65" } => /up to 64 ranks/, { "IGNIS_MASTER" => "here" } => /HOST:PORT.*"here"/
+    { "WORLD_SIZE" => "65" } => /up to 64 ranks/, { "IGNIS_MASTER" => "here" } => /HOST:PORT.*"here"/,
+    { "IGNIS_MASTER" => "here:70000" } => /port from 1 to 65535/, { "MASTER_ADDR" => "http://a" } => /not a host's name/,
+    { "MASTER_ADDR" => "\xFF" } => /HOST:PORT/, { "RANK" => "\xFF" } => /not a whole number/
   }.each do |variables, message|
     it "names the fault in #{variables}" do
       with_env("RANK" => "1", "WORLD_SIZE" => "2", "MASTER_ADDR" => "127.0.0.1", "MASTER_PORT" => "1", **variables) do
@@ -118,7 +142,9 @@ RSpec.describe "Starting several processes" do
   it "keeps out a process without the token, and goes on" do
     crew = crew_of(2, env: { "IGNIS_TOKEN" => "sesame" })
     crew.start(join, on: [0])
-    outcomes = [nil, "wrong"].flat_map { crew.try("ENV['IGNIS_TOKEN'] = #{_1.inspect}; #{join}", on: [1]) }
+    outcomes = Dir.mktmpdir do |home|
+      [nil, "wrong"].flat_map { crew.try("ENV.update('HOME' => #{home.inspect}, 'IGNIS_TOKEN' => #{_1.inspect}); #{join}", on: [1]) }
+    end
     expect(outcomes).to all(have_raised("CommunicatorError", /IGNIS_TOKEN/))
     expect(crew.run("ENV['IGNIS_TOKEN'] = 'sesame'; #{join}", on: [1]) + crew.outcomes(of: [0])).to eq([3, 3])
   end

@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
 RSpec.describe C::Work do
-  Helpers::MODES.each do |mode|
+  [*Helpers::MODES, Helpers::A_GPU_EACH].each do |mode|
     context "with #{mode.name}", mode.metadata do
       it "gives each call's own value in one process, in order" do
         comm = communicator(2)

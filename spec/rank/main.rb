@@ -12,6 +12,7 @@ require_relative "../support/reference"
 C = Ignis::Collective
 Warning[:experimental] = false # IO::Buffer
 require_relative "plan_trial"
+require_relative "resources"
 
 def rank = ENV.fetch("RANK").to_i
 def now = Crew.now
@@ -28,6 +29,12 @@ end
 def comm = @comm ||= open_communicator
 def buffer(numbers, dtype: :float32) = C::Buffer.from(numbers, dtype:, device: comm.device)
 def values(tensors) = tensors.is_a?(Array) ? tensors.map { values(_1) } : tensors&.to_a
+
+# The different values in a long Buffer or String of int32. It is quick if there is only one.
+def distinct(tensor)
+  bytes = tensor.is_a?(String) ? tensor : tensor.to_binary
+  (bytes == bytes[0, 4] * (bytes.size / 4) ? bytes[0, 4] : bytes).unpack("l*").uniq
+end
 
 # The sum of all the processes' ranks, counted from 1.
 def roll_call(communicator = comm) = communicator.all_reduce(C::Buffer.from([rank + 1], device: communicator.device)).to_a.first

@@ -24,6 +24,33 @@ class Stack < Torch::NN::Module
   def forward(inputs) = @body.call(inputs).tanh.matmul(@head + @tied).pow(2).mean
 end
 
+# Multiplies by a buffer, and counts its calls in another by assignment.
+class Scaled < Torch::NN::Module
+  attr_reader :factor, :calls
+
+  def initialize
+    super()
+    @weight = Torch::NN::Parameter.new(Torch.ones(3).to(place))
+    register_buffer("factor", Torch.tensor([1.0, 2.0, 3.0]).to(place))
+    register_buffer("calls", Torch.tensor(0).to(place))
+  end
+
+  def forward(inputs)
+    @calls += 1
+    (inputs * @weight * @factor).sum
+  end
+end
+
+# The number of sync_gradients calls up to the first that raises, and its message.
+def steps_until_mismatch(parallel, most = 100)
+  1.upto(most) do |step|
+    parallel.sync_gradients
+  rescue C::MismatchError => e
+    return [step, e.message]
+  end
+  nil
+end
+
 # Parameters of any dtype, whose gradients are set by hand.
 class Bag < Torch::NN::Module
   def initialize(**dtypes)

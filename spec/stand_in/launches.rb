@@ -7,7 +7,7 @@ RSpec.describe "What reaches the driver", mode: Helpers::Mode.new("every GPU", 8
   let(:comm) { communicator(8) }
   let(:tensors) { comm.buffers(rows(8, 9000)) }
 
-  # The kernel, the GPU, and the GPUs whose memory it moved.
+  # The kernel, the GPU, and the GPUs whose tensors or packets it moved.
   def launches(&)
     StandIn.logged(&).filter_map { _1.match(/\Alaunch kernel=(\w+) device=(\d) touched=(\d*)/) }
            .map { |line| [line[1], line[2].to_i, line[3].chars.map(&:to_i)] }

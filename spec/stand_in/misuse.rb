@@ -76,8 +76,8 @@ RSpec.describe "The stand-in's checks" do
   it "opens virtual memory only by a grant, and only over a link" do
     address = mapped(6)
     on(7) { call(:cuCtxEnablePeerAccess, context_of(6), 0) }
-    expect(violations { [fill(7, address), grant(address, 0)] }).to match([/without being granted access/, /to which it has no link/])
-    expect([grant(address, 7), fill(7, address)]).to eq([0, 0])
+    expect(violations { fill(7, address) }).to match([/without being granted access/])
+    expect([grant(address, 0), fill(0, address), grant(address, 7), fill(7, address)]).to eq([101, 700, 0, 0])
   end
 
   it "keeps pinned memory that is not portable to its context" do
@@ -104,6 +104,18 @@ RSpec.describe "The stand-in's checks" do
   it "faults a kernel that reads past an end, or from pageable memory" do
     expect(kernel_violations { launch(function(0), memory(0, 48), memory(0)) }).to match([/past the end/])
     expect(kernel_violations { launch(function(0), 4096, memory(0)) }).to match([/neither GPU memory nor pinned/])
+  end
+
+  it "faults a kernel that stores a pack off its alignment" do
+    expect(kernel_violations { launch(function(0), memory(0), memory(0, 80) + 4) }).to match([/misaligned for 16 bytes/])
+  end
+
+  it "refuses a word of host memory that is not registered, and memory that is registered twice" do
+    page = Fiddle::Pointer.malloc(4096, Fiddle::RUBY_FREE)
+    write = -> { call(:cuStreamWriteValue64_v2, 0, page, 7, 0).nonzero? || call(:cuStreamSynchronize, 0) }
+    register = -> { call(:cuMemHostRegister_v2, page, 4096, 3) }
+    found = violations { on(0) { [write, register, register, write].each(&:call).then { call(:cuMemHostUnregister, page) } } }
+    expect([found, page[0, 8]]).to match([[/neither GPU memory nor pinned/, /registered already/], [7].pack("Q")])
   end
 
   it "faults a kernel whose memory is freed while it is queued" do

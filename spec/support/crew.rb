@@ -2,6 +2,7 @@
 
 require "socket"
 require "timeout"
+require_relative "soft_roce"
 
 # Real processes that run the code they are sent, with the variables that torchrun would give them. In that
 # code, the methods of spec/rank/main.rb are at hand.
@@ -9,7 +10,10 @@ class Crew
   # What a process raised, and when.
   Raised = Struct.new(:name, :message, :ranks, :time)
   MAIN = File.expand_path("../rank/main.rb", __dir__)
-  PATIENCE = 120
+  UNDER_MPS = ENV.key?("CUDA_MPS_PIPE_DIRECTORY")
+  # Over loopback the gem uses TCP, so a guest with RDMA meets at its device's address.
+  ADDRESS = SoftRoce::ADDRESS || "127.0.0.1"
+  PATIENCE = SoftRoce.present? ? 600 : 120
 
   attr_reader :port, :pids
 
@@ -18,8 +22,8 @@ class Crew
   # Keeps a port from every other use, while rank 0 can still listen at it.
   def self.reserve_port
     Socket.new(:INET, :STREAM).tap do |socket|
-      socket.bind(Addrinfo.tcp("127.0.0.1", 0))
       socket.setsockopt(:SOCKET, :REUSEADDR, true)
+      socket.bind(Addrinfo.tcp(ADDRESS, 0))
     end
   end
 
@@ -29,8 +33,8 @@ class Crew
     @port = @reservation.local_address.ip_port
     @lines = []
     @pids = Array.new(count) do |rank|
-      launch({ "RANK" => rank.to_s, "WORLD_SIZE" => count.to_s, "MASTER_ADDR" => "127.0.0.1", "MASTER_PORT" => port.to_s,
-               "RUBYOPT" => nil, **env, **(block_given? ? yield(rank) : {}) }, *prefixes[rank])
+      launch({ "RANK" => rank.to_s, "WORLD_SIZE" => count.to_s, "MASTER_ADDR" => ADDRESS, "MASTER_PORT" => port.to_s,
+               "RUBYOPT" => nil, **SoftRoce.variables, **env, **(block_given? ? yield(rank) : {}) }, *prefixes[rank])
     end
   end
 
@@ -50,11 +54,16 @@ class Crew
   end
 
   # Returns the time.
-  def signal(name, rank) = Crew.now.tap { Process.kill(name, pids[rank]) }
+  def signal(name, rank)
+    raise "a kill would spoil the MPS server: tag the example :kills" if name == "KILL" && UNDER_MPS
+
+    Crew.now.tap { Process.kill(name, pids[rank]) }
+  end
 
   def status_of(rank) = Timeout.timeout(PATIENCE) { Process.wait2(pids[rank]).last }.tap { pids[rank] = nil }
 
   def close
+    await_exits if UNDER_MPS
     pids.compact.each { |pid| Process.kill("KILL", pid) }.each { |pid| Process.wait(pid) }
     pids.fill(nil)
     [*@lines, @reservation].each(&:close)
@@ -62,7 +71,17 @@ class Crew
 
   private
 
+  # A process exits once its line has ended and its code has run.
+  def await_exits
+    @lines.reject(&:closed?).each(&:close_write)
+    Timeout.timeout(40) { everyone.select { pids[_1] }.each { status_of(_1) } }
+  rescue Timeout::Error
+    warn "A process has not exited, and killing it may spoil the MPS server."
+  end
+
   def launch(env, *prefix)
+    # Kernels that spin on each other must all fit on the GPU at once.
+    env = env.merge("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" => (100 / env["WORLD_SIZE"].to_i).to_s) if UNDER_MPS
     ours, theirs = UNIXSocket.pair
     @lines << ours
     spawn(env, *prefix, RbConfig.ruby, MAIN, 3 => theirs).tap { theirs.close }

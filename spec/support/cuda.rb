@@ -11,7 +11,7 @@ module Cuda
     cuStreamWaitValue32_v2: %i[uint64 uint64 uint uint], cuMemsetD32Async: %i[uint64 uint size_t uint64],
     cuMemcpyHtoD_v2: %i[uint64 pointer size_t], cuMemcpyDtoH_v2: %i[pointer uint64 size_t], cuMemGetInfo_v2: %i[pointer pointer],
     cuStreamBeginCapture_v2: %i[uint64 int], cuStreamEndCapture: %i[uint64 pointer], cuGraphDestroy: %i[uint64],
-    cuGraphInstantiateWithFlags: %i[pointer uint64 uint64], cuGraphLaunch: %i[uint64 uint64]
+    cuGraphInstantiateWithFlags: %i[pointer uint64 uint64], cuGraphLaunch: %i[uint64 uint64], cuCtxEnablePeerAccess: %i[uint64 uint]
   }.freeze
 
   # A tensor from cuMemAlloc, of exactly its size, so that a memory checker sees any overrun.

@@ -27,7 +27,9 @@ module Helpers
     Mode.new("one GPU staged for two processes a host", 1, nil, 2),
     Mode.new("one GPU given to UCX by two processes a host", 1, nil, 2, true)
   ].freeze
-  PROCESS_MODES = (MODES + HOST_MODES).freeze
+  # How users train. The specs between processes have up to four.
+  A_GPU_EACH = Mode.new("a GPU each", 4, nil)
+  PROCESS_MODES = [*MODES, *HOST_MODES, A_GPU_EACH].freeze
   GPU_MODES = MODES.select { |mode| mode.gpus.positive? }.freeze
   PLANS = %i[ring tree double_binary_tree].freeze
   ALGORITHMS = [:direct, *PLANS].freeze

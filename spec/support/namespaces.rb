@@ -38,6 +38,12 @@ class Namespaces
   def unplug(host) = Crew.now.tap { ip(@hosts[host], "link set front down") }
   def throttle(host, rate) = run(*prefix(host), *"tc qdisc add dev front root tbf rate #{rate} burst 256k latency 50ms".split)
 
+  # Gives a host what Docker does: a fast interface that leads nowhere, with the same address on every host.
+  def add_container_bridge(host)
+    ["link add docker0 mtu 9000 up type veth peer name container", "link set container up", "address add 172.17.0.1/16 dev docker0"]
+      .each { ip(@hosts[host], _1) }
+  end
+
   # The bytes that a host has sent and received, by its link's own counters.
   def counters(host) = JSON.parse(ip(@hosts[host], "-j -s link show front")).first["stats64"].values_at("tx", "rx").map { _1["bytes"] }
 

@@ -1,20 +1,37 @@
 # frozen_string_literal: true
 
+require "etc"
 require "fileutils"
 require "open3"
 
-# Builds the stand-in for the CUDA driver in spec/stand_in, and reads its log.
+# Builds the stand-in for the CUDA driver and NVML in spec/stand_in, and reads its log.
 module StandIn
+  SOURCE = File.expand_path("../stand_in", __dir__)
   TARGET = File.expand_path("../../tmp/stand_in", __dir__)
-  MANIFEST = File.expand_path("../stand_in/Cargo.toml", __dir__)
+  LIBRARIES = %w[libcuda.so libcuda.so.1 libnvidia-ml.so.1].freeze
+  # The kernels that the specs run under ThreadSanitizer.
+  SANITIZED = %w[spill_Bytes direct_Bytes aligned_Bytes aligned_Int32 direct_Int32 plan_Int32 packets_Int32].freeze
 
   class << self
-    def can_build? = system("cargo --version", %i[out err] => File::NULL)
+    def can_build? = @can_build = @can_build.nil? ? %w[cargo g++ make].all? { system(_1, "--version", out: File::NULL) } : @can_build
 
-    # The environment of a process whose driver is the stand-in. +peers+ is all, none or islands.
-    def env(peers, log:)
-      path = [folder, *ENV.fetch("LD_LIBRARY_PATH", nil)].join(":")
-      { "LD_LIBRARY_PATH" => path, "STAND_IN_PEERS" => peers.to_s, "STAND_IN_LOG" => log }
+    # Whether this process's driver is the stand-in.
+    def active? = ENV.key?("STAND_IN_PEERS")
+
+    # The environment of a process whose driver is the stand-in. docs/testing.md lists the machines.
+    def env(machine, log:)
+      path = [driver, *ENV.fetch("LD_LIBRARY_PATH", nil)].join(":")
+      { "LD_LIBRARY_PATH" => path, "STAND_IN_PEERS" => machine.to_s, "STAND_IN_LOG" => log, "STAND_IN_KERNELS" => kernels,
+        "CUDA_VISIBLE_DEVICES" => nil, "NVIDIA_VISIBLE_DEVICES" => nil }
+    end
+
+    # What such a process needs besides, to run the kernels under ThreadSanitizer.
+    def sanitizer_env
+      @sanitizer_env ||= {
+        "STAND_IN_KERNELS" => make("sanitized", "EXTRA=-fsanitize=thread -g1", "MODULES=#{SANITIZED.map { "#{_1}_70" }.join(" ")}"),
+        "LD_PRELOAD" => run("g++", "-print-file-name=libtsan.so").chomp,
+        "TSAN_OPTIONS" => "halt_on_error=1 ignore_noninstrumented_modules=1 report_thread_leaks=0 report_signal_unsafe=0"
+      }
     end
 
     # In such a process, the lines that the block adds to the log.
@@ -25,15 +42,26 @@ module StandIn
       File.exist?(log) ? File.binread(log, nil, start).lines(chomp: true) : []
     end
 
+    def violations(log) = File.exist?(log) ? File.foreach(log, chomp: true).grep(/\Aviolation/) : []
+
     private
 
-    def folder
-      @folder ||= begin
-        output, status = Open3.capture2e("cargo", "build", "--offline", "--locked", "--manifest-path", MANIFEST, "--target-dir", TARGET)
-        raise "the stand-in does not build: #{output}" unless status.success?
-
-        File.join(TARGET, "debug").tap { |built| %w[libcuda.so libcuda.so.1].each { FileUtils.ln_sf("libstand_in.so", File.join(built, _1)) } }
+    def driver
+      @driver ||= File.join(TARGET, "debug").tap do |folder|
+        run("cargo", "build", "--locked", "--manifest-path", File.join(SOURCE, "Cargo.toml"), "--target-dir", TARGET)
+        LIBRARIES.map { File.join(folder, _1) }.each { File.symlink("libstand_in.so", _1) unless File.symlink?(_1) }
       end
+    end
+
+    def kernels = @kernels ||= make("kernels")
+
+    def make(name, *variables)
+      File.join(TARGET, name).tap { run("make", "-j#{Etc.nprocessors}", "-C", File.join(SOURCE, "kernels"), "OUT=#{_1}", *variables) }
+    end
+
+    def run(*command)
+      output, status = Open3.capture2e(*command)
+      status.success? ? output : raise("the stand-in does not build: #{output}")
     end
   end
 end

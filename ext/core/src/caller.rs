@@ -40,10 +40,10 @@ impl dyn Caller + '_ {
         // A sleep overshoots by 50 us or more, which is noise only in a wait longer than this.
         const EAGER: Duration = Duration::from_millis(10);
 
-        let start = Instant::now();
         if briefly(&mut ready)? {
             return Ok(true);
         }
+        let start = crate::clock::Instant::now();
         let mut done = false;
         self.drive(&mut || {
             done = ready()?;

@@ -3,24 +3,27 @@
 //!
 //! On one host a shard is a file descriptor, and between hosts a fabric handle.
 
+use crate::clock::Instant;
 use crate::device::{self, Context, Export, FabricHandle, Imported, Registered, Retired, Sharing};
 use crate::host::{self, Mapping};
 use crate::memory::{self, Allocation};
 use crate::transport::desk::{Contact, Desk, Errand, Handle, Offer, Reply};
+use crate::transport::p2p::RemoteTarget;
 use crate::{Caller, Device, Error, Result, Span, bail};
 use serde::{Deserialize, Serialize};
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const HOST_GRANULARITY: usize = 2 << 20;
 /// A desk answers at once, unless its process is stopped.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Where a shard can be fetched.
 #[derive(Serialize, Deserialize)]
 enum Ticket {
-    Desk(Contact, NonZeroU64),
+    /// A GPU's shard comes with the target to test the link against.
+    Desk(Contact, NonZeroU64, Option<RemoteTarget>),
     Fabric(Vec<u8>),
 }
 
@@ -92,8 +95,9 @@ impl Shard {
         };
         let desk = Desk::get()?;
         let offer = desk.offer((file, bytes));
+        let target = if let Device::Gpu(id) = device { Some(caller.once(|| RemoteTarget::of(id))?) } else { None };
         Ok(Self {
-            ticket: postcard::to_stdvec(&Ticket::Desk(desk.contact.clone(), offer.id)).unwrap_or_default(),
+            ticket: postcard::to_stdvec(&Ticket::Desk(desk.contact.clone(), offer.id, target)).unwrap_or_default(),
             _offer: Some(offer),
             _slab: slab,
         })
@@ -109,7 +113,7 @@ pub fn assemble(
     gpu: Option<usize>,
     caller: &mut dyn Caller,
 ) -> Result<Allocation> {
-    let shards = tickets.iter().map(|ticket| fetch(ticket, each, caller)).collect::<Result<Vec<_>>>()?;
+    let shards = tickets.iter().map(|ticket| fetch(ticket, each, device, caller)).collect::<Result<Vec<_>>>()?;
     let exports = Vec::from_iter(shards.iter().map(|shard| match shard {
         Fetched::File(file) => Export::Descriptor(file.as_fd()),
         Fetched::Fabric(handle) => Export::Fabric(handle),
@@ -158,20 +162,24 @@ impl<T> Drop for AfterQueuedWork<T> {
     }
 }
 
-fn fetch(ticket: &[u8], bytes: usize, caller: &mut dyn Caller) -> Result<Fetched> {
-    let (contact, id) = match postcard::from_bytes(ticket) {
-        Ok(Ticket::Desk(contact, id)) => (contact, id),
+/// `device` is the one that the shard is to be mapped for.
+fn fetch(ticket: &[u8], bytes: usize, device: Device, caller: &mut dyn Caller) -> Result<Fetched> {
+    let (contact, id, target) = match postcard::from_bytes(ticket) {
+        Ok(Ticket::Desk(contact, id, target)) => (contact, id, target),
         Ok(Ticket::Fabric(handle)) if handle.len() == size_of::<FabricHandle>() => {
             return Ok(Fetched::Fabric(std::array::from_fn(|index| handle[index])));
         }
         _ => bail!(Transport, "The env has changed the bytes that it was given to pass on"),
     };
     let pid = contact.pid;
-    if !Desk::get()?.reaches(&contact) {
+    if !Desk::get()?.reaches(&contact, ANSWER_TIMEOUT, caller)? {
         bail!(
             Transport,
             "The process {pid}, which holds a shard, has ended, or is another user's or on another host though the env says single_host?"
         );
+    }
+    if let (Device::Gpu(gpu), Some(target)) = (device, target) {
+        target.require_link(gpu, &contact, caller)?;
     }
     match ask_desk(&contact, id, caller)? {
         (file, size) if size == bytes => Ok(Fetched::File(file)),
@@ -184,7 +192,7 @@ pub(crate) fn ask_desk(contact: &Contact, id: NonZeroU64, caller: &mut dyn Calle
     caller.drive(&mut || {
         match errand.poll()? {
             Reply::Done(answer) => handle = answer,
-            Reply::NotYet if start.elapsed() < PATIENCE => {}
+            Reply::NotYet if start.elapsed() < ANSWER_TIMEOUT => {}
             _ => bail!(Transport, "The process {}, which holds the memory, has ended or does not answer", contact.pid),
         }
         Ok(handle.is_some())

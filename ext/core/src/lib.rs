@@ -1,6 +1,7 @@
 //! The engine of ignis-collective. `docs/architecture.md` follows a call through these modules.
 
 pub mod caller;
+pub mod clock;
 pub mod communicator;
 pub mod device;
 pub mod distributed;

@@ -88,8 +88,12 @@ pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
 
 /// Starts a thread that is never joined, and takes no signals.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    spawn_joinable(name, work).map(drop)
+}
+
+pub fn spawn_joinable(name: &str, work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
     let started = without_signals(|| std::thread::Builder::new().name(format!("ignis-{name}")).spawn(work));
-    started.map(drop).map_err(crate::Error::system("Starting a thread"))
+    started.map_err(crate::Error::system("Starting a thread"))
 }
 
 /// While this lives, a forked child closes the descriptor. Peers learn of this process's death when its sockets close,
@@ -117,6 +121,17 @@ impl Drop for ParentOnly {
 pub fn die_with_parent() -> Result<()> {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))
         .map_err(crate::Error::system("Asking for a signal at the parent's death"))
+}
+
+/// While this is on, a descendant whose parent ends becomes this process's child.
+pub fn adopt_orphans(is_on: bool) -> Result<()> {
+    rustix::process::set_child_subreaper(is_on.then(rustix::process::getpid))
+        .map_err(crate::Error::system("Becoming a subreaper"))
+}
+
+pub fn memory_file() -> Result<std::os::fd::OwnedFd> {
+    rustix::fs::memfd_create("ignis-launcher", rustix::fs::MemfdFlags::CLOEXEC)
+        .map_err(crate::Error::system("Making a file in memory"))
 }
 
 pub fn random_bytes() -> Result<[u8; 16]> {

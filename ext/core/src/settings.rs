@@ -22,6 +22,8 @@ pub struct Settings {
     pub tile_bytes: Option<usize>,
     /// Use the compute_70 kernels on every GPU.
     pub portable_kernels: bool,
+    /// Stage between any two GPUs, whatever their link.
+    pub no_peer_access: bool,
     /// Whether UCX is given GPU memory if it can take it, unless that is left to us.
     pub gpu_direct: Option<bool>,
     pub log: Level,
@@ -53,13 +55,8 @@ impl Settings {
             Some("debug") => Level::Debug,
             Some(other) => bail!(Argument, "IGNIS_LOG is {other:?}. Set it to info, debug or off, or unset it."),
         };
-        let gpu_direct = match variable("IGNIS_GPU_DIRECT").as_deref() {
-            None => None,
-            Some("on") => Some(true),
-            Some("off") => Some(false),
-            Some(other) => bail!(Argument, "IGNIS_GPU_DIRECT is {other:?}. Set it to on or off, or unset it."),
-        };
-        Ok(Self { isolate, tile_bytes, portable_kernels, gpu_direct, log })
+        let no_peer_access = switch("IGNIS_P2P")? == Some(false);
+        Ok(Self { isolate, tile_bytes, portable_kernels, no_peer_access, gpu_direct: switch("IGNIS_GPU_DIRECT")?, log })
     }
 
     /// The largest tile up to `wanted` of which `tiles` fit in a rank's scratch.
@@ -78,6 +75,16 @@ pub fn link_timeout() -> Result<Duration> {
             Argument,
             "IGNIS_LINK_TIMEOUT is {text:?}. Set it to a number of seconds from 2 to 86400, or unset it."
         ),
+    }
+}
+
+/// A variable that is `on`, `off` or unset.
+fn switch(name: &str) -> Result<Option<bool>> {
+    match variable(name).as_deref() {
+        None => Ok(None),
+        Some("on") => Ok(Some(true)),
+        Some("off") => Ok(Some(false)),
+        Some(other) => bail!(Argument, "{name} is {other:?}. Set it to on or off, or unset it."),
     }
 }
 

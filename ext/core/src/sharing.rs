@@ -1,10 +1,11 @@
 //! Handles through which another process on this host maps one tensor.
 
 use crate::device::{self, Context, Export, Imported, Retired};
-use crate::distributed::{AfterQueuedWork, ask_desk};
+use crate::distributed::{ANSWER_TIMEOUT, AfterQueuedWork, ask_desk};
 use crate::host::Mapping;
 use crate::memory::{self, Allocation};
 use crate::transport::desk::{Contact, Desk};
+use crate::transport::p2p::RemoteTarget;
 use crate::{Caller, DType, Device, Error, Home, Result, Span, bail};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -32,6 +33,8 @@ struct Handle {
     offset: usize,
     bytes: usize,
     dtype: Option<DType>,
+    /// For GPU memory: what a process on another GPU tests its link against.
+    target: Option<RemoteTarget>,
 }
 
 pub enum Shared {
@@ -45,6 +48,7 @@ pub fn export(span: Span, allocation: Option<&Arc<Allocation>>, to_end: bool) ->
     let address = span.address();
     let (source, offset, rest) = match (allocation.and_then(|own| Some((own, own.home()?))), device::locate(address)) {
         (Some((own, home)), _) => {
+            own.fix_pages();
             let source = if home.id == Home::ARENA { Source::Arena } else { Source::Slab };
             (
                 source(Desk::get()?.alias(own, home)),
@@ -59,7 +63,8 @@ pub fn export(span: Span, allocation: Option<&Arc<Allocation>>, to_end: bool) ->
         (None, None) => bail!(Argument, "Other processes cannot map this host memory. Copy it into a Buffer."),
     };
     let (owner, bytes) = (Desk::get()?.contact.clone(), if to_end { rest } else { span.bytes() });
-    let handle = Handle { owner, address, source, offset: offset as usize, bytes, dtype: span.dtype };
+    let target = if let Device::Gpu(id) = span.device() { Some(RemoteTarget::of(id)?) } else { None };
+    let handle = Handle { owner, address, source, offset: offset as usize, bytes, dtype: span.dtype, target };
     let mut encoded = postcard::to_stdvec(&handle).unwrap_or_default();
     encoded.extend_from_slice(&Sha256::digest(&encoded)[..CHECKED_BYTES]);
     Ok(encoded)
@@ -69,7 +74,7 @@ pub fn export(span: Span, allocation: Option<&Arc<Allocation>>, to_end: bool) ->
 pub fn import(encoded: &[u8], gpu: Option<usize>, caller: &mut dyn Caller) -> Result<(Shared, Option<DType>)> {
     let (body, check) = encoded.split_at(encoded.len().saturating_sub(CHECKED_BYTES));
     let handle = postcard::from_bytes(body).ok().filter(|_| Sha256::digest(body)[..CHECKED_BYTES] == *check);
-    let Some(Handle { owner, address, source, offset, bytes, dtype }) = handle else {
+    let Some(Handle { owner, address, source, offset, bytes, dtype, target }) = handle else {
         bail!(Argument, "These {} bytes are not a handle from export_handle, or have been changed", encoded.len())
     };
     if owner.name == Desk::get()?.contact.name {
@@ -80,13 +85,16 @@ pub fn import(encoded: &[u8], gpu: Option<usize>, caller: &mut dyn Caller) -> Re
         }
         return Ok((Shared::Own(address, bytes), dtype));
     }
-    if !Desk::get()?.reaches(&owner) {
+    if !Desk::get()?.reaches(&owner, ANSWER_TIMEOUT, caller)? {
         bail!(Transport, "The process {}, whose handle this is, has ended or is on another host", owner.pid);
     }
     let context = || match gpu {
         Some(id) => Context::primary(id),
         None => bail!(Argument, "The handle is for GPU memory, so dst_device: must be a GPU"),
     };
+    if let Some(target) = target {
+        target.require_link(context()?.device, &owner, caller)?;
+    }
     // SAFETY: each range is within the mapping that comes with it.
     let memory = unsafe {
         match source {

@@ -68,6 +68,23 @@ impl Buffer {
         self.memory.borrow().clone()
     }
 
+    /// Leaves memory that another process may still write, as part of a call that has failed.
+    #[inline]
+    pub fn move_if_needed(&self, ruby: &Ruby) -> Result<()> {
+        let Some(old) = self.memory.borrow().as_ref().filter(|memory| memory.must_move()).cloned() else {
+            return Ok(());
+        };
+        let new = gvl::call(ruby, |caller| caller.allocate(self.device, self.bytes))?;
+        let both = gvl::Memory::from_iter([old.clone(), new.clone()]);
+        // SAFETY: both are held, and are the call's keepsake.
+        gvl::call_on(ruby, &both, |caller| unsafe { memory::copy(new.span(), old.span(), caller) })?;
+        // Another thread may have moved it meanwhile, or freed it.
+        if let Some(memory) = self.memory.borrow_mut().as_mut().filter(|memory| Arc::ptr_eq(memory, &old)) {
+            *memory = new;
+        }
+        self.check_usable()
+    }
+
     pub fn source(&self, ruby: &Ruby) -> Value {
         self.source.map_or(ruby.qnil().as_value(), |source| ruby.get_inner(source))
     }
@@ -97,7 +114,7 @@ impl Buffer {
     }
 
     fn one_of_many(allocation: Arc<Allocation>, dtype: DType) -> Self {
-        pressure::add(allocation.bytes());
+        pressure::add(allocation.footprint());
         let buffer = Self::new(dtype, allocation.device(), allocation.bytes());
         buffer.memory.replace(Some(allocation));
         buffer
@@ -145,6 +162,13 @@ impl Buffer {
     }
 
     fn address(ruby: &Ruby, this: Obj<Self>) -> Result<u64> {
+        let pins = Pins::of(ruby, &[(this.as_value(), Access::Inspect)])?;
+        pins.allocations().iter().for_each(|allocation| allocation.fix_address());
+        Ok(pins.spans()[0].address())
+    }
+
+    /// For a caller that does not keep it.
+    fn present_address(ruby: &Ruby, this: Obj<Self>) -> Result<u64> {
         Ok(Pins::of(ruby, &[(this.as_value(), Access::Inspect)])?.spans()[0].address())
     }
 
@@ -161,8 +185,8 @@ impl Buffer {
 
     fn release(&self) {
         self.freed.set(true);
-        if self.memory.take().is_some() {
-            pressure::subtract(self.bytes);
+        if let Some(allocation) = self.memory.take() {
+            pressure::subtract(allocation.footprint());
         }
     }
 
@@ -228,6 +252,7 @@ pub fn init(ruby: &Ruby, collective: RModule, native: RModule) -> std::result::R
     native.define_class("Lease", ruby.class_object())?;
     native.define_singleton_method("allocate_buffer", function!(Buffer::allocate, 3))?;
     native.define_singleton_method("borrow", function!(Buffer::borrow, 4))?;
+    native.define_singleton_method("address_of", function!(Buffer::present_address, 1))?;
     native.define_singleton_method("copy", function!(copy, 2))?;
     native.define_singleton_method("time_copies", function!(time_copies, 3))?;
     native.define_singleton_method("convert", function!(convert, 3))?;

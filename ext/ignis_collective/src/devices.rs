@@ -5,12 +5,14 @@ use crate::{gvl, names};
 use ignis_core::device::{self, Context, DeviceManager, Driver};
 use ignis_core::gpu::in_flight;
 use ignis_core::memory::{self, Pool};
+use ignis_core::settings::Settings;
+use ignis_core::transport::p2p;
 use ignis_core::{host, topology};
 use magnus::{Object, RModule, Ruby, Value, function};
 use std::time::Duration;
 
 fn gpu_count(ruby: &Ruby) -> Result<usize> {
-    gvl::once(ruby, || Ok(device::gpu_count()))
+    gvl::once(ruby, device::gpu_count)
 }
 
 fn check_gpu_ids(ruby: &Ruby, ids: Vec<i64>) -> Result<()> {
@@ -33,12 +35,13 @@ fn gpu_properties(id: usize) -> Result<Properties> {
     Ok((gpu.name, gpu.uuid, gpu.pci_bus_id, gpu.memory, gpu.compute_capability, gpu.multiprocessors))
 }
 
-/// The degrees Celsius, the free and the whole memory, the corrected and the uncorrected ECC errors, and the count of each Xid.
-type Health = (Option<u32>, Option<(u64, u64)>, Option<(u64, u64)>, Option<Vec<(u64, u64)>>);
+/// The degrees Celsius now and at which the card slows down, the free and the whole memory, the corrected and the
+/// uncorrected ECC errors, and the count of each Xid.
+type Health = (Option<u32>, Option<u32>, Option<(u64, u64)>, Option<(u64, u64)>, Option<Vec<(u64, u64)>>);
 
 fn gpu_health(ruby: &Ruby, id: usize) -> Result<Health> {
     let health = gvl::once(ruby, || topology::Health::read(id))?;
-    Ok((health.celsius, health.memory, health.ecc_errors, health.xid_errors))
+    Ok((health.celsius, health.slowdown_celsius, health.memory, health.ecc_errors, health.xid_errors))
 }
 
 fn context(ruby: &Ruby, id: usize) -> Result<&'static Context> {
@@ -55,7 +58,11 @@ fn synchronize_gpu(ruby: &Ruby, id: usize) -> Result<()> {
 }
 
 fn enable_peer_access(ruby: &Ruby, ids: Vec<usize>) -> Result<Vec<((usize, usize), bool)>> {
-    gvl::once(ruby, || DeviceManager::new(&ids).enable_peer_access(false))
+    let devices = DeviceManager::new(&ids);
+    if Settings::from_env()?.no_peer_access {
+        return Ok(devices.pairs().map(|pair| (pair, false)).collect());
+    }
+    gvl::call(ruby, |caller| p2p::enable_all(&devices, caller))
 }
 
 fn disable_peer_access(ruby: &Ruby, ids: Vec<usize>) -> Result<()> {

@@ -3,7 +3,7 @@
 use ignis_core::Error as Core;
 use magnus::error::IntoError;
 use magnus::value::{Lazy, ReprValue};
-use magnus::{Exception, ExceptionClass, Module, Object, RModule, RObject, Ruby, kwargs};
+use magnus::{Exception, ExceptionClass, Module, RModule, Ruby, kwargs};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -61,31 +61,6 @@ fn exception(ruby: &Ruby, error: Core) -> std::result::Result<Exception, magnus:
         Some(ranks) => class.funcall("new", (error.to_string(), kwargs!(ruby, "ranks" => ranks))),
         None => class.funcall("new", (error.to_string(),)),
     }
-}
-
-/// Without an @, Ruby code cannot see it.
-const HEARD: &str = "ignis_heard";
-
-impl Error {
-    /// For an error of a call that reached the engine, which has told the other processes.
-    pub fn heard(self, ruby: &Ruby) -> Self {
-        let Self::Core(error) = self else { return self };
-        Self::Ruby(exception(ruby, error).map_or_else(
-            |failure| failure,
-            |exception| {
-                mark_heard(exception);
-                exception.into()
-            },
-        ))
-    }
-}
-
-/// Returns whether the other processes had heard of the exception already.
-pub fn mark_heard(exception: Exception) -> bool {
-    let Some(object) = RObject::from_value(exception.as_value()) else { return false };
-    let was_heard = object.ivar_get(HEARD).unwrap_or(false);
-    _ = object.ivar_set(HEARD, true);
-    was_heard
 }
 
 /// A value as an error message shows it.

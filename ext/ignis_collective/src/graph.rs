@@ -5,7 +5,7 @@ use crate::stream::{self, Stream};
 use crate::tensor::Pins;
 use crate::{gvl, names};
 use ignis_core::device::{self, Context, Retired};
-use ignis_core::gpu::Status;
+use ignis_core::gpu::{DefaultStreams, Order, Status};
 use ignis_core::process::Process;
 use ignis_core::{Device, bail};
 use magnus::{Module, RModule, Ruby, TypedData, Value, method};
@@ -16,14 +16,16 @@ use std::sync::Arc;
 pub struct Graph {
     graph: RefCell<Option<Arc<Retired<device::Graph>>>>,
     gpu: usize,
+    /// Those of its calls' ranks.
+    devices: Vec<Device>,
     /// Where its calls report a failure.
     statuses: Vec<Arc<Status>>,
     process: Process,
 }
 
 impl Graph {
-    pub fn new(graph: Retired<device::Graph>, gpu: usize, statuses: Vec<Arc<Status>>) -> Self {
-        Self { graph: Some(graph.into()).into(), gpu, statuses, process: Process::current() }
+    pub fn new(graph: Retired<device::Graph>, gpu: usize, devices: Vec<Device>, statuses: Vec<Arc<Status>>) -> Self {
+        Self { graph: Some(graph.into()).into(), gpu, devices, statuses, process: Process::current() }
     }
 
     fn launch(ruby: &Ruby, this: &Self, on: Value) -> Result<()> {
@@ -36,8 +38,10 @@ impl Graph {
             names::wrapped::<Stream>(&on).into_iter().for_each(|stream| stream.watch(status));
         }
         let default = device::Stream::default_of(Context::primary(this.gpu)?);
+        let stream = order.streams.first().copied().unwrap_or(default);
+        let defaults = DefaultStreams::of(&Order { streams: [stream].into(), ..order }, &this.devices);
         // A launch blocks while the driver's queues are full.
-        gvl::once(ruby, || graph.launch(order.streams.first().copied().unwrap_or(default)))
+        gvl::once(ruby, || defaults.around(|| graph.launch(stream)))
     }
 }
 

@@ -35,7 +35,11 @@ pub fn call_with<T>(
     pins: Option<&Pins>,
     work: impl FnOnce(&mut dyn Caller) -> ignis_core::Result<T>,
 ) -> Result<T> {
-    RubyCaller { ruby, pins, memory: None, interrupt: None }.run(work)
+    let outcome = RubyCaller { ruby, pins, memory: None, interrupt: None }.run(work);
+    match pins {
+        Some(pins) => pins.written.report_after(ruby, outcome),
+        None => outcome,
+    }
 }
 
 pub type Memory = smallvec::SmallVec<[Arc<Allocation>; 8]>;
@@ -54,14 +58,14 @@ struct RubyCaller<'a> {
     pins: Option<&'a Pins<'a>>,
     memory: Option<&'a Memory>,
     /// An exception, a `throw` or a kill, to be resumed once the engine has let go of the tensors.
-    interrupt: Option<magnus::Error>,
+    interrupt: Option<Error>,
 }
 
 impl RubyCaller<'_> {
     fn run<T>(mut self, work: impl FnOnce(&mut dyn Caller) -> ignis_core::Result<T>) -> Result<T> {
         let outcome = work(&mut self);
         match self.interrupt {
-            Some(interrupt) => Err(Error::Ruby(interrupt)),
+            Some(interrupt) => Err(interrupt),
             None => Ok(outcome?),
         }
     }
@@ -78,20 +82,23 @@ impl Caller for RubyCaller<'_> {
             let may_miss_signals =
                 !self.ruby.thread_alone() && self.ruby.thread_current().as_raw() == self.ruby.thread_main().as_raw();
             let until = may_miss_signals.then(|| Instant::now() + interval);
-            if without_gvl(step, until)? {
-                return Ok(());
-            }
+            let is_done = without_gvl(step, until)?;
             // A thread that was slow to give the GVL back is busy, and so looks out for signals itself.
             interval = if until.is_some_and(|until| until.elapsed() > SIGNAL_CHECK) {
                 20 * SIGNAL_CHECK
             } else {
                 SIGNAL_CHECK
             };
-            if let Err(interrupt) = self.ruby.thread_check_ints() {
+            // Even if it is done: Ruby would raise as the call returns, and the program take it for one that never ran.
+            let handled = self.ruby.thread_check_ints().map_err(Error::from);
+            if let Err(interrupt) = handled.and_then(|()| self.pins.map_or(Ok(()), Pins::check_strings_unshared)) {
                 self.interrupt = Some(interrupt);
                 return Err(Core::Interrupted);
             }
             process.check("call")?;
+            if is_done {
+                return Ok(());
+            }
         }
     }
 
@@ -103,15 +110,8 @@ impl Caller for RubyCaller<'_> {
         if let Some(allocation) = memory::reuse(device, bytes) {
             return Ok(allocation);
         }
-        crate::pressure::tell();
-        // A loop that makes nothing but Buffers has no malloc of its own.
-        let nudge = || {
-            // SAFETY: frees what it has just allocated.
-            unsafe { rb_sys::ruby_xfree(rb_sys::ruby_xmalloc(1)) };
-            rb_sys::Qnil.into()
-        };
-        if let Err(interrupt) = magnus::rb_sys::protect(nudge) {
-            self.interrupt = Some(interrupt);
+        if let Err(interrupt) = crate::pressure::collect_if_due() {
+            self.interrupt = Some(interrupt.into());
             return Err(Core::Interrupted);
         }
         match memory::allocate(device, bytes, self) {

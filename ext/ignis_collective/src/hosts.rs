@@ -1,24 +1,30 @@
-//! What the Ruby side needs for several hosts: a process's place in a job, UCX's offer, and the launchers' meeting.
+//! What the Ruby side needs to start a job: a process's place in it, UCX's offer, and the launcher's native parts.
 
 use crate::errors::Result;
 use crate::gvl;
-use ignis_core::group::rendezvous::{self, Invitation};
+use ignis_core::group::rendezvous::{self, ANY_RANK, Invitation, Job};
+use ignis_core::process;
 use ignis_core::settings::link_timeout;
 use ignis_core::transport::ucx::{self, Library};
 use magnus::{Module, Object, RModule, Ruby, TypedData, function, method};
 use std::cell::RefCell;
+use std::os::fd::IntoRawFd;
 use std::time::Duration;
 
-/// The rank, the world size, the master address, the job's name, the launcher's file of exits, whether the launcher
-/// says that there are other hosts, and the version.
-pub type Place = (usize, usize, Option<String>, String, Option<String>, bool, String);
+/// The rank, the world size, the master address, the job, the launcher's file of exits, whether there are other hosts
+/// if the launcher says, and the version.
+pub type Place = (usize, usize, Option<String>, Option<JobIdentity>, Option<String>, Option<bool>, String);
+
+/// A job's names and its allocation.
+type JobIdentity = (Vec<String>, Option<String>);
 
 /// The version, the transports, and whether it takes GPU memory.
 pub type Ucx = (String, Vec<String>, bool);
 
 /// `None` without a master address.
 pub fn invitation((rank, world_size, master, job, exits, is_spread, version): Place) -> Result<Option<Invitation>> {
-    let Some(master) = master else { return Ok(None) };
+    let (Some(master), Some((names, allocation))) = (master, job) else { return Ok(None) };
+    let job = Job { names, allocation };
     Ok(Some(Invitation { rank, world_size, master, job, exits, is_spread, version, link_timeout: link_timeout()? }))
 }
 
@@ -28,19 +34,42 @@ fn ucx(ruby: &Ruby) -> Result<Ucx> {
     Ok((library.version.clone(), summary.transports, summary.takes_gpu_memory))
 }
 
+fn derive_token(ruby: &Ruby, run: String) -> Result<String> {
+    gvl::call(ruby, |caller| rendezvous::derive_token(&run, caller))
+}
+
+/// The descriptor of a file that lies in memory, so that no folder need have room for it.
+fn memory_file() -> Result<i32> {
+    Ok(process::memory_file()?.into_raw_fd())
+}
+
+fn adopt_orphans(is_on: bool) -> Result<()> {
+    Ok(process::adopt_orphans(is_on)?)
+}
+
 /// The launchers of one job, each in the place of a rank.
 #[magnus::wrap(class = "Ignis::Collective::Native::Meeting", free_immediately)]
 struct Meeting(RefCell<Option<rendezvous::Meeting>>);
 
 impl Meeting {
-    /// Also returns everyone's word.
-    fn open(ruby: &Ruby, place: Place, timeout: f64, word: String) -> Result<(Self, Vec<String>)> {
-        let (invitation, timeout) = (invitation(place)?, Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX));
-        let Some(invitation) = invitation else { return Ok((Self(None.into()), vec![word])) };
+    /// Also returns this launcher's rank, and everyone's word. With `any_rank`, the one in `place` does not count.
+    fn open(
+        ruby: &Ruby,
+        place: Place,
+        any_rank: bool,
+        timeout: f64,
+        word: String,
+    ) -> Result<(Self, usize, Vec<String>)> {
+        let timeout = Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX);
+        let Some(mut invitation) = invitation(place)? else { return Ok((Self(None.into()), 0, vec![word])) };
+        if any_rank {
+            invitation.rank = ANY_RANK;
+        }
         gvl::call(ruby, |caller| {
             let mut meeting = rendezvous::Meeting::open(&invitation, 1, timeout, caller)?;
             let words = meeting.gather(&word, caller)?;
-            Ok((Self(Some(meeting).into()), words))
+            let rank = meeting.rank();
+            Ok((Self(Some(meeting).into()), rank, words))
         })
     }
 
@@ -56,8 +85,11 @@ impl Meeting {
 
 pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
     native.define_singleton_method("ucx", function!(ucx, 0))?;
+    native.define_singleton_method("derive_token", function!(derive_token, 1))?;
+    native.define_singleton_method("memory_file", function!(memory_file, 0))?;
+    native.define_singleton_method("adopt_orphans", function!(adopt_orphans, 1))?;
     let class = native.define_class("Meeting", ruby.class_object())?;
-    class.define_singleton_method("open", function!(Meeting::open, 3))?;
+    class.define_singleton_method("open", function!(Meeting::open, 4))?;
     class.define_method("tell", method!(Meeting::tell, 1))?;
     class.define_method("hear", method!(Meeting::hear, 0))?;
     class.define_method("close", method!(|this: &Meeting| drop(this.0.take()), 0))?;

@@ -5,7 +5,7 @@ use crate::{gvl, names};
 use ignis_core::device::DeviceManager;
 use ignis_core::plan::cost::Demand;
 use ignis_core::plan::{Algorithm, Collective};
-use ignis_core::settings::Isolate;
+use ignis_core::settings::{Isolate, Settings};
 use ignis_core::topology::{self, Selector};
 use ignis_core::{Device, MAX_RANKS, bail};
 use magnus::{Module, Object, RArray, RModule, Ruby, Symbol, TypedData, Value, function, method};
@@ -18,7 +18,8 @@ type Path = (Symbol, usize, bool, bool, f64);
 
 impl Matrix {
     fn discover(ruby: &Ruby, ids: Vec<usize>) -> Result<Self> {
-        gvl::once(ruby, || topology::Matrix::discover(&DeviceManager::new(&ids))).map(Self)
+        let peer_access = !Settings::from_env()?.no_peer_access;
+        gvl::once(ruby, || topology::Matrix::discover(&DeviceManager::new(&ids), peer_access)).map(Self)
     }
 
     fn parse(text: String, p2p: bool) -> Result<Self> {

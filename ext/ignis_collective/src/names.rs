@@ -87,11 +87,14 @@ pub fn algorithm(ruby: &Ruby, value: Value) -> Result<Option<Method>> {
     }
 }
 
-pub fn device(ruby: &Ruby, value: Value) -> Result<Device> {
+pub fn device(ruby: &Ruby, mut value: Value) -> Result<Device> {
+    if HOST.find(ruby, value).is_none() && Fixnum::from_value(value).is_none() {
+        value = crate::errors::namespace(ruby).const_get::<_, RModule>("DeviceNames")?.funcall("resolve", (value,))?;
+    }
     match (HOST.find(ruby, value), Fixnum::from_value(value)) {
         (Some(host), _) => Ok(host),
         (_, Some(id)) => Ok(Driver::check_ids(&[id.to_i64()]).map(|()| Device::Gpu(id.to_i64() as usize))?),
-        _ => bail!(Argument, "Invalid device: {}. Give a GPU id or :cpu.", describe(value)),
+        _ => bail!(Argument, "Invalid device: {}. Give a GPU id, :cpu, or a name such as \"cuda:0\".", describe(value)),
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Stream {
     watched: RefCell<Vec<Arc<Status>>>,
     /// During a capture of ours, what was watched before it.
     before_capture: RefCell<Option<Vec<Arc<Status>>>>,
+    /// The devices of the calls in that capture, each once.
+    captured_devices: RefCell<Vec<Device>>,
     destroyed: Cell<bool>,
     process: Process,
 }
@@ -41,6 +43,7 @@ impl Stream {
             owned: owned.into(),
             watched: RefCell::default(),
             before_capture: RefCell::default(),
+            captured_devices: RefCell::default(),
             destroyed: Cell::new(false),
             process: Process::current(),
         })
@@ -61,7 +64,7 @@ impl Stream {
         in_flight::reap_all();
         // Another thread may have queued more meanwhile, so only a status that has failed is forgotten.
         this.watched.borrow_mut().retain(|status| status.check().is_ok());
-        Ok(watched.iter().try_for_each(|status| status.report())?)
+        Ok(watched.iter().filter(|status| !status.is_dismissed()).try_for_each(|status| status.report())?)
     }
 
     /// Orders a call of a rank on `device`, whose failure will show in `status`.
@@ -91,6 +94,17 @@ impl Stream {
         }
     }
 
+    fn note_captured(&self, devices: &[Device]) {
+        if self.before_capture.borrow().is_some() {
+            let mut known = self.captured_devices.borrow_mut();
+            for device in devices {
+                if !known.contains(device) {
+                    known.push(*device);
+                }
+            }
+        }
+    }
+
     fn begin_capture(&self) -> Result<()> {
         let Some(stream) = self.get()? else {
             bail!(Capture, "A Stream on :cpu cannot capture a graph: calls on host ranks run when they are made")
@@ -107,9 +121,10 @@ impl Stream {
     fn end_capture(this: &Self) -> Result<Option<Graph>> {
         let (Some(stream), Some(before)) = (this.get()?, this.before_capture.take()) else { return Ok(None) };
         let statuses = this.watched.replace(before);
+        let devices = this.captured_devices.take();
         // With the GVL, so that no interrupt can leave the stream capturing.
         let graph = Retired::new(stream.end_capture()?);
-        Ok(Some(Graph::new(graph, stream.context.device, statuses)))
+        Ok(Some(Graph::new(graph, stream.context.device, devices, statuses)))
     }
 
     fn destroy(&self) -> Result<()> {
@@ -143,6 +158,7 @@ pub fn order(
         let object = list.map_or(Ok(streams), |list| list.entry(rank as isize))?;
         pins.root(object);
         let stream = if let Some(ours) = names::wrapped::<Stream>(&object) {
+            ours.note_captured(devices);
             ours.for_call(rank, device, status)?
         } else {
             let adapters: RModule = namespace(ruby).const_get("Tensor")?;

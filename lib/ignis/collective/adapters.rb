@@ -47,6 +47,12 @@ module Ignis
           adapter if adapter.respond_to?(:empty)
         end
 
+        # Whether autograd follows the tensor. No call's new tensor is followed, so such an input cannot stand for one.
+        def requires_grad?(tensor)
+          adapter = maker_of(tensor)
+          adapter.is_a?(Torch) && tensor.requires_grad?
+        end
+
         # What another process can know the adapter by.
         def name_of(adapter) = @registered.key(adapter).to_s
 

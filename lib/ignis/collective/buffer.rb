@@ -43,7 +43,7 @@ module Ignis
       def to_a = Native.decode(to_binary, dtype)
 
       def to_binary
-        address # raises if freed, before a large String is made
+        Native.address_of(self) # raises if freed, before a large String is made
         ("\0".b * nbytes).tap { |binary| Native.copy(binary, self) }
       end
 
@@ -75,7 +75,7 @@ module Ignis
         Tensor.pointer_to(address, nbytes).extend(Tensor::Backed).ignis_hold(self, (lease if device == :cpu))
       end
 
-      def null? = freed? || address.zero?
+      def null? = freed? || Native.address_of(self).zero?
 
       def inspect = "#<#{self.class} #{dtype}[#{size}] device=#{device.inspect} #{preview}>"
       alias to_s inspect

@@ -1,7 +1,9 @@
 # frozen_string_literal: true
 
+require_relative "job_identity"
 require_relative "launcher_env"
 require_relative "communicator/arguments"
+require_relative "communicator/lineage"
 require_relative "communicator/membership"
 require_relative "communicator/refusals"
 require_relative "communicator/results"
@@ -38,27 +40,40 @@ module Ignis
 
       class << self
         # An initialized communicator. With a block, it is destroyed afterwards and the block's value returned.
-        def open(**options)
-          communicator = new(**options).initialize!
+        def open(**options, &) = lend(new(**options).initialize!, &)
+
+        # The same with one local rank, placed by the launcher's variables. +device+ defaults to the local rank's GPU
+        # if there is one, else +:cpu+.
+        def from_env(device: nil, timeout: 300, reproducible: false, &block)
+          place = LauncherEnv.place
+          device ||= Native.gpu_count.zero? ? :cpu : :cuda
+          device = DeviceNames.resolve(device) { place[:local_rank] % [Native.gpu_count, 1].max }
+          ranks = device == :cpu ? { host_ranks: 1 } : { gpu_ids: [device] }
+          communicator = new(**ranks, **place.slice(:rank, :world_size), timeout:, reproducible:)
+          lend(communicator.__send__(:watch_launcher).initialize!, &block)
+        end
+
+        private
+
+        def lend(communicator)
           return communicator unless block_given?
 
           begin
             yield communicator
+          rescue StandardError, SignalException
+            destroy_after_error(communicator)
+            raise
           ensure
             communicator.destroy!
           end
         end
 
-        # An initialized communicator with one local rank, placed by the launcher's variables. +device+
-        # defaults to the local rank's GPU if there is one, else +:cpu+.
-        def from_env(device: nil, timeout: 300, reproducible: false)
-          place = LauncherEnv.place
-          device ||= Native.gpu_count.zero? ? :cpu : place[:local_rank] % Native.gpu_count
-          ranks = device == :cpu ? { host_ranks: 1 } : { gpu_ids: [device] }
-          new(**ranks, **place.slice(:rank, :world_size), timeout:, reproducible:).__send__(:watch_launcher).initialize!
+        # The block's own error is the one that says what went wrong.
+        def destroy_after_error(communicator)
+          communicator.destroy!
+        rescue Error
+          nil
         end
-
-        private
 
         def check_instance(object)
           raise ArgumentError, "Expected a Communicator, got #{object.class}" unless object.is_a?(Communicator)
@@ -86,7 +101,8 @@ module Ignis
 
       def ready? = @engine.ready?
 
-      # Lets queued calls end, and leaves the communicator uninitialized. Buffers stay valid.
+      # Lets queued calls end, cancels receives that have no message, and leaves the communicator uninitialized. Buffers
+      # stay valid. Then it raises the error of an asynchronous call, if nothing else has.
       def destroy!
         @engine.stop
       ensure
@@ -111,6 +127,7 @@ module Ignis
 
       # Returns once every rank has arrived and the local GPUs are idle, whatever the stream or algorithm.
       def barrier(stream: nil, algorithm: :auto, async: false)
+        Blockless.refuse(__method__) if block_given?
         result(@engine.barrier(algorithm, stream, async), async) { nil }
       end
 

@@ -37,14 +37,14 @@ module Ignis
 
       # Goes on without +failed+: an Array, or an error that has +ranks+. Processes that are gone need not be named.
       # Every process calls it. Returns false in one that is named, which leaves. Raises HealingError if nothing would
-      # be left.
-      def heal!(failed = [])
+      # be left. +quorum+ is as for Communicator#shrink.
+      def heal!(failed = [], quorum: true)
         ids = identify(failed)
         return true if ids.empty? && communicator.world_size == 1 && communicator.ready?
 
         @before.each { |callback| callback.call(ids) }
         begin
-          is_member = change(:heal, ids) { @roster.drop(ids) }
+          is_member = change(:heal, ids) { @roster.drop(ids, quorum) }
         ensure
           @after.each { |callback| callback.call(ids, is_member.nil? ? :failed : :success) }
         end
@@ -103,7 +103,7 @@ module Ignis
 
       def change(action, devices, &)
         entry = { action:, devices:, status: :failed, time: Time.now }
-        @lock.synchronize(&).tap do |is_member|
+        TrapSafe.synchronize(@lock, "CommunicatorHealer", &).tap do |is_member|
           next unless is_member || action == :heal
 
           entry[:status] = :success

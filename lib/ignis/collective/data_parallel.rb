@@ -1,9 +1,13 @@
 # frozen_string_literal: true
 
-require_relative "data_parallel/replica"
-require_relative "data_parallel/slot"
-require_relative "data_parallel/differences"
+require_relative "data_parallel/buffer_group"
+require_relative "data_parallel/checksum"
 require_relative "data_parallel/compressor"
+require_relative "data_parallel/differences"
+require_relative "data_parallel/drift_check"
+require_relative "data_parallel/replica"
+require_relative "data_parallel/replicas"
+require_relative "data_parallel/slot"
 
 module Ignis
   module Collective
@@ -14,50 +18,67 @@ module Ignis
     #   parallel.sync_gradients
     #   optimizer.step
     #
-    # Every process must make the same calls.
+    # Every process must make the same calls. It follows its communicator through +heal!+ and +shrink+.
     class DataParallel
-      attr_reader :model, :communicator, :compress
+      # What a rank tells the others at the start of a step: digests of its parameters' and its buffers' outlines, the
+      # state of each BufferGroup, its parameters' checksum if a check is due, and the indices of its nil gradients.
+      Report = Struct.new(:parameters, :buffers, :buffer_states, :checksum, :missing)
+      BUFFERS_DIFFER = "The ranks' buffers differ. If they are meant to, give DataParallel sync_buffers: false"
+      private_constant :Report, :BUFFERS_DIFFER
+
+      attr_reader :model, :compress
 
       # Gives every rank the parameters and buffers of rank +root+. Raises MismatchError if the models differ in more
-      # than their values. With several local ranks, +model+ is an Array of one each.
-      def initialize(model, communicator, compress: nil, root: 0)
+      # than their values. With several local ranks, +model+ is an Array of one each. The other keywords are defaults
+      # for #sync_gradients.
+      def initialize(model, communicator, compress: nil, root: 0, sync_buffers: true, check: true)
         Communicator.__send__(:check_instance, communicator)
         @model = model
-        @communicator = communicator
-        @root = root
-        guarded do
-          @compress = check_compress(compress)
-          @replicas = replicas_of(model)
-          @compressor = Compressor.new(communicator.devices)
+        @compress = compress
+        @sync_buffers = sync_buffers
+        @check = check
+        @replicas = Replicas.new(communicator)
+        @compressor = Compressor.new
+        @drift_check = DriftCheck.new(@replicas)
+        @replicas.exclusively do
+          @replicas.join(model, root) { check_compress(compress) }
+          @replicas.broadcast("DataParallel.new", root, &:parameters_and_buffers)
         end
-        broadcast("DataParallel.new", &:parameters_and_buffers)
       end
+
+      def communicator = @replicas.communicator
 
       # Replaces every gradient by its mean over all ranks, in one operation. One that is nil on some ranks counts as
       # zero there, and one that is nil on all stays nil. With <tt>compress: :bfloat16</tt>, float32 gradients pass
-      # between processes in that dtype.
-      def sync_gradients(compress: @compress)
-        gradients = nil
-        reports = gather do
-          gradients = @replicas.map(&:gradients)
-          ["sync_gradients#{" with compress: :#{compress}" if check_compress(compress)}", report(gradients)]
+      # between processes in that dtype. With +sync_buffers+, every rank gets the root's buffers. With +check+, it
+      # raises MismatchError within 100 calls if the ranks' parameters differ by more than rounding.
+      def sync_gradients(compress: @compress, sync_buffers: @sync_buffers, check: @check)
+        @replicas.exclusively do
+          gradients, reports = exchange_reports(compress, sync_buffers, check)
+          @replicas.compare("sync_gradients", &:parameters) if differ?(reports, :parameters)
+          @drift_check.run(reports.map(&:checksum)) if check
+          equalize_buffers(reports) if sync_buffers
+          average(gradients, reports, compress)
         end
-        wanted = wanted_by_any(reports.flat_map { |text| text.split("\n") }, gradients.first.size)
-        lists = guarded { @replicas.zip(gradients).map { |replica, own| replica.describe(own, wanted) } }
-        compress && communicator.world_size > 1 ? average_compressed(lists) : average(lists)
         self
       end
 
-      # Gives every rank the root's buffers, such as BatchNorm's statistics, which each rank otherwise keeps for itself.
-      def sync_buffers = broadcast("sync_buffers", &:buffers)
+      # Gives every rank the root's buffers, such as BatchNorm's statistics.
+      def sync_buffers
+        @replicas.exclusively { @replicas.broadcast("sync_buffers", @replicas.root, &:buffers) }
+        self
+      end
+
+      # Gives every rank the root's parameters and buffers again, as after one rank has loaded them.
+      def sync_parameters(root: @replicas.root)
+        @replicas.exclusively { @replicas.broadcast("sync_parameters", root, &:parameters_and_buffers) }
+        self
+      end
 
       def inspect = "#<#{self.class} rank=#{communicator.rank}/#{communicator.world_size} compress=#{compress.inspect}>"
       alias to_s inspect
 
       private
-
-      def guarded(&) = communicator.__send__(:guarded, &)
-      def gather(&) = communicator.__send__(:gather_strings, &)
 
       def check_compress(compress)
         return compress if [nil, false, :bfloat16].include?(compress)
@@ -65,58 +86,59 @@ module Ignis
         raise ArgumentError, "Invalid compress: #{compress.inspect}. Valid: :bfloat16 or nil"
       end
 
-      def replicas_of(model)
-        models = model.is_a?(Array) ? model : [model]
-        devices = communicator.devices
-        return models.zip(devices).map { |own, device| Replica.new(own, device) } if models.size == devices.size
-
-        raise ArgumentError, "Expected #{devices.size} models, one a local rank, got #{models.size}"
-      end
-
-      def broadcast(subject, &)
-        tensors = guarded { @replicas.map(&) }
-        compare(subject, tensors)
-        own = tensors.map(&:values).transpose
-        dense = guarded { own.map { |same| same.map { |tensor| tensor.detach.contiguous } } }
-        dense.each { |same| communicator.broadcast!(same, root: @root) }
-        own.flatten(1).zip(dense.flatten(1)) do |tensor, received|
-          write_back(tensor, received) unless tensor.contiguous?
+      # Returns each local rank's gradients, and the different Reports of all ranks.
+      def exchange_reports(compress, sync_buffers, check)
+        gradients = nil
+        lines = @replicas.gather_lines do
+          gradients = @replicas.local.map(&:gradients)
+          has_peers = communicator.size > 1
+          with_buffers = sync_buffers && has_peers
+          is_due = check && has_peers && @drift_check.due?
+          own = @replicas.local.zip(gradients).map { |replica, list| report(replica, list, with_buffers, is_due) }
+          [subject(compress, sync_buffers, check), own]
         end
-        self
+        [gradients, lines.uniq.map { |line| Report.new(*line.split(",", -1)) }]
       end
 
-      # The elements of an expanded tensor share memory, so it gets new memory instead.
-      def write_back(tensor, received)
-        ::Torch.no_grad { tensor.stride.include?(0) ? tensor.set!(received) : tensor.copy!(received) }
+      # The call's name, with the options that every rank must share.
+      def subject(compress, sync_buffers, check)
+        options = [("compress: :#{compress}" if check_compress(compress)), ("sync_buffers: false" unless sync_buffers),
+                   ("check: false" unless check)].compact
+        options.empty? ? "sync_gradients" : "sync_gradients with #{options.join(", ")}"
       end
 
-      # Raises in every process unless all ranks have the same names, shapes and dtypes.
-      def compare(subject, tensors)
-        texts = gather { [subject, JsonValue.dump(tensors.map { |named| Differences.outline(named) })] }
-        Differences.check(texts.flat_map { |text| JsonValue.load(text, false) })
+      # A Report as a line of text.
+      def report(replica, gradients, with_buffers, with_checksum)
+        groups = with_buffers ? replica.refresh_buffer_groups : []
+        checksum = Checksum.of(replica.parameters.values) if with_checksum
+        missing = gradients.each_index.reject { |index| gradients[index] }.join(" ") unless gradients.all?
+        "#{replica.digest},#{groups.map(&:digest).join(" ")},#{groups.map(&:state).join(" ")},#{checksum},#{missing}"
       end
 
-      # A line a local rank: what its parameters are, and which of them lack a gradient.
-      def report(gradients)
-        lines = @replicas.zip(gradients).map do |replica, own|
-          own.all? ? replica.digest : [replica.digest, *own.each_index.reject { |index| own[index] }].join(" ")
+      def differ?(reports, field) = reports.any? { |report| report[field] != reports.first[field] }
+
+      def equalize_buffers(reports)
+        @replicas.compare("sync_gradients", BUFFERS_DIFFER, &:buffers) if differ?(reports, :buffers)
+        reports.map { |report| report.buffer_states.split }.transpose.each_with_index do |states, index|
+          @replicas.broadcast_buffer_group(index) unless BufferGroup.equal_everywhere?(states)
         end
-        lines.join("\n")
       end
 
-      # The indices of the parameters that have a gradient on some rank.
-      def wanted_by_any(reports, count)
-        lines = reports.uniq.map(&:split)
-        compare("sync_gradients", @replicas.map(&:parameters)) if lines.map(&:shift).uniq.size > 1
-        (0...count).to_a - lines.inject(:&).map(&:to_i)
-      end
+      def average(gradients, reports, compress)
+        missing_everywhere = reports.map { |report| report.missing.split }.inject(:&).map(&:to_i)
+        wanted = (0...gradients.first.size).to_a - missing_everywhere
+        lists = @replicas.guarded do
+          @replicas.local.zip(gradients).map { |replica, own| replica.describe(own, wanted) }
+        end
+        return average_compressed(lists) if compress && communicator.world_size > 1
 
-      def average(lists) = communicator.all_reduce_many(lists, op: :avg)
+        communicator.all_reduce_many(lists, op: :avg)
+      end
 
       def average_compressed(lists)
         wide, rest = lists.map { |list| list.partition { |gradient| gradient.dtype == :float32 } }.transpose
-        packed = guarded { @compressor.narrow(wide) }
-        average(packed.zip(rest).map { |buffer, others| [buffer, *others] })
+        packed = @replicas.guarded { @compressor.narrow(wide, communicator.devices) }
+        communicator.all_reduce_many(packed.zip(rest).map { |buffer, others| [buffer, *others] }, op: :avg)
         @compressor.widen(wide)
       end
     end

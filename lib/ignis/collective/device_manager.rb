@@ -37,7 +37,7 @@ module Ignis
 
       def ready? = @ready
       def size = device_ids.size
-      def device(device_id) = devices[device_id]
+      def device(device_id) = devices[DeviceNames.resolve(device_id)]
 
       # Makes the GPU current for this thread, as +cudaSetDevice+ does. No collective needs that.
       def set_device!(device_id) = Native.make_current(own(device_id))
@@ -85,7 +85,8 @@ module Ignis
       end
 
       def own(device_id)
-        return device_id if devices.key?(device_id)
+        id = DeviceNames.resolve(device_id)
+        return id if devices.key?(id)
 
         raise ArgumentError, "GPU #{device_id.inspect} is not one of this manager's: #{devices.keys}"
       end

@@ -13,7 +13,7 @@ module Ignis
       class << self
         def communicator(tensors)
           key = [Process.pid, devices(tensors)]
-          @lock.synchronize do
+          TrapSafe.synchronize(@lock, "algorithm") do
             known = @communicators.delete(key)
             @communicators.shift if @communicators.size >= KEPT
             @communicators[key] = known&.ready? ? known : Communicator.open(**ranks_on(key.last))
@@ -48,8 +48,11 @@ module Ignis
 
         def stream(streams) = (streams unless streams.is_a?(Array) && streams.none?)
 
+        # How many bytes apart two Buffers start.
+        def distance(one, other) = (Native.address_of(one) - Native.address_of(other)).abs
+
         def copy(target, source, stream)
-          return if target.nbytes.zero? || [target.device, target.address] == [source.device, source.address]
+          return if target.nbytes.zero? || (target.device == source.device && distance(target, source).zero?)
 
           if [target, source].one? { |tensor| tensor.device == :cpu }
             on_gpu = communicator([target, source].reject { |tensor| tensor.device == :cpu })

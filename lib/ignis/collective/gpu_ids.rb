@@ -8,24 +8,23 @@ module Ignis
         def all = Array.new(Native.gpu_count) { |id| id }
 
         # A frozen copy of ids that this machine has.
-        def check(ids)
-          Native.check_gpu_ids(integers(ids))
-          ids.dup.freeze
-        end
+        def check(ids) = integers(ids).tap { |numbers| Native.check_gpu_ids(numbers) }
 
         # A frozen copy of ids that some machine could have.
         def shape(ids)
-          raise ArgumentError, "Invalid GPU IDs: #{ids.select(&:negative?)}" if integers(ids).any?(&:negative?)
+          numbers = integers(ids)
+          raise ArgumentError, "Invalid GPU IDs: #{numbers.select(&:negative?)}" if numbers.any?(&:negative?)
 
-          ids.dup.freeze
+          numbers
         end
 
         private
 
         def integers(ids)
-          return ids if ids.is_a?(Array) && ids.all? { |id| id.is_a?(Integer) && id.bit_length < 32 }
+          numbers = ids.map { |id| DeviceNames.resolve(id) }.freeze if ids.is_a?(Array)
+          return numbers if numbers&.all? { |id| id.is_a?(Integer) && id.bit_length < 32 }
 
-          raise ArgumentError, "Invalid GPU IDs: #{ids.inspect}. Give an Array of Integers, such as [0, 1]."
+          raise ArgumentError, "Invalid GPU IDs: #{ids.inspect}. Give an Array, such as [0, 1] or [\"cuda:0\"]."
         end
       end
     end

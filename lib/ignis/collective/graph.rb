@@ -10,19 +10,26 @@ module Ignis
       # The Stream that captured it.
       attr_reader :stream
 
-      def initialize(native, stream)
+      def initialize(native, stream, tensors)
         @native = native
         @stream = stream
+        @tensors = tensors
       end
 
       # Queues the captured work, and returns at once.
       def replay(stream: @stream)
+        @tensors.check_in_place
         @native.launch(stream)
+        @tensors.report_writes
         self
       end
 
       # Lets go of the tensors once the replays that are queued have run. The GC does otherwise.
-      def destroy! = @native.destroy
+      def destroy!
+        @tensors.clear
+        @native.destroy
+      end
+
       def destroyed? = @native.destroyed?
 
       def inspect = "#<#{self.class} device=#{stream.device}#{" destroyed" if destroyed?}>"

@@ -12,6 +12,7 @@ module Ignis
       # The share of memory that should stay free.
       MEMORY_THRESHOLD = 0.05
       TEMP_WARNING = 80
+      # The original gem's limit. Here each card's own threshold decides.
       TEMP_CRITICAL = 90
       # A GPU has failed once this many readings in a row are critical.
       FAILURE_THRESHOLD = 3
@@ -52,7 +53,7 @@ module Ignis
 
       # Reads every GPU now, and calls back. Returns each one's Reading. Raises TopologyError without NVML.
       def check!
-        before, after = @lock.synchronize do
+        before, after = locked do
           [@readings, @readings = device_ids.uniq.to_h { |id| [id, Reading.__send__(:take, id, @readings[id])] }.freeze]
         end
         after.each { |id, reading| announce(id, before[id]&.status || STATUS_HEALTHY, reading) }
@@ -61,13 +62,13 @@ module Ignis
       # Checks now, and then from a thread of its own, in which the callbacks run too.
       def start!
         check! unless running?
-        @lock.synchronize { @thread = Thread.new { patrol } unless running? }
+        locked { @thread = Thread.new { patrol } unless running? }
         self
       end
 
       # No check begins after this.
       def stop!
-        thread = @lock.synchronize { @thread.tap { @thread = nil }.tap { @wake_up.broadcast } }
+        thread = locked { @thread.tap { @thread = nil }.tap { @wake_up.broadcast } }
         thread.join if thread && thread != Thread.current
         self
       end
@@ -89,6 +90,7 @@ module Ignis
 
       private
 
+      def locked(&) = TrapSafe.synchronize(@lock, "HealthMonitor", &)
       def only(block) = block && proc { |gpu, before, reading| block.call(gpu) if yield before, reading.status }
 
       def patrol

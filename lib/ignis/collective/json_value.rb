@@ -8,16 +8,26 @@ module Ignis
 
       class << self
         def dump(value)
-          require "json"
+          load_library
           JSON.generate(plain(value, []), allow_nan: true, max_nesting: false)
         end
 
         def load(text, symbolize_names)
-          require "json"
+          load_library
           JSON.parse(text.dup.force_encoding(Encoding::UTF_8), allow_nan: true, max_nesting: DEEPEST, symbolize_names:)
         end
 
+        # Raises unless the String would arrive as one that is equal to it. +path+ leads to it, for an error to name.
+        def text(string, path)
+          utf8 = String.new(string, encoding: Encoding::UTF_8)
+          return utf8 if utf8.valid_encoding? && utf8 == string
+
+          refuse(path, fault_of(string, utf8))
+        end
+
         private
+
+        def load_library = @load_library ||= TrapSafe.load_library("json") || true
 
         # +path+ leads to the value, for an error to name.
         def plain(value, path)
@@ -37,6 +47,7 @@ module Ignis
         def child(value, path, key) = plain(value, path.push(key)).tap { path.pop }
 
         def table(hash, path)
+          refuse(path, "is a Hash that compares its keys by identity; pass its to_a.to_h") if hash.compare_by_identity?
           hash.each_with_object({}) do |(key, value), table|
             refuse(path, "has the key #{key.inspect}; keys are Strings or Symbols") unless key in String | Symbol
             name = text(key.to_s, path)
@@ -45,12 +56,14 @@ module Ignis
           end
         end
 
-        def text(string, path)
-          utf8 = String.new(string)
-          utf8.encoding == Encoding::BINARY ? utf8.force_encoding(Encoding::UTF_8) : utf8.encode!(Encoding::UTF_8)
-          utf8.valid_encoding? ? utf8 : raise(EncodingError)
-        rescue EncodingError
-          refuse(path, "is a String that is not text; send bytes with DistributedEnv, or as a tensor")
+        # +utf8+ has the String's bytes.
+        def fault_of(string, utf8)
+          if string.encoding != Encoding::BINARY && string.valid_encoding?
+            return "is a String in #{string.encoding}, which would arrive changed; pass its encode(\"UTF-8\")"
+          end
+
+          fault = "is a String that is not text; send bytes with DistributedEnv, or as a tensor"
+          utf8.valid_encoding? ? "#{fault}. If it is text, pass its dup.force_encoding(\"UTF-8\")" : fault
         end
 
         def refuse(path, fault)

@@ -31,9 +31,11 @@ module Ignis
 
         # The plan in a file of ours or of MSCCL++'s. Raises PlanError.
         def load(path)
-          text = File.open(path, File::RDONLY | File::NONBLOCK, binmode: true) { |file| read_text(file) }
-          new(Native::Plan.read(text, Program.printable(File.path(path)), nil))
-        rescue SystemCallError, IOError, ArgumentError, TypeError => e
+          text = File.open(path, File::RDONLY | File::NONBLOCK, binmode: true, encoding: "bom|utf-8:utf-8") do |file|
+            file.gets(nil, Native::Plan::MOST_BYTES + 1)
+          end
+          new(Native::Plan.read(text.to_s, Program.printable(File.path(path)), nil))
+        rescue SystemCallError, IOError, EncodingError, ArgumentError, TypeError => e
           raise PlanError, "Cannot read a plan from #{path.inspect}: #{e.message.sub(/ @ .*/m, "")}"
         end
 
@@ -51,16 +53,6 @@ module Ignis
         end
 
         def _load(json) = parse(json)
-
-        private
-
-        def read_text(file)
-          encoding = file.set_encoding_by_bom || Encoding::UTF_8
-          text = file.read(Native::Plan::MOST_BYTES + 1) || ""
-          return text if encoding == Encoding::UTF_8 || text.size > Native::Plan::MOST_BYTES
-
-          text.encode(Encoding::UTF_8, encoding, invalid: :replace)
-        end
       end
 
       # +chunks+ are those of one rank's input. +root+ is nil for a collective without one. +steps+ is their number.
@@ -68,7 +60,7 @@ module Ignis
       attr_reader :name, :collective, :ranks, :chunks, :root, :instances, :steps, :digest
 
       def initialize(proved)
-        require "json"
+        TrapSafe.load_library("json")
         @proved = proved
         @name, @digest, header, @steps, @same_order = proved.facts
         header = JSON.parse(header)

@@ -26,8 +26,8 @@ module Ignis
 
         began = false
         Thread.handle_interrupt(Object => :never) { began = begin_capture.nil? }
-        yield self
-        Graph.__send__(:new, end_capture, self)
+        tensors = CapturedTensors.record { yield self }
+        Graph.__send__(:new, end_capture, self, tensors)
       ensure
         discard_capture if began
       end

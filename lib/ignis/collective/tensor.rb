@@ -1,5 +1,6 @@
 # frozen_string_literal: true
 
+require_relative "captured_tensors"
 require_relative "pointers"
 
 module Ignis
@@ -26,16 +27,28 @@ module Ignis
       end
 
       # What the extension is told of an object: its +kind+ of memory, the +owner+ of that, and for a pointer the rest.
-      # It is a tensor itself, about which nothing more is asked.
-      Described = Struct.new(:kind, :owner, :address, :nbytes, :dtype)
+      # It is a tensor itself, about which nothing more is asked. With +reports_write+, the extension passes the object
+      # to Tensor.written once a call has written it.
+      Described = Struct.new(:kind, :owner, :address, :nbytes, :dtype, :reports_write)
 
       class << self
         # +sized+ says that the call knows the size, so that a raw pointer will do. +access+ is for adapters.
         def describe(object, sized, access)
           raise ArgumentError, "cannot determine byte size of BasicObject" unless Object === object # rubocop:disable Style/CaseEquality
 
-          memory = (adapter = Adapters.of(object)) ? adapter.memory(object, access) : object
-          object.equal?(memory) ? describe_plain(object, sized) : describe_adapted(object, memory, access)
+          adapter = Adapters.of(object)
+          return describe_plain(object, sized) unless adapter
+
+          memory = adapter.memory(object, access)
+          described = object.equal?(memory) ? describe_plain(object, sized) : describe_adapted(object, memory, access)
+          described.reports_write = access != :read && adapter.respond_to?(:written)
+          CapturedTensors.current&.add(object, described)
+          described
+        end
+
+        def written(object)
+          adapter = Adapters.of(object)
+          adapter.written(object) if adapter.respond_to?(:written)
         end
 
         def stream_handle(stream)
@@ -97,7 +110,7 @@ module Ignis
           nbytes = extent_of(pointer)
           raise ArgumentError, "cannot determine byte size of #{pointer.class}" unless nbytes || sized
 
-          Described.new(:pointer, pointer, address_of(pointer), nbytes)
+          Described.new(*owner_of(pointer), address_of(pointer), nbytes)
         end
 
         def describe_duck(object, sized)
@@ -110,7 +123,7 @@ module Ignis
 
           pointer = pointer_of(object, nbytes)
           dtype = first_answer(object, [:dtype])&.to_s&.to_sym
-          Described.new(:pointer, pointer, address_of(pointer), nbytes || extent_of(pointer), dtype)
+          Described.new(*owner_of(pointer), address_of(pointer), nbytes || extent_of(pointer), dtype)
         end
 
         def pointer_of(object, nbytes)

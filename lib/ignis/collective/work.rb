@@ -27,7 +27,10 @@ module Ignis
       # Waits, and returns what the call returns without +async+.
       def value
         wait
-        @lock.synchronize { @values << @result.call(@native.take) if @values.empty? }
+        # The Buffers can be taken only once, so no other thread's exception may come between that and storing them.
+        Thread.handle_interrupt(Object => :never) do
+          TrapSafe.synchronize(@lock, "Work") { @values << @result.call(@native.take) if @values.empty? }
+        end
         @values.first
       end
 

@@ -1,15 +1,22 @@
-//! A stand-in for `libcuda.so.1`: eight GPUs in host memory, for one process. It runs queued work late and in a
-//! shuffled order, and reports every use of a stream, event, function or pointer from a context that cannot reach it.
+//! A stand-in for `libcuda.so.1` and `libnvidia-ml.so.1`. Its GPUs lie in host memory, which processes can share, and
+//! run the gem's own kernels, compiled for the CPU. It runs queued work late and in a shuffled order, and reports every
+//! use of a stream, event, function or pointer from a context that cannot reach it.
 //!
-//! `STAND_IN_PEERS` is `all`, `none` or `islands` (GPUs 0 to 3, and 4 to 7). `STAND_IN_LOG` names the file that gets
-//! a line for each launch and each violation.
+//! docs/testing.md lists its machines and variables.
 
 mod api;
 mod graph;
 mod kernel;
 mod machine;
 mod memory;
+mod nvml;
+mod pages;
 mod report;
 mod schedule;
 mod streams;
 mod world;
+
+/// A variable that is set to a number.
+fn setting(name: &str) -> Option<u32> {
+    std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
+}

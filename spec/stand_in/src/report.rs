@@ -7,8 +7,11 @@ use std::sync::LazyLock;
 #[derive(Clone, Copy)]
 pub enum Code {
     InvalidValue = 1,
+    OutOfMemory = 2,
+    NoDevice = 100,
     InvalidDevice = 101,
     InvalidContext = 201,
+    MapFailed = 205,
     PeerAccessUnsupported = 217,
     InvalidHandle = 400,
     NotReady = 600,
@@ -17,6 +20,8 @@ pub enum Code {
     PeerAccessNotEnabled = 705,
     NotSupported = 801,
     CaptureUnsupported = 900,
+    CaptureImplicit = 906,
+    Unknown = 999,
 }
 
 pub enum Fault {

@@ -44,6 +44,13 @@ impl World {
         find(&mut self.events, handle, "event")
     }
 
+    /// Whether it is a default stream, and a stream that is ordered with it is being captured.
+    pub fn would_spoil_capture(&mut self, handle: Handle) -> Result<bool> {
+        let context = self.stream(handle)?.context;
+        let mut blocking = self.streams.values().filter(|other| other.context == context && other.is_blocking);
+        Ok(handle <= 2 && blocking.any(|other| other.captured.capture.is_some()))
+    }
+
     /// What the stream's next task comes after.
     pub fn front(&mut self, handle: Handle) -> Result<Vec<TaskId>> {
         let Stream { context, is_blocking, ref tail, ref captured } = *self.stream(handle)?;

@@ -2,7 +2,7 @@
 
 use crate::graph::Graphs;
 use crate::kernel::Function;
-use crate::machine::DEVICES;
+use crate::machine::MOST_GPUS;
 use crate::memory::Memory;
 use crate::report::{Result, violation};
 use crate::schedule::Schedule;
@@ -27,6 +27,7 @@ pub fn find<'a, T>(objects: &'a mut HashMap<Handle, T>, handle: Handle, kind: &s
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Context {
     pub handle: Handle,
+    /// The GPU's physical number.
     pub device: usize,
     /// Its legacy default stream.
     pub stream: Handle,
@@ -60,7 +61,7 @@ pub fn current() -> Result<Context> {
 
 #[derive(Default)]
 pub struct World {
-    pub primaries: [Option<Context>; DEVICES],
+    pub primaries: [Option<Context>; MOST_GPUS],
     pub contexts: HashMap<Handle, Context>,
     pub streams: HashMap<Handle, Stream>,
     pub events: HashMap<Handle, Event>,
@@ -88,7 +89,10 @@ impl World {
         find(&mut self.contexts, handle, "context").copied()
     }
 
-    pub fn run(&mut self) {
-        self.schedule.run(&self.memory);
+    /// Runs queued work for a moment. Returns whether there is more that could run.
+    pub fn run(&mut self) -> bool {
+        let has_more = self.schedule.run(&self.memory);
+        self.forget_finished_launches();
+        has_more
     }
 }

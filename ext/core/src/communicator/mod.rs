@@ -2,6 +2,7 @@
 
 mod body;
 mod checks;
+mod ending;
 mod jobs;
 mod joint;
 mod mailbox;
@@ -28,7 +29,7 @@ pub use work::Work;
 use crate::caller::{Abortable, Keepsake};
 use crate::device::{Context, Stream, has_seen_capture};
 use crate::group::rendezvous::Invitation;
-use crate::group::{Group, Members, network};
+use crate::group::{Group, Members, PendingClaims, Survivors};
 use crate::memory::lingering;
 use crate::observe::{Stats, TraceFile};
 use crate::process::{Process, lock};
@@ -38,7 +39,7 @@ use crate::{Caller, Device, Error, MAX_RANKS, Result, Span, bail, gpu};
 use body::Body;
 use joint::Joint;
 use observer::{Observer, Seen};
-use queue::{Queue, Stored, Task};
+use queue::{Errors, Queue, Stored, Task};
 use solo::Solo;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -67,6 +68,8 @@ pub struct Communicator {
     pub ranks: Ranks,
     options: Options,
     is_on_one_host: bool,
+    /// What a shrink has formed but not returned, for want of a quorum.
+    minority: Mutex<Option<Survivors>>,
     process: Process,
 }
 
@@ -74,7 +77,9 @@ pub struct Communicator {
 struct Shared {
     body: Mutex<Body>,
     queue: Queue,
+    errors: Errors,
     observer: Observer,
+    claims: PendingClaims,
     members: Weak<Members>,
     status: Option<Arc<gpu::Status>>,
     aborted: AtomicBool,
@@ -125,13 +130,22 @@ impl Communicator {
         let shared = Shared {
             body: body.into(),
             queue: Queue::default(),
+            errors: Errors::default(),
             observer: Observer::new(options, &ranks),
+            claims: PendingClaims::default(),
             members,
             status,
             aborted: false.into(),
             failed: false.into(),
         };
-        Ok(Self { shared: shared.into(), ranks, options: options.clone(), is_on_one_host, process: Process::current() })
+        Ok(Self {
+            shared: shared.into(),
+            ranks,
+            options: options.clone(),
+            is_on_one_host,
+            minority: None.into(),
+            process: Process::current(),
+        })
     }
 
     /// Where a call that has already returned reports a failure.
@@ -163,10 +177,7 @@ impl Communicator {
     }
 
     pub fn has_failed(&self) -> bool {
-        let Shared { failed, aborted, members, .. } = &*self.shared;
-        failed.load(Ordering::Acquire)
-            || aborted.load(Ordering::Acquire)
-            || members.upgrade().is_some_and(|members| members.verdict().is_some())
+        self.shared.has_failed()
     }
 
     pub fn is_busy(&self) -> bool {
@@ -194,37 +205,69 @@ impl Communicator {
         self.shared.with_body(caller, act)
     }
 
+    /// A blocking call, which is refused if an asynchronous one has failed unseen. Without a `request`, it is a collective
+    /// on no tensors.
+    fn call<T>(
+        &self,
+        request: Option<&Request>,
+        caller: &mut dyn Caller,
+        act: impl FnOnce(&mut Body, &mut dyn Caller) -> Result<T>,
+    ) -> Result<T> {
+        let tensors =
+            request.map_or(NO_TENSORS, |request| (!request.receives()).then_some([request.inputs, request.outputs]));
+        let outcome = self.in_turn(tensors, caller, |body, caller| match self.shared.errors.take() {
+            Some(error) if !self.has_failed() => {
+                _ = body.refuse(&error.to_string(), request.and_then(Request::refused_pairs).as_ref(), caller);
+                Err(error)
+            }
+            _ => act(body, caller),
+        });
+        if outcome.is_err() && self.has_failed() {
+            self.shared.errors.fatal_raised.mark();
+        }
+        outcome
+    }
+
     pub fn run(&self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
-        let tensors = (!request.receives()).then_some([request.inputs, request.outputs]);
-        self.in_turn(tensors, caller, |body, caller| self.shared.run(body, request, caller))
+        self.call(Some(request), caller, |body, caller| self.shared.run(body, request, caller))
     }
 
     /// Queues a call, unless this process can already tell that it is wrong. The tensors must stay where they are
     /// until the work is done.
-    pub fn start(&self, request: &Request, tensors: Keepsake) -> Result<Arc<Work>> {
+    pub fn start(&self, request: &Request, tensors: Keepsake, work: Work) -> Result<Arc<Work>> {
         jobs::check_own(request, &self.ranks)?;
-        self.shared.submit(Task::Call(Stored::new(request, tensors).into()))
+        self.shared.submit(Task::Call(Stored::new(request, tensors).into()), work)
     }
 
     pub fn barrier(&self, caller: &mut dyn Caller) -> Result<()> {
-        self.in_turn(NO_TENSORS, caller, |body, caller| self.shared.barrier(body, caller))
+        self.call(None, caller, |body, caller| self.shared.barrier(body, caller))
     }
 
-    pub fn start_barrier(&self) -> Result<Arc<Work>> {
-        self.shared.submit(Task::Barrier)
+    pub fn start_barrier(&self, work: Work) -> Result<Arc<Work>> {
+        self.shared.submit(Task::Barrier, work)
     }
 
     /// Tells the other processes of a call that never got here: a collective, or else one with `pairs`.
     pub fn refuse(&self, reason: &str, pairs: Option<Pairs>, caller: &mut dyn Caller) -> Result<()> {
         if self.is_busy() {
-            return self.shared.submit(Task::Refusal(reason.into(), pairs)).map(drop);
+            return self.shared.submit(Task::Refusal(reason.into(), pairs), Work::default()).map(drop);
         }
         self.shared.with_body(caller, |body, caller| body.refuse(reason, pairs.as_ref(), caller))
     }
 
+    /// Has the next collective fail with a mismatch if another rank claims something else instead. Waits for nothing.
+    pub fn claim(&self, rank: usize, claim: String) -> Result<()> {
+        if self.is_busy() {
+            return self.shared.submit(Task::Claim(rank, claim), Work::default()).map(drop);
+        }
+        self.shared.claims.add(rank, claim);
+        Ok(())
+    }
+
     /// Every process's bytes. `subject` names the call.
     pub fn gather_bytes(&self, subject: &str, bytes: &[u8], caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
-        self.in_turn(NO_TENSORS, caller, |body, caller| {
+        self.call(None, caller, |body, caller| {
+            self.shared.pick_up_claims(body)?;
             self.shared.observer.watch(Seen::Values { bytes: bytes.len() }, body, |body| match body {
                 Body::Joint(joint) => joint.gather_bytes(subject, bytes, caller),
                 _ => body.solo().map(|_| vec![bytes.to_vec()]),
@@ -243,9 +286,12 @@ impl Communicator {
 
     /// `None` without a `color`.
     pub fn split(&self, color: Option<i64>, key: i64, caller: &mut dyn Caller) -> Result<Option<Self>> {
-        let group = self.in_turn(NO_TENSORS, caller, |body, caller| match body {
-            Body::Joint(joint) => joint.split(color, key, caller),
-            _ => body.solo().map(|_| None),
+        let group = self.call(None, caller, |body, caller| {
+            self.shared.pick_up_claims(body)?;
+            match body {
+                Body::Joint(joint) => joint.split(color, key, caller),
+                _ => body.solo().map(|_| None),
+            }
         })?;
         let blame = |(error, part): (Error, Option<Group>)| match self.shared.members.upgrade().zip(part) {
             Some((whole, part)) => whole.adopt_failure(&part.members, error),
@@ -253,72 +299,34 @@ impl Communicator {
         };
         color.map(|_| Self::of(group, &self.options, caller).map_err(blame)).transpose()
     }
-
-    /// Ends this communicator, and returns one of the processes that are left.
-    pub fn shrink(&self, caller: &mut dyn Caller) -> Result<Self> {
-        let mut group = self.in_turn(None, caller, |body, caller| {
-            if let Body::Ended(how) = body {
-                return Body::ended(how);
-            }
-            let finished = body.finish(caller);
-            let group = body.end("has ended in a shrink. Use the one that it returned, if it did");
-            if finished == Err(Error::Interrupted) { Err(Error::Interrupted) } else { Ok(group) }
-        })?;
-        let caller = &mut Abortable { caller, aborted: &self.shared.aborted };
-        loop {
-            match Self::of(group.map(|group| group.shrink(caller)).transpose()?, &self.options, caller) {
-                Err((Error::PeerLost { .. } | Error::Timeout { .. }, Some(failed))) => group = Some(failed),
-                outcome => break outcome.map_err(|(error, _)| error).inspect(|_| lingering::sweep()),
-            }
-        }
-    }
-
-    /// Ends every call and leaves the group, at once and from any thread.
-    pub fn abort(&self) {
-        self.shared.aborted.store(true, Ordering::SeqCst);
-        self.shared.members.upgrade().into_iter().for_each(|members| members.abort());
-        self.status().into_iter().for_each(|status| status.abort());
-    }
-
-    /// Aborts if calls are still queued after `grace`, and waits for their thread to let go of their tensors.
-    pub fn halt(&self, grace: Duration) {
-        if !self.shared.queue.await_empty(grace) {
-            self.abort();
-            self.shared.queue.await_empty(Duration::from_secs(5));
-        }
-    }
-
-    /// Lets the calls that are still queued end, and leaves the group.
-    pub fn destroy(&self, caller: &mut dyn Caller) -> Result<()> {
-        let waited = self.await_queue(caller);
-        self.halt(Duration::ZERO);
-        let (mut body, was_aborted) = (lock(&self.shared.body), self.shared.aborted.load(Ordering::Acquire));
-        let outcome = waited.and_then(|()| if was_aborted { Ok(()) } else { body.finish(caller) });
-        drop(body.end("has been destroyed"));
-        self.shared.observer.flush();
-        lingering::sweep();
-        outcome.and_then(|()| network::await_departures(caller)).and_then(|()| crate::device::await_retired(caller))
-    }
-}
-
-impl Drop for Communicator {
-    fn drop(&mut self) {
-        // A forked child must not leave the group in its parent's name.
-        if !self.process.is_current() {
-            std::mem::forget(self.shared.clone());
-        } else if !self.is_busy() {
-            drop(lock(&self.shared.body).end("has been destroyed"));
-        }
-    }
 }
 
 impl Shared {
+    fn has_failed(&self) -> bool {
+        self.failed.load(Ordering::Acquire)
+            || self.aborted.load(Ordering::Acquire)
+            || self.members.upgrade().is_some_and(|members| members.verdict().is_some())
+    }
+
     fn run(&self, body: &mut Body, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
+        if request.kind.is_collective() {
+            self.pick_up_claims(body)?;
+        }
         self.observer.watch(Seen::Request(request), body, |body| body.run(request, caller))
     }
 
     fn barrier(&self, body: &mut Body, caller: &mut dyn Caller) -> Result<()> {
+        self.pick_up_claims(body)?;
         self.observer.watch(Seen::Barrier, body, |body| body.barrier(caller))
+    }
+
+    /// Comes before each collective. Processes compare their claims as they vote, and one alone does so at once.
+    #[inline]
+    fn pick_up_claims(&self, body: &mut Body) -> Result<()> {
+        let Some(claims) = self.claims.take() else { return Ok(()) };
+        let Body::Joint(joint) = body else { return claims.compare() };
+        joint.add_claims(claims);
+        Ok(())
     }
 
     fn with_body<T>(

@@ -120,6 +120,35 @@ impl<'a> Request<'a> {
     pub fn receives(&self) -> bool {
         !self.kind.is_collective() && !self.outputs.is_empty()
     }
+
+    /// The pairs that this process sends and receives for.
+    pub fn pairs(&self) -> (&[Pair], &[Pair]) {
+        match &self.kind {
+            Kind::Exchange { sends, recvs } => (sends, recvs),
+            Kind::SendRecv(pair) => (
+                &std::slice::from_ref(pair)[..self.inputs.len().min(1)],
+                &std::slice::from_ref(pair)[..self.outputs.len().min(1)],
+            ),
+            _ => (&[], &[]),
+        }
+    }
+
+    /// Whether the senders make the same call. If it fails here, their messages must not be left for the next one.
+    pub fn is_mutual(&self) -> bool {
+        !matches!(self.kind, Kind::Exchange { sends: [], .. })
+    }
+
+    /// If the call is refused: the messages whose receivers must be told, and those to drop. `None` for a collective.
+    pub fn refused_pairs(&self) -> Option<Pairs> {
+        let (sends, recvs) = self.pairs();
+        (!self.kind.is_collective()).then(|| [sends.to_vec(), if self.is_mutual() { recvs.to_vec() } else { vec![] }])
+    }
+
+    /// The tensors that the call writes. `first` is this process's first rank.
+    pub fn written(&self, first: usize) -> impl Iterator<Item = &Span> {
+        let inputs = self.inputs.iter().enumerate().filter(move |(index, _)| self.kind.writes_input(first + index));
+        inputs.map(|(_, input)| input).chain(self.outputs)
+    }
 }
 
 impl Kind<'_> {

@@ -13,7 +13,8 @@ use crate::observe::Log;
 use crate::plan::Plan;
 use crate::settings::Settings;
 use crate::topology::{Matrix, Selector};
-use crate::{Caller, Error, Result, bail, gpu, host, transport};
+use crate::transport::p2p;
+use crate::{Caller, Error, Result, bail, gpu, host};
 use smallvec::{SmallVec, smallvec};
 use std::sync::Arc;
 
@@ -39,9 +40,15 @@ struct Ready {
 impl Solo {
     pub fn new(options: &Options, ranks: Ranks, caller: &mut dyn Caller) -> Result<Self> {
         let (&Options { ref devices, timeout, reproducible, settings, .. }, gpus) = (options, &options.gpus());
-        let manager = DeviceManager::new(gpus);
-        let discover = || transport::p2p::connect(&manager).and_then(|()| Matrix::discover(&manager));
-        let selector = Selector::new(devices.clone(), caller.once(discover)?, settings.isolate);
+        let advertised = caller.once(|| Matrix::discover(&DeviceManager::new(gpus), !settings.no_peer_access))?;
+        let matrix = advertised.connected(|one, other| match p2p::connect(one, other, timeout, caller) {
+            Err(Error::Timeout { message, .. }) => {
+                let ranks = (0..gpus.len()).filter(|&rank| [one, other].contains(&gpus[rank])).collect();
+                Err(Error::Timeout { message, ranks })
+            }
+            outcome => outcome,
+        })?;
+        let selector = Selector::new(devices.clone(), matrix, settings.isolate);
         let layout =
             gpu::Layout { node_of: selector.node_of(), first_rank: 0, gpus, all_mapped: selector.all_mapped() };
         let gpu = (!gpus.is_empty())
@@ -61,6 +68,10 @@ impl Solo {
         if let Some(capture) = request.order.capture {
             return self.record(request, capture, caller).map(|()| Made::default());
         }
+        gpu::DefaultStreams::of(&request.order, &self.ranks.devices).around(|| self.run_now(request, caller))
+    }
+
+    fn run_now(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
         if !request.makes_outputs {
             return self.run_into(request, &[], caller).map(|()| Made::default());
         }

@@ -1,34 +1,53 @@
 //! A call that its caller does not wait for.
 
+use super::queue::Raised;
 use super::results::Made;
 use crate::device::Event;
 use crate::gpu::{Order, Status};
 use crate::process::lock;
 use crate::{Caller, Result};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
 #[derive(Default)]
 pub struct Work {
     outcome: Mutex<Option<Result<Made>>>,
     ended: Condvar,
+    on_end: Option<Box<dyn Fn() + Send + Sync>>,
+    /// To be told when the call's error is raised.
+    raised: OnceLock<Raised>,
     /// For a call that is queued on streams already: their ends, and where it reports a failure.
     streams: Option<(Vec<Event>, Arc<Status>)>,
 }
 
 impl Work {
-    pub fn on_streams(made: Made, order: &Order, status: Option<&Arc<Status>>) -> Result<Self> {
-        let events = order.streams.iter().map(|stream| stream.record()).collect::<Result<_>>()?;
-        Ok(Self {
-            outcome: Some(Ok(made)).into(),
-            ended: Condvar::new(),
-            streams: status.map(|status| (events, status.clone())),
-        })
+    /// For the queue, whose thread calls `on_end` before anyone can see that the call has ended.
+    pub fn notifying(on_end: impl Fn() + Send + Sync + 'static) -> Self {
+        Self { on_end: Some(Box::new(on_end)), ..Self::default() }
     }
 
-    pub(super) fn end(&self, outcome: Result<Made>) {
-        *lock(&self.outcome) = Some(outcome);
+    pub fn on_streams(made: Made, order: &Order, status: Option<&Arc<Status>>) -> Result<Self> {
+        let events = order.streams.iter().map(|stream| stream.record()).collect::<Result<_>>()?;
+        let streams = status.map(|status| (events, status.clone()));
+        Ok(Self { outcome: Some(Ok(made)).into(), streams, ..Self::default() })
+    }
+
+    /// Whoever sees the outcome sees what `leave_queue` has done, and the other way round.
+    pub(super) fn end(&self, outcome: Result<Made>, raised: Option<Raised>, leave_queue: impl FnOnce()) {
+        let mut slot = lock(&self.outcome);
+        *slot = Some(outcome);
+        if let Some(raised) = raised {
+            _ = self.raised.set(raised);
+        }
+        if let Some(on_end) = &self.on_end {
+            on_end();
+        }
+        leave_queue();
         self.ended.notify_all();
+    }
+
+    pub fn has_succeeded(&self) -> bool {
+        matches!(*lock(&self.outcome), Some(Ok(_)))
     }
 
     /// A call that has failed is done too.
@@ -49,7 +68,11 @@ impl Work {
         if lock(&self.outcome).is_none() {
             caller.drive(&mut || Ok(self.await_end(Duration::from_millis(10))))?;
         }
-        lock(&self.outcome).clone().unwrap_or(Err(crate::Error::Interrupted))
+        let outcome = lock(&self.outcome).clone().unwrap_or(Err(crate::Error::Interrupted));
+        if let Some(raised) = self.raised.get() {
+            raised.mark();
+        }
+        outcome
     }
 
     /// Lets go of what the call has made.

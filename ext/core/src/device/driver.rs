@@ -51,23 +51,42 @@ pub struct Properties {
     pub(super) exports_descriptors: bool,
     /// Whether a network adapter can be given virtual memory that was made for that.
     pub(super) offers_rdma: bool,
+    /// Whether registered host memory has the host's own addresses on the GPU. Under WSL2 it has not.
+    pub(super) keeps_host_addresses: bool,
     /// The NUMA node of the host that is nearest.
-    pub(super) host_node: i32,
+    pub numa_node: Option<i32>,
 }
 
-static DRIVER: OnceLock<(Process, std::result::Result<Driver, String>)> = OnceLock::new();
+enum State {
+    Ready(Driver),
+    /// There is no driver, or it has no GPU to show.
+    Absent(&'static str),
+    Failed(Error),
+}
 
-/// Initializes the driver on first use. The error says why there is no GPU.
+static DRIVER: OnceLock<(Process, State)> = OnceLock::new();
+
+fn state() -> &'static (Process, State) {
+    DRIVER.get_or_init(|| (Process::current(), load().unwrap_or_else(State::Failed)))
+}
+
+/// Initializes the driver on first use. The error says why no GPU can be used.
 pub fn driver() -> Result<&'static Driver> {
-    match DRIVER.get_or_init(|| (Process::current(), load().map_err(|error| error.to_string()))) {
-        (_, Err(reason)) => Err(Error::Device(reason.clone())),
-        (process, Ok(driver)) if process.is_current() => Ok(driver),
-        _ => bail!(Device, "CUDA cannot be used in a child forked after its parent used it; fork first, or spawn"),
+    const ON_THE_HOST: &str = "To work in host memory instead, pass device: :cpu or host_ranks:.";
+    match state() {
+        (_, State::Absent(reason)) => bail!(Device, "{reason}"),
+        (_, State::Failed(cause)) => bail!(Device, "The NVIDIA driver cannot be used: {cause}. {ON_THE_HOST}"),
+        (process, State::Ready(driver)) if process.is_current() => Ok(driver),
+        _ => bail!(
+            Device,
+            "CUDA cannot be used in a child forked after its parent used it; fork first, or spawn. {ON_THE_HOST}"
+        ),
     }
 }
 
-pub fn gpu_count() -> usize {
-    driver().map_or(0, |driver| driver.gpus.len())
+/// A driver that fails is an error: taken for no GPU, it would move a job to the CPU unnoticed.
+pub fn gpu_count() -> Result<usize> {
+    if let (_, State::Absent(_)) = state() { Ok(0) } else { Ok(driver()?.gpus.len()) }
 }
 
 /// Whether anything in this process has loaded the driver. If not, no pointer can be a GPU's.
@@ -81,27 +100,49 @@ pub(super) fn is_loaded() -> bool {
     LOADED.get().is_some()
 }
 
-fn load() -> Result<Driver> {
+/// Why the driver's library cannot be loaded, unless that is because there is none.
+fn fault_of_library() -> Option<String> {
+    // SAFETY: the name is a C string, and the message is copied before the thread's next call of the loader.
+    let message = unsafe {
+        let has_failed = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY).is_null();
+        let message = Some(libc::dlerror()).filter(|message| has_failed && !message.is_null())?;
+        std::ffi::CStr::from_ptr(message).to_string_lossy().into_owned()
+    };
+    // The loader names a file that it has found by its path, and a missing one by its bare name.
+    (message.contains('/') || !message.contains("libcuda.so.1")).then_some(message)
+}
+
+fn load() -> Result<State> {
     let (mut version, mut count) = (0, 0);
     // SAFETY: the library is NVIDIA's, and each pointer is to a local. cudarc panics on a missing symbol,
     // so the version is checked before any recent function is called.
     unsafe {
         if !sys::is_culib_present() {
-            bail!(Device, "the NVIDIA driver (libcuda.so.1) is not installed");
+            if let Some(fault) = fault_of_library() {
+                bail!(Device, "its library cannot be loaded ({fault})");
+            }
+            return Ok(State::Absent("the NVIDIA driver (libcuda.so.1) is not installed"));
         }
-        cuda!(cuInit(0))?;
+        match sys::cuInit(0) {
+            CUresult::CUDA_ERROR_NO_DEVICE => return Ok(State::Absent("the NVIDIA driver shows none")),
+            // The stub cannot even name its error.
+            CUresult::CUDA_ERROR_STUB_LIBRARY => {
+                bail!(Device, "libcuda is the CUDA toolkit's stub, so take its stubs folder off LD_LIBRARY_PATH")
+            }
+            status => check(status, "cuInit")?,
+        }
         cuda!(cuDriverGetVersion(&mut version))?;
         if version < MINIMUM_VERSION {
             bail!(
                 Device,
-                "the NVIDIA driver supports CUDA {}.{}, and 12.4 (driver 550) is needed",
+                "it supports CUDA {}.{}, and 12.4 (driver 550) is needed",
                 version / 1000,
                 version % 1000 / 10
             );
         }
         cuda!(cuDeviceGetCount(&mut count))?;
     }
-    Ok(Driver { version, gpus: (0..count).map(properties).collect::<Result<_>>()? })
+    Ok(State::Ready(Driver { version, gpus: (0..count).map(properties).collect::<Result<_>>()? }))
 }
 
 fn properties(ordinal: i32) -> Result<Properties> {
@@ -141,14 +182,16 @@ fn properties(ordinal: i32) -> Result<Properties> {
             != 0,
         offers_rdma: attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)
             .is_ok_and(|yes| yes != 0),
-        host_node: attribute(Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID).unwrap_or(0).max(0),
+        keeps_host_addresses: attribute(Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)
+            .is_ok_and(|yes| yes != 0),
+        numa_node: attribute(Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID).ok().filter(|&node| node >= 0),
     })
 }
 
 impl Driver {
     /// The original gem's error for ids that name no GPU.
     pub fn check_ids(ids: &[i64]) -> Result<()> {
-        let count = if ids.is_empty() { 0 } else { gpu_count() as i64 };
+        let count = if ids.is_empty() { 0 } else { gpu_count()? as i64 };
         let invalid: Vec<_> = ids.iter().filter(|id| !(0..count).contains(id)).collect();
         if invalid.is_empty() {
             return Ok(());
@@ -166,7 +209,7 @@ impl Driver {
     pub fn gpu(id: usize) -> Result<&'static Properties> {
         match driver()?.gpus.get(id) {
             Some(gpu) => Ok(gpu),
-            None => bail!(Argument, "Invalid GPU IDs: [{id}]. Valid range: 0-{}", gpu_count().saturating_sub(1)),
+            None => bail!(Argument, "Invalid GPU IDs: [{id}]. Valid range: 0-{}", gpu_count()?.saturating_sub(1)),
         }
     }
 }

@@ -14,7 +14,7 @@ enum Access {
     Optional,
     /// Another library turned it on, or a communicator counts on it.
     Permanent,
-    /// The driver would not, as when a GPU has eight peers already.
+    /// The link has failed its test, or the driver would not enable it, as when a GPU has eight peers already.
     Refused,
 }
 
@@ -35,7 +35,7 @@ impl DeviceManager {
         &self.ids
     }
 
-    fn pairs(&self) -> impl Iterator<Item = (usize, usize)> {
+    pub fn pairs(&self) -> impl Iterator<Item = (usize, usize)> {
         self.ids.iter().flat_map(|&from| self.ids.iter().filter(move |&&to| to != from).map(move |&to| (from, to)))
     }
 
@@ -56,11 +56,31 @@ impl DeviceManager {
         Ok((access != 0 && !refused, atomics != 0))
     }
 
-    /// Turns on what peer access there is, and says for each pair whether it is on.
-    pub fn enable_peer_access(&self, permanent: bool) -> Result<Vec<((usize, usize), bool)>> {
-        self.pairs()
-            .map(|(from, to)| Ok(((from, to), Self::peer_support(from, to)?.0 && enable(from, to, permanent)?)))
-            .collect()
+    /// Lets `from` address the memory of `to`, if the driver will. That says nothing of whether the link works.
+    pub fn enable_peer_access(from: usize, to: usize, permanent: bool) -> Result<bool> {
+        if !Self::peer_support(from, to)?.0 {
+            return Ok(false);
+        }
+        let mut access = lock(ACCESS.get());
+        let (peer, _entered) = (Context::primary(to)?, Context::primary(from)?.enter()?);
+        let _quiet = launch_lock();
+        // SAFETY: both contexts are never destroyed.
+        let state = match unsafe { sys::cuCtxEnablePeerAccess(peer.raw(), 0) } {
+            CUresult::CUDA_SUCCESS => Access::Optional,
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {
+                access.get(&(from, to)).copied().unwrap_or(Access::Permanent)
+            }
+            // Whatever the reason, staging needs no peer access.
+            _ => Access::Refused,
+        };
+        access.insert((from, to), if permanent && state == Access::Optional { Access::Permanent } else { state });
+        Ok(state != Access::Refused)
+    }
+
+    /// Takes a link for absent from now on. Left enabled, it would also spoil other libraries' copies.
+    pub fn refuse_peer_access(from: usize, to: usize) -> Result<()> {
+        let before = lock(ACCESS.get()).insert((from, to), Access::Refused);
+        if before == Some(Access::Optional) { disable(from, to) } else { Ok(()) }
     }
 
     /// Turns off the peer access that nothing else counts on.
@@ -68,10 +88,7 @@ impl DeviceManager {
         let mut access = lock(ACCESS.get());
         for (from, to) in self.pairs() {
             if access.get(&(from, to)) == Some(&Access::Optional) {
-                let (peer, _entered) = (Context::primary(to)?, Context::primary(from)?.enter()?);
-                let _quiet = launch_lock();
-                // SAFETY: both contexts are never destroyed.
-                unsafe { cuda!(cuCtxDisablePeerAccess(peer.raw()))? };
+                disable(from, to)?;
                 access.remove(&(from, to));
             }
         }
@@ -79,19 +96,9 @@ impl DeviceManager {
     }
 }
 
-fn enable(from: usize, to: usize, permanent: bool) -> Result<bool> {
-    let mut access = lock(ACCESS.get());
+fn disable(from: usize, to: usize) -> Result<()> {
     let (peer, _entered) = (Context::primary(to)?, Context::primary(from)?.enter()?);
     let _quiet = launch_lock();
     // SAFETY: both contexts are never destroyed.
-    let state = match unsafe { sys::cuCtxEnablePeerAccess(peer.raw(), 0) } {
-        CUresult::CUDA_SUCCESS => Access::Optional,
-        CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {
-            access.get(&(from, to)).copied().unwrap_or(Access::Permanent)
-        }
-        CUresult::CUDA_ERROR_TOO_MANY_PEERS | CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => Access::Refused,
-        status => return super::driver::check(status, "cuCtxEnablePeerAccess").map(|()| false),
-    };
-    access.insert((from, to), if permanent && state == Access::Optional { Access::Permanent } else { state });
-    Ok(state != Access::Refused)
+    unsafe { cuda!(cuCtxDisablePeerAccess(peer.raw())) }
 }

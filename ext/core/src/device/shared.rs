@@ -3,7 +3,7 @@
 use super::driver::cuda;
 use super::slab::{DESCRIPTOR, FABRIC, FabricHandle, grant};
 use super::{Context, launch_lock};
-use crate::{Result, bail};
+use crate::Result;
 use cudarc::driver::sys;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -71,7 +71,7 @@ impl Drop for Imported {
     }
 }
 
-/// Host memory that every GPU can address, at the address that the host uses.
+/// Host memory that every GPU can address. Copies take the host's address, and all else [`Context::address_of`] that.
 pub struct Registered {
     context: &'static Context,
     address: u64,
@@ -81,18 +81,24 @@ impl Registered {
     /// # Safety
     /// The range must stay mapped until the result has dropped.
     pub unsafe fn new(context: &'static Context, address: u64, bytes: usize) -> Result<Self> {
-        let (quiet, _entered, mut on_device) = (launch_lock(), context.enter()?, 0);
+        let (_quiet, _entered) = (launch_lock(), context.enter()?);
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the caller's promise.
         unsafe { cuda!(cuMemHostRegister_v2(address as *mut _, bytes, flags))? };
-        drop(quiet);
-        let registered = Self { context, address };
-        // SAFETY: the first pointer is to a local, and the second is only looked up.
-        unsafe { cuda!(cuMemHostGetDevicePointer_v2(&mut on_device, address as *mut _, 0))? };
-        if on_device != address {
-            bail!(Device, "GPU {} cannot address shared host memory at the host's own addresses", context.device);
+        Ok(Self { context, address })
+    }
+}
+
+impl Context {
+    /// The address that this GPU has for a byte of [`Registered`] memory.
+    pub fn address_of(&self, on_host: u64) -> Result<u64> {
+        if self.gpu.keeps_host_addresses {
+            return Ok(on_host);
         }
-        Ok(registered)
+        let _entered = self.enter()?;
+        let mut on_gpu = 0;
+        // SAFETY: the first pointer is to a local, and the second is only looked up.
+        unsafe { cuda!(cuMemHostGetDevicePointer_v2(&mut on_gpu, on_host as *mut _, 0)) }.map(|()| on_gpu)
     }
 }
 

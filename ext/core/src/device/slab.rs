@@ -59,14 +59,20 @@ impl Slab {
     }
 
     pub fn shared(context: &'static Context, bytes: usize, sharing: Sharing) -> Result<Self> {
-        let kind = if context.gpu.virtual_memory { Kind::Mapped } else { Kind::Plain };
-        let mut slab = Self { context, kind, address: 0, bytes, handle: None };
-        slab.map(sharing)?;
-        slab.grant(context.device)?;
-        Ok(slab)
+        let make = |for_rdma| {
+            let kind = if context.gpu.virtual_memory { Kind::Mapped } else { Kind::Plain };
+            let mut slab = Self { context, kind, address: 0, bytes, handle: None };
+            slab.map(sharing, for_rdma)?;
+            slab.grant(context.device).map(|()| slab)
+        };
+        match make(context.gpu.offers_rdma) {
+            // Drivers for WSL2 offer memory for network adapters, and then fail to map it.
+            Err(_) if context.gpu.offers_rdma => make(false),
+            outcome => outcome,
+        }
     }
 
-    fn map(&mut self, sharing: Sharing) -> Result<()> {
+    fn map(&mut self, sharing: Sharing, for_rdma: bool) -> Result<()> {
         let (_quiet, _entered) = (launch_lock(), self.context.enter()?);
         // SAFETY: the pointers are to locals and fields. After a failure, Drop undoes the steps that succeeded.
         unsafe {
@@ -75,7 +81,7 @@ impl Slab {
             }
             let mut handle = 0;
             self.bytes = self.bytes.next_multiple_of(Self::granularity(self.context, sharing)?);
-            cuda!(cuMemCreate(&mut handle, self.bytes, &properties(self.context, sharing), 0))?;
+            cuda!(cuMemCreate(&mut handle, self.bytes, &properties(self.context, sharing, for_rdma), 0))?;
             self.handle = Some(handle);
             cuda!(cuMemAddressReserve(&mut self.address, self.bytes, 0, 0, 0))?;
             cuda!(cuMemMap(self.address, self.bytes, 0, handle, 0))
@@ -94,7 +100,7 @@ impl Slab {
     pub fn granularity(context: &Context, sharing: Sharing) -> Result<usize> {
         let (mut bytes, minimum) = (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
         // SAFETY: the pointers are to locals.
-        unsafe { cuda!(cuMemGetAllocationGranularity(&mut bytes, &properties(context, sharing), minimum))? };
+        unsafe { cuda!(cuMemGetAllocationGranularity(&mut bytes, &properties(context, sharing, false), minimum))? };
         Ok(bytes)
     }
 
@@ -156,7 +162,7 @@ pub(super) fn grant(context: &Context, address: u64, bytes: usize, device: usize
     unsafe { cuda!(cuMemSetAccess(address, bytes, &access, 1)) }
 }
 
-fn properties(context: &Context, sharing: Sharing) -> sys::CUmemAllocationProp {
+fn properties(context: &Context, sharing: Sharing, for_rdma: bool) -> sys::CUmemAllocationProp {
     // SAFETY: all zeros is a valid value.
     let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -168,9 +174,9 @@ fn properties(context: &Context, sharing: Sharing) -> sys::CUmemAllocationProp {
     }
     if sharing == (Sharing::Fabric { in_host: true }) {
         let type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
-        properties.location = sys::CUmemLocation { type_, id: context.gpu.host_node };
+        properties.location = sys::CUmemLocation { type_, id: context.gpu.numa_node.unwrap_or(0) };
     } else {
-        properties.allocFlags.gpuDirectRDMACapable = context.gpu.offers_rdma.into();
+        properties.allocFlags.gpuDirectRDMACapable = for_rdma.into();
     }
     properties
 }

@@ -118,8 +118,9 @@ impl Stream {
     /// The word must stay registered until the stream has run the store.
     pub unsafe fn write(self, word: &AtomicU64, value: u64) -> Result<()> {
         let _entered = self.context.enter()?;
+        let address = self.context.address_of(word.as_ptr() as u64)?;
         // SAFETY: the caller's promise.
-        unsafe { cuda!(cuStreamWriteValue64_v2(self.raw(), word.as_ptr() as u64, value, 0)) }
+        unsafe { cuda!(cuStreamWriteValue64_v2(self.raw(), address, value, 0)) }
     }
 
     /// Holds later work until a word of registered host memory is at least `value`. No kernel runs meanwhile,
@@ -129,8 +130,9 @@ impl Stream {
     /// The word must stay registered until the stream has passed the wait.
     pub unsafe fn wait_until(self, word: &AtomicU64, value: u64) -> Result<()> {
         let _entered = self.context.enter()?;
+        let address = self.context.address_of(word.as_ptr() as u64)?;
         // SAFETY: the caller's promise. The flag is CU_STREAM_WAIT_VALUE_GEQ.
-        unsafe { cuda!(cuStreamWaitValue64_v2(self.raw(), word.as_ptr() as u64, value, 0)) }
+        unsafe { cuda!(cuStreamWaitValue64_v2(self.raw(), address, value, 0)) }
     }
 
     /// Orders later work after an event, of any context. The event may be dropped straight away.

@@ -3,6 +3,7 @@
 pub mod abi;
 mod capture;
 mod convert;
+mod default_streams;
 mod direct;
 mod executor;
 mod fences;
@@ -14,6 +15,7 @@ mod nodes;
 mod ordering;
 mod packets;
 mod peers;
+pub mod probe;
 mod program;
 mod resources;
 mod status;
@@ -21,6 +23,7 @@ mod stepped;
 mod table;
 
 pub use convert::convert;
+pub use default_streams::DefaultStreams;
 pub use mover::Mover;
 pub use nodes::Layout;
 pub use ordering::Order;

@@ -1,4 +1,4 @@
-//! The words in host memory that kernels write: one through which spins give up and are told to, and a
+//! The words in host memory that kernels share with the host: one through which spins give up and are told to, the time, and a
 //! receipt for each node, or for each block of a small launch.
 
 use crate::memory::{Allocation, Kind, Pool};
@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 const ABORTED: u64 = u64::MAX;
+const TIME: usize = 1;
 /// The receipts start on a cache line of their own.
 const FIRST_RECEIPT: usize = 8;
 
@@ -24,6 +25,7 @@ pub struct Status {
     pub whereabouts: OnceLock<Box<dyn Fn() -> String + Send + Sync>>,
     latest: AtomicU64,
     has_reported: AtomicBool,
+    is_dismissed: AtomicBool,
 }
 
 impl Status {
@@ -37,6 +39,7 @@ impl Status {
             whereabouts: OnceLock::new(),
             latest: 0.into(),
             has_reported: false.into(),
+            is_dismissed: false.into(),
         };
         (0..words).for_each(|index| status.word(index).store(0, Ordering::Release));
         Ok(status)
@@ -58,6 +61,11 @@ impl Status {
 
     pub fn begin(&self, call: Option<Call>) {
         self.latest.store(Latest(self.latest.load(Ordering::Relaxed)).followed_by(call).0, Ordering::Relaxed);
+    }
+
+    /// From the first call on, spins go by this time instead of the GPU's, which runs on while the process is stopped.
+    pub fn tell_time(&self) {
+        self.word(TIME).store(crate::clock::running_time().as_nanos() as u64, Ordering::Release);
     }
 
     pub fn abort(&self) {
@@ -83,6 +91,15 @@ impl Status {
 
     pub fn has_reported(&self) -> bool {
         self.has_reported.load(Ordering::Relaxed)
+    }
+
+    /// For when the program has seen the failure, and has ended the communicator.
+    pub fn dismiss(&self) {
+        self.is_dismissed.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_dismissed(&self) -> bool {
+        self.is_dismissed.load(Ordering::Relaxed)
     }
 
     pub(super) fn timed_out(&self, is_late: impl Fn(usize) -> bool) -> Error {

@@ -216,7 +216,7 @@ pub struct Seat {
 
 impl Seat {
     pub fn new() -> Result<Self> {
-        Ok(Self { slab: Some(host::Slab::new(Board::BYTES)?), annex: None.into(), users: None })
+        Ok(Self { slab: Some(host::Slab::zeroed(Board::BYTES)?), annex: None.into(), users: None })
     }
 
     /// The address and the offset of that many bytes. No one may be using those that the last call gave.

@@ -1,13 +1,15 @@
 //! Makes a group of the processes that have met: finds out which share a host, and connects them.
 
 use super::board::Seat;
-use super::network::{Access, Card, Network, Port};
+use super::network::{Access, Network, Port};
 use super::rendezvous::{Invitation, Meeting};
 use super::{Group, Members, Roster};
 use crate::settings::variable;
 use crate::transport::Peer;
 use crate::transport::desk::{Contact, Desk};
+use crate::transport::ucx::{Available, Library};
 use crate::{Caller, Error, Result};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
@@ -35,14 +37,25 @@ impl Group {
         let (contact, host_id) = (desk.contact.clone(), variable("IGNIS_HOST_ID"));
         let all = meeting.gather(&Introduction { contact, board_offset: seat.offset(), host_id, address }, caller)?;
 
-        let is_near = |other: &Introduction| other.host_id == all[me].host_id && desk.reaches(&other.contact);
-        let hosts = meeting.gather(&all[..me].iter().position(is_near).unwrap_or(me), caller)?;
+        let mut first_near = me;
+        for (process, other) in all[..me].iter().enumerate().filter(|(_, other)| other.host_id == all[me].host_id) {
+            if desk.reaches(&other.contact, timeout, caller)? {
+                first_near = process;
+                break;
+            }
+        }
+        let hosts = meeting.gather(&first_near, caller)?;
         let mut network = None;
         if hosts.iter().any(|&host| host != hosts[0]) {
             // Who has reached rank 0 over loopback is on its machine, and has its address.
             let address = address.or(all[0].address).unwrap_or(Ipv4Addr::LOCALHOST.into());
-            let port = Port::open(Access { address, timeout, link_timeout: invitation.link_timeout }, caller);
-            let (port, cards) = exchange_cards(&mut meeting, port, caller)?;
+            let available = Library::get().and_then(|library| caller.once(|| Available::find(library, address)));
+            let (available, have_rdma) = exchange(&mut meeting, available, Available::has_rdma, caller)?;
+            let port = available.choose(!have_rdma.contains(&false)).and_then(|devices| {
+                let link_timeout = invitation.link_timeout;
+                Port::open(Access { address, devices, peers: all.len() - 1, timeout, link_timeout }, caller)
+            });
+            let (port, cards) = exchange(&mut meeting, port, |port| port.card.clone(), caller)?;
             network = Some(Network::start(port, me, local_ranks, hosts.clone(), cards)?);
         }
         let connect = |(process, other): (usize, &Introduction)| {
@@ -56,18 +69,24 @@ impl Group {
     }
 }
 
-/// If any process has no port, all raise its error.
-fn exchange_cards(meeting: &mut Meeting, port: Result<Port>, caller: &mut dyn Caller) -> Result<(Port, Vec<Card>)> {
-    if let Err(Error::Interrupted) = port {
+/// Ends a step of the network's setup. Returns this process's outcome, and what `tell` makes of every process's. If the
+/// step has failed in any process, all raise its error.
+fn exchange<T, Told: Serialize + DeserializeOwned>(
+    meeting: &mut Meeting,
+    outcome: Result<T>,
+    tell: impl FnOnce(&T) -> Told,
+    caller: &mut dyn Caller,
+) -> Result<(T, Vec<Told>)> {
+    if let Err(Error::Interrupted) = outcome {
         return Err(Error::Interrupted);
     }
-    let cards = meeting.gather(&port.as_ref().map(|port| port.card.clone()).map_err(Error::to_string), caller)?;
-    let explain = |(process, card): (usize, std::result::Result<Card, String>)| {
+    let all = meeting.gather(&outcome.as_ref().map(tell).map_err(Error::to_string), caller)?;
+    let explain = |(process, told): (usize, std::result::Result<Told, String>)| {
         let rank = process * meeting.occasion.local_ranks;
-        card.map_err(|cause| {
+        told.map_err(|cause| {
             Error::Transport(format!("The job has several hosts, which rank {rank} cannot reach. {cause}"))
         })
     };
-    let cards = cards.into_iter().enumerate().map(explain).collect::<Result<_>>()?;
-    Ok((port?, cards))
+    let all = all.into_iter().enumerate().map(explain).collect::<Result<_>>()?;
+    Ok((outcome?, all))
 }

@@ -43,6 +43,8 @@ pub struct Members {
     pub crowded: AtomicBool,
     /// Whether a stream may make the store that a wait is for. A stream rings no bell.
     pub has_gpus: AtomicBool,
+    /// Whether a thread waits to destroy the communicator.
+    pub is_closing: AtomicBool,
     /// `None` for a process on another host.
     near: Vec<Option<(Arc<Peer>, Mapping)>>,
     /// The same as a set.
@@ -69,6 +71,7 @@ impl Members {
             timeout,
             crowded,
             has_gpus,
+            is_closing: false.into(),
             near,
             here,
             hosts,
@@ -166,7 +169,7 @@ impl Members {
         process * self.each..(process + 1) * self.each
     }
 
-    fn ranks_in(&self, set: Set) -> Vec<usize> {
+    pub(super) fn ranks_in(&self, set: Set) -> Vec<usize> {
         each_of(set).flat_map(|process| self.ranks_of(process)).collect()
     }
 

@@ -5,6 +5,7 @@
 //! hosts, votes are relayed, and a refusal is news that ends the round at once.
 
 pub mod board;
+mod claims;
 mod join;
 mod members;
 pub mod network;
@@ -16,8 +17,10 @@ mod vigil;
 mod wait;
 mod wire;
 
+pub use claims::{Claims, PendingClaims};
 use members::Roster;
 pub use members::{Members, Set, each_of};
+pub use shrink::Survivors;
 pub use wait::Pace;
 
 use crate::{Caller, Error, Result, bail};
@@ -57,13 +60,15 @@ pub struct Group {
     marks: u64,
     /// Between hosts.
     relay: Option<Box<Relay>>,
+    /// They follow this process's ballots, until a round has compared them.
+    pub claims: Claims,
 }
 
 impl Group {
     pub fn new(members: Members) -> Self {
         let (relay, members) = (members.network().map(|_| Relay::new(&members).into()), Arc::new(members));
         members.network().into_iter().for_each(|network| _ = network.members.set(Arc::downgrade(&members)));
-        Self { members, round: 0, owes_wait: false, marks: 0, relay }
+        Self { members, round: 0, owes_wait: false, marks: 0, relay, claims: Claims::default() }
     }
 
     pub fn round(&self) -> u64 {
@@ -145,6 +150,22 @@ impl Group {
         ride: impl Fn(u64) -> usize,
         caller: &mut dyn Caller,
     ) -> Result<bool> {
+        if self.claims.is_empty() {
+            return self.cast_vote(token, settled, ballot, ride, caller);
+        }
+        // Without a token, every process reads the ballots.
+        let claims = postcard::to_stdvec(&self.claims).unwrap_or_default();
+        self.cast_vote(0, settled, &[ballot, &claims].concat(), ride, caller)
+    }
+
+    fn cast_vote(
+        &mut self,
+        token: u64,
+        settled: bool,
+        ballot: &[u8],
+        ride: impl Fn(u64) -> usize,
+        caller: &mut dyn Caller,
+    ) -> Result<bool> {
         let fill = |vote: &Vote| {
             vote.payload_bytes.store(ride(vote.payload.0.address()) as u32, Relaxed);
             vote.settled.store(settled, Relaxed);
@@ -184,7 +205,7 @@ impl Group {
             return Ok(relay.refusal.is_none() && token != 0);
         }
         // A vote with a token has travelled without its ballot.
-        self.vote(0, settled, ballot, &ride as &dyn Fn(u64) -> usize, caller)
+        self.cast_vote(0, settled, ballot, &ride as &dyn Fn(u64) -> usize, caller)
     }
 
     pub fn all_settled(&self) -> bool {
@@ -206,8 +227,9 @@ impl Group {
         Ok(())
     }
 
-    /// What each process's ballot holds in the round that has just ended, if all are for the same call.
-    pub fn contents<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+    /// What each process's ballot holds in the round that has just ended, if all are for the same call and the
+    /// ranks' claims agree.
+    pub fn contents<T: DeserializeOwned>(&mut self) -> Result<Vec<T>> {
         // SAFETY: the ballots stay until this process has voted again, which takes `&mut self`.
         let on_board = |process| unsafe { self.vote_of(process).ballot.get() };
         let ballot = |process| match self.relay.as_ref().map(|relay| (relay, &relay.refusal)) {
@@ -221,7 +243,11 @@ impl Group {
                 }
             }
         };
-        tally(self.members.me, self.members.each, (0..self.members.count()).map(ballot))
+        let ballots = (0..self.members.count()).map(ballot);
+        let contents = tally(self.members.me, self.members.each, ballots.clone())?;
+        let claims = claims_after(ballots);
+        self.claims = Claims::default();
+        claims.compare().map(|()| contents)
     }
 
     /// Gives every process everyone's value.
@@ -265,6 +291,19 @@ impl Drop for Group {
     fn drop(&mut self) {
         self.members.leave();
     }
+}
+
+/// The claims that follow the ballots.
+fn claims_after<'a>(ballots: impl Iterator<Item = &'a [u8]>) -> Claims {
+    let mut all = Claims::default();
+    for ballot in ballots {
+        if let Ok((_, rest)) = postcard::take_from_bytes::<Ballot>(ballot)
+            && let Ok(claims) = postcard::from_bytes(rest)
+        {
+            all.merge(claims);
+        }
+    }
+    all
 }
 
 /// What process `me` makes of everyone's ballots.

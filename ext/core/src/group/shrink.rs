@@ -1,17 +1,25 @@
 //! Decides which processes of a group that has failed go on together.
 
 use super::board::Seat;
-use super::network::{Network, News, Port, Successor};
+use super::network::{Fate, Network, News, Port, Successor};
 use super::{Group, Members, Set, each_of};
+use crate::clock::Instant;
+use crate::error::name_ranks;
 use crate::{Caller, Error, Result, bail};
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// How long a shrink waits for a process that has already missed a deadline.
 const GRACE: Duration = Duration::from_millis(500);
 /// How long it waits for the system to tear down a dead process whose GPU work might still run.
 const BURIAL: Duration = Duration::from_secs(5);
 const NAP: Duration = Duration::from_millis(5);
+
+pub struct Survivors {
+    pub group: Group,
+    /// The error to raise if those that are missing could go on as a group of their own.
+    pub lack_of_quorum: Option<Error>,
+}
 
 struct Shrink<'a> {
     members: &'a Members,
@@ -22,7 +30,7 @@ struct Shrink<'a> {
 
 impl Group {
     /// Ends this group. Returns the group of those that shrink too, rather than die, leave or stay away.
-    pub fn shrink(self, caller: &mut dyn Caller) -> Result<Self> {
+    pub fn shrink(self, caller: &mut dyn Caller) -> Result<Survivors> {
         let members = &*self.members;
         let verdict =
             if members.gone() == 0 { members.give_up("has called shrink") } else { members.lose(members.gone()) };
@@ -33,7 +41,7 @@ impl Group {
         if !caller.wait(members.timeout, || Ok(!members.is_busy(members.me)))? {
             bail!(Communicator, "This process cannot shrink, since its GPU has not finished the failed call");
         }
-        let port = members.network().map(|network| Port::open(network.access, caller)).transpose()?;
+        let port = members.network().map(|network| Port::open(network.access.clone(), caller)).transpose()?;
         let (seat, shrink) = (Seat::new()?, Shrink { members, late, start: Instant::now() });
         let survivors = match members.network().zip(port.as_ref()) {
             Some((network, port)) => {
@@ -48,15 +56,44 @@ impl Group {
         }
         let chosen: Vec<usize> = each_of(survivors).collect();
         let Some((network, port)) = members.network().zip(port) else {
-            return self.of(&chosen, |process| members.board(process).standing.successor.load(Acquire) - 1, seat, None);
+            // On one host there is one decision for all, so no second group can form.
+            let board_offset = |process| members.board(process).standing.successor.load(Acquire) - 1;
+            return Ok(Survivors { group: self.of(&chosen, board_offset, seat, None)?, lack_of_quorum: None });
         };
+        let lack_of_quorum = shrink.check_quorum(network, survivors).err();
         let successors = network.knowledge().successors.clone();
         let cards = chosen.iter().map(|process| successors[process].card.clone()).collect();
-        self.of(&chosen, |process| successors[&process].board_offset, seat, Some((port, cards)))
+        let group = self.of(&chosen, |process| successors[&process].board_offset, seat, Some((port, cards)))?;
+        Ok(Survivors { group, lack_of_quorum })
     }
 }
 
+/// Whether `survivors` may go on although `rivals` may be alive. It is never true both ways round.
+fn outnumber(survivors: Set, rivals: Set) -> bool {
+    let has_first = survivors.trailing_zeros() < rivals.trailing_zeros();
+    survivors.count_ones() + u32::from(has_first) > rivals.count_ones()
+}
+
 impl Shrink<'_> {
+    fn check_quorum(&self, network: &Network, survivors: Set) -> Result<()> {
+        let (members, knowledge) = (self.members, network.knowledge());
+        // A process that has ended a shrink of its own leaves this group too, but lives on.
+        let has_shrunk = knowledge.decisions.keys().fold(0, |set: Set, process| set | 1 << process);
+        let dead = knowledge.fated(|fate| !matches!(fate, Fate::Unreachable(_))) & !has_shrunk;
+        let rivals = members.any_where(|_| true) & !survivors & !dead;
+        if !outnumber(survivors, rivals) {
+            bail!(
+                Communicator,
+                "There is no quorum to shrink to {}: {} may be alive, and go on as another group. Only a majority may \
+                 shrink, or the half with the first rank. If you know that the others have ended, call \
+                 shrink(quorum: false).",
+                name_ranks(&members.ranks_in(survivors)),
+                name_ranks(&members.ranks_in(rivals))
+            );
+        }
+        Ok(())
+    }
+
     fn waits_for_any(&self, gone: Set, arrived: Set) -> bool {
         let members = self.members;
         let patience = |process: usize| match () {
@@ -136,5 +173,19 @@ impl Shrink<'_> {
         })?;
         network.announce(News::Decided(decided));
         Ok(decided)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exactly_one_side_of_any_cut_has_a_quorum() {
+        const ALL: Set = 0b111111;
+        for side in 1..ALL {
+            assert_ne!(outnumber(side, ALL & !side), outnumber(ALL & !side, side), "{side:06b}");
+        }
+        assert!(outnumber(0b1110, 0b0001) && outnumber(0b0011, 0b1100) && outnumber(0b1000, 0));
     }
 }

@@ -48,7 +48,7 @@ impl Group {
         let mut chosen: Vec<usize> = (0..choices.len()).filter(|&process| choices[process].0 == color).collect();
         chosen.sort_by_key(|&process| choices[process].1);
         let mut links = None;
-        if let Some(access) = self.members.network().map(|network| network.access) {
+        if let Some(access) = self.members.network().map(|network| network.access.clone()) {
             let needs_port = color.is_some() && self.members.spans_hosts(&chosen);
             let port = needs_port.then(|| Port::open(access, caller)).transpose()?;
             let cards = self.gather("split", &port.as_ref().map(|port| port.card.clone()), caller)?;

@@ -2,8 +2,9 @@
 
 use super::network::{ASKING_INTERVAL, Network};
 use super::{Members, Set, each_of};
+use crate::clock::Instant;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// News may overtake the data that a process sent before it went or failed.
 const LAG: Duration = Duration::from_millis(100);

@@ -2,7 +2,7 @@
 
 use super::vigil::Vigil;
 use super::{Members, Set, each_of};
-use crate::{Caller, Result};
+use crate::{Caller, Result, clock};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
@@ -33,11 +33,6 @@ impl Pace {
     pub fn until_none_of(late: Set) -> Self {
         if late == 0 { Self::Done } else { Self::Waiting(late) }
     }
-}
-
-/// The same in every process.
-fn clock() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
 impl Members {
@@ -73,7 +68,7 @@ impl Members {
                 }
                 Pace::Waiting(late) => late,
             };
-            let waited = since.get_or_insert_with(Instant::now).elapsed();
+            let waited = since.get_or_insert_with(clock::Instant::now).elapsed();
             let lost = if gone == 0 { 0 } else { gone & needed() };
             if (verdict.is_some() || lost != 0) && (network.is_none() || self.has_given_up() || vigil.has_lagged()) {
                 return Err(verdict.map_or_else(|| self.lose(lost), |verdict| self.fail(verdict)));
@@ -94,7 +89,7 @@ impl Members {
             }
             if waited > if crowded { AWAKE_IF_CROWDED } else { AWAKE } {
                 awaited.store(late, Relaxed);
-                said_at.store(clock().as_micros() as u64, Release);
+                said_at.store(clock::system_time().as_micros() as u64, Release);
                 let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(NAP) } else { NAP };
                 let mut last = Ok(Pace::Waiting(late));
                 network.into_iter().for_each(|network| network.rest());
@@ -125,7 +120,7 @@ impl Members {
     }
 
     fn holding_up(&self, late: Set) -> Set {
-        let fresh_since = clock().saturating_sub(HEARTBEAT.min(self.timeout / 2)).as_micros() as u64;
+        let fresh_since = clock::system_time().saturating_sub(HEARTBEAT.min(self.timeout / 2)).as_micros() as u64;
         self.follow(late, |process| {
             let [awaited, said_at] = &*self.board(process).awaits;
             if said_at.load(Acquire) > fresh_since { awaited.load(Relaxed) } else { 0 }

@@ -98,6 +98,10 @@ pub fn listen_at(address: &SockAddr) -> std::io::Result<Socket> {
     let socket = Socket::new(address.domain(), Type::STREAM, None)?;
     // Only a port that was asked for by number can be held by an earlier job's closed connections.
     socket.set_reuse_address(address.as_socket().is_some_and(|address| address.port() != 0))?;
+    if address.as_socket_ipv6().is_some_and(|address| address.ip().is_unspecified()) {
+        // IPv4 gets a listener of its own.
+        socket.set_only_v6(true)?;
+    }
     socket.bind(address)?;
     socket.listen(1024)?;
     socket.set_nonblocking(true).map(|()| socket)

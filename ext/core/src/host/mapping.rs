@@ -20,6 +20,32 @@ pub fn set_length(file: &OwnedFd, bytes: u64) -> io::Result<()> {
     Ok(fs::ftruncate(file, bytes)?)
 }
 
+/// Gives a range pages that no other process maps, with the same contents at the same address.
+///
+/// # Safety
+/// The range must be whole pages of a mapping that stays meanwhile. A write to it during the call may be lost.
+pub unsafe fn make_private(address: u64, bytes: usize) -> io::Result<()> {
+    // SAFETY: a new mapping at an address that the kernel picks.
+    let fresh = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), bytes, READ_WRITE, MapFlags::PRIVATE)? };
+    let mapping = Mapping { address: fresh as u64, bytes };
+    // SAFETY: the caller's promise. The move replaces the old pages in one step.
+    unsafe {
+        super::copy_bytes(mapping.address, address, bytes);
+        let flags = mm::MremapFlags::MAYMOVE;
+        mm::mremap_fixed(fresh, bytes, bytes, flags, address as *mut _)?;
+    }
+    std::mem::forget(mapping);
+    Ok(())
+}
+
+/// # Safety
+/// The range must be whole pages of a mapping that no one is using.
+pub(super) unsafe fn map_over(address: u64, bytes: usize, file: BorrowedFd, offset: u64) -> io::Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { mm::mmap(address as *mut _, bytes, READ_WRITE, MapFlags::SHARED | MapFlags::FIXED, file, offset)? };
+    Ok(())
+}
+
 pub struct Mapping {
     address: u64,
     bytes: usize,
@@ -67,7 +93,9 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        // Through libc, where UCX's hooks see it. After a raw system call, an RDMA adapter would go on using the old pages
+        // for the next mapping at this address.
         // SAFETY: whoever uses an address in the mapping holds the mapping too.
-        _ = unsafe { mm::munmap(self.address as *mut _, self.bytes) };
+        unsafe { libc::munmap(self.address as *mut _, self.bytes) };
     }
 }

@@ -14,11 +14,13 @@ struct Arena {
     /// The file's length. It is sparse.
     end: u64,
     offsets: RangeAllocator<u64>,
+    /// Whether a free range may hold old data, since the kernel has refused to punch a hole there, as gVisor's does.
+    is_dirty: bool,
 }
 
 impl Default for Arena {
     fn default() -> Self {
-        Self { file: None, end: 0, offsets: RangeAllocator::new(0..i64::MAX as u64) }
+        Self { file: None, end: 0, offsets: RangeAllocator::new(0..i64::MAX as u64), is_dirty: false }
     }
 }
 
@@ -33,14 +35,34 @@ pub fn arena_file() -> Option<std::io::Result<OwnedFd>> {
     lock(ARENA.get()).file.as_ref().map(OwnedFd::try_clone)
 }
 
-/// A range of the arena. It starts as zeros.
+/// Maps a range of the arena over what is at that address.
+///
+/// # Safety
+/// The range must be whole pages of a slab, with the offset that they have there, and no one may be using them.
+pub unsafe fn share_again(address: u64, bytes: usize, offset: u64) -> std::io::Result<()> {
+    let arena = lock(ARENA.get());
+    let file = arena.file.as_ref().ok_or(std::io::ErrorKind::NotFound)?;
+    // SAFETY: the caller's promise.
+    unsafe { super::mapping::map_over(address, bytes, file.as_fd(), offset) }
+}
+
+/// A range of the arena.
 pub struct Slab {
     mapping: Mapping,
     offset: u64,
 }
 
 impl Slab {
-    /// `bytes` is a whole number of pages.
+    pub fn zeroed(bytes: usize) -> Result<Self> {
+        let slab = Self::new(bytes)?;
+        if lock(ARENA.get()).is_dirty {
+            // SAFETY: the slab is mapped, and no one else has it yet.
+            unsafe { std::ptr::write_bytes(slab.address() as *mut u8, 0, bytes) };
+        }
+        Ok(slab)
+    }
+
+    /// `bytes` is a whole number of pages. They may hold anything.
     pub fn new(bytes: usize) -> Result<Self> {
         let mut arena = lock(ARENA.get());
         let range =
@@ -83,20 +105,13 @@ impl Slab {
 impl Drop for Slab {
     fn drop(&mut self) {
         let (mut arena, bytes) = (lock(ARENA.get()), self.mapping.bytes() as u64);
-        if let Some(file) = &arena.file {
-            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            _ = fs::fallocate(file, hole, self.offset, bytes);
-        }
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let punch = |file| rustix::io::retry_on_intr(|| fs::fallocate(file, hole, self.offset, bytes));
+        arena.is_dirty |= arena.file.as_ref().is_some_and(|file| punch(file).is_err());
         #[cfg(test)]
         lock(&ADDRESSES).remove(&self.offset);
         arena.offsets.free_range(self.offset..self.offset + bytes);
     }
-}
-
-/// RAM and swap. Shared memory is not refused when it is mapped, only when it is touched, and then fatally.
-pub fn total_memory() -> usize {
-    let info = rustix::system::sysinfo();
-    (info.totalram + info.totalswap) as usize * info.mem_unit as usize
 }
 
 /// Whether the whole range is mapped and both of its ends can be read. Freed GPU memory, for one, leaves

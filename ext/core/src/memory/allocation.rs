@@ -2,6 +2,8 @@
 
 use super::Pool;
 use crate::{Device, Home, Span};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 enum Owner {
     Pool(&'static Pool, Home),
@@ -12,11 +14,20 @@ pub struct Allocation {
     owner: Owner,
     address: u64,
     bytes: usize,
+    revocation: Revocation,
+}
+
+/// What [`super::revoke`] needs to know of an allocation, and what it has done to it.
+#[derive(Default)]
+struct Revocation {
+    is_impossible: AtomicBool,
+    has_private_pages: AtomicBool,
+    must_move: AtomicBool,
 }
 
 impl Allocation {
     pub(super) fn pooled(pool: &'static Pool, address: u64, bytes: usize, home: Home) -> Self {
-        Self { owner: Owner::Pool(pool, home), address, bytes }
+        Self { owner: Owner::Pool(pool, home), address, bytes, revocation: Revocation::default() }
     }
 
     /// Memory from no pool.
@@ -24,7 +35,8 @@ impl Allocation {
     /// # Safety
     /// The range must be writable on `device` for as long as `memory` lives.
     pub unsafe fn adopt(memory: impl Send + Sync + 'static, address: u64, bytes: usize, device: Device) -> Self {
-        Self { owner: Owner::Other { device, _memory: Box::new(memory) }, address, bytes }
+        let owner = Owner::Other { device, _memory: Box::new(memory) };
+        Self { owner, address, bytes, revocation: Revocation::default() }
     }
 
     pub fn address(&self) -> u64 {
@@ -42,8 +54,46 @@ impl Allocation {
         }
     }
 
+    /// The bytes that it keeps from other use.
+    pub fn footprint(&self) -> usize {
+        if let Owner::Pool(pool, _) = self.owner { pool.length(self.bytes) } else { self.bytes }
+    }
+
     pub fn home(&self) -> Option<Home> {
-        if let Owner::Pool(_, home) = self.owner { Some(home) } else { None }
+        match self.owner {
+            Owner::Pool(_, home) if !self.revocation.has_private_pages.load(Acquire) => Some(home),
+            _ => None,
+        }
+    }
+
+    /// Whether a collective may let other processes address it. If not, it is staged like another library's memory.
+    pub fn is_revocable(&self) -> bool {
+        !self.revocation.is_impossible.load(Acquire)
+    }
+
+    /// For when a pointer or a graph has its address, so that it can never move.
+    pub fn fix_address(&self) {
+        if self.device() != Device::Host {
+            self.fix_pages();
+        }
+    }
+
+    /// For when another process may map it.
+    pub fn fix_pages(&self) {
+        self.revocation.is_impossible.store(true, Release);
+    }
+
+    pub(super) fn mark_private(&self) {
+        self.revocation.has_private_pages.store(true, Release);
+    }
+
+    pub(super) fn ask_to_move(&self) {
+        self.revocation.must_move.store(self.is_revocable(), Release);
+    }
+
+    /// Whether its Buffer must take other memory before it is used again.
+    pub fn must_move(&self) -> bool {
+        self.revocation.must_move.load(Acquire)
     }
 
     /// # Safety
@@ -58,8 +108,8 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if let Owner::Pool(pool, _) = self.owner {
-            pool.free(self.address, self.bytes);
+        if let Owner::Pool(pool, home) = self.owner {
+            pool.free(self.address, self.bytes, self.revocation.has_private_pages.get_mut().then_some(home));
         }
     }
 }

@@ -5,12 +5,14 @@ mod compress;
 mod foreign;
 pub mod lingering;
 mod pool;
+mod revoke;
 mod transfer;
 
 pub use allocation::Allocation;
 pub use compress::{Conversion, Direction, convert};
 pub use foreign::{remember, resolve};
-pub use pool::{Kind, ON_RELEASE, Pool, Usage};
+pub use pool::{BEFORE_RELEASE, Kind, ON_RELEASE, Pool, Usage};
+pub use revoke::revoke;
 pub use transfer::{copy, fill};
 
 use crate::{Caller, Device, Result};

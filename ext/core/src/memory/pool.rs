@@ -86,6 +86,9 @@ static POOLS: PerProcess<Mutex<Vec<&'static Pool>>> = PerProcess::new();
 /// Told of each slab of a GPU that goes back, since it stays in use for as long as another process maps it.
 pub static ON_RELEASE: PerProcess<OnceLock<fn(NonZeroU64)>> = PerProcess::new();
 
+/// Told the address and the length of each slab before it goes back, since a network adapter may have it registered.
+pub static BEFORE_RELEASE: OnceLock<Box<dyn Fn(u64, usize) + Send + Sync>> = OnceLock::new();
+
 impl Pool {
     pub fn of(kind: Kind) -> Result<&'static Self> {
         if let Some(pool) = Self::existing(kind) {
@@ -115,7 +118,7 @@ impl Pool {
 
     /// Allocates from the slabs that the pool has.
     pub fn reuse(&'static self, bytes: usize) -> Option<Arc<Allocation>> {
-        let length = Self::length(bytes.min(self.capacity + 1));
+        let length = self.length(bytes.min(self.capacity + 1));
         let mut state = lock(&self.state);
         let suits = |slab: &Slab| {
             if length <= SMALL { slab.shared } else { !slab.shared && slab.bytes < length + length / 4 + PAGE }
@@ -144,12 +147,13 @@ impl Pool {
         grown.map_err(|error| if let Error::OutOfMemory(cause) = error { out_of_memory(cause) } else { error })
     }
 
-    fn length(bytes: usize) -> usize {
-        bytes.max(1).next_multiple_of(ALIGNMENT)
+    /// What an allocation takes of a slab. On the host that is whole pages, which [`super::revoke`] can replace.
+    pub(super) fn length(&self, bytes: usize) -> usize {
+        bytes.max(1).next_multiple_of(if self.kind == Kind::Host { rustix::param::page_size() } else { ALIGNMENT })
     }
 
     fn grow(&'static self, bytes: usize) -> Result<Arc<Allocation>> {
-        let (length, peers) = (Self::length(bytes), lock(&self.peers));
+        let (length, peers) = (self.length(bytes), lock(&self.peers));
         let (shared, size) = if length <= SMALL { (true, SHARED_SLAB) } else { (false, length.next_multiple_of(PAGE)) };
         let backing = match self.kind {
             Kind::Host => Backing::Host(host::Slab::new(size)?),
@@ -239,6 +243,9 @@ impl Pool {
             empty.into_iter().filter(|(_, slab)| over_limit(slab)).map(|(&start, _)| start).collect();
         let released: Vec<_> = starts.iter().filter_map(|start| state.slabs.remove(start)).collect();
         drop(state);
+        if let Some(announce) = BEFORE_RELEASE.get() {
+            starts.iter().zip(&released).for_each(|(&start, slab)| announce(start, slab.bytes));
+        }
         if let (Kind::Gpu(_), Some(announce)) = (self.kind, ON_RELEASE.get().get()) {
             released.iter().for_each(|slab| announce(slab.home.id));
         }
@@ -273,10 +280,20 @@ impl Pool {
         self.kind.device()
     }
 
-    pub(super) fn free(&self, address: u64, bytes: usize) {
+    /// `private` is the allocation's home, if some of its pages are no longer those of the arena.
+    pub(super) fn free(&self, address: u64, bytes: usize, private: Option<Home>) {
         // A forked child shares the host's pages with its parent, and must leave them alone.
         if !self.process.is_current() {
             return;
+        }
+        if let Some(home) = private {
+            if let Some(announce) = BEFORE_RELEASE.get() {
+                announce(address, bytes);
+            }
+            // SAFETY: the pages are the allocation's own, and it has ended. If this fails, they are never used again.
+            if unsafe { host::share_again(address, self.length(bytes), home.offset_of(address)) }.is_err() {
+                return;
+            }
         }
         let mut state = lock(&self.state);
         state.live.remove(&address);
@@ -284,7 +301,7 @@ impl Pool {
         state.frees += 1;
         let frees = state.frees;
         let Some((_, slab)) = state.slabs.range_mut(..=address).next_back() else { return };
-        slab.ranges.free_range(address..address + Self::length(bytes) as u64);
+        slab.ranges.free_range(address..address + self.length(bytes) as u64);
         slab.last_freed = frees;
         let emptied = slab.ranges.is_empty();
         drop(state);

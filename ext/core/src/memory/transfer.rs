@@ -1,9 +1,11 @@
 //! Copies and fills outside any communicator. On a GPU they come after what is queued on the default
 //! stream, and are done when they return.
 
+use super::{Kind, Pool};
 use crate::device::{Context, Stream};
 use crate::job::{Job, Place};
 use crate::plan::Collective;
+use crate::transport::p2p;
 use crate::{Caller, Device, Result, Span, bail, host};
 
 pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
@@ -18,6 +20,12 @@ pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
         // SAFETY: both copies are done before `between` drops.
         let span = unsafe { between.span() };
         return copy(span, source, caller).and_then(|()| copy(target, span, caller));
+    }
+    if let (Device::Gpu(from), Device::Gpu(to)) = (source.device(), target.device())
+        && from != to
+        && !p2p::is_proved(from, to)
+    {
+        return copy_through_host(target, source, from, caller);
     }
     let Some(stream) = idle_stream([source.device(), target.device()], caller)? else {
         let mut job = Job::new(Collective::AllToAll, 1, None);
@@ -42,6 +50,21 @@ pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
         done += bytes;
         stream.block().map(|()| done == source.bytes())
     })
+}
+
+/// The driver's own copy would take any link that another library has enabled, working or not.
+fn copy_through_host(target: Span, source: Span, source_gpu: usize, caller: &mut dyn Caller) -> Result<()> {
+    const PIECE: usize = 32 << 20;
+    let pinned = caller.once(|| Pool::of(Kind::Pinned(source_gpu))?.allocate(PIECE.min(source.bytes())))?;
+    // SAFETY: every copy is done before `pinned` drops.
+    let staging = unsafe { pinned.span() };
+    for start in (0..source.bytes()).step_by(PIECE) {
+        let bytes = PIECE.min(source.bytes() - start);
+        let piece = |span: Span, start| span.slice(start, bytes).expect("the piece lies within the span");
+        copy(piece(staging, 0), piece(source, start), caller)?;
+        copy(piece(target, start), piece(staging, 0), caller)?;
+    }
+    Ok(())
 }
 
 /// Repeats `element` over the span.

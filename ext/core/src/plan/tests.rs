@@ -115,6 +115,25 @@ fn rejects_two_hosts_that_both_send_before_they_receive() {
     assert!(verify(&plan, &nowhere).is_ok());
 }
 
+#[test]
+fn rejects_a_transfer_between_hosts_from_another_ranks_memory() {
+    // Ranks 0 and 1 share a host, and `sender` sends rank 0's tensor to rank 2.
+    let broadcast_through = |sender: usize| {
+        let mut builder = Builder::new(Collective::Broadcast { root: 0 }, 3, 1);
+        let piece = builder.pieces().next().unwrap();
+        let [from, to] = [sender, 2].map(|rank| builder.lane(rank, 0));
+        let source = builder.input(0, piece);
+        let [near, far] = [1, 2].map(|rank| builder.output(rank, piece));
+        let link = builder.new_link_for(piece, from, to);
+        builder.deliver(from, smallvec![source], smallvec![near]);
+        builder.push(from, Step::Send { link, chunk: source });
+        builder.push(to, Step::Recv { link, chunk: far });
+        builder.finish()
+    };
+    assert!(verify(&broadcast_through(0), &everywhere).is_ok());
+    assert!(rejection(&broadcast_through(1)).contains("which is another rank's"));
+}
+
 proptest! {
     #![proptest_config(crate::seeded(60))]
 

@@ -91,6 +91,21 @@ impl Matrix {
         self.paths[position(from)? * self.ids.len() + position(to)?]
     }
 
+    /// The same, without the peer access that fails `connect`. That is asked about each link that would be used.
+    pub fn connected(&self, mut connect: impl FnMut(usize, usize) -> crate::Result<bool>) -> crate::Result<Self> {
+        let mut matrix = self.clone();
+        let count = self.ids.len();
+        for (one, other) in (0..count).flat_map(|one| (0..one).map(move |other| (one, other))) {
+            let is_used = self.paths[one * count + other].is_some_and(|path| path.transport().is_mapped());
+            if is_used && !connect(self.ids[one], self.ids[other])? {
+                for index in [one * count + other, other * count + one] {
+                    matrix.paths[index] = self.paths[index].map(|path| Path { p2p: false, ..path });
+                }
+            }
+        }
+        Ok(matrix)
+    }
+
     /// The matrix of some of the GPUs.
     pub fn subset(&self, ids: &[usize]) -> crate::Result<Self> {
         let unknown =

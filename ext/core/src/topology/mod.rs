@@ -14,7 +14,7 @@ mod tuning;
 mod tests;
 
 pub use cluster::{Cluster, Fabric};
-pub use discovery::nvml_status;
+pub use discovery::{Wiring, nvml_status};
 pub use health::Health;
 pub use matrix::{Distance, Matrix, Path};
 pub use model::{Cost, fastest};

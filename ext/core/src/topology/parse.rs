@@ -7,13 +7,18 @@ const MOST_GPUS: usize = 256;
 
 impl Matrix {
     /// The table does not say whether peer access works, so `p2p` does. Columns and rows of other devices,
-    /// the legend and terminal escapes are passed over.
+    /// the legend, terminal escapes and the tables of `nvidia-smi topo -p2p` are passed over.
     pub fn parse(text: &str, p2p: bool) -> Result<Self> {
         let text = without_escapes(text.trim_start_matches('\u{feff}'));
-        let mut lines = text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-        let Some(header) = lines.find(|cells| cells.first().is_some_and(|cell| gpu_id(cell).is_some())) else {
+        let lines = text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let lines: Vec<_> = lines.filter(|cells| cells.first().is_some_and(|cell| gpu_id(cell).is_some())).collect();
+        let mut tables = lines.chunk_by(|_, next| !is_header(next)).filter(|table| !is_about_peer_access(table));
+        let Some(table @ [header, lines @ ..]) = tables.next() else {
             bail!(Topology, "The text has no GPU table. Pass the output of `nvidia-smi topo -m`.");
         };
+        if header.iter().map_while(|cell| gpu_id(cell)).count() > 1 && tables.any(|other| other != table) {
+            bail!(Topology, "The text has several GPU tables that differ. Pass one machine's.");
+        }
         let ids: Vec<usize> = header.iter().map_while(|cell| gpu_id(cell)).collect();
         if ids.len() > MOST_GPUS || (1..ids.len()).any(|index| ids[..index].contains(&ids[index])) {
             bail!(Topology, "The table's header must name each GPU once, and at most {MOST_GPUS}");
@@ -21,7 +26,7 @@ impl Matrix {
 
         let mut rows = vec![None; ids.len()];
         for cells in lines {
-            let Some(id) = cells.first().and_then(|cell| gpu_id(cell)) else { continue };
+            let Some(id) = gpu_id(cells[0]) else { continue };
             let Some(row) = ids.iter().position(|&known| known == id).filter(|&row| rows[row].is_none()) else {
                 bail!(Topology, "The table has a row for GPU{id} that is repeated or missing from its header");
             };
@@ -49,6 +54,14 @@ impl Matrix {
             Ok(Path { distance, p2p, native_atomics: p2p && matches!(distance, Distance::Nvlink(_)) })
         })
     }
+}
+
+fn is_header(cells: &[&str]) -> bool {
+    !cells.iter().any(|cell| *cell == "X" || distance(cell).is_some())
+}
+
+fn is_about_peer_access(table: &[Vec<&str>]) -> bool {
+    table.iter().flatten().any(|cell| ["OK", "CNS", "GNS", "TNS", "NS", "DR", "U"].contains(cell))
 }
 
 fn gpu_id(cell: &str) -> Option<usize> {

@@ -4,7 +4,7 @@
 use super::pulse::{self, Pulse};
 use crate::memory::{Allocation, ON_RELEASE, Pool};
 use crate::process::{PerProcess, lock, random_bytes, spawn};
-use crate::{Error, Home, Result, bail, host};
+use crate::{Caller, Error, Home, Result, bail, host};
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -17,6 +17,7 @@ use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 /// A socket's name is public, so it says nothing of the key.
 pub type Name = [u8; 16];
@@ -34,7 +35,8 @@ pub struct Contact {
     pub(super) pulse_offset: u64,
     /// The machine and the network namespace, which are equal in processes that can reach each other's sockets.
     pub host: (String, u64),
-    user: u32,
+    /// The user namespace, and the user's id there.
+    user: (u64, u32),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,6 +46,8 @@ enum Message {
         id: NonZeroU64,
     },
     Answer(Result<usize>),
+    /// Answers an `Ask` of another user's process that knows the key.
+    OtherUser,
     /// A slab that its process may not live to be asked for.
     Gift {
         key: [u8; 16],
@@ -76,7 +80,7 @@ impl Desk {
     }
 
     fn open() -> Result<&'static Self> {
-        let ((socket, name), page) = (new_socket()?, Box::leak(Box::new(host::Slab::new(pulse::BYTES)?)));
+        let ((socket, name), page) = (new_socket()?, Box::leak(Box::new(host::Slab::zeroed(pulse::BYTES)?)));
         // SAFETY: the page is never unmapped, and zeros are a valid pulse.
         let pulse = unsafe { &*(page.address() as *const Pulse) };
         let namespace = |kind| std::fs::metadata(format!("/proc/self/ns/{kind}")).map_or(0, |file| file.ino());
@@ -87,7 +91,7 @@ impl Desk {
             pid_namespace: namespace("pid"),
             pulse_offset: page.offset(),
             host: (std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(), namespace("net")),
-            user: rustix::process::getuid().as_raw(),
+            user: (namespace("user"), rustix::process::getuid().as_raw()),
         };
         let (offers, aliases, gifts) = Default::default();
         let desk = Self { contact, pulse: pulse.into(), offers, aliases, gifts };
@@ -103,8 +107,12 @@ impl Desk {
     }
 
     fn serve(&self, socket: &OwnedFd) {
-        let Some((message, file, sender)) = receive(socket, None) else { return };
+        let Some(Received { message, file, sender, is_same_user }) = receive(socket, None) else { return };
         match (message, file, sender) {
+            (Message::Ask { key, .. }, _, Some(sender)) if !is_same_user && self.opens(key) => {
+                _ = send(socket, Some(&sender), &Message::OtherUser, None);
+            }
+            _ if !is_same_user => {}
             (Message::Ask { key, id }, _, Some(sender)) if self.opens(key) => {
                 let found = self.find(id);
                 let answer = Message::Answer(found.as_ref().map(|(_, bytes)| *bytes).map_err(Error::clone));
@@ -155,9 +163,20 @@ impl Desk {
 
     /// Whether this process can share memory with that one. Only a try tells machines apart that are copies of one
     /// running image.
-    pub fn reaches(&self, other: &Contact) -> bool {
-        let is_refused = || Ok::<_, Error>(net::connect(new_socket()?.0, &address(other.name)?).is_err());
-        (&other.host, other.user) == (&self.contact.host, self.contact.user) && is_refused() != Ok(true)
+    pub fn reaches(&self, other: &Contact, timeout: Duration, caller: &mut dyn Caller) -> Result<bool> {
+        if other.host != self.contact.host {
+            return Ok(false);
+        }
+        if other.user.0 == self.contact.user.0 {
+            return Ok(other.user == self.contact.user && net::connect(new_socket()?.0, &address(other.name)?).is_ok());
+        }
+        // The ids of two rootless containers say nothing, so the kernel must compare them.
+        let (mut errand, mut reply) = (Errand::ask(other, Home::ARENA)?, Reply::NotYet);
+        caller.wait(timeout, || {
+            reply = errand.poll()?;
+            Ok(!matches!(reply, Reply::NotYet))
+        })?;
+        Ok(matches!(reply, Reply::Done(_)))
     }
 }
 
@@ -178,7 +197,7 @@ impl Drop for Offer {
 pub enum Reply {
     NotYet,
     Done(Option<Handle>),
-    /// Nobody is at that desk any more.
+    /// Nobody is at that desk any more, or it is another user's.
     Closed,
 }
 
@@ -219,7 +238,9 @@ impl Errand {
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNREFUSED) => {}
             Err(error) => return Err(Error::system("Sending to another process")(error)),
         }
-        match receive(&self.socket, Some(&Timespec { tv_sec: 0, tv_nsec: 2_000_000 })) {
+        let received = receive(&self.socket, Some(&Timespec { tv_sec: 0, tv_nsec: 2_000_000 }));
+        match received.map(|received| (received.message, received.file, received.is_same_user)) {
+            Some((Message::OtherUser, ..) | (.., false)) => Ok(Reply::Closed),
             Some((Message::Answer(Ok(bytes)), Some(file), _)) => Ok(Reply::Done(Some((file, bytes)))),
             Some((Message::Answer(Ok(_)), None, _)) => {
                 bail!(Transport, "A descriptor of shared memory was lost on its way: raise `ulimit -n`")
@@ -266,23 +287,30 @@ fn send(
     }
 }
 
-/// `None` unless a well-formed message comes in time from a process of this user.
-fn receive(socket: &OwnedFd, timeout: Option<&Timespec>) -> Option<(Message, Option<OwnedFd>, Option<SocketAddrAny>)> {
+struct Received {
+    message: Message,
+    file: Option<OwnedFd>,
+    sender: Option<SocketAddrAny>,
+    is_same_user: bool,
+}
+
+/// `None` unless a well-formed message comes in time.
+fn receive(socket: &OwnedFd, timeout: Option<&Timespec>) -> Option<Received> {
     poll(&mut [PollFd::new(socket, PollFlags::IN)], timeout).ok()?;
     let (mut bytes, mut space) =
         ([0; 1024], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1), ScmRights(1))]);
     let (mut control, flags) = (RecvAncillaryBuffer::new(&mut space), RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC);
     let received = net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags).ok()?;
-    let (mut file, mut same_user) = (None, false);
+    let (mut file, mut is_same_user) = (None, false);
     for part in control.drain() {
         match part {
             RecvAncillaryMessage::ScmRights(files) => file = files.last(),
-            RecvAncillaryMessage::ScmCredentials(sender) => same_user = sender.uid == rustix::process::getuid(),
+            RecvAncillaryMessage::ScmCredentials(sender) => is_same_user = sender.uid == rustix::process::getuid(),
             _ => {}
         }
     }
-    let message = postcard::from_bytes(bytes.get(..received.bytes).filter(|_| same_user)?).ok()?;
-    Some((message, file, received.address))
+    let message = postcard::from_bytes(bytes.get(..received.bytes)?).ok()?;
+    Some(Received { message, file, sender: received.address, is_same_user })
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 
 use super::desk::{Contact, Desk, Errand, Handle, Name, Reply};
 use super::pulse::{self, Pulse};
+use crate::clock::Instant;
 use crate::device::{Context, Export, Imported, Retired};
 use crate::host::Mapping;
 use crate::process::{PerProcess, lock};
@@ -13,7 +14,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// The GPU slabs of one peer that stay mapped. Beyond that, the half that was mapped first goes.
 const MOST_IMPORTS: usize = 1024;

@@ -2,9 +2,9 @@
 
 use super::Engine;
 use crate::buffer::Buffer;
-use crate::errors::{Result, describe, mark_heard};
+use crate::errors::{Result, describe};
 use crate::names::{self, Symbols};
-use crate::tensor::{Access, Pins};
+use crate::tensor::{Access, Call, Pins};
 use crate::work::{self, Work};
 use crate::{gvl, hosts, plan, stream};
 use ignis_core::bail;
@@ -13,8 +13,7 @@ use ignis_core::dtype::{Reduction, Scale};
 use ignis_core::gpu::Order;
 use magnus::value::ReprValue;
 use magnus::{
-    Exception, IntoValue, Module, Object, RArray, RClass, RModule, RString, Ruby, Symbol, TryConvert, Value, function,
-    method,
+    IntoValue, Module, Object, RArray, RClass, RModule, RString, Ruby, Symbol, TryConvert, Value, function, method,
 };
 
 /// Builds a kind from its root, or from the pairs of ranks that send and receive.
@@ -50,9 +49,6 @@ impl Tensors<'_> {
     /// Also returns how many of the spans are inputs.
     fn pin(&self, ruby: &Ruby, communicator: &Communicator, pins: &mut Pins) -> Result<(Order, usize)> {
         let ranks = &communicator.ranks;
-        if !ranks.are_all() {
-            pins.bounce_fragile_tensors();
-        }
         let order = stream::order(ruby, self.streams, &ranks.devices, communicator.status(), pins)?;
         let count = self.inputs.len();
         for index in 0..count {
@@ -67,7 +63,11 @@ impl Tensors<'_> {
             (0..outputs.len())
                 .try_for_each(|index| pins.add(outputs.entry(index as isize)?, Access::Write, self.size))?;
         }
-        pins.hold().map(|()| (order, count))
+        pins.hold()?;
+        if order.capture.is_some() {
+            pins.allocations().iter().for_each(|allocation| allocation.fix_address());
+        }
+        Ok((order, count))
     }
 }
 
@@ -130,11 +130,13 @@ impl Engine {
     fn run(ruby: &Ruby, this: &Self, options: Request, tensors: &Tensors, is_async: bool) -> Result<Value> {
         let (_turn, communicator) = this.take_turn_to_call(ruby)?;
         work::unpin_done(ruby);
-        let mut pins = Pins::new(work::lasting(ruby));
+        let call = Call { is_async, has_peers: !communicator.ranks.are_all() };
+        let mut pins = Pins::for_call(work::lasting(ruby), call);
         let (mut order, mut input_count) = tensors.pin(ruby, &communicator, &mut pins)?;
         if pins.are_fragile() && communicator.is_busy() {
-            pins = Pins::new(work::lasting(ruby));
+            pins = Pins::for_call(work::lasting(ruby), call);
             gvl::call(ruby, |caller| communicator.await_queue(caller))?;
+            work::unpin_done(ruby);
             (order, input_count) = tensors.pin(ruby, &communicator, &mut pins)?;
         }
         let (inputs, outputs) = pins.spans().split_at(input_count);
@@ -143,13 +145,17 @@ impl Engine {
         communicator.check_capture(&request.order, obstacle.or(request.makes_outputs.then_some(ALLOCATES)))?;
         // A call on a stream must be queued there before the caller's next work.
         if is_async && request.order.waits() && !pins.are_fragile() {
-            let work = communicator.start(&request, pins.keepsake())?;
-            return Ok(Work::pinning(work, communicator, pins).into_value_with(ruby));
+            let (key, work) = work::prepare();
+            let work = communicator.start(&request, pins.keepsake(), work)?;
+            let written = pins.written.clone();
+            let work = this.note(ruby, Ok(Work::pinning(key, work, communicator, pins)))?;
+            written.report(ruby)?;
+            return Ok(work.into_value_with(ruby));
         }
-        let made = gvl::call_with(ruby, Some(&pins), |caller| communicator.run(&request, caller))
-            .map_err(|error| error.heard(ruby));
+        let made = this.note(ruby, gvl::call_with(ruby, Some(&pins), |caller| communicator.run(&request, caller)));
         work::unpin_done(ruby);
-        let made = made.and_then(|made| pins.write_back().map(|()| made).map_err(|error| error.heard(ruby)))?;
+        let made = made?;
+        pins.write_back()?;
         if is_async {
             return Ok(Work::new(communicator::Work::on_streams(made, &request.order, communicator.status())?)
                 .into_value_with(ruby));
@@ -165,15 +171,13 @@ impl Engine {
         communicator.check_capture(&order, Some("a barrier waits on the host."))?;
         communicator.check_capture(&Order::default(), None)?;
         if is_async.to_bool() {
-            return Ok(Some(Work::pinning(
-                communicator.start_barrier()?,
-                communicator,
-                Pins::new(work::lasting(ruby)),
-            )));
+            let (key, work) = work::prepare();
+            let work = communicator.start_barrier(work)?;
+            return this.note(ruby, Ok(Some(Work::pinning(key, work, communicator, Pins::new(work::lasting(ruby))))));
         }
         let outcome = gvl::call(ruby, |caller| communicator.barrier(caller));
         work::unpin_done(ruby);
-        outcome.map(|()| None).map_err(|error| error.heard(ruby))
+        this.note(ruby, outcome.map(|()| None))
     }
 
     /// For a call whose results lib/ is about to allocate.
@@ -191,18 +195,13 @@ impl Engine {
         gvl::call(ruby, |caller| work.wait(caller).map(drop))
     }
 
-    /// Tells the other processes that a call has raised, unless they know. It was a collective, or had `ranks`.
-    fn refuse(
-        ruby: &Ruby,
-        this: &Self,
-        exception: Exception,
-        reason: String,
-        ranks: Option<(RubyPairs, RubyPairs)>,
-    ) -> Result<()> {
-        if mark_heard(exception) || !this.is_ready() {
+    /// Tells the other processes of a call that has raised before it reached them. It was a collective, or had `ranks`.
+    fn refuse(ruby: &Ruby, this: &Self, reason: String, ranks: Option<(RubyPairs, RubyPairs)>) -> Result<()> {
+        if !this.is_ready() {
             return Ok(());
         }
         let (_turn, communicator) = this.take_turn_to_call(ruby)?;
+        this.note_success(ruby, false)?;
         // The call's own error is the one to raise. A failure here shows at the next call.
         gvl::call(ruby, |caller| {
             Ok(_ = communicator.refuse(&reason, ranks.map(|(sends, recvs)| [pairs(sends), pairs(recvs)]), caller))
@@ -214,9 +213,9 @@ impl Engine {
         // SAFETY: the bytes are copied at once.
         let bytes = unsafe { string.as_slice() }.to_vec();
         let (_turn, communicator) = this.take_turn_to_call(ruby)?;
-        let all = gvl::call(ruby, |caller| communicator.gather_bytes(&subject, &bytes, caller))
-            .map_err(|error| error.heard(ruby))?;
-        Ok(ruby.ary_from_iter(all.iter().map(|bytes| ruby.str_from_slice(bytes))))
+        let all = this.note(ruby, gvl::call(ruby, |caller| communicator.gather_bytes(&subject, &bytes, caller)));
+        work::unpin_done(ruby);
+        Ok(ruby.ary_from_iter(all?.iter().map(|bytes| ruby.str_from_slice(bytes))))
     }
 
     /// The algorithm unless it is a plan, the transports and the predicted microseconds.
@@ -292,13 +291,12 @@ fn shard(count: Value, ranks: usize, rank: usize) -> Result<(usize, usize)> {
 
 pub fn init(class: RClass, native: RModule) -> std::result::Result<(), magnus::Error> {
     native.define_singleton_method("shard_range", function!(shard, 3))?;
-    native.define_singleton_method("mark_heard", function!(mark_heard, 1))?;
     class.define_method("reduce", method!(Engine::reduce, 10))?;
     class.define_method("transfer", method!(Engine::transfer, 9))?;
     class.define_method("check_may_allocate", method!(Engine::check_may_allocate, 1))?;
     class.define_method("await_streams", method!(Engine::await_streams, 1))?;
     class.define_method("barrier", method!(Engine::barrier, 3))?;
-    class.define_method("refuse", method!(Engine::refuse, 3))?;
+    class.define_method("refuse", method!(Engine::refuse, 2))?;
     class.define_method("gather", method!(Engine::gather, 2))?;
     class.define_method("arrangement", method!(arrangement, 0))?;
     class.define_method("explain", method!(Engine::explain, 5))

@@ -55,12 +55,17 @@ fn positional(
     let mut keywords = Keywords::new();
     let all = [(Keyword::Op, op), (Keyword::DType, dtype), (Keyword::Algorithm, algorithm), (Keyword::Stream, stream)];
     let understood = all.into_iter().try_for_each(|(keyword, value)| keywords.take(ruby, keyword, value));
-    understood.and_then(|()| attempt(ruby, engine, given, keywords)).transpose().map(|made| made.is_some())
+    match understood.and_then(|()| attempt(ruby, engine, given, keywords)) {
+        Some(outcome) => engine.note(ruby, outcome).map(|()| true),
+        None => Ok(false),
+    }
 }
 
 /// A method of the communicator itself. Between processes it comes before the module that tells them of refusals.
 fn all_reduce(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Value> {
-    if let Some(outcome) = attempt_with(ruby, communicator, arguments) {
+    if !ruby.block_given()
+        && let Some(outcome) = attempt_with(ruby, communicator, arguments)
+    {
         return outcome.map(|()| arguments[0]);
     }
     // SAFETY: a `Value` is a `VALUE`, and these are this very method's arguments.
@@ -87,18 +92,22 @@ fn attempt_with(ruby: &Ruby, owner: Value, arguments: &[Value]) -> Option<Result
             magnus::rb_sys::AsRawId::as_raw(LazyId::get_inner_with(&ENGINE, ruby)),
         ))
     };
-    attempt(ruby, names::wrapped(&engine)?, given, keywords)
+    let engine = names::wrapped::<Engine>(&engine)?;
+    let outcome = attempt(ruby, engine, given, keywords)?;
+    // Ruby would raise a pending interrupt as this method returns, and the program take the call for one that never ran.
+    Some(outcome.and_then(|()| Ok(ruby.thread_check_ints().inspect_err(|_| engine.give_up())?)))
 }
 
 /// `None` if nothing has happened yet.
 #[inline(always)]
 fn attempt(ruby: &Ruby, engine: &Engine, given: Value, keywords: Keywords) -> Option<Result<()>> {
     let (_turn, communicator) = (engine.turns.try_take(ruby)?, engine.started().ok()?);
+    let is_busy = communicator.is_busy();
     work::unpin_done(ruby);
     let list = RArray::from_value(given);
     // SAFETY: no Ruby code runs while the slice is in use.
     let tensors = list.as_ref().map_or(std::slice::from_ref(&given), |list| unsafe { list.as_slice() });
-    if engine.devices.len() != tensors.len() || communicator.is_busy() || tensors.iter().any(|it| it.is_frozen()) {
+    if engine.devices.len() != tensors.len() || is_busy || tensors.iter().any(|it| it.is_frozen()) {
         return None;
     }
     let (first, mut request) = (tensors[0], keywords.request);
@@ -112,16 +121,18 @@ fn attempt(ruby: &Ruby, engine: &Engine, given: Value, keywords: Keywords) -> Op
         let (mut spans, mut memory) = (SmallVec::<[Span; 8]>::new(), gvl::Memory::new());
         for tensor in tensors {
             let buffer = Buffer::from_value(tensor).filter(|buffer| buffer.check_usable().is_ok())?;
-            let allocation = buffer.allocation()?;
+            let allocation = buffer.allocation().filter(|allocation| !allocation.must_move())?;
             // SAFETY: the allocation is held, and is the call's keepsake.
             let mut span = unsafe { allocation.span() };
             span.dtype = Some(buffer.dtype);
+            if engine.has_peers.get() && !allocation.is_revocable() {
+                span.home = None;
+            }
             spans.push(span);
             memory.push(allocation);
         }
         let request = Request { inputs: &spans, ..request };
-        let outcome = gvl::call_on(ruby, &memory, |caller| communicator.run(&request, caller).map(drop));
-        return Some(outcome.map_err(|error| error.heard(ruby)));
+        return Some(gvl::call_on(ruby, &memory, |caller| communicator.run(&request, caller).map(drop)));
     }
 
     let string = RString::from_value(first).filter(|string| string.len() <= SHORT && tensors.len() == 1)?;
@@ -134,9 +145,9 @@ fn attempt(ruby: &Ruby, engine: &Engine, given: Value, keywords: Keywords) -> Op
     // SAFETY: the copy outlives the call, and no other process ever addresses it.
     let span = unsafe { Span::new(copy.as_mut_ptr() as u64, copy.len(), Device::Host) };
     let request = Request { inputs: &[span], ..request };
-    let outcome =
-        gvl::call(ruby, |caller| communicator.run(&request, caller).map(drop)).map_err(|error| error.heard(ruby));
-    let outcome = outcome.and_then(|()| write_back(string, &copy));
+    let outcome = gvl::call(ruby, |caller| communicator.run(&request, caller).map(drop));
+    // The other processes have their results, so this one's call must not be made again.
+    let outcome = outcome.and_then(|()| write_back(string, &copy).inspect_err(|_| communicator.give_up()));
     engine.string_copy.set(copy);
     Some(outcome)
 }

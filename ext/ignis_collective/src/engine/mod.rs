@@ -2,6 +2,7 @@
 
 mod calls;
 mod express;
+mod outcome;
 
 use crate::errors::{Error, Result};
 use crate::hosts::{self, Place};
@@ -30,6 +31,7 @@ pub struct Engine {
     turns: Turns,
     /// Ends a start, during which there is no communicator to abort.
     aborted: AtomicBool,
+    has_peers: Cell<bool>,
     /// Kept, so that its address is the same in every call.
     string_copy: Cell<Vec<u8>>,
     /// Those of the last start, which outlast it.
@@ -55,13 +57,23 @@ impl Engine {
     }
 
     fn unstarted(ruby: &Ruby, devices: Vec<Device>, timeout: Duration, reproducible: bool) -> Obj<Self> {
-        let (aborted, string_copy, stats, communicator) = Default::default();
         Turns::make(ruby, |turns| {
-            ruby.obj_wrap(Self { devices, timeout, reproducible, turns, aborted, string_copy, stats, communicator })
+            ruby.obj_wrap(Self {
+                devices,
+                timeout,
+                reproducible,
+                turns,
+                aborted: false.into(),
+                has_peers: false.into(),
+                string_copy: Cell::default(),
+                stats: RefCell::default(),
+                communicator: None.into(),
+            })
         })
     }
 
     fn install(&self, communicator: Communicator) {
+        self.has_peers.set(!communicator.ranks.are_all());
         self.stats.replace(communicator.stats().clone());
         self.communicator.replace(Some((communicator.into(), Process::current())));
     }
@@ -101,6 +113,14 @@ impl Engine {
         Ok(self.started()?.is_on_one_host())
     }
 
+    /// A communicator that cannot make calls has no collective to compare claims in.
+    fn claim(&self, rank: usize, claim: String) -> Result<()> {
+        match self.started() {
+            Ok(communicator) if !communicator.has_failed() => Ok(communicator.claim(rank, claim)?),
+            _ => Ok(()),
+        }
+    }
+
     fn is_ready(&self) -> bool {
         self.started().is_ok_and(|communicator| !communicator.has_failed())
     }
@@ -114,6 +134,9 @@ impl Engine {
             (place.1, hosts::invitation(place)?.filter(|invitation| invitation.world_size > 1));
         if world_size > 1 && invitation.is_none() {
             bail!(Communicator, "A communicator that split or shrink has made cannot be initialized again");
+        }
+        if let Ok(failed) = this.started() {
+            failed.acknowledge_failure();
         }
         this.end(ruby)?;
         let (devices, settings) = (this.devices.clone(), Settings::from_env()?);
@@ -131,7 +154,10 @@ impl Engine {
     }
 
     fn stop(ruby: &Ruby, this: &Self) -> Result<()> {
-        let _turn = this.turns.take(ruby)?;
+        let _turn = match this.started() {
+            Ok(communicator) => communicator.cancelling_receives(|| this.turns.take(ruby))?,
+            Err(_) => this.turns.take(ruby)?,
+        };
         this.end(ruby)
     }
 
@@ -163,14 +189,13 @@ impl Engine {
 
     fn split(ruby: &Ruby, this: &Self, color: Option<i64>, key: i64) -> Result<Option<Derived>> {
         let (_turn, communicator) = this.take_turn_to_call(ruby)?;
-        let part =
-            gvl::call(ruby, |caller| communicator.split(color, key, caller)).map_err(|error| error.heard(ruby))?;
+        let part = this.note(ruby, gvl::call(ruby, |caller| communicator.split(color, key, caller)))?;
         Ok(part.map(|part| this.derive(ruby, part)))
     }
 
-    fn shrink(ruby: &Ruby, this: &Self) -> Result<Derived> {
+    fn shrink(ruby: &Ruby, this: &Self, needs_quorum: bool) -> Result<Derived> {
         let (_turn, communicator) = this.take_turn(ruby)?;
-        let rest = gvl::call(ruby, |caller| communicator.shrink(caller));
+        let rest = gvl::call(ruby, |caller| communicator.shrink(needs_quorum, caller));
         work::unpin_done(ruby);
         Ok(this.derive(ruby, rest?))
     }
@@ -184,7 +209,8 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("give_up", method!(Engine::give_up, 0))?;
     class.define_method("abort", method!(Engine::abort, 0))?;
     class.define_method("split", method!(Engine::split, 2))?;
-    class.define_method("shrink", method!(Engine::shrink, 0))?;
+    class.define_method("shrink", method!(Engine::shrink, 1))?;
+    class.define_method("claim", method!(Engine::claim, 2))?;
     class.define_method("ready?", method!(Engine::is_ready, 0))?;
     class.define_method("single_host?", method!(Engine::is_on_one_host, 0))?;
     class.define_method("reproducible?", method!(|this: &Engine| this.reproducible, 0))?;
@@ -192,6 +218,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("reset_stats", method!(|this: &Engine| this.stats.borrow().reset(), 0))?;
     calls::init(class, native)?;
     express::init(class, native)?;
+    outcome::init(class)?;
     // Finds the class by name while `Native` is still public.
     _ = <Engine as TypedData>::class(ruby);
     Ok(())

@@ -1,13 +1,14 @@
 //! An IO::Buffer's bytes.
 
-use super::locks::Lock;
+use super::locks::{Lock, Protocol};
 use super::{Access, Held, Pins};
 use crate::errors::Result;
 use crate::roots::Root;
 use ignis_core::bail;
 use ignis_core::host::copy_bytes;
-use magnus::Value;
-use magnus::rb_sys::{AsRawValue, protect};
+use magnus::rb_sys::{AsRawValue, FromRawValue, protect};
+use magnus::value::ReprValue;
+use magnus::{RString, Value};
 use rb_sys::VALUE;
 use std::ffi::{c_int, c_void};
 
@@ -20,6 +21,22 @@ unsafe extern "C" {
     fn rb_io_buffer_get_bytes(buffer: VALUE, base: *mut *mut c_void, size: *mut usize) -> c_int;
     fn rb_io_buffer_lock(buffer: VALUE) -> VALUE;
     fn rb_io_buffer_unlock(buffer: VALUE) -> VALUE;
+}
+
+const PROTOCOL: Protocol = Protocol {
+    // SAFETY: whoever uses it passes a live IO::Buffer.
+    lock: |buffer| unsafe { rb_io_buffer_lock(buffer) },
+    // SAFETY: as above.
+    unlock: |buffer, _| _ = unsafe { rb_io_buffer_unlock(buffer) },
+};
+
+/// The `struct rb_io_buffer` of Ruby 3.
+#[repr(C)]
+struct Fields {
+    base: u64,
+    size: usize,
+    flags: c_int,
+    source: VALUE,
 }
 
 /// A copy that stands in for an IO::Buffer which cannot be locked.
@@ -37,15 +54,27 @@ fn locate(object: Value) -> Result<(u64, usize, c_int)> {
         flags = unsafe { rb_io_buffer_get_bytes(object.as_raw(), &mut base, &mut bytes) };
         object.as_raw()
     })?;
-    if base.is_null() && !magnus::value::ReprValue::funcall::<_, _, bool>(object, "null?", ())? {
+    if base.is_null() && !object.funcall::<_, _, bool>("null?", ())? {
         bail!(Argument, "The IO::Buffer is a slice of one that has been freed or resized");
     }
     Ok((base as u64, bytes, flags))
 }
 
+/// Early Rubies forget in a slice that its source is read-only, and have no way to ask for that source.
+fn has_read_only_source(object: Value) -> Result<bool> {
+    if rb_sys::RUBY_API_VERSION_MAJOR > 3 {
+        return Ok(false);
+    }
+    // SAFETY: it is an IO::Buffer, which keeps its source alive.
+    let source = unsafe { Value::from_raw((*rb_sys::RTYPEDDATA_GET_DATA(object.as_raw()).cast::<Fields>()).source) };
+    match RString::from_value(source) {
+        Some(string) => Ok(string.is_frozen()),
+        None => Ok(!source.is_nil() && locate(source)?.2 & READONLY != 0),
+    }
+}
+
 impl Pins<'_> {
-    /// Gives the bounced tensors their results.
-    pub fn write_back(&self) -> Result<()> {
+    pub(super) fn write_back_io_buffers(&self) -> Result<()> {
         for Bounced { object, copy, .. } in self.bounced.iter().flatten().filter(|bounced| bounced.written) {
             let (address, bytes, _) = locate(object.get(self.ruby))?;
             if bytes != copy.len() {
@@ -59,11 +88,11 @@ impl Pins<'_> {
 
     pub(super) fn hold_io_buffer(&mut self, object: Value, access: Access) -> Result<Held> {
         let (mut address, bytes, flags) = locate(object)?;
-        if access.writes() && flags & READONLY != 0 {
+        if access.writes() && (flags & READONLY != 0 || has_read_only_source(object)?) {
             return Err(self.frozen(object, "read-only"));
         }
-        // SAFETY: these are the lock and unlock of an IO::Buffer, which `Pins` has rooted.
-        let lock = || unsafe { Lock::new(object, false, [rb_io_buffer_lock, rb_io_buffer_unlock]) };
+        // SAFETY: it is an IO::Buffer, which `Pins` has rooted.
+        let lock = || unsafe { Lock::new(object, false, PROTOCOL) };
         // A slice's lock does not stop its source from being freed, and a lock that the program holds may
         // end at any time.
         match ((flags & (INTERNAL | MAPPED) != 0).then(lock), &mut self.bounced) {
@@ -82,6 +111,6 @@ impl Pins<'_> {
                 address = bounced[index].copy.as_mut_ptr() as u64;
             }
         }
-        Ok(Held { address, bytes, dtype: None })
+        Ok(Held { address, bytes, dtype: None, home: None })
     }
 }

@@ -3,33 +3,35 @@
 
 use ignis_core::Span;
 use ignis_core::process::{PerProcess, lock};
-use std::sync::{Arc, Mutex, Weak};
+use rustc_hash::FxHashMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-type Spans = Mutex<Vec<Span>>;
+/// The spans of each call.
+static LOANS: PerProcess<Mutex<FxHashMap<u64, Vec<Span>>>> = PerProcess::new();
 
-static LOANS: PerProcess<Mutex<Vec<Weak<Spans>>>> = PerProcess::new();
-
-/// Those of one call.
+/// One call's key there, once it has a loan.
 #[derive(Default)]
-pub struct Loans(Option<Arc<Spans>>);
+pub struct Loans(Option<u64>);
 
 impl Loans {
     pub fn add(&mut self, span: Span) {
-        let spans = self.0.get_or_insert_with(|| {
-            let (spans, mut all) = (Arc::default(), lock(LOANS.get()));
-            all.retain(|other| other.strong_count() > 0);
-            all.push(Arc::downgrade(&spans));
-            spans
-        });
-        lock(spans).push(span);
+        static KEYS: AtomicU64 = AtomicU64::new(0);
+        let key = *self.0.get_or_insert_with(|| KEYS.fetch_add(1, Ordering::Relaxed));
+        lock(LOANS.get()).entry(key).or_default().push(span);
+    }
+}
+
+impl Drop for Loans {
+    fn drop(&mut self) {
+        if let Some(key) = self.0 {
+            lock(LOANS.get()).remove(&key);
+        }
     }
 }
 
 pub fn is_on_loan(address: u64, bytes: usize) -> bool {
     // SAFETY: the span is only compared.
     let asked = unsafe { Span::new(address, bytes, ignis_core::Device::Host) };
-    lock(LOANS.get())
-        .iter()
-        .filter_map(Weak::upgrade)
-        .any(|spans| lock(&spans).iter().any(|span| span.overlaps(&asked)))
+    lock(LOANS.get()).values().flatten().any(|span| span.overlaps(&asked))
 }

@@ -1,21 +1,30 @@
-//! Ruby's locks on Strings and IO::Buffers, counted: one object may be under several tensors, or be read
+//! Locks on the objects that own a call's memory, counted: one object may be under several tensors, or be read
 //! by several threads' calls, and Ruby refuses a second lock.
 
 use crate::errors::Result;
+use ignis_core::memory::Allocation;
 use ignis_core::process::{PerProcess, lock};
 use magnus::rb_sys::{AsRawValue, protect};
 use magnus::{Ruby, Value};
 use rb_sys::VALUE;
 use rustc_hash::FxHashMap;
 use std::marker::PhantomData;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-pub type Function = unsafe extern "C" fn(VALUE) -> VALUE;
-
+/// How a kind of object is locked. Unlocking gets what locking has returned.
 #[derive(Clone, Copy)]
-struct State {
+pub struct Protocol {
+    pub lock: unsafe fn(VALUE) -> VALUE,
+    pub unlock: unsafe fn(VALUE, VALUE),
+}
+
+#[derive(Clone)]
+pub struct State {
     holders: usize,
-    writable: bool,
+    token: VALUE,
+    pub is_written: bool,
+    /// What calls use in place of a String's own bytes.
+    pub working_copy: Option<Arc<Allocation>>,
 }
 
 /// Changed only under the GVL.
@@ -23,25 +32,31 @@ static LOCKED: PerProcess<Mutex<FxHashMap<VALUE, State>>> = PerProcess::new();
 
 pub struct Lock<'a> {
     object: VALUE,
-    unlock: Function,
+    protocol: Protocol,
     gvl: PhantomData<&'a Ruby>,
 }
 
-/// `None` unless we hold the object's lock, and otherwise whether it was taken for writing.
-pub fn held_for_writing(object: Value) -> Option<bool> {
-    lock(LOCKED.get()).get(&object.as_raw()).map(|state| state.writable)
+/// `None` unless we hold the object's lock.
+pub fn state_of(object: Value) -> Option<State> {
+    lock(LOCKED.get()).get(&object.as_raw()).cloned()
 }
 
 impl Lock<'_> {
     /// # Safety
-    /// The functions must suit the object, which must stay rooted until the lock drops.
-    pub unsafe fn new(object: Value, writable: bool, [take, unlock]: [Function; 2]) -> Result<Self> {
-        if held_for_writing(object).is_none() {
+    /// The protocol must suit the object, which must stay rooted until the lock drops.
+    pub unsafe fn new(object: Value, is_written: bool, protocol: Protocol) -> Result<Self> {
+        let object = object.as_raw();
+        let is_locked = lock(LOCKED.get()).get_mut(&object).map(|state| state.holders += 1).is_some();
+        if !is_locked {
             // SAFETY: the caller's promise.
-            protect(|| unsafe { take(object.as_raw()) })?;
+            let token = protect(|| unsafe { (protocol.lock)(object) })?;
+            lock(LOCKED.get()).insert(object, State { holders: 1, token, is_written, working_copy: None });
         }
-        lock(LOCKED.get()).entry(object.as_raw()).or_insert(State { holders: 0, writable }).holders += 1;
-        Ok(Self { object: object.as_raw(), unlock, gvl: PhantomData })
+        Ok(Self { object, protocol, gvl: PhantomData })
+    }
+
+    pub fn set_working_copy(&self, copy: Arc<Allocation>) {
+        lock(LOCKED.get()).entry(self.object).and_modify(|state| state.working_copy = Some(copy));
     }
 }
 
@@ -50,11 +65,16 @@ impl Drop for Lock<'_> {
         let mut locked = lock(LOCKED.get());
         let Some(state) = locked.get_mut(&self.object) else { return };
         state.holders -= 1;
-        if state.holders == 0 {
-            locked.remove(&self.object);
-            drop(locked);
-            // SAFETY: the promise made to `new`.
-            _ = protect(|| unsafe { (self.unlock)(self.object) });
+        if state.holders > 0 {
+            return;
         }
+        let token = state.token;
+        locked.remove(&self.object);
+        drop(locked);
+        _ = protect(|| {
+            // SAFETY: the promise made to `new`.
+            unsafe { (self.protocol.unlock)(self.object, token) };
+            self.object
+        });
     }
 }

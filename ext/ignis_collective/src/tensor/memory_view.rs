@@ -55,8 +55,8 @@ impl Pins<'_> {
         if access.writes() && view.0.readonly {
             return Err(self.frozen(object, "read-only"));
         }
-        let held =
-            Held { address: view.0.data as u64, bytes: view.0.byte_size.max(0) as usize, dtype: dtype(&view.0)? };
+        let bytes = view.0.byte_size.max(0) as usize;
+        let held = Held { address: view.0.data as u64, bytes, dtype: dtype(&view.0)?, home: None };
         self.views.push(view);
         Ok(held)
     }

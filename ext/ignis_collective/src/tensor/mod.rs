@@ -10,9 +10,12 @@ mod loans;
 mod locks;
 mod memory_view;
 mod narray;
+mod pointers;
 mod string;
+mod written;
 
 pub use string::make_writable;
+pub use written::Written;
 
 use crate::buffer::Buffer;
 use crate::errors::Result;
@@ -21,7 +24,7 @@ use crate::roots::Root;
 use description::{Described, Description, describe};
 use ignis_core::caller::Keepsake;
 use ignis_core::memory::{self, Allocation};
-use ignis_core::{DType, Device, Span, bail};
+use ignis_core::{DType, Device, Home, Span, bail};
 use magnus::value::ReprValue;
 use magnus::{Integer, Object, RModule, RString, Ruby, Value, function};
 use smallvec::SmallVec;
@@ -59,6 +62,13 @@ struct Held {
     address: u64,
     bytes: usize,
     dtype: Option<DType>,
+    home: Option<Home>,
+}
+
+impl Held {
+    fn of(span: Span) -> Self {
+        Self { address: span.address(), bytes: span.bytes(), dtype: span.dtype, home: span.home }
+    }
 }
 
 /// The part of some memory that a tensor is.
@@ -78,6 +88,13 @@ struct Pending {
     window: Window,
 }
 
+/// What matters of a communicator's call to the way that its tensors are held.
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub is_async: bool,
+    pub has_peers: bool,
+}
+
 pub struct Pins<'a> {
     ruby: &'a Ruby,
     spans: SmallVec<[Span; 8]>,
@@ -88,8 +105,11 @@ pub struct Pins<'a> {
     views: Vec<memory_view::View<'a>>,
     roots: Vec<Root>,
     loans: loans::Loans,
+    pub written: Written,
     copies: Vec<Box<[u8]>>,
+    written_strings: Vec<string::Written>,
     need_gvl: bool,
+    call: Option<Call>,
     /// `Some` if memory that only the GVL protects is to be copied instead, for a call that may have to wait.
     bounced: Option<Vec<io_buffer::Bounced>>,
 }
@@ -106,10 +126,31 @@ impl<'a> Pins<'a> {
             views: vec![],
             roots: vec![],
             loans: Default::default(),
+            written: Written::default(),
             copies: vec![],
+            written_strings: vec![],
             need_gvl: false,
+            call: None,
             bounced: None,
         }
+    }
+
+    pub fn for_call(ruby: &'a Ruby, call: Call) -> Self {
+        Self { call: Some(call), bounced: call.has_peers.then(Vec::new), ..Self::new(ruby) }
+    }
+
+    /// Whether the program may run while the call writes, other than in a trap handler.
+    fn lets_ruby_run(&self) -> bool {
+        self.call.is_some_and(|call| call.is_async || !self.ruby.thread_alone())
+    }
+
+    /// Memory that could not be taken back from other processes after a failure is never given to them.
+    fn push(&mut self, mut span: Span, allocation: Option<Arc<Allocation>>) {
+        if self.call.is_some_and(|call| call.has_peers) && allocation.as_ref().is_some_and(|it| !it.is_revocable()) {
+            span.home = None;
+        }
+        self.spans.push(span);
+        self.allocations.extend(allocation);
     }
 
     /// Pins a few tensors whole.
@@ -144,13 +185,13 @@ impl<'a> Pins<'a> {
                 bytes: Some(bytes),
                 dtype: window.dtype.or(Some(buffer.dtype)),
             };
+            buffer.move_if_needed(self.ruby)?;
             let Some(allocation) = buffer.allocation() else {
                 object = buffer.source(self.ruby);
                 continue;
             };
             // SAFETY: the allocation is kept with the span.
-            self.spans.push(window.cut(unsafe { allocation.span() })?);
-            self.allocations.push(allocation);
+            self.push(window.cut(unsafe { allocation.span() })?, Some(allocation));
             return Ok(());
         }
     }
@@ -158,9 +199,12 @@ impl<'a> Pins<'a> {
     /// Asks lib/ what the object is. Returns the tensor that it stands for, if any.
     fn add_foreign(&mut self, object: Value, access: Access, mut window: Window) -> Result<Option<Value>> {
         self.roots.push(Root::new(object));
-        let Described { kind, subject, address, nbytes, dtype } =
+        let Described { kind, subject, address, nbytes, dtype, reports_write } =
             describe(self.ruby, object, access, window.bytes.is_some())?;
         self.check_writable(object, access)?;
+        if reports_write {
+            self.written.add(object);
+        }
         window.dtype = window.dtype.or(names::optional_dtype(self.ruby, dtype)?);
         let description = match kind {
             Description::Tensor => return Ok(Some(subject)),
@@ -171,7 +215,12 @@ impl<'a> Pins<'a> {
             pointer => pointer,
         };
         // An adapted tensor is its own subject, or holds it.
-        self.roots.extend(matches!(description, Description::Pointer).then(|| Root::new(subject)));
+        if let Description::Pointer(owner) = description {
+            self.roots.push(Root::new(subject));
+            if let Some(library) = owner {
+                self.hold_pointer(subject, library)?;
+            }
+        }
         let stated = names::optional_natural(nbytes, "A tensor's size")?;
         let bytes = stated.unwrap_or(window.offset + window.bytes.unwrap_or(0));
         // SAFETY: a program that lies about a raw pointer is beyond help. Its owner is rooted.
@@ -187,8 +236,7 @@ impl<'a> Pins<'a> {
         if let Description::Adapted { .. } = description {
             self.loans.add(span);
         }
-        self.spans.push(window.cut(span)?);
-        self.allocations.extend(allocation);
+        self.push(window.cut(span)?, allocation);
         Ok(None)
     }
 
@@ -214,7 +262,7 @@ impl<'a> Pins<'a> {
             };
             // SAFETY: the object is rooted, and locked or otherwise unable to let go of its bytes.
             let mut span = unsafe { Span::new(held.address, held.bytes, Device::Host) };
-            span.dtype = held.dtype;
+            (span.dtype, span.home) = (held.dtype, held.home);
             self.spans[index] = window.cut(span)?;
         }
         Ok(())
@@ -238,8 +286,9 @@ impl<'a> Pins<'a> {
         self.need_gvl
     }
 
-    pub fn bounce_fragile_tensors(&mut self) {
-        self.bounced = Some(vec![]);
+    /// Gives the results to the tensors whose copies the call has written.
+    pub fn write_back(&self) -> Result<()> {
+        self.write_back_strings().and_then(|()| self.write_back_io_buffers())
     }
 
     /// Whether some tensor can be used only by a call that is made at once, and waited for.
@@ -286,6 +335,8 @@ pub fn init(native: RModule) -> std::result::Result<(), magnus::Error> {
         loans::is_on_loan(address, bytes)
     }
     native.define_singleton_method("memory_view?", function!(memory_view::is_available, 1))?;
+    native.define_singleton_method("ffi_parent", function!(pointers::ffi_parent, 1))?;
+    native.define_singleton_method("locked?", function!(pointers::is_locked, 1))?;
     native.define_singleton_method("numo_address", function!(accessors::numo_address, 2))?;
     native.define_singleton_method("cumo_address", function!(accessors::cumo_address, 2))?;
     native.define_singleton_method("on_loan?", function!(is_on_loan, 2))

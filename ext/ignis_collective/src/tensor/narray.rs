@@ -50,5 +50,6 @@ pub fn hold(object: Value) -> Result<Held> {
         address: header.elements as u64,
         bytes: header.total.max(0) as usize * dtype.bytes(),
         dtype: Some(dtype),
+        home: None,
     })
 }

@@ -1,43 +1,123 @@
 //! A String's bytes.
+//!
+//! A copy of a String shares its bytes until Ruby sees one of the two change, and no lock prevents that. So a call during
+//! which other Ruby code may run writes to a working copy, and the String gets the result at the end.
 
-use super::locks::{self, Lock};
+use super::locks::{self, Lock, Protocol};
 use super::{Access, Held, Pins};
 use crate::errors::Result;
-use magnus::rb_sys::{AsRawValue, protect};
+use crate::roots::Root;
+use ignis_core::caller::Patient;
+use ignis_core::memory::{self, Allocation};
+use ignis_core::{Device, Span, bail};
+use magnus::rb_sys::{AsRawValue, FromRawValue, protect};
 use magnus::value::ReprValue;
 use magnus::{RString, TryConvert, Value};
+use rb_sys::VALUE;
+use std::sync::Arc;
 
 /// Bytes that fit in an object's slot may be moved into it by any compaction, even if the object is
 /// pinned. No slot is this large.
 const NEVER_EMBEDDED: usize = 2048;
 
+// SAFETY: whoever uses it passes a live String.
+const PROTOCOL: Protocol = Protocol { lock: |string| unsafe { rb_sys::rb_str_locktmp(string) }, unlock };
+
+/// A String that the call writes.
+pub struct Written {
+    string: Root,
+    working_copy: Option<Arc<Allocation>>,
+}
+
 impl Pins<'_> {
     pub(super) fn hold_string(&mut self, object: Value, access: Access) -> Result<Held> {
-        let (string, raw, writes) = (RString::try_convert(object)?, object.as_raw(), access.writes());
-        let locked = locks::held_for_writing(object);
-        if writes && locked != Some(true) {
+        let string = RString::try_convert(object)?;
+        let locked = locks::state_of(object);
+        if access.writes() && !locked.as_ref().is_some_and(|state| state.is_written) {
             make_writable(string)?;
         }
-        if !string.is_frozen() {
-            if locked.is_none() && string.capacity() < NEVER_EMBEDDED {
-                // SAFETY: `raw` is a live String.
-                protect(|| unsafe {
-                    rb_sys::rb_str_modify_expand(raw, NEVER_EMBEDDED as _);
-                    raw
-                })?;
+        if string.is_frozen() {
+            return Ok(self.hold_frozen_string(string, access));
+        }
+        if locked.is_none() && string.capacity() < NEVER_EMBEDDED {
+            // SAFETY: it is a live String.
+            protect(|| unsafe {
+                rb_sys::rb_str_modify_expand(object.as_raw(), NEVER_EMBEDDED as _);
+                object.as_raw()
+            })?;
+        }
+        // SAFETY: it is a String, which `Pins` has rooted.
+        let lock = unsafe { Lock::new(object, access.writes(), PROTOCOL)? };
+        let working_copy = match locked {
+            Some(state) => state.working_copy.filter(|_| access != Access::Inspect),
+            None if access.writes() && self.lets_ruby_run() => {
+                let copy = memory::allocate(Device::Host, string.len(), &mut Patient)?;
+                // SAFETY: the allocation is held.
+                memory::copy(unsafe { copy.span() }, span_of(string), &mut Patient)?;
+                lock.set_working_copy(copy.clone());
+                Some(copy)
             }
-            // SAFETY: these are the lock and unlock of a String, which `Pins` has rooted.
-            self.locks.push(unsafe { Lock::new(object, writes, [rb_sys::rb_str_locktmp, unlock])? });
+            None => None,
+        };
+        self.locks.push(lock);
+        if access.writes() {
+            self.written_strings.push(Written { string: Root::new(object), working_copy: working_copy.clone() });
         }
-
-        // SAFETY: no Ruby code runs while the slice is in use.
-        let mut bytes = unsafe { string.as_slice() };
-        if string.is_frozen() && bytes.len() < NEVER_EMBEDDED && access != Access::Inspect {
-            self.copies.push(bytes.into());
-            bytes = &self.copies[self.copies.len() - 1];
-        }
-        Ok(Held { address: bytes.as_ptr() as u64, bytes: bytes.len(), dtype: None })
+        let Some(copy) = working_copy else { return Ok(Held::of(span_of(string))) };
+        // SAFETY: the allocation is kept with the span.
+        let held = Held::of(unsafe { copy.span() });
+        self.allocations.push(copy);
+        Ok(held)
     }
+
+    fn hold_frozen_string(&mut self, string: RString, access: Access) -> Held {
+        if string.len() >= NEVER_EMBEDDED || access == Access::Inspect {
+            return Held::of(span_of(string));
+        }
+        // SAFETY: no Ruby code runs while the slice is in use.
+        let copy: Box<[u8]> = unsafe { string.as_slice() }.into();
+        let held = Held { address: copy.as_ptr() as u64, bytes: copy.len(), dtype: None, home: None };
+        self.copies.push(copy);
+        held
+    }
+
+    pub(super) fn write_back_strings(&self) -> Result<()> {
+        for Written { string, working_copy } in &self.written_strings {
+            let Some(copy) = working_copy else { continue };
+            let string = RString::try_convert(string.get(self.ruby))?;
+            // SAFETY: it is a live String, which we have locked. Ruby unshares none that is locked.
+            protect(|| unsafe { rb_sys::rb_str_unlocktmp(string.as_raw()) })?;
+            let is_writable = make_writable(string);
+            // SAFETY: as above.
+            protect(|| unsafe { rb_sys::rb_str_locktmp(string.as_raw()) })?;
+            is_writable?;
+            // SAFETY: the allocation is held.
+            memory::copy(span_of(string), unsafe { copy.span() }, &mut Patient)?;
+        }
+        Ok(())
+    }
+
+    /// For after trap handlers have run, which they can even in a process with one thread.
+    pub fn check_strings_unshared(&self) -> Result<()> {
+        let is_shared = |written: &Written| {
+            // SAFETY: it is a live String.
+            let flags = unsafe { (*(written.string.get(self.ruby).as_raw() as *const rb_sys::RBasic)).flags };
+            flags & rb_sys::ruby_fl_type::RUBY_ELTS_SHARED as VALUE != 0
+        };
+        if self.written_strings.iter().any(|written| written.working_copy.is_none() && is_shared(written)) {
+            bail!(
+                Communicator,
+                "A trap handler has copied a String that the call was writing, and so the call has ended"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// It holds until Ruby code runs, or for as long as the String is locked.
+fn span_of(string: RString) -> Span {
+    // SAFETY: as above.
+    unsafe { Span::new(rb_sys::RSTRING_PTR(string.as_raw()) as u64, string.len(), Device::Host) }
 }
 
 /// Ends any sharing with a copy. Raises if the String is frozen, or locked by another call.
@@ -51,12 +131,12 @@ pub fn make_writable(string: RString) -> Result<()> {
 }
 
 /// Also forgets whether the bytes were ASCII: Ruby caches that, and they may have changed.
-unsafe extern "C" fn unlock(string: rb_sys::VALUE) -> rb_sys::VALUE {
+unsafe fn unlock(string: VALUE, _: VALUE) {
     // SAFETY: the caller passes a live String.
     unsafe {
-        if let Some(string) = RString::from_value(magnus::rb_sys::FromRawValue::from_raw(string)) {
+        if let Some(string) = RString::from_value(Value::from_raw(string)) {
             string.enc_coderange_clear();
         }
-        rb_sys::rb_str_unlocktmp(string)
+        rb_sys::rb_str_unlocktmp(string);
     }
 }

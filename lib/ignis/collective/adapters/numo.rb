@@ -10,7 +10,7 @@ module Ignis
                     complex64: :SComplex }.freeze
 
         def memory(array, access)
-          @guard ||= library::NArray.prepend(Guard.new(self, %i[free store_binary marshal_load]))
+          @guard ||= library::NArray.prepend(Guard.new(%i[free store_binary marshal_load]) { memory(_1, :read) })
           dtype = dtype_of(array)
           # The library aborts if it is asked whether a view of no dimensions is contiguous.
           refuse(array, "is not contiguous", "dup") unless array.shape.empty? || array.empty? || array.contiguous?

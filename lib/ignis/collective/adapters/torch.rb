@@ -7,12 +7,18 @@ module Ignis
       class Torch
         DTYPES = %i[float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 complex128 complex64 complex32 bool]
                  .to_h { |dtype| [dtype, Native::ELEMENT_SIZES.fetch(dtype)] }.freeze
+        LARGEST_STORAGE = 2**44
 
         # What Torch calls one of this gem's devices.
         def self.name_of(device) = device == :cpu ? "cpu" : "cuda:#{device}"
 
+        # Advances the version count by which autograd notices that a tensor has changed since it was saved. Torch.rb
+        # has no call for that, but every in-place operation does it, and this one changes nothing and launches no
+        # kernel. A detached tensor shares the count, and adds no step to the graph.
+        def self.mark_written(tensor) = (tensor.requires_grad? ? tensor.detach : tensor).transpose!(0, 0)
+
         def memory(tensor, _access)
-          @guard ||= ::Torch::Tensor.prepend(Guard.new(self, %i[resize! resize_as! set!]))
+          @guard ||= guard
           dtype = tensor.dtype
           element = DTYPES[dtype] || refuse("of #{dtype}", "dequantize")
           check_layout(tensor, dtype)
@@ -22,6 +28,7 @@ module Ignis
           raise ArgumentError, "The Torch::Tensor has no plain memory: #{e.message}"
         end
 
+        def written(tensor) = Torch.mark_written(tensor)
         def shape(tensor) = tensor.shape
 
         # Torch.rb takes float16 only in a conversion.
@@ -32,6 +39,24 @@ module Ignis
         end
 
         private
+
+        # Resizing any view may move the whole storage, while +set!+ only makes one tensor let go of it.
+        def guard
+          ::Torch::Tensor.prepend(Guard.new(%i[resize! resize_as!]) { |tensor| storage_of(tensor) },
+                                  Guard.new(%i[set!]) { |tensor| memory(tensor, :read) })
+        end
+
+        # Torch.rb does not tell a storage's size, but it refuses a view that reaches beyond it.
+        def storage_of(tensor)
+          count = (0..LARGEST_STORAGE).bsearch { |index| element_address(tensor, index).nil? }
+          { address: element_address(tensor, 0) || 0, nbytes: count * tensor.element_size }
+        end
+
+        def element_address(tensor, index)
+          tensor.detach.as_strided([1], [1], index)._data_ptr
+        rescue ::Torch::Error
+          nil
+        end
 
         # A lazy conjugate or negation has other numbers in memory than it shows.
         def check_layout(tensor, dtype)

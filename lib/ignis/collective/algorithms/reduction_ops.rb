@@ -28,7 +28,7 @@ module Ignis
 
             bytes = Face.natural(count, "count") * Face.element_size(dtype)
             target, *operands = Face.views([result, one, two], bytes, dtype, 3)
-            operands.reverse! if operands.last.address == target.address
+            operands.reverse! if Face.distance(operands.last, target).zero?
             fold(target, operands, op == :avg ? :sum : op, stream)
             result
           end
@@ -44,13 +44,13 @@ module Ignis
             # Every check comes before the first write.
             comm.reduce([target, second].map { _1.slice(0, 0) }, op:, stream:)
             second = apart(second, target, stream)
-            Face.copy(target, apart(first, target, stream), stream) unless first.address == target.address
+            Face.copy(target, apart(first, target, stream), stream) unless Face.distance(first, target).zero?
             comm.reduce([target, second], op:, stream:)
           end
 
           # The operand, or a copy of it if writing +target+ would change it.
           def apart(operand, target, stream)
-            return operand if (operand.address - target.address).abs >= target.nbytes
+            return operand if Face.distance(operand, target) >= target.nbytes
 
             Buffer.empty(operand.size, dtype: operand.dtype, device: operand.device)
                   .tap { |copy| Face.copy(copy, operand, stream) }

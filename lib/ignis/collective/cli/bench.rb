@@ -6,6 +6,7 @@ require_relative "bench/options"
 require_relative "bench/pattern"
 require_relative "bench/foreign"
 require_relative "bench/workload"
+require_relative "bench/timer"
 require_relative "bench/measurement"
 require_relative "bench/chart"
 require_relative "bench/report"
@@ -28,10 +29,11 @@ module Ignis
 
           def measure(comm, options, out)
             cases = options.cases(comm.size)
-            report = Report.new(options[:svg] == "-" ? StringIO.new : out, json: options[:json])
-            report.start(comm, options)
-            cases.each { |job| report.add(Measurement.new(comm, job, options).row) }
+            report = Report.new(options[:svg] == "-" ? StringIO.new : out, options)
+            report.start(comm)
+            cases.cycle(options[:cycles].nonzero?) { |job| report.add(Measurement.new(comm, job, options).row) }
             is_right = report.finish
+            File.write(options[:output], report.json) if options[:output] && comm.rank.zero?
             draw(report.chart, options[:svg], out) if options[:svg] && comm.rank.zero?
             is_right || comm.rank.positive? ? 0 : 1
           end

@@ -7,11 +7,11 @@ module Ignis
       module Info
         class << self
           def text
-            matrix = Topology::Detector.new.matrix
+            matrix = tested_matrix
             [
               "ignis-collective #{VERSION}, Ruby #{RUBY_VERSION} (#{RUBY_PLATFORM})",
               section("Devices", [host, *gpus]),
-              section("Health", health),
+              section("Health", health(matrix.device_ids)),
               section("Topology", topology(matrix)),
               section("Transports", transports(matrix).map { |name, state| "#{name.to_s.ljust(14)}#{state}" })
             ].join("\n\n")
@@ -20,6 +20,21 @@ module Ignis
           private
 
           def section(title, lines) = [title, *lines.map { |line| "  #{line}" }].join("\n")
+
+          # The section on devices says why a driver fails.
+          def tested_matrix
+            test_links(Topology::Detector.new)
+            Topology::Detector.new.matrix
+          rescue DeviceError
+            Topology::Matrix.new([])
+          end
+
+          # Enabling peer access tests it, which takes some memory on each GPU.
+          def test_links(detector)
+            detector.enable_all_p2p!
+          rescue DeviceError => e
+            warn "ignis-collective: the links are shown as advertised, since they cannot be tested: #{e.message}"
+          end
 
           def host = "cpu: #{Native.host_threads} threads, #{Native.instruction_set}"
 
@@ -31,8 +46,8 @@ module Ignis
             ["no GPU: #{e.message}"]
           end
 
-          def health
-            readings = HealthMonitor.new.check!
+          def health(gpus)
+            readings = HealthMonitor.new(gpus).check!
             readings.empty? ? ["no GPU to read"] : readings.map { |id, reading| "GPU #{id}: #{reading}" }
           rescue TopologyError => e
             ["unknown: #{e.message}"]

@@ -22,7 +22,7 @@ module Ignis
               return join(options.launched(place), place, out, &)
             end
             options.cases(options.devices.size)
-            Run.launch(["-e", MAIN, "--", *command], nodes: Run::Nodes.new(options[:processes]), out:, err:)
+            Run.launch([*Run::RUBY, "-e", MAIN, "--", *command], nodes: Run::Nodes.new(options[:processes]), out:, err:)
           end
 
           private
@@ -30,7 +30,7 @@ module Ignis
           def join(options, place, out)
             options.host_of(place[:rank])&.then { |host| ENV["IGNIS_HOST_ID"] = host.to_s }
             Communicator.open(**options.ranks(place[:rank]), **place.slice(:rank, :world_size),
-                              timeout: options[:timeout]) do |comm|
+                              timeout: options.timeout) do |comm|
               yield comm, comm.rank.zero? ? out : StringIO.new
             end
           end

@@ -1,5 +1,6 @@
 # frozen_string_literal: true
 
+require "rbconfig"
 require_relative "run/launcher"
 require_relative "run/nodes"
 require_relative "run/options"
@@ -9,6 +10,9 @@ module Ignis
     module CLI
       # Runs a script as one process a rank.
       module Run
+        # How a Ruby rank's command starts.
+        RUBY = [RbConfig.ruby, "-I", File.expand_path("../../..", __dir__), "-r", "#{__dir__}/run/rank.rb"].freeze
+
         class << self
           # Returns the exit status.
           def run(arguments, out, err)
@@ -16,17 +20,15 @@ module Ignis
             return out.puts(options.help) || 0 if options.help
 
             nodes = Nodes.new(options.count, **options.for_nodes)
-            launch(["--", options.script, *options.arguments], nodes:, out:, err:, **options.for_launcher)
+            launch(options.command, nodes:, out:, err:, **options.for_launcher)
           end
 
-          # Runs Ruby with +arguments+ on this node's ranks, again as long as the job fails and may be restarted.
-          def launch(arguments, nodes:, err:, **options)
+          # Runs +command+ on this node's ranks, again as long as the job fails and may be restarted.
+          def launch(command, nodes:, **options)
             loop do
-              launcher = Launcher.new(arguments, nodes:, err:, **options)
+              launcher = Launcher.new(command, nodes:, **options)
               status = launcher.run
               return status unless nodes.restart?(status.zero?, launcher.ended_by_user?)
-
-              err.puts "ignis-collective: restarting the job (#{nodes.restarts} of #{nodes.max_restarts})"
             end
           ensure
             nodes.close

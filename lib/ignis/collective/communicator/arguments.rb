@@ -82,14 +82,6 @@ module Ignis
         # What the block makes of the Buffers that a call has made: now, or once its Work is done.
         def result(outcome, async, &) = async ? Work.__send__(:new, outcome, &) : yield(outcome)
 
-        # For what follows a collective. An error there is no refusal, and the other processes must not hear of it.
-        def after_call
-          yield
-        rescue StandardError, ScriptError => e
-          Native.mark_heard(e)
-          raise
-        end
-
         # For a lone rank, whose result is its input. A broadcast checks and orders the call, and writes nothing.
         def alone(inputs, op, (dtype, algorithm, stream, async), &)
           result(@engine.reduce(:broadcast, inputs, NONE, 0, op, nil, dtype, algorithm, stream, async), async, &)

@@ -18,14 +18,22 @@ module Ignis
         end
 
         # Ends this communicator, and returns a new one of the processes that are left, renumbered in order.
-        # Each of them calls it.
-        def shrink = sibling(*@engine.shrink)
+        # Each of them calls it. If the others may be alive, as behind a broken link, only a majority may shrink, or the
+        # half with the first rank. <tt>quorum: false</tt> lets any do so.
+        def shrink(quorum: true) = sibling(*@engine.shrink(quorum)).tap { |rest| lineage.continue_with(rest) }
 
         # Ends this communicator's calls and leaves its group, at once. Any thread may call it, and so may a
         # trap handler. The other processes raise PeerLostError.
         def abort! = @engine.abort
 
         private
+
+        attr_writer :lineage
+
+        def lineage = @lineage ||= Lineage.new(self)
+
+        # Has the next collective raise MismatchError if another rank claims something else instead of +text+.
+        def claim(rank, text) = @engine.claim(rank, text)
 
         def sibling(engine, rank, world_size)
           Communicator.allocate.__send__(:adopt, engine, devices, timeout, rank, world_size).__send__(:open_devices)
@@ -41,6 +49,7 @@ module Ignis
         def become(other)
           old = @engine
           adopt(other.instance_variable_get(:@engine), other.devices, timeout, other.rank, other.world_size)
+          lineage.continue_with(self)
           open_devices
           old.stop
         rescue CommunicatorError, DeviceError
@@ -66,15 +75,14 @@ module Ignis
           @local_size = devices.size
           @size = world_size * @local_size
           @local_ranks = Array.new(@local_size) { |index| (rank * @local_size) + index }.freeze
-          @master = @exits = nil
-          @job = ""
+          @master = @job = @exits = nil
           world_size > 1 ? extend(Native::Express, Refusals) : self
         end
 
         def find_master(master)
-          @job = master ? "" : LauncherEnv.job
+          @job = JobIdentity.of_process(rank, world_size)
           @master = master || LauncherEnv.master
-          return if @master.is_a?(String) && @master.match?(/\A(@.+|.+:0*[1-9]\d{0,4})\z/)
+          return if @master.is_a?(String) && @master.valid_encoding? && @master.match?(/\A(@.+|.+:0*[1-9]\d{0,4})\z/)
           raise ArgumentError, "master: or IGNIS_MASTER must be \"HOST:PORT\", got #{@master.inspect}" if @master
 
           raise ArgumentError, "world_size #{world_size} needs master: \"HOST:PORT\", or MASTER_ADDR and MASTER_PORT"
@@ -83,6 +91,7 @@ module Ignis
         # Only a communicator whose ranks are the launcher's can make sense of the launcher's record of exits.
         def watch_launcher
           @exits = ENV.fetch("IGNIS_EXITS", nil)
+          require_relative "../cli/run/complaint" if @exits
           self
         end
 

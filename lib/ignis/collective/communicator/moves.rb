@@ -12,6 +12,7 @@ module Ignis
         # root, and new ones for the rest. In another process, +tensor+ is overwritten and its view comes first.
         # A Torch or Numo tensor stands for its view itself, and the others are of its kind.
         def broadcast(tensor, root: 0, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          Blockless.refuse(__method__) if block_given?
           given = local?(check_rank(root)) ? root % @local_size : 0
           @engine.check_may_allocate(stream)
           copies = with_copies(tensor, given, dtype)
@@ -22,6 +23,7 @@ module Ignis
 
         # Overwrites every rank's tensor with the root's. Returns +tensors+.
         def broadcast!(tensors, root: 0, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          Blockless.refuse(__method__) if block_given?
           inputs = per_rank(tensors)
           outcome = @engine.transfer(:broadcast, inputs, NONE, check_rank(root), nil, dtype, algorithm, stream, async)
           result(outcome, async) { tensors }
@@ -30,10 +32,11 @@ module Ignis
         # Gives every rank all the tensors, whose sizes may differ. Returns an Array of copies for each local
         # rank, or +into+ with the concatenation in each. A rank's tensor may be its own range of its +into+.
         def all_gather(tensors, into: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          Blockless.refuse(__method__) if block_given?
           inputs = per_rank(tensors)
           options = [dtype, algorithm, stream, async]
           return result(@engine.transfer(:all_gather, inputs, per_rank(into), 0, nil, *options), async) { into } if into
-          return alone(inputs, :sum, options) { shaped_like(tensors, [inputs]) } if size == 1 && !algorithm.is_a?(Plan)
+          return alone(inputs, :sum, options) { shaped_like(tensors, [inputs]) } if returns_input?(inputs, algorithm)
 
           copying(:all_gather, inputs, 0, nil, options) { |made| shaped_like(tensors, made.each_slice(size).to_a) }
         end
@@ -41,6 +44,7 @@ module Ignis
         # Moves <tt>send[src][dst]</tt> to <tt>recv[dst][src]</tt>: +chunk_size+ bytes of each, or else all of
         # it. Returns nil, or without +recv+ new tensors in its place.
         def all_to_all(send, recv = nil, chunk_size: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          Blockless.refuse(__method__) if block_given?
           inputs = flatten_pairs(send)
           options = [dtype, algorithm, stream, async]
           if recv
@@ -54,6 +58,7 @@ module Ignis
         # Returns a copy of every rank's tensor on the root's device, or nil in another process. Their sizes may
         # differ.
         def gather(tensors, root: 0, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          Blockless.refuse(__method__) if block_given?
           options = [dtype, algorithm, stream, async]
           copying(:gather, per_rank(tensors), check_rank(root), nil, options) { |made| made if local?(root) }
         end
@@ -61,6 +66,7 @@ module Ignis
         # Gives each rank a copy of its one of +parts+, which are on the root's device and may differ in size.
         # Another process's +parts+ are ignored. Returns a tensor a local rank.
         def scatter(parts, root: 0, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          Blockless.refuse(__method__) if block_given?
           inputs = local?(check_rank(root)) ? exactly(size, parts) : NONE
           copying(:scatter, inputs, root, nil, [dtype, algorithm, stream, async], &:itself)
         end

@@ -16,13 +16,14 @@ module Ignis
         def send(first, *arguments, **options, &)
           return __send__(first, *arguments, **options, &) if names_method?(first, options)
 
-          send_tensor(first, *arguments, **options)
+          send_tensor(first, *arguments, **options, &)
         end
 
         # Fills +buffer+ with the oldest message from +src_rank+ to +dst_rank+, by default the first local rank.
         # With none pending from a rank of this process, it is a barrier if #send_recv has just filled +buffer+,
         # and otherwise raises.
         def recv(buffer, src_rank:, dst_rank: nil, size: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          Blockless.refuse(__method__) if block_given?
           pairs = [NONE, [pair(src_rank, dst_rank || local_ranks.first)]]
           outcome = @engine.transfer(:exchange, NONE, [buffer], pairs, size, dtype, algorithm, stream, async)
           result(outcome, async) { nil }
@@ -31,6 +32,7 @@ module Ignis
         # Sends +tensor+ to rank +to+ and receives +into+ from rank +from+, at once. Returns +into+. The first
         # local rank does so; or all do, if each argument is an Array with an entry for each.
         def exchange(tensor, to:, into:, from:, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          Blockless.refuse(__method__) if block_given?
           listed = ->(given) { tensor.is_a?(Array) ? per_rank(given) : [given] }
           inputs, targets, outputs, sources = [tensor, to, into, from].map(&listed)
           sends = targets.zip(local_ranks).map { |target, rank| pair(rank, target) }
@@ -43,6 +45,7 @@ module Ignis
         # of another process is ignored. Returns nil.
         def send_recv(buffer, src_rank:, dst_buffer:, dst_rank:, size: nil, dtype: nil, algorithm: :auto, stream: nil,
                       async: false)
+          Blockless.refuse(__method__) if block_given?
           pairs = [[pair(src_rank, dst_rank)], NONE]
           inputs = local?(src_rank) ? [buffer] : NONE
           outputs = local?(dst_rank) ? [dst_buffer] : NONE
@@ -54,6 +57,7 @@ module Ignis
 
         def send_tensor(tensor, dest_rank:, src_rank: nil, size: nil, dtype: nil, algorithm: :auto, stream: nil,
                         async: false)
+          Blockless.refuse(:send) if block_given?
           pairs = [[pair(src_rank || local_ranks.first, dest_rank)], NONE]
           outcome = @engine.transfer(:exchange, [tensor], NONE, pairs, size, dtype, algorithm, stream, async)
           result(outcome, async) { nil }

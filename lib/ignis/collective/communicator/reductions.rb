@@ -11,6 +11,7 @@ module Ignis
 
         # Leaves the reduction of all the tensors in each of them. Returns +tensors+.
         def all_reduce(tensors, op: :sum, scale: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          Blockless.refuse(__method__) if block_given?
           return tensors if !async && scale.nil? && @engine.express(tensors, op, dtype, algorithm, stream)
 
           work = @engine.reduce(:all_reduce, per_rank(tensors), NONE, 0, op, scale, dtype, algorithm, stream, async)
@@ -19,14 +20,18 @@ module Ignis
 
         # #all_reduce on a stream. The tensors are ready once the stream is.
         def all_reduce_async(tensors, stream: nil, op: :sum, scale: nil, dtype: nil, algorithm: :auto, async: false)
+          Blockless.refuse(__method__) if block_given?
           raise ArgumentError, "Stream required for async operation" if stream.nil?
+          return tensors if !async && scale.nil? && @engine.express(tensors, op, dtype, algorithm, stream)
 
-          all_reduce(tensors, op:, scale:, dtype:, algorithm:, stream:, async:)
+          work = @engine.reduce(:all_reduce, per_rank(tensors), NONE, 0, op, scale, dtype, algorithm, stream, async)
+          result(work, async) { tensors }
         end
 
         # Reduces many tensors in place as one operation. +lists+ has an Array of tensors for each local rank;
         # the tensors of a list may differ in size and dtype. Returns +lists+.
         def all_reduce_many(lists, op: :sum, scale: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          Blockless.refuse(__method__) if block_given?
           all = lists_per_rank(lists)
           tensors = all.flat_map { |list| exactly(all.first.size, list) }
           outcome = @engine.reduce(:all_reduce, tensors, NONE, 0, op, scale, dtype, algorithm, stream, async)
@@ -36,6 +41,7 @@ module Ignis
         # Leaves the reduction in the root's tensor, and returns that, or nil in another process. The others stay
         # unchanged.
         def reduce(tensors, root: 0, op: :sum, scale: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
+          Blockless.refuse(__method__) if block_given?
           inputs = per_rank(tensors)
           reduced = inputs[root % @local_size] if local?(check_rank(root))
           outcome = @engine.reduce(:reduce, inputs, NONE, root, op, scale, dtype, algorithm, stream, async)
@@ -46,8 +52,9 @@ module Ignis
         # may be that very range of its input. The inputs otherwise stay unchanged.
         def reduce_scatter(tensors, op: :sum, into: nil, scale: nil, dtype: nil, algorithm: :auto, stream: nil,
                            async: false)
+          Blockless.refuse(__method__) if block_given?
           inputs = per_rank(tensors)
-          if size == 1 && !into && scale.nil? && !algorithm.is_a?(Plan)
+          if !into && scale.nil? && returns_input?(inputs, algorithm)
             return alone(inputs, op, [dtype || Buffer.wrap(inputs.first).dtype, algorithm, stream, async]) { tensors }
           end
 

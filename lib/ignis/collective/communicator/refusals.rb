@@ -31,15 +31,32 @@ module Ignis
 
         # +pairs+ are the ranks between which the call is to send and to receive, unless it is a collective.
         def guarded(pairs = nil)
-          ended = false
-          yield.tap { ended = true }
+          @engine.begin_call
+          result = yield
+          is_paired = true
+          result
         rescue StandardError, ScriptError => e
-          reason = e.message.to_s.encode(Encoding::UTF_8, invalid: :replace, undef: :replace).scrub
-          @engine.refuse(e, reason, pairs&.map { |list| list.select { |pair| ranks?(pair) } })
-          ended = true
+          is_paired = settle(e, pairs)
           raise
         ensure
-          @engine.give_up unless ended
+          @engine.give_up unless is_paired
+        end
+
+        # Returns whether the call has failed for the other processes too. If it has succeeded for them, as when another
+        # thread raises just as it ends, this one might repeat it, and so the communicator must fail.
+        def settle(error, pairs)
+          case @engine.call_outcome
+          when :unsent then refuse(error, pairs)
+          when :succeeded then error.is_a?(MismatchError) # Every process finds that in the same results.
+          when :failed then true
+          else false
+          end
+        end
+
+        def refuse(error, pairs)
+          reason = error.message.to_s.encode(Encoding::UTF_8, invalid: :replace, undef: :replace).scrub
+          @engine.refuse(reason, pairs&.map { |list| list.select { |pair| ranks?(pair) } })
+          true
         end
 
         def ranks?(pair) = pair.all? { |rank| rank.is_a?(Integer) && rank.between?(0, size - 1) }

@@ -1,5 +1,7 @@
 # frozen_string_literal: true
 
+require_relative "../result_garbage"
+
 module Ignis
   module Collective
     class Communicator
@@ -16,7 +18,13 @@ module Ignis
         # A +shape+ that does not hold +count+ elements gives way to a flat one.
         def blank(maker, shape, count, dtype, device)
           shape = [count] unless shape&.inject(1, :*) == count
+          ResultGarbage.make_room(count * Native::ELEMENT_SIZES.fetch(dtype), device) if maker
           maker&.empty(shape, dtype, device) || Native.allocate_buffer(count, dtype, device)
+        end
+
+        # Whether a lone rank gets its input back in place of a copy.
+        def returns_input?(inputs, algorithm)
+          size == 1 && !algorithm.is_a?(Plan) && !Adapters.requires_grad?(inputs.first)
         end
 
         def shape_of(tensor) = Adapters.maker_of(tensor)&.shape(tensor)
@@ -59,7 +67,7 @@ module Ignis
           labels = makers&.zip(inputs)&.map { |maker, input| label(maker, input) }&.join("\n")
           *, stream, async = options
           result(@engine.transfer(kind, inputs, labels, root, nbytes, *options), async) do |made|
-            made = after_call { unpack(made, kind, root, makers, (stream unless async)) } if makers || made.any?(Array)
+            made = unpack(made, kind, root, makers, (stream unless async)) if makers || made.any?(Array)
             finish.call(made)
           end
         end

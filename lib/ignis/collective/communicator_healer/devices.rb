@@ -10,9 +10,11 @@ module Ignis
         def initialize(communicator)
           @communicator = communicator
           @all = @active = communicator.gpu_ids.empty? ? communicator.local_ranks : communicator.gpu_ids
+          @lineage = communicator.__send__(:lineage)
+          @local_ids = @lineage.local_ids.zip(@all)
         end
 
-        def drop(ids) = rebuild(active - ids)
+        def drop(ids, _quorum) = rebuild(active - ids)
         def returning?(id) = all.include?(id) && !active.include?(id)
         def take_back(id, _timeout) = rebuild(all.select { |known| known == id || active.include?(known) })
 
@@ -23,6 +25,7 @@ module Ignis
 
           ranks = @communicator.gpu_ids.empty? ? { host_ranks: ids.size } : { gpu_ids: ids }
           @communicator.__send__(:become, Communicator.open(**@communicator.__send__(:options).merge(ranks)))
+          @lineage.local_ids = @local_ids.filter_map { |local_id, id| local_id if ids.include?(id) }.freeze
           @active = ids.freeze
           true
         rescue DeviceError, TopologyError => e

@@ -19,7 +19,7 @@ module Ignis
 
         def active = @members.flat_map { |process| Array.new(@each) { |index| (process * @each) + index } }
 
-        def drop(ranks)
+        def drop(ranks, quorum)
           staying = @members - ranks.map { |rank| rank / @each }
           raise HealingError, "No process would be left of the ranks #{active}" if staying.empty?
 
@@ -27,7 +27,7 @@ module Ignis
           return leave(staying) unless staying.include?(@me)
 
           begin
-            @communicator.__send__(:become, @communicator.shrink)
+            @communicator.__send__(:become, @communicator.shrink(quorum:))
             @members = @communicator.all_gather_object(@me)
           rescue PeerLostError
             retry
@@ -93,7 +93,7 @@ module Ignis
           deadline ||= now + timeout
           master, job = @place
           Communicator.new(**options, timeout:, rank: members.index(own), world_size: members.size, master:)
-                      .__send__(:for_job, "#{job} #{purpose}").initialize!
+                      .__send__(:for_job, JobIdentity.for_purpose(job, purpose)).initialize!
         rescue TimeoutError, PeerLostError
           nil
         rescue CommunicatorError, TransportError => e

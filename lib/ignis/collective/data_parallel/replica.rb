@@ -8,6 +8,18 @@ module Ignis
         # The same for two models whose parameters have the same names, shapes and dtypes.
         attr_reader :digest
 
+        # How often the model's parameters or modules have changed.
+        attr_reader :changes
+
+        # The BufferGroups of the modules that #parameters last found.
+        attr_reader :buffer_groups
+
+        # Writes a parameter or a buffer of any layout. The elements of an expanded one share memory, so it gets new
+        # memory instead.
+        def self.overwrite(tensor, values)
+          ::Torch.no_grad { tensor.stride.include?(0) ? tensor.set!(values.clone) : tensor.copy!(values) }
+        end
+
         def initialize(model, device)
           unless defined?(::Torch::NN::Module) && model.is_a?(::Torch::NN::Module)
             raise ArgumentError, "Expected a Torch::NN::Module, got #{model.class}"
@@ -17,6 +29,7 @@ module Ignis
           @device = Adapters::Torch.name_of(device)
           @modules = []
           @fingerprint = nil
+          @changes = 0
           # The indices of gradients that are known not to overlap.
           @apart = nil
         end
@@ -27,8 +40,15 @@ module Ignis
           @parameters
         end
 
-        def buffers = check(distinct(@model.named_buffers(recurse: true).compact))
+        def buffers
+          take_stock unless fingerprint == @fingerprint
+          check(distinct({}.merge(*buffer_groups.map(&:named))))
+        end
+
         def parameters_and_buffers = parameters.merge(buffers)
+
+        # The BufferGroups, with the buffers that the modules have now.
+        def refresh_buffer_groups = buffer_groups.each { |group| group.refresh { |named| check(named) } }
 
         # One a parameter, or nil.
         def gradients = parameters.values.map(&:grad)
@@ -54,16 +74,18 @@ module Ignis
           end
         end
 
-        # Changes when a parameter or a module is replaced or added, as by +model.to+. Asking for +named_parameters+
-        # would take longer than all else that a step does in Ruby.
+        # Changes when a parameter or a module is replaced or added, as by +model.to+, or a buffer is added. Asking for
+        # +named_parameters+ would take longer than all else that a step does in Ruby.
         def fingerprint = Native.fingerprint(@modules, ::Torch::NN::Parameter, ::Torch::NN::Module)
 
         def take_stock
-          require "digest"
           @parameters = check(distinct(@model.named_parameters))
           @slots = @parameters.map { |name, parameter| Slot.new(name, parameter) }
-          @digest = Digest::SHA256.hexdigest(Differences.outline(@parameters).inspect)
-          @modules = @model.modules
+          @digest = Differences.digest(@parameters)
+          modules = @model.named_modules
+          @buffer_groups = BufferGroup.all_of(modules)
+          @modules = modules.values
+          @changes += 1
           @fingerprint = fingerprint
         end
 

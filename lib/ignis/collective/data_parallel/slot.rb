@@ -21,10 +21,12 @@ module Ignis
           @described = Tensor::Described.new(@on_gpu ? :adapted : :on_host, parameter, nil, nbytes, @dtype)
         end
 
-        # Replaces a +gradient+ that is nil, or is not laid out as the parameter's plain copy would be. Returns whether
-        # it has moved since the last time.
+        # Replaces a +gradient+ that is nil, or is not laid out as the parameter's plain copy would be. Tells autograd
+        # that any other is about to be written. Returns whether it has moved since the last time.
         def locate(gradient)
           return replace(gradient) unless gradient && plain?(gradient)
+
+          mark_written(gradient)
           return false if (address = gradient._data_ptr) == @described.address
           return replace(gradient) unless gradient.cuda? == @on_gpu
 
@@ -44,6 +46,13 @@ module Ignis
         end
 
         private
+
+        # As the adapter does, without asking first whether the gradient itself requires one, which few do.
+        def mark_written(gradient)
+          gradient.transpose!(0, 0)
+        rescue ::Torch::Error, RuntimeError
+          Adapters::Torch.mark_written(gradient)
+        end
 
         # Torch.rb lets a program give a parameter any tensor as its gradient.
         def plain?(gradient)

@@ -60,8 +60,13 @@ module Ignis
           location == :host ? :cpu : gpu
         end
 
-        # A process with no GPU of its own uses the first that it can see.
-        def any_gpu = gpu || (0 if Native.gpu_count.positive?)
+        # A process with no GPU of its own uses the first that it can see. It has not asked for one, so it does
+        # without if the driver fails.
+        def any_gpu
+          gpu || (0 if Native.gpu_count.positive?)
+        rescue DeviceError
+          nil
+        end
 
         def divide(bytes, proposals)
           check_agreement(proposals.map { |size, location| "#{size} bytes on :#{location}" })

@@ -5,9 +5,10 @@ module Ignis
     class HealthMonitor
       # One GPU's condition at one time. A figure is nil if the GPU does not report it.
       class Reading
-        # These Xid errors are a program's own, such as a bad address, and say little of the GPU.
-        PROGRAM_XIDS = [13, 31, 43, 45, 68, 109].freeze
-        private_constant :PROGRAM_XIDS
+        # After these, NVIDIA's Xid catalog asks for a reset, a reboot or service. After the others, the GPU goes on, or
+        # only the program needs a restart. 109 is left out, since a program's own long kernel causes it.
+        GRAVE_XIDS = [46, 48, 54, 62, 64, 74, 78, 79, 95, 110, 119, 120, 136, 140, 143, 151, 154, 155, 156, 158].freeze
+        private_constant :GRAVE_XIDS
         private_class_method :new
 
         def self.take(gpu, previous)
@@ -17,13 +18,15 @@ module Ignis
         end
         private_class_method :take
 
-        # +temperature+ is in degrees Celsius, and the memory in bytes. The ECC errors are those since the driver was
-        # loaded. +xid_errors+ counts each since this process's first reading. +problems+ explain the +status+.
-        attr_reader :status, :problems, :temperature, :memory_free, :memory_total, :ecc_corrected, :ecc_uncorrected,
-                    :xid_errors
+        # The temperatures are in degrees Celsius, and the memory in bytes. The ECC errors and each of the
+        # +xid_errors+ are counted from this process's first reading. +problems+ explain the +status+.
+        attr_reader :status, :problems, :temperature, :slowdown_temperature, :memory_free, :memory_total,
+                    :ecc_corrected, :ecc_uncorrected, :xid_errors
 
         def initialize(figures, failure, previous)
-          @temperature, (@memory_free, @memory_total), (@ecc_corrected, @ecc_uncorrected), xids = figures
+          @temperature, @slowdown_temperature, memory, ecc_errors, xids = figures
+          @memory_free, @memory_total = memory
+          @ecc_corrected, @ecc_uncorrected = ecc_errors
           @xid_errors = xids&.to_h.freeze
           grave = [failure, *grave_problems].compact
           @problems = (grave + light_problems(previous&.xid_errors || {})).freeze
@@ -37,7 +40,7 @@ module Ignis
         def to_s
           figures = [temperature&.then { "#{_1} C" },
                      memory_free&.then { "#{_1 >> 20} of #{memory_total >> 20} MiB free" },
-                     ecc_corrected&.then { "ECC errors: #{_1} corrected, #{ecc_uncorrected} uncorrected" },
+                     ecc_corrected&.then { "new ECC errors: #{_1} corrected, #{ecc_uncorrected} uncorrected" },
                      "Xid errors: #{xid_errors ? xid_errors.values.sum : "not reported"}"]
           "#{status}#{" (#{problems.join("; ")})" if problems.any?}, #{figures.compact.join(", ")}"
         end
@@ -51,14 +54,16 @@ module Ignis
 
         private
 
+        def too_hot? = !slowdown_temperature.nil? && temperature.to_i >= slowdown_temperature
+
         def grave_problems
-          [("too hot" if temperature&.>=(TEMP_CRITICAL)), ("uncorrected ECC errors" if ecc_uncorrected&.positive?),
-           *(xid_errors.to_h.keys - PROGRAM_XIDS).map { "Xid #{_1}" }]
+          [("too hot" if too_hot?), ("uncorrected ECC errors" if ecc_uncorrected&.positive?),
+           *(xid_errors.to_h.keys & GRAVE_XIDS).map { "Xid #{_1}" }]
         end
 
         def light_problems(xids_before)
-          new_xids = xid_errors.to_h.slice(*PROGRAM_XIDS).reject { |xid, count| count == xids_before[xid] }
-          [("hot" if (TEMP_WARNING...TEMP_CRITICAL).cover?(temperature)),
+          new_xids = xid_errors.to_h.except(*GRAVE_XIDS).reject { |xid, count| count == xids_before[xid] }
+          [("hot" if temperature.to_i >= TEMP_WARNING && !too_hot?),
            ("nearly out of memory" if memory_free&.<(MEMORY_THRESHOLD * memory_total)),
            *new_xids.keys.map { "Xid #{_1}" }].compact
         end

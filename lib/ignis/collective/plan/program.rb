@@ -34,7 +34,7 @@ module Ignis
         attr_reader :ranks
 
         def initialize(collective, numbers, double_scratch)
-          require "json"
+          TrapSafe.load_library("json")
           @origin = Program.line
           @header = header(Program.printable(collective), numbers, double_scratch)
           @blocks = Hash.new { |blocks, place| blocks[place] = [] }

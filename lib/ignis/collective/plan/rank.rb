@@ -27,12 +27,8 @@ module Ignis
           Chunk.new(self, :scratch, @scratch_chunks - chunks, chunks)
         end
 
-        # A new channel to another rank.
-        def channel(peer)
-          peer = @program.rank(peer)
-          @program.complain("A channel needs another rank, but both ends are rank #{id}") if peer.equal?(self)
-          Channel.new(@program, self, peer).tap { |channel| @channels << channel }
-        end
+        # A new channel to a rank, which may be this one.
+        def channel(peer) = Channel.new(@program, self, @program.rank(peer)).tap { |channel| @channels << channel }
 
         # A new count for this rank's thread blocks.
         def semaphore(initial = 0)

@@ -7,7 +7,7 @@ module Ignis
       class Base
         class << self
           # Whether this machine has both devices.
-          def available?(src = 0, dst = src) = [src, dst].all? { |device| [:cpu, *GpuIds.all].include?(device) }
+          def available?(src = 0, dst = src) = [src, dst].all? { |id| id == :cpu || GpuIds.all.include?(id) }
 
           def transport_type = raise(NotImplementedError, "#{self} is abstract")
         end

@@ -82,8 +82,8 @@ module Ignis
         end
 
         def index_at(pointer)
-          address = Face.view(pointer, 0).address
-          @imported.index { |mapped| !mapped.freed? && mapped.address == address }
+          view = Face.view(pointer, 0)
+          @imported.index { |mapped| !mapped.freed? && Face.distance(mapped, view).zero? }
         end
       end
     end

@@ -1,8 +1,8 @@
 //! Contexts, and the peer access between them.
 
-use super::devices::device;
+use super::devices::{device, ordinal};
+use super::sharing::check_link;
 use super::{Status, call, everything, fetch, status, wait_for};
-use crate::machine::are_linked;
 use crate::report::{Code, Fault};
 use crate::world::{Handle, STACK, current};
 
@@ -51,8 +51,8 @@ extern "C" fn cuCtxSetCurrent(handle: Handle) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuCtxGetDevice(ordinal: &mut i32) -> Status {
-    fetch("cuCtxGetDevice", ordinal, |_| Ok(current()?.device as i32))
+extern "C" fn cuCtxGetDevice(out: &mut i32) -> Status {
+    fetch("cuCtxGetDevice", out, |_| Ok(ordinal(current()?.device).expect("a context's GPU is visible")))
 }
 
 #[unsafe(no_mangle)]
@@ -64,9 +64,7 @@ extern "C" fn cuCtxSynchronize() -> Status {
 extern "C" fn cuCtxEnablePeerAccess(peer: Handle, _flags: u32) -> Status {
     call("cuCtxEnablePeerAccess", |world| {
         let (context, peer) = (current()?, world.context(peer)?);
-        if !are_linked(context.device, peer.device) {
-            return Err(Fault::Answer(Code::PeerAccessUnsupported));
-        }
+        check_link(context.device, peer.device, Code::PeerAccessUnsupported)?;
         world.memory.peers.insert((context, peer)).then_some(()).ok_or(Fault::Answer(Code::PeerAccessAlreadyEnabled))
     })
 }

@@ -2,14 +2,15 @@
 
 use super::{Status, call, status, wait_for};
 use crate::graph::Node;
+use crate::memory::transfer;
 use crate::report::{Result, log};
 use crate::schedule::{End, Work};
 use crate::world::{Handle, World, current};
 
-fn write(world: &mut World, stream: Handle, address: u64, data: Vec<u8>) -> Result {
+fn write(world: &mut World, stream: Handle, address: u64, pattern: &[u8], times: usize) -> Result {
     let context = current()?;
-    world.memory.seen_from(context).check(address, data.len())?;
-    world.queue(stream, Node::Work(Work::Write { target: (context, address), data }))
+    world.memory.seen_from(context).check(address, times * pattern.len())?;
+    world.queue(stream, Node::Work(Work::Write { target: (context, address), pattern: pattern.into(), times }))
 }
 
 fn copy(world: &mut World, stream: Handle, target: End, source: End, bytes: usize) -> Result {
@@ -26,20 +27,24 @@ fn copy(world: &mut World, stream: Handle, target: End, source: End, bytes: usiz
 unsafe extern "C" fn cuMemcpyAsync(target: u64, source: u64, bytes: usize, stream: Handle) -> Status {
     let [to_host, from_host] = [target, source].map(|address| bytes > 0 && World::lock().memory.is_pageable(address));
     if to_host {
-        let read = wait_for(|world| world.front(stream))
-            .and_then(|()| World::lock().memory.seen_from(current()?).read(source, bytes));
-        // SAFETY: the caller's promise.
-        return status("cuMemcpyAsync", read.map(|data| unsafe { data.as_ptr().copy_to(target as *mut u8, bytes) }));
+        let outcome = wait_for(|world| world.front(stream)).and_then(|()| {
+            let world = World::lock();
+            // SAFETY: the caller's promise for the target. The source stays mapped while the lock is held.
+            unsafe { transfer(Some(target as _), world.memory.seen_from(current()?).source(source, bytes)?, bytes) };
+            Ok(())
+        });
+        return status("cuMemcpyAsync", outcome);
     }
     call("cuMemcpyAsync", |world| {
         if from_host {
             // SAFETY: the caller's promise.
-            return write(world, stream, target, unsafe { std::slice::from_raw_parts(source as _, bytes) }.to_vec());
+            return write(world, stream, target, unsafe { std::slice::from_raw_parts(source as _, bytes) }, 1);
         }
         copy(world, stream, (current()?, target), (current()?, source), bytes)
     })
 }
 
+/// The bytes cross the link if the target's GPU has been given the source, and otherwise go through the host.
 #[unsafe(no_mangle)]
 extern "C" fn cuMemcpyPeerAsync(
     target: u64,
@@ -50,14 +55,20 @@ extern "C" fn cuMemcpyPeerAsync(
     on: Handle,
 ) -> Status {
     call("cuMemcpyPeerAsync", |world| {
-        let (target, source) = ((world.context(to)?, target), (world.context(from)?, source));
-        copy(world, on, target, source, bytes)
+        let (to, from) = (world.context(to)?, world.context(from)?);
+        let reader = if world.memory.seen_from(to).check(source, bytes).is_ok() { to } else { from };
+        copy(world, on, (to, target), (reader, source), bytes)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemsetD8Async(target: u64, byte: u8, bytes: usize, stream: Handle) -> Status {
-    call("cuMemsetD8Async", |world| write(world, stream, target, vec![byte; bytes]))
+    call("cuMemsetD8Async", |world| write(world, stream, target, &[byte], bytes))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemsetD32Async(target: u64, word: u32, count: usize, stream: Handle) -> Status {
+    call("cuMemsetD32Async", |world| write(world, stream, target, &word.to_ne_bytes(), count))
 }
 
 #[unsafe(no_mangle)]

@@ -1,19 +1,22 @@
 //! What the driver says of its GPUs.
 
 use super::{Status, call, fetch};
-use crate::machine::{DEVICES, MULTIPROCESSORS, are_linked};
+use crate::machine::{self, Link, MACHINE, MEMORY_BYTES, MULTIPROCESSORS, Machine, VISIBLE};
 use crate::report::{Code, Fault, Result, violation};
 
+/// The physical number of a GPU.
 pub fn device(ordinal: i32) -> Result<usize> {
-    if !(0..DEVICES as i32).contains(&ordinal) {
-        violation!(InvalidDevice, "there is no GPU {ordinal}");
-    }
-    Ok(ordinal as usize)
+    let Some(&device) = VISIBLE.get(ordinal as usize) else { violation!(InvalidDevice, "there is no GPU {ordinal}") };
+    Ok(device)
+}
+
+pub fn ordinal(device: usize) -> Option<i32> {
+    VISIBLE.iter().position(|&visible| visible == device).map(|position| position as i32)
 }
 
 /// # Safety
 /// `out` must have `room` bytes.
-unsafe fn write_text(out: *mut u8, room: i32, text: &str) {
+pub unsafe fn write_text(out: *mut u8, room: i32, text: &str) {
     // SAFETY: the caller's promise.
     let out = unsafe { std::slice::from_raw_parts_mut(out, room as usize) };
     out.iter_mut().zip(text.bytes().chain([0])).for_each(|(slot, byte)| *slot = byte);
@@ -21,12 +24,12 @@ unsafe fn write_text(out: *mut u8, room: i32, text: &str) {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDriverGetVersion(version: &mut i32) -> Status {
-    fetch("cuDriverGetVersion", version, |_| Ok(12040))
+    fetch("cuDriverGetVersion", version, |_| Ok(crate::setting("STAND_IN_DRIVER_VERSION").unwrap_or(12040) as i32))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetCount(count: &mut i32) -> Status {
-    fetch("cuDeviceGetCount", count, |_| Ok(DEVICES as i32))
+    fetch("cuDeviceGetCount", count, |_| Ok(VISIBLE.len() as i32))
 }
 
 #[unsafe(no_mangle)]
@@ -40,22 +43,20 @@ unsafe extern "C" fn cuDeviceGetName(out: *mut u8, room: i32, ordinal: i32) -> S
     call("cuDeviceGetName", |_| device(ordinal).map(|_| unsafe { write_text(out, room, "Stand-in") }))
 }
 
-/// In a domain that NVML will not find among a machine's real GPUs.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuDeviceGetPCIBusId(out: *mut u8, room: i32, ordinal: i32) -> Status {
-    let text = format!("FFFE:{ordinal:02X}:00.0");
     // SAFETY: the caller's promise.
-    call("cuDeviceGetPCIBusId", |_| device(ordinal).map(|_| unsafe { write_text(out, room, &text) }))
+    call("cuDeviceGetPCIBusId", |_| device(ordinal).map(|gpu| unsafe { write_text(out, room, &machine::bus_id(gpu)) }))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], ordinal: i32) -> Status {
-    fetch("cuDeviceGetUuid", uuid, |_| Ok([device(ordinal)? as u8 + 1; 16]))
+    fetch("cuDeviceGetUuid", uuid, |_| device(ordinal).map(machine::uuid))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceTotalMem_v2(bytes: &mut usize, ordinal: i32) -> Status {
-    fetch("cuDeviceTotalMem", bytes, |_| device(ordinal).map(|_| 16 << 30))
+    fetch("cuDeviceTotalMem", bytes, |_| device(ordinal).map(|_| MEMORY_BYTES))
 }
 
 #[unsafe(no_mangle)]
@@ -68,8 +69,13 @@ extern "C" fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, ordinal: i32
             37 => 5120,      // memory bus, in bits
             75 => 8,         // compute capability, major
             76 => 0,         // and minor
-            102 => 1,        // virtual memory
-            103 => 0,        // its export as a file descriptor
+            // Whether registered memory keeps its host address.
+            91 => (*MACHINE != Machine::Wsl2).into(),
+            // Virtual memory, and its export as a file descriptor.
+            102 | 103 => 1,
+            // Virtual memory for network adapters.
+            110 => (*MACHINE != Machine::GeForces).into(),
+            134 if MACHINE.gpus() > 4 && *MACHINE != Machine::NvSwitchGuest => device(ordinal)? as i32 / 4, // NUMA node
             _ => return Err(Fault::Answer(Code::InvalidValue)),
         })
     })
@@ -77,16 +83,18 @@ extern "C" fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, ordinal: i32
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceCanAccessPeer(can: &mut i32, from: i32, to: i32) -> Status {
-    fetch("cuDeviceCanAccessPeer", can, |_| Ok(are_linked(device(from)?, device(to)?).into()))
+    fetch("cuDeviceCanAccessPeer", can, |_| {
+        Ok((from != to && MACHINE.link(device(from)?, device(to)?) != Link::Absent).into())
+    })
 }
 
-/// Every link is an NVLink, and has all that can be asked about.
+/// The gem asks only about atomics, which NVLink has and PCIe lacks.
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetP2PAttribute(value: &mut i32, _attribute: u32, from: i32, to: i32) -> Status {
     fetch("cuDeviceGetP2PAttribute", value, |_| {
         if from == to {
             violation!(InvalidDevice, "GPU {from} is not its own peer");
         }
-        Ok(are_linked(device(from)?, device(to)?).into())
+        Ok(MACHINE.has_nvlink(device(from)?, device(to)?).into())
     })
 }

@@ -2,8 +2,7 @@
 
 use super::{Status, call, fetch};
 use crate::graph::{Node, UserObject};
-use crate::kernel::Function;
-use crate::machine::BLOCKS_A_MULTIPROCESSOR;
+use crate::kernel::{Function, blocks_a_multiprocessor};
 use crate::report::{Result, violation};
 use crate::schedule::Work;
 use crate::world::{Handle, World, current, find, new_handle};
@@ -48,8 +47,8 @@ unsafe extern "C" fn cuModuleGetFunction(handle: &mut Handle, module: Handle, na
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks: &mut u32, handle: Handle) -> Status {
-    fetch("cuOccupancy", blocks, |world| function(world, handle).map(|_| BLOCKS_A_MULTIPROCESSOR))
+extern "C" fn cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks: &mut u32, handle: Handle, threads: u32) -> Status {
+    fetch("cuOccupancy", blocks, |world| function(world, handle).map(|_| blocks_a_multiprocessor(threads)))
 }
 
 #[unsafe(no_mangle)]
@@ -58,7 +57,7 @@ unsafe extern "C" fn cuLaunchKernel(
     blocks: u32,
     _grid_y: u32,
     _grid_z: u32,
-    _threads: u32,
+    threads: u32,
     _block_y: u32,
     _block_z: u32,
     _shared_bytes: u32,
@@ -67,11 +66,11 @@ unsafe extern "C" fn cuLaunchKernel(
 ) -> Status {
     call("cuLaunchKernel", |world| {
         // SAFETY: the caller's promise.
-        let work = unsafe { function(world, handle)?.work(blocks, *parameters)? };
+        let launch = unsafe { function(world, handle)?.launch(blocks, threads, *parameters)? };
         // The host waits only briefly for a receipt, without calling the driver.
-        let is_awaited = matches!(&work, Work::Launch(launch) if launch.has_receipt());
-        world.queue(stream, Node::Work(work))?;
-        if is_awaited {
+        let is_watched = launch.is_watched;
+        world.queue(stream, Node::Work(Work::Launch(launch.into())))?;
+        if is_watched {
             world.run();
         }
         Ok(())
@@ -96,8 +95,8 @@ unsafe extern "C" fn cuGraphAddKernelNode_v2(
             violation!(NotSupported, "the stand-in takes dependencies only from a capture");
         }
         // SAFETY: the caller's promise.
-        let work = unsafe { function(world, node.function)?.work(node.grid[0], *node.parameters)? };
-        world.graphs.add(graph, Node::Work(work), vec![]).map(|_| new_handle())
+        let launch = unsafe { function(world, node.function)?.launch(node.grid[0], node.block[0], *node.parameters)? };
+        world.graphs.add(graph, Node::Work(Work::Launch(launch.into())), vec![]).map(|_| new_handle())
     })
 }
 

@@ -1,10 +1,12 @@
 //! Allocation, mapping, and what is known of a pointer.
 
-use super::devices::device;
+use super::devices::{device, ordinal};
+use super::sharing::{DESCRIPTOR, check_link};
 use super::{Status, call, everything, fetch, status, wait_for};
-use crate::machine::are_linked;
-use crate::memory::{GRANULARITY, Kind};
-use crate::report::{Code, Fault, violation};
+use crate::machine::{MACHINE, MEMORY_BYTES, Machine};
+use crate::memory::{Allocation, GPU_ADDRESS, GRANULARITY, Kind};
+use crate::pages::{self, Physical};
+use crate::report::{Code, Fault, Result, violation};
 use crate::world::{Handle, World, current, find, new_handle};
 use std::ffi::c_void;
 
@@ -15,6 +17,9 @@ struct Properties {
     handle_types: u32,
     location_kind: u32,
     device: i32,
+    for_windows: usize,
+    compression: u8,
+    is_for_rdma: u8,
 }
 
 #[repr(C)]
@@ -24,11 +29,21 @@ struct Access {
     flags: u32,
 }
 
+/// Host memory, from the flags of `cuMemHostAlloc` or `cuMemHostRegister`.
+pub fn pinned(flags: u32) -> Result<Kind> {
+    const PORTABLE: u32 = 1;
+    Ok(Kind::Pinned((flags & PORTABLE == 0).then_some(current()?)))
+}
+
+fn check_room(bytes: usize) -> Result {
+    if bytes >= MEMORY_BYTES { Err(Fault::Answer(Code::OutOfMemory)) } else { Ok(()) }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAlloc_v2(address: &mut u64, bytes: usize) -> Status {
-    fetch("cuMemAlloc", address, |World { memory, .. }| {
-        let start = memory.reserve(bytes);
-        Ok(memory.add(Kind::Plain(current()?), Some(start), bytes))
+    fetch("cuMemAlloc", address, |world| {
+        check_room(bytes)?;
+        Ok(world.memory.allocate(Kind::Plain(current()?), bytes))
     })
 }
 
@@ -39,10 +54,7 @@ extern "C" fn cuMemFree_v2(address: u64) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemHostAlloc(address: &mut u64, bytes: usize, flags: u32) -> Status {
-    const PORTABLE: u32 = 1;
-    fetch("cuMemHostAlloc", address, |world| {
-        Ok(world.memory.add(Kind::Pinned((flags & PORTABLE == 0).then_some(current()?)), None, bytes))
-    })
+    fetch("cuMemHostAlloc", address, |world| Ok(world.memory.allocate(pinned(flags)?, bytes)))
 }
 
 #[unsafe(no_mangle)]
@@ -50,22 +62,35 @@ extern "C" fn cuMemFreeHost(address: u64) -> Status {
     status("cuMemFreeHost", wait_for(everything).and_then(|()| World::lock().memory.free(address)))
 }
 
+impl Properties {
+    /// The GPU, unless the handles that are asked for are not to be had.
+    fn device(&self) -> Result<usize> {
+        if self.handle_types > DESCRIPTOR {
+            return Err(Fault::Answer(Code::NotSupported));
+        }
+        device(self.device)
+    }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuMemGetAllocationGranularity(bytes: &mut usize, properties: &Properties, _option: u32) -> Status {
-    fetch("cuMemGetAllocationGranularity", bytes, |_| device(properties.device).map(|_| GRANULARITY))
+    fetch("cuMemGetAllocationGranularity", bytes, |_| properties.device().map(|_| GRANULARITY))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemCreate(handle: &mut Handle, bytes: usize, properties: &Properties, _flags: u64) -> Status {
     fetch("cuMemCreate", handle, |world| {
-        if properties.handle_types != 0 {
-            return Err(Fault::Answer(Code::NotSupported));
-        }
+        check_room(bytes)?;
         if !bytes.is_multiple_of(GRANULARITY) {
             violation!(InvalidValue, "{bytes} bytes are not a multiple of the granularity");
         }
+        let allocation = Allocation {
+            physical: Physical::new(properties.device()?, bytes),
+            is_exportable: properties.handle_types == DESCRIPTOR,
+            is_for_rdma: properties.is_for_rdma != 0,
+        };
         let handle = new_handle();
-        world.memory.physical.insert(handle, (device(properties.device)?, bytes));
+        world.memory.allocations.insert(handle, allocation);
         Ok(handle)
     })
 }
@@ -73,15 +98,15 @@ extern "C" fn cuMemCreate(handle: &mut Handle, bytes: usize, properties: &Proper
 #[unsafe(no_mangle)]
 extern "C" fn cuMemRelease(handle: Handle) -> Status {
     call("cuMemRelease", |World { memory, .. }| {
-        find(&mut memory.physical, handle, "allocation")?;
-        memory.physical.remove(&handle);
+        find(&mut memory.allocations, handle, "allocation")?;
+        memory.allocations.remove(&handle);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAddressReserve(address: &mut u64, bytes: usize, _align: usize, _hint: u64, _flags: u64) -> Status {
-    fetch("cuMemAddressReserve", address, |world| Ok(world.memory.reserve(bytes)))
+    fetch("cuMemAddressReserve", address, |_| Ok(pages::reserve(bytes, GRANULARITY) | GPU_ADDRESS))
 }
 
 #[unsafe(no_mangle)]
@@ -95,11 +120,13 @@ extern "C" fn cuMemAddressFree(address: u64, _bytes: usize) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemMap(address: u64, bytes: usize, _offset: usize, handle: Handle, _flags: u64) -> Status {
     call("cuMemMap", |World { memory, .. }| {
-        let (device, size) = *find(&mut memory.physical, handle, "allocation")?;
-        if bytes != size {
-            violation!(InvalidValue, "{bytes} bytes are mapped of an allocation of {size}");
+        let Allocation { physical, is_for_rdma, .. } = find(&mut memory.allocations, handle, "allocation")?;
+        if bytes != physical.bytes || address & GPU_ADDRESS == 0 {
+            violation!(InvalidValue, "{bytes} bytes are mapped at {address:#x} of an allocation of {}", physical.bytes);
         }
-        memory.add(Kind::Mapped { device, granted: 0 }, Some(address), bytes);
+        physical.map_at(address ^ GPU_ADDRESS);
+        let kind = Kind::Mapped { device: physical.gpu, granted: 0, is_for_rdma: *is_for_rdma };
+        memory.add(kind, address, address ^ GPU_ADDRESS, bytes);
         Ok(())
     })
 }
@@ -113,14 +140,21 @@ extern "C" fn cuMemUnmap(address: u64, _bytes: usize) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemSetAccess(address: u64, bytes: usize, access: &Access, count: usize) -> Status {
     call("cuMemSetAccess", |world| {
-        let (user, region) = (device(access.device)?, world.memory.whole(address)?);
-        let (Kind::Mapped { device, granted }, true) = (&mut region.kind, region.bytes == bytes && count == 1) else {
-            violation!(NotSupported, "the stand-in grants one whole mapping to one GPU at a time")
-        };
-        if user != *device && !are_linked(user, *device) {
-            violation!(InvalidDevice, "GPU {user} is granted memory of GPU {device}, to which it has no link");
+        let user = device(access.device)?;
+        let mut next = address;
+        while next < address + bytes as u64 {
+            let region = world.memory.whole(next)?;
+            let (Kind::Mapped { device, granted, is_for_rdma }, 1) = (&mut region.kind, count) else {
+                violation!(NotSupported, "the stand-in grants whole mappings to one GPU at a time")
+            };
+            // Drivers for WSL2 before 615 advertise such memory, make it, and fail here.
+            if *is_for_rdma && *MACHINE == Machine::Wsl2 {
+                return Err(Fault::Answer(Code::Unknown));
+            }
+            check_link(user, *device, Code::InvalidDevice)?;
+            *granted |= 1 << user;
+            next += region.bytes as u64;
         }
-        *granted |= 1 << user;
         Ok(())
     })
 }
@@ -137,9 +171,9 @@ unsafe extern "C" fn cuPointerGetAttribute(value: *mut c_void, attribute: u32, a
         unsafe {
             match attribute {
                 2 => *value.cast() = region.device().map_or(HOST, |_| DEVICE),
-                9 => *value.cast() = region.device().unwrap_or(0) as i32,
+                9 => *value.cast() = region.device().and_then(ordinal).unwrap_or(0),
                 11 => *value.cast() = region.start,
-                12 => *value.cast() = region.bytes,
+                12 => *value.cast() = memory.run_from(region).map(|part| part.bytes).sum::<usize>(),
                 16 => *value.cast() = if reaches(current()?) { READ_WRITE } else { 0 },
                 _ => violation!(NotSupported, "the stand-in does not know the attribute {attribute}"),
             }

@@ -1,12 +1,16 @@
-//! The functions of cuda.h that the gem calls in one process. Their pointers are trusted, as the driver trusts them.
+//! The functions of cuda.h that the gem and its specs call. Their pointers are trusted, as the driver trusts them.
 
 mod contexts;
 mod copies;
 mod devices;
 mod launches;
 mod memory;
+mod sharing;
 mod streams;
 
+pub use devices::write_text;
+
+use crate::machine::VISIBLE;
 use crate::report::{Code, Fault, Result};
 use crate::schedule::TaskId;
 use crate::world::World;
@@ -27,21 +31,46 @@ fn fetch<T>(name: &str, out: &mut T, body: impl FnOnce(&mut World) -> Result<T>)
     call(name, |world| body(world).map(|value| *out = value))
 }
 
-/// Work runs when the host asks about it, and otherwise only now and then.
-fn poll(world: &mut World, tasks: &[TaskId]) -> Result {
-    world.run();
-    world.forget_finished_launches();
-    world.schedule.query(tasks)
+/// Work runs when the host asks about it, and otherwise only late. If it waits for another process, that gets the core.
+fn poll(tasks: &[TaskId]) -> Result {
+    let mut world = World::lock();
+    let has_more = world.schedule.query(tasks).is_err() && world.run();
+    let outcome = world.schedule.query(tasks);
+    drop(world);
+    if outcome.is_err() && !has_more {
+        std::thread::yield_now();
+    }
+    outcome
 }
 
-fn wait_for(tasks: impl FnOnce(&mut World) -> Result<Vec<TaskId>>) -> Result {
-    let tasks = tasks(&mut World::lock())?;
+/// Polls once for the tasks that `find` names.
+fn query(find: impl FnOnce(&mut World) -> Result<Vec<TaskId>>) -> Result {
+    let tasks = find(&mut World::lock())?;
+    poll(&tasks)
+}
+
+fn wait_for(find: impl FnOnce(&mut World) -> Result<Vec<TaskId>>) -> Result {
+    let tasks = find(&mut World::lock())?;
     loop {
-        let outcome = poll(&mut World::lock(), &tasks);
-        if !matches!(outcome, Err(Fault::Answer(Code::NotReady))) {
-            return outcome;
+        match poll(&tasks) {
+            Err(Fault::Answer(Code::NotReady)) => std::thread::sleep(Duration::from_micros(50)),
+            outcome => return outcome,
         }
-        std::thread::sleep(Duration::from_micros(100));
+    }
+}
+
+/// The GPUs' own progress, for work that nobody asks about.
+fn run_unasked() -> ! {
+    loop {
+        let mut world = World::lock();
+        let has_more = world.run();
+        let pause = match (has_more, world.schedule.is_idle()) {
+            (true, _) => Duration::from_micros(50),
+            (false, false) => Duration::from_millis(1),
+            (false, true) => Duration::from_millis(5),
+        };
+        drop(world);
+        std::thread::sleep(pause);
     }
 }
 
@@ -55,14 +84,13 @@ fn everything(world: &mut World) -> Result<Vec<TaskId>> {
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: u32) -> Status {
     static STARTED: std::sync::Once = std::sync::Once::new();
-    STARTED.call_once(|| {
-        std::thread::spawn(|| {
-            loop {
-                std::thread::sleep(Duration::from_millis(20));
-                _ = poll(&mut World::lock(), &[]);
-            }
-        });
-    });
+    if let Some(code) = crate::setting("STAND_IN_INIT_ERROR") {
+        return code;
+    }
+    if VISIBLE.is_empty() {
+        return Code::NoDevice as Status;
+    }
+    STARTED.call_once(|| _ = std::thread::spawn(|| run_unasked()));
     0
 }
 

@@ -1,7 +1,9 @@
 //! Streams, events and capture.
 
-use super::{Status, call, fetch, poll, status, wait_for};
-use crate::report::violation;
+use super::{Status, call, fetch, query, status, wait_for};
+use crate::graph::Node;
+use crate::report::{Code, Fault, violation};
+use crate::schedule::Work;
 use crate::streams::{Event, Front, Stream};
 use crate::world::{Handle, current, find, new_handle};
 use std::cell::Cell;
@@ -32,7 +34,7 @@ extern "C" fn cuStreamGetId(stream: Handle, id: &mut usize) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamQuery(stream: Handle) -> Status {
-    call("cuStreamQuery", |world| world.front(stream).and_then(|tasks| poll(world, &tasks)))
+    status("cuStreamQuery", query(|world| world.front(stream)))
 }
 
 #[unsafe(no_mangle)]
@@ -66,10 +68,37 @@ extern "C" fn cuEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) 
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: Handle) -> Status {
-    call("cuEventQuery", |world| match world.event(event)?.front.clone() {
-        Front { capture: None, after } => poll(world, &after),
+    let outcome = query(|world| match world.event(event)?.front.clone() {
+        Front { capture: None, after } => Ok(after),
         _ => violation!(CaptureUnsupported, "the event was last recorded in a capture"),
+    });
+    status("cuEventQuery", outcome)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWriteValue64_v2(stream: Handle, address: u64, value: u64, _flags: u32) -> Status {
+    call("cuStreamWriteValue64", |world| {
+        world.memory.seen_from(current()?).for_access(address, 8)?;
+        world.queue(stream, Node::Work(Work::StoreWord { target: (current()?, address), value }))
     })
+}
+
+/// Only waits for "at least".
+fn await_word(stream: Handle, address: u64, bytes: usize, value: u64) -> Status {
+    call("cuStreamWaitValue", |world| {
+        world.memory.seen_from(current()?).for_access(address, bytes)?;
+        world.queue(stream, Node::Work(Work::AwaitWord { word: (current()?, address), bytes, value }))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitValue64_v2(stream: Handle, address: u64, value: u64, _flags: u32) -> Status {
+    await_word(stream, address, 8, value)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitValue32_v2(stream: Handle, address: u64, value: u32, _flags: u32) -> Status {
+    await_word(stream, address, 4, value.into())
 }
 
 #[unsafe(no_mangle)]
@@ -90,7 +119,12 @@ extern "C" fn cuStreamEndCapture(stream: Handle, graph: &mut Handle) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamIsCapturing(stream: Handle, state: &mut u32) -> Status {
-    fetch("cuStreamIsCapturing", state, |world| Ok(world.stream(stream)?.captured.capture.is_some().into()))
+    fetch("cuStreamIsCapturing", state, |world| {
+        if world.would_spoil_capture(stream)? {
+            return Err(Fault::Answer(Code::CaptureImplicit));
+        }
+        Ok(world.stream(stream)?.captured.capture.is_some().into())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -1,11 +1,10 @@
-//! Loaded kernels, and what launching one queues.
+//! Loaded kernels. The PTX that the gem passes only says which library to load: see kernels/Makefile.
 
 use super::Launch;
-use super::abi::{Call, Spill};
+use super::thread::Thread;
 use crate::report::{Result, violation};
-use crate::schedule::Work;
 use crate::world::Context;
-use std::ffi::c_void;
+use std::ffi::{CStr, CString, c_void};
 
 const PTX: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../kernels/ptx");
 
@@ -14,43 +13,63 @@ pub struct Function {
     pub context: Context,
     /// Such as `plan_Float32_70`.
     pub module: String,
+    pub(super) run_thread: unsafe extern "C" fn(*mut Thread),
+    pub(super) is_sanitized: bool,
+    is_watched: unsafe extern "C" fn(*const u64) -> bool,
+    parameter_bytes: usize,
+}
+
+/// # Safety
+/// The library must be open, and have a function of that name and type.
+unsafe fn find<T>(library: *mut c_void, name: &CStr) -> T {
+    // SAFETY: the caller's promise.
+    unsafe { std::mem::transmute_copy(&libc::dlsym(library, name.as_ptr())) }
 }
 
 impl Function {
-    /// PTX does not name its element type, so it is looked for among the files.
     pub fn load(context: Context, ptx: &[u8]) -> Result<Self> {
+        // PTX does not name its element type, so it is looked for among the files.
         let files = std::fs::read_dir(PTX).expect("kernels/ptx is missing").flatten();
         let mut likely = files.filter(|file| file.metadata().is_ok_and(|about| about.len() == ptx.len() as u64));
         let Some(file) = likely.find(|file| std::fs::read(file.path()).is_ok_and(|text| text == ptx)) else {
             violation!(NotSupported, "the module is none of kernels/ptx; run rake compile")
         };
-        Ok(Self { context, module: file.file_name().to_string_lossy().replace(".ptx", "") })
+        let module = file.file_name().to_string_lossy().replace(".ptx", "");
+        let folder = std::env::var("STAND_IN_KERNELS").expect("STAND_IN_KERNELS must name a folder");
+        let path = CString::new(format!("{folder}/{module}.so")).expect("a variable has no NUL");
+        // SAFETY: the library is one that kernels/module.cpp has made, and is never closed.
+        unsafe {
+            let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
+            if library.is_null() {
+                violation!(NotSupported, "{path:?} cannot be loaded");
+            }
+            Ok(Self {
+                context,
+                module,
+                run_thread: find(library, c"run_thread"),
+                is_sanitized: find::<extern "C" fn() -> bool>(library, c"is_sanitized")(),
+                is_watched: find(library, c"is_watched"),
+                parameter_bytes: find::<extern "C" fn() -> usize>(library, c"parameter_bytes")(),
+            })
+        }
     }
 
     pub fn name(&self) -> &str {
         self.module.split('_').next().unwrap_or_default()
     }
 
-    pub fn element(&self) -> &str {
-        self.module.split('_').nth(1).unwrap_or_default()
-    }
-
     /// # Safety
     /// `parameter` must point to the kernel's one parameter.
-    pub unsafe fn work(&self, blocks: u32, parameter: *const c_void) -> Result<Work> {
-        match self.name() {
-            "spill" => {
-                // SAFETY: the caller's promise.
-                let piece = unsafe { parameter.cast::<Spill>().read_unaligned() };
-                let data = piece.words[..piece.count as usize].iter().flat_map(|word| word.to_ne_bytes()).collect();
-                Ok(Work::Write { target: (self.context, piece.address), data })
-            }
-            "aligned" | "direct" | "plan" | "packets" => {
-                // SAFETY: the caller's promise.
-                let call = unsafe { parameter.cast::<Call>().read_unaligned() };
-                Ok(Work::Launch(Launch::new(self.clone(), blocks, call)?.into()))
-            }
-            name => violation!(NotSupported, "the stand-in does not run the kernel {name}"),
+    pub unsafe fn launch(&self, blocks: u32, threads: u32, parameter: *const c_void) -> Result<Launch> {
+        if blocks == 0 || !(1..=1024).contains(&threads) {
+            violation!(InvalidValue, "{} cannot have {blocks} blocks of {threads} threads", self.module);
         }
+        let mut copy = vec![0u64; self.parameter_bytes.div_ceil(8)];
+        // SAFETY: the caller's promise, and the copy is at least as long.
+        let is_watched = unsafe {
+            copy.as_mut_ptr().cast::<u8>().copy_from(parameter.cast(), self.parameter_bytes);
+            (self.is_watched)(copy.as_ptr())
+        };
+        Ok(Launch { function: self.clone(), blocks, threads, parameter: copy, is_watched })
     }
 }

@@ -1,131 +1,96 @@
-//! The gem's kernels, run on the host. A launch never blocks, so those that spin on each other can take turns.
+//! Runs the gem's kernels, with a coroutine for each GPU thread. A launch never blocks, so those that spin on each other
+//! can take turns.
 
-mod abi;
-mod direct;
-mod fold;
-mod frame;
+mod access;
+mod block;
 mod function;
-mod lane;
+mod thread;
 
 pub use function::Function;
 
-use crate::machine::{BLOCKS_A_MULTIPROCESSOR, DEVICES, MULTIPROCESSORS};
+use crate::machine::{MOST_GPUS, MULTIPROCESSORS, THREADS_A_MULTIPROCESSOR};
 use crate::memory::Memory;
 use crate::report::{Result, log, violation};
 use crate::schedule::Progress;
-use abi::Call;
-use frame::Frame;
-use lane::Lane;
-use std::time::Instant;
+use access::Accesses;
+use block::Block;
+use std::sync::Arc;
+use thread::Stack;
 
-const ENTRY: u64 = 1;
-const EXIT: u64 = 2;
-
-#[derive(Clone)]
-enum Phase {
-    Queued,
-    Entering,
-    /// With the blocks of a plan that have work left.
-    Moving(Vec<Lane>),
-    Leaving,
-}
-
-#[derive(Clone)]
 pub struct Launch {
     pub function: Function,
     blocks: u32,
-    call: Call,
-    phase: Phase,
-    stalled_since: Option<Instant>,
+    threads: u32,
+    parameter: Vec<u64>,
+    /// Whether the host watches memory for the launch's end, rather than asking the driver.
+    pub is_watched: bool,
+}
+
+pub fn blocks_a_multiprocessor(threads: u32) -> u32 {
+    THREADS_A_MULTIPROCESSOR / threads
+}
+
+/// What all launches of a process share.
+pub struct Processors {
+    pub random: fastrand::Rng,
+    spare_stacks: Vec<Stack>,
+    /// How many launches have ended on each GPU.
+    launches: [usize; MOST_GPUS],
+}
+
+impl Default for Processors {
+    fn default() -> Self {
+        Self { random: fastrand::Rng::with_seed(1), spare_stacks: vec![], launches: [0; MOST_GPUS] }
+    }
+}
+
+/// A launch that has begun.
+pub struct Grid {
+    /// Before the launch, whose parameter their threads point to.
+    resident: Vec<Block>,
+    launch: Arc<Launch>,
+    started: u32,
+    /// The GPUs whose memory it has used, apart from flags, a bit each.
     touched: u8,
 }
 
-impl Launch {
-    fn new(function: Function, blocks: u32, call: Call) -> Result<Self> {
-        let spins = call.nodes > 1 || call.program != 0;
-        if blocks == 0 || (spins && blocks > MULTIPROCESSORS * BLOCKS_A_MULTIPROCESSOR) {
-            violation!(InvalidValue, "{} cannot have {blocks} blocks resident at once", function.module);
-        }
-        Ok(Self { function, blocks, call, phase: Phase::Queued, stalled_since: None, touched: 0 })
+// SAFETY: a suspended thread has only a kernel's frames on its stack, which use nothing of the host's thread.
+unsafe impl Send for Grid {}
+
+impl Grid {
+    pub fn new(launch: Arc<Launch>) -> Self {
+        Self { resident: vec![], launch, started: 0, touched: 0 }
     }
 
-    pub fn has_receipt(&self) -> bool {
-        self.call.receipt != 0
-    }
-
-    pub fn advance(&mut self, memory: &Memory) -> Result<Progress> {
-        let Self { ref function, blocks, ref call, .. } = *self;
-        let (view, element) = (memory.seen_from(function.context), function.element());
-        let frame = Frame { view, call, element, blocks, late: 0.into(), touched: self.touched.into() };
-        let mut progress = self.phase.advance(&frame, function.name())?;
-        self.touched = frame.touched.get();
-        if progress != Progress::Stalled {
-            self.stalled_since = None;
-        } else if view.load::<u64>(call.status, 0)? != 0 {
-            progress = Progress::Done;
-        } else if self.stalled_since.get_or_insert_with(Instant::now).elapsed().as_nanos() > call.patience_ns.into() {
-            view.store(call.status, frame.late.get() + 1)?;
+    /// Runs each resident block to its next barrier, as far as it gets.
+    pub fn advance(&mut self, memory: &Memory, processors: &mut Processors) -> Result<Progress> {
+        let Launch { ref function, blocks, threads, .. } = *self.launch;
+        let device = function.context.device;
+        let most_resident = MULTIPROCESSORS * blocks_a_multiprocessor(threads);
+        while self.started < blocks && self.resident.len() < most_resident as usize {
+            self.resident.push(Block::new(&self.launch, self.started, processors.launches[device]));
+            self.started += 1;
         }
-        if progress == Progress::Done {
-            let touched: String =
-                (0..DEVICES).filter(|id| self.touched >> id & 1 == 1).map(|id| id.to_string()).collect();
-            log(format!("launch kernel={} device={} touched={touched}", function.name(), function.context.device));
-        }
-        Ok(progress)
-    }
-}
 
-impl Phase {
-    fn advance(&mut self, frame: &Frame, kernel: &str) -> Result<Progress> {
-        let meets =
-            frame.call.nodes > 1 && kernel != "aligned" && (kernel != "packets" || frame.call.stands_alone == 0);
-        match self {
-            Self::Queued => {
-                if meets {
-                    frame.announce(ENTRY)?;
-                }
-                *self = Self::Entering;
-            }
-            Self::Entering if meets && !frame.have_met(ENTRY)? => return Ok(Progress::Stalled),
-            Self::Entering => *self = Self::Moving(start(frame, kernel)?),
-            Self::Moving(lanes) if lanes.is_empty() => {
-                if meets {
-                    frame.announce(EXIT)?;
-                }
-                *self = Self::Leaving;
-            }
-            Self::Moving(lanes) => return advance_all(lanes, frame),
-            Self::Leaving if meets && !frame.have_met(EXIT)? => return Ok(Progress::Stalled),
-            Self::Leaving => {
-                if meets {
-                    frame.advance_epoch()?;
-                }
-                return frame.hand_in().map(|()| Progress::Done);
-            }
+        let mut accesses = Accesses::new(memory.seen_from(function.context));
+        processors.random.shuffle(&mut self.resident);
+        let mut has_moved = false;
+        for block in &mut self.resident {
+            has_moved |= block.advance(function, &mut accesses, processors)?;
         }
-        Ok(Progress::Moved)
-    }
-}
-
-/// The direct kernels wait for nothing here, so they do all their moves at once.
-fn start(frame: &Frame, kernel: &str) -> Result<Vec<Lane>> {
-    let tiles = match kernel {
-        "aligned" => frame.blocks.into(),
-        "direct" => frame.call.tiles,
-        _ => return (0..frame.blocks).map(|block| Lane::new(frame, block)).collect(),
-    };
-    (0..tiles).try_for_each(|tile| direct::move_tile(frame, tile)).map(|()| vec![])
-}
-
-fn advance_all(lanes: &mut Vec<Lane>, frame: &Frame) -> Result<Progress> {
-    let mut overall = Progress::Stalled;
-    for index in (0..lanes.len()).rev() {
-        match lanes[index].advance(frame)? {
-            Progress::Stalled => continue,
-            Progress::Moved => {}
-            Progress::Done => _ = lanes.swap_remove(index),
+        if accesses.has_polled && blocks > most_resident {
+            violation!(InvalidValue, "it polls a flag, but its {blocks} blocks cannot all be resident at once");
         }
-        overall = Progress::Moved;
+        self.touched |= accesses.touched;
+        self.resident.retain(|block| !block.is_done());
+        if !self.resident.is_empty() || self.started < blocks {
+            return Ok(if has_moved || accesses.has_written { Progress::Moved } else { Progress::Stalled });
+        }
+
+        processors.launches[device] += 1;
+        let touched: String =
+            (0..MOST_GPUS).filter(|id| self.touched >> id & 1 == 1).map(|id| id.to_string()).collect();
+        log(format!("launch kernel={} device={device} touched={touched}", function.name()));
+        Ok(Progress::Done)
     }
-    Ok(overall)
 }

@@ -5,7 +5,7 @@ use crate::caller::Patient;
 use crate::communicator::body::Body;
 use crate::communicator::{Communicator, Kind, Method, Options, Pair, Request, shard_range};
 use crate::group::board::LETTERS;
-use crate::group::rendezvous::Invitation;
+use crate::group::rendezvous::{Invitation, Job};
 use crate::memory::{self, Allocation};
 use crate::plan::Algorithm;
 use crate::process::{lock, random_bytes};
@@ -96,9 +96,9 @@ fn as_processes(world_size: usize, settings: Settings, work: impl Fn(&Communicat
             rank,
             world_size,
             master: master.clone(),
-            job: String::new(),
+            job: Job { names: vec![String::new()], allocation: None },
             exits: None,
-            is_spread: false,
+            is_spread: Some(false),
             version: String::new(),
             link_timeout: TIMEOUT,
         };
@@ -248,7 +248,12 @@ fn queued_calls_mix_with_blocking_ones() {
         for turn in 0..20 {
             let works = tensors.each_mut().map(|tensor| {
                 tensor.fill(turn, rank);
-                comm.start(&request(Kind::AllReduce, None, &[tensor.span()], &[]), Box::new(tensor.0.clone())).unwrap()
+                comm.start(
+                    &request(Kind::AllReduce, None, &[tensor.span()], &[]),
+                    Box::new(tensor.0.clone()),
+                    Default::default(),
+                )
+                .unwrap()
             });
             if turn % 2 == 0 {
                 all_reduces(comm, None, Memory::Private, 7, 1);
@@ -286,7 +291,7 @@ fn survivors_read_one_verdict_and_shrink() {
             }
             let outcome = comm.barrier(&mut Patient);
             assert!(matches!(&outcome, Err(Error::PeerLost { ranks, .. }) if *ranks == [3]), "{outcome:?}");
-            let rest = comm.shrink(&mut Patient).unwrap();
+            let rest = comm.shrink(true, &mut Patient).unwrap();
             assert_eq!(rest.ranks.size, 3);
             all_reduces(&rest, None, Memory::Shared, 3000, 3);
         });

@@ -68,6 +68,7 @@ impl Joint {
                 })?;
             }
             Some(gpus) => {
+                gpus.watch.exposed.add(members, last_mark, request.written(self.ranks.first));
                 let held =
                     Lent(members.clone(), Some(Box::new((caller.keepsake(), imports, made.clone(), staging.clone()))));
                 return gpus.run_on_stream(

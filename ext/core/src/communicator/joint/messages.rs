@@ -5,36 +5,32 @@ use super::post::Envelope;
 use super::setup::Route;
 use super::{Joint, Stage};
 use crate::caller::Keepsake;
+use crate::clock::Instant;
 use crate::communicator::jobs;
 use crate::communicator::mailbox::nothing_sent;
+use crate::communicator::queue::{LAST_WAIT, cancelled};
 use crate::communicator::request::{Kind, Pair, Request};
 use crate::group::{Pace, Set, each_of};
 use crate::transport::desk::Errand;
 use crate::{Caller, Device, Error, Home, Result, Span, bail, memory};
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-/// Whether the senders make the same call. If it fails here, their messages must not be left for the next one.
-fn is_mutual(request: &Request) -> bool {
-    !matches!(request.kind, Kind::Exchange { sends: [], .. })
-}
-
-/// The pairs that this process sends and receives for.
-fn pairs<'a>(request: &'a Request) -> (&'a [Pair], &'a [Pair]) {
-    match &request.kind {
-        Kind::Exchange { sends, recvs } => (sends, recvs),
-        Kind::SendRecv(pair) => (
-            &std::slice::from_ref(pair)[..request.inputs.len().min(1)],
-            &std::slice::from_ref(pair)[..request.outputs.len().min(1)],
-        ),
-        _ => (&[], &[]),
-    }
-}
-
 impl Joint {
+    /// A message outlives its sender, even one that has failed the group as it went. But a stream that a failure has
+    /// forced open sends whatever it has, so a message in GPU memory cannot be trusted then.
+    pub(super) fn stage_of_exchange(&mut self, request: &Request) -> Stage {
+        let is_salvage = !request.is_mutual()
+            && self.group.members.verdict().is_some()
+            && !matches!(self.setup.route, Route::CudaIpc { .. })
+            && jobs::check_own(request, &self.ranks).is_ok()
+            && self.post.awaited(request.pairs().1) == 0;
+        if is_salvage { Stage::Salvaging } else { Stage::Exchanging }
+    }
+
     pub(super) fn exchange(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<()> {
-        let (sends, recvs) = pairs(request);
+        let (sends, recvs) = request.pairs();
         if let Err(refusal) = jobs::check_own(request, &self.ranks).and_then(|()| self.check_within(request)) {
-            self.refuse_letters(sends, if is_mutual(request) { recvs } else { &[] }, &refusal.to_string());
+            self.refuse_letters(sends, if request.is_mutual() { recvs } else { &[] }, &refusal.to_string());
             return Err(refusal);
         }
         let mut filled = std::mem::take(&mut self.post.filled);
@@ -119,7 +115,7 @@ impl Joint {
         };
         let copies = sends.iter().zip(request.inputs).map(allocate).collect::<Result<Vec<_>>>();
         let copies =
-            copies.inspect_err(|refusal| self.refuse_letters(sends, pairs(request).1, &refusal.to_string()))?;
+            copies.inspect_err(|refusal| self.refuse_letters(sends, request.pairs().1, &refusal.to_string()))?;
         self.stage = Stage::Running;
         let mut letters = vec![];
         for ((&pair, input), copy) in sends.iter().zip(request.inputs).zip(&copies) {
@@ -163,13 +159,19 @@ impl Joint {
         gives_way: Option<&(dyn Fn() -> bool + Sync)>,
         caller: &mut dyn Caller,
     ) -> Result<bool> {
-        let (Self { group, post, .. }, (_, recvs)) = (self, pairs(request));
+        let (Self { group, post, .. }, (_, recvs)) = (self, request.pairs());
         let (needed, mut stuck) = (std::sync::atomic::AtomicU64::new(0), 0);
+        let is_cancellable = gives_way.is_none() && !request.is_mutual();
+        let mut closed_at = None;
         let step = || {
             // Read first: a letter that was sent before the vote is then seen.
             let (ahead, awaited) = (if gives_way.is_some() { 0 } else { group.waiting_ahead() }, post.awaited(recvs));
             needed.store(awaited, Release);
             stuck = ahead & awaited;
+            let is_closing = awaited != 0 && is_cancellable && group.members.is_closing.load(Acquire);
+            if is_closing && closed_at.get_or_insert_with(Instant::now).elapsed() > LAST_WAIT {
+                return Err(cancelled());
+            }
             let stops = stuck != 0 || (awaited != 0 && gives_way.is_some_and(|gives_way| gives_way()));
             Ok(if stops { Pace::Done } else { Pace::until_none_of(awaited) })
         };
@@ -206,10 +208,10 @@ impl Joint {
                 }
                 _ => continue,
             };
-            recvs.iter().filter(|_| is_mutual(request)).for_each(|&pair| self.post.discard(pair));
+            recvs.iter().filter(|_| request.is_mutual()).for_each(|&pair| self.post.discard(pair));
             let message = format!(
                 "{fault}. The message {}.",
-                if is_mutual(request) { "has been dropped" } else { "is still pending" }
+                if request.is_mutual() { "has been dropped" } else { "is still pending" }
             );
             return Err(if self.ranks.holds(from) { Error::Argument(message) } else { Error::Mismatch(message) });
         }

@@ -5,6 +5,8 @@
 
 mod across;
 mod execute;
+mod exposed;
+mod links;
 mod messages;
 mod offer;
 mod on_gpu;
@@ -27,7 +29,7 @@ use super::request::{Ranks, Request};
 use super::results::Made;
 use crate::caller::Keepsake;
 use crate::group::{self, Group, Members};
-use crate::memory::{Allocation, lingering};
+use crate::memory::{self, Allocation, lingering};
 use crate::observe::Waits;
 use crate::process::Process;
 use crate::settings::Settings;
@@ -74,6 +76,8 @@ enum Stage {
     Agreeing,
     /// A refusal that concerns no one else.
     Exchanging,
+    /// The same, in a receive whose message had come before the group failed.
+    Salvaging,
     /// A failure: tensors may have been written.
     Running,
 }
@@ -147,6 +151,10 @@ impl Joint {
         &self.group.members
     }
 
+    pub fn add_claims(&mut self, claims: group::Claims) {
+        self.group.claims.merge(claims);
+    }
+
     pub fn planner(&mut self) -> &mut Planner {
         &mut self.setup.planner
     }
@@ -156,11 +164,32 @@ impl Joint {
     }
 
     pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
+        let defaults = gpu::DefaultStreams::of(&request.order, &self.ranks.devices);
         if request.kind.is_collective() {
-            return self
-                .attempt(Stage::Agreeing, caller, |this, caller| this.collective(request, &Made::default(), caller));
+            let was_usable = self.failure.is_none();
+            let outcome = self.attempt(Stage::Agreeing, caller, |this, caller| {
+                defaults.around(|| this.collective(request, &Made::default(), caller))
+            });
+            if was_usable && self.failure.is_some() {
+                self.revoke_tensors(request);
+            }
+            return outcome;
         }
-        self.attempt(Stage::Exchanging, caller, |this, caller| this.exchange(request, caller)).map(|()| Made::default())
+        let stage = self.stage_of_exchange(request);
+        self.attempt(stage, caller, |this, caller| defaults.around(|| this.exchange(request, caller)))?;
+        Ok(Made::default())
+    }
+
+    /// After the call has failed: keeps a process that is still in it from writing to its tensors.
+    #[cold]
+    fn revoke_tensors(&self, request: &Request) {
+        let members = self.members();
+        // A dead process's kernels may still run, but its threads do not.
+        let may_write =
+            |process| members.is_busy(process) && (self.setup.gpus.is_some() || !members.peer(process).is_dead());
+        if self.setup.route != Route::Staged && members.others_where(may_write) != 0 {
+            request.written(self.ranks.first).for_each(memory::revoke);
+        }
     }
 
     /// Returns once every process has arrived with its GPUs idle.
@@ -196,7 +225,8 @@ impl Joint {
         gives_way: &(dyn Fn() -> bool + Sync),
         caller: &mut dyn Caller,
     ) -> Result<bool> {
-        self.attempt(Stage::Exchanging, caller, |this, caller| this.await_letters(request, Some(gives_way), caller))
+        let stage = self.stage_of_exchange(request);
+        self.attempt(stage, caller, |this, caller| this.await_letters(request, Some(gives_way), caller))
     }
 
     /// Lets the calls that are still queued end. A failure that has been raised before is not raised again.
@@ -238,7 +268,8 @@ impl Joint {
             ),
             None => self.stage = stage,
         }
-        let error = match self.group.members.verdict().map_or_else(|| call(self, caller), Err) {
+        let verdict = self.group.members.verdict().filter(|_| stage != Stage::Salvaging);
+        let error = match verdict.map_or_else(|| call(self, caller), Err) {
             Ok(value) => return Ok(value),
             // A trap handler has forked during the wait, and the child must not speak for its parent.
             Err(error) if !self.process.is_current() => return Err(error),

@@ -209,6 +209,15 @@ impl Joint {
                 };
             }
         }
+        if let (Route::Staged, Some(gpus)) = (route, &self.setup.gpus) {
+            // The kernels work in the boards' staging memory. The copies keep the host's addresses for it.
+            let context = gpus.own_stream().context;
+            for (job, _) in schedule.windows.iter_mut().flat_map(|window| &mut window.work) {
+                for place in job.places_mut().iter_mut().filter(|place| place.home == Some(STAGING)) {
+                    place.address = context.address_of(place.address)?;
+                }
+            }
+        }
         Ok((own_staging, imports.into_values().collect()))
     }
 

@@ -1,19 +1,20 @@
 //! What the processes find out about each other when a communicator starts, and the route that follows.
 
 use super::across::{Courier, Rails};
+use super::links::{self, can_map_each_other};
 use super::on_gpu::{Gpus, Lasting};
 use crate::communicator::Options;
 use crate::communicator::planner::Planner;
 use crate::device::{DeviceManager, Driver};
 use crate::group::Group;
-use crate::memory::{Allocation, Kind, Pool};
+use crate::memory::Allocation;
 use crate::observe::Log;
 use crate::process::lock;
 use crate::settings::{Isolate, Settings};
-use crate::topology::{Matrix, Selector};
+use crate::topology::Selector;
 use crate::transport::Import;
 use crate::transport::desk::Desk;
-use crate::{Caller, Device, Error, Result, bail, gpu, transport};
+use crate::{Caller, Device, Result, bail, gpu};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -81,8 +82,7 @@ impl Setup {
             let threads = (cores / nearby.len()).saturating_sub(usize::from(!ids.is_empty()));
             return Self::across_hosts(group, options, (devices, distinct), threads, caller);
         }
-        let matrix = (members.me == 0).then(|| caller.once(|| Matrix::of_bus_ids(&bus_ids))).transpose()?;
-        let matrix = group.gather("initialize!", &matrix, caller)?.swap_remove(0).unwrap_or_default();
+        let matrix = links::discover(group, options, &devices, &bus_ids, caller)?;
         let on_host = devices.iter().filter(|&&device| device == Device::Host).count();
         let selector = Selector::new(devices, matrix, options.settings.isolate);
         let (size, first_rank) = (selector.devices().len(), members.me * members.each);
@@ -90,6 +90,7 @@ impl Setup {
         let obstacles = [
             (options.settings.isolate == Isolate::Contexts, "IGNIS_ISOLATE is contexts"),
             ((1..size).contains(&on_host), "some processes are on GPUs and some on the host"),
+            (options.settings.no_peer_access && bus_ids.len() > 1, "IGNIS_P2P is off"),
             (!selector.all_mapped(), "some GPUs lack peer access or are on different sockets"),
         ];
         let obstacle = obstacles.into_iter().find_map(|(holds, obstacle)| holds.then_some(obstacle));
@@ -97,7 +98,7 @@ impl Setup {
             Route::Staged
         } else if on_host == size {
             Route::SharedMemory
-        } else if can_map_each_other(group, &distinct, caller)? {
+        } else if can_map_each_other(group, options, &distinct, caller)? {
             let launcher = |rank: usize| {
                 selector.node_of().iter().position(|&node| node == selector.node_of()[rank]).unwrap_or(0) / members.each
             };
@@ -114,7 +115,7 @@ impl Setup {
             (selector.across_processes(members.each, staged), Log::new(options.settings.log, first_rank));
         let planner = Planner::new(selector, options.reproducible || staged, options.tuning.as_deref(), log);
         planner
-            .log_start(members.count(), obstacle.or(Some("the driver does not let them map each other's GPU memory")));
+            .log_start(members.count(), obstacle.or(Some("peer access between their GPUs is missing or fails a test")));
         let threads = profiles.iter().map(|profile| profile.threads).fold(cores / profiles.len(), usize::min).max(1);
         Ok(Self {
             route,
@@ -170,10 +171,11 @@ pub fn open_gpus(
 
 impl Profile {
     fn of(options: &Options, ids: &[usize]) -> Result<Self> {
-        let Settings { isolate, tile_bytes, .. } = options.settings;
+        let Settings { isolate, tile_bytes, no_peer_access, .. } = options.settings;
         let choices = [
             ("reproducible:", options.reproducible.to_string()),
             ("IGNIS_ISOLATE", format!("{isolate:?}").to_lowercase()),
+            ("IGNIS_P2P", if no_peer_access { "off" } else { "on" }.into()),
             ("IGNIS_TILE_BYTES", tile_bytes.map_or("unset".into(), |bytes| bytes.to_string())),
             (
                 "IGNIS_TUNING",
@@ -225,26 +227,6 @@ fn number_devices(profiles: &[Profile], each: usize) -> (Vec<Device>, Vec<&str>)
         devices.push(known.iter().position(|&known| Some(known) == gpu).map_or(Device::Host, Device::Gpu));
     }
     (devices, known.into_iter().map(|(_, bus_id)| bus_id.as_str()).collect())
-}
-
-/// Tries it: the driver may hide a peer's GPU, lack peer access, or have no descriptors to export.
-pub fn can_map_each_other(group: &mut Group, distinct: &[usize], caller: &mut dyn Caller) -> Result<bool> {
-    let manager = DeviceManager::new(distinct);
-    let (own, mut works) = caller.once(|| {
-        transport::p2p::connect(&manager)?;
-        let own: Vec<_> = distinct.iter().map(|&id| Pool::of(Kind::Gpu(id))?.allocate(1)).collect::<Result<_>>()?;
-        Ok((own, manager.enable_peer_access(true)?.iter().all(|(_, enabled)| *enabled)))
-    })?;
-    let homes = group.gather("initialize!", &Vec::from_iter(own.iter().filter_map(|memory| memory.home())), caller)?;
-    for (process, homes) in homes.iter().enumerate().filter(|(process, _)| group.members.others() >> process & 1 == 1) {
-        for home in homes {
-            match group.members.import(process, home.id, distinct, caller) {
-                Err(Error::Device(_) | Error::Transport(_)) => works = false,
-                outcome => drop(outcome?),
-            }
-        }
-    }
-    Ok(group.gather("initialize!", &works, caller)?.into_iter().all(|works| works))
 }
 
 /// The other processes, as the GPU engine sees them.

@@ -4,12 +4,13 @@
 //! stuck behind the other's. So a call is queued only while all its processes hold their turns at once. None
 //! waits for a turn while others hold theirs for it: they all let go, and try again.
 
+use crate::clock::Instant;
 use crate::group::{self, Group};
 use crate::process::{PerProcess, random_bytes};
 use crate::{Caller, Result};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 static TAKEN: PerProcess<AtomicBool> = PerProcess::new();
 static BALLOT: LazyLock<Vec<u8>> = LazyLock::new(|| group::ballot("a turn on the GPUs", "", &()).unwrap_or_default());

@@ -1,6 +1,8 @@
 //! The watchdog of a communicator on GPUs. A stream or a kernel that waits for another process cannot tell
 //! that it has died, so this thread does, and ends the wait. It never calls the driver, which may be blocked.
 
+use super::exposed::Exposed;
+use crate::clock::Instant;
 use crate::gpu::Status;
 use crate::group::{Members, Set, each_of};
 use crate::process::{lock, spawn};
@@ -8,7 +10,7 @@ use crate::{Error, Result};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const TICK: Duration = Duration::from_millis(20);
 /// A thread or a kernel that waits has the same patience, and knows better who is late.
@@ -29,17 +31,23 @@ pub struct Watch {
     letters: Mutex<Vec<Awaited>>,
     /// While this is set, any failure counts: a sender's stream that is forced open sends whatever it has.
     pub is_receiving: Arc<AtomicBool>,
+    pub exposed: Arc<Exposed>,
 }
 
 impl Watch {
     pub fn start(members: &Arc<Members>, status: &Arc<Status>) -> Result<Arc<Self>> {
         let (group, is_receiving) = (Arc::downgrade(members), Arc::new(AtomicBool::new(false)));
-        let receiving = is_receiving.clone();
-        let judge = move |outcome: Result<()>| match (group.upgrade(), outcome) {
-            (Some(members), Ok(())) if receiving.load(Acquire) => members.verdict().map_or(Ok(()), Err),
-            (Some(members), Ok(())) => members.check_unspoiled(members.mine().committed.load(Acquire)),
-            (Some(members), Err(error @ Error::Timeout { .. })) => Err(members.fail(error)),
-            (members, outcome) => members.and_then(|members| members.verdict()).map_or(outcome, Err),
+        let exposed = Arc::<Exposed>::default();
+        let (receiving, buffers) = (is_receiving.clone(), exposed.clone());
+        let judge = move |outcome: Result<()>| {
+            let Some(members) = group.upgrade() else { return outcome };
+            let judgement = match outcome {
+                Ok(()) if receiving.load(Acquire) => members.verdict().map_or(Ok(()), Err),
+                Ok(()) => members.check_unspoiled(members.mine().committed.load(Acquire)),
+                Err(error @ Error::Timeout { .. }) => Err(members.fail(error)),
+                Err(error) => Err(members.verdict().unwrap_or(error)),
+            };
+            judgement.inspect_err(|_| buffers.revoke(&members))
         };
         _ = status.judge.set(Box::new(judge));
         let group = Arc::downgrade(members);
@@ -50,7 +58,9 @@ impl Watch {
             status: status.clone(),
             letters: Mutex::default(),
             is_receiving,
+            exposed,
         });
+        status.tell_time();
         let own = watch.clone();
         members.peers().for_each(|peer| peer.start_using());
         spawn("watch", move || {
@@ -58,6 +68,7 @@ impl Watch {
             while own.look(&mut last_move) || Arc::strong_count(&own) > 1 {
                 own.members.peers().for_each(|peer| peer.forget_released());
                 std::thread::sleep(TICK);
+                own.status.tell_time();
             }
             own.members.peers().for_each(|peer| peer.stop_using());
         })?;
@@ -110,6 +121,7 @@ impl Watch {
 
     /// Only after the group has failed. A late store by a peer may close a gate again, until the next tick.
     pub fn open_gates(&self) {
+        self.exposed.revoke(&self.members);
         self.status.abort();
         self.members.mine().gates.iter().for_each(|gate| gate.store(OPEN, SeqCst));
     }

@@ -137,12 +137,9 @@ impl Traffic {
         self.mail.get(&from).map_or(0, |with| with.collected)
     }
 
-    /// Whether a process that is still there may lack one.
-    pub(super) fn has_letters_out(&self, gone: Set) -> bool {
-        self.mail.iter().any(|(to, with)| gone >> to & 1 == 0 && with.sent != with.sent_and_taken)
-    }
-
-    pub(super) fn is_sending(&self, gone: Set) -> bool {
-        self.mail.iter().any(|(to, with)| gone >> to & 1 == 0 && !with.leaving.is_empty())
+    /// The processes that are still there, and have yet to fetch a letter.
+    pub fn receivers(&self, gone: Set) -> Set {
+        let fetching = self.mail.iter().filter(|(_, with)| !with.leaving.is_empty());
+        fetching.fold(0, |set: Set, (to, _)| set | 1 << to) & !gone
     }
 }

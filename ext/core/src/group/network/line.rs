@@ -4,13 +4,14 @@
 //! even for a process that is stopped.
 
 use super::News;
+use crate::clock::Instant;
 use crate::group::wire::Connection;
 use crate::process::ParentOnly;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub struct Line {
     /// First, so that it ends while the descriptor is still ours.

@@ -19,7 +19,7 @@ pub use traffic::Traffic;
 use super::wire::listen_at;
 use super::{Members, Set};
 use crate::process::{PerProcess, Process, lock, random_bytes, spawn};
-use crate::transport::ucx::{Library, Worker};
+use crate::transport::ucx::{Devices, Library, Worker};
 use crate::{Caller, Error, Result};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
@@ -34,10 +34,12 @@ use std::time::Duration;
 static NETWORKS: PerProcess<Mutex<Vec<Weak<Network>>>> = PerProcess::new();
 
 /// How this process reaches other hosts, in any group.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Access {
     pub address: IpAddr,
-
+    pub devices: Devices,
+    /// The other processes of the first group, which no group made from it exceeds.
+    pub peers: usize,
     pub timeout: Duration,
     pub link_timeout: Duration,
 }
@@ -62,12 +64,12 @@ impl Port {
     pub fn open(access: Access, caller: &mut dyn Caller) -> Result<Self> {
         let (library, address) = (Library::get()?, SocketAddr::new(access.address, 0));
         caller.once(|| {
+            let mut worker = Worker::new(library, &access.devices, access.peers, None)?;
             let listen = || {
                 let listener = listen_at(&address.into())?;
                 Ok::<_, std::io::Error>((listener.local_addr()?.as_socket().unwrap_or(address), listener))
             };
             let (line, listener) = listen().map_err(Error::system("Listening for other hosts"))?;
-            let mut worker = Worker::new(library, access.address, None)?;
             let card = Card { line, key: u128::from_ne_bytes(random_bytes()?), worker: worker.address()? };
             Ok(Self { card, access, listener, worker })
         })

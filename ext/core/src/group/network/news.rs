@@ -2,11 +2,11 @@
 
 use super::Card;
 use crate::Error;
+use crate::clock::Instant;
 use crate::group::Set;
 use crate::observe::Latest;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 /// A new line is told of this many past refusals, for a process that is behind.
 const REFUSALS_RETOLD: usize = 16;

@@ -33,11 +33,9 @@ pub struct Traffic {
     votes: Vec<(u64, usize, usize, Vec<u8>)>,
     pub(super) mail: BTreeMap<usize, Correspondence>,
     echoes: BTreeMap<usize, u64>,
-    /// A peer to which UCX knows no way, and its words for that.
+    /// A peer that UCX knows no way to, or lacks the resources for, and the cause.
     pub(super) unusable: Option<(usize, String)>,
-    /// How often progress has found something to do.
-    pub(super) moves: u64,
-    /// How often that has been bulk data.
+    /// How often progress has found bulk data to move.
     pub(super) bulk_moves: u64,
 }
 
@@ -48,8 +46,8 @@ fn tag(from: usize, label: u64) -> u64 {
 
 impl Traffic {
     pub(super) fn new(worker: Worker, me: usize, addresses: Vec<Vec<u8>>) -> Self {
-        let (is_halted, votes, mail, echoes, unusable, moves, bulk_moves) = Default::default();
-        Self { worker: Some(worker), is_halted, me, addresses, votes, mail, echoes, unusable, moves, bulk_moves }
+        let (is_halted, votes, mail, echoes, unusable, bulk_moves) = Default::default();
+        Self { worker: Some(worker), is_halted, me, addresses, votes, mail, echoes, unusable, bulk_moves }
     }
 
     /// The worker, with an endpoint for `peer`. A receiver has one too, since closing it is what stops a transfer.
@@ -79,16 +77,21 @@ impl Traffic {
     /// # Safety
     /// As for [`Worker::receive`].
     pub unsafe fn receive(&mut self, peer: usize, label: u64, memory: Memory) -> Ticket {
+        let Some(worker) = self.towards(peer) else { return Ticket::Failed };
+        if let Err(error) = worker.check_room_to_receive(memory) {
+            self.unusable = Some((peer, error.to_string()));
+            return Ticket::Failed;
+        }
         // SAFETY: the caller's promise.
-        self.towards(peer).map_or(Ticket::Failed, |worker| unsafe { worker.receive(tag(peer, label), memory) })
+        unsafe { worker.receive(tag(peer, label), memory) }
     }
 
     pub fn check(&mut self, ticket: Ticket) -> Ticket {
         self.worker.as_mut().map_or(Ticket::Failed, |worker| worker.check(ticket))
     }
 
-    pub(super) fn flush(&mut self) -> Ticket {
-        self.worker.as_mut().map_or(Ticket::Failed, Worker::flush)
+    pub(super) fn flush(&mut self) -> Vec<(usize, Ticket)> {
+        self.worker.as_mut().map(Worker::flush).unwrap_or_default()
     }
 
     pub(super) fn progress(&mut self) -> bool {
@@ -102,7 +105,6 @@ impl Traffic {
         if !self.mail.is_empty() {
             moved |= self.move_letters();
         }
-        self.moves += u64::from(moved);
         moved
     }
 

@@ -1,105 +1,160 @@
 //! Every other rank's side of the rendezvous. It calls until rank 0 answers.
 
-use super::Attempt;
-use super::message::{Connection, Message, Nonce, prover};
+use super::local_key::Inbox;
+use super::master::Master;
+use super::message::{Connection, Handshake, Message, Nonce};
+use super::{ANY_RANK, Attempt, Entry, job};
 use crate::group::wire::{Arrival, await_any};
 use crate::process::random_bytes;
 use crate::{Caller, Error, Result, bail};
-use hmac::Mac;
-use socket2::{SockAddr, Socket, Type};
-use std::time::Duration;
+
+/// One connection to the master address.
+struct Call {
+    connection: Connection,
+    nonce: Nonce,
+    inbox: Option<Inbox>,
+}
 
 struct Guest<'a> {
     attempt: &'a Attempt,
-    calls: usize,
-    connection: Option<(Connection, Nonce)>,
+    master: &'a mut Master,
+    rank: usize,
+    call: Option<Call>,
     /// Whom rank 0 still waits for, once it has let this process in.
     missing: Option<Vec<usize>>,
     all_have_come: bool,
 }
 
-pub fn run(attempt: &Attempt, caller: &mut dyn Caller) -> Result<Connection> {
-    let mut guest = Guest { attempt, calls: 0, connection: None, missing: None, all_have_come: false };
+/// Returns this process's rank, and its connection to rank 0.
+pub fn run(attempt: &Attempt, master: &mut Master, caller: &mut dyn Caller) -> Result<(usize, Connection)> {
+    let rank = attempt.invitation.rank;
+    let mut guest = Guest { attempt, master, rank, call: None, missing: None, all_have_come: false };
     caller.drive(&mut || guest.step())?;
-    guest.connection.map(|(connection, _)| connection).ok_or(Error::Interrupted)
+    guest.call.map(|call| (guest.rank, call.connection)).ok_or(Error::Interrupted)
 }
 
-fn dial(address: &SockAddr) -> Option<Connection> {
-    let socket = Socket::new(address.domain(), Type::STREAM, None).ok()?;
-    socket.connect_timeout(address, Duration::from_millis(250)).ok()?;
-    // With no listener, TCP may connect a socket to itself, which would take the port from rank 0.
-    if address.as_socket().is_some() && socket.local_addr().ok()? == *address {
-        _ = socket.set_linger(Some(Duration::ZERO));
-        return None;
+/// The start of an error's message.
+fn cannot_join(attempt: &Attempt) -> String {
+    match attempt.invitation.rank {
+        ANY_RANK => format!("This rank cannot join at {}", attempt.invitation.master),
+        rank => format!("Rank {rank} cannot join at {}", attempt.invitation.master),
     }
-    Some(Connection::new(socket))
 }
 
 impl Guest<'_> {
     fn step(&mut self) -> Result<bool> {
-        let attempt = self.attempt;
-        await_any(self.connection.iter().map(|(connection, _)| &connection.socket));
+        await_any(self.call.iter().map(|call| &call.connection.socket));
         while self.hear()? {}
         if self.all_have_come {
             return Ok(true);
         }
         // Once this process is in, rank 0 says who is lost.
         if self.missing.is_none() {
-            attempt.check_exits()?;
+            self.attempt.check_exits()?;
         }
-        if attempt.start.elapsed() > attempt.timeout {
-            self.connection.iter_mut().for_each(|(connection, _)| connection.send(&Message::GiveUp));
-            return Err(match (&self.missing, &self.connection) {
-                (Some(missing), _) if !missing.is_empty() => attempt.timed_out(missing, ""),
-                (None, Some(_)) => {
-                    attempt.timed_out(&[0], ". Something listens there but does not answer: is the port in use?")
-                }
-                _ => attempt.timed_out(&[0], ""),
-            });
+        if self.attempt.is_overdue() {
+            return Err(self.give_up());
         }
-        if self.connection.is_none() {
-            self.calls += 1;
-            if let Some(mut connection) =
-                attempt.addresses.get(self.calls % attempt.addresses.len().max(1)).and_then(dial)
-            {
-                let nonce = random_bytes()?;
-                connection.send(&Message::Knock(nonce));
-                self.connection = Some((connection, nonce));
-            }
+        if self.call.is_none() {
+            self.knock()?;
         }
         Ok(false)
     }
 
+    fn knock(&mut self) -> Result<()> {
+        self.master.refresh()?;
+        let Some(socket) = self.master.call() else { return Ok(()) };
+        let nonce = random_bytes()?;
+        let inbox = self.attempt.local_key_host.as_ref().and_then(|host_id| Inbox::open(&nonce, host_id));
+        let mut connection = Connection::new(socket);
+        connection.send(&Message::Knock(nonce));
+        self.call = Some(Call { connection, nonce, inbox });
+        Ok(())
+    }
+
+    fn give_up(&mut self) -> Error {
+        let attempt = self.attempt;
+        let Some(call) = &mut self.call else { return attempt.timed_out(&[0], self.why_nothing_listens()) };
+        call.connection.send(&Message::GiveUp);
+        match &self.missing {
+            Some(missing) if !missing.is_empty() => attempt.timed_out(missing, attempt.loopback_hint(self.master)),
+            Some(_) => attempt.timed_out(&[0], ""),
+            None => attempt.timed_out(&[0], ". Something listens there but does not answer: is the port in use?"),
+        }
+    }
+
+    fn why_nothing_listens(&self) -> &'static str {
+        let invitation = &self.attempt.invitation;
+        if self.master.means_loopback() || invitation.master.starts_with('@') || invitation.is_spread == Some(false) {
+            return self.attempt.loopback_hint(self.master);
+        }
+        ". Check that rank 0 has started, that it was given this address and not localhost or another loopback \
+         address, and that no firewall is in the way"
+    }
+
     /// Returns whether there may be more to hear.
     fn hear(&mut self) -> Result<bool> {
-        let (Attempt { entry, secret, .. }, invitation) = (self.attempt, &self.attempt.invitation);
-        let (master, rank) = (&invitation.master, entry.rank);
-        let Some((connection, ours)) = self.connection.as_mut().filter(|_| !self.all_have_come) else {
-            return Ok(false);
-        };
-        match connection.receive() {
+        let attempt = self.attempt;
+        let Some(call) = self.call.as_mut().filter(|_| !self.all_have_come) else { return Ok(false) };
+        match call.connection.receive() {
             Arrival::Nothing => return Ok(false),
-            Arrival::Closed(_) if self.missing.is_some() => return Err(self.attempt.lost(&[0])),
-            Arrival::Closed(_) => self.connection = None,
-            Arrival::Message(Message::Greeting { nonce, proof, .. }) => {
-                if prover(secret, "host", ours, &nonce).verify_slice(&proof).is_err() {
-                    bail!(
-                        Communicator,
-                        "Rank {rank} cannot join at {master}: its IGNIS_TOKEN is not rank 0's, or the port is in use by another job"
-                    );
-                }
-                let proof = prover(secret, "guest", ours, &nonce).finalize().into_bytes().to_vec();
-                let entry = postcard::to_stdvec(entry).unwrap_or_default();
-                connection.send(&Message::Proof { proof, version: invitation.version.clone(), rank, entry });
+            Arrival::Closed(_) if self.missing.is_some() => return Err(attempt.lost(&[0])),
+            Arrival::Closed(_) => self.call = None,
+            Arrival::Message(Message::Greeting { nonce, proof, version }) => {
+                call.answer(attempt, nonce, &proof, &version)?
             }
+            Arrival::Message(Message::OtherJob) => bail!(
+                Communicator,
+                "{}: the port is in use by another job of yours, with another command, script or name. {}",
+                cannot_join(attempt),
+                job::ADVICE
+            ),
+            Arrival::Message(Message::Rank(rank)) => self.rank = rank,
             Arrival::Message(Message::Missing(missing)) => self.missing = Some(missing),
             Arrival::Message(Message::Refusal(text)) => return Err(Error::Mismatch(text)),
             Arrival::Message(Message::Outcome(outcome)) => self.all_have_come = outcome.map(|_| true)?,
             _ => bail!(
                 Transport,
-                "Rank {rank} cannot join at {master}: the port is in use by another program. Choose another MASTER_PORT."
+                "{}: the port is in use by another program. Choose another MASTER_PORT.",
+                cannot_join(attempt)
             ),
         }
         Ok(true)
+    }
+}
+
+impl Call {
+    /// Checks rank 0's proof, and sends this process's own.
+    fn answer(&mut self, attempt: &Attempt, host_nonce: Nonce, proof: &[u8], host_version: &str) -> Result<()> {
+        let invitation = &attempt.invitation;
+        let secret = match self.inbox.take().and_then(|inbox| inbox.take()) {
+            Some(key) => key,
+            None => attempt.token.read()?,
+        };
+        let handshake = Handshake { secret, guest_nonce: self.nonce, host_nonce };
+        if !handshake.verifies("host", proof) {
+            let mut advice = attempt.token.advice();
+            if host_version != invitation.version {
+                advice += &format!(" The versions differ too: {host_version:?} there, {:?} here.", invitation.version);
+            }
+            bail!(
+                Communicator,
+                "{}: its token is not rank 0's, or the port is in use by another job. {advice}",
+                cannot_join(attempt)
+            );
+        }
+        let entry = Entry {
+            job: invitation.job.sign(&handshake),
+            world_size: invitation.world_size,
+            local_ranks: attempt.local_ranks,
+            pid: std::process::id(),
+        };
+        self.connection.send(&Message::Proof {
+            proof: handshake.sign("guest"),
+            version: invitation.version.clone(),
+            rank: invitation.rank,
+            entry: postcard::to_stdvec(&entry).unwrap_or_default(),
+        });
+        Ok(())
     }
 }

@@ -1,16 +1,15 @@
 //! Rank 0's side of the rendezvous.
 
-use super::message::{Connection, Message, Nonce, prover};
-use super::{Attempt, Entry, guest};
-use crate::group::wire::{Arrival, await_any, listen_at};
+use super::master::Master;
+use super::message::{Connection, Handshake, Message, Nonce};
+use super::{ANY_RANK, Attempt, Entry, local_key};
+use crate::clock::Instant;
+use crate::group::wire::{Arrival, await_any};
 use crate::process::random_bytes;
 use crate::{Caller, Error, Result, bail};
-use hmac::Mac;
-use socket2::{SockAddr, Socket};
+use socket2::Socket;
 use std::collections::VecDeque;
-use std::io::{ErrorKind, Write};
-use std::sync::Once;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// Connections that have proved nothing. One more pushes out the oldest; if that was a rank, it calls again.
 const MOST_STRANGERS: usize = 128;
@@ -19,67 +18,48 @@ const LINGER: Duration = Duration::from_millis(700);
 
 struct Host<'a> {
     attempt: &'a Attempt,
-    listener: Option<Socket>,
-    /// Each with the two nonces, once it has knocked.
-    strangers: VecDeque<(Connection, Option<(Nonce, Nonce)>)>,
+    listeners: Vec<Socket>,
+    /// Each with its handshake, once it has knocked.
+    strangers: VecDeque<(Connection, Option<Handshake>)>,
     guests: Vec<(Connection, usize)>,
-    roster: Vec<Option<Entry>>,
+    /// The pid of each process that has come.
+    roster: Vec<Option<u32>>,
+    /// The likeliest reason so far why a process is missing, for a timeout's message.
+    hint: String,
+    /// Why the token could not be read, when a process of another host or user called.
+    token_failure: Option<Error>,
     failure: Option<(Error, Instant)>,
 }
 
-pub fn run(attempt: &Attempt, caller: &mut dyn Caller) -> Result<Vec<(Connection, usize)>> {
-    let mut roster = vec![None; attempt.entry.world_size];
-    roster[0] = Some(attempt.entry.clone());
-    let listener = Some(listen(attempt, caller)?);
-    let mut host = Host { attempt, listener, strangers: VecDeque::new(), guests: vec![], roster, failure: None };
+pub fn run(
+    attempt: &Attempt,
+    master: &Master,
+    listeners: Vec<Socket>,
+    caller: &mut dyn Caller,
+) -> Result<Vec<(Connection, usize)>> {
+    let mut roster = vec![None; attempt.invitation.world_size];
+    roster[0] = Some(std::process::id());
+    let hint = attempt.loopback_hint(master).into();
+    let mut host = Host {
+        attempt,
+        listeners,
+        strangers: VecDeque::new(),
+        guests: vec![],
+        roster,
+        hint,
+        token_failure: None,
+        failure: None,
+    };
     caller.drive(&mut || host.step())?;
 
     // Once a guest has heard that all have come, it may call again, for another communicator.
-    (host.listener, host.strangers) = Default::default();
+    host.listeners.clear();
+    host.strangers.clear();
     if let Some((failure, _)) = host.failure {
         return Err(failure);
     }
     host.guests.iter_mut().for_each(|(guest, _)| guest.send(&Message::Outcome(Ok(vec![]))));
     Ok(host.guests)
-}
-
-fn warn_if_open(attempt: &Attempt, address: &SockAddr) {
-    static WARNED: Once = Once::new();
-    if let Some(address) = address.as_socket().filter(|address| !address.ip().is_loopback() && !attempt.has_token) {
-        WARNED.call_once(|| {
-            let advice = "so whoever reaches that address can join the job. Set it to one secret on every host.";
-            _ = writeln!(
-                std::io::stderr(),
-                "ignis-collective: warning: listening at {address} without IGNIS_TOKEN, {advice}"
-            );
-        });
-    }
-}
-
-fn listen(attempt: &Attempt, caller: &mut dyn Caller) -> Result<Socket> {
-    let (master, mut last_error) = (&attempt.invitation.master, std::io::Error::from(ErrorKind::AddrNotAvailable));
-    for address in &attempt.addresses {
-        match listen_at(address) {
-            Ok(socket) => {
-                warn_if_open(attempt, address);
-                return Ok(socket);
-            }
-            Err(error) if error.kind() == ErrorKind::AddrInUse => {
-                // It may be another rank 0 of this very job, which should hear of that too.
-                let mut call = Attempt { start: Instant::now(), ..attempt.clone() };
-                call.occasion.timeout = Duration::from_millis(300);
-                if let Err(error @ (Error::Mismatch(_) | Error::Interrupted)) = guest::run(&call, caller) {
-                    return Err(error);
-                }
-                bail!(
-                    Transport,
-                    "Rank 0 cannot listen at {master}: the port is in use by another program or job. Choose another MASTER_PORT."
-                )
-            }
-            Err(error) => last_error = error,
-        }
-    }
-    bail!(Transport, "Rank 0 cannot listen at {master}: {last_error}. The master address must be one of rank 0's host.")
 }
 
 impl Host<'_> {
@@ -90,13 +70,14 @@ impl Host<'_> {
     fn step(&mut self) -> Result<bool> {
         let connections =
             self.strangers.iter().map(|(stranger, _)| stranger).chain(self.guests.iter().map(|(guest, _)| guest));
-        await_any(connections.map(|connection| &connection.socket).chain(&self.listener));
-        for (socket, _) in std::iter::from_fn(|| self.listener.as_ref()?.accept().ok()).take(MOST_STRANGERS / 2) {
+        await_any(connections.map(|connection| &connection.socket).chain(&self.listeners));
+        let calls = self.listeners.iter().flat_map(|listener| std::iter::from_fn(|| listener.accept().ok()));
+        for (socket, _) in calls.take(MOST_STRANGERS / 2) {
             self.strangers.truncate(MOST_STRANGERS - 1);
             self.strangers.push_front((Connection::new(socket), None));
         }
-        for (stranger, nonces) in std::mem::take(&mut self.strangers) {
-            self.vet(stranger, nonces)?;
+        for (stranger, handshake) in std::mem::take(&mut self.strangers) {
+            self.vet(stranger, handshake)?;
         }
         if self.failure.is_none()
             && let Err(failure) = self.check()
@@ -113,7 +94,7 @@ impl Host<'_> {
         }
         let is_awaited = |rank: &usize| match failure {
             Error::PeerLost { ranks, .. } | Error::Timeout { ranks, .. } => {
-                !ranks.contains(&(rank * self.attempt.entry.local_ranks))
+                !ranks.contains(&(rank * self.attempt.local_ranks))
             }
             _ => true,
         };
@@ -126,63 +107,104 @@ impl Host<'_> {
 
     fn check(&mut self) -> Result<()> {
         let (attempt, missing) = (self.attempt, self.missing());
+        let timed_out = || match &self.token_failure {
+            Some(failure) => attempt.timed_out(&missing, &format!(". A process was turned away. {failure}")),
+            None => attempt.timed_out(&missing, &self.hint),
+        };
         for (guest, rank) in &mut self.guests {
             match guest.receive() {
                 Arrival::Nothing => {}
-                Arrival::Message(Message::GiveUp) if !missing.is_empty() => return Err(attempt.timed_out(&missing, "")),
+                Arrival::Message(Message::GiveUp) if !missing.is_empty() => return Err(timed_out()),
                 _ => return Err(attempt.lost(&[*rank])),
             }
         }
-        if !missing.is_empty() && attempt.start.elapsed() > attempt.timeout {
-            return Err(attempt.timed_out(&missing, ""));
+        if !missing.is_empty() && attempt.is_overdue() {
+            return Err(timed_out());
         }
         attempt.check_exits()
     }
 
     /// Takes a connection one message further. Whatever is wrong with it before its proof harms no one else.
-    fn vet(&mut self, mut stranger: Connection, nonces: Option<(Nonce, Nonce)>) -> Result<()> {
-        let (secret, invitation) = (&self.attempt.secret, &self.attempt.invitation);
-        match (stranger.receive(), nonces) {
-            (Arrival::Nothing, _) => self.strangers.push_back((stranger, nonces)),
-            (Arrival::Message(Message::Knock(theirs)), None) => {
+    fn vet(&mut self, mut stranger: Connection, handshake: Option<Handshake>) -> Result<()> {
+        match (stranger.receive(), handshake) {
+            (Arrival::Nothing, handshake) => self.strangers.push_back((stranger, handshake)),
+            (Arrival::Message(Message::Knock(guest_nonce)), None) => {
                 let nonce = random_bytes()?;
-                let proof = prover(secret, "host", &theirs, &nonce).finalize().into_bytes().to_vec();
-                stranger.send(&Message::Greeting { nonce, proof, version: invitation.version.clone() });
-                self.strangers.push_back((stranger, Some((theirs, nonce))));
+                let handshake = Handshake { secret: self.secret_for(&guest_nonce)?, guest_nonce, host_nonce: nonce };
+                let version = self.attempt.invitation.version.clone();
+                stranger.send(&Message::Greeting { nonce, proof: handshake.sign("host"), version });
+                self.strangers.push_back((stranger, Some(handshake)));
             }
-            (Arrival::Message(Message::Proof { proof, version, rank, entry }), Some((theirs, ours)))
-                if prover(secret, "guest", &theirs, &ours).verify_slice(&proof).is_ok() =>
+            (Arrival::Message(Message::Proof { proof, version, rank, entry }), Some(handshake))
+                if handshake.verifies("guest", &proof) =>
             {
-                self.guests.push((stranger, rank));
-                if let Err(failure) = self.admit(rank, &version, &entry) {
-                    self.fail(failure);
+                let entry = postcard::from_bytes::<Entry>(&entry).ok();
+                let job = self.attempt.invitation.job.sign(&handshake);
+                if entry.as_ref().is_some_and(|entry| !entry.job.is_same(&job)) {
+                    stranger.send(&Message::OtherJob);
+                    self.hint = format!(". A process of another job was turned away. {}", super::job::ADVICE);
+                } else {
+                    self.welcome(stranger, rank, &version, entry);
                 }
-                let missing = Message::Missing(self.missing());
-                self.guests.iter_mut().for_each(|(guest, _)| guest.send(&missing));
+            }
+            (_, Some(_)) => {
+                self.hint = ". A process called, but did not prove that it has the same token. Copy the token file \
+                             from this host, or set IGNIS_TOKEN to the same secret on every host."
+                    .into();
             }
             _ => {}
         }
         Ok(())
     }
 
-    fn admit(&mut self, rank: usize, version: &str, entry: &[u8]) -> Result<()> {
-        let (mine, ours) = (&self.attempt.entry, &self.attempt.invitation.version);
-        let Some(entry) = postcard::from_bytes::<Entry>(entry).ok().filter(|_| version == ours) else {
-            bail!(Mismatch, "Rank {rank} runs version {version} of ignis-collective, but rank 0 runs version {ours}")
+    /// Without a usable token the secret is one that nobody knows, since a stranger's call must not fail the job.
+    fn secret_for(&mut self, guest_nonce: &Nonce) -> Result<Vec<u8>> {
+        if let Some(host_id) = &self.attempt.local_key_host
+            && let Some(key) = local_key::deliver(guest_nonce, host_id)
+        {
+            return Ok(key);
+        }
+        self.attempt.token.read().or_else(|error| {
+            self.token_failure = Some(error);
+            Ok(random_bytes()?.into())
+        })
+    }
+
+    fn welcome(&mut self, mut guest: Connection, mut rank: usize, version: &str, entry: Option<Entry>) {
+        if rank == ANY_RANK {
+            let Some(&free) = self.missing().first() else { return };
+            rank = free;
+            guest.send(&Message::Rank(rank));
+        }
+        self.guests.push((guest, rank));
+        if let Err(failure) = self.admit(rank, version, entry) {
+            self.fail(failure);
+        }
+        let missing = Message::Missing(self.missing());
+        self.guests.iter_mut().for_each(|(guest, _)| guest.send(&missing));
+    }
+
+    fn admit(&mut self, rank: usize, version: &str, entry: Option<Entry>) -> Result<()> {
+        let ours = &self.attempt.invitation;
+        let Some(Entry { world_size, local_ranks, pid, .. }) = entry.filter(|_| version == ours.version) else {
+            bail!(
+                Mismatch,
+                "Rank {rank} runs version {version} of ignis-collective, but rank 0 runs version {}",
+                ours.version
+            )
         };
-        let Entry { world_size, local_ranks, pid, .. } = entry;
-        let earlier = self.roster.get_mut(rank).and_then(|place| place.replace(entry));
-        if world_size != mine.world_size {
-            bail!(Mismatch, "Rank {rank} has world_size {world_size} (WORLD_SIZE), but rank 0 has {}", mine.world_size);
+        let earlier = self.roster.get_mut(rank).and_then(|place| place.replace(pid));
+        if world_size != ours.world_size {
+            bail!(Mismatch, "Rank {rank} has world_size {world_size} (WORLD_SIZE), but rank 0 has {}", ours.world_size);
         }
         if let Some(earlier) = earlier {
-            bail!(Mismatch, "Rank {rank} is claimed twice, by the processes {} and {pid}", earlier.pid);
+            bail!(Mismatch, "Rank {rank} is claimed twice, by the processes {earlier} and {pid}");
         }
-        if local_ranks != mine.local_ranks {
+        if local_ranks != self.attempt.local_ranks {
             bail!(
                 Mismatch,
                 "Process {rank} has {local_ranks} local ranks, but process 0 has {}. All must have as many.",
-                mine.local_ranks
+                self.attempt.local_ranks
             );
         }
         Ok(())

@@ -2,13 +2,14 @@
 
 use super::Invitation;
 use super::message::{Connection, Message};
+use crate::clock::Instant;
 use crate::error::name_ranks;
 use crate::group::wire::{Arrival, await_any};
 use crate::{Caller, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const MOST_BYTES: usize = 16 << 20;
 /// Rank 0 has the same patience, and knows better who is late.
@@ -59,9 +60,16 @@ impl Meeting {
         Self { occasion, lines }
     }
 
-    /// This process's addresses, as the others have reached it or it them.
+    pub fn rank(&self) -> usize {
+        self.occasion.invitation.rank
+    }
+
+    /// This process's addresses, as the others have reached it or it them. IPv4 comes first.
     pub(in crate::group) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.lines.iter().filter_map(|(line, _)| Some(line.socket.local_addr().ok()?.as_socket()?.ip().to_canonical()))
+        let own_address = |line: &Connection| Some(line.socket.local_addr().ok()?.as_socket()?.ip().to_canonical());
+        let mut addresses: Vec<IpAddr> = self.lines.iter().filter_map(|(line, _)| own_address(line)).collect();
+        addresses.sort_by_key(IpAddr::is_ipv6);
+        addresses.into_iter()
     }
 
     /// Gives every process everyone's value.

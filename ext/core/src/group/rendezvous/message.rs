@@ -37,9 +37,33 @@ pub enum Message {
     Part(Vec<u8>),
     /// From that process, or `None` if it has gone.
     News(usize, Option<Vec<u8>>),
+    /// The guest has the secret, but belongs to another job.
+    OtherJob,
+    /// The rank that a guest gets if it has come without one.
+    Rank(usize),
 }
 
-pub fn prover(secret: &[u8], role: &str, guest: &Nonce, host: &Nonce) -> Hmac<Sha256> {
-    let mac = Hmac::<Sha256>::new_from_slice(secret).expect("an HMAC takes a key of any length");
-    mac.chain_update(role).chain_update(guest).chain_update(host)
+/// What both ends of one connection know, if they have the same secret.
+pub struct Handshake {
+    pub secret: Vec<u8>,
+    pub guest_nonce: Nonce,
+    pub host_nonce: Nonce,
+}
+
+impl Handshake {
+    fn mac(&self, subject: &str) -> Hmac<Sha256> {
+        keyed(&self.secret).chain_update(subject).chain_update(self.guest_nonce).chain_update(self.host_nonce)
+    }
+
+    pub fn sign(&self, subject: &str) -> Vec<u8> {
+        self.mac(subject).finalize().into_bytes().to_vec()
+    }
+
+    pub fn verifies(&self, subject: &str, proof: &[u8]) -> bool {
+        self.mac(subject).verify_slice(proof).is_ok()
+    }
+}
+
+pub fn keyed(secret: &[u8]) -> Hmac<Sha256> {
+    Hmac::new_from_slice(secret).expect("an HMAC takes a key of any length")
 }

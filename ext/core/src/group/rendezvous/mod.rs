@@ -3,17 +3,34 @@
 
 mod guest;
 mod host;
+mod job;
+mod local_key;
+mod master;
 mod meeting;
 mod message;
+mod token;
 
+pub use job::Job;
 pub use meeting::Meeting;
 
+use crate::clock::Instant;
+use crate::group::wire::await_any;
 use crate::{Caller, Error, Result, bail};
+use hmac::Mac;
+use job::SignedJob;
+use master::{Listening, Master};
 use meeting::Occasion;
 use serde::{Deserialize, Serialize};
-use socket2::SockAddr;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
-use std::time::{Duration, Instant};
+use socket2::Socket;
+use std::io::Write;
+use std::time::Duration;
+use token::Token;
+
+/// In place of a rank: the process that can listen at the master address becomes rank 0, and numbers the others as
+/// they come.
+pub const ANY_RANK: usize = usize::MAX;
+/// A misspelt name looks like one that is late, so after this long the user is told what the wait is for.
+const SILENT_WAIT: Duration = Duration::from_secs(10);
 
 /// A process's place in a job.
 #[derive(Clone)]
@@ -22,19 +39,19 @@ pub struct Invitation {
     pub world_size: usize,
     /// `HOST:PORT`, or `@NAME` for an abstract Unix socket.
     pub master: String,
-    /// What the launcher calls the job, if anything.
-    pub job: String,
+    pub job: Job,
     /// A file in which the launcher numbers the ranks as they exit, in a byte each.
     pub exits: Option<String>,
-    /// Whether the launcher says that some processes are on other hosts.
-    pub is_spread: bool,
+    /// Whether some processes are on other hosts, if the launcher says.
+    pub is_spread: Option<bool>,
     pub version: String,
     pub link_timeout: Duration,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+/// What a guest tells rank 0 about itself.
+#[derive(Serialize, Deserialize)]
 struct Entry {
-    rank: usize,
+    job: SignedJob,
     world_size: usize,
     local_ranks: usize,
     pid: u32,
@@ -44,11 +61,9 @@ struct Entry {
 #[derive(Clone)]
 struct Attempt {
     occasion: Occasion,
-    addresses: Vec<SockAddr>,
-    entry: Entry,
-    /// What a process must know to join.
-    secret: Vec<u8>,
-    has_token: bool,
+    token: Token,
+    /// This host's `IGNIS_HOST_ID`, if processes on it may do without a token. See [`local_key`].
+    local_key_host: Option<String>,
     start: Instant,
 }
 
@@ -60,6 +75,14 @@ impl std::ops::Deref for Attempt {
     }
 }
 
+/// How a process's wait for the master address has ended.
+enum Role {
+    Host(Vec<Socket>),
+    Guest,
+    /// It is rank 0, but something else listens there.
+    Displaced,
+}
+
 impl Meeting {
     pub fn open(
         invitation: &Invitation,
@@ -67,80 +90,124 @@ impl Meeting {
         timeout: Duration,
         caller: &mut dyn Caller,
     ) -> Result<Self> {
-        let Invitation { rank, world_size, .. } = *invitation;
-        let token = crate::settings::variable("IGNIS_TOKEN").unwrap_or_default();
-        let mut addresses = resolve(&invitation.master, timeout, caller)?;
-        if rank == 0 && invitation.is_spread {
-            addresses = widen(&invitation.master, addresses);
+        let mut master = Master::new(&invitation.master)?;
+        let attempt = Attempt::new(Occasion { invitation: invitation.clone(), local_ranks, timeout });
+        if invitation.is_spread == Some(true) {
+            // Every process is going to need the token, so a fault in its file is reported before any wait.
+            caller.once(|| attempt.token.read())?;
         }
-        let attempt = Attempt {
-            occasion: Occasion { invitation: invitation.clone(), local_ranks, timeout },
-            addresses,
-            entry: Entry { rank, world_size, local_ranks, pid: std::process::id() },
-            secret: [token.as_bytes(), b"\0", invitation.job.as_bytes()].concat(),
-            has_token: !token.is_empty(),
-            start: Instant::now(),
+        let (rank, lines) = match attempt.find_role(&mut master, caller)? {
+            Role::Host(listeners) => (0, host::run(&attempt, &master, listeners, caller)?),
+            Role::Guest => {
+                let (rank, line) = guest::run(&attempt, &mut master, caller)?;
+                (rank, vec![(line, 0)])
+            }
+            Role::Displaced => return Err(attempt.port_in_use(&mut master, caller)),
         };
-        let lines = if rank == 0 { host::run(&attempt, caller)? } else { vec![(guest::run(&attempt, caller)?, 0)] };
-        Ok(Self::new(attempt.occasion, lines))
+        let mut occasion = attempt.occasion;
+        occasion.invitation.rank = rank;
+        Ok(Self::new(occasion, lines))
     }
+}
+
+/// A token for one run of a job. Every host can compute it from the user's own, so it need not be sent.
+pub fn derive_token(run: &str, caller: &mut dyn Caller) -> Result<String> {
+    let token = Token::from_env();
+    let secret = caller.once(|| token.read())?;
+    let digest = message::keyed(&secret).chain_update("run ").chain_update(run).finalize().into_bytes();
+    Ok(token::hex(&digest[..16]))
 }
 
 impl Attempt {
+    fn new(occasion: Occasion) -> Self {
+        let token = Token::from_env();
+        let may_do_without = matches!(token, Token::File(_)) && occasion.invitation.is_spread != Some(true);
+        let local_key_host = may_do_without.then(|| crate::settings::variable("IGNIS_HOST_ID").unwrap_or_default());
+        Self { occasion, token, local_key_host, start: Instant::now() }
+    }
+
+    fn is_overdue(&self) -> bool {
+        self.start.elapsed() > self.timeout
+    }
+
+    /// Waits until this process listens at the master address, or has an address to call.
+    fn find_role(&self, master: &mut Master, caller: &mut dyn Caller) -> Result<Role> {
+        let mut role = None;
+        let mut has_told = false;
+        caller.drive(&mut || {
+            master.refresh()?;
+            match self.try_role(master) {
+                Ok(found) => role = Some(found),
+                Err(obstacle) => self.wait_out(&obstacle, master, &mut has_told)?,
+            }
+            Ok(role.is_some())
+        })?;
+        role.ok_or(Error::Interrupted)
+    }
+
+    /// The error says what is in the way for now.
+    fn try_role(&self, master: &Master) -> std::result::Result<Role, String> {
+        if let Some(failure) = master.lookup_failure() {
+            return Err(failure);
+        }
+        let rank = self.invitation.rank;
+        if rank != 0 && rank != ANY_RANK {
+            return Ok(Role::Guest);
+        }
+        match master.listen(self.invitation.is_spread != Some(false)) {
+            Listening::At(listeners) => Ok(Role::Host(listeners)),
+            Listening::InUse if rank == 0 => Ok(Role::Displaced),
+            Listening::NotHere(cause) if rank == 0 => {
+                Err(format!("{cause}. The master address must be one of rank 0's host"))
+            }
+            _ if master.call().is_some() => Ok(Role::Guest),
+            _ => Err("nothing listens there. The master address must be one of the job's hosts'".into()),
+        }
+    }
+
+    /// Pauses briefly, or fails if there is no more hope.
+    fn wait_out(&self, obstacle: &str, master: &Master, has_told: &mut bool) -> Result<()> {
+        let Invitation { rank, master: address, .. } = &self.invitation;
+        self.check_exits()?;
+        if *rank == 0 && (self.is_overdue() || !master.is_name()) {
+            bail!(Transport, "Rank 0 cannot listen at {address}: {obstacle}.");
+        }
+        if self.is_overdue() {
+            return Err(self.timed_out(&[0], &format!(": {obstacle}.")));
+        }
+        if self.start.elapsed() > SILENT_WAIT && !std::mem::replace(has_told, true) {
+            _ = writeln!(std::io::stderr(), "ignis-collective: still waiting for {address}: {obstacle}.");
+        }
+        await_any(std::iter::empty());
+        Ok(())
+    }
+
+    /// The listener may be another rank 0 of this very job, which should hear of that too.
+    fn port_in_use(&self, master: &mut Master, caller: &mut dyn Caller) -> Error {
+        let mut call = Self { start: Instant::now(), ..self.clone() };
+        call.occasion.timeout = Duration::from_millis(300);
+        if let Err(error @ (Error::Mismatch(_) | Error::Interrupted)) = guest::run(&call, master, caller) {
+            return error;
+        }
+        Error::Transport(format!(
+            "Rank 0 cannot listen at {}: the port is in use by another program or job. Choose another MASTER_PORT.",
+            self.invitation.master
+        ))
+    }
+
+    /// For a timeout's message.
+    fn loopback_hint(&self, master: &Master) -> &'static str {
+        if master.means_loopback() && self.invitation.is_spread != Some(false) {
+            ". That is a loopback address, which other hosts cannot reach: give every host rank 0's name or network address"
+        } else {
+            ""
+        }
+    }
+
     /// A process that ends before it connects is known only to the launcher.
     fn check_exits(&self) -> Result<()> {
         let marks = self.invitation.exits.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
-        let exited = (0..marks.len().min(self.entry.world_size)).filter(|&rank| marks[rank] != 0);
+        let exited = (0..marks.len().min(self.invitation.world_size)).filter(|&rank| marks[rank] != 0);
         exited.min_by_key(|&rank| marks[rank]).map_or(Ok(()), |first| Err(self.lost(&[first])))
-    }
-}
-
-/// Debian gives a machine's own name a loopback address, at which no other host could reach it.
-fn widen(master: &str, addresses: Vec<SockAddr>) -> Vec<SockAddr> {
-    let name = master.rsplit_once(':').map_or(master, |(name, _)| name).trim_matches(['[', ']']);
-    let means_loopback = name.contains("localhost") || name.parse::<IpAddr>().is_ok();
-    match addresses.first().and_then(SockAddr::as_socket) {
-        Some(first) if first.ip().is_loopback() && !means_loopback => {
-            vec![SocketAddr::from((Ipv4Addr::UNSPECIFIED, first.port())).into()]
-        }
-        _ => addresses,
-    }
-}
-
-/// IPv4 comes first, so that "localhost" means the same to every rank.
-fn resolve(master: &str, timeout: Duration, caller: &mut dyn Caller) -> Result<Vec<SockAddr>> {
-    let unusable =
-        |error: std::io::Error| Error::Argument(format!("The master address {master:?} cannot be used: {error}"));
-    if let Some(name) = master.strip_prefix('@') {
-        return Ok(vec![SockAddr::unix(format!("\0ignis-collective/{name}")).map_err(unusable)?]);
-    }
-    // The resolver's wait cannot be interrupted.
-    let ((sender, receiver), name) = (std::sync::mpsc::channel(), master.to_owned());
-    crate::process::spawn("resolve", move || _ = sender.send(name.to_socket_addrs().map(Vec::from_iter)))?;
-    let mut found = None;
-    let answer = &mut found;
-    caller.wait(timeout, move || {
-        *answer = receiver.try_recv().ok();
-        Ok(answer.is_some())
-    })?;
-    let Some(found) = found else { bail!(Transport, "Looking up the master address {master:?} timed out") };
-    let mut addresses = found.map_err(unusable)?;
-    addresses.sort_by_key(|address| address.is_ipv6());
-    Ok(addresses.into_iter().map(SockAddr::from).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn listens_everywhere_only_for_a_name_that_hides_behind_loopback() {
-        let listens_at = |master: &str, found: &str| {
-            widen(master, vec![found.parse::<SocketAddr>().unwrap().into()])[0].as_socket().unwrap().to_string()
-        };
-        assert_eq!(listens_at("node0:7", "127.0.1.1:7"), "0.0.0.0:7");
-        for (master, found) in [("node0:7", "10.0.0.1:7"), ("localhost:7", "127.0.0.1:7"), ("[::1]:7", "[::1]:7")] {
-            assert_eq!(listens_at(master, found), found);
-        }
     }
 }

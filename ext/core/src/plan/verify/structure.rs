@@ -26,6 +26,14 @@ pub fn check(plan: &Plan, mapped: &dyn Fn(usize, usize) -> bool) -> Result<()> {
                 }
                 Ok(())
             };
+            // A network adapter keeps the pages that it was given, and only their own process knows when they change.
+            let transfer = |link: usize, chunk: &Chunk| {
+                let is_between_hosts = plan.links.get(link).is_some_and(|link| link.piece.is_some());
+                if is_between_hosts && chunk.rank != steps.rank {
+                    bail!(Plan, "{} gives the network {chunk}, which is another rank's", name());
+                }
+                reach(chunk)
+            };
             let count = |pairings: &mut [Pairing], index: usize, end: usize| match pairings.get_mut(index) {
                 Some(pairing) if pairing.lanes[end] == lane => {
                     pairing.uses[end] += 1;
@@ -42,8 +50,8 @@ pub fn check(plan: &Plan, mapped: &dyn Fn(usize, usize) -> bool) -> Result<()> {
                 }
                 Step::Signal(channel) => count(&mut channels, *channel, 0)?,
                 Step::Wait(channel) => count(&mut channels, *channel, 1)?,
-                Step::Send { link, chunk } => reach(chunk).and_then(|()| count(&mut links, *link, 0))?,
-                Step::Recv { link, chunk } => reach(chunk).and_then(|()| count(&mut links, *link, 1))?,
+                Step::Send { link, chunk } => transfer(*link, chunk).and_then(|()| count(&mut links, *link, 0))?,
+                Step::Recv { link, chunk } => transfer(*link, chunk).and_then(|()| count(&mut links, *link, 1))?,
             }
         }
     }

@@ -1,20 +1,24 @@
 //! A UCP context: the devices and transports that a worker may use.
 
+use super::census;
+use super::devices::Devices;
 use super::library::{Library, OLDEST, transports_in};
+use super::limits;
 use super::sys::*;
 use crate::Result;
 use crate::settings::variable;
-use std::ffi::{CStr, CString};
-use std::net::IpAddr;
+use std::ffi::CString;
 use std::ptr::{null, null_mut};
 
 /// CUDA's transports, and those through shared memory, which are never used but would take megabytes of /dev/shm.
 const NOT_FOR_HOSTS: [&str; 6] = ["cuda", "cuda_copy", "cuda_ipc", "gdr_copy", "posix", "sysv"];
 
+/// The file descriptors that UCX may open as it looks for devices.
+const DESCRIPTORS: usize = 16;
+
 pub(super) struct Context {
     library: &'static Library,
     pub handle: Handle,
-    pub is_tcp: bool,
 }
 
 /// What UCX offers on this machine.
@@ -25,36 +29,32 @@ pub struct Summary {
 
 pub fn summary(library: &'static Library) -> Result<Summary> {
     let context = crate::process::without_signals(|| Context::with(library, &[]))?;
-    // SAFETY: the context is open.
-    let mut transports = unsafe { transports_in(library.functions.ucp_context_print_info, context.handle, "resource") };
+    let mut transports = context.resources();
     transports.retain(|name| !name.contains("/memory"));
     Ok(Summary { transports, takes_gpu_memory: context.takes_gpu_memory() })
 }
 
 impl Context {
-    /// `address` is the one at which peers know this host.
-    pub fn new(library: &'static Library, address: IpAddr, for_gpu: bool) -> Result<Self> {
-        let (transports, is_tcp) = (variable("UCX_TLS").unwrap_or_default(), address.is_loopback() || !has_rdma());
-        let mut settings = vec![];
-        if is_tcp || transports.starts_with("tcp") {
-            // If a connection breaks in the middle of a zero-copy message, the TCP transport completes that twice, and
-            // may abort the process. Longer messages wait for their receiver, which bounds what piles up there.
-            settings.extend([("ZCOPY_THRESH", "inf".into()), ("RNDV_THRESH", "192k".into())]);
-            // Without this, GPU memory crosses a segment at a time, each with a wait for its copy. With RDMA, it would let
-            // a put land after its endpoint has closed.
-            settings.push(("RNDV_PIPELINE_ERROR_HANDLING", "y".into()));
-        }
-        // Left to itself, UCX listens on every interface, and may pick one that no peer can reach, such as a
-        // container bridge.
-        settings.extend(is_tcp.then(|| interface_of(address)).flatten().map(|name| ("NET_DEVICES", name)));
+    pub fn new(library: &'static Library, devices: &Devices, for_gpu: bool) -> Result<Self> {
+        // Only long messages by tag go without a copy. So UCX never registers a note, which lies in the heap. And TCP
+        // makes no zero-copy send, which it completes twice if the connection breaks, and may then abort the process.
+        let mut settings = vec![("ZCOPY_THRESH", "inf".to_owned())];
+        settings.extend(if devices.uses_rdma { rdma_settings() } else { tcp_settings() });
         settings.retain(|(name, _)| variable(&format!("UCX_{name}")).is_none());
-        settings.extend((!for_gpu).then(|| ("TLS", without(&NOT_FOR_HOSTS, &transports))));
-        let mut context = Self::with(library, &settings)?;
-        context.is_tcp = is_tcp || transports.starts_with("tcp");
-        Ok(context)
+        settings.push(("NET_DEVICES", devices.names.clone()));
+        if !for_gpu {
+            settings.push(transports_for_hosts());
+        }
+        Self::with(library, &settings)
+    }
+
+    /// A context with every network device that UCX's own variables allow.
+    pub fn unrestricted(library: &'static Library) -> Result<Self> {
+        Self::with(library, &[transports_for_hosts()])
     }
 
     fn with(library: &'static Library, settings: &[(&str, String)]) -> Result<Self> {
+        limits::require_descriptors(DESCRIPTORS)?;
         let (ucp, mut config, mut handle) = (&library.functions, null_mut(), null_mut());
         let features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
         let params = Params { field_mask: UCP_PARAM_FIELD_FEATURES, features, ..Default::default() };
@@ -69,7 +69,14 @@ impl Context {
             (ucp.ucp_config_release)(config);
             library.check(status, "start")?;
         }
-        Ok(Self { library, handle, is_tcp: false })
+        Ok(Self { library, handle })
+    }
+
+    /// Each transport on each device, such as `tcp/eth0`. Auxiliary ones, whose first flag is `a`, are left out: they
+    /// only set up connections, and 1.16 keeps them even if `UCX_TLS` excludes RDMA.
+    pub fn resources(&self) -> Vec<String> {
+        // SAFETY: the context is open.
+        unsafe { transports_in(self.library.functions.ucp_context_print_info, self.handle, " flags -") }
     }
 
     pub fn takes_gpu_memory(&self) -> bool {
@@ -87,8 +94,34 @@ impl Drop for Context {
     }
 }
 
-fn has_rdma() -> bool {
-    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+fn tcp_settings() -> Vec<(&'static str, String)> {
+    vec![
+        // Longer messages wait for their receiver, which bounds what piles up there.
+        ("RNDV_THRESH", "192k".into()),
+        // Without this, GPU memory crosses a segment at a time, each with a wait for its copy. With RDMA, it would let
+        // a put land after its endpoint has closed.
+        ("RNDV_PIPELINE_ERROR_HANDLING", "y".into()),
+        // UCX would wake an interface for its first endpoint, and put it to sleep after its last. Either opens a socket,
+        // and aborts the process if there is no file descriptor for that.
+        ("ADAPTIVE_PROGRESS", "n".into()),
+    ]
+}
+
+fn rdma_settings() -> Vec<(&'static str, String)> {
+    // We watch our peers ourselves. For its own watch, UCX gives each endpoint a datagram lane, and 1.13 aborts the
+    // process if the endpoint closes before the peer has answered there.
+    let mut settings = vec![("KEEPALIVE_INTERVAL", "inf".to_owned())];
+    if let Some(limit) = limits::locked_memory_limit() {
+        // The first worker's registration cache gets a quarter of the limit, the next an eighth, and so on. Together they
+        // leave half of it for transfers under way and for UCX's own buffers.
+        let share = (limit / 4).checked_shr(census::open_workers() as u32).unwrap_or(0);
+        settings.push(("RCACHE_MAX_SIZE", share.to_string()));
+    }
+    settings
+}
+
+fn transports_for_hosts() -> (&'static str, String) {
+    ("TLS", without(&NOT_FOR_HOSTS, &variable("UCX_TLS").unwrap_or_default()))
 }
 
 /// Takes a value of `UCX_TLS`.
@@ -97,33 +130,6 @@ fn without(unwanted: &[&str], transports: &str) -> String {
         "" | "all" => format!("^{}", unwanted.join(",")),
         excluded if excluded.starts_with('^') => format!("{excluded},{}", unwanted.join(",")),
         listed => Vec::from_iter(listed.split(',').filter(|name| !unwanted.contains(name))).join(","),
-    }
-}
-
-fn interface_of(address: IpAddr) -> Option<String> {
-    if address.is_loopback() {
-        return Some("lo".into());
-    }
-    let mut list = null_mut();
-    // SAFETY: the list is read before it is freed, and each address as the type that its family names.
-    unsafe {
-        if libc::getifaddrs(&mut list) != 0 {
-            return None;
-        }
-        let has_address = |entry: &&libc::ifaddrs| match entry.ifa_addr.as_ref().map(|any| any.sa_family.into()) {
-            Some(libc::AF_INET) => {
-                IpAddr::from((*entry.ifa_addr.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes()) == address
-            }
-            Some(libc::AF_INET6) => {
-                IpAddr::from((*entry.ifa_addr.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr) == address
-            }
-            _ => false,
-        };
-        let entry = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()).find(has_address);
-        // An alias is labelled like `eth0:1`.
-        let label = entry.map(|entry| CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned());
-        libc::freeifaddrs(list);
-        label?.split(':').next().map(String::from)
     }
 }
 

@@ -3,7 +3,7 @@
 use super::sys::{Functions, Handle, Status, UCS_OK};
 use crate::process::lock;
 use crate::settings::variable;
-use crate::{Error, Result, bail};
+use crate::{Error, Result, bail, memory};
 use std::ffi::CStr;
 use std::sync::Mutex;
 
@@ -25,9 +25,14 @@ const DEFAULTS: &[(&str, &str)] = &[
     // A blocking connect to a silent host cannot be interrupted.
     ("UCX_TCP_CONN_NB", "y"),
     ("UCX_RNDV_FRAG_MEM_TYPES", "host"),
+    // Over RDMA it would give up on connecting to a process that is only paused.
+    ("UCX_UD_TIMEOUT", "100000m"),
 ];
 /// With the usual 8 KiB, 1 MiB takes up to twice as long. The first must not be above the second.
 const SEGMENTS: [(&str, &str); 2] = [("UCX_TCP_TX_SEG_SIZE", "256k"), ("UCX_TCP_RX_SEG_SIZE", "256k")];
+/// Before 1.19, this check of a RoCE datagram's destination reads a field that only Mellanox's adapters fill in. On the
+/// others it drops every datagram over IPv4, and so no connection comes about.
+const DESTINATION_CHECK: &str = "UCX_UD_VERBS_ETH_DGID_CHECK";
 
 pub struct Library {
     pub(super) functions: Functions,
@@ -43,7 +48,11 @@ impl Library {
         let mut loaded = lock(&LOADED);
         match *loaded {
             Some(library) => Ok(library),
-            None => Ok(*loaded.insert(Box::leak(Box::new(Self::load()?)))),
+            None => {
+                let library = *loaded.insert(Box::leak(Box::new(Self::load()?)));
+                _ = memory::BEFORE_RELEASE.set(Box::new(|address, bytes| library.forget(address, bytes)));
+                Ok(library)
+            }
         }
     }
 
@@ -71,7 +80,17 @@ impl Library {
         if (major, minor) < OLDEST {
             bail!(Transport, "UCX {major}.{minor} is too old. {ADVICE}");
         }
+        if (major, minor) < (1, 19) && std::env::var_os(DESTINATION_CHECK).is_none() {
+            // SAFETY: as above.
+            unsafe { std::env::set_var(DESTINATION_CHECK, "n") };
+        }
         Ok(Self { functions, version: format!("{major}.{minor}.{patch}"), forgets_slabs: (major, minor) >= (1, 18) })
+    }
+
+    /// Drops the range from every registration cache. UCX's own hooks may miss what the CUDA driver unmaps.
+    fn forget(&self, address: u64, bytes: usize) {
+        // SAFETY: UCX only compares the range with those that it has registered.
+        unsafe { (self.functions.ucm_vm_munmap)(address as *mut _, bytes) }
     }
 
     pub(super) fn describe(&self, status: Status) -> String {

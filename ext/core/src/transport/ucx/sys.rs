@@ -110,6 +110,7 @@ macro_rules! functions {
 functions! {
     ucp_get_version(*mut c_uint, *mut c_uint, *mut c_uint);
     ucs_status_string(Status) -> *const c_char;
+    ucm_vm_munmap(*mut c_void, usize);
     ucp_config_read(*const c_char, *const c_char, *mut Handle) -> Status;
     ucp_config_modify(Handle, *const c_char, *const c_char) -> Status;
     ucp_config_release(Handle);
@@ -124,10 +125,10 @@ functions! {
     ucp_worker_get_efd(Handle, *mut c_int) -> Status;
     ucp_worker_progress(Handle) -> c_uint;
     ucp_worker_arm(Handle) -> Status;
-    ucp_worker_flush_nbx(Handle, *const RequestParams) -> Handle;
     ucp_worker_destroy(Handle);
     ucp_ep_create(Handle, *const EndpointParams, *mut Handle) -> Status;
     ucp_ep_print_info(Handle, *mut libc::FILE);
+    ucp_ep_flush_nbx(Handle, *const RequestParams) -> Handle;
     ucp_ep_close_nbx(Handle, *const RequestParams) -> Handle;
     ucp_am_send_nbx(Handle, c_uint, *const c_void, usize, *const u8, usize, *const RequestParams) -> Handle;
     ucp_tag_send_nbx(Handle, *const c_void, usize, u64, *const RequestParams) -> Handle;

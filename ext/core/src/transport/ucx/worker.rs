@@ -3,21 +3,22 @@
 //! Notes are active messages, which go eagerly and need no receive. Bulk data goes by tag, which leaves it to UCX to
 //! move a long message straight between the two buffers.
 
+use super::census;
 use super::context::Context;
+use super::devices::Devices;
 use super::library::{Library, transports_in};
+use super::limits;
 use super::sys::*;
 use crate::device::{self, Entered};
-use crate::process::{Process, lock, without_signals};
-use crate::{Error, Result, bail};
+use crate::process::{Process, without_signals};
+use crate::{Error, Result};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
-use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{null, null_mut};
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 /// How long the requests of a worker that halts get to end.
@@ -26,9 +27,21 @@ const WINDING_DOWN: Duration = Duration::from_millis(30);
 /// How many buffers are kept for notes, and their most bytes.
 const SPARE_NOTES: (usize, usize) = (16, 128 << 10);
 
-/// The process of each open worker. UCX has one thread for all, which a forked child lacks.
-static OPEN: Mutex<Vec<Process>> = Mutex::new(vec![]);
+/// The file descriptors that a worker opens: some for itself, and some for each transport on each device.
+const WORKER_DESCRIPTORS: usize = 16;
+const RESOURCE_DESCRIPTORS: usize = 4;
+/// Two sockets if both sides connect at once, and one for the line that watches the peer.
+const PEER_DESCRIPTORS: usize = 3;
 
+/// The locked memory that a worker needs for RDMA. UCX's own buffers take some 80 MiB for each device, and a
+/// communicator's staging and scratch memory 36 MiB.
+const WORKER_LOCKED_BYTES: u64 = 256 << 20;
+/// That leaves room to register a message of up to this length without another check.
+const UNCHECKED_BYTES: usize = 16 << 20;
+
+/// Over RDMA, UCX registers this memory, and keeps the registration for the next transfer at the same address. It must
+/// therefore be the process's own pool or board, whose pages stay the same until UCX is told. Another process or another
+/// library could replace the pages of its memory unseen, and the adapter would go on using the old ones.
 #[derive(Clone, Copy)]
 pub struct Memory {
     pub address: u64,
@@ -65,6 +78,9 @@ pub struct Worker {
     context: ManuallyDrop<Context>,
     /// Current in every call, if UCX takes GPU memory.
     gpu: Option<&'static device::Context>,
+    uses_rdma: bool,
+    /// The most endpoints that it will have.
+    peers: usize,
     endpoints: FxHashMap<usize, Handle>,
     requests: FxHashMap<u64, Request>,
     issued: u64,
@@ -104,28 +120,44 @@ unsafe extern "C" fn on_failure(inbox: *mut c_void, endpoint: Handle, status: St
 }
 
 impl Worker {
-    /// `address` is the one at which peers know this host. Without a `gpu`, the worker never calls the CUDA driver.
-    pub fn new(library: &'static Library, address: IpAddr, gpu: Option<&'static device::Context>) -> Result<Self> {
-        if lock(&OPEN).iter().any(|process| !process.is_current()) {
-            bail!(Transport, "UCX cannot be used in a child forked while its parent used it; fork first, or spawn");
+    /// Without a `gpu`, the worker never calls the CUDA driver.
+    pub fn new(
+        library: &'static Library,
+        devices: &Devices,
+        peers: usize,
+        gpu: Option<&'static device::Context>,
+    ) -> Result<Self> {
+        census::refuse_forked_child()?;
+        if devices.uses_rdma {
+            limits::require_locked_memory(WORKER_LOCKED_BYTES)?;
         }
         let (ucp, _entered, mut handle) = (&library.functions, gpu.map(|gpu| gpu.enter()).transpose()?, null_mut());
         let (field_mask, thread_mode) = (UCP_WORKER_PARAM_FIELD_THREAD_MODE, UCS_THREAD_MODE_SERIALIZED);
         let context = without_signals(|| {
-            let (context, params) = (
-                Context::new(library, address, gpu.is_some())?,
-                WorkerParams { field_mask, thread_mode, ..Default::default() },
-            );
+            let context = Context::new(library, devices, gpu.is_some())?;
+            let own_descriptors = WORKER_DESCRIPTORS + RESOURCE_DESCRIPTORS * context.resources().len();
+            limits::require_descriptors(own_descriptors + PEER_DESCRIPTORS * peers)?;
+            let params = WorkerParams { field_mask, thread_mode, ..Default::default() };
             // SAFETY: the pointers are to locals.
             let status = unsafe { (ucp.ucp_worker_create)(context.handle, &params, &mut handle) };
             library.check(status, "make a worker").map(|()| context)
         })?;
-        lock(&OPEN).push(Process::current());
-        let (endpoints, requests, issued, outgoing, inbox, is_halted) = Default::default();
-        let (gpu, context, process) =
-            (gpu.filter(|_| context.takes_gpu_memory()), ManuallyDrop::new(context), Process::current());
-        let worker =
-            Self { library, handle, context, gpu, endpoints, requests, issued, outgoing, inbox, is_halted, process };
+        census::add_worker();
+        let worker = Self {
+            library,
+            handle,
+            gpu: if context.takes_gpu_memory() { gpu } else { None },
+            context: ManuallyDrop::new(context),
+            uses_rdma: devices.uses_rdma,
+            peers,
+            endpoints: FxHashMap::default(),
+            requests: FxHashMap::default(),
+            issued: 0,
+            outgoing: vec![],
+            inbox: Box::default(),
+            is_halted: false,
+            process: Process::current(),
+        };
         let params = HandlerParams {
             field_mask: UCP_AM_HANDLER_PARAM_FIELD_ID
                 | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
@@ -188,6 +220,8 @@ impl Worker {
         if self.is_halted || self.endpoints.contains_key(&peer) {
             return Ok(());
         }
+        // The other peers may be connecting at this moment, and UCX does not recover from an `accept` that fails.
+        limits::require_descriptors(PEER_DESCRIPTORS * (1 + self.peers.saturating_sub(self.endpoints.len())))?;
         let params = EndpointParams {
             field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
                 | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
@@ -255,6 +289,14 @@ impl Worker {
         self.track(unsafe { (self.ucp().ucp_tag_send_nbx)(endpoint, address, memory.bytes, tag, &params) }, false)
     }
 
+    /// Must come before a receive. A sender that cannot register its memory copies instead, but UCX 1.13 aborts a receiver.
+    pub fn check_room_to_receive(&self, memory: Memory) -> Result<()> {
+        if self.uses_rdma && memory.bytes > UNCHECKED_BYTES {
+            limits::require_locked_memory(memory.bytes as u64)?;
+        }
+        Ok(())
+    }
+
     /// # Safety
     /// As for [`Self::send`], and the memory must be writable.
     pub unsafe fn receive(&mut self, tag: u64, memory: Memory) -> Ticket {
@@ -267,11 +309,16 @@ impl Worker {
         self.track(request, true)
     }
 
-    /// Done once all that has been sent has arrived.
-    pub fn flush(&mut self) -> Ticket {
+    /// A ticket for each peer, which is done once all that has been sent to that peer has arrived.
+    pub fn flush(&mut self) -> Vec<(usize, Ticket)> {
         let _entered = self.enter();
-        // SAFETY: the worker is open.
-        self.track(unsafe { (self.ucp().ucp_worker_flush_nbx)(self.handle, &RequestParams::default()) }, false)
+        let mut tickets = vec![];
+        for (peer, endpoint) in self.endpoints.clone() {
+            // SAFETY: the endpoint is open.
+            let request = unsafe { (self.ucp().ucp_ep_flush_nbx)(endpoint, &RequestParams::default()) };
+            tickets.push((peer, self.track(request, false)));
+        }
+        tickets
     }
 
     /// What has become of a transfer. The old ticket is spent.
@@ -352,7 +399,7 @@ impl Worker {
             }
             // A message that has half arrived may never end. Over TCP it writes nothing more without progress, but an
             // adapter does until its key has been withdrawn.
-            let patience = if self.context.is_tcp { WINDING_DOWN } else { Duration::from_secs(5) };
+            let patience = if self.uses_rdma { Duration::from_secs(5) } else { WINDING_DOWN };
             let is_pending = |request: &Request| (ucp.ucp_request_check_status)(request.handle) == UCS_INPROGRESS;
             let start = Instant::now();
             while self.requests.values().any(is_pending) && start.elapsed() < patience {
@@ -376,7 +423,7 @@ impl Drop for Worker {
             (self.ucp().ucp_worker_destroy)(self.handle);
             ManuallyDrop::drop(&mut self.context);
         }
-        lock(&OPEN).pop();
+        census::remove_worker();
     }
 }
 

@@ -11,22 +11,20 @@ module Ignis
 
           def initialize(comm, job, options, algorithm = options.algorithm)
             @comm = comm
-            @env = DistributedEnv.new(comm)
             @job = job
             @options = options
             @algorithm = algorithm
             @calls = options[:iterations] * options[:aggregated]
-            @stream = Stream.new(device: comm.device) if options[:blocking].zero?
-            @own_work = Buffer.empty(1024, device: comm.device) if options[:compute]
+            @timer = Timer.new(comm, options)
           end
 
           def row
-            @workload = Workload.new(@comm, @job, @options, { algorithm: @algorithm, stream: @stream })
+            @workload = Workload.new(@comm, @job, @options, { algorithm: @algorithm, stream: @timer.stream })
             @floor = floor_buffers if @comm.rank.zero?
             @workload.reset
-            time(@options[:warmup])
+            @timer.time(@workload, @options[:warmup], 1)
             calls, floors = Array.new(BATCHES) { |batch| [time_batch(batch == BATCHES - 1), time_floor] }.transpose
-            describe(median(calls), median(floors))
+            describe(across_processes(median(calls)), median(floors), count_wrong).merge(extras)
           ensure
             @workload&.free
             @floor&.each(&:free)
@@ -46,22 +44,13 @@ module Ignis
           # is the one that is checked.
           def time_batch(last)
             @workload.call
-            seconds = last ? time(@calls - 1).tap { @workload.reset } + time(1) : time(@calls)
+            seconds = last ? @timer.time(@workload, @calls - 1) + time_fresh_call : @timer.time(@workload, @calls)
             seconds / @calls
           end
 
-          def time(calls)
-            @stream&.synchronize
-            line_up
-            start = Process.clock_gettime(Process::CLOCK_MONOTONIC)
-            @own_work ? calls.times { @workload.call if @own_work.fill(0) } : @workload.repeat(calls)
-            @stream&.synchronize
-            Process.clock_gettime(Process::CLOCK_MONOTONIC) - start
-          end
-
-          # A process that has slept at the first barrier is awake at the second.
-          def line_up
-            2.times { @env.all_gather("") } if @comm.world_size > 1
+          def time_fresh_call
+            @workload.reset
+            @timer.time(@workload, 1, 1)
           end
 
           def time_floor
@@ -73,8 +62,37 @@ module Ignis
 
           def median(seconds) = seconds.sort[seconds.size / 2] * 1e6
 
-          def describe(time_us, floor_us)
-            wrong = @env.all_gather(@workload.count_wrong.to_s).sum(&:to_i) unless @options[:check].zero?
+          def across_processes(time_us)
+            all = @comm.all_gather_object(time_us)
+            [all.first, all.sum / all.size, all.min, all.max].fetch(@options[:average])
+          end
+
+          def count_wrong
+            return if @options[:check].zero?
+
+            own = @options[:check].times.sum do |check|
+              time_fresh_call if check.positive?
+              @workload.count_wrong
+            end
+            @comm.all_gather_object(own).sum
+          end
+
+          def extras
+            row = @options[:each_call] == 1 ? spread : {}
+            row[:reserved] = Collective.memory_usage(@comm.device)[:reserved] if @options[:memory] == 1
+            row[:timestamp] = Time.now.strftime("%F %T") if @options[:timestamps] == 1
+            row
+          end
+
+          # Of iterations that are timed one by one.
+          def spread
+            calls = @options[:aggregated]
+            times = Array.new(@options[:iterations]) { (@timer.time(@workload, calls) / calls * 1e6).round(2) }
+            times = times.drop(@options[:skipped]).sort
+            { i_min_us: times.first, i_p99_us: times[(times.size * 0.99).ceil - 1], i_max_us: times.last }
+          end
+
+          def describe(time_us, floor_us, wrong)
             algbw = @workload.bytes / time_us / 1e3
             { collective: @job.collective, device: @comm.device == :cpu ? "cpu" : "gpu", ranks: @comm.size,
               processes: @comm.world_size, algorithm: @algorithm.is_a?(Plan) ? @options[:algorithm] : @algorithm,

@@ -22,9 +22,6 @@ module Ignis
 
           def initialize(arguments)
             @values, names, @help = Flags.new(arguments).then { |flags| [flags.values, flags.names, flags.help] }
-            raise ArgumentError, "--cudagraph takes only 0: calls are not captured" if self[:graphs] != "0"
-            raise ArgumentError, "--hosts needs at least as many --processes" if self[:hosts]&.>(self[:processes])
-
             @collective = help ? nil : collective_named(names)
           end
 
@@ -32,6 +29,7 @@ module Ignis
           def algorithm = @algorithm ||= PlanSource.algorithm(self[:algorithm])
 
           def [](key) = @values.fetch(key)
+          def timeout = self[:timeout].zero? ? Float::INFINITY : self[:timeout]
 
           # Under a launcher, each process is one rank, on the device of its local rank.
           def launched(place)
@@ -66,16 +64,15 @@ module Ignis
             cases = dtypes.product(ops, roots(ranks), sweep).map do |dtype, op, root, bytes|
               Case.new(collective: collective.to_sym, bytes:, sizes: counts, dtype:, op:, root:)
             end
-            without_refused(cases) * self[:cycles]
+            without_refused(cases)
           end
 
           private
 
-          # A plan refuses an integer average, which should not end a sweep over all dtypes or ops.
+          # Integers cannot be scaled, nor averaged by a plan. That should not end a sweep over all dtypes or ops.
           def without_refused(cases)
-            return cases if %w[auto direct].include?(self[:algorithm])
-
-            allowed = cases.reject { |job| job.op == :avg && job.dtype.match?(/int/) }
+            refused = %w[auto direct].include?(self[:algorithm]) ? %i[mulsum] : %i[mulsum avg]
+            allowed = cases.reject { |job| refused.include?(job.op) && job.dtype.match?(/int/) }
             allowed.empty? ? cases : allowed
           end
 
@@ -108,7 +105,7 @@ module Ignis
           def dtypes = choose("--datatype", NCCL_DTYPES.fetch(self[:dtype], self[:dtype]), DTYPES)
 
           def ops
-            chosen = choose("--op", self[:op], REDUCTION_OPS)
+            chosen = self[:op] == "mulsum" ? [:mulsum] : choose("--op", self[:op], REDUCTION_OPS)
             REDUCING.include?(collective) ? chosen : [nil]
           end
 

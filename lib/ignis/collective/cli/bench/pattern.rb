@@ -9,6 +9,8 @@ module Ignis
         class Pattern
           PERIOD = 251
           PERIODS_IN_A_PIECE = 4096
+          # What +:mulsum+ multiplies the sum by.
+          SCALE = 0.5
           # The largest whole number up to which a dtype holds them all, where that is below 2048.
           EXACT_UP_TO = { float8_e5m2: 8, float8_e4m3: 16, int8: 127, uint8: 255, bfloat16: 256 }.freeze
 
@@ -19,7 +21,7 @@ module Ignis
             numbers = Array.new(PERIOD) do |position|
               takes_part = (position + rank) % ranks < 3
               next takes_part ? random.rand(1..2) : 1 if op == :prod
-              next random.rand(1..most) unless %i[sum avg].include?(op)
+              next random.rand(1..most) unless %i[sum avg mulsum].include?(op)
               next random.rand(1..(most / ranks)) if most >= 2 * ranks
 
               takes_part ? random.rand(1..2) : 0
@@ -30,6 +32,7 @@ module Ignis
           def self.reduction(patterns, dtype, op)
             numbers = patterns.map(&:numbers).transpose.map do |column|
               next column.inject(:*) if op == :prod
+              next column.sum * SCALE if op == :mulsum
               next column.public_send(op) unless op == :avg
 
               dtype.match?(/float/) ? column.sum.fdiv(column.size) : column.sum / column.size

@@ -15,31 +15,41 @@ module Ignis
             [:algbw, "algbw", "(GB/s)", 9], [:busbw, "busbw", "(GB/s)", 9], [:wrong, "#wrong", "", 7],
             [:floor_us, "floor", "(us)", 11], [:floor_ratio, "time/floor", "", 11]
           ].freeze
+          # The columns that a flag adds.
+          EXTRAS = {
+            each_call: [[:i_min_us, "i_min", "(us)", 11], [:i_p99_us, "i_p99", "(us)", 11],
+                        [:i_max_us, "i_max", "(us)", 11]],
+            memory: [[:reserved, "reserved", "(B)", 12]],
+            timestamps: [[:timestamp, "timestamp", "", 19]]
+          }.freeze
 
-          def initialize(out, json:)
+          def initialize(out, options)
             @out = out
-            @json = json
+            @options = options
+            @json = options[:json]
+            @columns = COLUMNS + EXTRAS.flat_map { |flag, columns| options[flag] == 1 ? columns : [] }
             @rows = []
           end
 
-          def start(comm, options)
-            ranks = options.devices.tally.map do |device, count|
+          def start(comm)
+            ranks = @options.devices.tally.map do |device, count|
               "#{count} on #{device == :cpu ? "the host" : "GPU #{device} (#{Native.gpu_properties(device).first})"}"
             end
             ranks << "in #{comm.world_size} processes" if comm.world_size > 1
-            @title = "#{options.collective}, algorithm #{options[:algorithm]}, ranks: #{ranks.join(", ")}"
+            @title = "#{@options.collective}, algorithm #{@options[:algorithm]}, ranks: #{ranks.join(", ")}"
             comment " #{@title}"
             comment " floor: one copy that reads and writes as many bytes, on the first rank's device"
-            [1, 2].each { |line| comment cells(COLUMNS.map { |column| column[line] }) }
+            [1, 2].each { |line| comment cells(@columns.map { |column| column[line] }) }
           end
 
           def add(row)
             @rows << row
-            @out.puts @json ? JSON.generate(row) : " #{cells(COLUMNS.map { |key, *| text(row[key]) })}"
+            @out.puts @json ? JSON.generate(row) : " #{cells(@columns.map { |key, *| text(row[key]) })}"
             @out.flush
           end
 
           def chart = Chart.new(@title, @rows).to_s
+          def json = JSON.pretty_generate({ title: @title, results: @rows })
 
           # Returns whether every result was right.
           def finish
@@ -56,7 +66,7 @@ module Ignis
             @out.puts "##{line}" unless @json
           end
 
-          def cells(texts) = texts.zip(COLUMNS).map { |text, column| text.rjust(column.last) }.join(" ").rstrip
+          def cells(texts) = texts.zip(@columns).map { |text, column| text.rjust(column.last) }.join(" ").rstrip
 
           def text(value) = value.is_a?(Float) ? format("%.2f", value) : (value || "N/A").to_s
         end

@@ -9,7 +9,13 @@ module Ignis
           DEFAULT = 32 << 20
           MOST_STEPS = 100_000
           # An optional name, then the count, which may group its thousands.
-          LINE = /\A(?:(?<name>.*?)[\s,;:=]+)??"?(?<count>\d{1,3}(?:[,_]\d{3})+|\d+)"?[\s,;]*\z/
+          LINE = /\A(?:(?<name>.*?)(?<gap>[\s,;:=]"?))??"?(?<count>\d{1,3}(?:[,_]\d{3})+|\d+)"?[\s,;]?\z/
+          # Matching a line takes time that grows with the square of its length.
+          LONGEST_LINE = 1000
+          # The name of a row that adds others up, such as "Total" or "Trainable params".
+          SUMMARY = /\A(?:(?:grand|sub)[ -]?)?totals?(?: |_param|\z)|\A(?:non-)?trainable param/i
+          # Such a row may also have one of these names, which a tensor could have too.
+          POSSIBLE_SUMMARY = /\A(?:sum|all|overall|total|param)|params\z|parameters\z/i
 
           class << self
             def parse(text)
@@ -31,28 +37,44 @@ module Ignis
               sizes
             end
 
-            # One element count a line. Blank lines, comments and a header are passed over.
+            # One element count a line. Blank lines, comments, a header and totals are passed over.
             def read(path)
               lines = numbered_lines(path).reject { |line, _| line.match?(/\A(#|[\s,;]*\z)/) }
               lines.shift unless lines.first&.first&.match?(/\d/)
-              raise ArgumentError, "#{path} lists no sizes" if lines.empty?
-
-              lines.map { |line, number| count_in(line) || raise(ArgumentError, complaint(path, line, number)) }
+              rows = lines.map { |line, number| row_in(line) || raise(ArgumentError, complaint(path, line, number)) }
+              counts = without_totals(rows).map(&:last)
+              counts.empty? ? raise(ArgumentError, "#{path} lists no sizes") : counts
             end
 
             private
 
             def numbered_lines(path)
-              text = File.read(path, mode: "rb:bom|utf-8").encode("UTF-8", invalid: :replace).scrub
-              text.split(/\r\n|\r|\n/).map(&:strip).each.with_index(1).to_a
-            rescue SystemCallError => e
-              raise ArgumentError, "cannot read #{path}: #{e.class.new.message}"
+              File.readlines(path, mode: "rt:bom|utf-8:utf-8").map.with_index(1) do |line, number|
+                raise ArgumentError, "#{path}, line #{number}: this is not UTF-8 text" unless line.valid_encoding?
+
+                [line.strip, number]
+              end
+            rescue SystemCallError, EncodingError => e
+              raise ArgumentError, "cannot read #{path}: #{e.message.sub(/ @ .*/m, "")}"
             end
 
-            # Two numbers in a row may be a shape, or one number with spaces in it.
-            def count_in(line)
-              match = LINE.match(line)
-              match[:count].delete(",_").to_i if match && !match[:name]&.match?(/(\A|[\s,;])[\d.]+\z/)
+            # A line's name and count. Two numbers in a row may be a shape, or one number with a space or comma in it.
+            def row_in(line)
+              line = line.gsub(/[\s,;:=]{2,}/, " ")
+              match = LINE.match(line) if line.size <= LONGEST_LINE
+              return if !match || match[:name]&.match?(/(\A|[\s,;])[\d.]+\z/)
+              return if match[:gap] == "," && match[:count].include?(",")
+
+              [match[:name].to_s.delete("\"*"), match[:count].delete(",_").to_i]
+            end
+
+            # A spreadsheet's total often has no name, below rows that have one.
+            def without_totals(rows)
+              *above, (name, count) = rows = rows.reject { |row| row.first.match?(SUMMARY) }
+              return rows unless above.any? && above.sum(&:last) == count
+
+              is_total = name.empty? ? above.none? { _1.first.empty? } : above.size > 1 && name.match?(POSSIBLE_SUMMARY)
+              is_total ? above : rows
             end
 
             def complaint(path, line, number)

@@ -18,7 +18,8 @@ module Ignis
             @options = call_options
             @ranks = comm.size
             @element = Native::ELEMENT_SIZES.fetch(job.dtype)
-            @lead = elements_in(options[:offset])
+            @reducing = job.op == :mulsum ? { op: :sum, scale: Pattern::SCALE } : { op: job.op }
+            @lead = elements_in(options[:offset]) + options[:unalign]
             @foreign = options[:foreign]
             @owned = []
             @inputs = []
@@ -94,10 +95,11 @@ module Ignis
             expect(2 * @ranks, 2 * others) { views.product([reduction]) }
             tensors = @foreign && @lead.zero? && @job.dtype == :float32 ? @owned.map(&:tensor) : views
             # Splatting the options would allocate in every call.
-            op = @job.op
+            op, scale = @reducing.values_at(:op, :scale)
             algorithm, stream = @options.values_at(:algorithm, :stream)
             comm = @comm
-            return proc { comm.all_reduce(tensors) } if [op, algorithm, stream] == [:sum, :auto, nil]
+            return proc { comm.all_reduce(tensors) } if [@job.op, algorithm, stream] == [:sum, :auto, nil]
+            return proc { comm.all_reduce(tensors, op:, scale:, algorithm:, stream:) } if scale
 
             proc { comm.all_reduce(tensors, op:, algorithm:, stream:) }
           end
@@ -107,7 +109,7 @@ module Ignis
             expect(2 * @ranks, 2 * others) do
               lists.transpose.each_with_index.flat_map { |tensors, index| tensors.product([reduction(index)]) }
             end
-            proc { @comm.all_reduce_many(lists, op: @job.op, **@options) }
+            proc { @comm.all_reduce_many(lists, **@reducing, **@options) }
           end
 
           def broadcast
@@ -119,7 +121,7 @@ module Ignis
           def reduce
             tensors = each_local { |rank| input(rank) }
             expect(@ranks + 1, 1) { tensors.zip(each_local { |rank| rank == @job.root ? reduction : pattern(rank) }) }
-            proc { @comm.reduce(tensors, root: @job.root, op: @job.op, **@options) }
+            proc { @comm.reduce(tensors, root: @job.root, **@reducing, **@options) }
           end
 
           def all_gather
@@ -135,7 +137,7 @@ module Ignis
             tensors = each_local { |rank| input(rank, count * @ranks) }
             into = each_local { |rank| output(rank) }
             expect(@ranks + 1, others) { into.zip(each_local { |rank| reduction.from(rank * count) }) }
-            proc { @comm.reduce_scatter(tensors, op: @job.op, into:, **@options) }
+            proc { @comm.reduce_scatter(tensors, into:, **@reducing, **@options) }
           end
 
           def all_to_all

@@ -1,103 +1,123 @@
 # frozen_string_literal: true
 
-require "tempfile"
+require_relative "descendants"
+require_relative "exit_record"
+require_relative "watchdog"
 
 module Ignis
   module Collective
     module CLI
       module Run
-        # The processes of one job on this node, and what they are told.
+        # The processes of one job on this node, and what they are told. Each rank leads a session and a process group.
         class Job
-          RUBY = [RbConfig.ruby, "-I", File.expand_path("../../../..", __dir__), "-r", "#{__dir__}/rank.rb"].freeze
-          # The file of exits starts with a byte a rank: its place in the order of exits. Then comes a page a local
-          # rank, for the error through which another rank has made it fail.
-          PAGE = 256
-
-          def initialize(arguments, nodes)
-            @arguments = arguments
+          def initialize(command, nodes, role:)
+            @command = command
             @nodes = nodes
+            @role = role
             @pids = {}
-            @exited = []
-            @exits = Tempfile.create("ignis-collective").tap { |file| File.unlink(file.path) }
-            @exits.truncate(PAGE * (nodes.ranks.size + 1))
+            @rank_groups = []
+            @told_to_end = Hash.new { |groups, signal| groups[signal] = [] }
+            @exits = ExitRecord.new(nodes.ranks)
+            @watchdog = Watchdog.new
+            @descendants = Descendants.new
           end
 
-          # Yields each rank with its two outputs.
+          # The block gives a rank's +:in+, +:out+ and +:err+. The outputs are closed here once the rank has them.
           def start
             shared = variables
             @nodes.ranks.each_with_index do |rank, local_rank|
-              out, err = Array.new(2) { IO.pipe }
               own = { "RANK" => rank.to_s, "ROLE_RANK" => rank.to_s, "LOCAL_RANK" => local_rank.to_s }
-              input = local_rank.zero? ? :in : File::NULL
-              @pids[rank] = spawn_rank(shared.merge(own), in: input, out: out.last, err: err.last)
-              [out, err].each { |_, writer| writer.close }
-              yield rank, out.first, err.first
+              streams = yield rank
+              @pids[rank] = spawn_rank(shared.merge(own), streams)
+              @watchdog.watch(@rank_groups += [@pids[rank]])
+              streams.values_at(:out, :err).each(&:close)
             end
           end
 
           def running? = @pids.any?
+          def running_ranks = @pids.keys
+
+          # Whether any process of the job is alive, be it a rank or not.
+          def alive? = running? || @descendants.groups.any?
 
           # The ranks that have ended since the last time, with their statuses.
           def reap
-            @nodes.exits.each { |rank| record_exit(rank) }
+            @nodes.exits.each { |rank| @exits.add(rank) }
             ended = @pids.transform_values { |pid| Process.wait2(pid, Process::WNOHANG)&.last }.compact
-            ended.each do |rank, status|
-              pid = @pids.delete(rank)
-              end_children(pid) unless status.success?
-              record_exit(rank)
+            ended.each_key do |rank|
+              @pids.delete(rank)
+              @exits.add(rank)
               @nodes.tell_exit(rank)
             end
+            # The number of a group that has emptied may be given to another process.
+            @watchdog.watch(@rank_groups = @rank_groups.select { |group| signal_group(0, group) })
+            ended
           end
 
-          # Nil unless the rank has failed because of another.
-          def complaint_of(rank)
-            page = @exits.pread(PAGE, PAGE * (rank - @nodes.ranks.first + 1))
-            page.delete("\0").force_encoding(Encoding::UTF_8).scrub[/.+/]
+          def reap_orphans = @descendants.reap(@pids.values)
+          def complaint_of(rank) = @exits.complaint_of(rank)
+
+          # Signals the ranks, and the children that have stayed in their groups.
+          def signal(name) = @pids.each_value { |pid| signal_group(name, pid) }
+
+          # Signals the groups, by default all that the job has started, but none twice. Those that are stopped wake up.
+          def ask_to_end(name, groups = all_groups)
+            fresh = groups - @told_to_end[name]
+            @told_to_end[name] += fresh
+            [name, "CONT"].product(fresh).each { |signal, group| signal_group(signal, group) }
           end
 
-          # Signals the ranks, and the processes that they have started.
-          def signal(name)
-            @pids.each_value { |pid| Process.kill(name, Process.getpgid(pid) == pid ? -pid : pid) }
-          end
+          def kill = all_groups.each { |group| signal_group("KILL", group) }
 
           def close
-            signal("KILL")
+            kill if running?
             @pids.each_value { |pid| Process.wait(pid) }.clear
-            @exits.close
+            reap_orphans
+            [@descendants, @watchdog, @exits].each(&:close)
           end
 
           private
 
-          def end_children(pid)
-            Process.kill("TERM", -pid)
-          rescue Errno::ESRCH, Errno::EPERM
-            nil
-          end
+          def all_groups = @rank_groups | @descendants.groups
 
-          def record_exit(rank)
-            @exits.pwrite((@exited << rank).size.chr, rank) unless @exited.include?(rank)
+          # Returns whether there is such a group.
+          def signal_group(name, group)
+            Process.kill(name, -group)
+            true
+          rescue Errno::ESRCH, Errno::EPERM
+            false
           end
 
           def variables
-            { **@nodes.variables, "ROLE_NAME" => "default", "TORCHELASTIC_USE_AGENT_STORE" => "False",
-                                  "IGNIS_MASTER" => nil, "IGNIS_EXITS" => "/proc/#{Process.pid}/fd/#{@exits.fileno}",
-                                  "OMP_NUM_THREADS" => math_threads }
+            @nodes.variables.merge("ROLE_NAME" => @role, "TORCHELASTIC_USE_AGENT_STORE" => "False",
+                                   "IGNIS_MASTER" => nil, "IGNIS_EXITS" => @exits.path,
+                                   "OMP_NUM_THREADS" => math_threads)
           end
 
           # LibTorch and BLAS otherwise start a thread a core in every process, and those spin against each other.
           def math_threads = ENV.fetch("OMP_NUM_THREADS") { [Native.host_threads / @nodes.ranks.size, 1].max.to_s }
 
-          def spawn_rank(variables, **redirections)
+          # Returns once the child runs the command, and so has its own group and its own signal handlers.
+          def spawn_rank(variables, streams)
             launcher = Process.pid
-            fork do
-              Native.die_with_parent
-              Process.setsid
-              exec(variables, *RUBY, *@arguments, **redirections) if Process.ppid == launcher
-            rescue SystemCallError => e
-              warn "ignis-collective: #{e.message}"
-            ensure
-              exit!(127)
+            IO.pipe do |reader, closed_by_exec|
+              pid = fork { become_rank(launcher, variables, streams) }
+              closed_by_exec.close
+              reader.read
+              pid
             end
+          end
+
+          def become_rank(launcher, variables, streams)
+            Native.die_with_parent
+            Process.setsid
+            program, *arguments = @command
+            # Given as a pair, a program without arguments is not taken for a shell's command line.
+            exec(variables, [program, program], *arguments, **streams) if Process.ppid == launcher
+          rescue SystemCallError => e
+            warn "ignis-collective: #{e.message}"
+          ensure
+            exit!(127)
           end
         end
       end

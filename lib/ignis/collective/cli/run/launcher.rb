@@ -1,5 +1,7 @@
 # frozen_string_literal: true
 
+require_relative "console"
+require_relative "failures"
 require_relative "job"
 require_relative "relay"
 require_relative "signals"
@@ -8,97 +10,145 @@ module Ignis
   module Collective
     module CLI
       module Run
-        # Watches over a job's ranks until all have ended.
+        # Watches over a job until it has ended. A job is stopped with one signal, and killed after a grace period.
         class Launcher
           TICK = 0.05
           ENDING = %w[INT TERM HUP QUIT].freeze
-          # A rank that fails because of another may end before that one does.
-          WAIT_FOR_CAUSE = 3
-          WAIT_BEFORE_KILL = 3
+          # How long to wait, at the very end, for a process that SIGKILL does not end, or for a stalled reader.
+          LAST_WAIT = 3
 
-          # +arguments+ are Ruby's.
-          def initialize(arguments, nodes:, out:, err:, tag: false, keep_going: false)
+          def initialize(command, nodes:, out:, err:, console: nil, grace: 30, keep_going: false, role: "default",
+                         **output)
             @nodes = nodes
-            @job = Job.new(arguments, nodes)
-            @relay = Relay.new(out, err, tag:)
+            @grace = grace
             @keep_going = keep_going
-            @ended = {}
-            @first_failure = @culprit = @kill_time = nil
-            @forwarded = []
+            @console = Console.new(console, nodes)
+            @relay = Relay.new(out, err, @console, **output)
+            @job = Job.new(command, nodes, role:)
+            @failures = Failures.new(@job)
+            # The signals that the ranks have been sent.
+            @sent = []
+            @kill_time = @stop_signal = @stop_status = nil
+            @is_ended_by_user = @has_success = @has_killed = false
           end
 
-          # Returns the exit status of the rank that failed first, or 0.
+          # Returns the exit status of the rank that failed first, else 128 plus the signal that ended a rank, else 0.
           def run
-            Signals.catching do |signals|
-              @job.start { |rank, out, err| @relay.add(rank, out, err) }
-              step(signals) while @job.running?
-            end
-            @relay.finish(ended_by_user? ? WAIT_BEFORE_KILL : nil)
-            @culprit ? @ended[@culprit].then { |status| status.exitstatus || (128 + status.termsig) } : 0
+            Signals.catching { |signals| supervise(signals) }
+            @relay.finish(ended_by_user? ? LAST_WAIT : nil)
+            @failures.exit_status || @stop_status || 0
           ensure
             @job.close
+            @console.restore
           end
 
-          def ended_by_user? = @forwarded.intersect?(ENDING)
+          def ended_by_user? = @is_ended_by_user
 
           private
 
           def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
+          def stopping? = !@kill_time.nil?
+
+          def supervise(signals)
+            @relay.say("restarting the job (#{@nodes.restarts} of #{@nodes.max_restarts})") if @nodes.restarts.positive?
+            @job.start { |rank| { in: @console.input_of(rank), **@relay.outputs_for(rank) } }
+            step(signals) while @job.running?
+            stop("TERM") if @failures.culprit && !stopping?
+            step(signals) while stopping? && now < @kill_time + LAST_WAIT && @job.alive?
+          end
 
           def step(signals)
             @relay.pass_on(signals.io, TICK)
-            signals.take.each { |name| forward(name) }
+            signals.take.each { |name| handle(name) }
             @job.reap.each { |rank, status| note(rank, status) }
-            blame if @first_failure && !@culprit
-            stop_the_rest if @nodes.failed_elsewhere? && !@kill_time && !@keep_going
-            @job.signal("KILL") if @kill_time&.<(now)
+            blame if @failures.decide(now, may_wait: @job.running? && !@has_success)
+            stop("TERM") if @nodes.failed_elsewhere? && !stopping? && !@keep_going
+            kill if stopping? && now >= @kill_time
           end
 
           # The ranks have sessions of their own, so the terminal's signals reach them only from here.
-          def forward(name)
-            @job.signal({ "TSTP" => "STOP", "INT" => @forwarded.include?("INT") ? "KILL" : "INT" }.fetch(name, name))
-            @job.signal("CONT") if ENDING.include?(name)
-            @forwarded |= [name]
-            Process.kill("STOP", Process.pid) if name == "TSTP"
+          def handle(name)
+            case name
+            when "CHLD" then @job.reap_orphans
+            when *ENDING then end_for_user(name)
+            when "TSTP" then suspend
+            when "WINCH" then @job.signal(name) if @console.resize
+            else
+              @sent |= [name]
+              @job.signal(name)
+            end
+          end
+
+          def suspend
+            @job.signal("STOP")
+            Process.kill("STOP", Process.pid)
+          end
+
+          def end_for_user(name)
+            @is_ended_by_user = true
+            return @kill_time = now if name == "INT" && @sent.include?(name)
+            return stop(name) if name == "TERM"
+
+            # The ranks may trap the others and go on, so the grace period starts only when one of them ends.
+            @relay.keep_open
+            @sent.include?(name) ? @job.signal(name) : @job.ask_to_end(name)
+            @sent |= [name]
+          end
+
+          def stop(name)
+            @job.ask_to_end(name) unless @sent.include?(name)
+            @sent |= [name]
+            start_grace_period(name) unless stopping?
+          end
+
+          def start_grace_period(signal)
+            @stop_signal = signal
+            @kill_time = now + @grace
+            @relay.keep_open
+          end
+
+          def kill
+            left = @job.running_ranks.map { |rank| "rank #{rank}" }
+            @relay.say("killing #{left.empty? ? "what the ranks have started" : left.join(", ")}") unless @has_killed
+            @has_killed = true
+            @sent |= ["KILL"]
+            @job.kill
           end
 
           def note(rank, status)
-            @ended[rank] = status
-            return if status.success?
+            return @has_success = true if status.success?
 
-            @first_failure ||= now
-            @relay.say("rank #{rank} #{fate(status)}", after: rank) if @culprit && @keep_going
+            # A shell that a signal ends exits with 128 plus its number.
+            signal = @sent.find { |name| Signal.list[name] == (status.termsig || (status.exitstatus - 128)) }
+            signal ||= @stop_signal if @job.complaint_of(rank)
+            signal ? note_stop(signal) : note_failure(rank, status)
+          end
+
+          # A signal that was passed on is no failure. The other ranks have it too, and may be saving their work.
+          def note_stop(signal)
+            @stop_status = 128 + Signal.list[signal] if @stop_status.nil? || signal == "KILL"
+            return if stopping? || @keep_going
+
+            @is_ended_by_user = true
+            start_grace_period(signal)
+          end
+
+          def note_failure(rank, status)
+            @failures.add(rank, status, now)
+            @job.ask_to_end("TERM", [status.pid]) unless stopping?
+            report(rank) if @failures.culprit && @keep_going
           end
 
           def blame
-            failed = @ended.reject { |_, status| status.success? }.keys
-            cause = failed.find { |rank| !@job.complaint_of(rank) }
-            return if cause.nil? && @job.running? && failed.size == @ended.size && now < @first_failure + WAIT_FOR_CAUSE
-
-            @culprit = cause || failed.first
+            culprit = @failures.culprit
+            stops_the_rest = @job.running? && !@keep_going && !stopping?
             @nodes.tell_failure
-            announce(failed - [@culprit])
-            stop_the_rest unless @keep_going
+            report(culprit, stops_the_rest ? "; stopping the other ranks" : "")
+            (@failures.ranks - [culprit]).each { |rank| report(rank) } if @keep_going
+            stop("TERM") if stops_the_rest
           end
 
-          def announce(others)
-            stopping = "; stopping the other ranks" if @job.running? && !@keep_going
-            complaint = @job.complaint_of(@culprit)&.then { |text| " because of another rank (#{text})" }
-            @relay.say("rank #{@culprit} failed first: it #{fate(@ended[@culprit])}#{complaint}#{stopping}",
-                       after: @culprit)
-            others.each { |rank| @relay.say("rank #{rank} #{fate(@ended[rank])}", after: rank) } if @keep_going
-          end
-
-          def stop_the_rest
-            %w[TERM CONT].each { |name| @job.signal(name) }
-            @kill_time = now + WAIT_BEFORE_KILL
-          end
-
-          def fate(status)
-            return "exited with status #{status.exitstatus}" if status.exited?
-
-            "was killed by signal #{status.termsig} (SIG#{Signal.signame(status.termsig)})"
-          end
+          def report(rank, remark = "") = @relay.say("#{@failures.describe(rank)}#{remark}", after: rank)
         end
       end
     end

@@ -12,18 +12,20 @@ module Ignis
           # The ranks of this node, and how many all have.
           attr_reader :ranks, :world_size, :restarts, :max_restarts
 
-          # +master+ is "HOST:PORT". Without it, a single node takes a free port on loopback.
-          def initialize(count, nnodes: 1, node_rank: 0, master: nil, timeout: 600, max_restarts: 0)
+          # +master+ is "HOST:PORT". Without it, a single node takes a free port on loopback. Without a +node_rank+,
+          # nodes are numbered as they come. +name+ is the user's for the job, and +identity+ a JobIdentity.
+          def initialize(count, nnodes: 1, node_rank: 0, master: nil, name: nil, identity: nil, timeout: 600,
+                         max_restarts: 0)
             @port = reserve_port unless master
             @master = master || "127.0.0.1:#{@port.local_address.ip_port}"
-            @node_rank = node_rank
+            @name = name
             @max_restarts = max_restarts
             @restarts = 0
             @news = Hash.new { |all, attempt| all[attempt] = [] }
             @gone = []
-            @counts = introduce(count, nnodes, timeout)
+            @counts = introduce(count, [node_rank, nnodes, (@master if nnodes > 1), identity], timeout)
             @world_size = @counts.sum
-            @ranks = ranks_of(node_rank)
+            @ranks = ranks_of(@node_rank)
             return if world_size <= Native::MAX_RANKS
 
             raise ArgumentError, "the nodes have #{world_size} ranks together, and #{Native::MAX_RANKS} is the limit"
@@ -32,12 +34,11 @@ module Ignis
           # torchrun's, for every rank of this node.
           def variables
             host, _, port = @master.rpartition(":")
-            token = ENV.fetch("IGNIS_TOKEN", "")
             { "MASTER_ADDR" => host.delete("[]"), "MASTER_PORT" => port, "WORLD_SIZE" => world_size,
               "ROLE_WORLD_SIZE" => world_size, "LOCAL_WORLD_SIZE" => ranks.size, "GROUP_RANK" => @node_rank,
-              "GROUP_WORLD_SIZE" => @counts.size, "TORCHELASTIC_RUN_ID" => @run_id,
+              "GROUP_WORLD_SIZE" => @counts.size, "TORCHELASTIC_RUN_ID" => @name || @run_id,
               "TORCHELASTIC_RESTART_COUNT" => restarts, "TORCHELASTIC_MAX_RESTARTS" => max_restarts,
-              "IGNIS_TOKEN" => token.empty? ? @token : token }.transform_values(&:to_s)
+              "IGNIS_TOKEN" => @token, "IGNIS_JOB" => @name }.compact.transform_values(&:to_s)
           end
 
           def tell_exit(rank) = tell(rank)
@@ -78,10 +79,10 @@ module Ignis
           end
 
           # Returns each node's number of ranks.
-          def introduce(count, nnodes, timeout)
-            own = [count, max_restarts, *(Array.new(2) { random_hex } if @node_rank.zero?)].join(" ")
-            words = meet(nnodes, timeout, own).map(&:split)
-            _, _, @run_id, @token = words.first
+          def introduce(count, place, timeout)
+            words = meet(place, timeout, "#{count} #{max_restarts} #{random_hex}").map(&:split)
+            @run_id = words.first.last
+            @token = LauncherEnv.text("IGNIS_TOKEN") || (words.one? ? random_hex : Native.derive_token(@run_id))
             limits = words.map { |word| word[1].to_i }
             raise ArgumentError, "the nodes must agree on --max-restarts, but have #{limits}" unless limits.uniq.one?
 
@@ -93,20 +94,21 @@ module Ignis
           def random_hex = Random.urandom(16).unpack1("H*")
 
           # Every node's word.
-          def meet(nnodes, timeout, word)
-            place = [@node_rank, nnodes, (@master if nnodes > 1), "launchers", nil, true, VERSION]
-            @meeting, words = Native::Meeting.open(place, timeout.to_f, word)
+          def meet((node_rank, nnodes, master, identity), timeout, word)
+            place = [node_rank || 0, nnodes, master, identity, nil, true, VERSION]
+            @meeting, @node_rank, words = Native::Meeting.open(place, node_rank.nil?, timeout.to_f, word)
             words
           rescue Error => e
-            message = e.message.gsub("Rank", "Node").gsub("rank", "node").sub("MASTER_PORT", "port in --master")
-            raise e.class, message.sub(/world_size (\d+) \(\w+\)/, '--nnodes \1')
+            message = e.message.gsub(/(?<=\A| )[Rr]ank(?=s? )/, "Rank" => "Node", "rank" => "node")
+            raise e.class, message.sub("MASTER_PORT", "port in --master").sub(/world_size (\d+) \(\w+\)/, '--nnodes \1')
           end
 
           # Bound but not listening, so that only rank 0 can listen there, however late it starts.
           def reserve_port
             Socket.new(:INET, :STREAM).tap do |socket|
-              socket.bind(Addrinfo.tcp("127.0.0.1", 0))
+              # gVisor reads the option only as the socket is bound.
               socket.setsockopt(:SOCKET, :REUSEADDR, true)
+              socket.bind(Addrinfo.tcp("127.0.0.1", 0))
             end
           end
         end

@@ -1,75 +1,119 @@
 # frozen_string_literal: true
 
-require "optparse"
+require "etc"
+require_relative "flags"
 
 module Ignis
   module Collective
     module CLI
       module Run
-        # The command line. It ends at the script's name: the rest is the script's.
+        # What the command line asks for.
         class Options
-          # Each number's key, range, and lines for OptionParser.
-          NUMBERS = [
-            [:count, 1..Native::MAX_RANKS, "-n", "--nproc-per-node N", "the ranks on this node (1)"],
-            [:nnodes, 1..Native::MAX_RANKS, "--nnodes N", "the nodes, each with a launcher of its own (1)"],
-            [:node_rank, 0...Native::MAX_RANKS, "--node-rank R", "this node's number (0)"],
-            [:port, 1..65_535, "--master-port PORT", "with --master-addr, as torchrun has it (29500)"],
-            [:max_restarts, 0..1_000_000, "--max-restarts N", "how often a job that fails is started again (0)"],
-            [:timeout, 1..1_000_000, "--timeout SECONDS", "how long to wait for the other nodes (600)"]
-          ].freeze
+          MASTER_PORT = 29_500
+          ENDPOINT_PORT = 29_400
 
-          attr_reader :help, :script, :arguments
+          # Nil unless it was asked for.
+          attr_reader :help
 
           def initialize(arguments)
-            @values = { count: 1, nnodes: 1, node_rank: 0, port: 29_500, tag: false, keep_going: false }
-            @help = nil
-            @script, *@arguments = parser.order(arguments)
+            flags = Flags.new(arguments)
+            @values = { count: 1, nnodes: 1, **flags.values }
+            @program, *@arguments = flags.rest
+            @help = (flags.help if @values[:help])
             return if help
-            raise ArgumentError, "run needs a script\n\n#{parser.help}" unless script
-            raise ArgumentError, "there is no script #{script.inspect}" unless File.file?(script)
+            raise ArgumentError, "run needs a script\n\n#{flags.help}" unless @program
 
+            check_program
             check_nodes
           end
 
-          def count = @values[:count]
-          def for_nodes = { **@values.slice(:nnodes, :node_rank, :timeout, :max_restarts), master: }
-          def for_launcher = @values.slice(:tag, :keep_going)
+          def command = @values[:no_ruby] ? [@program, *@arguments] : [*RUBY, "--", @program, *@arguments]
+
+          # The ranks on this node.
+          def count
+            case @values[:count]
+            when :gpu then Native.gpu_count.nonzero? || raise(ArgumentError, "-n is gpu, but this node has no GPU")
+            when :auto then Native.gpu_count.nonzero? || core_count
+            when :cpu then core_count
+            else @values[:count]
+            end
+          end
+
+          def for_nodes
+            { **@values.slice(:nnodes, :timeout, :max_restarts), node_rank:, master:, name:, identity: }
+          end
+
+          def for_launcher = @values.slice(:console, :grace, :keep_going, :role, :tag, :shown)
 
           private
 
-          def parser
-            OptionParser.new("Usage: ignis-collective run -n N [options] script.rb [ARGS]") do |parser|
-              parser.version = VERSION
-              NUMBERS.each do |key, range, *lines|
-                parser.on(*lines) { |text| @values[key] = number(text, range, lines.first.split.first) }
-              end
-              parser.on("--master HOST:PORT", "where node 0 listens") { |text| @values[:master] = text }
-              parser.on("--master-addr HOST", "the same, without the port") { |text| @values[:host] = text }
-              parser.on("--tag", "start each line of output with its rank") { @values[:tag] = true }
-              parser.on("--keep-going", "leave the other ranks running when one fails") { @values[:keep_going] = true }
-              parser.on("-h", "--help") { @help = parser.help }
-            end
+          def nnodes = @values[:nnodes]
+          def core_count = [Etc.nprocessors, Native::MAX_RANKS / nnodes].min
+          def name = @values[:name] || LauncherEnv.text("IGNIS_JOB")
+
+          def identity
+            return if nnodes == 1
+
+            identity = name ? JobIdentity.named(name) : JobIdentity.of_command(@program, @arguments)
+            JobIdentity.for_purpose(identity, "launchers")
           end
 
-          def number(text, range, flag)
-            return text.to_i if text.match?(/\A\d+\z/) && range.cover?(text.to_i)
-
-            raise ArgumentError, "#{flag} takes a whole number from #{range.min} to #{range.max}, got #{text.inspect}"
+          # Nil where the nodes are to be numbered as they come.
+          def node_rank
+            is_dynamic = @values[:backend] == "c10d" || (@values[:endpoint] && @values[:backend] != "static")
+            @values.fetch(:node_rank) { 0 unless is_dynamic }
           end
 
+          # Nil for a free port on loopback.
           def master
-            @values[:master] || @values[:host]&.then { |host| LauncherEnv.address(host, @values[:port]) }
+            return if @values[:standalone]
+            return endpoint if @values[:endpoint]
+            return unless @values[:host] || (@values[:port] && nnodes == 1)
+
+            address(@values.fetch(:host, "127.0.0.1"), @values.fetch(:port, MASTER_PORT))
+          end
+
+          def endpoint
+            text = @values[:endpoint]
+            host, port = text.match(/\A(\[.+\]|[^:]+)(?::(\d+))?\z/)&.captures
+            port = port ? port.to_i : ENDPOINT_PORT
+            unless host && port.between?(nnodes == 1 ? 0 : 1, 65_535)
+              raise ArgumentError, "--rdzv-endpoint takes HOST or HOST:PORT, got #{text.inspect}"
+            end
+
+            # Under torchrun, several c10d jobs of one node may name the same endpoint.
+            takes_free_port = nnodes == 1 && (port.zero? || @values[:backend] == "c10d")
+            address(host, port) unless takes_free_port
+          end
+
+          def address(host, port)
+            raise ArgumentError, "#{host.inspect} is not a host's name or address" unless host.match?(/\A[!-~]+\z/n)
+
+            LauncherEnv.address(host, port)
+          end
+
+          def check_program
+            return check_executable if @values[:no_ruby]
+            return if File.file?(@program)
+
+            raise ArgumentError, "there is no script #{@program.inspect}. --no-ruby runs a program from the PATH"
+          end
+
+          def check_executable
+            folders = ENV.fetch("PATH", "/usr/bin:/bin").b.split(":", -1).map { |folder| folder.empty? ? "." : folder }
+            paths = @program.include?("/") ? [@program] : folders.map { |folder| File.join(folder, @program.b) }
+            return if paths.any? { |path| File.file?(path) && File.executable?(path) }
+
+            raise ArgumentError, "there is no executable program #{@program.inspect}"
           end
 
           def check_nodes
-            nnodes, node_rank = @values.values_at(:nnodes, :node_rank)
-            if node_rank >= nnodes
+            if node_rank && node_rank >= nnodes
               raise ArgumentError, "--node-rank is #{node_rank}, but must be below --nnodes (#{nnodes})"
             end
-            raise ArgumentError, "--nnodes #{nnodes} needs --master HOST:PORT, at node 0" if nnodes > 1 && !master
-            return if master.nil? || master[/\A.+:(\d+)\z/, 1].to_i.between?(1, 65_535)
-
-            raise ArgumentError, "--master takes HOST:PORT, got #{master.inspect}"
+            return if nnodes == 1
+            raise ArgumentError, "--standalone is for one node, not --nnodes #{nnodes}" if @values[:standalone]
+            raise ArgumentError, "--nnodes #{nnodes} needs --master HOST:PORT, or --rdzv-endpoint" unless master
           end
         end
       end

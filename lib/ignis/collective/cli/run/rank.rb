@@ -1,17 +1,17 @@
 # frozen_string_literal: true
 
-# Loaded in every rank, before its script.
+# Loaded in every Ruby rank, before its script.
+
+require_relative "complaint"
 
 # The output is a pipe, which Ruby would buffer until the rank ends, and lose if it is killed.
 $stdout.sync = true
 
-# Tells the launcher if this rank fails only because of another. The layout of the file is Job's.
-pid = Process.pid
-exits = ENV.fetch("IGNIS_EXITS", nil)
-offset = 256 * (ENV.fetch("LOCAL_RANK", "0").to_i + 1)
-at_exit do
-  kinds = %w[PeerLostError TimeoutError MismatchError].map { |name| "Ignis::Collective::#{name}" }
-  causes = Enumerator.produce($!) { |error| error&.cause }.take(10) # rubocop:disable Style/SpecialGlobalVars
-  cause = causes.find { |error| kinds.include?(error.class.name) }
-  File.binwrite(exits, cause.message.byteslice(0, 256), offset) if cause && Process.pid == pid && File.writable?(exits)
+# Slurm and systemd send SIGTERM to every process of a job, and the launcher passes its own on too. The first raises, as
+# it does by default. A second would raise again, in the middle of an +ensure+ that saves a checkpoint.
+raise_once = proc do
+  current = trap("TERM") { nil }
+  # A script's own handler may call the one that it has replaced.
+  current.equal?(raise_once) ? Thread.main.raise(SignalException.new("TERM")) : trap("TERM", current)
 end
+trap("TERM", raise_once)

@@ -6,12 +6,12 @@ module Ignis
       module Run
         # Turns signals into something that a loop can wait for.
         class Signals
-          FORWARDED = %w[INT TERM HUP QUIT USR1 USR2 TSTP CONT].freeze
+          CAUGHT = %w[INT TERM HUP QUIT USR1 USR2 TSTP CONT WINCH CHLD].freeze
 
           # An ignored SIGHUP, as under +nohup+, stays so.
           def self.catching
             reader, writer = IO.pipe
-            before = [*FORWARDED, "CHLD"].to_h do |name|
+            before = CAUGHT.to_h do |name|
               [name, trap(name) { writer.write_nonblock("#{name} ", exception: false) }]
             end
             trap("HUP", "IGNORE") if before["HUP"] == "IGNORE"
@@ -27,10 +27,12 @@ module Ignis
             @io = io
           end
 
-          # The signals to forward that have come since the last time.
+          # The signals that have come since the last time.
           def take
             text = io.read_nonblock(1 << 16, exception: false)
-            text.is_a?(String) ? text.split - ["CHLD"] : []
+            names = text.is_a?(String) ? text.split : []
+            # One is enough for any number of children.
+            names.include?("CHLD") ? [*(names - ["CHLD"]), "CHLD"] : names
           end
         end
       end

@@ -12,6 +12,7 @@ module Ignis
           def initialize
             @queue = Queue.new
             @broken = []
+            @is_disk_full = false
             @thread = Thread.new { write_now(*@queue.pop) until @queue.closed? && @queue.empty? }
           end
 
@@ -22,10 +23,12 @@ module Ignis
           def behind? = @queue.size >= BACKLOG
           def broken?(target) = @broken.include?(target)
 
-          # Waits for all to be written, or for so many +seconds+.
-          def finish(seconds)
+          # Waits for all to be written, or for so many +seconds+. If output has been lost, +err+ is told.
+          def finish(seconds, err)
             @queue.close
-            @thread.join(seconds) || @thread.kill
+            return @thread.kill unless @thread.join(seconds)
+
+            write_now(err, "ignis-collective: some output was lost, because its disk was full\n") if @is_disk_full
           end
 
           private
@@ -35,6 +38,9 @@ module Ignis
 
             target.sync = true
             target.write(text)
+          rescue Errno::ENOSPC, Errno::EDQUOT
+            # The job is worth more than its log, and there may be room again later.
+            @is_disk_full = true
           rescue SystemCallError, IOError
             @broken << target
           end

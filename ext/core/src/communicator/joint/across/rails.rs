@@ -3,6 +3,7 @@
 use crate::communicator::Options;
 use crate::device::Context;
 use crate::group::Group;
+use crate::group::network::Access;
 use crate::host::team;
 use crate::settings::Isolate;
 use crate::transport::ucx::{Library, Worker};
@@ -28,8 +29,8 @@ impl Rails {
     ) -> Result<Self> {
         let (members, library, settings) = (group.members.clone(), Library::get()?, options.settings);
         let network = members.network().ok_or(Error::Interrupted)?;
-        let open =
-            |gpu: Option<usize>| Worker::new(library, network.access.address, gpu.map(Context::primary).transpose()?);
+        let Access { devices, peers, .. } = &network.access;
+        let open = |gpu: Option<usize>| Worker::new(library, devices, *peers, gpu.map(Context::primary).transpose()?);
         // Over TCP, UCX stages GPU memory itself, and far more slowly. Before 1.19 it serves one GPU a process.
         let (ids, wants_gpu) =
             (options.gpus(), settings.gpu_direct.unwrap_or(!is_tcp) && settings.isolate != Isolate::Contexts);

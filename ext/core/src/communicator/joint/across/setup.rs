@@ -2,8 +2,9 @@
 
 use super::{Courier, Rails};
 use crate::communicator::Options;
+use crate::communicator::joint::links::can_map_each_other;
 use crate::communicator::joint::offer;
-use crate::communicator::joint::setup::{Route, Setup, can_map_each_other, open_gpus};
+use crate::communicator::joint::setup::{Route, Setup, open_gpus};
 use crate::communicator::planner::{Planner, UcxReport};
 use crate::group::Group;
 use crate::observe::Log;
@@ -28,7 +29,7 @@ impl Setup {
         let transports = Vec::from_iter(BTreeSet::from_iter(group.gather("initialize!", &own, caller)?.concat()));
         let is_tcp = transports.iter().all(|name| name.starts_with("tcp/"));
         let rails = Rails::lay(group, options, threads, is_tcp, caller)?;
-        let gpu_direct = rails.takes_gpu_memory && can_map_each_other(group, &distinct, caller)?;
+        let gpu_direct = rails.takes_gpu_memory && can_map_each_other(group, options, &distinct, caller)?;
 
         let (route, ranks_of) = (Route::Hosts { gpu_direct }, |process: &usize| members.ranks_of(*process));
         let hosts = members.hosts().iter().map(|processes| processes.iter().flat_map(ranks_of).collect()).collect();

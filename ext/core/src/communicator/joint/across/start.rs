@@ -32,6 +32,8 @@ impl Joint {
             };
             room.min(largest.map_or(usize::MAX, |tile| tile.saturating_mul(16)))
         };
+        // UCX would keep the registration of another library's memory, whose pages can change without its knowledge.
+        let stages_foreign = members.network().is_some_and(|network| network.access.devices.uses_rdma);
         let terms = schedule::Terms {
             me: members.me,
             processes: members.count(),
@@ -39,7 +41,9 @@ impl Joint {
             division: Division::Shared,
             maps_buffers: on_gpus || (shares && !members.has_gpus.load(Relaxed)),
             is_near: &|_| false,
-            stays: &|rank| is_alone[rank / members.each] && (on_gpus || devices[rank] == Device::Host),
+            stays: &|rank| {
+                !stages_foreign && is_alone[rank / members.each] && (on_gpus || devices[rank] == Device::Host)
+            },
             fuses_below: FUSED_BYTES,
             stages_by_rank: true,
             refills_slots: false,

@@ -1,13 +1,15 @@
 //! How a process leaves a network: it delivers what it has sent, and only then says goodbye.
 
-use super::{Keeper, TICK};
+use super::{ASKING_INTERVAL, Keeper, TICK};
+use crate::clock::Instant;
+use crate::group::Set;
 use crate::group::network::line::Line;
 use crate::group::network::{Fate, News};
 use crate::group::wire::{Arrival, await_any};
 use crate::process::lock;
 use crate::transport::ucx::Ticket;
 use std::net::Shutdown;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// Closing a socket with unread data would discard what it has yet to send.
 const LAST_WORDS: Duration = Duration::from_millis(100);
@@ -25,27 +27,40 @@ impl Keeper<'_> {
 
     /// Returns whether all that this process has sent has arrived.
     fn deliver(&mut self) -> bool {
-        let (network, mut flushes, mut last_move) = (self.network, vec![], (0, Instant::now()));
+        let network = self.network;
+        let mut last_move = (0, Instant::now());
+        let mut asked_at = Instant::now();
+        // Those of each rail, once they have begun.
+        let mut flushes: Vec<Vec<(usize, Ticket)>> = vec![];
         loop {
             let is_cut_off = network.knowledge().fated(|fate| matches!(fate, Fate::Unreachable(_))) != 0;
             let rails = || network.rails().map(|rail| lock(&rail.traffic));
-            let moves = rails().map(|traffic| traffic.moves).sum::<u64>();
+            let moves = rails().map(|traffic| traffic.bulk_moves).sum::<u64>();
             if moves != last_move.0 {
                 last_move = (moves, Instant::now());
             }
             // A receiver that is stopped is only late.
-            let has_letters_out = network.traffic().has_letters_out(network.gone());
-            let patience = if has_letters_out { network.access.timeout } else { network.access.link_timeout };
-            if is_cut_off || network.traffic().is_halted() || last_move.1.elapsed() > patience {
+            if is_cut_off || network.traffic().is_halted() || last_move.1.elapsed() > network.access.timeout {
                 return false;
             }
-            if flushes.is_empty() && !network.traffic().is_sending(network.gone()) {
+            if flushes.is_empty() && network.traffic().receivers(network.gone()) == 0 {
                 flushes.extend(rails().map(|mut traffic| traffic.flush()));
             }
-            flushes.iter_mut().zip(rails()).for_each(|(flush, mut traffic)| *flush = traffic.check(*flush));
-            // A flush fails when a peer has closed first, and that one wants nothing more.
-            if !flushes.is_empty() && !flushes.iter().any(|flush| matches!(flush, Ticket::Pending(_))) {
+            // A peer that has gone wants nothing more. Over RDMA its flush would not even fail, since nothing answers.
+            let gone = network.gone();
+            for (pending, mut traffic) in flushes.iter_mut().zip(rails()) {
+                pending.retain(|&(peer, flush)| {
+                    gone >> peer & 1 == 0 && matches!(traffic.check(flush), Ticket::Pending(_))
+                });
+            }
+            if !flushes.is_empty() && flushes.iter().all(Vec::is_empty) {
                 return true;
+            }
+            // The echoes tell a silent network from a stopped receiver.
+            if asked_at.elapsed() >= ASKING_INTERVAL {
+                asked_at = Instant::now();
+                let unflushed = flushes.iter().flatten().fold(0, |set: Set, (peer, _)| set | 1 << peer);
+                network.ask(unflushed | network.traffic().receivers(gone), true);
             }
             self.turn_within(TICK);
         }

@@ -2,25 +2,27 @@
 
 use super::{ASKING_INTERVAL, Keeper};
 use crate::Error;
+use crate::clock::Instant;
 use crate::error::name_ranks;
 use crate::group::network::{Fate, Network, News};
 use crate::process::lock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// What is left of the link timeout for every process to hear and raise.
 const TELLING: Duration = Duration::from_millis(600);
 /// An endpoint also fails when its peer leaves or gives up, of which the lines say more. They get this long.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(300);
 
-/// Those of one peer.
+/// The echoes that one peer says it has sent through UCX.
 #[derive(Default)]
 pub(super) struct Echoes {
     sent: u64,
     /// The echoes that had come, and the moves of bulk data, when it last said that it had sent one.
     signs_of_life: (u64, u64),
-    /// How often in a row those have stood still.
-    misses: u32,
+    answered_at: Option<Instant>,
+    /// For how long the peer has been answering while those have stood still.
+    silence: Duration,
 }
 
 impl Keeper<'_> {
@@ -45,8 +47,11 @@ impl Keeper<'_> {
             ((self.network.traffic().echoes_from(peer), bulk_moves), self.echoes.entry(peer).or_default());
         echoes.sent += 1;
         let is_still = signs == std::mem::replace(&mut echoes.signs_of_life, signs);
-        echoes.misses = if is_still && signs.0 < echoes.sent { echoes.misses + 1 } else { 0 };
-        if ASKING_INTERVAL * echoes.misses > self.network.access.link_timeout - TELLING - ASKING_INTERVAL {
+        // A peer that was stopped answers many questions at once, and has had no time to send anything.
+        let since_last = echoes.answered_at.replace(Instant::now()).map_or(Duration::ZERO, Instant::elapsed);
+        let is_silent = is_still && signs.0 < echoes.sent;
+        echoes.silence = if is_silent { echoes.silence + since_last.min(2 * ASKING_INTERVAL) } else { Duration::ZERO };
+        if echoes.silence > self.network.access.link_timeout - TELLING - 2 * ASKING_INTERVAL {
             self.lose_host_of(peer, "it answers, but nothing has come from it through UCX");
         }
     }
@@ -66,7 +71,9 @@ impl Keeper<'_> {
                 (silence > limit / 4).then(|| line.connection.queue(&News::Beat));
                 true
             }
-            None => line.since.elapsed() < timeout,
+            None if line.peer.is_some() => line.since.elapsed() < timeout,
+            // The caller may have been stopped before it could say hello.
+            None => line.since.elapsed() < timeout.max(network.access.timeout),
         });
         silent.into_iter().for_each(|peer| self.lose_host_of(peer, "its link has been silent"));
         let is_calling = |peer: &usize| self.lines.iter().any(|line| line.peer == Some(*peer));

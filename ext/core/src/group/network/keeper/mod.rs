@@ -10,6 +10,7 @@ use super::line::Line;
 use super::news::Status;
 use super::{Fate, Network, News};
 use crate::MAX_RANKS;
+use crate::clock::Instant;
 use crate::group::wire::Arrival;
 use crate::group::{Set, each_of};
 use crate::process::{ParentOnly, lock};
@@ -19,7 +20,7 @@ use socket2::Socket;
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// How soon the keeper notices that callers have stopped driving UCX.
 const TICK: Duration = Duration::from_millis(2);
@@ -30,6 +31,9 @@ pub const ASKING_INTERVAL: Duration = Duration::from_millis(250);
 pub struct Keeper<'a> {
     network: &'a Network,
     listener: (ParentOnly, Socket),
+    /// False from an `accept` that fails until the next rounds. Without a free file descriptor, the listener would stay
+    /// ready, and the keeper never sleep.
+    is_accepting: bool,
     lines: Vec<Line>,
     /// Those that should have a line and have none, and since when.
     wanted: BTreeMap<usize, Instant>,
@@ -43,7 +47,8 @@ impl<'a> Keeper<'a> {
     pub fn new(network: &'a Network, listener: Socket) -> Self {
         let (lines, wanted, drives_seen, broken, echoes) = Default::default();
         let (listener, next_rounds) = ((ParentOnly::new(&listener), listener), Instant::now());
-        let mut keeper = Self { network, listener, lines, wanted, drives_seen, next_rounds, broken, echoes };
+        let mut keeper =
+            Self { network, listener, is_accepting: true, lines, wanted, drives_seen, next_rounds, broken, echoes };
         let count = network.cards.len();
         let steps = std::iter::successors(Some(1), |step| Some(2 * step)).take_while(|step| 2 * step <= count);
         steps.for_each(|step| keeper.want((network.me + step) % count));
@@ -68,6 +73,7 @@ impl<'a> Keeper<'a> {
     fn turn_within(&mut self, longest: Duration) {
         if Instant::now() >= self.next_rounds {
             self.next_rounds = Instant::now() + ROUNDS;
+            self.is_accepting = true;
             self.make_rounds();
         }
         self.speak();
@@ -76,7 +82,8 @@ impl<'a> Keeper<'a> {
         let of_line = |line: &Line| if line.is_up || line.peer.is_none() { PollFlags::IN } else { PollFlags::OUT };
         let mut watched: Vec<PollFd> =
             self.lines.iter().map(|line| PollFd::new(&line.connection.socket, of_line(line))).collect();
-        watched.extend([PollFd::new(&self.listener.1, PollFlags::IN), PollFd::new(&self.network.kick, PollFlags::IN)]);
+        let of_listener = if self.is_accepting { PollFlags::IN } else { PollFlags::empty() };
+        watched.extend([PollFd::new(&self.listener.1, of_listener), PollFd::new(&self.network.kick, PollFlags::IN)]);
         watched.extend(self.network.rails().filter(|_| is_armed).map(|rail| PollFd::new(&rail.wake_up, PollFlags::IN)));
         _ = poll(&mut watched, nap.min(longest).try_into().ok().as_ref());
         let ready: Vec<bool> = watched.iter().map(|one| !one.revents().is_empty()).collect();
@@ -116,7 +123,14 @@ impl<'a> Keeper<'a> {
     }
 
     fn accept(&mut self) {
-        for (socket, _) in std::iter::from_fn(|| self.listener.1.accept().ok()).take(MAX_RANKS) {
+        for _ in 0..MAX_RANKS {
+            let socket = match self.listener.1.accept() {
+                Ok((socket, _)) => socket,
+                Err(error) => {
+                    self.is_accepting = error.kind() == ErrorKind::WouldBlock;
+                    return;
+                }
+            };
             let mut strangers = (0..self.lines.len()).filter(|&index| self.lines[index].peer.is_none());
             if let (Some(oldest), MOST_STRANGERS..) = (strangers.next(), strangers.count()) {
                 self.lines.remove(oldest);

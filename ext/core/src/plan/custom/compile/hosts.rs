@@ -16,6 +16,8 @@ struct Spreader {
     scratch: FxHashMap<(Chunk, Piece), Chunk>,
     /// Where a lane keeps operands that are on their way.
     landings: FxHashMap<(usize, usize), Chunk>,
+    /// Where a lane sends or receives another rank's chunk, since only its own may be given to the network.
+    bounce_buffers: FxHashMap<usize, Chunk>,
 }
 
 /// Every lane takes its sends and receives in the one order of the moves, so none waits for a later one.
@@ -32,8 +34,14 @@ pub fn spread(placed: &Plan, moves: Vec<Placed>, hosts: &[Vec<usize>]) -> Plan {
             delegates.insert((host, step.piece), hosts[host][number % hosts[host].len()]);
         }
     }
-    let mut spreader =
-        Spreader { builder, host_of, delegates, scratch: FxHashMap::default(), landings: FxHashMap::default() };
+    let mut spreader = Spreader {
+        builder,
+        host_of,
+        delegates,
+        scratch: FxHashMap::default(),
+        landings: FxHashMap::default(),
+        bounce_buffers: FxHashMap::default(),
+    };
     moves.iter().for_each(|step| spreader.add(step));
     spreader.builder.finish()
 }
@@ -56,11 +64,24 @@ impl Spreader {
         *self.landings.entry((lane, index)).or_insert_with(|| self.builder.new_scratch(rank))
     }
 
+    /// The chunk itself if it belongs to the lane's rank, and otherwise the lane's bounce buffer.
+    fn own_place(&mut self, lane: usize, chunk: Chunk) -> Chunk {
+        let rank = self.builder.lanes[lane].rank;
+        if chunk.rank == rank {
+            return chunk;
+        }
+        *self.bounce_buffers.entry(lane).or_insert_with(|| self.builder.new_scratch(rank))
+    }
+
     fn send(&mut self, piece: Piece, source: Chunk, target: Chunk) {
         let [from, to] = [source, target].map(|chunk| self.lane(self.host_of[chunk.rank], piece));
         let link = self.builder.new_link_for(piece, from, to);
-        self.builder.push(from, Step::Send { link, chunk: source });
-        self.builder.push(to, Step::Recv { link, chunk: target });
+        let sent = self.own_place(from, source);
+        self.builder.deliver(from, smallvec![source], smallvec![sent]);
+        self.builder.push(from, Step::Send { link, chunk: sent });
+        let received = self.own_place(to, target);
+        self.builder.push(to, Step::Recv { link, chunk: received });
+        self.builder.deliver(to, smallvec![received], smallvec![target]);
     }
 
     fn copy(&mut self, piece: Piece, source: Chunk, targets: Chunks) {

@@ -182,7 +182,7 @@ impl Unroller<'_> {
             (script.blocks[block].rank, &script.blocks[block].steps[step].0, || script.describe(block, step));
         let (name, initial) = match *op {
             Op::Move(ref what) => return self.add_move(block, step, what, within.map(|(_, turn)| turn)),
-            Op::Signal { peer, .. } | Op::Wait { peer, .. } if peer >= script.header.ranks || peer == rank => {
+            Op::Signal { peer, .. } | Op::Wait { peer, .. } if peer >= script.header.ranks => {
                 bail!(Plan, "Rank {peer} is out of range as the peer of {}", me())
             }
             Op::Signal { peer, channel } => (Name::Channel { from: rank, to: peer, number: channel }, 0),

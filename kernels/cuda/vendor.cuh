@@ -9,7 +9,7 @@ using i32 = int;
 using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
-#define SHARED __shared__
+#define SHARED(type, name) __shared__ type name
 #define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
 #define BY_VALUE const __grid_constant__
 #define UNROLL _Pragma("unroll")
@@ -28,6 +28,11 @@ DEVICE u64 clock_ns() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   return now;
 }
+
+// The kernels' own structures in device memory.
+template <class T>
+DEVICE T* pointer(u64 address) { return reinterpret_cast<T*>(address); }
+DEVICE u64 address_of(const u64& word) { return u64(&word); }
 
 // Tensor data. These loads are coherent ones: a peer may have written the data during this launch.
 template <class T>

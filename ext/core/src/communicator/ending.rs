@@ -1,0 +1,173 @@
+//! The ways in which a communicator ends.
+
+use super::Communicator;
+use super::body::Body;
+use crate::caller::Abortable;
+use crate::group::{Group, Survivors, network};
+use crate::memory::lingering;
+use crate::process::lock;
+use crate::{Caller, Error, Result};
+use std::io::Write;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+/// How long the queue's thread may take to let go of its tensors after an abort.
+const ABORTING: Duration = Duration::from_secs(5);
+
+impl Communicator {
+    /// Ends this communicator, and returns one of the processes that are left. If they need a quorum and have none, it may be
+    /// called again without that need.
+    pub fn shrink(&self, needs_quorum: bool, caller: &mut dyn Caller) -> Result<Self> {
+        let minority = lock(&self.minority).take();
+        let group = if minority.is_none() { self.dissolve(caller)? } else { None };
+        let caller = &mut Abortable { caller, aborted: &self.shared.aborted };
+        let mut survivors = group.map(|group| group.shrink(caller)).transpose()?.or(minority);
+        loop {
+            if let Some(Survivors { lack_of_quorum: Some(error), .. }) = &survivors
+                && needs_quorum
+            {
+                let error = error.clone();
+                *lock(&self.minority) = survivors;
+                return Err(error);
+            }
+            match Self::of(survivors.map(|survivors| survivors.group), &self.options, caller) {
+                Err((Error::PeerLost { .. } | Error::Timeout { .. }, Some(failed))) => {
+                    survivors = Some(failed.shrink(caller)?);
+                }
+                outcome => break outcome.map_err(|(error, _)| error).inspect(|_| lingering::sweep()),
+            }
+        }
+    }
+
+    /// Ends all but the group, if there is one.
+    fn dissolve(&self, caller: &mut dyn Caller) -> Result<Option<Group>> {
+        self.shared.queue.close();
+        let group = self.in_turn(None, caller, |body, caller| {
+            if let Body::Ended(how) = body {
+                return Body::ended(how);
+            }
+            self.dismiss_raised_failure();
+            self.acknowledge_failure();
+            if let Some(error) = self.shared.errors.take().filter(|_| !self.has_failed()) {
+                return Err(error);
+            }
+            let finished = body.finish(caller);
+            let group = body.end("has ended in a shrink. Use the one that it returned, if it did");
+            if finished == Err(Error::Interrupted) { Err(Error::Interrupted) } else { Ok(group) }
+        });
+        self.shared.queue.join();
+        group
+    }
+
+    /// For a program that shows, by starting afresh, that it knows the communicator to have failed.
+    pub fn acknowledge_failure(&self) {
+        self.shared.errors.fatal_raised.mark();
+    }
+
+    /// The program's streams outlive the communicator, and must not raise what it has already handled.
+    fn dismiss_raised_failure(&self) {
+        if let Some(status) = self.status()
+            && (status.has_reported() || self.shared.errors.fatal_raised.is_marked())
+        {
+            status.dismiss();
+        }
+    }
+
+    /// While `wait` runs, another thread's blocking receive is cancelled unless its message comes soon.
+    pub fn cancelling_receives<T>(&self, wait: impl FnOnce() -> T) -> T {
+        let set = |is_closing| {
+            if let Some(members) = self.shared.members.upgrade() {
+                members.is_closing.store(is_closing, Ordering::Release);
+            }
+        };
+        set(true);
+        let result = wait();
+        set(false);
+        result
+    }
+
+    /// Ends every call and leaves the group, at once and from any thread.
+    pub fn abort(&self) {
+        self.shared.aborted.store(true, Ordering::SeqCst);
+        self.acknowledge_failure();
+        if let Some(members) = self.shared.members.upgrade() {
+            members.abort();
+        }
+        if let Some(status) = self.status() {
+            status.abort();
+        }
+    }
+
+    /// For the process's exit. Returns once the queue's thread has let go of all tensors. Queued messages are sent however
+    /// long that takes, but any other call that is still under way after `grace` is aborted.
+    pub fn halt(&self, grace: Duration) {
+        let queue = &self.shared.queue;
+        queue.close();
+        while !queue.await_empty(grace) {
+            if !queue.is_at_message() && !self.is_delivering() {
+                return self.abort_queue();
+            }
+        }
+    }
+
+    /// Whether a message is still on its way to another host.
+    fn is_delivering(&self) -> bool {
+        let Some(members) = self.shared.members.upgrade().filter(|_| !self.has_failed()) else { return false };
+        members.network().is_some_and(|network| {
+            let gone = network.gone();
+            network.traffic().receivers(gone) != 0
+        })
+    }
+
+    fn abort_queue(&self) {
+        self.abort();
+        self.shared.queue.await_empty(ABORTING);
+    }
+
+    /// Lets the calls that are still queued end, but for receives whose messages do not come, and leaves the group.
+    pub fn destroy(&self, caller: &mut dyn Caller) -> Result<()> {
+        self.dismiss_raised_failure();
+        self.shared.queue.close();
+        let waited = self.await_queue(caller);
+        if self.is_busy() {
+            self.abort_queue();
+        }
+        self.shared.queue.join();
+        let (mut body, was_aborted) = (lock(&self.shared.body), self.shared.aborted.load(Ordering::Acquire));
+        let outcome = waited.and_then(|()| if was_aborted { Ok(()) } else { body.finish(caller) });
+        drop(body.end("has been destroyed"));
+        drop(lock(&self.minority).take());
+        self.shared.observer.flush();
+        lingering::sweep();
+        let unseen = self.take_unseen_error();
+        outcome?;
+        network::await_departures(caller)?;
+        crate::device::await_retired(caller)?;
+        unseen.map_or(Ok(()), Err)
+    }
+
+    fn take_unseen_error(&self) -> Option<Error> {
+        if self.status().is_some_and(|status| status.has_reported()) {
+            self.acknowledge_failure();
+        }
+        self.shared.errors.take_last()
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        // A forked child must not leave the group in its parent's name.
+        if !self.process.is_current() {
+            std::mem::forget((self.shared.clone(), lock(&self.minority).take()));
+            return;
+        }
+        self.shared.queue.close();
+        if !self.is_busy() {
+            drop(lock(&self.shared.body).end("has been destroyed"));
+        }
+        // No call is left that could raise it.
+        if let Some(error) = self.take_unseen_error() {
+            _ = writeln!(std::io::stderr(), "ignis-collective: {error}");
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! The calls that a thread of the communicator's own runs, in order, while their callers go on.
+
+mod backlog;
+mod errors;
+mod task;
+
+pub use errors::{Errors, Raised};
+pub use task::{Stored, Task};
+
+use super::request::{Pairs, Request};
+use super::results::Made;
+use super::work::Work;
+use super::{Body, Shared};
+use crate::caller::{Keepsake, Patient};
+use crate::clock::Instant;
+use crate::process::{lock, spawn_joinable};
+use crate::{Caller, Error, Result, Span};
+use backlog::{Backlog, Entry, Ranges};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+/// The thread ends once it has had nothing to do for this long.
+const IDLE: Duration = Duration::from_secs(2);
+/// Once the queue is closing, a receive waits only this long. The other processes must hear of the end within a second.
+pub const LAST_WAIT: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+struct State {
+    backlog: Backlog,
+    /// `None` once the thread has decided to end.
+    thread: Option<JoinHandle<()>>,
+    /// Whether the thread waits in a receive.
+    is_parked: bool,
+    /// Whether a blocking call is passing that receive.
+    is_passed: bool,
+    /// Whether the last task that the thread has begun is a `send` or a `recv`.
+    is_one_way: bool,
+    is_closing: bool,
+    /// The outputs of the calls that have been cancelled, if any have.
+    unwritten: Option<Ranges>,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    state: Mutex<State>,
+    changed: Condvar,
+    /// The tasks that have not ended.
+    pending: AtomicUsize,
+}
+
+impl Queue {
+    pub fn is_empty(&self) -> bool {
+        self.pending.load(Acquire) == 0
+    }
+
+    pub fn await_empty(&self, timeout: Duration) -> bool {
+        drop(self.changed.wait_timeout_while(lock(&self.state), timeout, |_| !self.is_empty()));
+        self.is_empty()
+    }
+
+    pub fn is_at_message(&self) -> bool {
+        lock(&self.state).is_one_way
+    }
+
+    /// Has the thread cancel the receives whose messages do not come, and end once it has nothing to do.
+    pub fn close(&self) {
+        self.update(|state| state.is_closing = true);
+    }
+
+    /// Closes the queue, and if it is empty, returns once the thread has ended.
+    pub fn join(&self) {
+        let thread = self.update(|state| {
+            state.is_closing = true;
+            state.thread.take_if(|_| self.is_empty())
+        });
+        if let Some(thread) = thread {
+            _ = thread.join();
+        }
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = change(&mut lock(&self.state));
+        self.changed.notify_all();
+        result
+    }
+}
+
+/// Keeps the queue's thread out of the way.
+pub struct Pass<'a>(&'a Queue);
+
+impl Drop for Pass<'_> {
+    fn drop(&mut self) {
+        self.0.update(|state| state.is_passed = false);
+    }
+}
+
+pub fn cancelled() -> Error {
+    Error::Communicator("The call was cancelled: its communicator ended while a receive had no message".into())
+}
+
+impl Shared {
+    /// Waits until the queue is empty, or holds only receives that a call on `tensors` may pass.
+    pub(super) fn pass(&self, tensors: Option<[&[Span]; 2]>, caller: &mut dyn Caller) -> Result<Option<Pass<'_>>> {
+        let (queue, mut pass) = (&self.queue, None);
+        if queue.is_empty() {
+            return Ok(None);
+        }
+        let may_pass =
+            |state: &State| state.is_parked && tensors.is_some_and(|tensors| state.backlog.lets_pass(tensors));
+        caller.drive(&mut || {
+            let waited = queue.changed.wait_timeout_while(lock(&queue.state), Duration::from_millis(10), |state| {
+                !queue.is_empty() && !may_pass(state)
+            });
+            let mut state = waited.unwrap_or_else(PoisonError::into_inner).0;
+            state.is_passed = may_pass(&state);
+            pass = state.is_passed.then(|| Pass(queue));
+            Ok(pass.is_some() || queue.is_empty())
+        })?;
+        self.ring();
+        Ok(pass)
+    }
+
+    fn ring(&self) {
+        if let Some(members) = self.members.upgrade() {
+            members.ring(1 << members.me);
+        }
+    }
+
+    pub(super) fn submit(self: &Arc<Self>, task: Task, work: Work) -> Result<Arc<Work>> {
+        let work = Arc::new(work);
+        let mut state = lock(&self.queue.state);
+        if state.thread.is_none() {
+            let shared = self.clone();
+            state.thread = Some(spawn_joinable("calls", move || shared.serve())?);
+        }
+        state.backlog.push(Entry { task, work: work.clone(), number: errors::next_number() });
+        self.queue.pending.fetch_add(1, AcqRel);
+        drop(state);
+        self.queue.changed.notify_all();
+        self.ring();
+        Ok(work)
+    }
+
+    fn serve(&self) {
+        loop {
+            let is_idle = |state: &mut State| state.backlog.is_empty() && !state.is_closing;
+            let waited = self.queue.changed.wait_timeout_while(lock(&self.queue.state), IDLE, is_idle);
+            let mut state = waited.unwrap_or_else(PoisonError::into_inner).0;
+            let Some(entry) = state.backlog.pop() else {
+                state.thread = None;
+                return;
+            };
+            drop(state);
+            self.carry_out(entry);
+        }
+    }
+
+    fn carry_out(&self, Entry { task, work, number }: Entry) {
+        let attempt = std::panic::AssertUnwindSafe(|| self.perform(&task, number));
+        let outcome = std::panic::catch_unwind(attempt).unwrap_or_else(|_| {
+            Err(Error::Communicator("Internal error in ignis-collective; please report it".into()))
+        });
+        let raised = match &outcome {
+            Err(error) if *error == cancelled() => {
+                lock(&self.queue.state).unwritten.get_or_insert_default().add(task.tensors()[1]);
+                None
+            }
+            Err(error) if task.is_call() && !self.aborted.load(Acquire) => {
+                Some(self.errors.record(error, number, self.has_failed()))
+            }
+            _ => None,
+        };
+        lock(&self.queue.state).backlog.finish(&task);
+        drop(task);
+        self.queue.update(|_| work.end(outcome, raised, || _ = self.queue.pending.fetch_sub(1, AcqRel)));
+    }
+
+    fn perform(&self, task: &Task, number: u64) -> Result<Made> {
+        let obstacle = self.begin(task, number);
+        let refuse = |reason: &str, pairs: Option<&Pairs>| {
+            self.with_body(&mut Patient, |body, caller| body.refuse(reason, pairs, caller))
+        };
+        match (task, obstacle) {
+            (Task::Refusal(reason, pairs), _) => refuse(reason, pairs.as_ref()).map(|()| Made::default()),
+            (Task::Claim(rank, claim), _) => {
+                self.claims.add(*rank, claim.clone());
+                Ok(Made::default())
+            }
+            (_, Some(error)) => {
+                _ = refuse(&error.to_string(), task.request().and_then(|request| request.refused_pairs()).as_ref());
+                Err(error)
+            }
+            (Task::Barrier, None) => {
+                self.with_body(&mut Patient, |body, caller| self.barrier(body, caller)).map(|()| Made::default())
+            }
+            (Task::Call(call), None) => {
+                let request = call.request();
+                if task.receive_buffers().is_some() {
+                    self.await_message(&request)?;
+                }
+                self.with_body(&mut Unattended(call.tensors.clone()), |body, caller| self.run(body, &request, caller))
+            }
+        }
+    }
+
+    /// Returns the reason if the task must not run.
+    fn begin(&self, task: &Task, number: u64) -> Option<Error> {
+        let mut state = lock(&self.queue.state);
+        state.is_one_way = task.is_one_way();
+        // A later receive would get the message that was meant for the cancelled one.
+        if state.unwritten.as_ref().is_some_and(|unwritten| task.receives() || unwritten.overlap(task.tensors())) {
+            return Some(cancelled());
+        }
+        if task.is_call() && !self.has_failed() { self.errors.take_before(number) } else { None }
+    }
+
+    /// Runs the calls that may overtake the receive meanwhile.
+    fn await_message(&self, request: &Request) -> Result<()> {
+        let closed_at = OnceLock::new();
+        let is_overdue = |state: &State| state.is_closing && closed_at.get_or_init(Instant::now).elapsed() > LAST_WAIT;
+        let gives_way = || {
+            let mut state = lock(&self.queue.state);
+            if !state.is_parked {
+                state.is_parked = true;
+                self.queue.changed.notify_all();
+            }
+            state.is_passed || state.backlog.has_overtaker() || is_overdue(&state)
+        };
+        loop {
+            let has_come = self.with_body(&mut Patient, |body, caller| match body {
+                Body::Joint(joint) => joint.await_receive(request, &gives_way, caller),
+                _ => Ok(true),
+            });
+            let waited = self.queue.changed.wait_while(lock(&self.queue.state), |state| state.is_passed);
+            let mut state = waited.unwrap_or_else(PoisonError::into_inner);
+            state.is_parked = false;
+            if has_come? {
+                return Ok(());
+            }
+            if let Some(overtaker) = state.backlog.pop_overtaker() {
+                drop(state);
+                self.carry_out(overtaker);
+                lock(&self.queue.state).is_one_way = true;
+            } else if is_overdue(&state) {
+                return Err(cancelled());
+            }
+        }
+    }
+}
+
+struct Unattended(Arc<Mutex<Keepsake>>);
+
+impl Caller for Unattended {
+    fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()> {
+        Patient.drive(step)
+    }
+
+    fn keepsake(&mut self) -> Keepsake {
+        Box::new(self.0.clone())
+    }
+}

@@ -1,0 +1,27 @@
+//! Takes a Buffer away from the other processes after a call on it has failed. One that was paused in the middle of the call
+//! would otherwise write to it when it goes on.
+//!
+//! Host memory gets new pages at the same address. GPU memory is mapped in pieces that many Buffers share, so there the
+//! Buffer moves, when it is next used. The old memory stays out of use until the other processes are done with it.
+
+use super::Pool;
+use super::pool::BEFORE_RELEASE;
+use crate::{Device, Span, host};
+
+pub fn revoke(span: &Span) {
+    let pool = Pool::existing(span.device().into()).filter(|_| span.home.is_some() && span.bytes() > 0);
+    let Some(allocation) = pool.and_then(|pool| pool.owner(span.address())).flatten() else { return };
+    if span.device() == Device::Host {
+        let page = rustix::param::page_size() as u64;
+        let start = span.address() / page * page;
+        let bytes = ((span.address() + span.bytes() as u64).next_multiple_of(page) - start) as usize;
+        // SAFETY: an allocation in host memory has its pages to itself, and is held.
+        if unsafe { host::make_private(start, bytes) }.is_ok() {
+            if let Some(announce) = BEFORE_RELEASE.get() {
+                announce(start, bytes);
+            }
+            return allocation.mark_private();
+        }
+    }
+    allocation.ask_to_move();
+}

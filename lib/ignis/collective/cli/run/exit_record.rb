@@ -1,0 +1,37 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    module CLI
+      module Run
+        # A file in memory that the launcher shares with its ranks. It starts with a byte a rank: its place in the order
+        # of exits. Then comes a page a local rank, for the error through which another rank has made it fail.
+        class ExitRecord
+          PAGE = 1024
+
+          # +ranks+ are this node's.
+          def initialize(ranks)
+            @ranks = ranks
+            @exited = []
+            @file = File.for_fd(Native.memory_file, "r+b")
+            @file.truncate(PAGE * (ranks.size + 1))
+          end
+
+          def path = "/proc/#{Process.pid}/fd/#{@file.fileno}"
+
+          def add(rank)
+            return if @exited.include?(rank)
+
+            @exited << rank
+            @file.pwrite(@exited.size.chr, rank)
+          end
+
+          # Nil unless the rank has failed because of another.
+          def complaint_of(rank) = @file.pread(PAGE, PAGE * (rank - @ranks.first + 1))[/\A[^\0\n]+/n]
+
+          def close = @file.close
+        end
+      end
+    end
+  end
+end

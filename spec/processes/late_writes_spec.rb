@@ -1,0 +1,70 @@
+# frozen_string_literal: true
+
+RSpec.describe "What a call may write" do
+  [Helpers::MODES.first, Helpers::A_GPU_EACH].each do |mode|
+    it "leaves a survivor's Buffer alone when a paused rank resumes, with #{mode.name}", mode.metadata.merge(slow: true) do
+      crew = crew_of(3)
+      crew.run("roll_call; @comm = open_communicator(timeout: 1); @t = C::Buffer.zeros(1 << 22, dtype: :int32, device: comm.device); nil")
+      crew.run("comm.all_reduce(@t.fill(1)); nil")
+      crew.start("loop { comm.all_reduce(@t, op: :max) }")
+      sleep(0.2).then { crew.signal("STOP", 2) }
+      expect(crew.outcomes(of: [0, 1])).to all(have_raised("TimeoutError"))
+      crew.run("@comm = comm.shrink; @t.fill(7); nil", on: [0, 1])
+      crew.signal("CONT", 2)
+      expect(crew.outcomes(of: [2])).to all(have_raised("TimeoutError"))
+      expect(crew.run("[distinct(@t), distinct(comm.all_reduce(@t))]", on: [0, 1])).to all(eq([[7], [14]]))
+    end
+  end
+
+  # Rank 0 runs the code, in which @work is an all-reduce of 4000 floats that cannot end before rank 1 adds its twos.
+  def around_pending_call(before, after)
+    crew = crew_of(2).tap { _1.run("roll_call") }
+    crew.run("#{before}; nil", on: [0])
+    crew.run("comm.all_reduce(buffer([2] * 4000)); nil", on: [1])
+    crew.run("@work.wait; #{after}", on: [0]).first
+  end
+
+  it "leaves a copy of a String alone that is made during an asynchronous call" do
+    before = "@string = [1].pack('f') * 4000; @work = comm.all_reduce(@string, async: true); @copies = [@string.dup.freeze, @string[8..]]"
+    expect(around_pending_call(before, "[@string, *@copies].map { _1.unpack('f*').uniq }")).to eq([[3], [1], [1]])
+  end
+
+  it "leaves a copy of a String alone that another thread makes during a call" do
+    before = "@string = [1].pack('f') * 4000; thread = Thread.new { comm.all_reduce(@string) }; sleep 0.1; @copy = @string.dup; " \
+             "@work = Object.new.tap { _1.define_singleton_method(:wait) { thread.join } }"
+    expect(around_pending_call(before, "[@string, @copy].map { _1.unpack('f*').uniq }")).to eq([[3], [1]])
+  end
+
+  { "an FFI::MemoryPointer" => "FFI::MemoryPointer.new(16_000) { |memory| @work = comm.all_reduce(memory, async: true) }",
+    "a slice of one" => "FFI::MemoryPointer.new(16_000) { |memory| @work = comm.all_reduce(memory.slice(0, 16_000), async: true) }",
+    "a Fiddle::Pointer" => "Fiddle::Pointer.malloc(16_000, Fiddle::RUBY_FREE) { |memory| @work = comm.all_reduce(memory, async: true) }" }
+    .each do |what, code|
+    it "leaves other memory alone if #{what} is freed during a call", needs: :ffi do
+      before = "#{code}; @others = Array.new(200) { FFI::MemoryPointer.new(16_000).write_array_of_float([7] * 4000) }"
+      expect(around_pending_call(before, "@others.flat_map { _1.read_array_of_float(4000) }.uniq")).to eq([7])
+    end
+  end
+
+  it "keeps an FFI::AutoPointer from being freed until the call has ended", needs: :ffi do
+    before = <<~RUBY.chomp
+      @memory, @freed = FFI::MemoryPointer.new(16_000), 0
+      @auto = FFI::AutoPointer.new(FFI::Pointer.new(@memory.address), proc { @freed += 1 })
+      @work = comm.all_reduce(C::Buffer.wrap(@auto, nbytes: 16_000), async: true)
+      @early = outcome { @auto.free }
+    RUBY
+    expect(around_pending_call(before, "@auto.free; [@early.message, @freed]")).to match([/while a collective is using/, 1])
+  end
+
+  it "refuses a pointer that has been freed", :bad_input, needs: :ffi do
+    expect { communicator(1).all_reduce(FFI::MemoryPointer.new(16).tap(&:free)) }.to raise_error(ArgumentError, /has been freed/)
+  end
+
+  it "refuses a slice of an IO::Buffer over a frozen String", :bad_input do
+    # Ruby 3.1 itself crashes when it collects such a slice, so this runs in a child that never does.
+    outcome = in_child do
+      GC.disable
+      communicator(2).broadcast!([[5].pack("f") * 4, IO::Buffer.for(([1] * 400).pack("f*").freeze).slice(0, 16)])
+    end
+    expect(outcome).to start_with("FrozenError")
+  end
+end
