@@ -55,7 +55,7 @@ impl Settings {
             Some("debug") => Level::Debug,
             Some(other) => bail!(Argument, "IGNIS_LOG is {other:?}. Set it to info, debug or off, or unset it."),
         };
-        let no_peer_access = switch("IGNIS_P2P")? == Some(false);
+        let no_peer_access = is_peer_access_off()?;
         Ok(Self { isolate, tile_bytes, portable_kernels, no_peer_access, gpu_direct: switch("IGNIS_GPU_DIRECT")?, log })
     }
 
@@ -64,6 +64,10 @@ impl Settings {
         let most = wanted.min(crate::SCRATCH_BUDGET / tiles.max(1)).min(self.tile_bytes.unwrap_or(usize::MAX));
         (if most >= 512 { most / 512 * 512 } else { most / 16 * 16 }).max(16)
     }
+}
+
+pub fn is_peer_access_off() -> Result<bool> {
+    Ok(switch("IGNIS_P2P")? == Some(false))
 }
 
 /// The time within which a link that has gone silent is reported.

@@ -64,10 +64,15 @@ impl Communicator {
         self.shared.errors.fatal_raised.mark();
     }
 
+    /// Whether a call or a stream has told the program that the communicator has failed.
+    fn is_failure_known(&self) -> bool {
+        self.shared.errors.fatal_raised.is_marked() || self.status().is_some_and(|status| status.has_reported())
+    }
+
     /// The program's streams outlive the communicator, and must not raise what it has already handled.
     fn dismiss_raised_failure(&self) {
         if let Some(status) = self.status()
-            && (status.has_reported() || self.shared.errors.fatal_raised.is_marked())
+            && self.is_failure_known()
         {
             status.dismiss();
         }
@@ -75,9 +80,9 @@ impl Communicator {
 
     /// While `wait` runs, another thread's blocking receive is cancelled unless its message comes soon.
     pub fn cancelling_receives<T>(&self, wait: impl FnOnce() -> T) -> T {
-        let set = |is_closing| {
+        let set = |is_waiting| {
             if let Some(members) = self.shared.members.upgrade() {
-                members.is_closing.store(is_closing, Ordering::Release);
+                members.is_destroy_waiting.store(is_waiting, Ordering::Release);
             }
         };
         set(true);
@@ -147,7 +152,7 @@ impl Communicator {
     }
 
     fn take_unseen_error(&self) -> Option<Error> {
-        if self.status().is_some_and(|status| status.has_reported()) {
+        if self.is_failure_known() {
             self.acknowledge_failure();
         }
         self.shared.errors.take_last()

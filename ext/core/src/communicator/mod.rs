@@ -1,6 +1,7 @@
 //! The communicator: checks a call, chooses how to run it, agrees on it, and hands it to an executor.
 
 mod body;
+mod cancellation;
 mod checks;
 mod ending;
 mod jobs;

@@ -43,8 +43,8 @@ pub struct Members {
     pub crowded: AtomicBool,
     /// Whether a stream may make the store that a wait is for. A stream rings no bell.
     pub has_gpus: AtomicBool,
-    /// Whether a thread waits to destroy the communicator.
-    pub is_closing: AtomicBool,
+    /// Whether a thread waits for another's blocking call, in order to destroy the communicator.
+    pub is_destroy_waiting: AtomicBool,
     /// `None` for a process on another host.
     near: Vec<Option<(Arc<Peer>, Mapping)>>,
     /// The same as a set.
@@ -71,7 +71,7 @@ impl Members {
             timeout,
             crowded,
             has_gpus,
-            is_closing: false.into(),
+            is_destroy_waiting: false.into(),
             near,
             here,
             hosts,

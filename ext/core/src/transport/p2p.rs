@@ -141,7 +141,7 @@ impl RemoteTarget {
         if Driver::gpu(from)?.uuid == self.uuid {
             return Ok(());
         }
-        if crate::settings::Settings::from_env()?.no_peer_access {
+        if crate::settings::is_peer_access_off()? {
             bail!(Transport, "GPU {from} cannot address the memory of {}, since IGNIS_P2P is off", self.uuid);
         }
         if outcome(from, &self.uuid) == Some(true) {

@@ -5,10 +5,9 @@ use super::post::Envelope;
 use super::setup::Route;
 use super::{Joint, Stage};
 use crate::caller::Keepsake;
-use crate::clock::Instant;
+use crate::communicator::cancellation::{LastWait, cancelled};
 use crate::communicator::jobs;
 use crate::communicator::mailbox::nothing_sent;
-use crate::communicator::queue::{LAST_WAIT, cancelled};
 use crate::communicator::request::{Kind, Pair, Request};
 use crate::group::{Pace, Set, each_of};
 use crate::transport::desk::Errand;
@@ -162,14 +161,13 @@ impl Joint {
         let (Self { group, post, .. }, (_, recvs)) = (self, request.pairs());
         let (needed, mut stuck) = (std::sync::atomic::AtomicU64::new(0), 0);
         let is_cancellable = gives_way.is_none() && !request.is_mutual();
-        let mut closed_at = None;
+        let last_wait = LastWait::default();
         let step = || {
             // Read first: a letter that was sent before the vote is then seen.
             let (ahead, awaited) = (if gives_way.is_some() { 0 } else { group.waiting_ahead() }, post.awaited(recvs));
             needed.store(awaited, Release);
             stuck = ahead & awaited;
-            let is_closing = awaited != 0 && is_cancellable && group.members.is_closing.load(Acquire);
-            if is_closing && closed_at.get_or_insert_with(Instant::now).elapsed() > LAST_WAIT {
+            if awaited != 0 && is_cancellable && group.members.is_destroy_waiting.load(Acquire) && last_wait.is_over() {
                 return Err(cancelled());
             }
             let stops = stuck != 0 || (awaited != 0 && gives_way.is_some_and(|gives_way| gives_way()));

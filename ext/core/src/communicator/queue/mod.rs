@@ -7,25 +7,23 @@ mod task;
 pub use errors::{Errors, Raised};
 pub use task::{Stored, Task};
 
+use super::cancellation::{LastWait, cancelled};
 use super::request::{Pairs, Request};
 use super::results::Made;
 use super::work::Work;
 use super::{Body, Shared};
 use crate::caller::{Keepsake, Patient};
-use crate::clock::Instant;
 use crate::process::{lock, spawn_joinable};
 use crate::{Caller, Error, Result, Span};
 use backlog::{Backlog, Entry, Ranges};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 /// The thread ends once it has had nothing to do for this long.
 const IDLE: Duration = Duration::from_secs(2);
-/// Once the queue is closing, a receive waits only this long. The other processes must hear of the end within a second.
-pub const LAST_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 struct State {
@@ -95,10 +93,6 @@ impl Drop for Pass<'_> {
     fn drop(&mut self) {
         self.0.update(|state| state.is_passed = false);
     }
-}
-
-pub fn cancelled() -> Error {
-    Error::Communicator("The call was cancelled: its communicator ended while a receive had no message".into())
 }
 
 impl Shared {
@@ -219,8 +213,8 @@ impl Shared {
 
     /// Runs the calls that may overtake the receive meanwhile.
     fn await_message(&self, request: &Request) -> Result<()> {
-        let closed_at = OnceLock::new();
-        let is_overdue = |state: &State| state.is_closing && closed_at.get_or_init(Instant::now).elapsed() > LAST_WAIT;
+        let last_wait = LastWait::default();
+        let is_overdue = |state: &State| state.is_closing && last_wait.is_over();
         let gives_way = || {
             let mut state = lock(&self.queue.state);
             if !state.is_parked {
