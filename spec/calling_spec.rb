@@ -63,7 +63,7 @@ RSpec.describe "The ways in which Ruby programs call" do
     end
 
     it "says what is wrong with another", :bad_input do
-      expect { C::Communicator.from_env(device: "cuda:77") }.to raise_error(/77|GPU/)
+      expect { C::Communicator.from_env(device: "cuda:77") }.to raise_error(ArgumentError, /Invalid GPU IDs: \[77\]/)
       expect { C::Buffer.zeros(1, device: "tpu") }.to raise_error(ArgumentError, /tpu/)
     end
   end

@@ -91,14 +91,17 @@ module Ignis
 
             # The ranks may trap the others and go on, so the grace period starts only when one of them ends.
             @relay.keep_open
-            @sent.include?(name) ? @job.signal(name) : @job.ask_to_end(name)
-            @sent |= [name]
+            @sent.include?(name) ? @job.signal(name) : ask_to_end(name)
           end
 
           def stop(name)
-            @job.ask_to_end(name) unless @sent.include?(name)
-            @sent |= [name]
+            ask_to_end(name) unless @sent.include?(name)
             start_grace_period(name) unless stopping?
+          end
+
+          def ask_to_end(name)
+            @job.ask_to_end(name)
+            @sent << name
           end
 
           def start_grace_period(signal)
