@@ -38,7 +38,7 @@ impl Error {
     }
 
     /// For `map_err` on a system call that a transport depends on.
-    pub(crate) fn system<E: std::fmt::Display>(doing: &str) -> impl Fn(E) -> Self {
+    pub fn system<E: std::fmt::Display>(doing: &str) -> impl Fn(E) -> Self {
         move |error| Self::Transport(format!("{doing} failed: {error}"))
     }
 }

@@ -129,11 +129,6 @@ pub fn adopt_orphans(is_on: bool) -> Result<()> {
         .map_err(crate::Error::system("Becoming a subreaper"))
 }
 
-pub fn memory_file() -> Result<std::os::fd::OwnedFd> {
-    rustix::fs::memfd_create("ignis-launcher", rustix::fs::MemfdFlags::CLOEXEC)
-        .map_err(crate::Error::system("Making a file in memory"))
-}
-
 pub fn random_bytes() -> Result<[u8; 16]> {
     let mut bytes = [0; 16];
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))

@@ -5,7 +5,7 @@ use crate::{gvl, names};
 use ignis_core::device::{self, Context, DeviceManager, Driver};
 use ignis_core::gpu::in_flight;
 use ignis_core::memory::{self, Pool};
-use ignis_core::settings::Settings;
+use ignis_core::settings::is_peer_access_off;
 use ignis_core::transport::p2p;
 use ignis_core::{host, topology};
 use magnus::{Object, RModule, Ruby, Value, function};
@@ -59,7 +59,7 @@ fn synchronize_gpu(ruby: &Ruby, id: usize) -> Result<()> {
 
 fn enable_peer_access(ruby: &Ruby, ids: Vec<usize>) -> Result<Vec<((usize, usize), bool)>> {
     let devices = DeviceManager::new(&ids);
-    if Settings::from_env()?.no_peer_access {
+    if is_peer_access_off()? {
         return Ok(devices.pairs().map(|pair| (pair, false)).collect());
     }
     gvl::call(ruby, |caller| p2p::enable_all(&devices, caller))

@@ -3,9 +3,9 @@
 use crate::errors::Result;
 use crate::gvl;
 use ignis_core::group::rendezvous::{self, ANY_RANK, Invitation, Job};
-use ignis_core::process;
 use ignis_core::settings::link_timeout;
 use ignis_core::transport::ucx::{self, Library};
+use ignis_core::{Error, host, process};
 use magnus::{Module, Object, RModule, Ruby, TypedData, function, method};
 use std::cell::RefCell;
 use std::os::fd::IntoRawFd;
@@ -40,7 +40,7 @@ fn derive_token(ruby: &Ruby, run: String) -> Result<String> {
 
 /// The descriptor of a file that lies in memory, so that no folder need have room for it.
 fn memory_file() -> Result<i32> {
-    Ok(process::memory_file()?.into_raw_fd())
+    Ok(host::anonymous_file().map_err(Error::system("Making a file in memory"))?.into_raw_fd())
 }
 
 fn adopt_orphans(is_on: bool) -> Result<()> {

@@ -5,7 +5,7 @@ use crate::{gvl, names};
 use ignis_core::device::DeviceManager;
 use ignis_core::plan::cost::Demand;
 use ignis_core::plan::{Algorithm, Collective};
-use ignis_core::settings::{Isolate, Settings};
+use ignis_core::settings::{Isolate, is_peer_access_off};
 use ignis_core::topology::{self, Selector};
 use ignis_core::{Device, MAX_RANKS, bail};
 use magnus::{Module, Object, RArray, RModule, Ruby, Symbol, TypedData, Value, function, method};
@@ -18,7 +18,7 @@ type Path = (Symbol, usize, bool, bool, f64);
 
 impl Matrix {
     fn discover(ruby: &Ruby, ids: Vec<usize>) -> Result<Self> {
-        let peer_access = !Settings::from_env()?.no_peer_access;
+        let peer_access = !is_peer_access_off()?;
         gvl::once(ruby, || topology::Matrix::discover(&DeviceManager::new(&ids), peer_access)).map(Self)
     }
 

@@ -59,7 +59,7 @@ impl Communicator {
         group
     }
 
-    /// For a program that shows, by starting afresh, that it knows the communicator to have failed.
+    /// For when the program knows that the communicator has failed: a call has told it, or it starts afresh.
     pub fn acknowledge_failure(&self) {
         self.shared.errors.fatal_raised.mark();
     }

@@ -224,7 +224,7 @@ impl Communicator {
             _ => act(body, caller),
         });
         if outcome.is_err() && self.has_failed() {
-            self.shared.errors.fatal_raised.mark();
+            self.acknowledge_failure();
         }
         outcome
     }

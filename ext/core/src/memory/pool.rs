@@ -89,6 +89,13 @@ pub static ON_RELEASE: PerProcess<OnceLock<fn(NonZeroU64)>> = PerProcess::new();
 /// Told the address and the length of each slab before it goes back, since a network adapter may have it registered.
 pub static BEFORE_RELEASE: OnceLock<Box<dyn Fn(u64, usize) + Send + Sync>> = OnceLock::new();
 
+/// For a range whose pages go away or are replaced.
+pub(super) fn drop_registrations(address: u64, bytes: usize) {
+    if let Some(announce) = BEFORE_RELEASE.get() {
+        announce(address, bytes);
+    }
+}
+
 impl Pool {
     pub fn of(kind: Kind) -> Result<&'static Self> {
         if let Some(pool) = Self::existing(kind) {
@@ -243,9 +250,7 @@ impl Pool {
             empty.into_iter().filter(|(_, slab)| over_limit(slab)).map(|(&start, _)| start).collect();
         let released: Vec<_> = starts.iter().filter_map(|start| state.slabs.remove(start)).collect();
         drop(state);
-        if let Some(announce) = BEFORE_RELEASE.get() {
-            starts.iter().zip(&released).for_each(|(&start, slab)| announce(start, slab.bytes));
-        }
+        starts.iter().zip(&released).for_each(|(&start, slab)| drop_registrations(start, slab.bytes));
         if let (Kind::Gpu(_), Some(announce)) = (self.kind, ON_RELEASE.get().get()) {
             released.iter().for_each(|slab| announce(slab.home.id));
         }
@@ -287,9 +292,7 @@ impl Pool {
             return;
         }
         if let Some(home) = private {
-            if let Some(announce) = BEFORE_RELEASE.get() {
-                announce(address, bytes);
-            }
+            drop_registrations(address, bytes);
             // SAFETY: the pages are the allocation's own, and it has ended. If this fails, they are never used again.
             if unsafe { host::share_again(address, self.length(bytes), home.offset_of(address)) }.is_err() {
                 return;

@@ -5,7 +5,7 @@
 //! Buffer moves, when it is next used. The old memory stays out of use until the other processes are done with it.
 
 use super::Pool;
-use super::pool::BEFORE_RELEASE;
+use super::pool::drop_registrations;
 use crate::{Device, Span, host};
 
 pub fn revoke(span: &Span) {
@@ -17,9 +17,7 @@ pub fn revoke(span: &Span) {
         let bytes = ((span.address() + span.bytes() as u64).next_multiple_of(page) - start) as usize;
         // SAFETY: an allocation in host memory has its pages to itself, and is held.
         if unsafe { host::make_private(start, bytes) }.is_ok() {
-            if let Some(announce) = BEFORE_RELEASE.get() {
-                announce(start, bytes);
-            }
+            drop_registrations(start, bytes);
             return allocation.mark_private();
         }
     }

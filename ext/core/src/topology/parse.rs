@@ -16,10 +16,10 @@ impl Matrix {
         let Some(table @ [header, lines @ ..]) = tables.next() else {
             bail!(Topology, "The text has no GPU table. Pass the output of `nvidia-smi topo -m`.");
         };
-        if header.iter().map_while(|cell| gpu_id(cell)).count() > 1 && tables.any(|other| other != table) {
+        let ids: Vec<usize> = header.iter().map_while(|cell| gpu_id(cell)).collect();
+        if ids.len() > 1 && tables.any(|other| other != table) {
             bail!(Topology, "The text has several GPU tables that differ. Pass one machine's.");
         }
-        let ids: Vec<usize> = header.iter().map_while(|cell| gpu_id(cell)).collect();
         if ids.len() > MOST_GPUS || (1..ids.len()).any(|index| ids[..index].contains(&ids[index])) {
             bail!(Topology, "The table's header must name each GPU once, and at most {MOST_GPUS}");
         }

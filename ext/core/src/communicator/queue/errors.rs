@@ -86,7 +86,7 @@ impl Errors {
 
     /// Any error that has not been raised, at the communicator's end.
     pub fn take_last(&self) -> Option<Error> {
-        let fatal = lock(&self.fatal).take().filter(|_| !self.fatal_raised.is_before(next_number()));
+        let fatal = lock(&self.fatal).take().filter(|_| !self.fatal_raised.is_marked());
         self.take().or(fatal)
     }
 }
