@@ -13,7 +13,7 @@ module StandIn
   SANITIZED = %w[spill_Bytes direct_Bytes aligned_Bytes aligned_Int32 direct_Int32 plan_Int32 packets_Int32].freeze
 
   class << self
-    def can_build? = @can_build = @can_build.nil? ? %w[cargo g++ make].all? { system(_1, "--version", out: File::NULL) } : @can_build
+    def can_build? = %w[cargo g++ make].all? { system(_1, "--version", out: File::NULL) }
 
     # Whether this process's driver is the stand-in.
     def active? = ENV.key?("STAND_IN_PEERS")

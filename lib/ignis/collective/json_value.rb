@@ -25,6 +25,9 @@ module Ignis
           refuse(path, fault_of(string, utf8))
         end
 
+        # A +path+ of keys as an error shows it, such as <tt>[:a][1]</tt>.
+        def subscripts(path) = path.map { |key| "[#{key.inspect}]" }.join
+
         private
 
         def load_library = @load_library ||= TrapSafe.load_library("json") || true
@@ -67,7 +70,7 @@ module Ignis
         end
 
         def refuse(path, fault)
-          raise ArgumentError, "Only JSON values can be sent, but object#{path.map { "[#{_1.inspect}]" }.join} #{fault}"
+          raise ArgumentError, "Only JSON values can be sent, but object#{subscripts(path)} #{fault}"
         end
       end
     end

@@ -38,7 +38,7 @@ module Ignis
             %i[min max].include?(op) or raise ArgumentError, "true and false take only op: :min (all) and :max (any)"
             number.to_s
           else
-            place = " at #{path.map { |key| "[#{key.inspect}]" }.join}" if path
+            place = " at #{JsonValue.subscripts(path)}" if path
             raise ArgumentError, "Expected an Integer or a Float#{place}, got #{number.class}. " \
                                  "Of a tensor, pass its item."
           end

@@ -1,5 +1,7 @@
 # frozen_string_literal: true
 
+require_relative "json_value"
+
 module Ignis
   module Collective
     # The arithmetic of +all_reduce_value+. Every process does the same, in rank order, as with tensors.
@@ -12,7 +14,7 @@ module Ignis
           return op == :min ? values.all? : values.any? if values.all? { |value| value in true | false }
 
           kinds = values.any?(Hash) ? "both Hashes and single values" : "both numbers and bools"
-          place = " at #{path.map { |key| "[#{key.inspect}]" }.join}" if path
+          place = " at #{JsonValue.subscripts(path)}" if path
           raise MismatchError, "The ranks gave all_reduce_value #{kinds}#{place}: #{values}"
         end
 

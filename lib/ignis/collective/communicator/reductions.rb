@@ -22,6 +22,7 @@ module Ignis
         def all_reduce_async(tensors, stream: nil, op: :sum, scale: nil, dtype: nil, algorithm: :auto, async: false)
           Blockless.refuse(__method__) if block_given?
           raise ArgumentError, "Stream required for async operation" if stream.nil?
+          # It does not call #all_reduce, whose native shortcut does not tell Refusals how the call has ended.
           return tensors if !async && scale.nil? && @engine.express(tensors, op, dtype, algorithm, stream)
 
           work = @engine.reduce(:all_reduce, per_rank(tensors), NONE, 0, op, scale, dtype, algorithm, stream, async)

@@ -1,6 +1,7 @@
 # frozen_string_literal: true
 
 require "optparse"
+require_relative "../whole_number"
 require_relative "sizes"
 
 module Ignis
@@ -98,16 +99,9 @@ module Ignis
             return text if %i[text switch].include?(kind)
             return text || "-" if kind == :optional
             return Sizes.parse(text) if kind == :bytes
-            return number(text, kind.is_a?(Range) ? kind : (kind..), flag) unless kind == :nccl
+            return WholeNumber.parse(text, kind.is_a?(Range) ? kind : (kind..), flag) unless kind == :nccl
 
             text == "0" ? 0 : raise(ArgumentError, "#{flag} takes only 0: its other values are particular to NCCL")
-          end
-
-          def number(text, range, flag)
-            return text.to_i if text.match?(/\A\d+\z/) && range.cover?(text.to_i)
-
-            allowed = range.end ? "from #{range.begin} to #{range.end}" : "of at least #{range.begin}"
-            raise ArgumentError, "#{flag} takes a whole number #{allowed}, got #{text.inspect}"
           end
         end
       end

@@ -1,6 +1,7 @@
 # frozen_string_literal: true
 
 require "optparse"
+require_relative "../whole_number"
 
 module Ignis
   module Collective
@@ -97,12 +98,7 @@ module Ignis
             @parser.on("--log-dir FOLDER", "refused") { refuse_logs("--log-dir") }
           end
 
-          def number(text, range, flag, alternatives = "")
-            return text.to_i if text.match?(/\A\d+\z/) && range.cover?(text.to_i)
-
-            raise ArgumentError,
-                  "#{flag} takes a whole number from #{range.min} to #{range.max}#{alternatives}, got #{text.inspect}"
-          end
+          def number(...) = WholeNumber.parse(...)
 
           def node_count(text)
             number(text.sub(/\A(\d+):\1\z/, '\1'), RANKS, "--nnodes", text.include?(":") ? " and not a range" : "")

@@ -27,7 +27,7 @@ module Ignis
             shared = variables
             @nodes.ranks.each_with_index do |rank, local_rank|
               own = { "RANK" => rank.to_s, "ROLE_RANK" => rank.to_s, "LOCAL_RANK" => local_rank.to_s }
-              streams = yield rank
+              streams = yield rank, local_rank
               @pids[rank] = spawn_rank(shared.merge(own), streams)
               @watchdog.watch(@rank_groups += [@pids[rank]])
               streams.values_at(:out, :err).each(&:close)

@@ -29,7 +29,7 @@ module Ignis
             # The signals that the ranks have been sent.
             @sent = []
             @kill_time = @stop_signal = @stop_status = nil
-            @is_ended_by_user = @has_success = @has_killed = false
+            @is_ended_by_user = @has_success = false
           end
 
           # Returns the exit status of the rank that failed first, else 128 plus the signal that ended a rank, else 0.
@@ -51,7 +51,7 @@ module Ignis
 
           def supervise(signals)
             @relay.say("restarting the job (#{@nodes.restarts} of #{@nodes.max_restarts})") if @nodes.restarts.positive?
-            @job.start { |rank| { in: @console.input_of(rank), **@relay.outputs_for(rank) } }
+            @job.start { |rank, local_rank| { in: @console.input_of(rank), **@relay.outputs_for(rank, local_rank) } }
             step(signals) while @job.running?
             stop("TERM") if @failures.culprit && !stopping?
             step(signals) while stopping? && now < @kill_time + LAST_WAIT && @job.alive?
@@ -111,10 +111,11 @@ module Ignis
           end
 
           def kill
-            left = @job.running_ranks.map { |rank| "rank #{rank}" }
-            @relay.say("killing #{left.empty? ? "what the ranks have started" : left.join(", ")}") unless @has_killed
-            @has_killed = true
-            @sent |= ["KILL"]
+            unless @sent.include?("KILL")
+              left = @job.running_ranks.map { |rank| "rank #{rank}" }
+              @relay.say("killing #{left.empty? ? "what the ranks have started" : left.join(", ")}")
+              @sent << "KILL"
+            end
             @job.kill
           end
 

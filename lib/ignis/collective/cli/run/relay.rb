@@ -20,16 +20,14 @@ module Ignis
             @console = console
             @tag = tag
             @shown = shown
-            @opened = 0
             @sources = {}
             @keeps_open = false
             @writer = Writer.new
           end
 
-          # What the next rank of this node is to write to.
-          def outputs_for(rank)
-            is_shown = @shown.nil? || @shown.include?(@opened)
-            @opened += 1
+          # What a rank is to write to.
+          def outputs_for(rank, local_rank)
+            is_shown = @shown.nil? || @shown.include?(local_rank)
             return { out: File.open(File::NULL, "w"), err: File.open(File::NULL, "w") } unless is_shown
 
             out = open_output(rank, @out)
