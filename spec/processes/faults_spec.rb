@@ -85,8 +85,9 @@ RSpec.describe "Faults between processes" do
         expect(crew.try("roll_call", on: [1, 2])).to all(have_raised("TimeoutError", /rank 0 never arrived/, ranks: [0]))
         expect(crew.run("roll_call(comm.shrink)", on: [1, 2])).to eq([5, 5])
         crew.signal("CONT", 0)
+        timed_out = have_raised("TimeoutError", ranks: [0])
         # Between hosts, the others' values may arrive before the news of their timeout, and then make the right sum.
-        expect(crew.try("roll_call", on: [0])).to all(have_raised("TimeoutError", ranks: [0]).or(eq(6)))
+        expect(crew.try("roll_call", on: [0])).to all(mode.per_host ? timed_out.or(eq(6)) : timed_out)
         expect(crew.try("comm.shrink", on: [0])).to all(have_raised("CommunicatorError", /without this one/))
       end
 
