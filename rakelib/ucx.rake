@@ -17,8 +17,9 @@ namespace :ucx do
   desc "Check the binding against conda-forge's UCX 1.16 and its newest, and run the specs across hosts on them"
   task check: :compile do
     OtherUcx.each_prefix do |prefix|
-      sh({ "CPATH" => "#{prefix}/include" }, "cargo test --package ignis-core --locked ucx::")
-      sh({ "IGNIS_UCX" => "#{prefix}/lib/libucp.so.0" }, RbConfig.ruby, "-S", "rspec", "--tag", "hosts")
+      env = { "CPATH" => "#{prefix}/include", "IGNIS_UCX" => "#{prefix}/lib/libucp.so.0" }
+      sh env, "cargo test --package ignis-core --locked -- ucx:: network::"
+      sh env, RbConfig.ruby, "-S", "rspec", "--tag", "hosts"
     end
   end
 end

@@ -8,6 +8,8 @@ mod keeper;
 mod letters;
 mod line;
 mod news;
+#[cfg(test)]
+mod tests;
 mod traffic;
 
 pub use keeper::ASKING_INTERVAL;

@@ -54,7 +54,7 @@ impl Traffic {
     fn towards(&mut self, peer: usize) -> Option<&mut Worker> {
         let worker = self.worker.as_mut().filter(|_| !self.is_halted && self.unusable.is_none())?;
         // SAFETY: the address is from a member of the group.
-        let outcome = unsafe { worker.connect(peer, &self.addresses[peer]) };
+        let outcome = unsafe { worker.connect(self.me, peer, &self.addresses[peer]) };
         outcome.map_err(|error| self.unusable = Some((peer, error.to_string()))).ok().map(|()| worker)
     }
 
@@ -97,6 +97,11 @@ impl Traffic {
     pub(super) fn progress(&mut self) -> bool {
         let mut moved = self.worker.as_mut().is_some_and(Worker::progress);
         let mut is_bulk = moved;
+        while let Some(caller) = self.worker.as_mut().and_then(Worker::take_caller) {
+            if caller < self.addresses.len() {
+                self.towards(caller);
+            }
+        }
         while let Some(note) = self.worker.as_mut().and_then(Worker::take_note) {
             self.sort(note);
             (moved, is_bulk) = (true, false);

@@ -104,6 +104,8 @@ fn tcp_settings() -> Vec<(&'static str, String)> {
         // UCX would wake an interface for its first endpoint, and put it to sleep after its last. Either opens a socket,
         // and aborts the process if there is no file descriptor for that.
         ("ADAPTIVE_PROGRESS", "n".into()),
+        // UCX's wireup must wait for our greetings.
+        ("RESOLVE_REMOTE_EP_ID", "n".into()),
     ]
 }
 

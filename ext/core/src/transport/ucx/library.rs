@@ -24,6 +24,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("UCX_LOG_FILE", "stderr"),
     // A blocking connect to a silent host cannot be interrupted.
     ("UCX_TCP_CONN_NB", "y"),
+    // In a batch of events, one may close the connection that the next is for, and UCX then aborts the process.
+    ("UCX_TCP_MAX_POLL", "1"),
     ("UCX_RNDV_FRAG_MEM_TYPES", "host"),
     // Over RDMA it would give up on connecting to a process that is only paused.
     ("UCX_UD_TIMEOUT", "100000m"),
@@ -39,6 +41,8 @@ pub struct Library {
     pub version: String,
     /// Whether it sees virtual GPU memory being unmapped. An older one would keep using the registration.
     pub forgets_slabs: bool,
+    /// Before 1.14 it aborts the process if an endpoint closes or breaks before its reply to a new peer has gone out.
+    pub(super) aborts_on_unsent_reply: bool,
 }
 
 impl Library {
@@ -84,7 +88,12 @@ impl Library {
             // SAFETY: as above.
             unsafe { std::env::set_var(DESTINATION_CHECK, "n") };
         }
-        Ok(Self { functions, version: format!("{major}.{minor}.{patch}"), forgets_slabs: (major, minor) >= (1, 18) })
+        Ok(Self {
+            functions,
+            version: format!("{major}.{minor}.{patch}"),
+            forgets_slabs: (major, minor) >= (1, 18),
+            aborts_on_unsent_reply: (major, minor) < (1, 14),
+        })
     }
 
     /// Drops the range from every registration cache. UCX's own hooks may miss what the CUDA driver unmaps.

@@ -3,6 +3,8 @@
 //! Notes are active messages, which go eagerly and need no receive. Bulk data goes by tag, which leaves it to UCX to
 //! move a long message straight between the two buffers.
 
+mod greeting;
+
 use super::census;
 use super::context::Context;
 use super::devices::Devices;
@@ -12,6 +14,7 @@ use super::sys::*;
 use crate::device::{self, Entered};
 use crate::process::{Process, without_signals};
 use crate::{Error, Result};
+use greeting::Greetings;
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -57,6 +60,14 @@ pub enum Ticket {
     Pending(u64),
 }
 
+/// What an endpoint can be asked to do.
+#[derive(Clone, Copy)]
+enum Operation {
+    Note { address: u64, bytes: usize, flags: u32 },
+    Data { tag: u64, memory: Memory },
+    Flush,
+}
+
 /// What UCX's callbacks leave for us. They run only inside our own calls.
 #[derive(Default)]
 struct Inbox {
@@ -87,6 +98,7 @@ pub struct Worker {
     /// The notes that UCX still reads.
     outgoing: Vec<(Ticket, Vec<u8>)>,
     inbox: Box<RefCell<Inbox>>,
+    greetings: Greetings,
     is_halted: bool,
     process: Process,
 }
@@ -102,7 +114,7 @@ unsafe extern "C" fn on_note(
     length: usize,
     _: *const c_void,
 ) -> Status {
-    if !data.is_null() {
+    if length > 0 && !data.is_null() {
         // SAFETY: the inbox outlives the worker, and an eager message's data lasts for this call.
         unsafe {
             let mut inbox = (*inbox.cast::<RefCell<Inbox>>()).borrow_mut();
@@ -143,7 +155,7 @@ impl Worker {
             library.check(status, "make a worker").map(|()| context)
         })?;
         census::add_worker();
-        let worker = Self {
+        let mut worker = Self {
             library,
             handle,
             gpu: if context.takes_gpu_memory() { gpu } else { None },
@@ -155,6 +167,7 @@ impl Worker {
             issued: 0,
             outgoing: vec![],
             inbox: Box::default(),
+            greetings: Greetings::default(),
             is_halted: false,
             process: Process::current(),
         };
@@ -170,6 +183,9 @@ impl Worker {
         };
         // SAFETY: the inbox outlives the worker.
         library.check(unsafe { (ucp.ucp_worker_set_am_recv_handler)(handle, &params) }, "take active messages")?;
+        if !worker.uses_rdma {
+            worker.listen_for_greeting();
+        }
         Ok(worker)
     }
 
@@ -212,11 +228,11 @@ impl Worker {
         }
     }
 
-    /// Does nothing the second time.
+    /// `me` is the number by which `peer` knows this worker. Does nothing the second time.
     ///
     /// # Safety
     /// `address` must be another worker's, which UCX parses without checks.
-    pub unsafe fn connect(&mut self, peer: usize, address: &[u8]) -> Result<()> {
+    pub unsafe fn connect(&mut self, me: usize, peer: usize, address: &[u8]) -> Result<()> {
         if self.is_halted || self.endpoints.contains_key(&peer) {
             return Ok(());
         }
@@ -235,7 +251,38 @@ impl Worker {
         // SAFETY: the caller's promise, and the inbox outlives the worker.
         self.library.check(unsafe { (self.ucp().ucp_ep_create)(self.handle, &params, &mut endpoint) }, "connect")?;
         self.endpoints.insert(peer, endpoint);
+        if !self.uses_rdma {
+            self.greet(me, peer);
+        }
         Ok(())
+    }
+
+    /// # Safety
+    /// The operation's memory must be valid until the ticket is no longer pending, or the worker has halted.
+    #[inline]
+    unsafe fn start(&mut self, peer: usize, operation: Operation) -> Ticket {
+        let Some(&endpoint) = self.endpoints.get(&peer) else { return Ticket::Failed };
+        if self.greetings.holds_back(peer) {
+            self.issued += 1;
+            return self.greetings.hold(self.issued, peer, operation);
+        }
+        let (_entered, ucp) = (self.enter(), self.ucp());
+        // SAFETY: the endpoint is open, and the rest is the caller's promise.
+        let request = unsafe {
+            match operation {
+                Operation::Note { address, bytes, flags } => {
+                    let op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+                    let params =
+                        RequestParams { op_attr_mask, flags: flags | UCP_AM_SEND_FLAG_EAGER, ..Default::default() };
+                    (ucp.ucp_am_send_nbx)(endpoint, 0, null(), 0, address as *const _, bytes, &params)
+                }
+                Operation::Data { tag, memory } => {
+                    (ucp.ucp_tag_send_nbx)(endpoint, memory.address as *const _, memory.bytes, tag, &memory.params())
+                }
+                Operation::Flush => (ucp.ucp_ep_flush_nbx)(endpoint, &RequestParams::default()),
+            }
+        };
+        self.track(request, false)
     }
 
     fn track(&mut self, handle: Handle, receives: bool) -> Ticket {
@@ -252,16 +299,9 @@ impl Worker {
 
     /// Whatever goes wrong shows in [`Self::take_failures`].
     pub fn post(&mut self, peer: usize, note: Vec<u8>) {
-        let (Some(&endpoint), _entered) = (self.endpoints.get(&peer), self.enter()) else { return };
-        let params = RequestParams {
-            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-            flags: UCP_AM_SEND_FLAG_EAGER,
-            ..Default::default()
-        };
+        let operation = Operation::Note { address: note.as_ptr() as u64, bytes: note.len(), flags: 0 };
         // SAFETY: the note is kept until its request has ended, or the worker.
-        let request =
-            unsafe { (self.ucp().ucp_am_send_nbx)(endpoint, 0, null(), 0, note.as_ptr(), note.len(), &params) };
-        match self.track(request, false) {
+        match unsafe { self.start(peer, operation) } {
             ticket @ Ticket::Pending(_) => self.outgoing.push((ticket, note)),
             _ => self.recycle(note),
         }
@@ -283,10 +323,8 @@ impl Worker {
     /// # Safety
     /// The memory must be valid until the ticket is no longer pending, or the worker has halted.
     pub unsafe fn send(&mut self, peer: usize, tag: u64, memory: Memory) -> Ticket {
-        let (Some(&endpoint), _entered) = (self.endpoints.get(&peer), self.enter()) else { return Ticket::Failed };
-        let (address, params) = (memory.address as *const c_void, memory.params());
         // SAFETY: the caller's promise.
-        self.track(unsafe { (self.ucp().ucp_tag_send_nbx)(endpoint, address, memory.bytes, tag, &params) }, false)
+        unsafe { self.start(peer, Operation::Data { tag, memory }) }
     }
 
     /// Must come before a receive. A sender that cannot register its memory copies instead, but UCX 1.13 aborts a receiver.
@@ -311,20 +349,15 @@ impl Worker {
 
     /// A ticket for each peer, which is done once all that has been sent to that peer has arrived.
     pub fn flush(&mut self) -> Vec<(usize, Ticket)> {
-        let _entered = self.enter();
-        let mut tickets = vec![];
-        for (peer, endpoint) in self.endpoints.clone() {
-            // SAFETY: the endpoint is open.
-            let request = unsafe { (self.ucp().ucp_ep_flush_nbx)(endpoint, &RequestParams::default()) };
-            tickets.push((peer, self.track(request, false)));
-        }
-        tickets
+        let peers = Vec::from_iter(self.endpoints.keys().copied());
+        // SAFETY: a flush has no memory.
+        peers.into_iter().map(|peer| (peer, unsafe { self.start(peer, Operation::Flush) })).collect()
     }
 
     /// What has become of a transfer. The old ticket is spent.
     pub fn check(&mut self, ticket: Ticket) -> Ticket {
         let Ticket::Pending(number) = ticket else { return ticket };
-        let Some(&Request { handle, .. }) = self.requests.get(&number) else { return Ticket::Failed };
+        let Some(&Request { handle, .. }) = self.requests.get(&number) else { return self.check_held(number) };
         // SAFETY: the request is ours until it is freed here.
         unsafe {
             let status = (self.ucp().ucp_request_check_status)(handle);
@@ -341,7 +374,8 @@ impl Worker {
     pub fn progress(&mut self) -> bool {
         let _entered = self.enter();
         // SAFETY: the worker is open.
-        let moved = !self.is_halted && unsafe { (self.ucp().ucp_worker_progress)(self.handle) } > 0;
+        let mut moved = !self.is_halted && unsafe { (self.ucp().ucp_worker_progress)(self.handle) } > 0;
+        moved |= self.move_greetings();
         if !self.outgoing.is_empty() {
             let mut outgoing = std::mem::take(&mut self.outgoing);
             outgoing.retain(|(ticket, _)| matches!(self.check(*ticket), Ticket::Pending(_)));
@@ -399,7 +433,12 @@ impl Worker {
             }
             // A message that has half arrived may never end. Over TCP it writes nothing more without progress, but an
             // adapter does until its key has been withdrawn.
-            let patience = if self.uses_rdma { Duration::from_secs(5) } else { WINDING_DOWN };
+            let patience = match () {
+                () if self.uses_rdma => Duration::from_secs(5),
+                // A late wireup request would get a new connection, and its reply would wait for that.
+                () if self.library.aborts_on_unsent_reply => Duration::ZERO,
+                () => WINDING_DOWN,
+            };
             let is_pending = |request: &Request| (ucp.ucp_request_check_status)(request.handle) == UCS_INPROGRESS;
             let start = Instant::now();
             while self.requests.values().any(is_pending) && start.elapsed() < patience {
@@ -407,6 +446,7 @@ impl Worker {
             }
             self.requests.drain().for_each(|(_, request)| (ucp.ucp_request_free)(request.handle));
         }
+        self.greetings.abandon();
         self.is_halted = true;
     }
 }
