@@ -120,7 +120,9 @@ RSpec.describe "ignis-collective run" do
   end
 
   it "forwards signals" do
-    while_running('%w[USR1 TERM].each { |name| trap(name) { puts name; exit if name == "TERM" } }; puts $$; sleep', 2) do |launcher, _, out|
+    # The signal may come while `puts` still holds the output's lock, which `syswrite` does not need.
+    source = '%w[USR1 TERM].each { |name| trap(name) { $stdout.syswrite(name + $/); exit if name == "TERM" } }; puts $$; sleep'
+    while_running(source, 2) do |launcher, _, out|
       heard = %w[USR1 TERM].map { |name| Process.kill(name, launcher.pid).then { Array.new(2) { out.gets.chomp } } }
       expect([heard, launcher.value.exitstatus]).to eq([[%w[USR1 USR1], %w[TERM TERM]], 0])
     end

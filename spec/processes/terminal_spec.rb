@@ -60,7 +60,7 @@ RSpec.describe "ignis-collective run on a terminal" do
       trap("INT") { exit!(130) }
       sleep if rank == 1
       $stdin.echo = false
-      trap("WINCH") { p $stdout.winsize }
+      trap("WINCH") { $stdout.syswrite($stdout.winsize.inspect + $/) }
       p $stdout.winsize
       sleep
     RUBY
