@@ -36,7 +36,7 @@ namespace :rdma do
 
   desc "Run the RDMA specs on conda-forge's UCX 1.16 and its newest"
   task :ucx do
-    OtherUcx.each_prefix do |prefix|
+    OtherUcx.prefixes.each do |prefix|
       SoftRoceGuest.rspec("spec/rdma", seconds: 1800, env: { "IGNIS_UCX" => "#{prefix}/lib/libucp.so.0" })
     end
   end
