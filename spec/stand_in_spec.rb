@@ -47,7 +47,10 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
   end
 
   it "runs all other specs that need GPUs, but for the slow ones", :release do
-    expect(run_specs(:nvswitch, "--tag", "gpus", "--tag", "~slow", "--exclude-pattern", "spec/multi_gpu_spec.rb", skips: true)).to eq([])
+    # In two parts side by side, since each keeps about one core busy.
+    parts = [%w[spec/processes spec/hosts], %w[--exclude-pattern spec/{multi_gpu,processes/**/*,hosts/**/*}_spec.rb]]
+    runs = parts.map { |files| Thread.new { run_specs(:nvswitch, "--tag", "gpus", "--tag", "~slow", *files, skips: true) } }
+    expect(runs.flat_map(&:value)).to eq([])
   end
 
   it "reads a GPU's health, and raises if the driver fails" do

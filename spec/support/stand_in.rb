@@ -11,6 +11,7 @@ module StandIn
   LIBRARIES = %w[libcuda.so libcuda.so.1 libnvidia-ml.so.1].freeze
   # The kernels that the specs run under ThreadSanitizer.
   SANITIZED = %w[spill_Bytes direct_Bytes aligned_Bytes aligned_Int32 direct_Int32 plan_Int32 packets_Int32].freeze
+  BUILD_LOCK = Mutex.new
 
   class << self
     def can_build? = %w[cargo g++ make].all? { system(_1, "--version", out: File::NULL) }
@@ -20,6 +21,7 @@ module StandIn
 
     # The environment of a process whose driver is the stand-in. docs/testing.md lists the machines.
     def env(machine, log:)
+      BUILD_LOCK.synchronize { [driver, kernels] }
       path = [driver, *ENV.fetch("LD_LIBRARY_PATH", nil)].join(":")
       { "LD_LIBRARY_PATH" => path, "STAND_IN_PEERS" => machine.to_s, "STAND_IN_LOG" => log, "STAND_IN_KERNELS" => kernels,
         "CUDA_VISIBLE_DEVICES" => nil, "NVIDIA_VISIBLE_DEVICES" => nil }
