@@ -21,10 +21,11 @@ module StandIn
 
     # The environment of a process whose driver is the stand-in. docs/testing.md lists the machines.
     def env(machine, log:)
-      BUILD_LOCK.synchronize { [driver, kernels] }
-      path = [driver, *ENV.fetch("LD_LIBRARY_PATH", nil)].join(":")
-      { "LD_LIBRARY_PATH" => path, "STAND_IN_PEERS" => machine.to_s, "STAND_IN_LOG" => log, "STAND_IN_KERNELS" => kernels,
-        "CUDA_VISIBLE_DEVICES" => nil, "NVIDIA_VISIBLE_DEVICES" => nil }
+      BUILD_LOCK.synchronize do
+        path = [driver, *ENV.fetch("LD_LIBRARY_PATH", nil)].join(":")
+        { "LD_LIBRARY_PATH" => path, "STAND_IN_PEERS" => machine.to_s, "STAND_IN_LOG" => log, "STAND_IN_KERNELS" => kernels,
+          "CUDA_VISIBLE_DEVICES" => nil, "NVIDIA_VISIBLE_DEVICES" => nil }
+      end
     end
 
     # What such a process needs besides, to run the kernels under ThreadSanitizer.

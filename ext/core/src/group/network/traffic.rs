@@ -45,7 +45,8 @@ fn tag(from: usize, label: u64) -> u64 {
 }
 
 impl Traffic {
-    pub(super) fn new(worker: Worker, me: usize, addresses: Vec<Vec<u8>>) -> Self {
+    pub(super) fn new(mut worker: Worker, me: usize, addresses: Vec<Vec<u8>>) -> Self {
+        worker.set_number(me);
         let (is_halted, votes, mail, echoes, unusable, bulk_moves) = Default::default();
         Self { worker: Some(worker), is_halted, me, addresses, votes, mail, echoes, unusable, bulk_moves }
     }
@@ -54,7 +55,7 @@ impl Traffic {
     fn towards(&mut self, peer: usize) -> Option<&mut Worker> {
         let worker = self.worker.as_mut().filter(|_| !self.is_halted && self.unusable.is_none())?;
         // SAFETY: the address is from a member of the group.
-        let outcome = unsafe { worker.connect(self.me, peer, &self.addresses[peer]) };
+        let outcome = unsafe { worker.connect(peer, &self.addresses[peer]) };
         outcome.map_err(|error| self.unusable = Some((peer, error.to_string()))).ok().map(|()| worker)
     }
 

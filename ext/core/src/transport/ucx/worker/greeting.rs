@@ -60,13 +60,17 @@ fn memory_of(greeting: &Cell<u64>) -> Memory {
 }
 
 impl Worker {
+    /// Sets the number by which peers know this worker. It must come before [`Self::connect`].
+    pub fn set_number(&mut self, number: usize) {
+        self.greetings.ours.set(number as u64);
+    }
+
     /// A peer that waits for this worker to connect to it.
     pub fn take_caller(&mut self) -> Option<usize> {
         self.greetings.callers.pop()
     }
 
-    pub(super) fn greet(&mut self, me: usize, peer: usize) {
-        self.greetings.ours.set(me as u64);
+    pub(super) fn greet(&mut self, peer: usize) {
         // SAFETY: the greeting outlives UCX's worker.
         let greeting =
             unsafe { self.start(peer, Operation::Data { tag: TAG, memory: memory_of(&self.greetings.ours) }) };

@@ -25,7 +25,8 @@ use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
 /// How long the requests of a worker that halts get to end.
-const WINDING_DOWN: Duration = Duration::from_millis(30);
+const TCP_WINDING_DOWN: Duration = Duration::from_millis(30);
+const RDMA_WINDING_DOWN: Duration = Duration::from_secs(5);
 
 /// How many buffers are kept for notes, and their most bytes.
 const SPARE_NOTES: (usize, usize) = (16, 128 << 10);
@@ -228,11 +229,11 @@ impl Worker {
         }
     }
 
-    /// `me` is the number by which `peer` knows this worker. Does nothing the second time.
+    /// Does nothing the second time.
     ///
     /// # Safety
     /// `address` must be another worker's, which UCX parses without checks.
-    pub unsafe fn connect(&mut self, me: usize, peer: usize, address: &[u8]) -> Result<()> {
+    pub unsafe fn connect(&mut self, peer: usize, address: &[u8]) -> Result<()> {
         if self.is_halted || self.endpoints.contains_key(&peer) {
             return Ok(());
         }
@@ -252,7 +253,7 @@ impl Worker {
         self.library.check(unsafe { (self.ucp().ucp_ep_create)(self.handle, &params, &mut endpoint) }, "connect")?;
         self.endpoints.insert(peer, endpoint);
         if !self.uses_rdma {
-            self.greet(me, peer);
+            self.greet(peer);
         }
         Ok(())
     }
@@ -431,23 +432,28 @@ impl Worker {
             for endpoint in std::mem::take(&mut self.endpoints).into_values() {
                 self.track((ucp.ucp_ep_close_nbx)(endpoint, &force), false);
             }
-            // A message that has half arrived may never end. Over TCP it writes nothing more without progress, but an
-            // adapter does until its key has been withdrawn.
-            let patience = match () {
-                () if self.uses_rdma => Duration::from_secs(5),
-                // A late wireup request would get a new connection, and its reply would wait for that.
-                () if self.library.aborts_on_unsent_reply => Duration::ZERO,
-                () => WINDING_DOWN,
-            };
             let is_pending = |request: &Request| (ucp.ucp_request_check_status)(request.handle) == UCS_INPROGRESS;
-            let start = Instant::now();
-            while self.requests.values().any(is_pending) && start.elapsed() < patience {
+            let deadline = Instant::now() + self.time_to_wind_down();
+            while self.requests.values().any(is_pending) && Instant::now() < deadline {
                 (ucp.ucp_worker_progress)(self.handle);
             }
             self.requests.drain().for_each(|(_, request)| (ucp.ucp_request_free)(request.handle));
         }
         self.greetings.abandon();
         self.is_halted = true;
+    }
+
+    /// A message that has half arrived may never end. Over TCP it writes nothing more without progress, but an adapter
+    /// does until its key has been withdrawn.
+    fn time_to_wind_down(&self) -> Duration {
+        if self.uses_rdma {
+            RDMA_WINDING_DOWN
+        } else if self.library.aborts_on_unsent_reply {
+            // A late wireup request would get a new connection, and its reply would wait for that.
+            Duration::ZERO
+        } else {
+            TCP_WINDING_DOWN
+        }
     }
 }
 
