@@ -23,10 +23,10 @@ enum Column : u32 {
 struct Call {
   u64 spilled;  // the table's address, if it does not fit in `words`
   u64 tiles;
-  u64 meeting;      // a Meeting
+  u64 barrier;      // a Meeting
   u64 receipt;      // a word in host memory that gets 1 when the launch is done, or 0
   u64 status;       // a word in host memory; once it is not 0, every spin gives up
-  u64 patience_ns;  // the longest that one spin may last
+  u64 timeout_ns;  // the longest that one spin may last
   u64 reciprocal;   // 2^64 / divisor, rounded up
   u64 program;      // a Program
   u64 scale;        // the bits of a factor, in the accumulator's type
@@ -34,7 +34,7 @@ struct Call {
   u32 rows, row_words;
   u32 sources, targets, first_target;
   u32 tile_bytes;
-  u32 nodes;               // the launches that make up the call
+  u32 units;               // the launches that make up the call
   u32 guide, guide_shift;  // the table's word `guide + (tile >> guide_shift)` bounds a tile's row
   u32 scales;
   u32 packet_bytes;  // the data that a packet slot holds
@@ -81,10 +81,10 @@ struct Mixed {
 };
 
 // Where the launches of one call meet. Each GPU has its own, and polls only that.
-struct Meeting {
+struct Barrier {
   u64 epoch;     // calls so far
   u64 finished;  // blocks of this launch that are done
-  u64 me, nodes;
+  u64 me, units;
   u64 inbox[MAX_RANKS];
   u64 outbox[MAX_RANKS];  // the address of this GPU's word in each peer's inbox
 };
@@ -118,7 +118,7 @@ struct Operand {
 constexpr i32 IN_PACKETS = -2;
 constexpr u32 SENDER_SHIFT = 57;  // above it, the address of packets has one more than the node that sends them
 
-static_assert(sizeof(Call) == 1408 && sizeof(Spill) == 3984 && sizeof(Meeting) == 1056);
+static_assert(sizeof(Call) == 1408 && sizeof(Spill) == 3984 && sizeof(Barrier) == 1056);
 static_assert(sizeof(Program) == 56 && sizeof(Instruction) == 24 && sizeof(Operand) == 16);
 static_assert(sizeof(Conversions) == 3976 && sizeof(Mixed) == 1064);
 

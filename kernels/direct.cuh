@@ -1,6 +1,6 @@
 // The direct algorithm: every element is read once from each source and written once to each target.
 #pragma once
-#include "meet.cuh"
+#include "barrier.cuh"
 #include "move.cuh"
 
 DEVICE Move<Words> move_of(const Call& call, u64 tile) {

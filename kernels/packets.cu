@@ -7,7 +7,7 @@ constexpr i64 REFRESH_EPOCHS = 1 << 30;
 
 // What the threads of a block share during one move.
 struct Carriage {
-  u64 status, patience_ns;
+  u64 status, timeout_ns;
   u32 flag, bytes, packs;
   bool has_failed;
 };
@@ -26,7 +26,7 @@ struct Packed {
     Pack pack{};
     if (base >> SENDER_SHIFT) {
       const u64 address = packets_at(base, i);
-      Spin spin{carriage().status, carriage().patience_ns};
+      Spin spin{carriage().status, carriage().timeout_ns};
       u64 words[4];
       const u32 flag = carriage().flag;
       ROLLED for (;;) {
@@ -76,10 +76,10 @@ struct Packets {
   static constexpr bool has_packets = true;
 
   // Even an empty piece sends one pack, since the plan counts on the order that it brings.
-  static DEVICE void begin(const Call& call, const Turn& turn, u32 bytes) {
+  static DEVICE void begin(const Call& call, const Pass& pass, u32 bytes) {
     if (thread_index() != 0) return;
-    const u32 covered = turn.epoch % REFRESH_EPOCHS < REFRESH_EPOCHS - 2 ? bytes : call.packet_bytes;
-    carriage() = {call.status, call.patience_ns, u32(turn.epoch + 1), bytes, covered ? (covered + 15) / 16 : 1, false};
+    const u32 covered = pass.epoch % REFRESH_EPOCHS < REFRESH_EPOCHS - 2 ? bytes : call.packet_bytes;
+    carriage() = {call.status, call.timeout_ns, u32(pass.epoch + 1), bytes, covered ? (covered + 15) / 16 : 1, false};
   }
 
   static DEVICE bool carry(const Move<const u64*>& move) {

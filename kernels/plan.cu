@@ -5,7 +5,7 @@ template <class E>
 struct Plain {
   static constexpr bool has_packets = false;
 
-  static DEVICE void begin(const Call&, const Turn&, u32) {}
+  static DEVICE void begin(const Call&, const Pass&, u32) {}
 
   static DEVICE bool carry(Move<const u64*> move) {
     u32 low_bits = 16;

@@ -76,7 +76,7 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
       end
     end
 
-    { "the barriers' release" => %w[direct meet], "the count of a launch's blocks" => %w[direct is_last_block],
+    { "the barriers' release" => %w[direct arrive_and_wait], "the count of a launch's blocks" => %w[direct is_last_block],
       "a flag's acquire" => %w[direct await], "the release of a plan's signal" => %w[ring execute] }.each do |what, (algorithm, weakened)|
       it "finds one once #{what} is weakened" do
         expect(burst(algorithm, weakened:)[1]).to include("ThreadSanitizer: data race")

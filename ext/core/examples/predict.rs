@@ -6,16 +6,16 @@ use ignis_core::plan::cost::Demand;
 use ignis_core::topology::{Cluster, Fabric, fastest};
 use std::collections::HashMap;
 
-const GPUS_A_HOST: usize = 8;
+const GPUS_A_NODE: usize = 8;
 const SIZES: [usize; 4] = [1 << 10, 1 << 20, 64 << 20, 1 << 30];
 
 fn main() -> Result<()> {
     println!("| GPUs | 1 KiB | 1 MiB | 64 MiB | 1 GiB |\n|---|---|---|---|---|");
     for count in (0..8).map(|power| 1 << power) {
-        let hosts = (0..count).map(|host| (host * GPUS_A_HOST..(host + 1) * GPUS_A_HOST).collect()).collect();
-        let (cluster, mut costs) = (Cluster { hosts, fabric: Fabric::RDMA }, HashMap::new());
+        let nodes = (0..count).map(|node| (node * GPUS_A_NODE..(node + 1) * GPUS_A_NODE).collect()).collect();
+        let (cluster, mut costs) = (Cluster { nodes, fabric: Fabric::RDMA }, HashMap::new());
         for algorithm in Cluster::candidates(0) {
-            let plan = algorithm.plan_across(Collective::AllReduce, &cluster.hosts, false);
+            let plan = algorithm.plan_across(Collective::AllReduce, &cluster.nodes, false);
             costs.insert(algorithm, cluster.cost(&Demand::of(&plan)?));
         }
         let best = SIZES.map(|bytes| {
@@ -27,7 +27,7 @@ fn main() -> Result<()> {
                 format!("{time:.0}, {}", algorithm.name().replace("_binary_", " "))
             }
         });
-        println!("| {} | {} |", count * GPUS_A_HOST, best.join(" | "));
+        println!("| {} | {} |", count * GPUS_A_NODE, best.join(" | "));
     }
     Ok(())
 }

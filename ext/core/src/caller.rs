@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 /// Keeps something alive, and does nothing else.
-pub type Keepsake = Box<dyn Any + Send>;
+pub type KeepAlive = Box<dyn Any + Send>;
 
 pub trait Caller {
     /// Calls `step` until it returns true. Other threads of the program may run meanwhile, and the caller
@@ -16,11 +16,11 @@ pub trait Caller {
     fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()>;
 
     /// What keeps the call's tensors alive, for GPU work that outlasts the call.
-    fn keepsake(&mut self) -> Keepsake;
+    fn keep_alive(&mut self) -> KeepAlive;
 
     /// Memory for a result. A caller with a garbage collector runs it when a device is full.
     fn allocate(&mut self, device: Device, bytes: usize) -> Result<Arc<Allocation>> {
-        memory::allocate(device, bytes, &mut Patient)
+        memory::allocate(device, bytes, &mut Uninterruptible)
     }
 }
 
@@ -70,15 +70,15 @@ pub fn briefly(mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
 }
 
 /// A caller that nothing interrupts, and that keeps its tensors alive itself.
-pub struct Patient;
+pub struct Uninterruptible;
 
-impl Caller for Patient {
+impl Caller for Uninterruptible {
     fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()> {
         while !step()? {}
         Ok(())
     }
 
-    fn keepsake(&mut self) -> Keepsake {
+    fn keep_alive(&mut self) -> KeepAlive {
         Box::new(())
     }
 }
@@ -94,8 +94,8 @@ impl Caller for Abortable<'_> {
         self.caller.drive(&mut || if self.aborted.load(Ordering::Relaxed) { Err(Error::aborted()) } else { step() })
     }
 
-    fn keepsake(&mut self) -> Keepsake {
-        self.caller.keepsake()
+    fn keep_alive(&mut self) -> KeepAlive {
+        self.caller.keep_alive()
     }
 
     fn allocate(&mut self, device: Device, bytes: usize) -> Result<Arc<Allocation>> {

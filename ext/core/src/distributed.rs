@@ -7,7 +7,7 @@ use crate::clock::Instant;
 use crate::device::{self, Context, Export, FabricHandle, Imported, Registered, Retired, Sharing};
 use crate::host::{self, Mapping};
 use crate::memory::{self, Allocation};
-use crate::transport::desk::{Contact, Desk, Errand, Handle, Offer, Reply};
+use crate::transport::descriptor_server::{Contact, DescriptorRequest, DescriptorServer, Handle, Offer, Reply};
 use crate::transport::p2p::RemoteTarget;
 use crate::{Caller, Device, Error, Result, Span, bail};
 use serde::{Deserialize, Serialize};
@@ -23,7 +23,7 @@ pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Serialize, Deserialize)]
 enum Ticket {
     /// A GPU's shard comes with the target to test the link against.
-    Desk(Contact, NonZeroU64, Option<RemoteTarget>),
+    DescriptorServer(Contact, NonZeroU64, Option<RemoteTarget>),
     Fabric(Vec<u8>),
 }
 
@@ -93,11 +93,12 @@ impl Shard {
                 (slab.export()?, Some(slab))
             }
         };
-        let desk = Desk::get()?;
-        let offer = desk.offer((file, bytes));
+        let server = DescriptorServer::get()?;
+        let offer = server.offer((file, bytes));
         let target = if let Device::Gpu(id) = device { Some(caller.once(|| RemoteTarget::of(id))?) } else { None };
         Ok(Self {
-            ticket: postcard::to_stdvec(&Ticket::Desk(desk.contact.clone(), offer.id, target)).unwrap_or_default(),
+            ticket: postcard::to_stdvec(&Ticket::DescriptorServer(server.contact.clone(), offer.id, target))
+                .unwrap_or_default(),
             _offer: Some(offer),
             _slab: slab,
         })
@@ -158,21 +159,21 @@ pub(crate) struct AfterQueuedWork<T>(pub &'static Context, #[allow(dead_code)] p
 
 impl<T> Drop for AfterQueuedWork<T> {
     fn drop(&mut self) {
-        _ = self.0.synchronize(Duration::MAX, &mut crate::caller::Patient);
+        _ = self.0.synchronize(Duration::MAX, &mut crate::caller::Uninterruptible);
     }
 }
 
 /// `device` is the one that the shard is to be mapped for.
 fn fetch(ticket: &[u8], bytes: usize, device: Device, caller: &mut dyn Caller) -> Result<Fetched> {
     let (contact, id, target) = match postcard::from_bytes(ticket) {
-        Ok(Ticket::Desk(contact, id, target)) => (contact, id, target),
+        Ok(Ticket::DescriptorServer(contact, id, target)) => (contact, id, target),
         Ok(Ticket::Fabric(handle)) if handle.len() == size_of::<FabricHandle>() => {
             return Ok(Fetched::Fabric(std::array::from_fn(|index| handle[index])));
         }
         _ => bail!(Transport, "The env has changed the bytes that it was given to pass on"),
     };
     let pid = contact.pid;
-    if !Desk::get()?.reaches(&contact, ANSWER_TIMEOUT, caller)? {
+    if !DescriptorServer::get()?.reaches(&contact, ANSWER_TIMEOUT, caller)? {
         bail!(
             Transport,
             "The process {pid}, which holds a shard, has ended, or is another user's or on another host though the env says single_host?"
@@ -181,16 +182,16 @@ fn fetch(ticket: &[u8], bytes: usize, device: Device, caller: &mut dyn Caller) -
     if let (Device::Gpu(gpu), Some(target)) = (device, target) {
         target.require_link(gpu, &contact, caller)?;
     }
-    match ask_desk(&contact, id, caller)? {
+    match request_descriptor(&contact, id, caller)? {
         (file, size) if size == bytes => Ok(Fetched::File(file)),
         _ => bail!(Transport, "The shard of the process {pid} does not have {bytes} bytes"),
     }
 }
 
-pub(crate) fn ask_desk(contact: &Contact, id: NonZeroU64, caller: &mut dyn Caller) -> Result<Handle> {
-    let (mut errand, start, mut handle) = (Errand::ask(contact, id)?, Instant::now(), None);
+pub(crate) fn request_descriptor(contact: &Contact, id: NonZeroU64, caller: &mut dyn Caller) -> Result<Handle> {
+    let (mut request, start, mut handle) = (DescriptorRequest::ask(contact, id)?, Instant::now(), None);
     caller.drive(&mut || {
-        match errand.poll()? {
+        match request.poll()? {
             Reply::Done(answer) => handle = answer,
             Reply::NotYet if start.elapsed() < ANSWER_TIMEOUT => {}
             _ => bail!(Transport, "The process {}, which holds the memory, has ended or does not answer", contact.pid),

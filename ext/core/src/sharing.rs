@@ -1,10 +1,10 @@
 //! Handles through which another process on this host maps one tensor.
 
 use crate::device::{self, Context, Export, Imported, Retired};
-use crate::distributed::{ANSWER_TIMEOUT, AfterQueuedWork, ask_desk};
+use crate::distributed::{ANSWER_TIMEOUT, AfterQueuedWork, request_descriptor};
 use crate::host::Mapping;
 use crate::memory::{self, Allocation};
-use crate::transport::desk::{Contact, Desk};
+use crate::transport::descriptor_server::{Contact, DescriptorServer};
 use crate::transport::p2p::RemoteTarget;
 use crate::{Caller, DType, Device, Error, Home, Result, Span, bail};
 use serde::{Deserialize, Serialize};
@@ -51,7 +51,7 @@ pub fn export(span: Span, allocation: Option<&Arc<Allocation>>, to_end: bool) ->
             own.fix_pages();
             let source = if home.id == Home::ARENA { Source::Arena } else { Source::Slab };
             (
-                source(Desk::get()?.alias(own, home)),
+                source(DescriptorServer::get()?.alias(own, home)),
                 home.offset_of(address),
                 own.bytes() - (address - own.address()) as usize,
             )
@@ -62,7 +62,7 @@ pub fn export(span: Span, allocation: Option<&Arc<Allocation>>, to_end: bool) ->
         }
         (None, None) => bail!(Argument, "Other processes cannot map this host memory. Copy it into a Buffer."),
     };
-    let (owner, bytes) = (Desk::get()?.contact.clone(), if to_end { rest } else { span.bytes() });
+    let (owner, bytes) = (DescriptorServer::get()?.contact.clone(), if to_end { rest } else { span.bytes() });
     let target = if let Device::Gpu(id) = span.device() { Some(RemoteTarget::of(id)?) } else { None };
     let handle = Handle { owner, address, source, offset: offset as usize, bytes, dtype: span.dtype, target };
     let mut encoded = postcard::to_stdvec(&handle).unwrap_or_default();
@@ -77,15 +77,15 @@ pub fn import(encoded: &[u8], gpu: Option<usize>, caller: &mut dyn Caller) -> Re
     let Some(Handle { owner, address, source, offset, bytes, dtype, target }) = handle else {
         bail!(Argument, "These {} bytes are not a handle from export_handle, or have been changed", encoded.len())
     };
-    if owner.name == Desk::get()?.contact.name {
+    if owner.name == DescriptorServer::get()?.contact.name {
         if let Source::Arena(alias) | Source::Slab(alias) = source
-            && Desk::get()?.home_behind(alias).is_none()
+            && DescriptorServer::get()?.home_behind(alias).is_none()
         {
             bail!(Transport, "The memory has been freed");
         }
         return Ok((Shared::Own(address, bytes), dtype));
     }
-    if !Desk::get()?.reaches(&owner, ANSWER_TIMEOUT, caller)? {
+    if !DescriptorServer::get()?.reaches(&owner, ANSWER_TIMEOUT, caller)? {
         bail!(Transport, "The process {}, whose handle this is, has ended or is on another host", owner.pid);
     }
     let context = || match gpu {
@@ -99,14 +99,14 @@ pub fn import(encoded: &[u8], gpu: Option<usize>, caller: &mut dyn Caller) -> Re
     let memory = unsafe {
         match source {
             Source::Arena(id) => {
-                let ((file, _), lead) = (ask_desk(&owner, id, caller)?, offset % rustix::param::page_size());
+                let ((file, _), lead) = (request_descriptor(&owner, id, caller)?, offset % rustix::param::page_size());
                 let mapping = Mapping::of(file.as_fd(), (offset - lead) as u64, (lead + bytes).max(1));
                 let mapping = mapping.map_err(Error::system("Mapping another process's shared memory"))?;
                 let start = mapping.address() + lead as u64;
                 Allocation::adopt(mapping, start, bytes, Device::Host)
             }
             Source::Slab(id) => {
-                let ((file, size), context) = (ask_desk(&owner, id, caller)?, context()?);
+                let ((file, size), context) = (request_descriptor(&owner, id, caller)?, context()?);
                 let slab = caller
                     .once(|| Imported::new(context, &[Export::Descriptor(file.as_fd())], size, &[context.device]))?;
                 let start = slab.address() + offset as u64;

@@ -2,7 +2,7 @@
 
 use crate::errors::{Error, Result};
 use crate::tensor::Pins;
-use ignis_core::caller::Keepsake;
+use ignis_core::caller::KeepAlive;
 use ignis_core::memory::{self, Allocation};
 use ignis_core::process::Process;
 use ignis_core::{Caller, Device, Error as Core};
@@ -74,7 +74,7 @@ impl RubyCaller<'_> {
 impl Caller for RubyCaller<'_> {
     fn drive(&mut self, step: &mut Step) -> ignis_core::Result<()> {
         if self.pins.is_some_and(Pins::need_gvl) {
-            return ignis_core::caller::Patient.drive(step);
+            return ignis_core::caller::Uninterruptible.drive(step);
         }
         let (process, mut interval) = (Process::current(), SIGNAL_CHECK);
         // Ruby also wakes us for what raises nothing, such as a trapped signal. Then the work goes on.
@@ -102,8 +102,8 @@ impl Caller for RubyCaller<'_> {
         }
     }
 
-    fn keepsake(&mut self) -> Keepsake {
-        self.pins.map_or_else(|| Box::new(self.memory.cloned()) as Keepsake, Pins::keepsake)
+    fn keep_alive(&mut self) -> KeepAlive {
+        self.pins.map_or_else(|| Box::new(self.memory.cloned()) as KeepAlive, Pins::keep_alive)
     }
 
     fn allocate(&mut self, device: Device, bytes: usize) -> ignis_core::Result<Arc<Allocation>> {

@@ -1,6 +1,8 @@
 //! The Ruby binding: values in, the GVL released, errors out. Keywords, defaults and docs live in lib/.
 
+mod bootstrap;
 mod buffer;
+mod call_lock;
 mod devices;
 mod distributed;
 mod engine;
@@ -8,7 +10,6 @@ mod errors;
 mod fingerprint;
 mod graph;
 mod gvl;
-mod hosts;
 mod matrix;
 mod names;
 mod numbers;
@@ -18,7 +19,6 @@ mod roots;
 mod sharing;
 mod stream;
 mod tensor;
-mod turn;
 mod work;
 
 use magnus::{Module, Ruby};
@@ -41,6 +41,6 @@ fn init(ruby: &Ruby) -> Result<(), magnus::Error> {
     work::init(ruby, native)?;
     distributed::init(ruby, native)?;
     sharing::init(native)?;
-    hosts::init(ruby, native)?;
+    bootstrap::init(ruby, native)?;
     engine::init(ruby, native)
 }

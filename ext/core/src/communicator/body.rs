@@ -1,16 +1,16 @@
 //! What stands behind a communicator: the ranks of one process, those of several, or nothing any more.
 
-use super::joint::Joint;
+use super::multi_process::MultiProcess;
 use super::request::{Pairs, Request};
 use super::results::Made;
-use super::solo::Solo;
+use super::single_process::SingleProcess;
 use crate::group::Group;
 use crate::observe::{Call, Waits};
 use crate::{Caller, Result, bail};
 
 pub enum Body {
-    Solo(Box<Solo>),
-    Joint(Box<Joint>),
+    SingleProcess(Box<SingleProcess>),
+    MultiProcess(Box<MultiProcess>),
     /// With what became of it.
     Ended(&'static str),
 }
@@ -20,45 +20,49 @@ impl Body {
         bail!(Communicator, "This communicator {how}.")
     }
 
-    pub fn solo(&mut self) -> Result<&mut Solo> {
+    pub fn single_process(&mut self) -> Result<&mut SingleProcess> {
         match self {
-            Self::Solo(solo) => solo.check_usable().map(|()| &mut **solo),
+            Self::SingleProcess(single) => single.check_usable().map(|()| &mut **single),
             Self::Ended(how) => Self::ended(how),
-            Self::Joint(_) => Self::ended("has several processes"),
+            Self::MultiProcess(_) => Self::ended("has several processes"),
         }
     }
 
     pub fn has_failed(&self) -> bool {
         match self {
-            Self::Solo(solo) => solo.failure.is_some(),
-            Self::Joint(joint) => joint.failure.is_some(),
+            Self::SingleProcess(single) => single.failure.is_some(),
+            Self::MultiProcess(multi) => multi.failure.is_some(),
             Self::Ended(_) => true,
         }
     }
 
     pub fn waits(&mut self) -> Option<&mut Waits> {
-        if let Self::Joint(joint) = self { Some(&mut joint.waits) } else { None }
+        if let Self::MultiProcess(multi) = self { Some(&mut multi.waits) } else { None }
     }
 
     /// Notes the call, for the error of one that times out. `None` is a refused collective.
     pub fn begin(&self, call: Option<Call>) {
         match self {
-            Self::Solo(solo) => solo.status().into_iter().for_each(|status| status.begin(call)),
-            Self::Joint(joint) => joint.members().begin(call),
+            Self::SingleProcess(single) => single.status().into_iter().for_each(|status| status.begin(call)),
+            Self::MultiProcess(multi) => multi.members().begin(call),
             Self::Ended(_) => {}
         }
     }
 
     pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
         match self {
-            Self::Solo(solo) => solo.run(request, caller),
-            Self::Joint(joint) => joint.run(request, caller),
+            Self::SingleProcess(single) => single.run(request, caller),
+            Self::MultiProcess(multi) => multi.run(request, caller),
             Self::Ended(how) => Self::ended(how),
         }
     }
 
     pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
-        if let Self::Joint(joint) = self { joint.barrier(caller) } else { self.solo()?.barrier(caller) }
+        if let Self::MultiProcess(multi) = self {
+            multi.barrier(caller)
+        } else {
+            self.single_process()?.barrier(caller)
+        }
     }
 
     pub fn refuse(&mut self, reason: &str, pairs: Option<&Pairs>, caller: &mut dyn Caller) -> Result<()> {
@@ -66,8 +70,8 @@ impl Body {
             self.begin(None);
         }
         match (self, pairs) {
-            (Self::Joint(joint), None) => return joint.refuse(reason, caller),
-            (Self::Joint(joint), Some([sends, recvs])) => joint.refuse_letters(sends, recvs, reason),
+            (Self::MultiProcess(multi), None) => return multi.refuse(reason, caller),
+            (Self::MultiProcess(multi), Some([sends, recvs])) => multi.refuse_messages(sends, recvs, reason),
             _ => {}
         }
         Ok(())
@@ -75,13 +79,17 @@ impl Body {
 
     pub fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
         match self {
-            Self::Solo(solo) => solo.finish(caller),
-            Self::Joint(joint) => joint.finish(caller),
+            Self::SingleProcess(single) => single.finish(caller),
+            Self::MultiProcess(multi) => multi.finish(caller),
             Self::Ended(_) => Ok(()),
         }
     }
 
     pub fn end(&mut self, how: &'static str) -> Option<Group> {
-        if let Self::Joint(joint) = std::mem::replace(self, Self::Ended(how)) { Some(joint.dissolve()) } else { None }
+        if let Self::MultiProcess(multi) = std::mem::replace(self, Self::Ended(how)) {
+            Some(multi.dissolve())
+        } else {
+            None
+        }
     }
 }

@@ -4,7 +4,7 @@ use super::Communicator;
 use super::body::Body;
 use crate::caller::Abortable;
 use crate::group::{Group, Survivors, network};
-use crate::memory::lingering;
+use crate::memory::deferred_free;
 use crate::process::lock;
 use crate::{Caller, Error, Result};
 use std::io::Write;
@@ -34,7 +34,7 @@ impl Communicator {
                 Err((Error::PeerLost { .. } | Error::Timeout { .. }, Some(failed))) => {
                     survivors = Some(failed.shrink(caller)?);
                 }
-                outcome => break outcome.map_err(|(error, _)| error).inspect(|_| lingering::sweep()),
+                outcome => break outcome.map_err(|(error, _)| error).inspect(|_| deferred_free::sweep()),
             }
         }
     }
@@ -42,7 +42,7 @@ impl Communicator {
     /// Ends all but the group, if there is one.
     fn dissolve(&self, caller: &mut dyn Caller) -> Result<Option<Group>> {
         self.shared.queue.close();
-        let group = self.in_turn(None, caller, |body, caller| {
+        let group = self.after_queue(None, caller, |body, caller| {
             if let Body::Ended(how) = body {
                 return Body::ended(how);
             }
@@ -143,7 +143,7 @@ impl Communicator {
         drop(body.end("has been destroyed"));
         drop(lock(&self.minority).take());
         self.shared.observer.flush();
-        lingering::sweep();
+        deferred_free::sweep();
         let unseen = self.take_unseen_error();
         outcome?;
         network::await_departures(caller)?;

@@ -15,14 +15,14 @@ use std::sync::Arc;
 const REMEMBERED: usize = 4096;
 
 /// A copy of what was sent, on the sender's device.
-struct Letter {
+struct Message {
     memory: Arc<Allocation>,
     dtype: Option<DType>,
 }
 
 #[derive(Default)]
 pub struct Mailbox {
-    pending: FxHashMap<Pair, VecDeque<Letter>>,
+    pending: FxHashMap<Pair, VecDeque<Message>>,
     filled: Filled,
 }
 
@@ -63,13 +63,13 @@ pub fn nothing_sent<T>(Pair { from, to }: Pair) -> Result<T> {
 #[derive(Default)]
 pub struct Delivery {
     taken: Vec<Pair>,
-    posted: Vec<(Pair, Letter)>,
+    posted: Vec<(Pair, Message)>,
     pub held: Vec<Arc<Allocation>>,
 }
 
 impl Mailbox {
     pub fn confirms(&mut self, request: &Request) -> bool {
-        self.filled.confirms(request, |pair| self.pending.get(&pair).is_some_and(|letters| !letters.is_empty()))
+        self.filled.confirms(request, |pair| self.pending.get(&pair).is_some_and(|messages| !messages.is_empty()))
     }
 
     /// Whether an exchange would neither leave a letter nor take one.
@@ -100,11 +100,11 @@ impl Mailbox {
         let mut unmatched: Vec<_> = sends.iter().zip(inputs).collect();
         for (pair, output) in recvs.iter().zip(outputs) {
             let earlier = delivery.taken.iter().filter(|taken| *taken == pair).count();
-            let source = if let Some(letter) = self.pending.get(pair).and_then(|letters| letters.get(earlier)) {
-                letter.check_fits(*pair, output)?;
+            let source = if let Some(message) = self.pending.get(pair).and_then(|messages| messages.get(earlier)) {
+                message.check_fits(*pair, output)?;
                 delivery.taken.push(*pair);
-                delivery.held.push(letter.memory.clone());
-                Place::at(pair.from, letter.memory.address())
+                delivery.held.push(message.memory.clone());
+                Place::at(pair.from, message.memory.address())
             } else if let Some(index) = unmatched.iter().position(|(sent, _)| *sent == pair) {
                 let (_, input) = unmatched.remove(index);
                 same_size(input, output).and(common_dtype([input, output].into_iter(), None, false))?;
@@ -118,7 +118,7 @@ impl Mailbox {
             let memory = memory::allocate(devices[pair.from], input.span.bytes(), caller)?;
             job.push(memory.bytes(), [place(input, 0), Place::at(pair.from, memory.address())]);
             delivery.held.push(memory.clone());
-            delivery.posted.push((*pair, Letter { memory, dtype: input.span.dtype.or(request.dtype) }));
+            delivery.posted.push((*pair, Message { memory, dtype: input.span.dtype.or(request.dtype) }));
         }
         Ok((job, delivery))
     }
@@ -128,14 +128,14 @@ impl Mailbox {
         for pair in delivery.taken {
             self.pending.entry(pair).or_default().pop_front();
         }
-        for (pair, letter) in delivery.posted {
-            self.pending.entry(pair).or_default().push_back(letter);
+        for (pair, message) in delivery.posted {
+            self.pending.entry(pair).or_default().push_back(message);
         }
         self.filled.record(request);
     }
 }
 
-impl Letter {
+impl Message {
     fn check_fits(&self, pair: Pair, output: &Tensor) -> Result<()> {
         let (from, sent, room) = (pair.from, self.memory.bytes(), output.span.bytes());
         if sent != room {

@@ -5,9 +5,9 @@ mod cancellation;
 mod checks;
 mod ending;
 mod jobs;
-mod joint;
 mod mailbox;
 mod method;
+mod multi_process;
 mod observer;
 mod planner;
 mod queue;
@@ -15,7 +15,7 @@ mod reasons;
 mod recent;
 mod request;
 mod results;
-mod solo;
+mod single_process;
 mod work;
 
 #[cfg(test)]
@@ -27,21 +27,21 @@ pub use request::{Kind, Pair, Pairs, Ranks, Request, shard_range};
 pub use results::Made;
 pub use work::Work;
 
-use crate::caller::{Abortable, Keepsake};
+use crate::caller::{Abortable, KeepAlive};
 use crate::device::{Context, Stream, has_seen_capture};
-use crate::group::rendezvous::Invitation;
+use crate::group::rendezvous::BootstrapSettings;
 use crate::group::{Group, Members, PendingClaims, Survivors};
-use crate::memory::lingering;
+use crate::memory::deferred_free;
 use crate::observe::{Stats, TraceFile};
 use crate::process::{Process, lock};
 use crate::settings::Settings;
 use crate::topology::Tuning;
 use crate::{Caller, Device, Error, MAX_RANKS, Result, Span, bail, gpu};
 use body::Body;
-use joint::Joint;
+use multi_process::MultiProcess;
 use observer::{Observer, Seen};
 use queue::{Errors, Queue, Stored, Task};
-use solo::Solo;
+use single_process::SingleProcess;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -68,7 +68,7 @@ pub struct Communicator {
     shared: Arc<Shared>,
     pub ranks: Ranks,
     options: Options,
-    is_on_one_host: bool,
+    is_on_one_node: bool,
     /// What a shrink has formed but not returned, for want of a quorum.
     minority: Mutex<Option<Survivors>>,
     process: Process,
@@ -91,17 +91,17 @@ const NO_TENSORS: Option<[&[Span]; 2]> = Some([&[], &[]]);
 
 impl Communicator {
     /// Without an invitation, this process is the only one.
-    pub fn new(options: Options, invitation: Option<&Invitation>, caller: &mut dyn Caller) -> Result<Self> {
-        let (local, processes) = (options.devices.len(), invitation.map_or(1, |invitation| invitation.world_size));
+    pub fn new(options: Options, bootstrap: Option<&BootstrapSettings>, caller: &mut dyn Caller) -> Result<Self> {
+        let (local, processes) = (options.devices.len(), bootstrap.map_or(1, |bootstrap| bootstrap.world_size));
         if !(1..=MAX_RANKS).contains(&local.saturating_mul(processes)) || ![0, local].contains(&options.gpus().len()) {
             bail!(
                 Argument,
                 "A communicator takes 1 to {MAX_RANKS} ranks, and a process's are all on GPUs or all on the host"
             );
         }
-        lingering::sweep();
-        let join = |invitation| Group::join(invitation, local, options.timeout, caller);
-        let group = invitation.map(join).transpose()?;
+        deferred_free::sweep();
+        let join = |bootstrap| Group::join(bootstrap, local, options.timeout, caller);
+        let group = bootstrap.map(join).transpose()?;
         Self::of(group, &options, caller).map_err(|(error, _)| error)
     }
 
@@ -114,18 +114,18 @@ impl Communicator {
         let (group, local) = (group.filter(|group| group.members.count() > 1), options.devices.len());
         let (process, processes) = group.as_ref().map_or((0, 1), |group| (group.members.me, group.members.count()));
         let ranks = Ranks { devices: options.devices.clone(), first: process * local, size: processes * local };
-        let is_on_one_host = group.as_ref().is_none_or(|group| group.members.network().is_none());
+        let is_on_one_node = group.as_ref().is_none_or(|group| group.members.network().is_none());
         let (body, members, status) = match group {
             Some(group) => {
-                let joint = Joint::new(group, options, ranks.clone(), caller)
+                let multi = MultiProcess::new(group, options, ranks.clone(), caller)
                     .map_err(|failure| (failure.0, Some(failure.1)))?;
-                let (members, status) = (Arc::downgrade(joint.members()), joint.status().cloned());
-                (Body::Joint(joint.into()), members, status)
+                let (members, status) = (Arc::downgrade(multi.members()), multi.status().cloned());
+                (Body::MultiProcess(multi.into()), members, status)
             }
             None => {
-                let solo = Solo::new(options, ranks.clone(), caller).map_err(|error| (error, None))?;
-                let status = solo.status().cloned();
-                (Body::Solo(solo.into()), Weak::new(), status)
+                let single = SingleProcess::new(options, ranks.clone(), caller).map_err(|error| (error, None))?;
+                let status = single.status().cloned();
+                (Body::SingleProcess(single.into()), Weak::new(), status)
             }
         };
         let shared = Shared {
@@ -143,7 +143,7 @@ impl Communicator {
             shared: shared.into(),
             ranks,
             options: options.clone(),
-            is_on_one_host,
+            is_on_one_node,
             minority: None.into(),
             process: Process::current(),
         })
@@ -154,8 +154,8 @@ impl Communicator {
         self.shared.status.as_ref()
     }
 
-    pub fn is_on_one_host(&self) -> bool {
-        self.is_on_one_host
+    pub fn is_on_one_node(&self) -> bool {
+        self.is_on_one_node
     }
 
     pub fn stats(&self) -> &Arc<Stats> {
@@ -196,7 +196,7 @@ impl Communicator {
     }
 
     /// Acts after the queued calls, or ahead of receives that write none of the `tensors`, if any are given.
-    fn in_turn<T>(
+    fn after_queue<T>(
         &self,
         tensors: Option<[&[Span]; 2]>,
         caller: &mut dyn Caller,
@@ -216,7 +216,7 @@ impl Communicator {
     ) -> Result<T> {
         let tensors =
             request.map_or(NO_TENSORS, |request| (!request.receives()).then_some([request.inputs, request.outputs]));
-        let outcome = self.in_turn(tensors, caller, |body, caller| match self.shared.errors.take() {
+        let outcome = self.after_queue(tensors, caller, |body, caller| match self.shared.errors.take() {
             Some(error) if !self.has_failed() => {
                 _ = body.refuse(&error.to_string(), request.and_then(Request::refused_pairs).as_ref(), caller);
                 Err(error)
@@ -235,7 +235,7 @@ impl Communicator {
 
     /// Queues a call, unless this process can already tell that it is wrong. The tensors must stay where they are
     /// until the work is done.
-    pub fn start(&self, request: &Request, tensors: Keepsake, work: Work) -> Result<Arc<Work>> {
+    pub fn start(&self, request: &Request, tensors: KeepAlive, work: Work) -> Result<Arc<Work>> {
         jobs::check_own(request, &self.ranks)?;
         self.shared.submit(Task::Call(Stored::new(request, tensors).into()), work)
     }
@@ -270,8 +270,8 @@ impl Communicator {
         self.call(None, caller, |body, caller| {
             self.shared.pick_up_claims(body)?;
             self.shared.observer.watch(Seen::Values { bytes: bytes.len() }, body, |body| match body {
-                Body::Joint(joint) => joint.gather_bytes(subject, bytes, caller),
-                _ => body.solo().map(|_| vec![bytes.to_vec()]),
+                Body::MultiProcess(multi) => multi.gather_bytes(subject, bytes, caller),
+                _ => body.single_process().map(|_| vec![bytes.to_vec()]),
             })
         })
     }
@@ -279,8 +279,8 @@ impl Communicator {
     pub fn with_planner<T>(&self, caller: &mut dyn Caller, ask: impl FnOnce(&mut Planner) -> Result<T>) -> Result<T> {
         let _pass = self.shared.pass(NO_TENSORS, caller)?;
         self.shared.with_body(caller, |body, _| match body {
-            Body::Joint(joint) => ask(joint.planner()),
-            Body::Solo(solo) => ask(&mut solo.planner),
+            Body::MultiProcess(multi) => ask(multi.planner()),
+            Body::SingleProcess(single) => ask(&mut single.planner),
             Body::Ended(how) => Body::ended(how),
         })
     }
@@ -290,8 +290,8 @@ impl Communicator {
         let group = self.call(None, caller, |body, caller| {
             self.shared.pick_up_claims(body)?;
             match body {
-                Body::Joint(joint) => joint.split(color, key, caller),
-                _ => body.solo().map(|_| None),
+                Body::MultiProcess(multi) => multi.split(color, key, caller),
+                _ => body.single_process().map(|_| None),
             }
         })?;
         let blame = |(error, part): (Error, Option<Group>)| match self.shared.members.upgrade().zip(part) {
@@ -306,7 +306,7 @@ impl Shared {
     fn has_failed(&self) -> bool {
         self.failed.load(Ordering::Acquire)
             || self.aborted.load(Ordering::Acquire)
-            || self.members.upgrade().is_some_and(|members| members.verdict().is_some())
+            || self.members.upgrade().is_some_and(|members| members.first_error().is_some())
     }
 
     fn run(&self, body: &mut Body, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
@@ -325,8 +325,8 @@ impl Shared {
     #[inline]
     fn pick_up_claims(&self, body: &mut Body) -> Result<()> {
         let Some(claims) = self.claims.take() else { return Ok(()) };
-        let Body::Joint(joint) = body else { return claims.compare() };
-        joint.add_claims(claims);
+        let Body::MultiProcess(multi) = body else { return claims.compare() };
+        multi.add_claims(claims);
         Ok(())
     }
 

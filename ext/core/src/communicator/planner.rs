@@ -43,7 +43,7 @@ pub struct UcxReport {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Reach {
     /// Those of its own node.
-    Node,
+    Unit,
     /// Also those over mapped links.
     Links,
     /// Everyone's on its host, since those out of reach have been staged.
@@ -76,7 +76,7 @@ pub struct Planner {
     pub log: Log,
     pub ucx: Option<UcxReport>,
     /// Between hosts, an input of up to this size travels with the agreement.
-    pub riding_bytes: usize,
+    pub inline_bytes: usize,
     /// Whether `:auto` must fold in rank order.
     rank_order: bool,
     winners: Winners,
@@ -89,8 +89,8 @@ impl Planner {
     pub fn new(selector: Selector, reproducible: bool, tuning: Option<&Tuning>, log: Log) -> Self {
         let (all_mapped, rank_order) = (selector.all_mapped(), reproducible || selector.one_memory());
         let winners = tuning.map(|tuning| tuning.winners_for(&selector.arrangement())).unwrap_or_default();
-        let ((ucx, riding_bytes, costs), plans) = (Default::default(), [KEPT_PLANS, KEPT_CUSTOM_PLANS].map(Lru::new));
-        Self { selector, all_mapped, log, ucx, riding_bytes, rank_order, winners, plans, costs }
+        let ((ucx, inline_bytes, costs), plans) = (Default::default(), [KEPT_PLANS, KEPT_CUSTOM_PLANS].map(Lru::new));
+        Self { selector, all_mapped, log, ucx, inline_bytes, rank_order, winners, plans, costs }
     }
 
     /// Whether `:auto` goes by the cost model.
@@ -186,13 +186,13 @@ impl Planner {
         let (selector, recipe) = (&self.selector, Recipe { collective, method, reach, partials });
         let is_custom = matches!(recipe.method, Method::Custom(_));
         let make = || {
-            let node_of = selector.node_of();
+            let unit_of = selector.unit_of();
             let mapped = |from: usize, to: usize| {
                 if let Some(cluster) = selector.cluster() {
                     return !cluster.are_apart(from, to);
                 }
                 reach == Reach::All
-                    || node_of[from] == node_of[to]
+                    || unit_of[from] == unit_of[to]
                     || (reach == Reach::Links && selector.transport(from, to).is_mapped())
             };
             let plan = lower(&draft(selector, collective, &recipe.method, partials), &mapped);
@@ -237,9 +237,9 @@ impl Planner {
             })
         };
         let transports = Transport::ALL.iter().copied().filter(is_used).collect();
-        let rides =
-            kind.is_collective() && bytes <= self.riding_bytes && asked.is_none_or(|asked| *asked == Method::DIRECT);
-        let predicted_us = match self.selector.cluster().filter(|_| rides) {
+        let is_inline =
+            kind.is_collective() && bytes <= self.inline_bytes && asked.is_none_or(|asked| *asked == Method::DIRECT);
+        let predicted_us = match self.selector.cluster().filter(|_| is_inline) {
             Some(cluster) => cluster.agreement_us(bytes * ranks),
             None => self.selector.cost(&demand).microseconds(part_bytes),
         };
@@ -253,10 +253,10 @@ fn rounds(reduction: Option<Reduction>) -> bool {
 
 /// As it is before lowering.
 fn draft(selector: &Selector, collective: Collective, method: &Method, partials: Partials) -> Plan {
-    match (method, selector.cluster().map(|cluster| &cluster.hosts[..])) {
-        (Method::Custom(plan), hosts) => plan.compile(collective, partials == Partials::Exact, hosts),
-        (Method::BuiltIn(algorithm), Some(hosts)) => {
-            algorithm.plan_across(collective, hosts, partials == Partials::Wide)
+    match (method, selector.cluster().map(|cluster| &cluster.nodes[..])) {
+        (Method::Custom(plan), nodes) => plan.compile(collective, partials == Partials::Exact, nodes),
+        (Method::BuiltIn(algorithm), Some(nodes)) => {
+            algorithm.plan_across(collective, nodes, partials == Partials::Wide)
         }
         (Method::BuiltIn(algorithm), None) => algorithm.plan(collective, selector.order()),
     }

@@ -24,8 +24,8 @@ impl Planner {
         let (ranks, processes) = (count(devices.len(), "rank", "ranks"), count(processes, "process", "processes"));
         self.log.say(Level::Info, format_args!("{ranks} in {processes}, on {}", distinct.join(", ")));
         if let Some((cluster, ucx)) = self.selector.cluster().zip(self.ucx.as_ref()) {
-            let (hosts, over) = (cluster.hosts.len(), ucx.transports.join(", "));
-            self.log.say(Level::Info, format_args!("{hosts} hosts, joined by UCX {} over {over}", ucx.version));
+            let (nodes, over) = (cluster.nodes.len(), ucx.transports.join(", "));
+            self.log.say(Level::Info, format_args!("{nodes} hosts, joined by UCX {} over {over}", ucx.version));
         }
         let links = (0..devices.len()).flat_map(|from| (0..devices.len()).map(move |to| (from, to)));
         for &transport in Transport::ALL {

@@ -1,7 +1,7 @@
 //! Every collective on host ranks, against plain loops. Small tiles let small inputs reach the pipelining.
 
 use super::*;
-use crate::caller::Patient;
+use crate::caller::Uninterruptible;
 use crate::plan::Algorithm;
 use crate::settings::Isolate;
 use crate::{DType, Span};
@@ -20,7 +20,7 @@ fn communicator(ranks: usize, proxied: bool, tile_bytes: usize) -> Communicator 
             tuning: None,
         },
         None,
-        &mut Patient,
+        &mut Uninterruptible,
     )
     .unwrap()
 }
@@ -60,7 +60,7 @@ proptest! {
     ) {
         let (comm, root) = (communicator(ranks, proxied, 16 * tile_vectors), root % ranks);
         let run = |kind, mut inputs: Vec<Vec<i32>>, mut outputs: Vec<Vec<i32>>| {
-            comm.run(&request(kind, algorithm, &spans(&mut inputs), &spans(&mut outputs)), &mut Patient).unwrap();
+            comm.run(&request(kind, algorithm, &spans(&mut inputs), &spans(&mut outputs)), &mut Uninterruptible).unwrap();
             (inputs, outputs)
         };
         let given: Vec<_> = (0..ranks).map(|rank| numbers(rank, count)).collect();
@@ -92,7 +92,7 @@ proptest! {
         let whole = spans(&mut memory)[0];
         let inputs: Vec<Span> = starts.iter().map(|start| whole.slice(4 * start, 16).unwrap()).collect();
         let overlaps = (0..3).any(|rank| rank != root && starts[rank].abs_diff(starts[root]) < 4);
-        let outcome = communicator(3, false, 16).run(&request(Kind::Reduce { root }, Algorithm::Direct, &inputs, &[]), &mut Patient);
+        let outcome = communicator(3, false, 16).run(&request(Kind::Reduce { root }, Algorithm::Direct, &inputs, &[]), &mut Uninterruptible);
         prop_assert_eq!(matches!(outcome, Err(Error::Argument(text)) if text.contains("overlaps")), overlaps);
     }
 }

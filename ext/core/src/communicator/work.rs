@@ -80,9 +80,9 @@ impl Work {
         lock(&self.outcome).iter_mut().flatten().for_each(|made| made.memory.clear());
     }
 
-    fn await_end(&self, patience: Duration) -> bool {
+    fn await_end(&self, timeout: Duration) -> bool {
         self.ended
-            .wait_timeout_while(lock(&self.outcome), patience, |outcome| outcome.is_none())
+            .wait_timeout_while(lock(&self.outcome), timeout, |outcome| outcome.is_none())
             .is_ok_and(|(outcome, _)| outcome.is_some())
     }
 }

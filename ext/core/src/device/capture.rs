@@ -5,7 +5,7 @@
 
 use super::driver::{check, cuda};
 use super::{Context, Retired, Stream};
-use crate::caller::Keepsake;
+use crate::caller::KeepAlive;
 use crate::{Result, bail};
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode as Mode, CUstreamCaptureStatus as State};
 use std::ffi::c_void;
@@ -29,11 +29,11 @@ pub struct Capture {
 
 impl Capture {
     /// Keeps something alive until the graph, every copy of it and every launch of those are gone.
-    pub fn retain(self, held: Keepsake) -> Result<()> {
+    pub fn retain(self, held: KeepAlive) -> Result<()> {
         // The driver calls this on a thread of its own, which must not call the driver.
         unsafe extern "C" fn release(held: *mut c_void) {
             // SAFETY: it is the box from below, and the driver releases it once.
-            drop(unsafe { Box::from_raw(held.cast::<Retired<Keepsake>>()) });
+            drop(unsafe { Box::from_raw(held.cast::<Retired<KeepAlive>>()) });
         }
         const NO_DESTRUCTOR_SYNC: u32 = 1;
         let (_entered, mut object) = (self.context.enter()?, null_mut());
@@ -130,7 +130,7 @@ impl Graph {
     pub fn launch(&self, stream: Stream) -> Result<()> {
         stream.check_not_captured()?;
         // A replay may hold launches that spin on each other. The lock also keeps two threads off one executable.
-        let _turn = super::launch_lock();
+        let _launching = super::launch_lock();
         self.launch_alone(stream)
     }
 

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 /// A GPU that is stuck must not hold up a `destroy!` or an exit.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 struct Backlog {
@@ -58,14 +58,14 @@ fn next() -> Option<Box<dyn Send>> {
 }
 
 pub fn await_retired(caller: &mut dyn Caller) -> Result<()> {
-    caller.wait(PATIENCE, || Ok(!lock(BACKLOG.get()).has_thread)).map(drop)
+    caller.wait(TIMEOUT, || Ok(!lock(BACKLOG.get()).has_thread)).map(drop)
 }
 
 /// For the process's exit, when the driver takes itself apart.
 pub fn stop_retiring() {
     lock(BACKLOG.get()).exiting = true;
     let start = Instant::now();
-    while lock(BACKLOG.get()).has_thread && start.elapsed() < PATIENCE {
+    while lock(BACKLOG.get()).has_thread && start.elapsed() < TIMEOUT {
         std::thread::sleep(Duration::from_millis(1));
     }
 }

@@ -19,10 +19,10 @@ pub const IN_PACKETS: i32 = -2;
 pub struct Call {
     pub spilled: u64,
     pub tiles: u64,
-    pub meeting: u64,
+    pub barrier: u64,
     pub receipt: u64,
     pub status: u64,
-    pub patience_ns: u64,
+    pub timeout_ns: u64,
     pub reciprocal: u64,
     pub program: u64,
     pub scale: u64,
@@ -34,7 +34,7 @@ pub struct Call {
     pub targets: u32,
     pub first_target: u32,
     pub tile_bytes: u32,
-    pub nodes: u32,
+    pub units: u32,
     pub guide: u32,
     pub guide_shift: u32,
     pub scales: u32,
@@ -69,11 +69,11 @@ pub struct Conversions {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Meeting {
+pub struct Barrier {
     pub epoch: u64,
     pub finished: u64,
     pub me: u64,
-    pub nodes: u64,
+    pub units: u64,
     pub inbox: [u64; MAX_RANKS],
     pub outbox: [u64; MAX_RANKS],
 }
@@ -130,6 +130,6 @@ pub struct Operand {
     pub peer: u16,
 }
 
-const _: () = assert!(size_of::<Call>() == 1408 && size_of::<Spill>() == 3984 && size_of::<Meeting>() == 1056);
+const _: () = assert!(size_of::<Call>() == 1408 && size_of::<Spill>() == 3984 && size_of::<Barrier>() == 1056);
 const _: () = assert!(size_of::<Program>() == 56 && size_of::<Instruction>() == 24 && size_of::<Operand>() == 16);
 const _: () = assert!(size_of::<Conversions>() == 3976 && size_of::<Mixed>() == 1064);

@@ -28,27 +28,27 @@ impl Engine {
         capture: Capture,
         caller: &mut dyn Caller,
     ) -> Result<()> {
-        let (nodes, hub) = (self.resources.nodes.clone(), order.streams[0]);
-        if !call.stepped.is_empty() || nodes.all.iter().any(|node| node.context != node.home.context) {
+        let (units, hub) = (self.resources.units.clone(), order.streams[0]);
+        if !call.stepped.is_empty() || units.all.iter().any(|unit| unit.context != unit.home.context) {
             bail!(
                 Capture,
                 "This call cannot be captured: its ranks lack peer access, so it is staged through the host"
             );
         }
         let earlier = self.recording.take().filter(|recording| recording.id == capture.id);
-        let is_alone = matches!(&nodes.all[..], [node] if node.context == hub.context);
+        let is_alone = matches!(&units.all[..], [unit] if unit.context == hub.context);
         let branches = match earlier.as_ref().and_then(|earlier| earlier.branches.upgrade()) {
             Some(branches) if is_alone || !branches.is_empty() => branches,
             _ => {
-                let branch = |node: &super::nodes::Node| OwnedStream::new(node.context, false);
-                Arc::new(nodes.all.iter().filter(|_| !is_alone).map(branch).collect::<Result<_>>()?)
+                let branch = |unit: &super::units::Unit| OwnedStream::new(unit.context, false);
+                Arc::new(units.all.iter().filter(|_| !is_alone).map(branch).collect::<Result<_>>()?)
             }
         };
         let streams: Vec<Stream> = if is_alone { vec![hub] } else { branches.iter().map(OwnedStream::get).collect() };
         if call.spins {
-            fences::put_up(&nodes)?;
+            fences::put_up(&units)?;
         }
-        capture.retain(Box::new((caller.keepsake(), call.held.clone(), nodes.clone(), branches.clone())))?;
+        capture.retain(Box::new((caller.keep_alive(), call.held.clone(), units.clone(), branches.clone())))?;
 
         let (users, branched) = (others(&order.streams, hub), others(&streams, hub));
         users.clone().try_for_each(|user| hub.wait_for(&user.record()?))?;

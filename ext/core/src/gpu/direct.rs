@@ -17,12 +17,12 @@ const CACHE_LINE: u64 = 128;
 const MOST_BLOCKS: usize = i32::MAX as usize;
 
 pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) -> Result<SmallVec<[Launch; 1]>> {
-    let (nodes, dtype) = (resources.nodes.clone(), job.reduction.map(|reduction| reduction.dtype));
+    let (units, dtype) = (resources.units.clone(), job.reduction.map(|reduction| reduction.dtype));
     let mut launches = SmallVec::new();
-    for node in 0..nodes.all.len() {
+    for unit in 0..units.all.len() {
         let (mut table, mut aligned) = (Table::new(job.shape, TILE_BYTES), true);
         for transfer in job.transfers() {
-            let share = share(job, transfer, nodes.first + node, nodes.count, &nodes.of_rank);
+            let share = share(job, transfer, units.first + unit, units.count, &units.of_rank);
             aligned &= push_rows(
                 &mut table,
                 share.len(),
@@ -30,27 +30,27 @@ pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) ->
             );
         }
         table.add_guide(1);
-        let alone = nodes.count == 1 && table.tiles <= MOST_BLOCKS;
+        let alone = units.count == 1 && table.tiles <= MOST_BLOCKS;
         let loaded = resources
             .kernels(if alone && aligned { Module::DirectAligned(dtype) } else { Module::Direct(dtype) }, caller)?
-            [node];
+            [unit];
         // Launches that meet must all be resident at once.
-        let most = if alone { MOST_BLOCKS } else { loaded.resident_blocks(THREADS) / nodes.sharing(node).count() };
+        let most = if alone { MOST_BLOCKS } else { loaded.resident_blocks(THREADS) / units.sharing(unit).count() };
         let launch = Launch::new(loaded.kernel, (table.tiles.min(most), THREADS), &table, job.reduction, job.ranks);
-        launches.push(launch.on_node(node, table, resources, caller)?);
+        launches.push(launch.on_unit(unit, table, resources, caller)?);
     }
     Ok(launches)
 }
 
 /// A transfer that all ranks have the same part in is sliced among the nodes. Any other goes to the node
 /// of its only source or target, so that its bytes cross one link and not two.
-fn share(job: &Job, transfer: Transfer, node: usize, nodes: usize, node_of: &[usize]) -> Range<usize> {
+fn share(job: &Job, transfer: Transfer, unit: usize, units: usize, unit_of: &[usize]) -> Range<usize> {
     if job.collective.in_place() {
-        let slice = transfer.bytes.div_ceil(nodes).next_multiple_of(TILE_BYTES);
-        return (node * slice).min(transfer.bytes)..((node + 1) * slice).min(transfer.bytes);
+        let slice = transfer.bytes.div_ceil(units).next_multiple_of(TILE_BYTES);
+        return (unit * slice).min(transfer.bytes)..((unit + 1) * slice).min(transfer.bytes);
     }
     let owner = transfer.places[if job.shape.sources == 1 { 0 } else { job.shape.first_target }];
-    0..if node_of[owner.rank] == node { transfer.bytes } else { 0 }
+    0..if unit_of[owner.rank] == unit { transfer.bytes } else { 0 }
 }
 
 /// Adds a move. If its addresses are all equally far off a 16-byte boundary, its head gets a row of its

@@ -25,13 +25,13 @@ pub fn prepare(
     let module = if plan.packets.is_empty() { Module::Plan } else { Module::Packets };
     let kernels = resources.kernels(module(job.reduction.map(|reduction| reduction.dtype)), caller)?;
     let programs = resources.programs(plan, peers, caller)?;
-    let nodes = resources.nodes.clone();
+    let units = resources.units.clone();
 
     // Lanes spin on each other, so every block must be resident.
     let fitting = |threads: usize| {
-        let on_gpu = |node: usize| {
-            kernels[node].resident_blocks(threads)
-                / nodes.sharing(node).map(|other| programs.lanes[other]).sum::<usize>()
+        let on_gpu = |unit: usize| {
+            kernels[unit].resident_blocks(threads)
+                / units.sharing(unit).map(|other| programs.lanes[other]).sum::<usize>()
         };
         (0..kernels.len()).map(on_gpu).min().unwrap_or(usize::MAX)
     };
@@ -50,12 +50,12 @@ pub fn prepare(
     let instances = instances.min(tiling.tiles());
 
     let mut own = vec![];
-    for (node, chunks) in programs.scratch_chunks[nodes.first..][..kernels.len()].iter().enumerate() {
-        own.push(resources.allocation(Purpose::Scratch { node }, chunks * instances * tiling.tile_bytes, caller)?);
+    for (unit, chunks) in programs.scratch_chunks[units.first..][..kernels.len()].iter().enumerate() {
+        own.push(resources.allocation(Purpose::Scratch { unit }, chunks * instances * tiling.tile_bytes, caller)?);
     }
     let scratch = peers.addresses(&own, caller)?;
     let mut launches = SmallVec::new();
-    for (node, loaded) in kernels.iter().enumerate() {
+    for (unit, loaded) in kernels.iter().enumerate() {
         let mut table = Table::new(job.shape, tiling.tile_bytes);
         for (row, transfer) in job.transfers().enumerate() {
             let addresses = transfer.places.iter().map(|place| place.address);
@@ -69,11 +69,11 @@ pub fn prepare(
         table.words.extend_from_slice(&scratch);
         table.add_guide(plan.parts());
         let mut launch =
-            Launch::new(loaded.kernel, (instances * programs.lanes[node], threads), &table, job.reduction, job.ranks);
-        launch.call.program = programs.memory[node].address();
+            Launch::new(loaded.kernel, (instances * programs.lanes[unit], threads), &table, job.reduction, job.ranks);
+        launch.call.program = programs.memory[unit].address();
         (launch.call.packet_bytes, launch.call.stands_alone) =
             (programs.packet_bytes as u32, programs.stands_alone.into());
-        launches.push(launch.on_node(node, table, resources, caller)?);
+        launches.push(launch.on_unit(unit, table, resources, caller)?);
     }
     Ok(Some(launches))
 }

@@ -2,7 +2,7 @@
 //! communicator's, and could fill a GPU that another's waits for. The gem does not see every replay, so each such
 //! call waits for an event of each of its GPUs, and records it anew. A GPU has one once a graph needs it.
 
-use super::nodes::Nodes;
+use super::units::Units;
 use crate::Result;
 use crate::device::{Context, Event, OwnedStream, Stream, has_seen_capture};
 use crate::process::{PerProcess, lock};
@@ -11,9 +11,9 @@ use std::sync::Mutex;
 static FENCES: PerProcess<Mutex<Vec<(&'static Context, Event)>>> = PerProcess::new();
 
 /// Gives the nodes' GPUs their fences, behind what spins there now.
-pub fn put_up(nodes: &Nodes) -> Result<()> {
+pub fn put_up(units: &Units) -> Result<()> {
     let mut fences = lock(FENCES.get());
-    for context in nodes.all.iter().map(|node| node.context) {
+    for context in units.all.iter().map(|unit| unit.context) {
         if !fences.iter().any(|(known, _)| *known == context) {
             let stream = OwnedStream::new(context, false)?;
             let spinner = super::ordering::last_spinner(context.device);

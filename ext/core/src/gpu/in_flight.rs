@@ -2,7 +2,7 @@
 //! touches alive here, even if its communicator is gone.
 
 use crate::Result;
-use crate::caller::Keepsake;
+use crate::caller::KeepAlive;
 use crate::device::Event;
 use crate::process::{PerProcess, lock};
 use smallvec::{SmallVec, smallvec};
@@ -42,7 +42,7 @@ impl Completion {
 struct Entry {
     completion: Arc<Completion>,
     calls: usize,
-    held: SmallVec<[Keepsake; 1]>,
+    held: SmallVec<[KeepAlive; 1]>,
 }
 
 impl Entry {
@@ -77,7 +77,7 @@ static CALLS: PerProcess<Calls> = PerProcess::new();
 /// The calls that share one entry.
 const MOST_MERGED: usize = 16;
 
-pub fn push(completion: Arc<Completion>, held: Keepsake) {
+pub fn push(completion: Arc<Completion>, held: KeepAlive) {
     let calls = CALLS.get();
     let mut entries = lock(&calls.entries);
     entries.push_back(Entry { completion, calls: 1, held: smallvec![held] });
@@ -89,8 +89,8 @@ pub fn push(completion: Arc<Completion>, held: Keepsake) {
 pub(super) fn merge(
     earlier: &Arc<Completion>,
     completion: &Arc<Completion>,
-    held: Option<Keepsake>,
-) -> std::result::Result<(), Option<Keepsake>> {
+    held: Option<KeepAlive>,
+) -> std::result::Result<(), Option<KeepAlive>> {
     let calls = CALLS.get();
     let mut entries = lock(&calls.entries);
     let has_room = |last: &&mut Entry| Arc::ptr_eq(earlier, &last.completion) && last.calls < MOST_MERGED;
@@ -123,5 +123,5 @@ pub fn reap_all() {
         (over, *entries) = entries.drain(..).partition(Entry::is_over);
         over
     });
-    crate::memory::lingering::sweep();
+    crate::memory::deferred_free::sweep();
 }

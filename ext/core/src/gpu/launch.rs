@@ -50,7 +50,7 @@ impl Launch {
             targets: table.shape.targets as u32,
             first_target: table.shape.first_target as u32,
             tile_bytes: table.tile_bytes as u32,
-            nodes: 1,
+            units: 1,
             guide: table.guide.0 as u32,
             guide_shift: table.guide.1,
             ..Call::zeroed()
@@ -62,35 +62,35 @@ impl Launch {
     }
 
     /// Finds room for a large table, and has the launch meet those of the other nodes.
-    pub fn on_node(
+    pub fn on_unit(
         mut self,
-        node: usize,
+        unit: usize,
         table: Table,
         resources: &mut Resources,
         caller: &mut dyn Caller,
     ) -> Result<Self> {
-        self.make_room(node, table, resources, caller)?;
-        let nodes = &resources.nodes;
-        self.call.meeting = nodes.all[node].meeting.address();
-        self.call.nodes = nodes.count as u32;
-        self.call.status = nodes.status.address();
-        self.call.patience_ns = nodes.status.timeout.as_nanos().min(i64::MAX as u128) as u64;
+        self.make_room(unit, table, resources, caller)?;
+        let units = &resources.units;
+        self.call.barrier = units.all[unit].barrier.address();
+        self.call.units = units.count as u32;
+        self.call.status = units.status.address();
+        self.call.timeout_ns = units.status.timeout.as_nanos().min(i64::MAX as u128) as u64;
         Ok(self)
     }
 
     fn make_room(
         &mut self,
-        node: usize,
+        unit: usize,
         table: Table,
         resources: &mut Resources,
         caller: &mut dyn Caller,
     ) -> Result<()> {
         if table.words.len() > INLINE_WORDS {
-            let device = Device::Gpu(resources.nodes.all[node].context.device);
+            let device = Device::Gpu(resources.units.all[unit].context.device);
             let memory = memory::allocate(device, 8 * table.words.len(), caller)?;
             self.call.spilled = memory.address();
             resources.held.push(memory);
-            self.spill = Some((resources.kernels(Module::Spill, caller)?[node].kernel, table.words.into_vec()));
+            self.spill = Some((resources.kernels(Module::Spill, caller)?[unit].kernel, table.words.into_vec()));
         }
         Ok(())
     }

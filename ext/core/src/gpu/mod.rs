@@ -11,7 +11,6 @@ pub mod in_flight;
 mod kernels;
 mod launch;
 mod mover;
-mod nodes;
 mod ordering;
 mod packets;
 mod peers;
@@ -21,16 +20,17 @@ mod resources;
 mod status;
 mod stepped;
 mod table;
+mod units;
 
 pub use convert::convert;
 pub use default_streams::DefaultStreams;
 pub use mover::Mover;
-pub use nodes::Layout;
 pub use ordering::Order;
 pub use peers::{Alone, Peers};
 pub use status::Status;
+pub use units::Layout;
 
-use crate::caller::{Keepsake, briefly};
+use crate::caller::{KeepAlive, briefly};
 use crate::device::{Stream, launch_lock, launch_lock_is_free};
 use crate::job::Job;
 use crate::memory::Allocation;
@@ -41,7 +41,6 @@ use crate::{Caller, DType, Device, Result, Span, bail};
 use in_flight::Completion;
 use kernels::Module;
 use launch::Launch;
-use nodes::Nodes;
 use ordering::Lineup;
 use resources::Resources;
 use smallvec::SmallVec;
@@ -49,6 +48,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 use stepped::Stepped;
+use units::Units;
 
 /// With this many calls in flight the driver's queues may be full, and then a launch blocks.
 const CROWDED: usize = 128;
@@ -95,11 +95,11 @@ impl Engine {
         peers: &mut dyn Peers,
         caller: &mut dyn Caller,
     ) -> Result<Self> {
-        let nodes = caller.once(|| Nodes::new(layout, settings.isolate, timeout))?;
-        let meetings =
-            peers.addresses(&Vec::from_iter(nodes.all.iter().map(|node| Some(node.meeting.clone()))), caller)?;
-        caller.once(|| nodes.introduce(&meetings))?;
-        let mut resources = Resources::new(nodes, settings);
+        let units = caller.once(|| Units::new(layout, settings.isolate, timeout))?;
+        let barriers =
+            peers.addresses(&Vec::from_iter(units.all.iter().map(|unit| Some(unit.barrier.clone()))), caller)?;
+        caller.once(|| units.introduce(&barriers))?;
+        let mut resources = Resources::new(units, settings);
         // Loading waits for the GPU, so what no dtype decides is loaded before any call is queued.
         for module in [Module::Direct(None), Module::DirectAligned(None), Module::Spill] {
             resources.kernels(module, caller)?;
@@ -108,7 +108,7 @@ impl Engine {
     }
 
     pub fn status(&self) -> &Arc<Status> {
-        &self.resources.nodes.status
+        &self.resources.units.status
     }
 
     /// For when a call could not be prepared: other processes may then lack a program that this one has.
@@ -131,16 +131,16 @@ impl Engine {
 
     /// Whether every node that has peer access to a span's GPU can address that span.
     pub fn peers_reach<'a>(&self, spans: impl Iterator<Item = &'a Span>, selector: &Selector) -> Result<bool> {
-        let nodes = &self.resources.nodes.all;
-        if nodes.len() == 1 {
+        let units = &self.resources.units.all;
+        if units.len() == 1 {
             return Ok(true);
         }
         for span in spans.filter(|span| span.home.is_none() && span.bytes() > 0) {
             let Device::Gpu(id) = span.device() else { continue };
             let has_access =
                 |device| selector.matrix().path(device, id).is_none_or(|path| path.transport().is_mapped());
-            for node in nodes.iter().filter(|node| has_access(node.context.device)) {
-                if !node.context.reaches(span.address())? {
+            for unit in units.iter().filter(|unit| has_access(unit.context.device)) {
+                if !unit.context.reaches(span.address())? {
                     return Ok(false);
                 }
             }
@@ -165,13 +165,13 @@ impl Engine {
             Some(_) => None,
         };
         match (launches, plan) {
-            (None, Some(_)) if resources.nodes.count > resources.nodes.all.len() => {
+            (None, Some(_)) if resources.units.count > resources.units.all.len() => {
                 bail!(Plan, "The plan has more lanes than a GPU can run at once. Use algorithm: :direct.")
             }
             (None, Some(plan)) => call.stepped.push(Stepped::prepare(plan, job, resources, caller)?),
             (launches, _) => {
                 call.launches.extend(launches);
-                call.spins |= plan.is_some() || resources.nodes.count > 1;
+                call.spins |= plan.is_some() || resources.units.count > 1;
             }
         }
         call.held.append(&mut resources.held);
@@ -187,8 +187,8 @@ impl Engine {
         order: &Order,
         caller: &mut dyn Caller,
     ) -> Result<()> {
-        let nodes = self.resources.nodes.clone();
-        let lineup = Lineup::new(&nodes, order, !call.stepped.is_empty());
+        let units = self.resources.units.clone();
+        let lineup = Lineup::new(&units, order, !call.stepped.is_empty());
         let is_same = std::mem::replace(&mut self.last_call, std::ptr::from_ref(call) as usize) == self.last_call;
         let earlier = self.previous.clone().filter(|_| is_same && borrowed.is_empty() && call.is_repeated());
         let mut outcome = self.enqueue(call, &lineup, order, caller);
@@ -197,18 +197,19 @@ impl Engine {
         }
         if outcome.is_err() {
             // Whatever was queued still runs, if only to give up.
-            nodes.status.abort();
+            units.status.abort();
             if !call.stepped.is_empty() {
                 _ = lineup.join();
             }
             self.previous = lineup.end(&Order::default()).ok();
         }
-        let mut keepsake = || Box::new((caller.keepsake(), [&call.held, borrowed].concat(), nodes.clone())) as Keepsake;
+        let mut keep_alive =
+            || Box::new((caller.keep_alive(), [&call.held, borrowed].concat(), units.clone())) as KeepAlive;
         if let Some(completion) = &self.previous {
-            let merge = |earlier| in_flight::merge(&earlier, completion, (!call.is_pooled).then(&mut keepsake));
+            let merge = |earlier| in_flight::merge(&earlier, completion, (!call.is_pooled).then(&mut keep_alive));
             match earlier.map_or(Err(None), merge) {
                 Ok(()) => return outcome,
-                Err(held) => in_flight::push(completion.clone(), held.unwrap_or_else(keepsake)),
+                Err(held) => in_flight::push(completion.clone(), held.unwrap_or_else(keep_alive)),
             }
         }
         in_flight::reap();
@@ -226,7 +227,7 @@ impl Engine {
             for stepped in &call.stepped {
                 lineup.join()?;
                 // SAFETY: `run` holds the tensors and the working memory until the call's completion.
-                unsafe { stepped.enqueue(&self.resources.nodes, caller)? };
+                unsafe { stepped.enqueue(&self.resources.units, caller)? };
             }
             lineup.join()?;
             self.previous = Some(lineup.end(order)?);
@@ -236,14 +237,14 @@ impl Engine {
 
     /// Returns `None` if the launches are over already.
     fn launch(&mut self, call: &mut Prepared, lineup: &Lineup, order: &Order) -> Result<Option<Arc<Completion>>> {
-        let _turn = call.spins.then(launch_lock);
+        let _launching = call.spins.then(launch_lock);
         let mut entered = lineup.streams[0].context.enter()?;
         lineup.begin(self.previous.as_deref())?;
         if call.spins {
             lineup.wait_for_other_spinners()?;
         }
         let receipts = self.ask_for_receipts(call, order);
-        if self.resources.nodes.count == 1 {
+        if self.resources.units.count == 1 {
             call.launches.iter_mut().flatten().for_each(|launch| launch.practise(|| in_flight::count() > 0));
         }
         // SAFETY: `run` holds the tensors and the working memory until the call's completion.
@@ -278,11 +279,11 @@ impl Engine {
     fn ask_for_receipts(&self, call: &mut Prepared, order: &Order) -> Option<usize> {
         let last = call.launches.last_mut()?;
         let wanted = order.waits() && call.stepped.is_empty() && last[0].blocks <= RECEIPT_BLOCKS;
-        for (node, launch) in last.iter_mut().enumerate() {
-            launch.call.receipt = if wanted { self.status().receipt(node).as_ptr() as u64 } else { 0 };
+        for (unit, launch) in last.iter_mut().enumerate() {
+            launch.call.receipt = if wanted { self.status().receipt(unit).as_ptr() as u64 } else { 0 };
         }
         let receipts = match &last[..] {
-            [launch] if launch.call.nodes == 1 && launch.blocks <= abi::RECEIPTS => launch.blocks,
+            [launch] if launch.call.units == 1 && launch.blocks <= abi::RECEIPTS => launch.blocks,
             launches => launches.len(),
         };
         (0..receipts).filter(|_| wanted).for_each(|index| self.status().receipt(index).store(0, Ordering::Release));
@@ -296,7 +297,7 @@ impl Engine {
             // Kernels that spin have the same patience, and know who is late: they get a moment to say so.
             let timeout = status.timeout.saturating_add(Duration::from_millis(100));
             if !caller.wait(timeout, || status.check().and_then(|()| completion.is_done()))? {
-                return Err(self.resources.nodes.timed_out(|node| completion.events[node].is_done() != Ok(true)));
+                return Err(self.resources.units.timed_out(|unit| completion.events[unit].is_done() != Ok(true)));
             }
         }
         status.check()?;
@@ -307,11 +308,11 @@ impl Engine {
     /// Waits until the GPUs are idle.
     pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
         self.finish(caller)?;
-        let nodes = &self.resources.nodes;
-        for (index, node) in nodes.all.iter().enumerate() {
-            let is_first = nodes.sharing(index).next() == Some(index);
-            if is_first && !node.home.context.synchronize(nodes.status.timeout, caller)? {
-                return Err(nodes.timed_out(|late| nodes.all[late].context.device == node.context.device));
+        let units = &self.resources.units;
+        for (index, unit) in units.all.iter().enumerate() {
+            let is_first = units.sharing(index).next() == Some(index);
+            if is_first && !unit.home.context.synchronize(units.status.timeout, caller)? {
+                return Err(units.timed_out(|late| units.all[late].context.device == unit.context.device));
             }
         }
         in_flight::reap_all();

@@ -1,7 +1,7 @@
 //! Orders a call after the user's streams and earlier calls, and the user's streams after it.
 
 use super::in_flight::Completion;
-use super::nodes::Nodes;
+use super::units::Units;
 use crate::device::{Capture, Event, Stream};
 use crate::process::{PerProcess, lock};
 use crate::{Result, bail};
@@ -37,7 +37,7 @@ impl Order {
 
 /// The streams of one call.
 pub struct Lineup<'a> {
-    nodes: &'a Nodes,
+    units: &'a Units,
     /// The stream that each node launches on.
     pub streams: SmallVec<[Stream; 8]>,
     /// Each of the user's streams, with the nodes that it orders as a bit set.
@@ -48,23 +48,23 @@ pub struct Lineup<'a> {
 
 impl<'a> Lineup<'a> {
     /// One node launches straight on the user's stream, unless it is `stepped`.
-    pub fn new(nodes: &'a Nodes, order: &Order, stepped: bool) -> Self {
+    pub fn new(units: &'a Units, order: &Order, stepped: bool) -> Self {
         let mut users: SmallVec<[(Stream, u64); 8]> = SmallVec::new();
-        let ranks = nodes.of_rank.iter().enumerate().filter_map(|(rank, &node)| Some((rank, nodes.local(node)?)));
-        let are_alike = nodes.all.len() == 1 && order.streams.len() <= 1;
-        for (rank, node) in ranks.take(if are_alike { 1 } else { usize::MAX }) {
-            let stream = order.streams.get(rank).or(order.streams.first()).copied().unwrap_or(nodes.all[node].home);
+        let ranks = units.of_rank.iter().enumerate().filter_map(|(rank, &unit)| Some((rank, units.local(unit)?)));
+        let are_alike = units.all.len() == 1 && order.streams.len() <= 1;
+        for (rank, unit) in ranks.take(if are_alike { 1 } else { usize::MAX }) {
+            let stream = order.streams.get(rank).or(order.streams.first()).copied().unwrap_or(units.all[unit].home);
             match users.iter_mut().find(|(known, _)| *known == stream) {
-                Some((_, ordered)) => *ordered |= 1 << node,
-                None => users.push((stream, 1 << node)),
+                Some((_, ordered)) => *ordered |= 1 << unit,
+                None => users.push((stream, 1 << unit)),
             }
         }
-        let streams: SmallVec<[Stream; 8]> = match &nodes.all[..] {
-            [node] if !stepped && users[0].0.context == node.context => smallvec![users[0].0],
-            all => all.iter().map(|node| node.streams[0].get()).collect(),
+        let streams: SmallVec<[Stream; 8]> = match &units.all[..] {
+            [unit] if !stepped && users[0].0.context == unit.context => smallvec![users[0].0],
+            all => all.iter().map(|unit| unit.streams[0].get()).collect(),
         };
         let id = if streams.len() == 1 && !order.waits() { OnceLock::new() } else { None.into() };
-        Self { nodes, streams, users, id }
+        Self { units, streams, users, id }
     }
 
     /// That of the only stream, for a call that does not wait. It is asked for late, when the context is current anyway.
@@ -77,7 +77,7 @@ impl<'a> Lineup<'a> {
             .iter()
             .copied()
             .enumerate()
-            .filter(move |&(node, stream)| ordered >> node & 1 == 1 && stream != user)
+            .filter(move |&(unit, stream)| ordered >> unit & 1 == 1 && stream != user)
     }
 
     pub fn begin(&self, previous: Option<&Completion>) -> Result<()> {
@@ -98,7 +98,7 @@ impl<'a> Lineup<'a> {
 
     /// A barrier of events among all the nodes' own streams, for calls that do not meet on flags.
     pub fn join(&self) -> Result<()> {
-        let others = || self.nodes.all.iter().flat_map(|node| &node.streams).skip(1).map(|stream| stream.get());
+        let others = || self.units.all.iter().flat_map(|unit| &unit.streams).skip(1).map(|stream| stream.get());
         let hub = self.streams[0];
         others().try_for_each(|stream| hub.wait_for(&stream.record()?))?;
         let joined = hub.record()?;
@@ -108,7 +108,7 @@ impl<'a> Lineup<'a> {
     pub fn end(&self, order: &Order) -> Result<Arc<Completion>> {
         let events: SmallVec<[Event; 1]> = self.streams.iter().map(|stream| stream.record()).collect::<Result<_>>()?;
         for &(user, ordered) in self.users.iter().filter(|_| !order.waits()) {
-            self.pairs(user, ordered).try_for_each(|(node, _)| user.wait_for(&events[node]))?;
+            self.pairs(user, ordered).try_for_each(|(unit, _)| user.wait_for(&events[unit]))?;
         }
         let mut completion = Completion::new(events);
         completion.stream = self.id();
@@ -118,10 +118,10 @@ impl<'a> Lineup<'a> {
     /// Two communicators' spinning launches could each fill a GPU that the other waits for. So they take
     /// turns, in the order in which they held the launch lock.
     pub fn wait_for_other_spinners(&self) -> Result<()> {
-        let mine = std::ptr::from_ref(self.nodes) as usize;
+        let mine = std::ptr::from_ref(self.units) as usize;
         let mut spinners = lock(SPINNERS.get());
-        for node in &self.nodes.all {
-            let Some((owner, completion)) = spinners.remove(&node.context.device) else { continue };
+        for unit in &self.units.all {
+            let Some((owner, completion)) = spinners.remove(&unit.context.device) else { continue };
             if let Some(completion) =
                 completion.upgrade().filter(|completion| owner != mine && !completion.is_known_done())
             {
@@ -135,8 +135,8 @@ impl<'a> Lineup<'a> {
     }
 
     pub fn register_spinner(&self, completion: &Arc<Completion>) {
-        let entry = (std::ptr::from_ref(self.nodes) as usize, Arc::downgrade(completion));
-        lock(SPINNERS.get()).extend(self.nodes.all.iter().map(|node| (node.context.device, entry.clone())));
+        let entry = (std::ptr::from_ref(self.units) as usize, Arc::downgrade(completion));
+        lock(SPINNERS.get()).extend(self.units.all.iter().map(|unit| (unit.context.device, entry.clone())));
     }
 }
 

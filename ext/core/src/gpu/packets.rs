@@ -33,12 +33,12 @@ fn moves(plan: &Plan) -> impl Iterator<Item = (usize, &[Chunk], &[Chunk])> {
 }
 
 impl Packets {
-    pub fn new(plan: &Plan, node_of: &[usize]) -> Self {
-        let (mut counts, mut slots) = (vec![0; node_of.len()], FxHashMap::default());
+    pub fn new(plan: &Plan, unit_of: &[usize]) -> Self {
+        let (mut counts, mut slots) = (vec![0; unit_of.len()], FxHashMap::default());
         for (rank, _, targets) in moves(plan) {
             for &chunk in targets.iter().filter(|chunk| plan.packets.contains_key(chunk)) {
-                slots.insert(chunk, Slot { offset: counts[node_of[chunk.rank]], sender: node_of[rank] });
-                counts[node_of[chunk.rank]] += 1;
+                slots.insert(chunk, Slot { offset: counts[unit_of[chunk.rank]], sender: unit_of[rank] });
+                counts[unit_of[chunk.rank]] += 1;
             }
         }
         let count = counts.into_iter().max().unwrap_or(0);
@@ -58,9 +58,9 @@ impl Packets {
 
     /// Whether the launches need no barriers. A credit may come after its node's call has ended, so its flag is safe only
     /// in a process that holds every node's memory until all are done.
-    pub fn stand_alone(plan: &Plan, node_of: &[usize], is_one_process: bool) -> bool {
+    pub fn stand_alone(plan: &Plan, unit_of: &[usize], is_one_process: bool) -> bool {
         let is_local =
-            |rank: usize, chunk: &Chunk| node_of[chunk.rank] == node_of[rank] || plan.packets.contains_key(chunk);
+            |rank: usize, chunk: &Chunk| unit_of[chunk.rank] == unit_of[rank] || plan.packets.contains_key(chunk);
         moves(plan).all(|(rank, sources, targets)| sources.iter().chain(targets).all(|chunk| is_local(rank, chunk)))
             && (is_one_process || plan.channels.iter().all(|channel| channel.credits == 0 || channel.is_implied))
     }

@@ -4,7 +4,7 @@
 use super::in_flight::{self, Completion};
 use super::kernels::Module;
 use super::mover::Mover;
-use crate::caller::Keepsake;
+use crate::caller::KeepAlive;
 use crate::device::{Context, OwnedStream, Slab};
 use crate::host::Move;
 use crate::memory::{Kind, Pool};
@@ -58,7 +58,7 @@ pub unsafe fn reaches(
 unsafe fn write_and_read(
     context: &'static Context,
     target: u64,
-    mapping: Keepsake,
+    mapping: KeepAlive,
     timeout: Duration,
     caller: &mut dyn Caller,
 ) -> Result<bool> {

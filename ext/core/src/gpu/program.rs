@@ -1,9 +1,9 @@
 //! A plan as the plan kernel reads it: for each node, its lanes' instructions, its flags and its epochs.
 
 use super::abi::{IN_PACKETS, Instruction, NO_PART, Operand, PLACES, Program};
-use super::nodes::Nodes;
 use super::packets::Packets;
 use super::peers::Peers;
+use super::units::Units;
 use crate::memory::{Allocation, Kind, Pool};
 use crate::plan::{Chunk, Plan, Step};
 use crate::{Caller, Result};
@@ -28,14 +28,14 @@ pub struct Programs {
 }
 
 impl Programs {
-    pub fn upload(plan: &Plan, nodes: &Nodes, peers: &mut dyn Peers, caller: &mut dyn Caller) -> Result<Self> {
-        let count = nodes.all.len();
+    pub fn upload(plan: &Plan, units: &Units, peers: &mut dyn Peers, caller: &mut dyn Caller) -> Result<Self> {
+        let count = units.all.len();
         let ((scratch_starts, scratch_chunks), packets) =
-            (plan.pack_scratch(nodes.count, |rank| nodes.of_rank[rank]), Packets::new(plan, &nodes.of_rank));
-        let map = Map { plan, node_of: &nodes.of_rank, scratch_starts: &scratch_starts, packets: &packets };
-        let mut codes: Vec<Code> = (0..count).map(|node| Code::compile(&map, nodes.first + node)).collect();
+            (plan.pack_scratch(units.count, |rank| units.of_rank[rank]), Packets::new(plan, &units.of_rank));
+        let map = Map { plan, unit_of: &units.of_rank, scratch_starts: &scratch_starts, packets: &packets };
+        let mut codes: Vec<Code> = (0..count).map(|unit| Code::compile(&map, units.first + unit)).collect();
         let lanes: Vec<usize> = codes.iter().map(|code| code.starts.len() - 1).collect();
-        let fitting = |node: usize| nodes.all[node].context.gpu.multiprocessors * MOST_BLOCKS_EACH / lanes[node];
+        let fitting = |unit: usize| units.all[unit].context.gpu.multiprocessors * MOST_BLOCKS_EACH / lanes[unit];
         let most_instances = peers.least((0..count).map(fitting).min().unwrap_or(usize::MAX), caller)?;
         let most_instances = most_instances.min(packets.most_instances()).max(1);
 
@@ -47,24 +47,24 @@ impl Programs {
             .zip(&lanes)
             .map(|(code, lanes)| code.layout(FLAGS + flag_bytes, 8 * most_instances * lanes))
             .collect();
-        let allocate = |node: usize| Pool::of(Kind::Gpu(nodes.all[node].context.device))?.allocate(layouts[node][4]);
+        let allocate = |unit: usize| Pool::of(Kind::Gpu(units.all[unit].context.device))?.allocate(layouts[unit][4]);
         let memory: Vec<_> = caller.once(|| (0..count).map(allocate).collect())?;
         let addresses = peers.addresses(&Vec::from_iter(memory.iter().cloned().map(Some)), caller)?;
 
-        for (node, code) in codes.iter_mut().enumerate() {
+        for (unit, code) in codes.iter_mut().enumerate() {
             for &(operand, holder) in &code.shared {
                 let operand = &mut code.operands[operand];
                 operand.at += addresses[holder] + if operand.per_tile > 0 { packet_bytes as u64 } else { 0 };
             }
-            let [epochs, operands, instructions, starts, end] = layouts[node];
-            let at = |offset: usize| memory[node].address() + offset as u64;
+            let [epochs, operands, instructions, starts, end] = layouts[unit];
+            let at = |offset: usize| memory[unit].address() + offset as u64;
             let program = Program {
                 starts: at(starts),
                 instructions: at(instructions),
                 operands: at(operands),
                 epochs: at(epochs),
                 packet_stride: packets.stride() as u64,
-                lanes: lanes[node] as u32,
+                lanes: lanes[unit] as u32,
                 channels: plan.channels.len() as u32,
                 parts: plan.parts() as u32,
                 padding: 0,
@@ -77,9 +77,9 @@ impl Programs {
                 (starts, cast_slice(&code.starts)),
             ];
             parts.iter().for_each(|(offset, bytes)| image[*offset..][..bytes.len()].copy_from_slice(bytes));
-            caller.once(|| nodes.all[node].context.upload(&memory[node], &image))?;
+            caller.once(|| units.all[unit].context.upload(&memory[unit], &image))?;
         }
-        let stands_alone = Packets::stand_alone(plan, &nodes.of_rank, nodes.count == count);
+        let stands_alone = Packets::stand_alone(plan, &units.of_rank, units.count == count);
         Ok(Self { memory, lanes, scratch_chunks, most_instances, packet_bytes: packets.bytes, stands_alone })
     }
 }
@@ -92,7 +92,7 @@ const MOST_FLAGS: u16 = 1024;
 /// Where a plan's chunks are.
 struct Map<'a> {
     plan: &'a Plan,
-    node_of: &'a [usize],
+    unit_of: &'a [usize],
     scratch_starts: &'a [usize],
     packets: &'a Packets,
 }
@@ -107,11 +107,11 @@ struct Code {
 }
 
 impl Code {
-    fn compile(map: &Map, node: usize) -> Self {
-        let (&Map { plan, node_of, .. }, mut code) = (map, Self { starts: vec![0], ..Self::default() });
+    fn compile(map: &Map, unit: usize) -> Self {
+        let (&Map { plan, unit_of, .. }, mut code) = (map, Self { starts: vec![0], ..Self::default() });
         let is_needed =
             |step: &&Step| !matches!(**step, Step::Signal(it) | Step::Wait(it) if plan.channels[it].is_implied);
-        for lane in plan.lanes.iter().filter(|lane| node_of[lane.rank] == node) {
+        for lane in plan.lanes.iter().filter(|lane| unit_of[lane.rank] == unit) {
             let (first, [mut per_tile, mut so_far]) =
                 (code.instructions.len(), [(); 2].map(|()| FxHashMap::<_, i32>::default()));
             lane.steps.iter().for_each(|step| *per_tile.entry(step).or_default() += 1);
@@ -129,7 +129,7 @@ impl Code {
                             (instruction.part, instruction.chunk) = (piece.part as u32, piece.index as u32);
                         }
                         for &chunk in sources.iter().chain(targets) {
-                            let holder = plan.packets.contains_key(&chunk).then_some(node_of[chunk.rank]);
+                            let holder = plan.packets.contains_key(&chunk).then_some(unit_of[chunk.rank]);
                             code.shared.extend(holder.map(|holder| (code.operands.len(), holder)));
                             code.operands.push(map.place(chunk));
                         }
@@ -138,12 +138,12 @@ impl Code {
                         let (ends, waits) = (plan.channels[channel], matches!(step, Step::Wait(_)));
                         *(if waits { &mut instruction.waits } else { &mut instruction.signals }) += 1;
                         let uses = so_far.entry(step).and_modify(|uses| *uses += 1).or_insert(1);
-                        code.shared.push((operands, node_of[plan.lanes[ends.to].rank]));
+                        code.shared.push((operands, unit_of[plan.lanes[ends.to].rank]));
                         code.operands.push(Operand {
                             at: (FLAGS + 8 * channel) as u64,
                             index: *uses - if waits { ends.credits as i32 } else { 0 },
                             per_tile: per_tile[step] as u16,
-                            peer: node_of[plan.lanes[ends.from].rank] as u16,
+                            peer: unit_of[plan.lanes[ends.from].rank] as u16,
                         });
                     }
                     Step::Send { .. } | Step::Recv { .. } => unreachable!("a lowered plan is stepped from the host"),
@@ -200,7 +200,7 @@ impl Map<'_> {
         let (at, index, sender) = match (self.plan.piece_of(chunk), self.packets.slots.get(&chunk)) {
             (Some(_), _) => (PLACES + self.plan.column_of(chunk), -1, 0),
             (_, Some(slot)) => (FLAGS + slot.offset, IN_PACKETS, slot.sender),
-            _ => (self.node_of[chunk.rank], (self.scratch_starts[chunk.rank] + chunk.index) as i32, 0),
+            _ => (self.unit_of[chunk.rank], (self.scratch_starts[chunk.rank] + chunk.index) as i32, 0),
         };
         Operand { at: at as u64, index, per_tile: 0, peer: sender as u16 }
     }

@@ -2,9 +2,9 @@
 //! launch, so that a repeated call makes nothing.
 
 use super::kernels::Module;
-use super::nodes::Nodes;
 use super::peers::Peers;
 use super::program::Programs;
+use super::units::Units;
 use crate::device::Kernel;
 use crate::lru::Lru;
 use crate::memory::{Allocation, Kind, Pool};
@@ -17,7 +17,7 @@ use std::sync::Arc;
 /// Calls run one after another, so one allocation of each kind serves them all.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Purpose {
-    Scratch { node: usize },
+    Scratch { unit: usize },
     Slots,
 }
 
@@ -40,7 +40,7 @@ impl Loaded {
 }
 
 pub struct Resources {
-    pub nodes: Arc<Nodes>,
+    pub units: Arc<Units>,
     pub settings: Settings,
     /// The working memory and programs of the call being prepared.
     pub held: Vec<Arc<Allocation>>,
@@ -51,9 +51,9 @@ pub struct Resources {
 }
 
 impl Resources {
-    pub fn new(nodes: Nodes, settings: Settings) -> Self {
+    pub fn new(units: Units, settings: Settings) -> Self {
         Self {
-            nodes: nodes.into(),
+            units: units.into(),
             settings,
             held: vec![],
             is_captured: false,
@@ -69,17 +69,17 @@ impl Resources {
             return Ok(kernels.clone());
         }
         // The driver's own wait in a load could be neither interrupted nor timed out.
-        for (index, node) in self.nodes.all.iter().enumerate().filter(|_| !self.is_captured) {
-            let loaded = module.is_loaded(node.context, self.settings.portable_kernels);
-            if !loaded && !node.context.synchronize(self.nodes.status.timeout, caller)? {
-                return Err(self.nodes.timed_out(|late| late == index));
+        for (index, unit) in self.units.all.iter().enumerate().filter(|_| !self.is_captured) {
+            let loaded = module.is_loaded(unit.context, self.settings.portable_kernels);
+            if !loaded && !unit.context.synchronize(self.units.status.timeout, caller)? {
+                return Err(self.units.timed_out(|late| late == index));
             }
         }
         let load = |context| {
             let kernel = module.load(context, self.settings.portable_kernels)?;
             Ok(Loaded { kernel, resident: BLOCK_SIZES.map(|threads| kernel.resident_blocks(threads).unwrap_or(0)) })
         };
-        let kernels = caller.once(|| self.nodes.all.iter().map(|node| load(node.context)).collect())?;
+        let kernels = caller.once(|| self.units.all.iter().map(|unit| load(unit.context)).collect())?;
         Ok(self.kernels.entry(module).or_insert(kernels).clone())
     }
 
@@ -90,7 +90,7 @@ impl Resources {
         caller: &mut dyn Caller,
     ) -> Result<Arc<Programs>> {
         // Equal plans must count as one, since all processes have to upload at the same calls.
-        let upload = || Programs::upload(plan, &self.nodes, peers, caller).map(Arc::new);
+        let upload = || Programs::upload(plan, &self.units, peers, caller).map(Arc::new);
         let programs = self.programs.get_or_make(plan, upload)?;
         self.held.extend(programs.memory.iter().cloned());
         Ok(programs)
@@ -116,8 +116,8 @@ impl Resources {
         }
         if self.memory.get(&purpose).is_none_or(|memory| memory.bytes() < bytes) {
             let kind = match purpose {
-                Purpose::Scratch { node } => Kind::Gpu(self.nodes.all[node].context.device),
-                Purpose::Slots => Kind::Pinned(self.nodes.all[0].context.device),
+                Purpose::Scratch { unit } => Kind::Gpu(self.units.all[unit].context.device),
+                Purpose::Slots => Kind::Pinned(self.units.all[0].context.device),
             };
             self.memory.remove(&purpose);
             self.memory.insert(purpose, caller.once(|| Pool::of(kind)?.allocate(bytes.next_power_of_two()))?);

@@ -18,7 +18,7 @@ pub type Judge = Box<dyn Fn(Result<()>) -> Result<()> + Send + Sync>;
 
 pub struct Status {
     memory: Arc<Allocation>,
-    node_of: Vec<usize>,
+    unit_of: Vec<usize>,
     pub timeout: Duration,
     pub judge: OnceLock<Judge>,
     /// Says where every rank is, if they are not all at `latest`.
@@ -29,11 +29,11 @@ pub struct Status {
 }
 
 impl Status {
-    pub(super) fn new(device: usize, node_of: &[usize], timeout: Duration) -> Result<Self> {
-        let words = FIRST_RECEIPT + super::abi::RECEIPTS.max(node_of.len());
+    pub(super) fn new(device: usize, unit_of: &[usize], timeout: Duration) -> Result<Self> {
+        let words = FIRST_RECEIPT + super::abi::RECEIPTS.max(unit_of.len());
         let status = Self {
             memory: Pool::of(Kind::Pinned(device))?.allocate(words * 8)?,
-            node_of: node_of.to_vec(),
+            unit_of: unit_of.to_vec(),
             timeout,
             judge: OnceLock::new(),
             whereabouts: OnceLock::new(),
@@ -76,7 +76,7 @@ impl Status {
         let outcome = match self.word(0).load(Ordering::Acquire) {
             0 => Ok(()),
             ABORTED => Err(Error::Communicator("A call was abandoned before it finished".into())),
-            peer => Err(self.timed_out(|node| node as u64 == peer - 1)),
+            peer => Err(self.timed_out(|unit| unit as u64 == peer - 1)),
         };
         match self.judge.get() {
             Some(judge) => judge(outcome),
@@ -103,8 +103,8 @@ impl Status {
     }
 
     pub(super) fn timed_out(&self, is_late: impl Fn(usize) -> bool) -> Error {
-        let ranks: Vec<usize> = (0..self.node_of.len()).filter(|&rank| is_late(self.node_of[rank])).collect();
-        let together = || Latest::list(self.node_of.iter().map(|_| Some(Latest(self.latest.load(Ordering::Relaxed)))));
+        let ranks: Vec<usize> = (0..self.unit_of.len()).filter(|&rank| is_late(self.unit_of[rank])).collect();
+        let together = || Latest::list(self.unit_of.iter().map(|_| Some(Latest(self.latest.load(Ordering::Relaxed)))));
         let message = format!(
             "Timed out after {} s: ranks {ranks:?} never arrived. Earlier work on their GPU or stream has not finished; raise timeout: if it is only slow. {}",
             self.timeout.as_secs_f64(),

@@ -4,8 +4,8 @@
 
 use super::kernels::Module;
 use super::mover::Mover;
-use super::nodes::Nodes;
 use super::resources::{Loaded, Purpose, Resources};
+use super::units::Units;
 use crate::device::{Event, Stream};
 use crate::host::Move;
 use crate::job::{Job, Tiling};
@@ -36,21 +36,21 @@ impl Stepped {
     pub fn prepare(plan: &Arc<Plan>, job: &Job, resources: &mut Resources, caller: &mut dyn Caller) -> Result<Self> {
         let kernels = resources.kernels(Module::Direct(job.reduction.map(|reduction| reduction.dtype)), caller)?;
         let copiers = resources.kernels(Module::Direct(None), caller)?;
-        let (nodes, job) = (resources.nodes.clone(), job.in_plan_order());
-        let instances = nodes.all[0].streams.len();
+        let (units, job) = (resources.units.clone(), job.in_plan_order());
+        let instances = units.all[0].streams.len();
         let wanted =
             TILE_BYTES.min(Tiling::longest_chunk(plan, &job).next_multiple_of(512)).min(Tiling::limit(plan, &job));
         let tile_bytes = resources.settings.tile_bytes(wanted, plan.tiles_held() * instances);
 
-        let (starts, chunks) = plan.pack_scratch(nodes.all.len(), |rank| nodes.of_rank[rank]);
-        let allocate = |(node, chunks): (usize, &usize)| {
-            resources.memory(Purpose::Scratch { node }, chunks * instances * tile_bytes, caller)
+        let (starts, chunks) = plan.pack_scratch(units.all.len(), |rank| units.of_rank[rank]);
+        let allocate = |(unit, chunks): (usize, &usize)| {
+            resources.memory(Purpose::Scratch { unit }, chunks * instances * tile_bytes, caller)
         };
         let bases: Vec<u64> = chunks.iter().enumerate().map(allocate).collect::<Result<_>>()?;
         let scratch = starts
             .iter()
-            .zip(&nodes.of_rank)
-            .map(|(start, &node)| bases[node] + (start * instances * tile_bytes) as u64)
+            .zip(&units.of_rank)
+            .map(|(start, &unit)| bases[unit] + (start * instances * tile_bytes) as u64)
             .collect();
         let slots = resources.memory(Purpose::Slots, instances * Slots::<Event>::bytes(plan, tile_bytes), caller)?;
         Ok(Self { plan: plan.clone(), job, kernels, copiers, instances, tile_bytes, scratch, slots })
@@ -60,7 +60,7 @@ impl Stepped {
     ///
     /// # Safety
     /// The call's tensors and working memory must be held until the nodes' streams have run it.
-    pub unsafe fn enqueue(&self, nodes: &Nodes, caller: &mut dyn Caller) -> Result<()> {
+    pub unsafe fn enqueue(&self, units: &Units, caller: &mut dyn Caller) -> Result<()> {
         let (plan, tiling) = (&*self.plan, &Tiling::new(&self.plan, &self.job, self.tile_bytes));
         let instance = |index: usize| {
             let slots = Slots::new(
@@ -71,7 +71,7 @@ impl Stepped {
             let tiles = (tiling.tiles() + self.instances - 1 - index) / self.instances;
             (
                 Stepper::new(plan, tiles),
-                Instance { stepped: self, nodes, tiling, index, signals: Signals::new(plan), slots },
+                Instance { stepped: self, units, tiling, index, signals: Signals::new(plan), slots },
             )
         };
         let mut instances: Vec<_> = (0..self.instances).map(instance).collect();
@@ -91,7 +91,7 @@ impl Stepped {
 
 struct Instance<'a> {
     stepped: &'a Stepped,
-    nodes: &'a Nodes,
+    units: &'a Units,
     tiling: &'a Tiling<'a>,
     index: usize,
     signals: Signals<Option<Event>>,
@@ -99,8 +99,8 @@ struct Instance<'a> {
 }
 
 impl Instance<'_> {
-    fn node(&self, lane: usize) -> usize {
-        self.nodes.of_rank[self.stepped.plan.lanes[lane].rank]
+    fn unit(&self, lane: usize) -> usize {
+        self.units.of_rank[self.stepped.plan.lanes[lane].rank]
     }
 
     fn locate(&self, at: Position, chunk: Chunk) -> (u64, usize) {
@@ -131,8 +131,8 @@ impl Instance<'_> {
             completes: completes.then_some(job.ranks as u32),
         };
         let mover = Mover {
-            folds: kernels[self.node(at.lane)].kernel,
-            copies: copiers[self.node(at.lane)].kernel,
+            folds: kernels[self.unit(at.lane)].kernel,
+            copies: copiers[self.unit(at.lane)].kernel,
             mixes: None,
         };
         // SAFETY: the promise made to `enqueue`.
@@ -142,13 +142,13 @@ impl Instance<'_> {
 
 impl Machine for Instance<'_> {
     fn try_step(&mut self, at: Position, step: &Step) -> Result<bool> {
-        let stream = self.nodes.all[self.node(at.lane)].streams[self.index].get();
+        let stream = self.units.all[self.unit(at.lane)].streams[self.index].get();
         match *step {
             Step::Move { ref sources, ref targets, completes } => {
                 self.launch(at, stream, sources, targets, completes)?
             }
             Step::Signal(channel) => {
-                let crosses = self.node(self.stepped.plan.channels[channel].to) != self.node(at.lane);
+                let crosses = self.unit(self.stepped.plan.channels[channel].to) != self.unit(at.lane);
                 self.signals.signal(channel, crosses.then(|| stream.record()).transpose()?);
             }
             Step::Wait(channel) => match self.signals.take(channel) {

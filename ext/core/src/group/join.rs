@@ -1,12 +1,12 @@
 //! Makes a group of the processes that have met: finds out which share a host, and connects them.
 
-use super::board::Seat;
 use super::network::{Access, Network, Port};
-use super::rendezvous::{Invitation, Meeting};
+use super::rendezvous::{Bootstrap, BootstrapSettings};
+use super::segment::OwnSegment;
 use super::{Group, Members, Roster};
 use crate::settings::variable;
 use crate::transport::Peer;
-use crate::transport::desk::{Contact, Desk};
+use crate::transport::descriptor_server::{Contact, DescriptorServer};
 use crate::transport::ucx::{Available, Library};
 use crate::{Caller, Error, Result};
 use serde::de::DeserializeOwned;
@@ -17,7 +17,7 @@ use std::time::Duration;
 #[derive(Serialize, Deserialize)]
 struct Introduction {
     contact: Contact,
-    board_offset: u64,
+    segment_offset: u64,
     host_id: Option<String>,
     /// Unless the process has met the others over loopback.
     address: Option<IpAddr>,
@@ -25,54 +25,55 @@ struct Introduction {
 
 impl Group {
     pub fn join(
-        invitation: &Invitation,
+        settings: &BootstrapSettings,
         local_ranks: usize,
 
         timeout: Duration,
         caller: &mut dyn Caller,
     ) -> Result<Self> {
-        let (me, desk, seat) = (invitation.rank, Desk::get()?, Seat::new()?);
-        let mut meeting = Meeting::open(invitation, local_ranks, timeout, caller)?;
-        let address = meeting.addresses().find(|address| !address.is_loopback());
-        let (contact, host_id) = (desk.contact.clone(), variable("IGNIS_HOST_ID"));
-        let all = meeting.gather(&Introduction { contact, board_offset: seat.offset(), host_id, address }, caller)?;
+        let (me, server, own_segment) = (settings.rank, DescriptorServer::get()?, OwnSegment::new()?);
+        let mut bootstrap = Bootstrap::open(settings, local_ranks, timeout, caller)?;
+        let address = bootstrap.addresses().find(|address| !address.is_loopback());
+        let (contact, host_id) = (server.contact.clone(), variable("IGNIS_HOST_ID"));
+        let all = bootstrap
+            .gather(&Introduction { contact, segment_offset: own_segment.offset(), host_id, address }, caller)?;
 
         let mut first_near = me;
         for (process, other) in all[..me].iter().enumerate().filter(|(_, other)| other.host_id == all[me].host_id) {
-            if desk.reaches(&other.contact, timeout, caller)? {
+            if server.reaches(&other.contact, timeout, caller)? {
                 first_near = process;
                 break;
             }
         }
-        let hosts = meeting.gather(&first_near, caller)?;
+        let nodes = bootstrap.gather(&first_near, caller)?;
         let mut network = None;
-        if hosts.iter().any(|&host| host != hosts[0]) {
+        if nodes.iter().any(|&node| node != nodes[0]) {
             // Who has reached rank 0 over loopback is on its machine, and has its address.
             let address = address.or(all[0].address).unwrap_or(Ipv4Addr::LOCALHOST.into());
             let available = Library::get().and_then(|library| caller.once(|| Available::find(library, address)));
-            let (available, have_rdma) = exchange(&mut meeting, available, Available::has_rdma, caller)?;
+            let (available, have_rdma) = exchange(&mut bootstrap, available, Available::has_rdma, caller)?;
             let port = available.choose(!have_rdma.contains(&false)).and_then(|devices| {
-                let link_timeout = invitation.link_timeout;
+                let link_timeout = settings.link_timeout;
                 Port::open(Access { address, devices, peers: all.len() - 1, timeout, link_timeout }, caller)
             });
-            let (port, cards) = exchange(&mut meeting, port, |port| port.card.clone(), caller)?;
-            network = Some(Network::start(port, me, local_ranks, hosts.clone(), cards)?);
+            let (port, peer_addresses) = exchange(&mut bootstrap, port, |port| port.peer_address.clone(), caller)?;
+            network = Some(Network::start(port, me, local_ranks, nodes.clone(), peer_addresses)?);
         }
         let connect = |(process, other): (usize, &Introduction)| {
-            let ranks = meeting.occasion.ranks(&[process]);
-            let peer = (hosts[process] == hosts[me]).then(|| Peer::connect(&other.contact, &ranks, timeout, caller));
-            Ok(peer.transpose()?.map(|peer| (peer, other.board_offset)))
+            let ranks = bootstrap.context.ranks(&[process]);
+            let peer = (nodes[process] == nodes[me]).then(|| Peer::connect(&other.contact, &ranks, timeout, caller));
+            Ok(peer.transpose()?.map(|peer| (peer, other.segment_offset)))
         };
         let near = all.iter().enumerate().map(connect).collect::<Result<_>>()?;
-        let roster = Roster { near, hosts, origins: (0..all.len()).collect(), network };
-        Members::new(me, local_ranks, timeout, roster, seat).map(Self::new)
+        let roster = Roster { near, nodes, origins: (0..all.len()).collect(), network };
+        Members::new(me, local_ranks, timeout, roster, own_segment).map(Self::new)
     }
 }
 
 /// Ends a step of the network's setup. Returns this process's outcome, and what `tell` makes of every process's. If the
 /// step has failed in any process, all raise its error.
 fn exchange<T, Told: Serialize + DeserializeOwned>(
-    meeting: &mut Meeting,
+    bootstrap: &mut Bootstrap,
     outcome: Result<T>,
     tell: impl FnOnce(&T) -> Told,
     caller: &mut dyn Caller,
@@ -80,9 +81,9 @@ fn exchange<T, Told: Serialize + DeserializeOwned>(
     if let Err(Error::Interrupted) = outcome {
         return Err(Error::Interrupted);
     }
-    let all = meeting.gather(&outcome.as_ref().map(tell).map_err(Error::to_string), caller)?;
+    let all = bootstrap.gather(&outcome.as_ref().map(tell).map_err(Error::to_string), caller)?;
     let explain = |(process, told): (usize, std::result::Result<Told, String>)| {
-        let rank = process * meeting.occasion.local_ranks;
+        let rank = process * bootstrap.context.local_ranks;
         told.map_err(|cause| {
             Error::Transport(format!("The job has several hosts, which rank {rank} cannot reach. {cause}"))
         })

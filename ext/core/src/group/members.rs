@@ -1,11 +1,11 @@
 //! The processes of a group, whether they live, and the one verdict with which the group fails.
 
-use super::board::{Board, Seat, Standing};
-use super::network::{Fate, Network, Running};
+use super::network::{Exit, Network, Running};
+use super::segment::{ControlSegment, Lifecycle, OwnSegment};
 use crate::error::name_ranks;
 use crate::host::Mapping;
 use crate::observe::{Call, Latest};
-use crate::transport::desk::{Errand, Handle, Reply};
+use crate::transport::descriptor_server::{DescriptorRequest, Handle, Reply};
 use crate::transport::{Import, Peer};
 use crate::{Caller, Error, Result};
 use std::num::NonZeroU64;
@@ -28,7 +28,7 @@ pub struct Roster {
     /// Those on this host, each with the offset of its board.
     pub near: Vec<Option<(Arc<Peer>, u64)>>,
     /// Equal for processes on one host.
-    pub hosts: Vec<usize>,
+    pub nodes: Vec<usize>,
     /// Their numbers in the group that this one comes from.
     pub origins: Vec<usize>,
     pub network: Option<Running>,
@@ -49,22 +49,23 @@ pub struct Members {
     near: Vec<Option<(Arc<Peer>, Mapping)>>,
     /// The same as a set.
     here: Set,
-    hosts: Vec<usize>,
+    nodes: Vec<usize>,
     pub(super) origins: Vec<usize>,
     network: Option<Running>,
     has_reported: AtomicBool,
-    has_aborted: AtomicBool,
-    pub(super) seat: Seat,
+    has_called_abort: AtomicBool,
+    pub(super) own_segment: OwnSegment,
 }
 
 impl Members {
-    pub fn new(me: usize, each: usize, timeout: Duration, roster: Roster, mut seat: Seat) -> Result<Self> {
-        let Roster { near, hosts, origins, network } = roster;
-        let map = |(peer, offset): (Arc<Peer>, u64)| peer.map(offset, Board::BYTES).map(|board| (peer, board));
+    pub fn new(me: usize, each: usize, timeout: Duration, roster: Roster, mut own_segment: OwnSegment) -> Result<Self> {
+        let Roster { near, nodes, origins, network } = roster;
+        let map =
+            |(peer, offset): (Arc<Peer>, u64)| peer.map(offset, ControlSegment::BYTES).map(|segment| (peer, segment));
         let near: Vec<_> = near.into_iter().map(|entry| entry.map(map).transpose()).collect::<Result<_>>()?;
         let users = near.iter().enumerate().filter_map(|(process, entry)| Some((process, entry.as_ref()?.0.clone())));
-        let here = seat.users.insert(users.collect()).iter().fold(0, |set, (process, _)| set | 1 << process);
-        let (crowded, (has_gpus, has_reported, has_aborted)) = (true.into(), Default::default());
+        let here = own_segment.users.insert(users.collect()).iter().fold(0, |set, (process, _)| set | 1 << process);
+        let (crowded, (has_gpus, has_reported, has_called_abort)) = (true.into(), Default::default());
         Ok(Self {
             me,
             each,
@@ -74,12 +75,12 @@ impl Members {
             is_destroy_waiting: false.into(),
             near,
             here,
-            hosts,
+            nodes,
             origins,
             network,
             has_reported,
-            has_aborted,
-            seat,
+            has_called_abort,
+            own_segment,
         })
     }
 
@@ -97,15 +98,15 @@ impl Members {
         self.here >> process & 1 == 1
     }
 
-    pub(super) fn host_of(&self, process: usize) -> usize {
-        self.hosts[process]
+    pub(super) fn node_of(&self, process: usize) -> usize {
+        self.nodes[process]
     }
 
     /// The processes of each host.
-    pub fn hosts(&self) -> Vec<Vec<usize>> {
+    pub fn nodes(&self) -> Vec<Vec<usize>> {
         let with =
-            |first: usize| (0..self.count()).filter(|&process| self.hosts[process] == self.hosts[first]).collect();
-        (0..self.count()).filter(|&first| !self.hosts[..first].contains(&self.hosts[first])).map(with).collect()
+            |first: usize| (0..self.count()).filter(|&process| self.nodes[process] == self.nodes[first]).collect();
+        (0..self.count()).filter(|&first| !self.nodes[..first].contains(&self.nodes[first])).map(with).collect()
     }
 
     /// The first process of this host.
@@ -127,17 +128,17 @@ impl Members {
     }
 
     /// Of a process on this host.
-    pub fn board(&self, process: usize) -> &Board {
+    pub fn segment(&self, process: usize) -> &ControlSegment {
         // SAFETY: the mapping is of a board, whose fields may all be shared and hold any bytes.
-        unsafe { &*(self.neighbour(process).1.address() as *const Board) }
+        unsafe { &*(self.neighbour(process).1.address() as *const ControlSegment) }
     }
 
-    pub fn mine(&self) -> &Board {
-        self.board(self.me)
+    pub fn mine(&self) -> &ControlSegment {
+        self.segment(self.me)
     }
 
-    pub(super) fn common(&self) -> &Standing {
-        &self.board(self.leader()).standing
+    pub(super) fn common(&self) -> &Lifecycle {
+        &self.segment(self.leader()).lifecycle
     }
 
     /// The other processes on this host for which `test` holds.
@@ -175,61 +176,61 @@ impl Members {
 
     /// Those that have died or left.
     pub fn gone(&self) -> Set {
-        self.others_where(|process| self.board(process).standing.left.load(Acquire) || self.peer(process).is_dead())
+        self.others_where(|process| self.segment(process).lifecycle.left.load(Acquire) || self.peer(process).is_dead())
             | self.network().map_or(0, |network| self.far(network.gone()))
     }
 
     /// Wakes those of `set` that sleep, for a store that has just been made.
-    pub fn ring(&self, set: Set) {
+    pub fn wake(&self, set: Set) {
         fence(SeqCst);
-        each_of(set & self.here).for_each(|process| self.board(process).bell.ring());
+        each_of(set & self.here).for_each(|process| self.segment(process).doorbell.wake());
     }
 
     pub fn leave(&self) {
         if self.network.is_some() && self.is_busy(self.me) {
             self.give_up("has left in the middle of a call");
         }
-        self.mine().standing.left.store(true, SeqCst);
-        self.ring(Set::MAX);
+        self.mine().lifecycle.left.store(true, SeqCst);
+        self.wake(Set::MAX);
         if let Some(network) = self.network() {
-            network.leave(network.doings.round.load(Acquire));
+            network.leave(network.activity.round.load(Acquire));
         }
     }
 
     pub fn abort(&self) {
-        self.has_aborted.store(true, SeqCst);
+        self.has_called_abort.store(true, SeqCst);
         self.give_up("has called abort!");
         self.leave();
     }
 
-    pub fn is_aborted(&self) -> bool {
-        self.has_aborted.load(SeqCst)
+    pub fn has_called_abort(&self) -> bool {
+        self.has_called_abort.load(SeqCst)
     }
 
     /// Why the group has failed, if it has.
-    pub fn verdict(&self) -> Option<Error> {
+    pub fn first_error(&self) -> Option<Error> {
         let Some(reporter) = self.common().reporter.load(SeqCst).checked_sub(1) else {
-            return self.network()?.verdict();
+            return self.network()?.first_error();
         };
         // SAFETY: a report is written once, before its process is named.
-        let report = postcard::from_bytes(unsafe { self.board(reporter as usize).standing.report.get() });
+        let report = postcard::from_bytes(unsafe { self.segment(reporter as usize).lifecycle.report.get() });
         Some(report.unwrap_or_else(|_| Error::Communicator("Another process has failed".into())))
     }
 
     /// Fails the group, and with it every call that this process has not finished. Returns the first failure
     /// that any process has reported, so that all name the same cause rather than each other.
     pub fn fail(&self, error: Error) -> Error {
-        let error = self.network().and_then(Network::verdict).unwrap_or(error);
+        let error = self.network().and_then(Network::first_error).unwrap_or(error);
         if !self.has_reported.swap(true, SeqCst) {
             // SAFETY: no one reads the report before the exchange below.
-            unsafe { self.mine().standing.report.set(&postcard::to_stdvec(&error).unwrap_or_default()) };
+            unsafe { self.mine().lifecycle.report.set(&postcard::to_stdvec(&error).unwrap_or_default()) };
             _ = self.common().reporter.compare_exchange(0, self.me as u64 + 1, SeqCst, SeqCst);
         }
-        self.common().spoiled.fetch_max(!(self.mine().progress.load(Acquire) + 1), SeqCst);
-        self.ring(Set::MAX);
-        let verdict = self.verdict().unwrap_or(error);
-        self.network().into_iter().for_each(|network| network.fail(verdict.clone()));
-        verdict
+        self.common().aborted_from.fetch_max(!(self.mine().progress.load(Acquire) + 1), SeqCst);
+        self.wake(Set::MAX);
+        let first_error = self.first_error().unwrap_or(error);
+        self.network().into_iter().for_each(|network| network.fail(first_error.clone()));
+        first_error
     }
 
     /// Whether this process has failed the group, or has heard that it has failed and acted on that.
@@ -247,12 +248,12 @@ impl Members {
     pub fn lose(&self, gone: Set) -> Error {
         // Those that left may have done so only because the others died.
         let (near, mut how) =
-            (|process| self.peer(process).is_dead() && !self.board(process).standing.left.load(Acquire), None);
+            (|process| self.peer(process).is_dead() && !self.segment(process).lifecycle.left.load(Acquire), None);
         let mut died = gone & self.others_where(near);
-        if let Some(knowledge) = self.network().map(Network::knowledge) {
-            died |= self.far(gone) & knowledge.fated(|fate| !matches!(fate, Fate::Left(_)));
-            how = each_of(self.far(died)).find_map(|process| match &knowledge.fates[&process] {
-                Fate::Unreachable(how) => Some(how.clone()),
+        if let Some(state) = self.network().map(Network::state) {
+            died |= self.far(gone) & state.exited(|exit| !matches!(exit, Exit::Left(_)));
+            how = each_of(self.far(died)).find_map(|process| match &state.exits[&process] {
+                Exit::Unreachable(how) => Some(how.clone()),
                 _ => None,
             });
         }
@@ -270,15 +271,15 @@ impl Members {
     pub fn begin(&self, call: Option<Call>) {
         let latest = Latest(self.mine().latest.load(Relaxed)).followed_by(call).0;
         self.mine().latest.store(latest, Relaxed);
-        self.network().into_iter().for_each(|network| network.doings.latest.store(latest, Relaxed));
+        self.network().into_iter().for_each(|network| network.activity.latest.store(latest, Relaxed));
     }
 
     /// Every rank's last call. Of another host's, only a recent answer counts.
     pub fn whereabouts(&self) -> String {
         let latest = |process: usize| match self.network().filter(|_| !self.is_near(process)) {
-            None => Some(Latest(self.board(process).latest.load(Relaxed))),
+            None => Some(Latest(self.segment(process).latest.load(Relaxed))),
             Some(network) => {
-                let answer = network.knowledge().answers.get(&process).copied();
+                let answer = network.state().answers.get(&process).copied();
                 answer.filter(|(_, at)| at.elapsed() < Duration::from_secs(1)).map(|(status, _)| status.latest)
             }
         };
@@ -295,31 +296,31 @@ impl Members {
         self.fail(Error::Timeout { message, ranks })
     }
 
-    /// Fails if a process has given up on the call that ends at `mark`: it may have changed its tensors
+    /// Fails if a process has given up on the call that ends at `seq`: it may have changed its tensors
     /// while others were still reading them.
-    pub fn check_unspoiled(&self, mark: u64) -> Result<()> {
-        if !self.common().spoiled.load(SeqCst) > mark {
+    pub fn check_not_aborted(&self, seq: u64) -> Result<()> {
+        if !self.common().aborted_from.load(SeqCst) > seq {
             return Ok(());
         }
-        Err(self.verdict().unwrap_or_else(|| Error::Communicator("The call was abandoned".into())))
+        Err(self.first_error().unwrap_or_else(|| Error::Communicator("The call was abandoned".into())))
     }
 
-    /// Must come before touching a peer's memory in the call that ends at `mark`. Either a failing process
+    /// Must come before touching a peer's memory in the call that ends at `seq`. Either a failing process
     /// sees the commitment, or this one sees the failure.
-    pub fn commit(&self, mark: u64) -> Result<()> {
-        self.mine().committed.store(mark, SeqCst);
-        self.check_unspoiled(mark)
+    pub fn commit(&self, seq: u64) -> Result<()> {
+        self.mine().committed.store(seq, SeqCst);
+        self.check_not_aborted(seq)
     }
 
     /// Ends the call that [`Self::commit`] began, unless another process has spoiled it.
-    pub fn complete(&self, mark: u64) -> Result<()> {
-        self.check_unspoiled(mark).map(|()| self.mine().progress.store(mark, Release))
+    pub fn complete(&self, seq: u64) -> Result<()> {
+        self.check_not_aborted(seq).map(|()| self.mine().progress.store(seq, Release))
     }
 
     pub fn is_busy(&self, process: usize) -> bool {
         self.near[process].as_ref().is_some_and(|(peer, _)| {
-            let board = self.board(process);
-            board.committed.load(SeqCst) > board.progress.load(Acquire) && !peer.is_buried()
+            let segment = self.segment(process);
+            segment.committed.load(SeqCst) > segment.progress.load(Acquire) && !peer.is_torn_down()
         })
     }
 
@@ -329,29 +330,34 @@ impl Members {
     }
 
     /// Reaches a mark that others wait for, some perhaps `on_streams`.
-    pub fn arrive(&self, mark: u64, on_streams: bool) {
-        self.mine().progress.store(mark, Release);
+    pub fn arrive(&self, seq: u64, on_streams: bool) {
+        self.mine().progress.store(seq, Release);
         if on_streams {
-            each_of(self.others()).for_each(|process| self.board(process).gates[self.me].store(mark, Release));
+            each_of(self.others()).for_each(|process| self.segment(process).flags[self.me].store(seq, Release));
         }
         fence(SeqCst);
-        if self.behind(mark) == 0 {
-            self.ring(self.others());
+        if self.behind(seq) == 0 {
+            self.wake(self.others());
         }
     }
 
-    pub fn behind(&self, mark: u64) -> Set {
-        self.others_where(|process| self.board(process).progress.load(Acquire) < mark)
+    pub fn behind(&self, seq: u64) -> Set {
+        self.others_where(|process| self.segment(process).progress.load(Acquire) < seq)
     }
 
     /// Waits for another process's desk.
-    pub fn run_errand(&self, process: usize, mut errand: Errand, caller: &mut dyn Caller) -> Result<Option<Handle>> {
+    pub fn await_reply(
+        &self,
+        process: usize,
+        mut request: DescriptorRequest,
+        caller: &mut dyn Caller,
+    ) -> Result<Option<Handle>> {
         let mut answer = None;
-        self.pursue(
+        self.drive_until(
             || 1 << process,
             false,
             caller,
-            || match errand.poll()? {
+            || match request.poll()? {
                 Reply::Done(handle) => {
                     answer = handle;
                     Ok(super::Pace::Done)
@@ -368,16 +374,16 @@ impl Members {
         if let Some(import) = peer.imported(id, devices) {
             return Ok(import);
         }
-        let mut handle = peer.take_gift(id);
+        let mut handle = peer.take_pushed(id);
         if handle.is_none() && peer.is_dead() {
             // Its last gift may still be in our desk's socket.
             caller.wait(Duration::from_millis(100), || {
-                handle = peer.take_gift(id);
+                handle = peer.take_pushed(id);
                 Ok(handle.is_some())
             })?;
         }
         if handle.is_none() {
-            handle = self.run_errand(process, Errand::ask(&peer.contact, id)?, caller)?;
+            handle = self.await_reply(process, DescriptorRequest::ask(&peer.contact, id)?, caller)?;
         }
         let handle = handle.ok_or_else(|| self.lose(1 << process))?;
         caller.once(|| peer.import(id, handle, devices))
@@ -387,6 +393,7 @@ impl Members {
 impl Drop for Members {
     fn drop(&mut self) {
         self.leave();
-        each_of(self.here).for_each(|process| _ = self.board(process).standing.released.fetch_or(1 << self.me, SeqCst));
+        each_of(self.here)
+            .for_each(|process| _ = self.segment(process).lifecycle.released.fetch_or(1 << self.me, SeqCst));
     }
 }

@@ -1,7 +1,7 @@
 //! Decides which processes of a group that has failed go on together.
 
-use super::board::Seat;
-use super::network::{Fate, Network, News, Port, Successor};
+use super::network::{ControlMessage, Exit, Network, Port, Successor};
+use super::segment::OwnSegment;
 use super::{Group, Members, Set, each_of};
 use crate::clock::Instant;
 use crate::error::name_ranks;
@@ -32,38 +32,42 @@ impl Group {
     /// Ends this group. Returns the group of those that shrink too, rather than die, leave or stay away.
     pub fn shrink(self, caller: &mut dyn Caller) -> Result<Survivors> {
         let members = &*self.members;
-        let verdict =
+        let first_error =
             if members.gone() == 0 { members.give_up("has called shrink") } else { members.lose(members.gone()) };
         let late = members.any_where(|process| {
-            matches!(&verdict, Error::Timeout { ranks, .. } if ranks.iter().any(|rank| rank / members.each == process))
+            matches!(&first_error, Error::Timeout { ranks, .. } if ranks.iter().any(|rank| rank / members.each == process))
         });
         // Nothing of the old group may write to a tensor once the new one has started.
         if !caller.wait(members.timeout, || Ok(!members.is_busy(members.me)))? {
             bail!(Communicator, "This process cannot shrink, since its GPU has not finished the failed call");
         }
         let port = members.network().map(|network| Port::open(network.access.clone(), caller)).transpose()?;
-        let (seat, shrink) = (Seat::new()?, Shrink { members, late, start: Instant::now() });
+        let (own_segment, shrink) = (OwnSegment::new()?, Shrink { members, late, start: Instant::now() });
         let survivors = match members.network().zip(port.as_ref()) {
             Some((network, port)) => {
-                network.announce(News::Shrinking(Successor { board_offset: seat.offset(), card: port.card.clone() }));
-                shrink.across_hosts(network, caller)?
+                network.announce(ControlMessage::Shrinking(Successor {
+                    segment_offset: own_segment.offset(),
+                    peer_address: port.peer_address.clone(),
+                }));
+                shrink.across_nodes(network, caller)?
             }
-            None => shrink.on_one_host(seat.offset(), caller)?,
+            None => shrink.on_one_node(own_segment.offset(), caller)?,
         };
         if survivors >> members.me & 1 == 0 {
-            seat.discard();
+            own_segment.discard();
             bail!(Communicator, "The other processes have shrunk without this one, which came too late");
         }
         let chosen: Vec<usize> = each_of(survivors).collect();
         let Some((network, port)) = members.network().zip(port) else {
             // On one host there is one decision for all, so no second group can form.
-            let board_offset = |process| members.board(process).standing.successor.load(Acquire) - 1;
-            return Ok(Survivors { group: self.of(&chosen, board_offset, seat, None)?, lack_of_quorum: None });
+            let segment_offset = |process| members.segment(process).lifecycle.successor.load(Acquire) - 1;
+            return Ok(Survivors { group: self.of(&chosen, segment_offset, own_segment, None)?, lack_of_quorum: None });
         };
         let lack_of_quorum = shrink.check_quorum(network, survivors).err();
-        let successors = network.knowledge().successors.clone();
-        let cards = chosen.iter().map(|process| successors[process].card.clone()).collect();
-        let group = self.of(&chosen, |process| successors[&process].board_offset, seat, Some((port, cards)))?;
+        let successors = network.state().successors.clone();
+        let peer_addresses = chosen.iter().map(|process| successors[process].peer_address.clone()).collect();
+        let group =
+            self.of(&chosen, |process| successors[&process].segment_offset, own_segment, Some((port, peer_addresses)))?;
         Ok(Survivors { group, lack_of_quorum })
     }
 }
@@ -76,10 +80,10 @@ fn outnumber(survivors: Set, rivals: Set) -> bool {
 
 impl Shrink<'_> {
     fn check_quorum(&self, network: &Network, survivors: Set) -> Result<()> {
-        let (members, knowledge) = (self.members, network.knowledge());
+        let (members, state) = (self.members, network.state());
         // A process that has ended a shrink of its own leaves this group too, but lives on.
-        let has_shrunk = knowledge.decisions.keys().fold(0, |set: Set, process| set | 1 << process);
-        let dead = knowledge.fated(|fate| !matches!(fate, Fate::Unreachable(_))) & !has_shrunk;
+        let has_shrunk = state.decisions.keys().fold(0, |set: Set, process| set | 1 << process);
+        let dead = state.exited(|exit| !matches!(exit, Exit::Unreachable(_))) & !has_shrunk;
         let rivals = members.any_where(|_| true) & !survivors & !dead;
         if !outnumber(survivors, rivals) {
             bail!(
@@ -96,21 +100,21 @@ impl Shrink<'_> {
 
     fn waits_for_any(&self, gone: Set, arrived: Set) -> bool {
         let members = self.members;
-        let patience = |process: usize| match () {
+        let time_allowed = |process: usize| match () {
             () if gone >> process & 1 == 1 => members.is_busy(process).then_some(BURIAL),
             () if arrived >> process & 1 == 1 => None,
             () if self.late >> process & 1 == 1 => Some(GRACE),
             () => Some(members.timeout),
         };
-        members
-            .any_where(|process| patience(process).is_some_and(|most| self.start.elapsed() < most.min(members.timeout)))
-            != 0
+        members.any_where(|process| {
+            time_allowed(process).is_some_and(|most| self.start.elapsed() < most.min(members.timeout))
+        }) != 0
     }
 
     fn until(&self, caller: &mut dyn Caller, mut decide: impl FnMut() -> Option<Set> + Send) -> Result<Set> {
         let mut decided = None;
         caller.drive(&mut || {
-            self.members.mine().bell.doze(NAP, || {
+            self.members.mine().doorbell.sleep(NAP, || {
                 decided = decide();
                 decided.is_some()
             });
@@ -120,13 +124,14 @@ impl Shrink<'_> {
     }
 
     /// The first to decide does so for all.
-    fn on_one_host(&self, board_offset: u64, caller: &mut dyn Caller) -> Result<Set> {
+    fn on_one_node(&self, segment_offset: u64, caller: &mut dyn Caller) -> Result<Set> {
         let (members, survivors) = (self.members, &self.members.common().survivors);
-        members.mine().standing.successor.store(board_offset + 1, SeqCst);
-        members.ring(Set::MAX);
+        members.mine().lifecycle.successor.store(segment_offset + 1, SeqCst);
+        members.wake(Set::MAX);
         self.until(caller, || {
             let gone = members.gone();
-            let arrived = members.others_where(|process| members.board(process).standing.successor.load(Acquire) != 0);
+            let arrived =
+                members.others_where(|process| members.segment(process).lifecycle.successor.load(Acquire) != 0);
             if !self.waits_for_any(gone, arrived) {
                 _ = survivors.compare_exchange(0, arrived & !gone | 1 << members.me, SeqCst, SeqCst);
             }
@@ -137,20 +142,20 @@ impl Shrink<'_> {
     /// Each process proposes a set, and then drops from it whoever goes, or is missing from a member's proposal. It
     /// has decided once all the members have proposed the same. Proposals only ever get smaller, so two processes that
     /// keep each other cannot decide differently.
-    fn across_hosts(&self, network: &Network, caller: &mut dyn Caller) -> Result<Set> {
+    fn across_nodes(&self, network: &Network, caller: &mut dyn Caller) -> Result<Set> {
         let (me, timeout, mut proposal) = (self.members.me, self.members.timeout, None::<(Set, Instant)>);
         let decided = self.until(caller, || {
-            let (knowledge, gone) = (network.knowledge(), network.gone());
-            let arrived = knowledge.successors.keys().fold(0, |set: Set, process| set | 1 << process);
+            let (state, gone) = (network.state(), network.gone());
+            let arrived = state.successors.keys().fold(0, |set: Set, process| set | 1 << process);
             let kept = proposal.map_or(Set::MAX, |(set, _)| set);
-            let mut decisions = knowledge.decisions.iter().filter(|(process, _)| kept >> **process & 1 == 1);
+            let mut decisions = state.decisions.iter().filter(|(process, _)| kept >> **process & 1 == 1);
             if let Some((_, &set)) = decisions.find(|(_, set)| **set >> me & 1 == 0 || **set & !arrived == 0) {
                 return Some(set);
             }
             if proposal.is_none() && self.waits_for_any(gone, arrived) {
                 return None;
             }
-            let said = |process: usize| knowledge.proposals.get(&process).copied();
+            let said = |process: usize| state.proposals.get(&process).copied();
             let mut set = each_of(kept & arrived & !gone)
                 .fold(kept & arrived & !gone, |set, process| set & said(process).unwrap_or(set));
             let agreed =
@@ -164,14 +169,14 @@ impl Shrink<'_> {
                     each_of(set).filter(|&process| said(process).is_none()).fold(0, |all, process| all | 1 << process);
                 set = if silent != 0 { set & !silent } else { agreed | 1 << me };
             }
-            drop(knowledge);
+            drop(state);
             if set != kept {
                 proposal = Some((set, Instant::now()));
-                network.announce(News::Proposal(set));
+                network.announce(ControlMessage::Proposal(set));
             }
             None
         })?;
-        network.announce(News::Decided(decided));
+        network.announce(ControlMessage::Decided(decided));
         Ok(decided)
     }
 }

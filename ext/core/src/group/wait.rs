@@ -1,6 +1,6 @@
 //! Every wait for another process: a spin, then yields, then sleep, with an eye on deaths and the deadline.
 
-use super::vigil::Vigil;
+use super::stall_detector::StallDetector;
 use super::{Members, Set, each_of};
 use crate::{Caller, Result, clock};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -38,7 +38,7 @@ impl Pace {
 impl Members {
     /// Calls `step` until it is done. It fails if it has to wait while one of `needed` is gone, or waits too
     /// long. Unless its steps are `brief`, other threads run from the start.
-    pub fn pursue(
+    pub fn drive_until(
         &self,
         needed: impl Fn() -> Set + Sync,
         brief: bool,
@@ -55,10 +55,10 @@ impl Members {
             return Ok(());
         }
         let (mut since, [awaited, said_at]) = (None, &*self.mine().awaits);
-        let (network, mut vigil) = (self.network(), Vigil::default());
+        let (network, mut stall_detector) = (self.network(), StallDetector::default());
         let outcome = caller.drive(&mut || {
             // Looked at first: whatever a process did before it went is then seen by the step.
-            let (verdict, gone) = (self.verdict(), self.gone());
+            let (first_error, gone) = (self.first_error(), self.gone());
             let has_traffic = self.drive_network();
             let late = match step()? {
                 Pace::Done => return Ok(true),
@@ -70,16 +70,20 @@ impl Members {
             };
             let waited = since.get_or_insert_with(clock::Instant::now).elapsed();
             let lost = if gone == 0 { 0 } else { gone & needed() };
-            if (verdict.is_some() || lost != 0) && (network.is_none() || self.has_given_up() || vigil.has_lagged()) {
-                return Err(verdict.map_or_else(|| self.lose(lost), |verdict| self.fail(verdict)));
+            if (first_error.is_some() || lost != 0)
+                && (network.is_none() || self.has_given_up() || stall_detector.has_lagged())
+            {
+                return Err(first_error.map_or_else(|| self.lose(lost), |first_error| self.fail(first_error)));
             }
             if let Some(network) = network {
-                network.doings.awaits.store(late, Relaxed);
-                vigil.enquire(network, self.far(late), waited);
+                network.activity.awaits.store(late, Relaxed);
+                stall_detector.enquire(network, self.far(late), waited);
             }
-            if waited > self.timeout && verdict.is_none() && lost == 0 {
-                let culprits =
-                    network.map_or_else(|| Some(self.holding_up(late)), |network| vigil.culprits(self, network, late));
+            if waited > self.timeout && first_error.is_none() && lost == 0 {
+                let culprits = network.map_or_else(
+                    || Some(self.holding_up(late)),
+                    |network| stall_detector.culprits(self, network, late),
+                );
                 if let Some(culprits) = culprits {
                     return Err(self.time_out(culprits));
                 }
@@ -93,7 +97,7 @@ impl Members {
                 let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(NAP) } else { NAP };
                 let mut last = Ok(Pace::Waiting(late));
                 network.into_iter().for_each(|network| network.rest());
-                self.mine().bell.doze(nap, || {
+                self.mine().doorbell.sleep(nap, || {
                     last = step();
                     !matches!(last, Ok(Pace::Waiting(_)))
                 });
@@ -106,7 +110,7 @@ impl Members {
             Ok(false)
         });
         said_at.store(0, Release);
-        network.into_iter().for_each(|network| network.doings.awaits.store(0, Relaxed));
+        network.into_iter().for_each(|network| network.activity.awaits.store(0, Relaxed));
         outcome
     }
 
@@ -114,7 +118,7 @@ impl Members {
     fn drive_network(&self) -> bool {
         let has_traffic = self.network().is_some_and(|network| network.drive(0));
         if has_traffic {
-            self.ring(1 << self.me);
+            self.wake(1 << self.me);
         }
         has_traffic
     }
@@ -122,7 +126,7 @@ impl Members {
     fn holding_up(&self, late: Set) -> Set {
         let fresh_since = clock::system_time().saturating_sub(HEARTBEAT.min(self.timeout / 2)).as_micros() as u64;
         self.follow(late, |process| {
-            let [awaited, said_at] = &*self.board(process).awaits;
+            let [awaited, said_at] = &*self.segment(process).awaits;
             if said_at.load(Acquire) > fresh_since { awaited.load(Relaxed) } else { 0 }
         })
     }
@@ -157,8 +161,8 @@ impl Members {
     }
 
     /// Reaches a mark, and waits for all the others to.
-    pub fn meet(&self, mark: u64, on_streams: bool, caller: &mut dyn Caller) -> Result<()> {
-        self.arrive(mark, on_streams);
-        self.pursue(|| Set::MAX, true, caller, || Ok(Pace::until_none_of(self.behind(mark))))
+    pub fn barrier(&self, seq: u64, on_streams: bool, caller: &mut dyn Caller) -> Result<()> {
+        self.arrive(seq, on_streams);
+        self.drive_until(|| Set::MAX, true, caller, || Ok(Pace::until_none_of(self.behind(seq))))
     }
 }

@@ -25,7 +25,7 @@ thread_local!(static IS_LINGERING: Cell<bool> = const { Cell::new(false) });
 
 /// Does the items at once as far as the team is free, the first on this thread.
 pub fn together(items: usize, work: impl Fn(usize) -> Result<()> + Send + Sync) -> Result<()> {
-    let builder = || rayon::ThreadPoolBuilder::new().num_threads(SIZE - 1).thread_name(|_| "ignis-strand".into());
+    let builder = || rayon::ThreadPoolBuilder::new().num_threads(SIZE - 1).thread_name(|_| "ignis-pipeline".into());
     let start = || crate::process::without_signals(|| builder().build().ok());
     let Some(pool) = TEAM.get().pool.get_or_init(start) else { return (0..items).try_for_each(work) };
     let (mut outcomes, work, unfinished) = (vec![Ok(()); items], &work, &AtomicUsize::new(items - 1));

@@ -2,8 +2,8 @@
 
 mod allocation;
 mod compress;
+pub mod deferred_free;
 mod foreign;
-pub mod lingering;
 mod pool;
 mod revoke;
 mod transfer;

@@ -24,7 +24,7 @@ const BATCH_BYTES: usize = 256 << 10;
 /// What a process that is killed may lose.
 const BATCH_AGE: Duration = Duration::from_secs(1);
 /// A process that was stopped in mid-write must not hold up the others.
-const PATIENCE: Duration = Duration::from_millis(200);
+const TIMEOUT: Duration = Duration::from_millis(200);
 
 static FILES: PerProcess<Mutex<Vec<Arc<TraceFile>>>> = PerProcess::new();
 
@@ -60,7 +60,7 @@ impl TraceFile {
         trace.join().map_err(refusal)?;
         let known = Arc::downgrade(&trace);
         spawn("trace", move || {
-            while known.upgrade().map(|trace| trace.flush(PATIENCE)).is_some() {
+            while known.upgrade().map(|trace| trace.flush(TIMEOUT)).is_some() {
                 std::thread::sleep(BATCH_AGE);
             }
         })?;
@@ -72,7 +72,7 @@ impl TraceFile {
         if !self.file.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
-        let joined = self.writing(10 * PATIENCE, || {
+        let joined = self.writing(10 * TIMEOUT, || {
             if self.try_lock(OPEN, libc::F_WRLCK)? {
                 self.file.set_len(0)?;
                 self.file.write_all_at([HEAD, TAIL].concat().as_bytes(), 0)?;
@@ -92,11 +92,11 @@ impl TraceFile {
         if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) { Ok(false) } else { Err(error) }
     }
 
-    /// Returns false if another process is still writing after `patience`.
-    fn writing(&self, patience: Duration, write: impl FnOnce() -> io::Result<()>) -> io::Result<bool> {
+    /// Returns false if another process is still writing after `timeout`.
+    fn writing(&self, timeout: Duration, write: impl FnOnce() -> io::Result<()>) -> io::Result<bool> {
         let start = Instant::now();
         while !self.try_lock(WRITING, libc::F_WRLCK)? {
-            if start.elapsed() >= patience {
+            if start.elapsed() >= timeout {
                 return Ok(false);
             }
             std::thread::sleep(Duration::from_micros(200));
@@ -121,11 +121,11 @@ impl TraceFile {
         lock(&self.batch).as_ref().is_some_and(|events| events.len() >= BATCH_BYTES)
     }
 
-    /// The batch stays if another process is still writing after `patience`.
-    fn flush(&self, patience: Duration) {
+    /// The batch stays if another process is still writing after `timeout`.
+    fn flush(&self, timeout: Duration) {
         let mut batch = lock(&self.batch);
         let Some(events) = batch.as_mut().filter(|events| !events.is_empty()) else { return };
-        match self.writing(patience, || self.append(events)) {
+        match self.writing(timeout, || self.append(events)) {
             Ok(true) => events.clear(),
             Ok(false) => {}
             Err(error) => {
@@ -138,7 +138,7 @@ impl TraceFile {
 
 /// For the process's exit.
 pub fn flush_traces() {
-    lock(FILES.get()).iter().for_each(|file| file.flush(PATIENCE));
+    lock(FILES.get()).iter().for_each(|file| file.flush(TIMEOUT));
 }
 
 /// In microseconds, and the same in every process of a host.
@@ -216,7 +216,7 @@ impl Tracks {
             waits.iter().for_each(|(name, time)| slice(name, time, &json!({})));
         }
         if args.get("error").is_some() {
-            self.file.flush(PATIENCE);
+            self.file.flush(TIMEOUT);
         } else if self.file.is_full() {
             self.file.flush(Duration::ZERO);
         }
@@ -224,7 +224,7 @@ impl Tracks {
 
     pub fn flush(&self) {
         if self.file.process.is_current() {
-            self.file.flush(PATIENCE);
+            self.file.flush(TIMEOUT);
         }
     }
 }

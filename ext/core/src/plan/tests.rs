@@ -62,39 +62,39 @@ fn proves_every_built_in_plan_with_every_link_proxied() {
 }
 
 /// Every built-in plan for ranks on those hosts.
-fn across(host_of: &[usize], root: usize, widens: bool) -> Vec<(Algorithm, Plan)> {
-    let on = |host| Vec::from_iter((0..host_of.len()).filter(|&rank| host_of[rank] == host));
-    let hosts: Vec<_> = (0..MAX_RANKS).map(on).filter(|ranks| !ranks.is_empty()).collect();
+fn across(node_of: &[usize], root: usize, widens: bool) -> Vec<(Algorithm, Plan)> {
+    let on = |node| Vec::from_iter((0..node_of.len()).filter(|&rank| node_of[rank] == node));
+    let nodes: Vec<_> = (0..MAX_RANKS).map(on).filter(|ranks| !ranks.is_empty()).collect();
     let plan =
-        |(algorithm, plan): (Algorithm, Plan)| (algorithm, algorithm.plan_across(plan.collective, &hosts, widens));
-    built_ins(&in_order(host_of.len()), root).map(plan).collect()
+        |(algorithm, plan): (Algorithm, Plan)| (algorithm, algorithm.plan_across(plan.collective, &nodes, widens));
+    built_ins(&in_order(node_of.len()), root).map(plan).collect()
 }
 
 #[test]
-fn proves_every_built_in_plan_for_64_ranks_on_several_hosts() {
-    for per_host in [1, 4, 31] {
-        let host_of = Vec::from_iter((0..MAX_RANKS).map(|rank| rank / per_host));
-        for (algorithm, plan) in across(&host_of, 9, false) {
-            assert_proved(algorithm, &plan, &|a, b| host_of[a] == host_of[b]);
+fn proves_every_built_in_plan_for_64_ranks_on_several_nodes() {
+    for per_node in [1, 4, 31] {
+        let node_of = Vec::from_iter((0..MAX_RANKS).map(|rank| rank / per_node));
+        for (algorithm, plan) in across(&node_of, 9, false) {
+            assert_proved(algorithm, &plan, &|a, b| node_of[a] == node_of[b]);
         }
     }
 }
 
 #[test]
-fn a_ring_of_hosts_sends_each_piece_twice_round_and_only_to_the_next_host() {
-    let hosts = [vec![0, 1, 2], vec![3], vec![4, 5], vec![6, 7]];
-    let flow = Demand::of(&Algorithm::Ring.plan_across(Collective::AllReduce, &hosts, false)).unwrap().flow;
+fn a_ring_of_nodes_sends_each_piece_twice_round_and_only_to_the_next_host() {
+    let nodes = [vec![0, 1, 2], vec![3], vec![4, 5], vec![6, 7]];
+    let flow = Demand::of(&Algorithm::Ring.plan_across(Collective::AllReduce, &nodes, false)).unwrap().flow;
     for (from, to) in (0..4).flat_map(|from| (0..4).map(move |to| (from, to))).filter(|(from, to)| from != to) {
-        let parts: f64 = hosts[from]
+        let parts: f64 = nodes[from]
             .iter()
-            .flat_map(|&one| hosts[to].iter().map(|&other| flow[one][other]).collect::<Vec<_>>())
+            .flat_map(|&one| nodes[to].iter().map(|&other| flow[one][other]).collect::<Vec<_>>())
             .sum();
         assert!((parts - if to == (from + 1) % 4 { 1.5 } else { 0.0 }).abs() < 1e-9, "{parts} from {from} to {to}");
     }
 }
 
 #[test]
-fn rejects_two_hosts_that_both_send_before_they_receive() {
+fn rejects_two_nodes_that_both_send_before_they_receive() {
     let mut builder = Builder::new(Collective::AllToAll, 2, 1);
     let (lanes, mut receives) = ([0, 1].map(|rank| builder.lane(rank, 0)), vec![]);
     for piece in builder.pieces() {
@@ -116,7 +116,7 @@ fn rejects_two_hosts_that_both_send_before_they_receive() {
 }
 
 #[test]
-fn rejects_a_transfer_between_hosts_from_another_ranks_memory() {
+fn rejects_a_transfer_between_nodes_from_another_ranks_memory() {
     // Ranks 0 and 1 share a host, and `sender` sends rank 0's tensor to rank 2.
     let broadcast_through = |sender: usize| {
         let mut builder = Builder::new(Collective::Broadcast { root: 0 }, 3, 1);
@@ -138,10 +138,10 @@ proptest! {
     #![proptest_config(crate::seeded(60))]
 
     #[test]
-    fn proves_any_spread_over_hosts(others in prop::collection::vec(0..6usize, 0..11), root in 0..12usize, widens: bool) {
-        let host_of = [&[0, 1], &others[..]].concat();
-        for (algorithm, plan) in across(&host_of, root % host_of.len(), widens) {
-            assert_proved(algorithm, &plan, &|a, b| host_of[a] == host_of[b]);
+    fn proves_any_spread_over_nodes(others in prop::collection::vec(0..6usize, 0..11), root in 0..12usize, widens: bool) {
+        let node_of = [&[0, 1], &others[..]].concat();
+        for (algorithm, plan) in across(&node_of, root % node_of.len(), widens) {
+            assert_proved(algorithm, &plan, &|a, b| node_of[a] == node_of[b]);
             prop_assert!(plan.channels.is_empty());
             for step in plan.lanes.iter().flat_map(|lane| &lane.steps) {
                 if let Step::Move { sources, targets, completes } = step {

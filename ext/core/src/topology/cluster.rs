@@ -63,7 +63,7 @@ impl Chain {
     /// What a call takes besides its fixed time, if its busiest rank has work for `busy_us`.
     pub fn microseconds(self, part_bytes: usize, busy_us: f64) -> f64 {
         let Self { hops, chunks, fabric } = self;
-        let threads = fabric.threads.min(part_bytes / Cluster::STRAND_BYTES).max(1) as f64;
+        let threads = fabric.threads.min(part_bytes / Cluster::PIPELINE_BYTES).max(1) as f64;
         let tile = (part_bytes as f64 / chunks / threads).min(Cluster::TILE_BYTES[0] as f64);
         let go_aheads = if tile > EAGER_BYTES { hops * (fabric.long_latency_us - fabric.latency_us) } else { 0.0 };
         go_aheads + (busy_us / threads).max(hops * tile / (fabric.gbps * 1e3))
@@ -73,7 +73,7 @@ impl Chain {
 #[derive(Clone)]
 pub struct Cluster {
     /// The ranks of each.
-    pub hosts: Vec<Vec<usize>>,
+    pub nodes: Vec<Vec<usize>>,
     pub fabric: Fabric,
 }
 
@@ -81,7 +81,7 @@ impl Cluster {
     /// The largest tile of a plan on the host, and on GPUs.
     pub const TILE_BYTES: [usize; 2] = [512 << 10, 4 << 20];
     /// A call takes one more thread for TCP with each of these.
-    pub const STRAND_BYTES: usize = 128 << 10;
+    pub const PIPELINE_BYTES: usize = 128 << 10;
 
     /// What `:auto` chooses from, in the order in which they win a tie. `:direct` would connect every pair, and send
     /// each rank's input out by itself.
@@ -91,24 +91,24 @@ impl Cluster {
     }
 
     pub fn are_apart(&self, one: usize, other: usize) -> bool {
-        !self.hosts.iter().any(|ranks| ranks.contains(&one) && ranks.contains(&other))
+        !self.nodes.iter().any(|ranks| ranks.contains(&one) && ranks.contains(&other))
     }
 
     /// The time of a call that is all agreement, with that many bytes riding along in all.
     pub fn agreement_us(&self, bytes: usize) -> f64 {
-        let rounds = self.hosts.len().ilog2() + if self.hosts.len().is_power_of_two() { 0 } else { 2 };
+        let rounds = self.nodes.len().ilog2() + if self.nodes.len().is_power_of_two() { 0 } else { 2 };
         self.fabric.call_us + self.fabric.latency_us * f64::from(rounds) + 2.0 * bytes as f64 / (self.fabric.gbps * 1e3)
     }
 
     pub fn cost(&self, demand: &Demand) -> Cost {
         let (fabric, ranks, mut busiest) = (&self.fabric, demand.flow.len(), 0f64);
-        for host in &self.hosts {
-            for &rank in host {
+        for node in &self.nodes {
+            for &rank in node {
                 let flows = |other: usize| (demand.flow[rank][other], demand.flow[other][rank]);
                 let sum = |(a, b): (f64, f64), (c, d): (f64, f64)| (a + c, b + d);
                 let (all, near) = (
                     (0..ranks).map(flows).fold((0.0, 0.0), sum),
-                    host.iter().copied().map(flows).fold((0.0, 0.0), sum),
+                    node.iter().copied().map(flows).fold((0.0, 0.0), sum),
                 );
                 let ([out, into], [written, read]) = ([all.0 - near.0, all.1 - near.1], near.into());
                 let parts = if fabric.half_duplex {

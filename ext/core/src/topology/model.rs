@@ -76,7 +76,7 @@ impl Selector {
         let fixed_us = match self.devices()[0] {
             Device::Host => HOST_CALL_US + 0.2 * (demand.hops.saturating_sub(1) * self.devices().len()) as f64,
             Device::Gpu(_) => {
-                let launches = LAUNCH_US + EXTRA_LAUNCH_US * (self.nodes() - 1) as f64;
+                let launches = LAUNCH_US + EXTRA_LAUNCH_US * (self.units() - 1) as f64;
                 launches
                     + GPU_HOP_US * demand.hops.saturating_sub(1) as f64
                     + slowest_link_us * (demand.hops + 1) as f64

@@ -14,8 +14,8 @@ pub struct Selector {
     devices: Vec<Device>,
     matrix: Matrix,
     isolate: Isolate,
-    node_of: Vec<usize>,
-    nodes: usize,
+    unit_of: Vec<usize>,
+    units: usize,
     order: Vec<usize>,
     /// The ranks of one process.
     each: usize,
@@ -28,7 +28,7 @@ impl Selector {
     /// `devices` has one entry a rank, all GPUs of the matrix or all the host.
     pub fn new(devices: Vec<Device>, matrix: Matrix, isolate: Isolate) -> Self {
         let mut keys = vec![];
-        let node_of = devices.iter().enumerate().map(|(rank, &device)| {
+        let unit_of = devices.iter().enumerate().map(|(rank, &device)| {
             let count = |devices: &[Device]| devices.iter().filter(|&&other| other == device).count();
             let (index, sharers) = (count(&devices[..rank]), count(&devices));
             let key = match (device, isolate) {
@@ -41,7 +41,7 @@ impl Selector {
                 keys.len() - 1
             })
         });
-        let node_of = node_of.collect();
+        let unit_of = unit_of.collect();
 
         let ring = matrix.ring_order();
         let mut order: Vec<usize> = (0..devices.len()).collect();
@@ -51,8 +51,8 @@ impl Selector {
             devices,
             matrix,
             isolate,
-            node_of,
-            nodes: keys.len(),
+            unit_of,
+            units: keys.len(),
             order,
             staged: false,
             cluster: None,
@@ -64,7 +64,7 @@ impl Selector {
         Self { each, staged, ..self }
     }
 
-    pub fn across_hosts(self, cluster: Cluster) -> Self {
+    pub fn across_nodes(self, cluster: Cluster) -> Self {
         Self { cluster: Some(cluster), ..self }
     }
 
@@ -85,12 +85,12 @@ impl Selector {
         &self.matrix
     }
 
-    pub fn node_of(&self) -> &[usize] {
-        &self.node_of
+    pub fn unit_of(&self) -> &[usize] {
+        &self.unit_of
     }
 
-    pub fn nodes(&self) -> usize {
-        self.nodes
+    pub fn units(&self) -> usize {
+        self.units
     }
 
     /// The ranks in ring order, those of one GPU side by side.
@@ -106,7 +106,7 @@ impl Selector {
     pub(super) fn path(&self, from: usize, to: usize) -> Option<Path> {
         let (Device::Gpu(source), Device::Gpu(target)) = (self.devices[from], self.devices[to]) else { return None };
         let path = self.matrix.path(source, target);
-        if (self.isolate == Isolate::Contexts && self.node_of[from] != self.node_of[to]) || (self.staged && from != to)
+        if (self.isolate == Isolate::Contexts && self.unit_of[from] != self.unit_of[to]) || (self.staged && from != to)
         {
             return Some(Path {
                 distance: path.map_or(Distance::Switch, |path| path.distance),
@@ -119,7 +119,7 @@ impl Selector {
 
     pub fn transport(&self, from: usize, to: usize) -> Transport {
         let apart = from / self.each != to / self.each;
-        match (self.path(from, to), self.devices[from], self.node_of[from] == self.node_of[to]) {
+        match (self.path(from, to), self.devices[from], self.unit_of[from] == self.unit_of[to]) {
             _ if self.cluster.as_ref().is_some_and(|cluster| cluster.are_apart(from, to)) => Transport::Ucx,
             (Some(path), ..) => path.transport(),
             _ if self.staged && from != to => Transport::HostStaged,

@@ -68,16 +68,16 @@ fn picks_each_pair_its_transport() {
         [1, 2, 3].map(|to| mixed.transport(0, to)),
         [Transport::DeviceMemory, Transport::PcieP2p, Transport::HostStaged]
     );
-    assert_eq!(mixed.node_of(), [0, 0, 1, 2]);
+    assert_eq!(mixed.unit_of(), [0, 0, 1, 2]);
     assert_eq!(selector(NVSWITCH, true, &[0, 7], Isolate::Off).transport(0, 1), Transport::Nvlink);
     assert_eq!(selector(NVSWITCH, true, &[0, 7], Isolate::Contexts).transport(0, 1), Transport::HostStaged);
     assert_eq!(selector(WORKSTATION, false, &[0, 1], Isolate::Off).transport(0, 1), Transport::HostStaged);
 }
 
 #[test]
-fn isolation_makes_at_most_eight_nodes_of_a_gpu() {
-    assert_eq!(selector(NVSWITCH, true, &[0; 3], Isolate::Streams).node_of(), [0, 1, 2]);
-    assert_eq!(selector(NVSWITCH, true, &[0; 64], Isolate::Streams).nodes(), 8);
+fn isolation_makes_at_most_eight_units_of_a_gpu() {
+    assert_eq!(selector(NVSWITCH, true, &[0; 3], Isolate::Streams).unit_of(), [0, 1, 2]);
+    assert_eq!(selector(NVSWITCH, true, &[0; 64], Isolate::Streams).units(), 8);
 }
 
 #[test]

@@ -18,7 +18,8 @@ const MOST_BYTES: u64 = 4 << 20;
 pub struct Arrangement {
     ranks: usize,
     processes: usize,
-    hosts: usize,
+    #[serde(rename = "hosts")]
+    nodes: usize,
     gpus: usize,
     transports: BTreeSet<String>,
 }
@@ -66,7 +67,7 @@ impl Selector {
         Arrangement {
             ranks,
             processes: self.processes(),
-            hosts: self.cluster().map_or(1, |cluster| cluster.hosts.len()),
+            nodes: self.cluster().map_or(1, |cluster| cluster.nodes.len()),
             gpus: BTreeSet::from_iter(gpus).len(),
             transports: pairs.map(|(from, to)| self.transport(from, to).name().into()).collect(),
         }

@@ -4,11 +4,11 @@
 //! once [`p2p`] has opened it, or a [`Peer`] in another process has handed it over. Otherwise it is proxied, and the
 //! bytes go through [`Slots`], or between hosts through [`ucx`].
 
-pub mod desk;
+pub mod descriptor_server;
 pub mod host_staged;
+mod liveness;
 pub mod p2p;
 mod peer;
-mod pulse;
 mod slots;
 pub mod ucx;
 

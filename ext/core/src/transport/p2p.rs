@@ -1,7 +1,7 @@
 //! Between GPUs with peer access: kernels address the peer's memory. No link is used before a kernel has proved it.
 
 use super::Import;
-use super::desk::{Contact, Desk, Offer};
+use super::descriptor_server::{Contact, DescriptorServer, Offer};
 use crate::device::{Context, DeviceManager, Driver, Export, Imported, Retired, Slab};
 use crate::gpu::probe;
 use crate::memory::{Kind, Pool};
@@ -110,7 +110,7 @@ impl RemoteTarget {
             if target.offer.is_none()
                 && let Ok(file) = target.slab.export()
             {
-                target.offer = Some(Desk::get()?.offer((file, target.slab.bytes())));
+                target.offer = Some(DescriptorServer::get()?.offer((file, target.slab.bytes())));
             }
             Ok(target.offer.as_ref().map(|offer| offer.id))
         })?;
@@ -148,7 +148,7 @@ impl RemoteTarget {
             return Ok(());
         }
         if let Some(id) = self.id {
-            let (file, bytes) = crate::distributed::ask_desk(owner, id, caller)?;
+            let (file, bytes) = crate::distributed::request_descriptor(owner, id, caller)?;
             let map = || Imported::new(Context::primary(from)?, &[Export::Descriptor(file.as_fd())], bytes, &[from]);
             let works = match caller.once(map) {
                 Err(Error::Device(_)) => false,

@@ -1,8 +1,8 @@
 //! Another process on this host, and as much of its memory as this one maps: its arena of shared memory, and
 //! the GPU slabs that calls have needed.
 
-use super::desk::{Contact, Desk, Errand, Handle, Name, Reply};
-use super::pulse::{self, Pulse};
+use super::descriptor_server::{Contact, DescriptorRequest, DescriptorServer, Handle, Name, Reply};
+use super::liveness::{self, LivenessPage};
 use crate::clock::Instant;
 use crate::device::{Context, Export, Imported, Retired};
 use crate::host::Mapping;
@@ -34,7 +34,7 @@ struct Imports {
 pub struct Peer {
     pub contact: Contact,
     arena: OwnedFd,
-    pulse: Mapping,
+    liveness: Mapping,
     /// `None` across pid namespaces, and before Linux 5.3.
     process: Option<OwnedFd>,
     /// Ever longer mappings of the arena. The old ones stay, since prepared calls have addresses in them.
@@ -55,13 +55,13 @@ impl Peer {
         if let Some(peer) = lock(PEERS.get()).get(&contact.name).and_then(Weak::upgrade) {
             return Ok(peer);
         }
-        let (desk, who) = (Desk::get()?, crate::error::name_ranks(ranks));
-        let pid = Pid::from_raw(contact.pid as i32).filter(|_| contact.pid_namespace == desk.contact.pid_namespace);
+        let (server, who) = (DescriptorServer::get()?, crate::error::name_ranks(ranks));
+        let pid = Pid::from_raw(contact.pid as i32).filter(|_| contact.pid_namespace == server.contact.pid_namespace);
         let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        let (mut errand, start, mut arena) = (Errand::ask(contact, Home::ARENA)?, Instant::now(), None);
+        let (mut request, start, mut arena) = (DescriptorRequest::ask(contact, Home::ARENA)?, Instant::now(), None);
         caller.drive(&mut || {
             let ended = process.as_ref().is_some_and(has_exited);
-            match errand.poll()? {
+            match request.poll()? {
                 Reply::Done(handle) => arena = handle,
                 Reply::NotYet if !ended && start.elapsed() > timeout => {
                     let message = format!("Timed out after {} s: {who} did not answer", timeout.as_secs_f64());
@@ -78,27 +78,27 @@ impl Peer {
             Ok(arena.is_some())
         })?;
         let (arena, _) = arena.ok_or(Error::Interrupted)?;
-        let pulse = Mapping::of(arena.as_fd(), contact.pulse_offset, pulse::BYTES)
+        let liveness = Mapping::of(arena.as_fd(), contact.liveness_offset, liveness::BYTES)
             .map_err(Error::system("Mapping shared memory"))?;
         let (views, imports) = Default::default();
-        let peer = Arc::new(Self { contact: contact.clone(), arena, pulse, process, views, imports });
+        let peer = Arc::new(Self { contact: contact.clone(), arena, liveness, process, views, imports });
         let mut peers = lock(PEERS.get());
         peers.retain(|_, peer| peer.strong_count() > 0);
         peers.insert(contact.name, Arc::downgrade(&peer));
         Ok(peer)
     }
 
-    fn pulse(&self) -> &Pulse {
+    fn liveness(&self) -> &LivenessPage {
         // SAFETY: the mapping is of a pulse, which is all atomics.
-        unsafe { &*(self.pulse.address() as *const Pulse) }
+        unsafe { &*(self.liveness.address() as *const LivenessPage) }
     }
 
     pub fn is_dead(&self) -> bool {
-        self.pulse().has_stopped().unwrap_or_else(|| self.process.as_ref().is_some_and(has_exited))
+        self.liveness().has_stopped().unwrap_or_else(|| self.process.as_ref().is_some_and(has_exited))
     }
 
     /// Whether the system has also torn the process down. Until then, its queued GPU work may still run.
-    pub fn is_buried(&self) -> bool {
+    pub fn is_torn_down(&self) -> bool {
         self.is_dead() && self.process.as_ref().is_none_or(has_exited)
     }
 
@@ -136,8 +136,8 @@ impl Peer {
         lock(&self.imports).mapped.get(&(id, devices.to_vec())).map(|(import, _)| import.clone())
     }
 
-    pub fn take_gift(&self, id: NonZeroU64) -> Option<Handle> {
-        lock(&Desk::get().ok()?.gifts).remove(&(self.contact.name, id))
+    pub fn take_pushed(&self, id: NonZeroU64) -> Option<Handle> {
+        lock(&DescriptorServer::get().ok()?.pushed).remove(&(self.contact.name, id))
     }
 
     /// Maps a slab that the peer has handed over.
@@ -161,14 +161,14 @@ impl Peer {
     /// Unmaps the slabs that the peer has given back, so that their memory is really freed.
     pub fn forget_released(&self) {
         let mut imports = lock(&self.imports);
-        let released = self.pulse().released_since(&mut imports.releases_seen);
+        let released = self.liveness().released_since(&mut imports.releases_seen);
         if released.as_ref().is_some_and(Vec::is_empty) {
             return;
         }
         let stays = |id: NonZeroU64| released.as_ref().is_some_and(|ids| !ids.contains(&id.get()));
         imports.mapped.retain(|(id, _), _| stays(*id));
-        if let Ok(desk) = Desk::get() {
-            lock(&desk.gifts).retain(|(from, id), _| *from != self.contact.name || stays(*id));
+        if let Ok(server) = DescriptorServer::get() {
+            lock(&server.pushed).retain(|(from, id), _| *from != self.contact.name || stays(*id));
         }
     }
 
@@ -180,9 +180,9 @@ impl Peer {
     pub fn stop_using(&self) {
         let mut imports = lock(&self.imports);
         imports.users -= 1;
-        if let (0, Ok(desk)) = (imports.users, Desk::get()) {
+        if let (0, Ok(server)) = (imports.users, DescriptorServer::get()) {
             imports.mapped.clear();
-            lock(&desk.gifts).retain(|(from, _), _| *from != self.contact.name);
+            lock(&server.pushed).retain(|(from, _), _| *from != self.contact.name);
         }
     }
 }

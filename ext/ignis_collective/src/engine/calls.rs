@@ -6,7 +6,7 @@ use crate::errors::{Result, describe};
 use crate::names::{self, Symbols};
 use crate::tensor::{Access, Call, Pins};
 use crate::work::{self, Work};
-use crate::{gvl, hosts, plan, stream};
+use crate::{bootstrap, gvl, plan, stream};
 use ignis_core::bail;
 use ignis_core::communicator::{self, Communicator, Kind, Method, Pair, Request, shard_range};
 use ignis_core::dtype::{Reduction, Scale};
@@ -128,7 +128,7 @@ impl Engine {
 
     #[inline]
     fn run(ruby: &Ruby, this: &Self, options: Request, tensors: &Tensors, is_async: bool) -> Result<Value> {
-        let (_turn, communicator) = this.take_turn_to_call(ruby)?;
+        let (_guard, communicator) = this.lock_for_call(ruby)?;
         work::unpin_done(ruby);
         let call = Call { is_async, has_peers: !communicator.ranks.are_all() };
         let mut pins = Pins::for_call(work::lasting(ruby), call);
@@ -146,7 +146,7 @@ impl Engine {
         // A call on a stream must be queued there before the caller's next work.
         if is_async && request.order.waits() && !pins.are_fragile() {
             let (key, work) = work::prepare();
-            let work = communicator.start(&request, pins.keepsake(), work)?;
+            let work = communicator.start(&request, pins.keep_alive(), work)?;
             let written = pins.written.clone();
             let work = this.note(ruby, Ok(Work::pinning(key, work, communicator, pins)))?;
             written.report(ruby)?;
@@ -167,7 +167,7 @@ impl Engine {
     fn barrier(ruby: &Ruby, this: &Self, algorithm: Value, streams: Value, is_async: Value) -> Result<Option<Work>> {
         plan::refuse(names::algorithm(ruby, algorithm)?, "barrier")?;
         let order = stream::order(ruby, streams, &this.devices, None, &mut Pins::new(ruby))?;
-        let (_turn, communicator) = this.take_turn_to_call(ruby)?;
+        let (_guard, communicator) = this.lock_for_call(ruby)?;
         communicator.check_capture(&order, Some("a barrier waits on the host."))?;
         communicator.check_capture(&Order::default(), None)?;
         if is_async.to_bool() {
@@ -200,7 +200,7 @@ impl Engine {
         if !this.is_ready() {
             return Ok(());
         }
-        let (_turn, communicator) = this.take_turn_to_call(ruby)?;
+        let (_guard, communicator) = this.lock_for_call(ruby)?;
         this.note_success(ruby, false)?;
         // The call's own error is the one to raise. A failure here shows at the next call.
         gvl::call(ruby, |caller| {
@@ -212,7 +212,7 @@ impl Engine {
     fn gather(ruby: &Ruby, this: &Self, subject: String, string: RString) -> Result<RArray> {
         // SAFETY: the bytes are copied at once.
         let bytes = unsafe { string.as_slice() }.to_vec();
-        let (_turn, communicator) = this.take_turn_to_call(ruby)?;
+        let (_guard, communicator) = this.lock_for_call(ruby)?;
         let all = this.note(ruby, gvl::call(ruby, |caller| communicator.gather_bytes(&subject, &bytes, caller)));
         work::unpin_done(ruby);
         Ok(ruby.ary_from_iter(all?.iter().map(|bytes| ruby.str_from_slice(bytes))))
@@ -227,13 +227,13 @@ impl Engine {
         dtype: Value,
         op: Value,
         algorithm: Value,
-    ) -> Result<(Option<Symbol>, RArray, f64, Option<hosts::Ucx>)> {
+    ) -> Result<(Option<Symbol>, RArray, f64, Option<bootstrap::Ucx>)> {
         let (shape, bytes) = (KINDS.expect(ruby, kind, "collective")?, names::natural(bytes, "bytes")?);
         let (reduction, algorithm) = (
             Reduction { dtype: names::dtype(ruby, dtype)?, op: names::op(ruby, op)?, scale: None },
             names::algorithm(ruby, algorithm)?,
         );
-        let (_turn, communicator) = this.take_turn(ruby)?;
+        let (_guard, communicator) = this.take_lock(ruby)?;
         let neighbours = [Pair { from: 0, to: 1 % communicator.ranks.size }];
         let explanation = gvl::call(ruby, |caller| {
             communicator.with_planner(caller, |planner| {
@@ -256,7 +256,7 @@ impl Engine {
 
 /// What a tuning file knows the ranks by, and whether `:auto` has a choice there.
 fn arrangement(ruby: &Ruby, engine: &Engine) -> Result<(String, bool)> {
-    let (_turn, communicator) = engine.take_turn(ruby)?;
+    let (_guard, communicator) = engine.take_lock(ruby)?;
     gvl::call(ruby, |caller| {
         communicator
             .with_planner(caller, |planner| Ok((planner.selector.arrangement().to_json(), planner.weighs_costs())))

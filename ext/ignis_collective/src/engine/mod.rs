@@ -1,12 +1,12 @@
 //! `Native::Engine`: the communicator behind `Communicator`, from its start to its end.
 
 mod calls;
-mod express;
+mod fast_path;
 mod outcome;
 
+use crate::bootstrap::{self, Place};
+use crate::call_lock::{CallGuard, CallLock};
 use crate::errors::{Error, Result};
-use crate::hosts::{self, Place};
-use crate::turn::{Turn, Turns};
 use crate::{gvl, names, work};
 use ignis_core::caller::Abortable;
 use ignis_core::communicator::{Communicator, Options};
@@ -28,7 +28,7 @@ pub struct Engine {
     devices: Vec<Device>,
     timeout: Duration,
     reproducible: bool,
-    turns: Turns,
+    call_lock: CallLock,
     /// Ends a start, during which there is no communicator to abort.
     aborted: AtomicBool,
     has_peers: Cell<bool>,
@@ -42,7 +42,7 @@ pub struct Engine {
 
 impl DataTypeFunctions for Engine {
     fn mark(&self, marker: &gc::Marker) {
-        self.turns.mark(marker);
+        self.call_lock.mark(marker);
     }
 }
 
@@ -57,12 +57,12 @@ impl Engine {
     }
 
     fn unstarted(ruby: &Ruby, devices: Vec<Device>, timeout: Duration, reproducible: bool) -> Obj<Self> {
-        Turns::make(ruby, |turns| {
+        CallLock::make(ruby, |call_lock| {
             ruby.obj_wrap(Self {
                 devices,
                 timeout,
                 reproducible,
-                turns,
+                call_lock,
                 aborted: false.into(),
                 has_peers: false.into(),
                 string_copy: Cell::default(),
@@ -96,21 +96,21 @@ impl Engine {
         Ok(communicator.clone())
     }
 
-    fn take_turn(&self, ruby: &Ruby) -> Result<(Turn, Arc<Communicator>)> {
-        Ok((self.turns.take(ruby)?, self.started()?))
+    fn take_lock(&self, ruby: &Ruby) -> Result<(CallGuard, Arc<Communicator>)> {
+        Ok((self.call_lock.take(ruby)?, self.started()?))
     }
 
     /// For a call that the other processes are going to wait for, even if this wait is interrupted.
-    fn take_turn_to_call(&self, ruby: &Ruby) -> Result<(Turn, Arc<Communicator>)> {
-        self.take_turn(ruby).inspect_err(|error| {
+    fn lock_for_call(&self, ruby: &Ruby) -> Result<(CallGuard, Arc<Communicator>)> {
+        self.take_lock(ruby).inspect_err(|error| {
             if let Error::Ruby(_) = error {
                 self.give_up()
             }
         })
     }
 
-    fn is_on_one_host(&self) -> Result<bool> {
-        Ok(self.started()?.is_on_one_host())
+    fn is_on_one_node(&self) -> Result<bool> {
+        Ok(self.started()?.is_on_one_node())
     }
 
     /// A communicator that cannot make calls has no collective to compare claims in.
@@ -126,12 +126,12 @@ impl Engine {
     }
 
     fn start(ruby: &Ruby, this: &Self, place: Place) -> Result<()> {
-        let _turn = this.turns.take(ruby)?;
+        let _guard = this.call_lock.take(ruby)?;
         if this.communicator.borrow().is_some() && !this.started()?.has_failed() {
             return Ok(());
         }
         let (world_size, invitation) =
-            (place.1, hosts::invitation(place)?.filter(|invitation| invitation.world_size > 1));
+            (place.1, bootstrap::settings(place)?.filter(|invitation| invitation.world_size > 1));
         if world_size > 1 && invitation.is_none() {
             bail!(Communicator, "A communicator that split or shrink has made cannot be initialized again");
         }
@@ -154,9 +154,9 @@ impl Engine {
     }
 
     fn stop(ruby: &Ruby, this: &Self) -> Result<()> {
-        let _turn = match this.started() {
-            Ok(communicator) => communicator.cancelling_receives(|| this.turns.take(ruby))?,
-            Err(_) => this.turns.take(ruby)?,
+        let _guard = match this.started() {
+            Ok(communicator) => communicator.cancelling_receives(|| this.call_lock.take(ruby))?,
+            Err(_) => this.call_lock.take(ruby)?,
         };
         this.end(ruby)
     }
@@ -188,13 +188,13 @@ impl Engine {
     }
 
     fn split(ruby: &Ruby, this: &Self, color: Option<i64>, key: i64) -> Result<Option<Derived>> {
-        let (_turn, communicator) = this.take_turn_to_call(ruby)?;
+        let (_guard, communicator) = this.lock_for_call(ruby)?;
         let part = this.note(ruby, gvl::call(ruby, |caller| communicator.split(color, key, caller)))?;
         Ok(part.map(|part| this.derive(ruby, part)))
     }
 
     fn shrink(ruby: &Ruby, this: &Self, needs_quorum: bool) -> Result<Derived> {
-        let (_turn, communicator) = this.take_turn(ruby)?;
+        let (_guard, communicator) = this.take_lock(ruby)?;
         let rest = gvl::call(ruby, |caller| communicator.shrink(needs_quorum, caller));
         work::unpin_done(ruby);
         Ok(this.derive(ruby, rest?))
@@ -212,12 +212,12 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("shrink", method!(Engine::shrink, 1))?;
     class.define_method("claim", method!(Engine::claim, 2))?;
     class.define_method("ready?", method!(Engine::is_ready, 0))?;
-    class.define_method("single_host?", method!(Engine::is_on_one_host, 0))?;
+    class.define_method("single_host?", method!(Engine::is_on_one_node, 0))?;
     class.define_method("reproducible?", method!(|this: &Engine| this.reproducible, 0))?;
     class.define_method("stats", method!(Engine::stats, 0))?;
     class.define_method("reset_stats", method!(|this: &Engine| this.stats.borrow().reset(), 0))?;
     calls::init(class, native)?;
-    express::init(class, native)?;
+    fast_path::init(class, native)?;
     outcome::init(class)?;
     // Finds the class by name while `Native` is still public.
     _ = <Engine as TypedData>::class(ruby);

@@ -22,7 +22,7 @@ use crate::errors::Result;
 use crate::names;
 use crate::roots::Root;
 use description::{Described, Description, describe};
-use ignis_core::caller::Keepsake;
+use ignis_core::caller::KeepAlive;
 use ignis_core::memory::{self, Allocation};
 use ignis_core::{DType, Device, Home, Span, bail};
 use magnus::value::ReprValue;
@@ -297,7 +297,7 @@ impl<'a> Pins<'a> {
     }
 
     /// Keeps the memory, but no lock: that is enough for a GPU or another process, which use no Ruby object's bytes.
-    pub fn keepsake(&self) -> Keepsake {
+    pub fn keep_alive(&self) -> KeepAlive {
         Box::new((self.allocations.clone(), self.roots.clone()))
     }
 

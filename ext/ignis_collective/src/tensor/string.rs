@@ -7,7 +7,7 @@ use super::locks::{self, Lock, Protocol};
 use super::{Access, Held, Pins};
 use crate::errors::Result;
 use crate::roots::Root;
-use ignis_core::caller::Patient;
+use ignis_core::caller::Uninterruptible;
 use ignis_core::memory::{self, Allocation};
 use ignis_core::{Device, Span, bail};
 use magnus::rb_sys::{AsRawValue, FromRawValue, protect};
@@ -51,9 +51,9 @@ impl Pins<'_> {
         let working_copy = match locked {
             Some(state) => state.working_copy.filter(|_| access != Access::Inspect),
             None if access.writes() && self.lets_ruby_run() => {
-                let copy = memory::allocate(Device::Host, string.len(), &mut Patient)?;
+                let copy = memory::allocate(Device::Host, string.len(), &mut Uninterruptible)?;
                 // SAFETY: the allocation is held.
-                memory::copy(unsafe { copy.span() }, span_of(string), &mut Patient)?;
+                memory::copy(unsafe { copy.span() }, span_of(string), &mut Uninterruptible)?;
                 lock.set_working_copy(copy.clone());
                 Some(copy)
             }
@@ -92,7 +92,7 @@ impl Pins<'_> {
             protect(|| unsafe { rb_sys::rb_str_locktmp(string.as_raw()) })?;
             is_writable?;
             // SAFETY: the allocation is held.
-            memory::copy(span_of(string), unsafe { copy.span() }, &mut Patient)?;
+            memory::copy(span_of(string), unsafe { copy.span() }, &mut Uninterruptible)?;
         }
         Ok(())
     }

@@ -76,7 +76,7 @@ module Ignis
           @size = world_size * @local_size
           @local_ranks = Array.new(@local_size) { |index| (rank * @local_size) + index }.freeze
           @master = @job = @exits = nil
-          world_size > 1 ? extend(Native::Express, Refusals) : self
+          world_size > 1 ? extend(Native::FastPath, Refusals) : self
         end
 
         def find_master(master)

@@ -12,7 +12,7 @@ module Ignis
         # Leaves the reduction of all the tensors in each of them. Returns +tensors+.
         def all_reduce(tensors, op: :sum, scale: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
           Blockless.refuse(__method__) if block_given?
-          return tensors if !async && scale.nil? && @engine.express(tensors, op, dtype, algorithm, stream)
+          return tensors if !async && scale.nil? && @engine.fast_path(tensors, op, dtype, algorithm, stream)
 
           work = @engine.reduce(:all_reduce, per_rank(tensors), NONE, 0, op, scale, dtype, algorithm, stream, async)
           async ? result(work, async) { tensors } : tensors
@@ -23,7 +23,7 @@ module Ignis
           Blockless.refuse(__method__) if block_given?
           raise ArgumentError, "Stream required for async operation" if stream.nil?
           # It does not call #all_reduce, whose native shortcut does not tell Refusals how the call has ended.
-          return tensors if !async && scale.nil? && @engine.express(tensors, op, dtype, algorithm, stream)
+          return tensors if !async && scale.nil? && @engine.fast_path(tensors, op, dtype, algorithm, stream)
 
           work = @engine.reduce(:all_reduce, per_rank(tensors), NONE, 0, op, scale, dtype, algorithm, stream, async)
           result(work, async) { tensors }

@@ -12,7 +12,7 @@ use super::request::{Pairs, Request};
 use super::results::Made;
 use super::work::Work;
 use super::{Body, Shared};
-use crate::caller::{Keepsake, Patient};
+use crate::caller::{KeepAlive, Uninterruptible};
 use crate::process::{lock, spawn_joinable};
 use crate::{Caller, Error, Result, Span};
 use backlog::{Backlog, Entry, Ranges};
@@ -113,13 +113,13 @@ impl Shared {
             pass = state.is_passed.then(|| Pass(queue));
             Ok(pass.is_some() || queue.is_empty())
         })?;
-        self.ring();
+        self.wake();
         Ok(pass)
     }
 
-    fn ring(&self) {
+    fn wake(&self) {
         if let Some(members) = self.members.upgrade() {
-            members.ring(1 << members.me);
+            members.wake(1 << members.me);
         }
     }
 
@@ -134,7 +134,7 @@ impl Shared {
         self.queue.pending.fetch_add(1, AcqRel);
         drop(state);
         self.queue.changed.notify_all();
-        self.ring();
+        self.wake();
         Ok(work)
     }
 
@@ -175,7 +175,7 @@ impl Shared {
     fn perform(&self, task: &Task, number: u64) -> Result<Made> {
         let obstacle = self.begin(task, number);
         let refuse = |reason: &str, pairs: Option<&Pairs>| {
-            self.with_body(&mut Patient, |body, caller| body.refuse(reason, pairs, caller))
+            self.with_body(&mut Uninterruptible, |body, caller| body.refuse(reason, pairs, caller))
         };
         match (task, obstacle) {
             (Task::Refusal(reason, pairs), _) => refuse(reason, pairs.as_ref()).map(|()| Made::default()),
@@ -187,9 +187,9 @@ impl Shared {
                 _ = refuse(&error.to_string(), task.request().and_then(|request| request.refused_pairs()).as_ref());
                 Err(error)
             }
-            (Task::Barrier, None) => {
-                self.with_body(&mut Patient, |body, caller| self.barrier(body, caller)).map(|()| Made::default())
-            }
+            (Task::Barrier, None) => self
+                .with_body(&mut Uninterruptible, |body, caller| self.barrier(body, caller))
+                .map(|()| Made::default()),
             (Task::Call(call), None) => {
                 let request = call.request();
                 if task.receive_buffers().is_some() {
@@ -224,8 +224,8 @@ impl Shared {
             state.is_passed || state.backlog.has_overtaker() || is_overdue(&state)
         };
         loop {
-            let has_come = self.with_body(&mut Patient, |body, caller| match body {
-                Body::Joint(joint) => joint.await_receive(request, &gives_way, caller),
+            let has_come = self.with_body(&mut Uninterruptible, |body, caller| match body {
+                Body::MultiProcess(multi) => multi.await_receive(request, &gives_way, caller),
                 _ => Ok(true),
             });
             let waited = self.queue.changed.wait_while(lock(&self.queue.state), |state| state.is_passed);
@@ -245,14 +245,14 @@ impl Shared {
     }
 }
 
-struct Unattended(Arc<Mutex<Keepsake>>);
+struct Unattended(Arc<Mutex<KeepAlive>>);
 
 impl Caller for Unattended {
     fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()> {
-        Patient.drive(step)
+        Uninterruptible.drive(step)
     }
 
-    fn keepsake(&mut self) -> Keepsake {
+    fn keep_alive(&mut self) -> KeepAlive {
         Box::new(self.0.clone())
     }
 }

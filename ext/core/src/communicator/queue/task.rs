@@ -1,7 +1,7 @@
 //! A call as it waits in the queue.
 
 use crate::Span;
-use crate::caller::Keepsake;
+use crate::caller::KeepAlive;
 use crate::communicator::request::{Kind, Pairs, Request};
 use std::sync::{Arc, Mutex};
 
@@ -56,11 +56,11 @@ pub struct Stored {
     pairs: Option<Pairs>,
     inputs: Vec<Span>,
     outputs: Vec<Span>,
-    pub tensors: Arc<Mutex<Keepsake>>,
+    pub tensors: Arc<Mutex<KeepAlive>>,
 }
 
 impl Stored {
-    pub fn new(request: &Request, tensors: Keepsake) -> Self {
+    pub fn new(request: &Request, tensors: KeepAlive) -> Self {
         let pairs = if let Kind::Exchange { sends, recvs } = request.kind {
             Some([sends.to_vec(), recvs.to_vec()])
         } else {

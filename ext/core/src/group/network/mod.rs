@@ -1,21 +1,21 @@
 //! What joins a group's processes across hosts.
 //!
-//! Data and votes travel on UCX, as [`Traffic`]. [`News`] of failures travels on TCP lines of our own, which outlast
+//! Data and votes travel on UCX, as [`Traffic`]. [`ControlMessage`] of failures travels on TCP lines of our own, which outlast
 //! the UCX worker, so that survivors can shrink. A thread, the keeper, tends the lines, and drives UCX while no
 //! caller does.
 
-mod keeper;
-mod letters;
-mod line;
-mod news;
+mod connection;
+mod control_message;
+mod messages;
+mod progress_thread;
 #[cfg(test)]
 mod tests;
 mod traffic;
 
-pub use keeper::ASKING_INTERVAL;
-pub use letters::Letter;
-pub use line::watch_for_silence;
-pub use news::{Fate, Knowledge, News, Successor};
+pub use connection::watch_for_silence;
+pub use control_message::{ControlMessage, Exit, GroupState, Successor};
+pub use messages::Message;
+pub use progress_thread::ASKING_INTERVAL;
 pub use traffic::Traffic;
 
 use super::wire::listen_at;
@@ -48,15 +48,15 @@ pub struct Access {
 
 /// All that a peer needs to reach a process in one group.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Card {
-    line: SocketAddr,
+pub struct PeerAddress {
+    conn: SocketAddr,
     key: u128,
     worker: Vec<u8>,
 }
 
 /// This process's end of a network that has yet to start.
 pub struct Port {
-    pub card: Card,
+    pub peer_address: PeerAddress,
     access: Access,
     listener: Socket,
     worker: Worker,
@@ -71,31 +71,32 @@ impl Port {
                 let listener = listen_at(&address.into())?;
                 Ok::<_, std::io::Error>((listener.local_addr()?.as_socket().unwrap_or(address), listener))
             };
-            let (line, listener) = listen().map_err(Error::system("Listening for other hosts"))?;
-            let card = Card { line, key: u128::from_ne_bytes(random_bytes()?), worker: worker.address()? };
-            Ok(Self { card, access, listener, worker })
+            let (conn, listener) = listen().map_err(Error::system("Listening for other hosts"))?;
+            let peer_address =
+                PeerAddress { conn, key: u128::from_ne_bytes(random_bytes()?), worker: worker.address()? };
+            Ok(Self { peer_address, access, listener, worker })
         })
     }
 }
 
 /// What a process is doing, for the keeper to tell those that ask.
 #[derive(Default)]
-pub struct Doings {
+pub struct Activity {
     /// The last round that it has begun, and the last in which it has not refused.
     pub round: AtomicU64,
-    pub voted: AtomicU64,
-    pub is_voting: AtomicBool,
+    pub accepted: AtomicU64,
+    pub is_agreeing: AtomicBool,
     pub awaits: AtomicU64,
     pub latest: AtomicU64,
 }
 
 /// One UCX worker. The first carries votes and letters too, and the others only the data of plans.
-struct Rail {
+struct SharedWorker {
     traffic: Mutex<Traffic>,
     wake_up: OwnedFd,
 }
 
-impl Rail {
+impl SharedWorker {
     fn new(mut worker: Worker, me: usize, addresses: Vec<Vec<u8>>) -> Result<Self> {
         Ok(Self { wake_up: worker.wake_up_descriptor()?, traffic: Traffic::new(worker, me, addresses).into() })
     }
@@ -103,17 +104,17 @@ impl Rail {
 
 pub struct Network {
     pub access: Access,
-    pub doings: Doings,
+    pub activity: Activity,
     me: usize,
     each: usize,
-    hosts: Vec<usize>,
-    cards: Vec<Card>,
-    first_rail: Rail,
-    more_rails: OnceLock<Vec<Rail>>,
-    knowledge: Mutex<Knowledge>,
+    nodes: Vec<usize>,
+    peer_addresses: Vec<PeerAddress>,
+    first_worker: SharedWorker,
+    data_workers: OnceLock<Vec<SharedWorker>>,
+    state: Mutex<GroupState>,
     /// What every wait looks at, copied from the knowledge.
     gone: AtomicU64,
-    has_verdict: AtomicBool,
+    has_error: AtomicBool,
     last_refusal: AtomicU64,
     /// How often callers have driven UCX, and that count when one last stopped.
     drives: AtomicU64,
@@ -144,26 +145,36 @@ impl Drop for Running {
 }
 
 impl Network {
-    /// `hosts` has the same number for processes on the same host, and `each` is the ranks of one.
-    pub fn start(port: Port, me: usize, each: usize, hosts: Vec<usize>, cards: Vec<Card>) -> Result<Running> {
-        let (Port { access, listener, worker, .. }, cards) = (port, cards);
-        let first_rail = Rail::new(worker, me, cards.iter().map(|card| card.worker.clone()).collect())?;
+    /// `nodes` has the same number for processes on the same host, and `each` is the ranks of one.
+    pub fn start(
+        port: Port,
+        me: usize,
+        each: usize,
+        nodes: Vec<usize>,
+        peer_addresses: Vec<PeerAddress>,
+    ) -> Result<Running> {
+        let (Port { access, listener, worker, .. }, peer_addresses) = (port, peer_addresses);
+        let first_worker = SharedWorker::new(
+            worker,
+            me,
+            peer_addresses.iter().map(|peer_address| peer_address.worker.clone()).collect(),
+        )?;
         let kick =
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(Error::system("Making an eventfd"))?;
-        let (doings, knowledge, gone, has_verdict, last_refusal, drives, rested_at, leaving, has_left, members) =
+        let (activity, state, gone, has_error, last_refusal, drives, rested_at, leaving, has_left, members) =
             Default::default();
         let network = Arc::new(Self {
             access,
-            doings,
+            activity,
             me,
             each,
-            hosts,
-            first_rail,
-            more_rails: OnceLock::new(),
-            cards,
-            knowledge,
+            nodes,
+            first_worker,
+            data_workers: OnceLock::new(),
+            peer_addresses,
+            state,
             gone,
-            has_verdict,
+            has_error,
             last_refusal,
             drives,
             rested_at,
@@ -174,7 +185,7 @@ impl Network {
             process: Process::current(),
         });
         let own = network.clone();
-        spawn("keeper", move || keeper::Keeper::new(&own, listener).run())?;
+        spawn("progress", move || progress_thread::ProgressThread::new(&own, listener).run())?;
         let mut networks = lock(NETWORKS.get());
         networks.retain(|network| network.strong_count() > 0);
         networks.push(Arc::downgrade(&network));
@@ -182,68 +193,68 @@ impl Network {
     }
 
     /// `addresses` has those of each process's workers.
-    pub fn add_rails(&self, workers: Vec<Worker>, addresses: &[Vec<Vec<u8>>]) -> Result<()> {
-        let rail = |(index, worker)| {
-            Rail::new(worker, self.me, addresses.iter().map(|all: &Vec<_>| Vec::clone(&all[index])).collect())
+    pub fn add_workers(&self, workers: Vec<Worker>, addresses: &[Vec<Vec<u8>>]) -> Result<()> {
+        let ucx_worker = |(index, worker)| {
+            SharedWorker::new(worker, self.me, addresses.iter().map(|all: &Vec<_>| Vec::clone(&all[index])).collect())
         };
-        _ = self.more_rails.set(workers.into_iter().enumerate().map(rail).collect::<Result<_>>()?);
+        _ = self.data_workers.set(workers.into_iter().enumerate().map(ucx_worker).collect::<Result<_>>()?);
         Ok(())
     }
 
-    fn rails(&self) -> impl Iterator<Item = &Rail> {
-        std::iter::once(&self.first_rail).chain(self.more_rails.get().into_iter().flatten())
+    fn ucx_workers(&self) -> impl Iterator<Item = &SharedWorker> {
+        std::iter::once(&self.first_worker).chain(self.data_workers.get().into_iter().flatten())
     }
 
-    pub fn rail(&self, index: usize) -> MutexGuard<'_, Traffic> {
-        lock(&self.rails().nth(index).expect("the rail has been added").traffic)
+    pub fn ucx_worker(&self, index: usize) -> MutexGuard<'_, Traffic> {
+        lock(&self.ucx_workers().nth(index).expect("the rail has been added").traffic)
     }
 
     pub fn traffic(&self) -> MutexGuard<'_, Traffic> {
-        lock(&self.first_rail.traffic)
+        lock(&self.first_worker.traffic)
     }
 
-    pub fn knowledge(&self) -> MutexGuard<'_, Knowledge> {
-        lock(&self.knowledge)
+    pub fn state(&self) -> MutexGuard<'_, GroupState> {
+        lock(&self.state)
     }
 
     /// A caller's turn at UCX. While these go on, the keeper stays away: its wake-ups would slow every message.
-    pub fn drive(&self, rail: usize) -> bool {
+    pub fn drive(&self, ucx_worker: usize) -> bool {
         self.drives.store(self.drives.load(Relaxed) + 1, Relaxed);
-        self.rail(rail).progress()
+        self.ucx_worker(ucx_worker).progress()
     }
 
     /// Leaves UCX to the keeper.
     pub fn rest(&self) {
         self.rested_at.store(self.drives.load(Relaxed), SeqCst);
-        self.wake_keeper();
+        self.wake_progress_thread();
     }
 
-    fn wake_keeper(&self) {
+    fn wake_progress_thread(&self) {
         _ = rustix::io::write(&self.kick, &1u64.to_ne_bytes());
     }
 
-    fn ring(&self) {
-        self.members.get().and_then(Weak::upgrade).into_iter().for_each(|members| members.ring(1 << self.me));
+    fn wake(&self) {
+        self.members.get().and_then(Weak::upgrade).into_iter().for_each(|members| members.wake(1 << self.me));
     }
 
     /// Takes in news, from this process or another, and has the keeper pass it on.
-    fn learn(&self, from: usize, news: News) {
-        let mut knowledge = self.knowledge();
-        knowledge.absorb(self.me, from, news);
-        self.gone.store(knowledge.gone(), SeqCst);
-        self.has_verdict.store(knowledge.verdict.is_some(), SeqCst);
-        self.last_refusal.store(knowledge.last_refusal(), SeqCst);
+    fn learn(&self, from: usize, message: ControlMessage) {
+        let mut state = self.state();
+        state.absorb(self.me, from, message);
+        self.gone.store(state.gone(), SeqCst);
+        self.has_error.store(state.first_error.is_some(), SeqCst);
+        self.last_refusal.store(state.last_refusal(), SeqCst);
     }
 
-    pub fn announce(&self, news: News) {
-        self.learn(self.me, news);
-        self.wake_keeper();
+    pub fn announce(&self, message: ControlMessage) {
+        self.learn(self.me, message);
+        self.wake_progress_thread();
     }
 
-    /// Asks what those processes are doing. `echoes` also tries the way back through UCX.
-    pub fn ask(&self, processes: Set, echoes: bool) {
-        self.knowledge().asks[usize::from(echoes)] |= processes;
-        self.wake_keeper();
+    /// Asks what those processes are doing. `heartbeats` also tries the way back through UCX.
+    pub fn ask(&self, processes: Set, heartbeats: bool) {
+        self.state().asks[usize::from(heartbeats)] |= processes;
+        self.wake_progress_thread();
     }
 
     pub fn gone(&self) -> Set {
@@ -252,33 +263,33 @@ impl Network {
 
     /// Those that have left only after they had done their part in the round's call.
     pub fn finished(&self, round: u64) -> Set {
-        if self.gone() == 0 { 0 } else { self.knowledge().finished(round) }
+        if self.gone() == 0 { 0 } else { self.state().finished(round) }
     }
 
-    pub fn verdict(&self) -> Option<Error> {
-        self.has_verdict.load(Acquire).then(|| self.knowledge().verdict.clone())?
+    pub fn first_error(&self) -> Option<Error> {
+        self.has_error.load(Acquire).then(|| self.state().first_error.clone())?
     }
 
     /// A process that has refused in that round, and its ballot.
     pub fn refusal(&self, round: u64) -> Option<(usize, Vec<u8>)> {
-        (self.last_refusal.load(Acquire) >= round).then(|| self.knowledge().refusal(round))?
+        (self.last_refusal.load(Acquire) >= round).then(|| self.state().refusal(round))?
     }
 
     /// Tells the other hosts, and stops every transfer.
-    pub fn fail(&self, verdict: Error) {
-        self.announce(News::Verdict(verdict));
-        self.rails().for_each(|rail| lock(&rail.traffic).halt());
+    pub fn fail(&self, first_error: Error) {
+        self.announce(ControlMessage::FirstError(first_error));
+        self.ucx_workers().for_each(|ucx_worker| lock(&ucx_worker.traffic).halt());
     }
 
     /// Destroys the UCX workers.
     pub fn close(&self) {
-        drop(Vec::from_iter(self.rails().map(|rail| lock(&rail.traffic).close())));
+        drop(Vec::from_iter(self.ucx_workers().map(|ucx_worker| lock(&ucx_worker.traffic).close())));
     }
 
     /// Has the keeper deliver what has been sent, and say goodbye. It does not wait for that.
     pub fn leave(&self, finished_round: u64) {
         if self.process.is_current() && self.leaving.set(finished_round).is_ok() {
-            self.wake_keeper();
+            self.wake_progress_thread();
         }
     }
 
@@ -308,5 +319,5 @@ pub fn leave_all() {
     for network in networks() {
         network.members.get().and_then(Weak::upgrade).map_or_else(|| network.leave(0), |members| members.leave());
     }
-    _ = await_departures(&mut crate::caller::Patient);
+    _ = await_departures(&mut crate::caller::Uninterruptible);
 }

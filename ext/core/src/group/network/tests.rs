@@ -12,7 +12,7 @@ const LENGTHS: [usize; 2] = [100, 300 << 10];
 #[derive(Clone, Copy, Debug)]
 enum Act {
     Progress,
-    Echo,
+    Heartbeat,
     Send(usize),
     Receive(usize),
 }
@@ -21,21 +21,21 @@ enum Act {
 fn script() -> impl Strategy<Value = Vec<(usize, Act)>> {
     let act = prop_oneof![
         8 => Just(Act::Progress),
-        1 => Just(Act::Echo),
+        1 => Just(Act::Heartbeat),
         2 => (0..LENGTHS.len()).prop_map(Act::Send),
         1 => (0..LENGTHS.len()).prop_map(Act::Receive),
     ];
     prop::collection::vec((0..2usize, act), 1..40)
 }
 
-struct Host {
+struct Node {
     /// First, so that it ends before the buffers do.
     traffic: Traffic,
     peer: usize,
     /// A buffer for each length, and the tickets of those that are in use.
     outgoing: [(Vec<u8>, Option<Ticket>); 2],
     incoming: [(Vec<u8>, Option<Ticket>); 2],
-    echoes_sent: u64,
+    heartbeats_sent: u64,
 }
 
 fn content(sender: usize, length: usize) -> Vec<u8> {
@@ -48,7 +48,7 @@ fn memory_of(buffer: &mut [u8]) -> Memory {
 
 /// Hosts 0 and 1 after the script, and a third host that is slow to receive from both. A worker with such a transfer under
 /// way has to wind down when it closes.
-fn hosts_after(script: &[(usize, Act)]) -> ([Host; 2], Traffic) {
+fn nodes_after(script: &[(usize, Act)]) -> ([Node; 2], Traffic) {
     static UNRECEIVED: [u8; LENGTHS[1]] = [0; LENGTHS[1]];
 
     let library = Library::get().unwrap();
@@ -56,19 +56,19 @@ fn hosts_after(script: &[(usize, Act)]) -> ([Host; 2], Traffic) {
     let mut workers = [0, 1, 2].map(|me| (me, Worker::new(library, &devices, 2, None).unwrap()));
     let addresses = Vec::from_iter(workers.iter_mut().map(|(_, worker)| worker.address().unwrap()));
     let [first, second, mut third] = workers.map(|(me, worker)| Traffic::new(worker, me, addresses.clone()));
-    let mut hosts = [first, second].map(Host::new);
-    for Host { traffic, .. } in &mut hosts {
+    let mut nodes = [first, second].map(Node::new);
+    for Node { traffic, .. } in &mut nodes {
         // SAFETY: the memory is static, and only read.
         unsafe { traffic.send(2, 0, Memory { address: UNRECEIVED.as_ptr() as u64, bytes: LENGTHS[1], on_gpu: false }) };
-        traffic.echo(2);
+        traffic.heartbeat(2);
         await_that(|| {
             traffic.progress();
             third.progress();
-            third.echoes_from(traffic.me) == 1
+            third.heartbeats_from(traffic.me) == 1
         });
     }
-    script.iter().for_each(|&(host, act)| hosts[host].perform(act));
-    (hosts, third)
+    script.iter().for_each(|&(node, act)| nodes[node].perform(act));
+    (nodes, third)
 }
 
 fn await_that(mut holds: impl FnMut() -> bool) {
@@ -79,13 +79,13 @@ fn await_that(mut holds: impl FnMut() -> bool) {
     }
 }
 
-impl Host {
+impl Node {
     fn new(traffic: Traffic) -> Self {
         Self {
             peer: 1 - traffic.me,
             outgoing: LENGTHS.map(|length| (content(traffic.me, length), None)),
             incoming: LENGTHS.map(|length| (vec![0; length], None)),
-            echoes_sent: 0,
+            heartbeats_sent: 0,
             traffic,
         }
     }
@@ -99,7 +99,7 @@ impl Host {
                 std::thread::sleep(Duration::from_micros(200));
                 traffic.progress();
             }
-            Act::Echo => self.echoes_sent += u64::from(traffic.echo(*peer)),
+            Act::Heartbeat => self.heartbeats_sent += u64::from(traffic.heartbeat(*peer)),
             Act::Send(index) => {
                 let (buffer, ticket) = &mut self.outgoing[index];
                 // SAFETY: the buffer outlives the worker.
@@ -127,30 +127,30 @@ proptest! {
 
     #[test]
     fn delivers_all_that_is_sent_while_a_connection_is_being_made(script in script()) {
-        let (mut hosts, _third) = hosts_after(&script);
-        for (host, index) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
-            hosts[host].perform(Act::Send(index));
-            hosts[host].perform(Act::Receive(index));
+        let (mut nodes, _third) = nodes_after(&script);
+        for (node, index) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+            nodes[node].perform(Act::Send(index));
+            nodes[node].perform(Act::Receive(index));
         }
-        let echoes = hosts.each_ref().map(|host| host.echoes_sent);
+        let heartbeats = nodes.each_ref().map(|node| node.heartbeats_sent);
         await_that(|| {
-            hosts.iter_mut().for_each(|host| host.perform(Act::Progress));
-            hosts.iter().all(|host| host.traffic.echoes_from(host.peer) == echoes[host.peer])
-                && hosts.iter_mut().all(Host::has_done_all_transfers)
+            nodes.iter_mut().for_each(|node| node.perform(Act::Progress));
+            nodes.iter().all(|node| node.traffic.heartbeats_from(node.peer) == heartbeats[node.peer])
+                && nodes.iter_mut().all(Node::has_done_all_transfers)
         });
-        for host in &hosts {
-            prop_assert!(host.incoming.iter().all(|(buffer, _)| *buffer == content(host.peer, buffer.len())));
+        for node in &nodes {
+            prop_assert!(node.incoming.iter().all(|(buffer, _)| *buffer == content(node.peer, buffer.len())));
         }
     }
 
     /// A mistake here makes UCX abort the process.
     #[test]
     fn notices_a_peer_that_closes_while_a_connection_is_being_made(script in script(), closing in 0..2usize) {
-        let (mut hosts, _third) = hosts_after(&script);
-        drop(hosts[closing].traffic.close());
-        let survivor = &mut hosts[1 - closing];
+        let (mut nodes, _third) = nodes_after(&script);
+        drop(nodes[closing].traffic.close());
+        let survivor = &mut nodes[1 - closing];
         await_that(|| {
-            survivor.perform(Act::Echo);
+            survivor.perform(Act::Heartbeat);
             survivor.perform(Act::Progress);
             survivor.traffic.take_failures().iter().any(|(peer, _)| *peer == closing)
         });

@@ -1,26 +1,26 @@
 //! All that a group sends through one UCX worker: votes, letters, echoes and the data of plans.
 
-use super::letters::Correspondence;
+use super::messages::PeerMessages;
 use crate::transport::ucx::{Memory, Ticket, Worker};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// The head of an active message, after its sender's number. Those may overtake each other, so each is numbered.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Note<'a> {
+pub(super) enum ActiveMessage<'a> {
     /// The votes follow.
-    Votes {
+    Records {
         round: u64,
     },
     /// A short letter's content follows, and a long one's goes by tag.
-    Letter {
+    Message {
         number: u64,
         envelope: &'a [u8],
         bytes: usize,
     },
     /// How many letters and bytes have been taken in all.
     Taken(u64, u64),
-    Echo,
+    Heartbeat,
 }
 
 pub struct Traffic {
@@ -30,9 +30,9 @@ pub struct Traffic {
     /// Those of every process's worker.
     addresses: Vec<Vec<u8>>,
     /// Notes, each with its round, its sender, and where in it the votes start.
-    votes: Vec<(u64, usize, usize, Vec<u8>)>,
-    pub(super) mail: BTreeMap<usize, Correspondence>,
-    echoes: BTreeMap<usize, u64>,
+    records: Vec<(u64, usize, usize, Vec<u8>)>,
+    pub(super) by_peer: BTreeMap<usize, PeerMessages>,
+    heartbeats: BTreeMap<usize, u64>,
     /// A peer that UCX knows no way to, or lacks the resources for, and the cause.
     pub(super) unusable: Option<(usize, String)>,
     /// How often progress has found bulk data to move.
@@ -47,8 +47,8 @@ fn tag(from: usize, label: u64) -> u64 {
 impl Traffic {
     pub(super) fn new(mut worker: Worker, me: usize, addresses: Vec<Vec<u8>>) -> Self {
         worker.set_number(me);
-        let (is_halted, votes, mail, echoes, unusable, bulk_moves) = Default::default();
-        Self { worker: Some(worker), is_halted, me, addresses, votes, mail, echoes, unusable, bulk_moves }
+        let (is_halted, records, by_peer, heartbeats, unusable, bulk_moves) = Default::default();
+        Self { worker: Some(worker), is_halted, me, addresses, records, by_peer, heartbeats, unusable, bulk_moves }
     }
 
     /// The worker, with an endpoint for `peer`. A receiver has one too, since closing it is what stops a transfer.
@@ -59,12 +59,12 @@ impl Traffic {
         outcome.map_err(|error| self.unusable = Some((peer, error.to_string()))).ok().map(|()| worker)
     }
 
-    pub(super) fn post(&mut self, peer: usize, note: &Note, rest: &[u8]) {
-        let head = (self.me, note);
+    pub(super) fn post(&mut self, peer: usize, active_message: &ActiveMessage, rest: &[u8]) {
+        let head = (self.me, active_message);
         let Some(worker) = self.towards(peer) else { return };
-        let mut message = postcard::to_extend(&head, worker.blank()).unwrap_or_default();
-        message.extend_from_slice(rest);
-        worker.post(peer, message);
+        let mut encoded = postcard::to_extend(&head, worker.blank()).unwrap_or_default();
+        encoded.extend_from_slice(rest);
+        worker.post(peer, encoded);
     }
 
     /// # Safety
@@ -103,32 +103,38 @@ impl Traffic {
                 self.towards(caller);
             }
         }
-        while let Some(note) = self.worker.as_mut().and_then(Worker::take_note) {
-            self.sort(note);
+        while let Some(active_message) = self.worker.as_mut().and_then(Worker::take_active_message) {
+            self.sort(active_message);
             (moved, is_bulk) = (true, false);
         }
         self.bulk_moves += u64::from(is_bulk);
-        if !self.mail.is_empty() {
-            moved |= self.move_letters();
+        if !self.by_peer.is_empty() {
+            moved |= self.move_messages();
         }
         moved
     }
 
-    fn sort(&mut self, message: Vec<u8>) {
-        let read = postcard::take_from_bytes::<(usize, Note)>(&message).ok();
-        let Some(((from, note), rest)) = read.filter(|((from, _), _)| *from < self.addresses.len()) else { return };
-        match note {
-            Note::Votes { round } => return self.votes.push((round, from, message.len() - rest.len(), message)),
-            Note::Letter { number, envelope, bytes } => self.accept_letter(from, number, envelope, bytes, rest),
-            Note::Taken(letters, bytes) => self.mail.entry(from).or_default().note_taken(letters, bytes),
-            Note::Echo => *self.echoes.entry(from).or_default() += 1,
+    fn sort(&mut self, encoded: Vec<u8>) {
+        let read = postcard::take_from_bytes::<(usize, ActiveMessage)>(&encoded).ok();
+        let Some(((from, active_message), rest)) = read.filter(|((from, _), _)| *from < self.addresses.len()) else {
+            return;
+        };
+        match active_message {
+            ActiveMessage::Records { round } => {
+                return self.records.push((round, from, encoded.len() - rest.len(), encoded));
+            }
+            ActiveMessage::Message { number, envelope, bytes } => {
+                self.accept_message(from, number, envelope, bytes, rest)
+            }
+            ActiveMessage::Taken(messages, bytes) => self.by_peer.entry(from).or_default().note_taken(messages, bytes),
+            ActiveMessage::Heartbeat => *self.heartbeats.entry(from).or_default() += 1,
         }
-        self.recycle(message);
+        self.recycle(encoded);
     }
 
-    fn recycle(&mut self, message: Vec<u8>) {
+    fn recycle(&mut self, encoded: Vec<u8>) {
         if let Some(worker) = &mut self.worker {
-            worker.recycle(message);
+            worker.recycle(encoded);
         }
     }
 
@@ -136,31 +142,31 @@ impl Traffic {
         self.worker.as_mut()?.arm()
     }
 
-    pub fn send_votes(&mut self, peer: usize, round: u64, votes: &[u8]) {
-        self.post(peer, &Note::Votes { round }, votes);
+    pub fn send_records(&mut self, peer: usize, round: u64, records: &[u8]) {
+        self.post(peer, &ActiveMessage::Records { round }, records);
     }
 
     /// Adds a peer's votes to `all`, if they have come. Those of earlier rounds, which a refusal has cut short, are
     /// dropped.
-    pub fn take_votes(&mut self, peer: usize, round: u64, all: &mut Vec<u8>) -> bool {
-        self.votes.retain(|(theirs, ..)| *theirs >= round);
-        let Some(index) = self.votes.iter().position(|(theirs, from, ..)| (*theirs, *from) == (round, peer)) else {
+    pub fn take_records(&mut self, peer: usize, round: u64, all: &mut Vec<u8>) -> bool {
+        self.records.retain(|(theirs, ..)| *theirs >= round);
+        let Some(index) = self.records.iter().position(|(theirs, from, ..)| (*theirs, *from) == (round, peer)) else {
             return false;
         };
-        let (.., start, message) = self.votes.swap_remove(index);
-        all.extend_from_slice(&message[start..]);
-        self.recycle(message);
+        let (.., start, encoded) = self.records.swap_remove(index);
+        all.extend_from_slice(&encoded[start..]);
+        self.recycle(encoded);
         true
     }
 
     /// Returns false if there is no worker to send it.
-    pub(super) fn echo(&mut self, peer: usize) -> bool {
-        self.post(peer, &Note::Echo, &[]);
+    pub(super) fn heartbeat(&mut self, peer: usize) -> bool {
+        self.post(peer, &ActiveMessage::Heartbeat, &[]);
         !self.is_halted
     }
 
-    pub(super) fn echoes_from(&self, peer: usize) -> u64 {
-        self.echoes.get(&peer).copied().unwrap_or(0)
+    pub(super) fn heartbeats_from(&self, peer: usize) -> u64 {
+        self.heartbeats.get(&peer).copied().unwrap_or(0)
     }
 
     /// The peers whose endpoints have broken since the last time, and how.

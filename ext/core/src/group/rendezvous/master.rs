@@ -49,7 +49,7 @@ impl Master {
         if let Ok(ip) = host.parse::<IpAddr>() {
             return Ok(Self { name: None, addresses: vec![SocketAddr::new(ip, port).into()] });
         }
-        if !host.chars().all(|letter| letter.is_alphanumeric() || "-_.:%".contains(letter)) {
+        if !host.chars().all(|character| character.is_alphanumeric() || "-_.:%".contains(character)) {
             bail!(Argument, "The master address {text:?} cannot be used: {host:?} is not a host's name");
         }
         let failure = "the resolver has not answered".into();
@@ -105,8 +105,8 @@ impl Master {
     }
 
     /// Debian gives a machine's own name a loopback address, at which no other host could reach it.
-    fn addresses_to_listen_at(&self, may_have_other_hosts: bool) -> Vec<SockAddr> {
-        let hides_behind_loopback = may_have_other_hosts && !self.means_loopback();
+    fn addresses_to_listen_at(&self, may_have_other_nodes: bool) -> Vec<SockAddr> {
+        let hides_behind_loopback = may_have_other_nodes && !self.means_loopback();
         let means_everywhere = |ip: IpAddr| ip == Ipv6Addr::UNSPECIFIED || (ip.is_loopback() && hides_behind_loopback);
         match self.ip_addresses().find(|address| means_everywhere(address.ip())) {
             Some(address) => {
@@ -118,10 +118,10 @@ impl Master {
     }
 
     /// Listens at each of the addresses that is this host's.
-    pub fn listen(&self, may_have_other_hosts: bool) -> Listening {
+    pub fn listen(&self, may_have_other_nodes: bool) -> Listening {
         let mut listeners = vec![];
         let mut failure = self.lookup_failure().unwrap_or_default();
-        for address in self.addresses_to_listen_at(may_have_other_hosts) {
+        for address in self.addresses_to_listen_at(may_have_other_nodes) {
             match listen_at(&address) {
                 Ok(listener) => listeners.push(listener),
                 Err(error) if error.kind() == ErrorKind::AddrInUse => return Listening::InUse,
@@ -152,10 +152,10 @@ fn connect(address: &SockAddr) -> Option<Socket> {
 mod tests {
     use super::*;
 
-    fn listens_at(master: &str, found: &[&str], may_have_other_hosts: bool) -> Vec<String> {
+    fn listens_at(master: &str, found: &[&str], may_have_other_nodes: bool) -> Vec<String> {
         let mut master = Master::new(master).unwrap();
         master.addresses = found.iter().map(|address| address.parse::<SocketAddr>().unwrap().into()).collect();
-        let addresses = master.addresses_to_listen_at(may_have_other_hosts);
+        let addresses = master.addresses_to_listen_at(may_have_other_nodes);
         addresses.iter().map(|address| address.as_socket().unwrap().to_string()).collect()
     }
 

@@ -15,8 +15,8 @@ pub type Nonce = [u8; 16];
 /// The first five variants must never change: through them, any two versions learn that they differ.
 #[derive(Serialize, Deserialize)]
 pub enum Message {
-    Knock(Nonce),
-    Greeting {
+    Hello(Nonce),
+    Challenge {
         nonce: Nonce,
         proof: Vec<u8>,
         version: String,
@@ -36,7 +36,7 @@ pub enum Message {
     Outcome(Result<Vec<Vec<u8>>, Error>),
     Part(Vec<u8>),
     /// From that process, or `None` if it has gone.
-    News(usize, Option<Vec<u8>>),
+    Broadcast(usize, Option<Vec<u8>>),
     /// The guest has the secret, but belongs to another job.
     OtherJob,
     /// The rank that a guest gets if it has come without one.
@@ -46,13 +46,13 @@ pub enum Message {
 /// What both ends of one connection know, if they have the same secret.
 pub struct Handshake {
     pub secret: Vec<u8>,
-    pub guest_nonce: Nonce,
-    pub host_nonce: Nonce,
+    pub client_nonce: Nonce,
+    pub server_nonce: Nonce,
 }
 
 impl Handshake {
     fn mac(&self, subject: &str) -> Hmac<Sha256> {
-        keyed(&self.secret).chain_update(subject).chain_update(self.guest_nonce).chain_update(self.host_nonce)
+        keyed(&self.secret).chain_update(subject).chain_update(self.client_nonce).chain_update(self.server_nonce)
     }
 
     pub fn sign(&self, subject: &str) -> Vec<u8> {

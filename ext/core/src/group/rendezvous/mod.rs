@@ -1,17 +1,17 @@
 //! How the processes of a job find each other. Rank 0 listens at the master address, and the others call it. The
 //! address is free again before any of them goes on.
 
-mod guest;
-mod host;
+mod client;
 mod job;
 mod local_key;
 mod master;
-mod meeting;
 mod message;
+mod server;
+mod star;
 mod token;
 
 pub use job::Job;
-pub use meeting::Meeting;
+pub use star::Bootstrap;
 
 use crate::clock::Instant;
 use crate::group::wire::await_any;
@@ -19,9 +19,9 @@ use crate::{Caller, Error, Result, bail};
 use hmac::Mac;
 use job::SignedJob;
 use master::{Listening, Master};
-use meeting::Occasion;
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
+use star::Context;
 use std::io::Write;
 use std::time::Duration;
 use token::Token;
@@ -34,7 +34,7 @@ const SILENT_WAIT: Duration = Duration::from_secs(10);
 
 /// A process's place in a job.
 #[derive(Clone)]
-pub struct Invitation {
+pub struct BootstrapSettings {
     pub rank: usize,
     pub world_size: usize,
     /// `HOST:PORT`, or `@NAME` for an abstract Unix socket.
@@ -60,7 +60,7 @@ struct Entry {
 /// One process's try at meeting the others.
 #[derive(Clone)]
 struct Attempt {
-    occasion: Occasion,
+    context: Context,
     token: Token,
     /// This host's `IGNIS_HOST_ID`, if processes on it may do without a token. See [`local_key`].
     local_key_host: Option<String>,
@@ -68,45 +68,45 @@ struct Attempt {
 }
 
 impl std::ops::Deref for Attempt {
-    type Target = Occasion;
+    type Target = Context;
 
-    fn deref(&self) -> &Occasion {
-        &self.occasion
+    fn deref(&self) -> &Context {
+        &self.context
     }
 }
 
 /// How a process's wait for the master address has ended.
 enum Role {
-    Host(Vec<Socket>),
-    Guest,
+    Server(Vec<Socket>),
+    Client,
     /// It is rank 0, but something else listens there.
     Displaced,
 }
 
-impl Meeting {
+impl Bootstrap {
     pub fn open(
-        invitation: &Invitation,
+        settings: &BootstrapSettings,
         local_ranks: usize,
         timeout: Duration,
         caller: &mut dyn Caller,
     ) -> Result<Self> {
-        let mut master = Master::new(&invitation.master)?;
-        let attempt = Attempt::new(Occasion { invitation: invitation.clone(), local_ranks, timeout });
-        if invitation.is_spread == Some(true) {
+        let mut master = Master::new(&settings.master)?;
+        let attempt = Attempt::new(Context { settings: settings.clone(), local_ranks, timeout });
+        if settings.is_spread == Some(true) {
             // Every process is going to need the token, so a fault in its file is reported before any wait.
             caller.once(|| attempt.token.read())?;
         }
-        let (rank, lines) = match attempt.find_role(&mut master, caller)? {
-            Role::Host(listeners) => (0, host::run(&attempt, &master, listeners, caller)?),
-            Role::Guest => {
-                let (rank, line) = guest::run(&attempt, &mut master, caller)?;
-                (rank, vec![(line, 0)])
+        let (rank, connections) = match attempt.find_role(&mut master, caller)? {
+            Role::Server(listeners) => (0, server::run(&attempt, &master, listeners, caller)?),
+            Role::Client => {
+                let (rank, connection) = client::run(&attempt, &mut master, caller)?;
+                (rank, vec![(connection, 0)])
             }
             Role::Displaced => return Err(attempt.port_in_use(&mut master, caller)),
         };
-        let mut occasion = attempt.occasion;
-        occasion.invitation.rank = rank;
-        Ok(Self::new(occasion, lines))
+        let mut context = attempt.context;
+        context.settings.rank = rank;
+        Ok(Self::new(context, connections))
     }
 }
 
@@ -119,11 +119,11 @@ pub fn derive_token(run: &str, caller: &mut dyn Caller) -> Result<String> {
 }
 
 impl Attempt {
-    fn new(occasion: Occasion) -> Self {
+    fn new(context: Context) -> Self {
         let token = Token::from_env();
-        let may_do_without = matches!(token, Token::File(_)) && occasion.invitation.is_spread != Some(true);
+        let may_do_without = matches!(token, Token::File(_)) && context.settings.is_spread != Some(true);
         let local_key_host = may_do_without.then(|| crate::settings::variable("IGNIS_HOST_ID").unwrap_or_default());
-        Self { occasion, token, local_key_host, start: Instant::now() }
+        Self { context, token, local_key_host, start: Instant::now() }
     }
 
     fn is_overdue(&self) -> bool {
@@ -150,24 +150,24 @@ impl Attempt {
         if let Some(failure) = master.lookup_failure() {
             return Err(failure);
         }
-        let rank = self.invitation.rank;
+        let rank = self.settings.rank;
         if rank != 0 && rank != ANY_RANK {
-            return Ok(Role::Guest);
+            return Ok(Role::Client);
         }
-        match master.listen(self.invitation.is_spread != Some(false)) {
-            Listening::At(listeners) => Ok(Role::Host(listeners)),
+        match master.listen(self.settings.is_spread != Some(false)) {
+            Listening::At(listeners) => Ok(Role::Server(listeners)),
             Listening::InUse if rank == 0 => Ok(Role::Displaced),
             Listening::NotHere(cause) if rank == 0 => {
                 Err(format!("{cause}. The master address must be one of rank 0's host"))
             }
-            _ if master.call().is_some() => Ok(Role::Guest),
+            _ if master.call().is_some() => Ok(Role::Client),
             _ => Err("nothing listens there. The master address must be one of the job's hosts'".into()),
         }
     }
 
     /// Pauses briefly, or fails if there is no more hope.
     fn wait_out(&self, obstacle: &str, master: &Master, has_told: &mut bool) -> Result<()> {
-        let Invitation { rank, master: address, .. } = &self.invitation;
+        let BootstrapSettings { rank, master: address, .. } = &self.settings;
         self.check_exits()?;
         if *rank == 0 && (self.is_overdue() || !master.is_name()) {
             bail!(Transport, "Rank 0 cannot listen at {address}: {obstacle}.");
@@ -185,19 +185,19 @@ impl Attempt {
     /// The listener may be another rank 0 of this very job, which should hear of that too.
     fn port_in_use(&self, master: &mut Master, caller: &mut dyn Caller) -> Error {
         let mut call = Self { start: Instant::now(), ..self.clone() };
-        call.occasion.timeout = Duration::from_millis(300);
-        if let Err(error @ (Error::Mismatch(_) | Error::Interrupted)) = guest::run(&call, master, caller) {
+        call.context.timeout = Duration::from_millis(300);
+        if let Err(error @ (Error::Mismatch(_) | Error::Interrupted)) = client::run(&call, master, caller) {
             return error;
         }
         Error::Transport(format!(
             "Rank 0 cannot listen at {}: the port is in use by another program or job. Choose another MASTER_PORT.",
-            self.invitation.master
+            self.settings.master
         ))
     }
 
     /// For a timeout's message.
     fn loopback_hint(&self, master: &Master) -> &'static str {
-        if master.means_loopback() && self.invitation.is_spread != Some(false) {
+        if master.means_loopback() && self.settings.is_spread != Some(false) {
             ". That is a loopback address, which other hosts cannot reach: give every host rank 0's name or network address"
         } else {
             ""
@@ -206,8 +206,8 @@ impl Attempt {
 
     /// A process that ends before it connects is known only to the launcher.
     fn check_exits(&self) -> Result<()> {
-        let marks = self.invitation.exits.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
-        let exited = (0..marks.len().min(self.invitation.world_size)).filter(|&rank| marks[rank] != 0);
+        let marks = self.settings.exits.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
+        let exited = (0..marks.len().min(self.settings.world_size)).filter(|&rank| marks[rank] != 0);
         exited.min_by_key(|&rank| marks[rank]).map_or(Ok(()), |first| Err(self.lost(&[first])))
     }
 }

@@ -1,6 +1,6 @@
 //! The built-in plans.
 
-mod across_hosts;
+mod across_nodes;
 mod direct;
 mod double_binary_tree;
 mod ring;
@@ -40,8 +40,8 @@ impl Algorithm {
         trees.into_iter().map(|edges| route::Tree::new(ranks, edges, root).parent).collect()
     }
 
-    /// `hosts` has the ranks of each. A plan that `widens` keeps partial results in float32.
-    pub fn plan_across(self, collective: Collective, hosts: &[Vec<usize>], widens: bool) -> Plan {
-        across_hosts::plan(self, collective, hosts, widens)
+    /// `nodes` has the ranks of each. A plan that `widens` keeps partial results in float32.
+    pub fn plan_across(self, collective: Collective, nodes: &[Vec<usize>], widens: bool) -> Plan {
+        across_nodes::plan(self, collective, nodes, widens)
     }
 }

@@ -107,8 +107,8 @@ impl Custom {
 
     /// As it is before lowering. Unless it `fuses_folds`, every fold of the script rounds to the element type. For another
     /// root, the ranks' roles move round.
-    pub fn compile(&self, collective: Collective, fuses_folds: bool, hosts: Option<&[Vec<usize>]>) -> Plan {
-        let plan = compile::compile(&self.proof, collective, fuses_folds, hosts);
+    pub fn compile(&self, collective: Collective, fuses_folds: bool, nodes: Option<&[Vec<usize>]>) -> Plan {
+        let plan = compile::compile(&self.proof, collective, fuses_folds, nodes);
         let unit = self.script.unit().map_or(usize::MAX, |unit| unit as usize);
         Plan { instances: self.header().instances as usize, unit, ..plan }
     }

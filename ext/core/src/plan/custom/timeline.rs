@@ -53,7 +53,7 @@ pub fn events(script: &Script) -> Result<Vec<Event<'_>>> {
                 let raised = (takes[counter] > acts.counters[counter].initial).then(|| raises[counter].pop_front());
                 now[block].max(raised.flatten().unwrap_or(0))
             }
-            Deed::Meet(barrier) => acts.barriers[barrier].iter().map(|&member| ends[member]).max().unwrap_or(0),
+            Deed::Barrier(barrier) => acts.barriers[barrier].iter().map(|&member| ends[member]).max().unwrap_or(0),
         };
         ends[block] = ends[block].max(start);
         let latest = starts.entry((block, act.step)).or_insert(start);

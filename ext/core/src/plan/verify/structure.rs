@@ -28,8 +28,8 @@ pub fn check(plan: &Plan, mapped: &dyn Fn(usize, usize) -> bool) -> Result<()> {
             };
             // A network adapter keeps the pages that it was given, and only their own process knows when they change.
             let transfer = |link: usize, chunk: &Chunk| {
-                let is_between_hosts = plan.links.get(link).is_some_and(|link| link.piece.is_some());
-                if is_between_hosts && chunk.rank != steps.rank {
+                let is_between_nodes = plan.links.get(link).is_some_and(|link| link.piece.is_some());
+                if is_between_nodes && chunk.rank != steps.rank {
                     bail!(Plan, "{} gives the network {chunk}, which is another rank's", name());
                 }
                 reach(chunk)

@@ -11,7 +11,7 @@ use std::ffi::CString;
 use std::ptr::{null, null_mut};
 
 /// CUDA's transports, and those through shared memory, which are never used but would take megabytes of /dev/shm.
-const NOT_FOR_HOSTS: [&str; 6] = ["cuda", "cuda_copy", "cuda_ipc", "gdr_copy", "posix", "sysv"];
+const NOT_BETWEEN_NODES: [&str; 6] = ["cuda", "cuda_copy", "cuda_ipc", "gdr_copy", "posix", "sysv"];
 
 /// The file descriptors that UCX may open as it looks for devices.
 const DESCRIPTORS: usize = 16;
@@ -43,14 +43,14 @@ impl Context {
         settings.retain(|(name, _)| variable(&format!("UCX_{name}")).is_none());
         settings.push(("NET_DEVICES", devices.names.clone()));
         if !for_gpu {
-            settings.push(transports_for_hosts());
+            settings.push(transports_between_nodes());
         }
         Self::with(library, &settings)
     }
 
     /// A context with every network device that UCX's own variables allow.
     pub fn unrestricted(library: &'static Library) -> Result<Self> {
-        Self::with(library, &[transports_for_hosts()])
+        Self::with(library, &[transports_between_nodes()])
     }
 
     fn with(library: &'static Library, settings: &[(&str, String)]) -> Result<Self> {
@@ -122,8 +122,8 @@ fn rdma_settings() -> Vec<(&'static str, String)> {
     settings
 }
 
-fn transports_for_hosts() -> (&'static str, String) {
-    ("TLS", without(&NOT_FOR_HOSTS, &variable("UCX_TLS").unwrap_or_default()))
+fn transports_between_nodes() -> (&'static str, String) {
+    ("TLS", without(&NOT_BETWEEN_NODES, &variable("UCX_TLS").unwrap_or_default()))
 }
 
 /// Takes a value of `UCX_TLS`.

@@ -19,7 +19,7 @@ pub enum Deed {
     Move { sources: Slots, targets: Slots },
     Raise(usize),
     Take(usize),
-    Meet(usize),
+    Barrier(usize),
 }
 
 pub struct Act {
@@ -70,9 +70,10 @@ struct Unroller<'a> {
 }
 
 impl<'a> Acts<'a> {
-    /// The script's blocks must be in order. Its loops repeat `turns` times.
-    pub fn new(script: &'a Script, turns: usize) -> Result<Self> {
-        let (layout, (all, of_block, slots, counters, barriers)) = (Layout::new(script, turns)?, Default::default());
+    /// The script's blocks must be in order. Its loops repeat `iterations` times.
+    pub fn new(script: &'a Script, iterations: usize) -> Result<Self> {
+        let (layout, (all, of_block, slots, counters, barriers)) =
+            (Layout::new(script, iterations)?, Default::default());
         if script.blocks.len() > MOST_BLOCKS {
             bail!(
                 Plan,
@@ -153,8 +154,8 @@ impl Unroller<'_> {
             let Some(end) = end.filter(|_| unit > 0) else {
                 bail!(Plan, "The unit is 0, or the end is missing, for {}", script.describe(block, next));
             };
-            for turn in 0..self.acts.layout.turns {
-                (next + 1..end).try_for_each(|step| self.add(block, step, Some((unit, turn))))?;
+            for iteration in 0..self.acts.layout.iterations {
+                (next + 1..end).try_for_each(|step| self.add(block, step, Some((unit, iteration))))?;
             }
             next = end + 1;
         }
@@ -165,7 +166,7 @@ impl Unroller<'_> {
     fn grow(&mut self, size: usize) -> Result<()> {
         self.size += size;
         let most = MOST_SIZE.min(MOST_EFFORT / self.acts.script.blocks.len());
-        if self.size > most * self.acts.layout.turns {
+        if self.size > most * self.acts.layout.iterations {
             bail!(
                 Plan,
                 "The plan is too large: with {} thread blocks, its signals, waits and the chunks that its steps touch may number {most}",
@@ -181,7 +182,7 @@ impl Unroller<'_> {
         let (rank, op, me) =
             (script.blocks[block].rank, &script.blocks[block].steps[step].0, || script.describe(block, step));
         let (name, initial) = match *op {
-            Op::Move(ref what) => return self.add_move(block, step, what, within.map(|(_, turn)| turn)),
+            Op::Move(ref what) => return self.add_move(block, step, what, within.map(|(_, iteration)| iteration)),
             Op::Signal { peer, .. } | Op::Wait { peer, .. } if peer >= script.header.ranks => {
                 bail!(Plan, "Rank {peer} is out of range as the peer of {}", me())
             }
@@ -220,20 +221,20 @@ impl Unroller<'_> {
             _ => {
                 let members = &mut barriers[*number];
                 members.extend((members.last() != Some(&block)).then_some(block));
-                Deed::Meet(*number)
+                Deed::Barrier(*number)
             }
         };
         all.push(Act { block, step, deed });
         self.grow(1)
     }
 
-    fn add_move(&mut self, block: usize, step: usize, what: &Move, turn: Option<usize>) -> Result<()> {
-        let (script, turns) = (self.acts.script, self.acts.layout.turns);
+    fn add_move(&mut self, block: usize, step: usize, what: &Move, iteration: Option<usize>) -> Result<()> {
+        let (script, iterations) = (self.acts.script, self.acts.layout.iterations);
         let me = || script.describe(block, step);
         self.check_move(what, &me)?;
-        let turns_taken = turn.map_or(0..turns, |turn| turn..turn + 1);
+        let iterations_run = iteration.map_or(0..iterations, |iteration| iteration..iteration + 1);
         for slice in self.acts.layout.slices(what.count, what.share.unwrap_or((0, 1))) {
-            for offset in turns_taken.clone().map(|turn| slice * turns + turn) {
+            for offset in iterations_run.clone().map(|iteration| slice * iterations + iteration) {
                 self.grow(what.from.len() + what.to.len() + what.packets.len())?;
                 let [sources, mut targets, packets] = [&what.from, &what.to, &what.packets]
                     .map(|list| Slots::from_iter(list.iter().map(|operand| self.slot(operand.chunk(), offset))));

@@ -18,7 +18,7 @@ pub struct Layout {
     /// Where the shares of groups start within a chunk.
     cuts: Vec<u128>,
     /// How often a loop repeats.
-    pub turns: usize,
+    pub iterations: usize,
 }
 
 fn share_start(count: u32, index: u32, blocks: u32) -> u128 {
@@ -26,7 +26,7 @@ fn share_start(count: u32, index: u32, blocks: u32) -> u128 {
 }
 
 impl Layout {
-    pub fn new(script: &Script, turns: usize) -> Result<Self> {
+    pub fn new(script: &Script, iterations: usize) -> Result<Self> {
         let ((collective, chunks), mut cuts) = (script.header.check()?, BTreeSet::from([0]));
         for op in script.ops() {
             if let Op::Move(step) = op {
@@ -37,14 +37,15 @@ impl Layout {
         if chunks * cuts.len() > MOST_CHUNKS {
             bail!(Plan, "The plan is too large: its thread block groups cut a tensor into over {MOST_CHUNKS} slices");
         }
-        let mut frame = Builder::new(collective, script.header.ranks as usize, chunks * cuts.len() * turns).finish();
-        frame.scratch = script.header.scratch.iter().map(|&chunks| chunks as usize * cuts.len() * turns).collect();
-        Ok(Self { frame, in_place: script.header.in_place, cuts: cuts.into_iter().collect(), turns })
+        let mut frame =
+            Builder::new(collective, script.header.ranks as usize, chunks * cuts.len() * iterations).finish();
+        frame.scratch = script.header.scratch.iter().map(|&chunks| chunks as usize * cuts.len() * iterations).collect();
+        Ok(Self { frame, in_place: script.header.in_place, cuts: cuts.into_iter().collect(), iterations })
     }
 
     /// Those in one chunk.
     pub fn slots(&self) -> usize {
-        self.cuts.len() * self.turns
+        self.cuts.len() * self.iterations
     }
 
     /// The chunks in a buffer, as the script counts them.

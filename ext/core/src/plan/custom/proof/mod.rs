@@ -24,8 +24,8 @@ pub struct Proof {
 /// The script's blocks must be in order. What runs is the flow of a single turn of its loops, tile after tile. The proof
 /// of two turns only holds their author to what a loop means.
 pub fn prove(script: &Script) -> Result<Proof> {
-    let proof = prove_turns(script, 1)?;
-    let repeated = script.unit().map(|_| prove_turns(script, 2)).transpose();
+    let proof = prove_iterations(script, 1)?;
+    let repeated = script.unit().map(|_| prove_iterations(script, 2)).transpose();
     repeated.map(|_| proof).map_err(|error| {
         Error::Plan(format!(
             "Once a pipeline repeats, so do the signals and waits in it, and then the plan is wrong. {error}"
@@ -34,8 +34,8 @@ pub fn prove(script: &Script) -> Result<Proof> {
 }
 
 /// The checks go from the fault that explains the most to the one that explains the least.
-fn prove_turns(script: &Script, turns: usize) -> Result<Proof> {
-    let acts = Acts::new(script, turns)?;
+fn prove_iterations(script: &Script, iterations: usize) -> Result<Proof> {
+    let acts = Acts::new(script, iterations)?;
     let schedule = schedule::find(&acts)?;
     let mut order = Order::new(&acts, &schedule)?;
     order.needs().iter().try_for_each(|needs| schedule::check_rivals(&acts, needs))?;

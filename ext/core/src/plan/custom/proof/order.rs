@@ -115,7 +115,7 @@ impl<'a> Order<'a> {
                 Deed::Raise(counter) => queues[counter].push_back(clocks[block].clone()),
                 Deed::Take(counter) if credits[counter] > 0 => credits[counter] -= 1,
                 Deed::Take(counter) => queues[counter].pop_front().iter().for_each(|sent| clocks[block].join(sent)),
-                Deed::Meet(barrier) => {
+                Deed::Barrier(barrier) => {
                     if meeting.is_empty() {
                         let (members, mut all) = (&acts.barriers[barrier], clocks[block].clone());
                         members.iter().for_each(|&member| all.join(&clocks[member]));

@@ -138,11 +138,11 @@ impl<'a> Run<'a> {
                 }
                 self.taken[counter] += 1;
             }
-            Deed::Meet(barrier) if self.at_barrier[barrier].len() + 1 < self.acts.barriers[barrier].len() => {
+            Deed::Barrier(barrier) if self.at_barrier[barrier].len() + 1 < self.acts.barriers[barrier].len() => {
                 self.at_barrier[barrier].push(block);
                 return false;
             }
-            Deed::Meet(barrier) => {
+            Deed::Barrier(barrier) => {
                 for other in std::mem::take(&mut self.at_barrier[barrier]) {
                     self.pass(other);
                     self.ready.push_back(other);
@@ -158,11 +158,12 @@ impl<'a> Run<'a> {
         match acts.all[act].deed {
             Deed::Move { ref sources, .. } => self.missing(sources).map(|(_, packer)| packer),
             Deed::Take(counter) => acts.counters[counter].raises.iter().copied().find(|&raise| self.is_ahead(raise)),
-            Deed::Meet(barrier) => {
-                let meets = |&act: &usize| matches!(acts.all[act].deed, Deed::Meet(other) if other == barrier);
-                let is_late = |&&block: &&usize| !self.waiting(block).is_some_and(|act| meets(&act));
+            Deed::Barrier(barrier) => {
+                let is_same_barrier =
+                    |&act: &usize| matches!(acts.all[act].deed, Deed::Barrier(other) if other == barrier);
+                let is_late = |&&block: &&usize| !self.waiting(block).is_some_and(|act| is_same_barrier(&act));
                 let late = *acts.barriers[barrier].iter().find(is_late)?;
-                (self.next[late]..acts.of_block[late].end).find(meets)
+                (self.next[late]..acts.of_block[late].end).find(is_same_barrier)
             }
             Deed::Raise(_) => None,
         }

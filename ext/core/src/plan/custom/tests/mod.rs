@@ -73,15 +73,15 @@ proptest! {
     #![proptest_config(crate::seeded(6000))]
 
     #[test]
-    fn compiles_any_right_script_for_any_links_hosts_and_root(seed: u64, links: u64) {
+    fn compiles_any_right_script_for_any_links_nodes_and_root(seed: u64, links: u64) {
         let dice = &mut Dice(seed | 1);
         let custom = Custom::prove(Author::write(dice)).unwrap();
         prop_assert_eq!(&Custom::read(custom.to_json().as_bytes(), "saved", None).unwrap(), &custom);
         let ranks = custom.header().ranks as usize;
         let collective = Collective::named(&custom.header().collective, dice.below(ranks)).unwrap();
-        let host_of = Vec::from_iter((0..ranks).map(|_| dice.below(3)));
-        let hosts = (0..3).map(|host| Vec::from_iter((0..ranks).filter(|&rank| host_of[rank] == host)));
-        let hosts = Vec::from_iter(hosts.filter(|ranks| !ranks.is_empty()));
+        let node_of = Vec::from_iter((0..ranks).map(|_| dice.below(3)));
+        let nodes = (0..3).map(|node| Vec::from_iter((0..ranks).filter(|&rank| node_of[rank] == node)));
+        let nodes = Vec::from_iter(nodes.filter(|ranks| !ranks.is_empty()));
         let mapped = |a: usize, b: usize| a == b || links >> (a * 8 + b) & 1 == 1;
         for fuses_folds in [false, true] {
             let plan = custom.compile(collective, fuses_folds, None);
@@ -89,8 +89,8 @@ proptest! {
             prop_assert!(every_write_to_scratch_is_read(&plan));
             verify(&lower(&plan, &mapped), &mapped).unwrap();
             (0..4).for_each(|_| run_with_real_packets(&plan, dice));
-            let across = custom.compile(collective, fuses_folds, Some(&hosts));
-            verify(&across, &|a, b| host_of[a] == host_of[b]).unwrap();
+            let across = custom.compile(collective, fuses_folds, Some(&nodes));
+            verify(&across, &|a, b| node_of[a] == node_of[b]).unwrap();
             prop_assert!(across.channels.is_empty());
         }
     }

@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 const TAG: u64 = u64::MAX;
 
 /// UCX must wire an endpoint up for a note that can be replied to. An empty one is never delivered.
-const WIREUP: Operation = Operation::Note { address: 0, bytes: 0, flags: UCP_AM_SEND_FLAG_REPLY };
+const WIREUP: Operation = Operation::ActiveMessage { address: 0, bytes: 0, flags: UCP_AM_SEND_FLAG_REPLY };
 
 #[derive(Clone, Copy)]
 enum Held {

@@ -29,7 +29,7 @@ const TCP_WINDING_DOWN: Duration = Duration::from_millis(30);
 const RDMA_WINDING_DOWN: Duration = Duration::from_secs(5);
 
 /// How many buffers are kept for notes, and their most bytes.
-const SPARE_NOTES: (usize, usize) = (16, 128 << 10);
+const SPARE_BUFFERS: (usize, usize) = (16, 128 << 10);
 
 /// The file descriptors that a worker opens: some for itself, and some for each transport on each device.
 const WORKER_DESCRIPTORS: usize = 16;
@@ -64,7 +64,7 @@ pub enum Ticket {
 /// What an endpoint can be asked to do.
 #[derive(Clone, Copy)]
 enum Operation {
-    Note { address: u64, bytes: usize, flags: u32 },
+    ActiveMessage { address: u64, bytes: usize, flags: u32 },
     Data { tag: u64, memory: Memory },
     Flush,
 }
@@ -72,7 +72,7 @@ enum Operation {
 /// What UCX's callbacks leave for us. They run only inside our own calls.
 #[derive(Default)]
 struct Inbox {
-    notes: VecDeque<Vec<u8>>,
+    messages: VecDeque<Vec<u8>>,
     /// Buffers for notes in either direction.
     spares: Vec<Vec<u8>>,
     failures: Vec<(Handle, Status)>,
@@ -107,7 +107,7 @@ pub struct Worker {
 // SAFETY: the worker is in UCX's serialized mode, and `&mut self` keeps it to one thread at a time.
 unsafe impl Send for Worker {}
 
-unsafe extern "C" fn on_note(
+unsafe extern "C" fn on_active_message(
     inbox: *mut c_void,
     _: *const c_void,
     _: usize,
@@ -119,9 +119,9 @@ unsafe extern "C" fn on_note(
         // SAFETY: the inbox outlives the worker, and an eager message's data lasts for this call.
         unsafe {
             let mut inbox = (*inbox.cast::<RefCell<Inbox>>()).borrow_mut();
-            let mut note = inbox.spares.pop().unwrap_or_default();
-            note.extend_from_slice(std::slice::from_raw_parts(data.cast::<u8>(), length));
-            inbox.notes.push_back(note);
+            let mut message = inbox.spares.pop().unwrap_or_default();
+            message.extend_from_slice(std::slice::from_raw_parts(data.cast::<u8>(), length));
+            inbox.messages.push_back(message);
         }
     }
     UCS_OK
@@ -179,7 +179,7 @@ impl Worker {
                 | UCP_AM_HANDLER_PARAM_FIELD_ARG,
             id: 0,
             flags: UCP_AM_FLAG_WHOLE_MSG,
-            cb: Some(on_note),
+            cb: Some(on_active_message),
             arg: &raw const *worker.inbox as usize,
         };
         // SAFETY: the inbox outlives the worker.
@@ -271,7 +271,7 @@ impl Worker {
         // SAFETY: the endpoint is open, and the rest is the caller's promise.
         let request = unsafe {
             match operation {
-                Operation::Note { address, bytes, flags } => {
+                Operation::ActiveMessage { address, bytes, flags } => {
                     let op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
                     let params =
                         RequestParams { op_attr_mask, flags: flags | UCP_AM_SEND_FLAG_EAGER, ..Default::default() };
@@ -299,12 +299,12 @@ impl Worker {
     }
 
     /// Whatever goes wrong shows in [`Self::take_failures`].
-    pub fn post(&mut self, peer: usize, note: Vec<u8>) {
-        let operation = Operation::Note { address: note.as_ptr() as u64, bytes: note.len(), flags: 0 };
+    pub fn post(&mut self, peer: usize, message: Vec<u8>) {
+        let operation = Operation::ActiveMessage { address: message.as_ptr() as u64, bytes: message.len(), flags: 0 };
         // SAFETY: the note is kept until its request has ended, or the worker.
         match unsafe { self.start(peer, operation) } {
-            ticket @ Ticket::Pending(_) => self.outgoing.push((ticket, note)),
-            _ => self.recycle(note),
+            ticket @ Ticket::Pending(_) => self.outgoing.push((ticket, message)),
+            _ => self.recycle(message),
         }
     }
 
@@ -313,11 +313,11 @@ impl Worker {
         self.inbox.get_mut().spares.pop().unwrap_or_default()
     }
 
-    pub fn recycle(&mut self, mut note: Vec<u8>) {
-        let (spares, (most, longest)) = (&mut self.inbox.get_mut().spares, SPARE_NOTES);
-        if spares.len() < most && note.capacity() <= longest {
-            note.clear();
-            spares.push(note);
+    pub fn recycle(&mut self, mut message: Vec<u8>) {
+        let (spares, (most, longest)) = (&mut self.inbox.get_mut().spares, SPARE_BUFFERS);
+        if spares.len() < most && message.capacity() <= longest {
+            message.clear();
+            spares.push(message);
         }
     }
 
@@ -393,8 +393,8 @@ impl Worker {
         [UCS_OK, UCS_ERR_BUSY].contains(&status).then_some(status == UCS_OK)
     }
 
-    pub fn take_note(&mut self) -> Option<Vec<u8>> {
-        self.inbox.get_mut().notes.pop_front()
+    pub fn take_active_message(&mut self) -> Option<Vec<u8>> {
+        self.inbox.get_mut().messages.pop_front()
     }
 
     /// The peers whose endpoints have failed, and why.

@@ -1,0 +1,107 @@
+//! One run of a plan. TCP keeps a core busy, so a long run deals its tiles out to strands: each has a thread, scratch
+//! and a UCX worker of its own, and talks to the same strand of its peers.
+
+use super::lanes::Lanes;
+use super::{Execution, Runner};
+use crate::Result;
+use crate::group::Pace;
+use crate::host::team;
+use crate::job::Tiling;
+use crate::plan::{Progress, Stepper};
+use crate::process::lock;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+/// The tiles that one strand may have under way.
+const LEAD: usize = 8;
+/// The threads come back this often, so that the call can be interrupted.
+const WAVE: Duration = Duration::from_millis(30);
+/// They also do once none has had anything to do for this long.
+const IDLE: Duration = Duration::from_millis(2);
+
+struct Pipeline<'a> {
+    stepper: Stepper<'a>,
+    lanes: Lanes<'a>,
+    /// Whether anything has happened, and whether a step has ended, since the last look.
+    is_lively: bool,
+    has_moved: bool,
+}
+
+pub struct Pipelines<'a> {
+    all: Vec<Mutex<Pipeline<'a>>>,
+    /// While they all wait, the caller's thread looks after them alone.
+    are_lively: bool,
+}
+
+impl Pipeline<'_> {
+    fn is_done(&self) -> bool {
+        self.stepper.unfinished().next().is_none()
+    }
+
+    /// Returns whether anything has happened.
+    fn advance(&mut self) -> Result<bool> {
+        let has_traffic = self.lanes.drive();
+        let has_moved = self.stepper.advance(&mut self.lanes)? == Progress::Moved;
+        self.has_moved |= has_moved;
+        self.is_lively |= has_traffic || has_moved;
+        Ok(has_traffic || has_moved)
+    }
+}
+
+impl<'a> Pipelines<'a> {
+    /// `ordinal` says which of the call's plans this is.
+    pub fn new(execution: &'a Execution<'a>, tiling: &'a Tiling<'a>, count: usize, ordinal: u64) -> Result<Self> {
+        let (members, data_workers) = (execution.members, execution.terms.data_workers);
+        let pipeline = |index: usize| {
+            let ucx_worker = match execution.runner {
+                Runner::Gpu(..) => data_workers.for_gpu(),
+                _ if count == 1 => 0,
+                _ => 1 + index,
+            };
+            let tiles = (tiling.tiles() + count - 1 - index) / count;
+            let stepper = Stepper::new(tiling.plan, tiles).only(members.ranks_of(members.me)).with_lead(LEAD);
+            let lanes = Lanes::new(execution, tiling, (index, count), ucx_worker, ordinal)?;
+            Ok(Pipeline { stepper, lanes, is_lively: false, has_moved: false }.into())
+        };
+        Ok(Self { all: (0..count).map(pipeline).collect::<Result<_>>()?, are_lively: true })
+    }
+
+    pub fn step(&mut self) -> Result<Pace> {
+        if self.all.len() > 1 && self.are_lively {
+            self.run_wave()?;
+        } else {
+            self.all.iter().try_for_each(|pipeline| lock(pipeline).advance().map(drop))?;
+        }
+        let (mut is_done, mut has_moved, mut awaited) = (true, false, 0);
+        self.are_lively = false;
+        for mut pipeline in self.all.iter().map(lock) {
+            self.are_lively |= std::mem::take(&mut pipeline.is_lively);
+            has_moved |= std::mem::take(&mut pipeline.has_moved);
+            (is_done, awaited) = (is_done && pipeline.is_done(), awaited | pipeline.lanes.awaited);
+        }
+        Ok(match () {
+            () if is_done => Pace::Done,
+            () if has_moved => Pace::Moved,
+            () => Pace::Waiting(awaited),
+        })
+    }
+
+    /// The threads stop together: one that left early would hold up its peers until the next wave.
+    fn run_wave(&self) -> Result<()> {
+        let (start, last_event) = (Instant::now(), AtomicU64::new(0));
+        team::together(self.all.len(), |index| {
+            let mut pipeline = lock(&self.all[index]);
+            while !pipeline.is_done() {
+                let (is_lively, now) = (pipeline.advance()?, start.elapsed());
+                let idle = now.saturating_sub(Duration::from_micros(last_event.load(Relaxed)));
+                if now > WAVE || (idle > IDLE && !is_lively) {
+                    break;
+                }
+                if is_lively { last_event.store(now.as_micros() as u64, Relaxed) } else { std::thread::yield_now() }
+            }
+            Ok(())
+        })
+    }
+}

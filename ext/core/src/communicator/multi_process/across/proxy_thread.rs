@@ -1,0 +1,40 @@
+//! The thread that does the host's share of staged GPU calls, in order, while their callers go on.
+//!
+//! A call's copies are all queued on its stream at once, each behind a gate that this thread opens. The thread never
+//! calls the driver, so no stream that is held can hold it up.
+
+use super::{Execution, Runner, Terms};
+use crate::Result;
+use crate::caller::Uninterruptible;
+use crate::communicator::multi_process::report;
+use crate::communicator::multi_process::schedule::Schedule;
+use crate::communicator::multi_process::watchdog::Watchdog;
+use crate::group::Members;
+use crate::process::spawn;
+use std::sync::Arc;
+use std::sync::mpsc::{Sender, channel};
+
+pub struct ProxyThread(Sender<(Arc<Schedule>, Terms)>);
+
+impl ProxyThread {
+    pub fn start(members: &Arc<Members>, watchdog: &Arc<Watchdog>) -> Result<Self> {
+        let ((sender, calls), members, watchdog) =
+            (channel::<(Arc<Schedule>, Terms)>(), members.clone(), watchdog.clone());
+        spawn("proxy", move || {
+            for (schedule, terms) in calls {
+                let execution =
+                    Execution { members: &members, schedule: &schedule, runner: Runner::BehindStream, terms };
+                if let Err(error) = execution.run(&mut Uninterruptible) {
+                    // In this order: once the gates are open, the stream overwrites what UCX might be sending.
+                    report(&members, &error);
+                    watchdog.force_flags();
+                }
+            }
+        })?;
+        Ok(Self(sender))
+    }
+
+    pub fn dispatch(&self, schedule: Arc<Schedule>, terms: Terms) {
+        _ = self.0.send((schedule, terms));
+    }
+}

@@ -1,0 +1,34 @@
+//! The Buffers that other processes' kernels write in calls on streams. Such a call may fail long after it has returned.
+
+use crate::group::Members;
+use crate::process::lock;
+use crate::{Span, memory};
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Acquire;
+
+/// Each with the last mark of its call.
+#[derive(Default)]
+pub struct Exposed(Mutex<VecDeque<(u64, Span)>>);
+
+impl Exposed {
+    pub fn add<'a>(&self, members: &Members, last_seq: u64, written: impl Iterator<Item = &'a Span>) {
+        let progress = members.mine().progress.load(Acquire);
+        let has_succeeded = |seq: u64| seq <= progress && members.check_not_aborted(seq).is_ok();
+        let mut buffers = lock(&self.0);
+        while buffers.front().is_some_and(|&(seq, _)| has_succeeded(seq)) {
+            buffers.pop_front();
+        }
+        buffers.extend(written.filter(|span| span.home.is_some()).map(|span| (last_seq, *span)));
+    }
+
+    /// For a group that has failed.
+    pub fn revoke(&self, members: &Members) {
+        let mut buffers = lock(&self.0);
+        if members.others_where(|process| members.is_busy(process)) != 0 {
+            for (_, span) in buffers.drain(..).filter(|&(seq, _)| members.check_not_aborted(seq).is_err()) {
+                memory::revoke(&span);
+            }
+        }
+    }
+}

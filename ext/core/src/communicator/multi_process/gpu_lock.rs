@@ -1,0 +1,45 @@
+//! Keeps the GPU work of different communicators in one order in every process.
+//!
+//! If two processes queued two calls in opposite orders, each GPU would wait in the first for a call that is
+//! stuck behind the other's. So a call is queued only while all its processes hold their turns at once. None
+//! waits for a turn while others hold theirs for it: they all let go, and try again.
+
+use crate::clock::Instant;
+use crate::group::{self, Group};
+use crate::process::{PerProcess, random_bytes};
+use crate::{Caller, Result};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+static TAKEN: PerProcess<AtomicBool> = PerProcess::new();
+static SIGNATURE: LazyLock<Vec<u8>> =
+    LazyLock::new(|| group::signature("a turn on the GPUs", "", &()).unwrap_or_default());
+
+pub struct GpuLock(());
+
+impl Drop for GpuLock {
+    fn drop(&mut self) {
+        TAKEN.get().store(false, Ordering::Release);
+    }
+}
+
+/// For a call that all have agreed on.
+pub fn take(group: &mut Group, caller: &mut dyn Caller) -> Result<GpuLock> {
+    let mut first_miss = None;
+    loop {
+        let guard = (!TAKEN.get().swap(true, Ordering::Acquire)).then(|| GpuLock(()));
+        if let (true, Some(guard)) = (group.agree(guard.is_some().into(), true, &SIGNATURE, |_| 0, caller)?, guard) {
+            return Ok(guard);
+        }
+        let waited = first_miss.get_or_insert_with(Instant::now).elapsed();
+        if waited > group.members.timeout {
+            return Err(group.members.time_out(1 << group.members.me));
+        }
+        let pause = Duration::from_micros(random_bytes()?[0].into()) + (waited / 16).min(Duration::from_millis(10));
+        caller.once(|| {
+            std::thread::sleep(pause);
+            Ok(())
+        })?;
+    }
+}

@@ -1,0 +1,260 @@
+//! Sends and receives between processes. A send leaves a letter and does not wait; the receiver maps its copy
+//! and reads it. No other process takes part.
+
+use super::queue::Envelope;
+use super::setup::Route;
+use super::{MultiProcess, Stage};
+use crate::caller::KeepAlive;
+use crate::communicator::cancellation::{LastWait, cancelled};
+use crate::communicator::jobs;
+use crate::communicator::mailbox::nothing_sent;
+use crate::communicator::request::{Kind, Pair, Request};
+use crate::group::{Pace, Set, each_of};
+use crate::transport::descriptor_server::DescriptorRequest;
+use crate::{Caller, Device, Error, Home, Result, Span, bail, memory};
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+impl MultiProcess {
+    /// A message outlives its sender, even one that has failed the group as it went. But a stream that a failure has
+    /// forced open sends whatever it has, so a message in GPU memory cannot be trusted then.
+    pub(super) fn stage_of_exchange(&mut self, request: &Request) -> Stage {
+        let is_salvage = !request.is_mutual()
+            && self.group.members.first_error().is_some()
+            && !matches!(self.setup.route, Route::CudaIpc { .. })
+            && jobs::check_own(request, &self.ranks).is_ok()
+            && self.queue.awaited(request.pairs().1) == 0;
+        if is_salvage { Stage::Salvaging } else { Stage::Exchanging }
+    }
+
+    pub(super) fn exchange(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<()> {
+        let (sends, recvs) = request.pairs();
+        if let Err(refusal) = jobs::check_own(request, &self.ranks).and_then(|()| self.check_within(request)) {
+            self.refuse_messages(sends, if request.is_mutual() { recvs } else { &[] }, &refusal.to_string());
+            return Err(refusal);
+        }
+        let mut filled = std::mem::take(&mut self.queue.filled);
+        let confirms = filled.confirms(request, |pair| self.queue.find(pair).is_some());
+        self.queue.filled = filled;
+        let on_gpus = matches!(self.setup.route, Route::CudaIpc { .. });
+        if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| request.order.waits() || !on_gpus || confirms) {
+            gpus.settle(&request.order, caller)?;
+        }
+        if confirms {
+            return Ok(());
+        }
+        if let Some(&pair) = recvs
+            .iter()
+            .find(|&&pair| self.ranks.holds(pair.from) && !sends.contains(&pair) && self.queue.find(pair).is_none())
+        {
+            return nothing_sent(pair);
+        }
+        if !sends.is_empty() {
+            self.send(request, sends, on_gpus, caller)?;
+        }
+        if !recvs.is_empty() {
+            self.await_messages(request, None, caller)?;
+            self.check_messages(request, recvs)?;
+            self.stage = Stage::Running;
+            self.receive(request, recvs, on_gpus, caller)?;
+        }
+        self.queue.filled.record(request);
+        Ok(())
+    }
+
+    /// A `send_recv` within this process must not leave a letter behind if its sizes differ.
+    fn check_within(&self, request: &Request) -> Result<()> {
+        match (request.kind, request.inputs, request.outputs) {
+            (Kind::SendRecv(Pair { from, to }), [input], [output]) if input.bytes() != output.bytes() => {
+                bail!(
+                    Argument,
+                    "Unequal sizes: rank {from}'s tensor has {} bytes, but rank {to}'s output has {}",
+                    input.bytes(),
+                    output.bytes()
+                )
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Tells each receiver in another process, so that it does not wait for the message, and drops those of `recvs`.
+    pub fn refuse_messages(&mut self, sends: &[Pair], recvs: &[Pair], reason: &str) {
+        let reason: String =
+            reason.char_indices().take_while(|(at, _)| *at < 180).map(|(_, message)| message).collect();
+        let (each, Self { ranks, queue, .. }) = (self.group.members.each, self);
+        recvs
+            .iter()
+            .filter(|pair| ranks.holds(pair.to) && !ranks.holds(pair.from) && pair.from < ranks.size)
+            .for_each(|&pair| queue.discard(pair));
+        for &pair in sends.iter().filter(|pair| ranks.holds(pair.from) && !ranks.holds(pair.to) && pair.to < ranks.size)
+        {
+            if queue.reclaim(pair.to / each) {
+                queue.post(&Envelope { pair, bytes: 0, dtype: None, content: Err(reason.clone()) }, None, true);
+                queue.publish(1 << (pair.to / each));
+            }
+        }
+    }
+
+    fn send(&mut self, request: &Request, sends: &[Pair], on_gpus: bool, caller: &mut dyn Caller) -> Result<()> {
+        let (members, queue) = (self.group.members.clone(), &mut self.queue);
+        let receivers = sends.iter().fold(0, |set: Set, pair| set | 1 << (pair.to / members.each));
+        if receivers & members.gone() != 0 {
+            return Err(members.lose(receivers & members.gone()));
+        }
+        if receivers >> members.me & 1 == 1 && !queue.reclaim(members.me) {
+            bail!(Communicator, "Too many messages are pending between this process's own ranks. Receive some first.");
+        }
+        members.drive_until(
+            || receivers,
+            true,
+            caller,
+            || Ok(Pace::until_none_of(members.any_where(|to| receivers >> to & 1 == 1 && !queue.reclaim(to)))),
+        )?;
+
+        let allocate = |(pair, input): (&Pair, &Span)| {
+            caller.allocate(if on_gpus { self.ranks.device_of(pair.from) } else { Device::Host }, input.bytes())
+        };
+        let copies = sends.iter().zip(request.inputs).map(allocate).collect::<Result<Vec<_>>>();
+        let copies =
+            copies.inspect_err(|refusal| self.refuse_messages(sends, request.pairs().1, &refusal.to_string()))?;
+        self.stage = Stage::Running;
+        let mut messages = vec![];
+        for ((&pair, input), copy) in sends.iter().zip(request.inputs).zip(&copies) {
+            let (home, to) = (copy.home().ok_or(Error::Interrupted)?, pair.to / members.each);
+            if !on_gpus {
+                // SAFETY: the allocation is held.
+                memory::copy(unsafe { copy.span() }, *input, caller)?;
+            } else if to != members.me && self.queue.is_new_to(to, home.id) {
+                members.await_reply(to, DescriptorRequest::push(&members.peer(to).contact, home.id)?, caller)?;
+            }
+            let content = Ok((home.id, if to == members.me { copy.address() } else { home.offset_of(copy.address()) }));
+            let envelope = Envelope { pair, bytes: input.bytes(), dtype: input.dtype.or(request.dtype), content };
+            messages.push((to, self.queue.post(&envelope, Some(copy.clone()), !on_gpus)));
+        }
+        if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_gpus) {
+            gpus.on_stream(&request.order, Box::new((caller.keep_alive(), copies.clone())), caller, |gpus, hub, _| {
+                for (((pair, input), copy), (to, number)) in sends.iter().zip(request.inputs).zip(&copies).zip(messages)
+                {
+                    // SAFETY: the tensor, the copy and the boards are held until the call is over.
+                    unsafe {
+                        gpus.copy(hub, pair.from, copy.address(), input.address(), input.bytes())?;
+                        hub.write(&members.mine().rings[to].message(number).filled, number)?;
+                    }
+                }
+                // Only now: a receiver's stream must never wait for work that has yet to be queued.
+                self.queue.publish(receivers);
+                Ok(())
+            })?;
+        } else {
+            self.queue.publish(receivers);
+        }
+        self.stage = Stage::Exchanging;
+        Ok(())
+    }
+
+    /// Waits for the call's letters from other processes, unless `gives_way` first. Returns whether they are in.
+    /// A call that cannot give way is stuck if a sender waits in a later collective.
+    pub(super) fn await_messages(
+        &mut self,
+        request: &Request,
+        gives_way: Option<&(dyn Fn() -> bool + Sync)>,
+        caller: &mut dyn Caller,
+    ) -> Result<bool> {
+        let (Self { group, queue, .. }, (_, recvs)) = (self, request.pairs());
+        let (needed, mut stuck) = (std::sync::atomic::AtomicU64::new(0), 0);
+        let is_cancellable = gives_way.is_none() && !request.is_mutual();
+        let last_wait = LastWait::default();
+        let step = || {
+            // Read first: a letter that was sent before the vote is then seen.
+            let (ahead, awaited) = (if gives_way.is_some() { 0 } else { group.waiting_ahead() }, queue.awaited(recvs));
+            needed.store(awaited, Release);
+            stuck = ahead & awaited;
+            if awaited != 0 && is_cancellable && group.members.is_destroy_waiting.load(Acquire) && last_wait.is_over() {
+                return Err(cancelled());
+            }
+            let stops = stuck != 0 || (awaited != 0 && gives_way.is_some_and(|gives_way| gives_way()));
+            Ok(if stops { Pace::Done } else { Pace::until_none_of(awaited) })
+        };
+        group.members.drive_until(|| needed.load(Acquire), true, caller, step)?;
+        let Some(sender) = each_of(stuck).next() else { return Ok(queue.awaited(recvs) == 0) };
+        let (mine, theirs) = (group.members.me * group.members.each, sender * group.members.each);
+        group.refuse(&format!("it waits for a message from rank {theirs}"), caller)?;
+        bail!(
+            Mismatch,
+            "Rank {mine} asked for a message from rank {theirs}, but rank {theirs} for a collective without sending it"
+        )
+    }
+
+    fn check_messages(&mut self, request: &Request, recvs: &[Pair]) -> Result<()> {
+        for (&pair, output) in recvs.iter().zip(request.outputs) {
+            let Some(Envelope { bytes, dtype, content, .. }) = self.queue.peek(pair).cloned() else {
+                return nothing_sent(pair);
+            };
+            let Pair { from, to } = pair;
+            let fault = match (content, dtype.zip(output.dtype.or(request.dtype))) {
+                (Err(reason), _) => {
+                    recvs.iter().for_each(|&pair| self.queue.discard(pair));
+                    bail!(
+                        Mismatch,
+                        "Rank {to} asked for a message, but rank {from} refused the call that sends it: {reason}"
+                    )
+                }
+                _ if bytes != output.bytes() => format!(
+                    "Unequal sizes: rank {from} sent {bytes} bytes, but rank {to}'s output has {}",
+                    output.bytes()
+                ),
+                (_, Some((sent, held))) if sent != held => {
+                    format!("Unequal dtypes: rank {from} sent {sent}, but rank {to}'s output is {held}")
+                }
+                _ => continue,
+            };
+            recvs.iter().filter(|_| request.is_mutual()).for_each(|&pair| self.queue.discard(pair));
+            let message = format!(
+                "{fault}. The message {}.",
+                if request.is_mutual() { "has been dropped" } else { "is still pending" }
+            );
+            return Err(if self.ranks.holds(from) { Error::Argument(message) } else { Error::Mismatch(message) });
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, request: &Request, recvs: &[Pair], on_gpus: bool, caller: &mut dyn Caller) -> Result<()> {
+        let (members, mut messages, mut imports) = (self.group.members.clone(), vec![], vec![]);
+        for (&pair, output) in recvs.iter().zip(request.outputs) {
+            let ((number, envelope), from) = (self.queue.take(pair)?, pair.from / members.each);
+            let (id, offset) = envelope.content.map_err(Error::Mismatch)?;
+            let source = match id {
+                _ if from == members.me || !members.is_near(from) => offset,
+                Home::ARENA => members.peer(from).view(offset, envelope.bytes)?,
+                _ => {
+                    imports.push(members.import(from, id, &self.setup.distinct, caller)?);
+                    imports[imports.len() - 1].address() + offset
+                }
+            };
+            if on_gpus {
+                messages.push((from, number, source));
+            } else {
+                // SAFETY: the sender keeps its copy until the letter is acknowledged.
+                memory::copy(*output, unsafe { Span::new(source, envelope.bytes, Device::Host) }, caller)?;
+                self.queue.acknowledge(from, number);
+            }
+        }
+        let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_gpus) else { return Ok(()) };
+        gpus.watchdog.is_receiving.store(true, Release);
+        let held: KeepAlive = Box::new((caller.keep_alive(), imports));
+        gpus.on_stream(&request.order, held, caller, |gpus, hub, _| {
+            for ((pair, output), (from, number, source)) in recvs.iter().zip(request.outputs).zip(messages) {
+                let message = members.segment(from).rings[members.me].message(number);
+                // SAFETY: the tensor, the mapping and the boards are held until the call is over.
+                unsafe {
+                    if message.filled.load(Acquire) != number && from != members.me {
+                        gpus.watchdog.expect_message(from, number);
+                        hub.wait_until(&message.filled, number)?;
+                    }
+                    gpus.copy(hub, pair.to, output.address(), source, output.bytes())?;
+                    hub.write(&message.taken, number)?;
+                }
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,385 @@
+//! A communicator whose ranks are spread over several processes.
+//!
+//! A collective starts with a vote. The first time, the votes describe every tensor, and each process checks and
+//! prepares the whole call. All then know the call by the number of that round, so a repeat needs only that.
+
+mod across;
+mod execute;
+mod exposed;
+mod gpu_lock;
+mod links;
+mod messages;
+mod offer;
+mod on_gpu;
+mod on_host;
+mod pipelines;
+mod prepare;
+mod queue;
+mod schedule;
+mod setup;
+mod watchdog;
+
+#[cfg(test)]
+mod contention;
+
+use super::Options;
+use super::planner::Planner;
+use super::recent::Recent;
+use super::request::{Ranks, Request};
+use super::results::Made;
+use crate::caller::KeepAlive;
+use crate::group::{self, Group, Members};
+use crate::memory::{self, Allocation, deferred_free};
+use crate::observe::Waits;
+use crate::process::Process;
+use crate::settings::Settings;
+use crate::transport::Import;
+use crate::{Caller, Error, Result, bail, gpu};
+use offer::{Call, Offer};
+use prepare::{Scheduled, Work};
+use queue::MessageQueue;
+use setup::{Route, Setup};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+const BARRIER: u64 = u64::MAX;
+static BARRIER_SIGNATURE: LazyLock<Vec<u8>> =
+    LazyLock::new(|| group::signature("barrier", "", &()).unwrap_or_default());
+/// What a trace calls a wait.
+const FOR_GPU: &str = "waiting for its own GPU";
+const FOR_OTHERS: &str = "waiting for other processes";
+/// How long a call that has failed waits for the others to let go of its tensors.
+const LETTING_GO: Duration = Duration::from_millis(80);
+
+pub struct MultiProcess {
+    ranks: Ranks,
+    settings: Settings,
+    setup: Setup,
+    recent: Recent<Box<Known>>,
+    queue: MessageQueue,
+    /// Each local rank's, on its GPU.
+    staging: Vec<Option<Arc<Allocation>>>,
+    /// On its GPU, for plans between hosts.
+    scratch: Option<Arc<Allocation>>,
+    pub waits: Waits,
+    stage: Stage,
+    process: Process,
+    /// What ended the communicator.
+    pub failure: Option<Error>,
+    group: Group,
+}
+
+/// What an error of this process's own means at each point of a call.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// A refusal, of which the others must hear.
+    Agreeing,
+    /// A refusal that concerns no one else.
+    Exchanging,
+    /// The same, in a receive whose message had come before the group failed.
+    Salvaging,
+    /// A failure: tensors may have been written.
+    Running,
+}
+
+/// A call that this process has checked.
+struct Known {
+    signature: Vec<u8>,
+    is_inline: bool,
+    /// The round in which all prepared it, and what came of that.
+    agreed: Option<(u64, Work)>,
+}
+
+impl Known {
+    /// `None` if the call rides, or has nothing to move.
+    fn scheduled(&mut self) -> Option<&mut Scheduled> {
+        match &mut self.agreed {
+            Some((_, Work::Scheduled(work))) if !work.schedule.windows.is_empty() => Some(work),
+            _ => None,
+        }
+    }
+}
+
+/// Memory that other processes have been told of. After a failure, it stays until none can be touching it.
+struct Exported(Arc<Members>, Option<KeepAlive>);
+
+impl Drop for Exported {
+    fn drop(&mut self) {
+        if let Some(held) = self.1.take().filter(|_| self.0.first_error().is_some()) {
+            let members = self.0.clone();
+            deferred_free::hold_until(move || members.are_quiet(), held);
+        }
+    }
+}
+
+impl MultiProcess {
+    /// After a failure, the group comes back with the error.
+    pub fn new(
+        mut group: Group,
+        options: &Options,
+        ranks: Ranks,
+        caller: &mut dyn Caller,
+    ) -> std::result::Result<Self, Box<(Error, Group)>> {
+        let members = group.members.clone();
+        let setup = match Setup::new(&mut group, options, caller) {
+            Ok(setup) => setup,
+            Err(error) => {
+                // All see a mismatch for themselves, and must not hear of a loss first.
+                if !matches!(error, Error::Mismatch(_)) {
+                    report(&members, &error);
+                }
+                return Err((error, group).into());
+            }
+        };
+        Ok(Self {
+            ranks,
+            settings: options.settings,
+            setup,
+            recent: Recent::new(),
+            queue: MessageQueue::new(&members),
+            staging: vec![None; members.each],
+            scratch: None,
+            waits: Waits::new(options.trace.is_some()),
+            stage: Stage::Agreeing,
+            process: Process::current(),
+            failure: None,
+            group,
+        })
+    }
+
+    pub fn members(&self) -> &Arc<Members> {
+        &self.group.members
+    }
+
+    pub fn add_claims(&mut self, claims: group::Claims) {
+        self.group.claims.merge(claims);
+    }
+
+    pub fn planner(&mut self) -> &mut Planner {
+        &mut self.setup.planner
+    }
+
+    pub fn status(&self) -> Option<&Arc<gpu::Status>> {
+        self.setup.gpus.as_ref().map(|gpus| gpus.engine.status())
+    }
+
+    pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
+        let defaults = gpu::DefaultStreams::of(&request.order, &self.ranks.devices);
+        if request.kind.is_collective() {
+            let was_usable = self.failure.is_none();
+            let outcome = self.attempt(Stage::Agreeing, caller, |this, caller| {
+                defaults.around(|| this.collective(request, &Made::default(), caller))
+            });
+            if was_usable && self.failure.is_some() {
+                self.revoke_tensors(request);
+            }
+            return outcome;
+        }
+        let stage = self.stage_of_exchange(request);
+        self.attempt(stage, caller, |this, caller| defaults.around(|| this.exchange(request, caller)))?;
+        Ok(Made::default())
+    }
+
+    /// After the call has failed: keeps a process that is still in it from writing to its tensors.
+    #[cold]
+    fn revoke_tensors(&self, request: &Request) {
+        let members = self.members();
+        // A dead process's kernels may still run, but its threads do not.
+        let may_write =
+            |process| members.is_busy(process) && (self.setup.gpus.is_some() || !members.peer(process).is_dead());
+        if self.setup.route != Route::Staged && members.others_where(may_write) != 0 {
+            request.written(self.ranks.first).for_each(memory::revoke);
+        }
+    }
+
+    /// Returns once every process has arrived with its GPUs idle.
+    pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        self.attempt(Stage::Agreeing, caller, |this, caller| {
+            this.setup.gpus.iter_mut().try_for_each(|gpus| this.waits.during(FOR_GPU, || gpus.drain(caller)))?;
+            let agreed =
+                this.waits.during(FOR_OTHERS, || this.group.agree(BARRIER, true, &BARRIER_SIGNATURE, |_| 0, caller))?;
+            this.queue.reclaim_all();
+            if agreed { Ok(()) } else { this.group.contents::<()>().map(drop) }
+        })
+    }
+
+    /// Votes against the next collective, which this process has found fault with.
+    pub fn refuse(&mut self, reason: &str, caller: &mut dyn Caller) -> Result<()> {
+        self.attempt(Stage::Running, caller, |this, caller| this.group.refuse(reason, caller))
+    }
+
+    pub fn gather_bytes(&mut self, subject: &str, bytes: &[u8], caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
+        self.attempt(Stage::Agreeing, caller, |this, caller| {
+            this.waits.during(FOR_OTHERS, || this.group.gather_bytes(subject, bytes, caller))
+        })
+    }
+
+    pub fn split(&mut self, color: Option<i64>, key: i64, caller: &mut dyn Caller) -> Result<Option<Group>> {
+        self.attempt(Stage::Agreeing, caller, |this, caller| this.group.split(color, key, caller))
+    }
+
+    /// Waits until a receive could run, or `gives_way`. Returns whether it could.
+    pub fn await_receive(
+        &mut self,
+        request: &Request,
+        gives_way: &(dyn Fn() -> bool + Sync),
+        caller: &mut dyn Caller,
+    ) -> Result<bool> {
+        let stage = self.stage_of_exchange(request);
+        self.attempt(stage, caller, |this, caller| this.await_messages(request, Some(gives_way), caller))
+    }
+
+    /// Lets the calls that are still queued end. A failure that has been raised before is not raised again.
+    pub fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        if self.failure.is_some() {
+            return Ok(());
+        }
+        let outcome = self.setup.gpus.iter_mut().try_for_each(|gpus| gpus.finish(caller));
+        match outcome.map_err(|error| self.fail(error, caller)) {
+            Err(error) if error != Error::Interrupted && self.status().is_some_and(|status| status.has_reported()) => {
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Lets go of all but the group. Peers may still be writing to the flags and the staging memory.
+    pub fn dissolve(self) -> Group {
+        let Self { setup, recent, staging, group, .. } = self;
+        let members = group.members.clone();
+        if setup.gpus.is_some() {
+            deferred_free::hold_until(move || members.are_quiet(), Box::new((setup, recent, staging)));
+        }
+        group
+    }
+
+    /// Runs a call, and sees to it that no other process is left waiting if it goes wrong.
+    fn attempt<T>(
+        &mut self,
+        stage: Stage,
+        caller: &mut dyn Caller,
+        call: impl FnOnce(&mut Self, &mut dyn Caller) -> Result<T>,
+    ) -> Result<T> {
+        match &self.failure {
+            Some(failure @ (Error::PeerLost { .. } | Error::Timeout { .. })) => return Err(failure.clone()),
+            Some(failure) => bail!(
+                Communicator,
+                "An earlier call did not finish, so only shrink and destroy! work. The cause: {failure}"
+            ),
+            None => self.stage = stage,
+        }
+        let first_error = self.group.members.first_error().filter(|_| stage != Stage::Salvaging);
+        let error = match first_error.map_or_else(|| call(self, caller), Err) {
+            Ok(value) => return Ok(value),
+            // A trap handler has forked during the wait, and the child must not speak for its parent.
+            Err(error) if !self.process.is_current() => return Err(error),
+            Err(error) => error,
+        };
+        let is_fatal = matches!(error, Error::PeerLost { .. } | Error::Timeout { .. } | Error::Interrupted);
+        if is_fatal || self.stage == Stage::Running || self.group.members.has_called_abort() {
+            return Err(self.fail(error, caller));
+        }
+        if self.stage == Stage::Agreeing && !matches!(error, Error::Mismatch(_)) {
+            _ = self.refuse(&error.to_string(), caller);
+        }
+        Err(error)
+    }
+
+    /// Fails the group. Returns the error to raise.
+    pub fn fail(&mut self, error: Error, caller: &mut dyn Caller) -> Error {
+        let members = self.group.members.clone();
+        let error = report(&members, &error);
+        match &mut self.setup.gpus {
+            Some(gpus) => gpus.abandon(),
+            None => members.mine().committed.store(0, SeqCst),
+        }
+        members.network().into_iter().for_each(|network| network.close());
+        // Not through the caller, which may have been interrupted already.
+        let start = Instant::now();
+        while !members.are_quiet() && start.elapsed() < LETTING_GO {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        drop(Exported(members, Some(caller.keep_alive())));
+        self.failure.insert(error).clone()
+    }
+
+    /// `made` are the outputs that an earlier round has made for this very call.
+    fn collective(&mut self, request: &Request, made: &Made, caller: &mut dyn Caller) -> Result<Made> {
+        // Whether UCX is given GPU memory depends on it.
+        let waits = request.order.waits() && self.setup.route == Route::Nodes { gpu_direct: true };
+        let index = match self.recent.find(request, waits) {
+            Some(index) => index,
+            None => {
+                let offer = Offer::new(request, &self.ranks, self.setup.may_inline, waits)?;
+                let known = Known {
+                    signature: offer.signature(request, self.ranks.devices.len())?,
+                    is_inline: offer.is_inline,
+                    agreed: None,
+                };
+                self.recent.add(request, waits, known.into())
+            }
+        };
+        let settled = request.order.waits();
+        if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| settled) {
+            self.waits.during(FOR_GPU, || gpus.settle(&request.order, caller))?;
+        }
+
+        let known = self.recent.get(index);
+        let (call_id, mut imports) = match &known.agreed {
+            Some((round, Work::Inline(_))) => (*round, vec![]),
+            Some((round, Work::Scheduled(work))) => work
+                .imports
+                .iter()
+                .map(std::sync::Weak::upgrade)
+                .collect::<Option<Vec<Import>>>()
+                .map_or((0, vec![]), |imports| (*round, imports)),
+            None => (0, vec![]),
+        };
+        // SAFETY: the offer rides, and the address is the next vote's payload.
+        let write_payload =
+            |payload| unsafe { offer::write_payload(if known.is_inline { request.inputs } else { &[] }, payload) };
+        let is_repeat = self
+            .waits
+            .during(FOR_OTHERS, || self.group.agree(call_id, settled, &known.signature, write_payload, caller))?;
+        let all_settled = self.setup.route == Route::SharedMemory || self.group.all_settled();
+        if !is_repeat {
+            let (round, call) = (self.group.round(), Call::new(request.kind, self.ranks.size, &self.group.contents()?));
+            if call.lacks_outputs {
+                let made = call.make_outputs(request, &self.ranks, caller)?;
+                let outputs = if request.makes_outputs { &made.spans() } else { request.outputs };
+                return self
+                    .collective(
+                        &Request { outputs, makes_outputs: false, labels: None, ..request.clone() },
+                        &made,
+                        caller,
+                    )
+                    .map(|_| made);
+            }
+            let work;
+            (work, imports) = self.prepare(&call, request, caller)?;
+            self.recent.get(index).agreed = Some((round, work));
+        }
+
+        self.stage = Stage::Running;
+        let outcome = self.execute(index, all_settled, request, (imports, made), caller);
+        if let Err(error) = &outcome {
+            report(&self.group.members, error);
+            drop(Exported(self.group.members.clone(), Some(Box::new(made.clone()))));
+        }
+        self.queue.filled.record(request);
+        outcome.map(|()| Made::default())
+    }
+}
+
+/// Tells the other processes of an error that ends the group. Returns the error for this one to raise.
+fn report(members: &Members, error: &Error) -> Error {
+    match error {
+        Error::PeerLost { .. } | Error::Timeout { .. } if !members.has_called_abort() => {
+            return members.fail(error.clone());
+        }
+        Error::Interrupted => members.give_up("was interrupted in a call"),
+        _ => members.give_up(&format!("has failed: {error}")),
+    };
+    if members.has_called_abort() { Error::aborted() } else { error.clone() }
+}

@@ -1,0 +1,277 @@
+//! What the processes find out about each other when a communicator starts, and the route that follows.
+
+use super::across::{DataWorkers, ProxyThread};
+use super::links::{self, can_map_each_other};
+use super::on_gpu::{Gpus, Lasting};
+use crate::communicator::Options;
+use crate::communicator::planner::Planner;
+use crate::device::{DeviceManager, Driver};
+use crate::group::Group;
+use crate::memory::Allocation;
+use crate::observe::Log;
+use crate::process::lock;
+use crate::settings::{Isolate, Settings};
+use crate::topology::Selector;
+use crate::transport::Import;
+use crate::transport::descriptor_server::DescriptorServer;
+use crate::{Caller, Device, Result, bail, gpu};
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// How the processes' tensors reach each other.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    SharedMemory,
+    /// Every GPU can map the others' Buffers. A process `launches` unless an earlier one does for all its GPUs,
+    /// and `has_kernel_barriers` says that no GPU is shared between processes.
+    CudaIpc {
+        launches: bool,
+        has_kernel_barriers: bool,
+    },
+    /// Every tensor goes through the boards' staging memory, on the host.
+    Staged,
+    /// Some are on other hosts. With `gpu_direct`, UCX takes GPU memory, and the GPUs of a host map each other's.
+    Nodes {
+        gpu_direct: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+struct Profile {
+    /// The UUID and the bus id of each rank's GPU. A process's own numbers mean nothing to another.
+    gpus: Vec<(String, String)>,
+    /// Each with its name.
+    choices: Vec<(String, String)>,
+    /// Hosts that are only namespaces of one machine share its cores.
+    machine: String,
+    cores: Vec<usize>,
+    threads: usize,
+}
+
+pub struct Setup {
+    pub route: Route,
+    pub planner: Planner,
+    pub gpus: Option<Gpus>,
+    pub proxy_thread: Option<ProxyThread>,
+    pub data_workers: DataWorkers,
+    /// Whether this process's small inputs can travel with its votes.
+    pub may_inline: bool,
+    /// This process's GPUs, each once.
+    pub distinct: Vec<usize>,
+    /// A process's share of the cores, which is the same in all.
+    pub threads: usize,
+}
+
+impl Setup {
+    pub fn new(group: &mut Group, options: &Options, caller: &mut dyn Caller) -> Result<Self> {
+        let (members, ids) = (group.members.clone(), options.gpus());
+        let distinct = DeviceManager::new(&ids).ids().to_vec();
+        let profiles = group.gather("initialize!", &Profile::of(options, &ids)?, caller)?;
+        check_choices(&profiles, members.each)?;
+        let nearby: Vec<&Profile> =
+            profiles.iter().filter(|other| other.machine == profiles[members.me].machine).collect();
+        let cores = usable_cores(&nearby);
+        members.crowded.store(nearby.len() > cores, Relaxed);
+        members.has_gpus.store(profiles.iter().any(|profile| !profile.gpus.is_empty()), Relaxed);
+
+        let (devices, bus_ids) = number_devices(&profiles, members.each);
+        if members.network().is_some() {
+            // With GPUs, the caller's thread waits while another works.
+            let threads = (cores / nearby.len()).saturating_sub(usize::from(!ids.is_empty()));
+            return Self::across_nodes(group, options, (devices, distinct), threads, caller);
+        }
+        let matrix = links::discover(group, options, &devices, &bus_ids, caller)?;
+        let on_host = devices.iter().filter(|&&device| device == Device::Host).count();
+        let selector = Selector::new(devices, matrix, options.settings.isolate);
+        let (size, first_rank) = (selector.devices().len(), members.me * members.each);
+
+        let obstacles = [
+            (options.settings.isolate == Isolate::Contexts, "IGNIS_ISOLATE is contexts"),
+            ((1..size).contains(&on_host), "some processes are on GPUs and some on the host"),
+            (options.settings.no_peer_access && bus_ids.len() > 1, "IGNIS_P2P is off"),
+            (!selector.all_mapped(), "some GPUs lack peer access or are on different sockets"),
+        ];
+        let obstacle = obstacles.into_iter().find_map(|(holds, obstacle)| holds.then_some(obstacle));
+        let route = if obstacle.is_some() {
+            Route::Staged
+        } else if on_host == size {
+            Route::SharedMemory
+        } else if can_map_each_other(group, options, &distinct, caller)? {
+            let launcher = |rank: usize| {
+                selector.unit_of().iter().position(|&unit| unit == selector.unit_of()[rank]).unwrap_or(0) / members.each
+            };
+            let launches = members.ranks_of(members.me).any(|rank| launcher(rank) == members.me);
+            Route::CudaIpc {
+                launches,
+                has_kernel_barriers: (0..size).all(|rank| launcher(rank) == rank / members.each),
+            }
+        } else {
+            Route::Staged
+        };
+
+        let gpus = open_gpus(group, options, route, &selector, &distinct, caller)?;
+        group.gather("initialize!", &(), caller)?;
+        let staged = route == Route::Staged;
+        let (selector, log) =
+            (selector.across_processes(members.each, staged), Log::new(options.settings.log, first_rank));
+        let planner = Planner::new(selector, options.reproducible || staged, options.tuning.as_deref(), log);
+        planner
+            .log_start(members.count(), obstacle.or(Some("peer access between their GPUs is missing or fails a test")));
+        let threads = profiles.iter().map(|profile| profile.threads).fold(cores / profiles.len(), usize::min).max(1);
+        Ok(Self {
+            route,
+            planner,
+            gpus,
+            proxy_thread: None,
+            data_workers: DataWorkers::default(),
+            may_inline: route == Route::SharedMemory,
+            distinct,
+            threads,
+        })
+    }
+}
+
+/// `None` for a process on the host.
+pub fn open_gpus(
+    group: &mut Group,
+    options: &Options,
+    route: Route,
+    selector: &Selector,
+    distinct: &[usize],
+    caller: &mut dyn Caller,
+) -> Result<Option<Gpus>> {
+    let (members, ids) = (group.members.clone(), options.gpus());
+    let Some(&first) = ids.first() else { return Ok(None) };
+    let lasting = Arc::new(caller.once(|| Lasting::new(&members, first, !matches!(route, Route::CudaIpc { .. })))?);
+    let (settings, timeout) = (Settings { isolate: Isolate::Off, ..options.settings }, options.timeout);
+    let engine = if let Route::CudaIpc { launches, .. } = route {
+        let layout = gpu::Layout {
+            unit_of: selector.unit_of(),
+            first_rank: members.me * members.each,
+            gpus: &ids,
+            all_mapped: true,
+        };
+        gpu::Engine::new(
+            &layout,
+            settings,
+            timeout,
+            &mut Others { group, lasting: &lasting, devices: distinct, launches },
+            caller,
+        )?
+    } else {
+        let layout = gpu::Layout {
+            unit_of: &vec![0; selector.devices().len()],
+            first_rank: 0,
+            gpus: &[first],
+            all_mapped: true,
+        };
+        gpu::Engine::new(&layout, settings, timeout, &mut gpu::Alone, caller)?
+    };
+    Gpus::new(engine, lasting, &members, &ids, distinct).map(Some)
+}
+
+impl Profile {
+    fn of(options: &Options, ids: &[usize]) -> Result<Self> {
+        let Settings { isolate, tile_bytes, no_peer_access, .. } = options.settings;
+        let choices = [
+            ("reproducible:", options.reproducible.to_string()),
+            ("IGNIS_ISOLATE", format!("{isolate:?}").to_lowercase()),
+            ("IGNIS_P2P", if no_peer_access { "off" } else { "on" }.into()),
+            ("IGNIS_TILE_BYTES", tile_bytes.map_or("unset".into(), |bytes| bytes.to_string())),
+            (
+                "IGNIS_TUNING",
+                options.tuning.as_ref().map_or("unset".into(), |it| format!("a file with digest {}", it.digest)),
+            ),
+        ];
+        let allowed = sched_getaffinity(None).unwrap_or_default();
+        Ok(Self {
+            gpus: ids
+                .iter()
+                .map(|&id| Driver::gpu(id).map(|gpu| (gpu.uuid.clone(), gpu.pci_bus_id.clone())))
+                .collect::<Result<_>>()?,
+            choices: choices.map(|(name, value)| (name.into(), value)).into(),
+            machine: DescriptorServer::get()?.contact.host.0.clone(),
+            cores: (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect(),
+            threads: std::thread::available_parallelism().map_or(1, usize::from),
+        })
+    }
+}
+
+fn check_choices(profiles: &[Profile], each: usize) -> Result<()> {
+    for (process, profile) in profiles.iter().enumerate() {
+        if let Some(((name, first), (_, theirs))) =
+            profiles[0].choices.iter().zip(&profile.choices).find(|(first, theirs)| first != theirs)
+        {
+            bail!(
+                Mismatch,
+                "{name} must be the same in all processes, but is {first} for rank 0 and {theirs} for rank {}",
+                process * each
+            );
+        }
+    }
+    Ok(())
+}
+
+/// A launcher may bind each process to cores of its own, and a container's quota may cover fewer than it sees.
+fn usable_cores(profiles: &[&Profile]) -> usize {
+    let allowed: rustc_hash::FxHashSet<_> = profiles.iter().flat_map(|profile| &profile.cores).collect();
+    let quota =
+        profiles.iter().filter(|profile| profile.threads < profile.cores.len()).map(|profile| profile.threads).max();
+    allowed.len().min(quota.unwrap_or(usize::MAX)).max(1)
+}
+
+/// Every rank's device, with GPUs numbered as they first appear, and those GPUs' bus ids.
+fn number_devices(profiles: &[Profile], each: usize) -> (Vec<Device>, Vec<&str>) {
+    let (mut devices, mut known) = (vec![], Vec::<&(String, String)>::new());
+    for gpu in profiles.iter().flat_map(|profile| (0..each).map(|rank| profile.gpus.get(rank))) {
+        known.extend(gpu.filter(|gpu| !known.contains(gpu)));
+        devices.push(known.iter().position(|&known| Some(known) == gpu).map_or(Device::Host, Device::Gpu));
+    }
+    (devices, known.into_iter().map(|(_, bus_id)| bus_id.as_str()).collect())
+}
+
+/// The other processes, as the GPU engine sees them.
+pub struct Others<'a> {
+    pub group: &'a mut Group,
+    pub lasting: &'a Lasting,
+    pub devices: &'a [usize],
+    pub launches: bool,
+}
+
+impl gpu::Peers for Others<'_> {
+    fn least(&mut self, value: usize, caller: &mut dyn Caller) -> Result<usize> {
+        Ok(self.group.gather("the limits of its GPUs", &value, caller)?.into_iter().min().unwrap_or(value))
+    }
+
+    fn addresses(&mut self, own: &[Option<Arc<Allocation>>], caller: &mut dyn Caller) -> Result<Vec<u64>> {
+        let describe = |memory: &Option<Arc<Allocation>>| {
+            memory.as_ref().and_then(|memory| Some((memory.home()?, memory.address())))
+        };
+        let all = self.group.gather("working memory", &Vec::from_iter(own.iter().map(describe)), caller)?;
+        let (members, mut addresses) = (&self.group.members, vec![]);
+        for (process, memory) in
+            all.iter().enumerate().flat_map(|(process, list)| list.iter().map(move |memory| (process, memory)))
+        {
+            addresses.push(match *memory {
+                Some((_, address)) if process == members.me => address,
+                Some((home, address)) if self.launches => {
+                    self.keep(members.import(process, home.id, self.devices, caller)?) + home.offset_of(address)
+                }
+                _ => 0,
+            });
+        }
+        Ok(addresses)
+    }
+}
+
+impl Others<'_> {
+    fn keep(&self, import: Import) -> u64 {
+        let (mut kept, address) = (lock(&self.lasting.imports), import.address());
+        if !kept.iter().any(|known| Arc::ptr_eq(known, &import)) {
+            kept.push(import);
+        }
+        address
+    }
+}

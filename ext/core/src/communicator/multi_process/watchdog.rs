@@ -1,0 +1,129 @@
+//! The watchdog of a communicator on GPUs. A stream or a kernel that waits for another process cannot tell
+//! that it has died, so this thread does, and ends the wait. It never calls the driver, which may be blocked.
+
+use super::exposed::Exposed;
+use crate::clock::Instant;
+use crate::gpu::Status;
+use crate::group::{Members, Set, each_of};
+use crate::process::{lock, spawn};
+use crate::{Error, Result};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+const TICK: Duration = Duration::from_millis(20);
+/// A thread or a kernel that waits has the same patience, and knows better who is late.
+const HEAD_START: Duration = Duration::from_millis(300);
+/// Streams compare by signed difference.
+const OPEN: u64 = 1 << 62;
+
+/// A letter that a stream waits to be filled.
+struct Awaited {
+    sender: usize,
+    number: u64,
+    since: Instant,
+}
+
+pub struct Watchdog {
+    members: Arc<Members>,
+    status: Arc<Status>,
+    messages: Mutex<Vec<Awaited>>,
+    /// While this is set, any failure counts: a sender's stream that is forced open sends whatever it has.
+    pub is_receiving: Arc<AtomicBool>,
+    pub exposed: Arc<Exposed>,
+}
+
+impl Watchdog {
+    pub fn start(members: &Arc<Members>, status: &Arc<Status>) -> Result<Arc<Self>> {
+        let (group, is_receiving) = (Arc::downgrade(members), Arc::new(AtomicBool::new(false)));
+        let exposed = Arc::<Exposed>::default();
+        let (receiving, buffers) = (is_receiving.clone(), exposed.clone());
+        let judge = move |outcome: Result<()>| {
+            let Some(members) = group.upgrade() else { return outcome };
+            let judgement = match outcome {
+                Ok(()) if receiving.load(Acquire) => members.first_error().map_or(Ok(()), Err),
+                Ok(()) => members.check_not_aborted(members.mine().committed.load(Acquire)),
+                Err(error @ Error::Timeout { .. }) => Err(members.fail(error)),
+                Err(error) => Err(members.first_error().unwrap_or(error)),
+            };
+            judgement.inspect_err(|_| buffers.revoke(&members))
+        };
+        _ = status.judge.set(Box::new(judge));
+        let group = Arc::downgrade(members);
+        _ = status.whereabouts.set(Box::new(move || group.upgrade().map_or(String::new(), |all| all.whereabouts())));
+
+        let watchdog = Arc::new(Self {
+            members: members.clone(),
+            status: status.clone(),
+            messages: Mutex::default(),
+            is_receiving,
+            exposed,
+        });
+        status.tell_time();
+        let own = watchdog.clone();
+        members.peers().for_each(|peer| peer.start_using());
+        spawn("watchdog", move || {
+            let mut last_move = (0, Instant::now());
+            while own.look(&mut last_move) || Arc::strong_count(&own) > 1 {
+                own.members.peers().for_each(|peer| peer.forget_released());
+                std::thread::sleep(TICK);
+                own.status.tell_time();
+            }
+            own.members.peers().for_each(|peer| peer.stop_using());
+        })?;
+        Ok(watchdog)
+    }
+
+    pub fn expect_message(&self, sender: usize, number: u64) {
+        lock(&self.messages).push(Awaited { sender, number, since: Instant::now() });
+    }
+
+    /// Returns whether a stream may be waiting.
+    fn look(&self, last_move: &mut (u64, Instant)) -> bool {
+        let (members, mine) = (&*self.members, self.members.mine());
+        let (gone, mut messages) = (members.gone(), lock(&self.messages));
+        let filled =
+            |message: &Awaited| &members.segment(message.sender).rings[members.me].message(message.number).filled;
+        messages.retain(|message| filled(message).load(Acquire) < message.number);
+        let (committed, progress) = (mine.committed.load(SeqCst), mine.progress.load(Acquire));
+        let is_busy = committed > progress;
+        if !is_busy || progress != last_move.0 {
+            *last_move = (progress, Instant::now());
+        }
+        if !is_busy && messages.is_empty() {
+            return false;
+        }
+
+        let deadline = members.timeout.saturating_add(HEAD_START);
+        let senders = |test: &dyn Fn(&Awaited) -> bool| {
+            messages.iter().filter(|message| test(message)).fold(0, |set: Set, message| set | 1 << message.sender)
+        };
+        let lost = gone & (senders(&|_| true) | if is_busy { members.behind(committed) } else { 0 });
+        let late = senders(&|message| message.since.elapsed() > deadline)
+            | if last_move.1.elapsed() > deadline { self.slowest() } else { 0 };
+        match self.status.check().err().or_else(|| members.first_error().filter(|_| !messages.is_empty())) {
+            Some(failure) => members.fail(failure),
+            None if lost != 0 => members.lose(lost),
+            None if late != 0 => members.time_out(late),
+            None => return true,
+        };
+        self.force_flags();
+        messages.drain(..).for_each(|message| filled(&message).store(message.number, SeqCst));
+        true
+    }
+
+    fn slowest(&self) -> Set {
+        let (members, progress) = (&self.members, |process| self.members.segment(process).progress.load(Acquire));
+        let near = || each_of(members.others() | 1 << members.me);
+        let least = near().map(progress).min().unwrap_or(0);
+        near().filter(|&process| progress(process) <= least).fold(0, |set, process| set | 1 << process)
+    }
+
+    /// Only after the group has failed. A late store by a peer may close a gate again, until the next tick.
+    pub fn force_flags(&self) {
+        self.exposed.revoke(&self.members);
+        self.status.abort();
+        self.members.mine().flags.iter().for_each(|flag| flag.store(OPEN, SeqCst));
+    }
+}

@@ -1,0 +1,230 @@
+//! A communicator whose ranks are all in this process.
+
+use super::jobs::{self, Jobs};
+use super::mailbox::{Delivery, Mailbox};
+use super::planner::{Planner, Reach};
+use super::recent::Recent;
+use super::request::{Kind, Ranks, Request};
+use super::results::{self, Made};
+use super::{Method, Options, checks};
+use crate::device::{Capture, DeviceManager, Relaxed};
+use crate::memory::Allocation;
+use crate::observe::Log;
+use crate::plan::Plan;
+use crate::settings::Settings;
+use crate::topology::{Matrix, Selector};
+use crate::transport::p2p;
+use crate::{Caller, Error, Result, bail, gpu, host};
+use smallvec::{SmallVec, smallvec};
+use std::sync::Arc;
+
+pub struct SingleProcess {
+    ranks: Ranks,
+    settings: Settings,
+    pub planner: Planner,
+    mailbox: Mailbox,
+    recent: Recent<Box<Ready>>,
+    /// `None` for host ranks.
+    gpu: Option<gpu::Engine>,
+    /// What left a call half done.
+    pub failure: Option<Error>,
+}
+
+/// A call that has passed every check, and has what it needs.
+struct Ready {
+    jobs: Jobs,
+    plans: SmallVec<[Option<Arc<Plan>>; 1]>,
+    gpu: gpu::Prepared,
+}
+
+impl SingleProcess {
+    pub fn new(options: &Options, ranks: Ranks, caller: &mut dyn Caller) -> Result<Self> {
+        let (&Options { ref devices, timeout, reproducible, settings, .. }, gpus) = (options, &options.gpus());
+        let advertised = caller.once(|| Matrix::discover(&DeviceManager::new(gpus), !settings.no_peer_access))?;
+        let matrix = advertised.connected(|one, other| match p2p::connect(one, other, timeout, caller) {
+            Err(Error::Timeout { message, .. }) => {
+                let ranks = (0..gpus.len()).filter(|&rank| [one, other].contains(&gpus[rank])).collect();
+                Err(Error::Timeout { message, ranks })
+            }
+            outcome => outcome,
+        })?;
+        let selector = Selector::new(devices.clone(), matrix, settings.isolate);
+        let layout =
+            gpu::Layout { unit_of: selector.unit_of(), first_rank: 0, gpus, all_mapped: selector.all_mapped() };
+        let gpu = (!gpus.is_empty())
+            .then(|| gpu::Engine::new(&layout, settings, timeout, &mut gpu::Alone, caller))
+            .transpose()?;
+        let planner = Planner::new(selector, reproducible, options.tuning.as_deref(), Log::new(settings.log, 0));
+        planner.log_start(1, None);
+        Ok(Self { ranks, settings, planner, mailbox: Mailbox::default(), recent: Recent::new(), gpu, failure: None })
+    }
+
+    pub fn status(&self) -> Option<&Arc<gpu::Status>> {
+        self.gpu.as_ref().map(gpu::Engine::status)
+    }
+
+    pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
+        self.check_usable()?;
+        if let Some(capture) = request.order.capture {
+            return self.record(request, capture, caller).map(|()| Made::default());
+        }
+        gpu::DefaultStreams::of(&request.order, &self.ranks.devices).around(|| self.run_now(request, caller))
+    }
+
+    fn run_now(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
+        if !request.makes_outputs {
+            return self.run_into(request, &[], caller).map(|()| Made::default());
+        }
+        let (inputs, _) = checks::identify(request, &self.ranks)?;
+        let made =
+            results::make(request.kind, results::dtype(&inputs, request.dtype)?, (&inputs, &[]), &self.ranks, caller)?;
+        self.run_into(
+            &Request { outputs: &made.spans(), makes_outputs: false, ..request.clone() },
+            &made.memory,
+            caller,
+        )?;
+        Ok(made)
+    }
+
+    fn run_into(&mut self, request: &Request, made: &[Arc<Allocation>], caller: &mut dyn Caller) -> Result<()> {
+        if self.mailbox.confirms(request) {
+            return self.barrier(caller);
+        }
+        let mut delivery = Delivery::default();
+        let index = self.find_or_prepare(request, &mut delivery, caller)?;
+        let ready = self.recent.get(index);
+        let outcome = match &mut self.gpu {
+            Some(engine) => {
+                engine.run(&mut ready.gpu, if made.is_empty() { &delivery.held } else { made }, &request.order, caller)
+            }
+            None => ready.jobs.iter().zip(&ready.plans).try_for_each(|(job, plan)| match plan {
+                Some(plan) => host::run_plan(plan, job, &self.settings, caller),
+                None => host::run_direct(job, caller),
+            }),
+        };
+        self.note(outcome)?;
+        self.mailbox.record(request, delivery);
+        Ok(())
+    }
+
+    /// Adds a call to a graph. Nothing runs, so an error leaves the communicator usable.
+    fn record(&mut self, request: &Request, capture: Capture, caller: &mut dyn Caller) -> Result<()> {
+        if matches!(request.kind, Kind::Exchange { sends, recvs } if !self.mailbox.is_bypassed(sends, recvs)) {
+            bail!(
+                Capture,
+                "This call cannot be captured: the host keeps each message until it is received. Use send_recv."
+            );
+        }
+        let (_relaxed, reachable) = (Relaxed::enter(), self.is_reachable(request)?);
+        self.gpu.iter_mut().for_each(|engine| engine.set_captured(true));
+        let ready = self.build(request, reachable, &mut Delivery::default(), caller);
+        let Some(engine) = &mut self.gpu else { return ready.map(drop) };
+        engine.set_captured(false);
+        engine.record(ready?.gpu, &request.order, capture, caller)
+    }
+
+    fn is_reachable(&self, request: &Request) -> Result<bool> {
+        let spans = request.inputs.iter().chain(request.outputs);
+        self.gpu.as_ref().map_or(Ok(true), |engine| engine.peers_reach(spans, &self.planner.selector))
+    }
+
+    /// Returns the call's index among the recent ones.
+    fn find_or_prepare(
+        &mut self,
+        request: &Request,
+        delivery: &mut Delivery,
+        caller: &mut dyn Caller,
+    ) -> Result<usize> {
+        let reachable = self.is_reachable(request)?;
+        if let Some(index) = self.recent.find(request, reachable) {
+            return Ok(index);
+        }
+        let ready = self.build(request, reachable, delivery, caller)?;
+        Ok(self.recent.add(request, reachable, ready))
+    }
+
+    fn build(
+        &mut self,
+        request: &Request,
+        reachable: bool,
+        delivery: &mut Delivery,
+        caller: &mut dyn Caller,
+    ) -> Result<Box<Ready>> {
+        request.check_method(self.ranks.size)?;
+        let (inputs, outputs) = checks::identify(request, &self.ranks)?;
+        let jobs = if let Kind::Exchange { .. } = request.kind {
+            let job;
+            (job, *delivery) = self.mailbox.match_up(request, &self.ranks.devices, (&inputs, &outputs), caller)?;
+            smallvec![job]
+        } else {
+            jobs::build(request, self.ranks.size, &inputs, &outputs)?
+        };
+        let mut ready = Box::new(Ready { jobs, plans: SmallVec::new(), gpu: gpu::Prepared::default() });
+        ready.gpu.is_pooled = request.inputs.iter().chain(request.outputs).all(|span| span.home.is_some());
+        self.prepare(&mut ready, request, reachable, caller).map(|()| ready)
+    }
+
+    fn prepare(
+        &mut self,
+        ready: &mut Ready,
+        request: &Request,
+        reachable: bool,
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
+        let (reach, note) = if reachable {
+            (Reach::Links, "")
+        } else {
+            (Reach::Unit, "; but it is staged through the host, since peer GPUs cannot address some tensor")
+        };
+        for job in &ready.jobs {
+            let asked = request.algorithm.as_ref();
+            let method = self.planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
+            // A lone rank has no one to relay through, and may still have to scale.
+            let method = if job.ranks == 1 { Method::DIRECT } else { method };
+            self.planner.log_choice(request.kind, job, asked, &method, note)?;
+            let partials = self.planner.partials(asked, job, &ready.jobs);
+            let plan = if job.is_idle() {
+                None
+            } else {
+                self.planner.plan(job.collective, method, reach, partials, caller)?
+            };
+            if let (Some(engine), false) = (&mut self.gpu, job.is_idle()) {
+                let mapped = self.planner.all_mapped && reachable;
+                engine.prepare(&mut ready.gpu, job, plan.as_ref(), mapped, &mut gpu::Alone, caller)?;
+            }
+            ready.plans.push(plan);
+        }
+        Ok(())
+    }
+
+    /// Returns once the GPUs are idle.
+    pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        self.check_usable()?;
+        let outcome = self.gpu.as_mut().map_or(Ok(()), |engine| engine.barrier(caller));
+        self.note(outcome)
+    }
+
+    /// Lets the calls that are still queued end, unless the communicator has failed.
+    pub fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        match &mut self.gpu {
+            Some(engine) if self.failure.is_none() => engine.finish(caller),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_usable(&mut self) -> Result<()> {
+        if let Some(failure) = &self.failure {
+            bail!(
+                Communicator,
+                "An earlier call did not finish, so this communicator is unusable. Call destroy!, or initialize! to start afresh. The cause: {failure}"
+            );
+        }
+        let outcome = self.status().map_or(Ok(()), |status| status.check());
+        self.note(outcome)
+    }
+
+    /// A failure after the checks may have come in the middle of the writes.
+    fn note(&mut self, outcome: Result<()>) -> Result<()> {
+        outcome.inspect_err(|error| self.failure = Some(error.clone()))
+    }
+}
