@@ -1,4 +1,4 @@
-// What the host hands a kernel. ext/core/src/gpu/abi.rs mirrors this file, and both assert the sizes.
+// What the host hands a kernel. ext/core/src/exec/gpu/abi.rs mirrors this file, and both assert the sizes.
 #pragma once
 #include <vendor.cuh>  // the include path chooses the processor
 

@@ -1,5 +1,5 @@
 // Each dtype: its accumulator, and how 16 bytes of it widen and narrow. Gives the bits that
-// ext/core/src/host/elements.rs gives.
+// ext/reduce/src/elements.rs gives.
 #pragma once
 #include "abi.cuh"
 

@@ -6,7 +6,7 @@ rspec = lambda do |*tags, env: {}, ruby_options: []|
 end
 
 clippy = "cargo clippy --workspace --all-targets --locked -- -D warnings"
-cargo_test = "cargo test --package ignis-core --locked"
+cargo_test = "cargo test --workspace --exclude ignis_collective --locked"
 
 desc "Run rustfmt, clippy and RuboCop"
 task :lint do

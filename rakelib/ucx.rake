@@ -20,7 +20,7 @@ namespace :ucx do
   desc "Check the binding against conda-forge's UCX 1.16 and its newest, and run the specs across hosts on them"
   task check: :compile do
     envs = OtherUcx.prefixes.map { { "CPATH" => "#{_1}/include", "IGNIS_UCX" => "#{_1}/lib/libucp.so.0" } }
-    envs.each { |env| sh env, "cargo test --package ignis-core --locked -- ucx:: network::" }
+    envs.each { |env| sh env, "cargo test --workspace --exclude ignis_collective --locked -- ucx:: network::" }
     # Each keeps one core busy.
     envs.map { |env| Thread.new { sh env, RbConfig.ruby, "-S", "rspec", "--tag", "hosts" } }.each(&:join)
   end

@@ -1,9 +1,9 @@
 //! Prints the cost model's prediction of a float32 all-reduce on clusters too large to try, as a Markdown table.
 
-use ignis_core::Result;
-use ignis_core::plan::Collective;
-use ignis_core::plan::cost::Demand;
 use ignis_core::topology::{Cluster, Fabric, fastest};
+use ignis_error::Result;
+use ignis_plan::Collective;
+use ignis_plan::cost::Demand;
 use std::collections::HashMap;
 
 const GPUS_A_NODE: usize = 8;

@@ -1,8 +1,7 @@
 //! A checked call, as every executor sees it: a list of transfers of one shape.
 
-use crate::Home;
-use crate::dtype::Reduction;
-use crate::plan::{Chunk, Collective, Piece, Plan, Shape};
+use crate::memory::Home;
+use ignis_plan::{Chunk, Collective, Piece, Plan, Reduction, Shape};
 use smallvec::SmallVec;
 
 #[derive(Clone, Copy, Debug, Default)]

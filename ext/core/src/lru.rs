@@ -1,6 +1,6 @@
 //! A short list of what was costly to make. What has gone unused for longest makes room.
 
-use crate::Result;
+use ignis_error::Result;
 use std::collections::VecDeque;
 
 pub struct Lru<K, V> {

@@ -1,7 +1,8 @@
 //! The environment variables, read whenever a communicator is initialized.
 
 use crate::observe::Level;
-use crate::{Result, bail};
+use ignis_error::{Result, bail};
+use ignis_sys::os::process::variable;
 use std::time::Duration;
 
 /// How far ranks that share a device are treated as if they did not.
@@ -90,8 +91,4 @@ fn switch(name: &str) -> Result<Option<bool>> {
         Some("off") => Ok(Some(false)),
         Some(other) => bail!(Argument, "{name} is {other:?}. Set it to on or off, or unset it."),
     }
-}
-
-pub(crate) fn variable(name: &str) -> Option<String> {
-    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()).filter(|value| !value.is_empty())
 }

@@ -2,10 +2,12 @@
 
 use crate::errors::Result;
 use crate::gvl;
-use ignis_core::group::rendezvous::{self, ANY_RANK, BootstrapSettings, Job};
+use ignis_core::bootstrap::{self, ANY_RANK, BootstrapSettings, Job};
 use ignis_core::settings::link_timeout;
-use ignis_core::transport::ucx::{self, Library};
-use ignis_core::{Error, host, process};
+use ignis_error::Error;
+use ignis_sys::os::mapping::anonymous_file;
+use ignis_sys::os::process;
+use ignis_sys::ucx::{self, Library};
 use magnus::{Module, Object, RModule, Ruby, TypedData, function, method};
 use std::cell::RefCell;
 use std::os::fd::IntoRawFd;
@@ -46,12 +48,12 @@ fn ucx(ruby: &Ruby) -> Result<Ucx> {
 }
 
 fn derive_token(ruby: &Ruby, run: String) -> Result<String> {
-    gvl::call(ruby, |caller| rendezvous::derive_token(&run, caller))
+    gvl::call(ruby, |caller| bootstrap::derive_token(&run, caller))
 }
 
 /// The descriptor of a file that lies in memory, so that no folder need have room for it.
 fn memory_file() -> Result<i32> {
-    Ok(host::anonymous_file().map_err(Error::system("Making a file in memory"))?.into_raw_fd())
+    Ok(anonymous_file().map_err(Error::system("Making a file in memory"))?.into_raw_fd())
 }
 
 fn adopt_orphans(is_on: bool) -> Result<()> {
@@ -60,7 +62,7 @@ fn adopt_orphans(is_on: bool) -> Result<()> {
 
 /// The launchers of one job, each in the place of a rank.
 #[magnus::wrap(class = "Ignis::Collective::Native::Meeting", free_immediately)]
-struct Bootstrap(RefCell<Option<rendezvous::Bootstrap>>);
+struct Bootstrap(RefCell<Option<bootstrap::Bootstrap>>);
 
 impl Bootstrap {
     /// Also returns this launcher's rank, and everyone's word. With `any_rank`, the one in `place` does not count.
@@ -77,7 +79,7 @@ impl Bootstrap {
             settings.rank = ANY_RANK;
         }
         gvl::call(ruby, |caller| {
-            let mut bootstrap = rendezvous::Bootstrap::open(&settings, 1, timeout, caller)?;
+            let mut bootstrap = bootstrap::Bootstrap::open(&settings, 1, timeout, caller)?;
             let words = bootstrap.gather(&word, caller)?;
             let rank = bootstrap.rank();
             Ok((Self(Some(bootstrap).into()), rank, words))
@@ -89,7 +91,7 @@ impl Bootstrap {
     }
 
     fn hear(&self) -> Vec<(usize, Option<String>)> {
-        let heard = self.0.borrow_mut().as_mut().map(rendezvous::Bootstrap::hear).unwrap_or_default();
+        let heard = self.0.borrow_mut().as_mut().map(bootstrap::Bootstrap::hear).unwrap_or_default();
         heard.into_iter().map(|(from, news)| (from, news.map(|news| String::from_utf8_lossy(&news).into()))).collect()
     }
 }

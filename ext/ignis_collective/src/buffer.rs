@@ -4,9 +4,12 @@ use crate::errors::Result;
 use crate::tensor::{Access, Pins};
 use crate::{gvl, names, pressure};
 use ignis_core::communicator::Made;
-use ignis_core::memory::{self, Allocation, Direction, Pool};
-use ignis_core::process::Process;
-use ignis_core::{DType, Device, bail};
+use ignis_core::memory::{self, Allocation, Device, Pool};
+use ignis_core::tensor;
+use ignis_error::bail;
+use ignis_plan::DType;
+use ignis_reduce::Direction;
+use ignis_sys::os::process::Process;
 use magnus::typed_data::Obj;
 use magnus::value::{Opaque, ReprValue};
 use magnus::{
@@ -74,10 +77,10 @@ impl Buffer {
         let Some(old) = self.memory.borrow().as_ref().filter(|memory| memory.must_move()).cloned() else {
             return Ok(());
         };
-        let new = gvl::call(ruby, |caller| caller.allocate(self.device, self.bytes))?;
+        let new = gvl::call(ruby, |caller| memory::allocate_collecting(self.device, self.bytes, caller))?;
         let both = gvl::Memory::from_iter([old.clone(), new.clone()]);
         // SAFETY: both are held, and are the call's keepsake.
-        gvl::call_on(ruby, &both, |caller| unsafe { memory::copy(new.span(), old.span(), caller) })?;
+        gvl::call_on(ruby, &both, |caller| unsafe { tensor::copy(new.span(), old.span(), caller) })?;
         // Another thread may have moved it meanwhile, or freed it.
         if let Some(memory) = self.memory.borrow_mut().as_mut().filter(|memory| Arc::ptr_eq(memory, &old)) {
             *memory = new;
@@ -105,7 +108,7 @@ impl Buffer {
     fn allocate(ruby: &Ruby, count: Value, dtype: Value, device: Value) -> Result<Self> {
         let (dtype, device) = (names::dtype(ruby, dtype)?, names::device(ruby, device)?);
         let bytes = names::natural(count, "A Buffer's size")?.saturating_mul(dtype.bytes());
-        Ok(Self::owning(gvl::call(ruby, |caller| caller.allocate(device, bytes))?, dtype))
+        Ok(Self::owning(gvl::call(ruby, |caller| memory::allocate_collecting(device, bytes, caller))?, dtype))
     }
 
     pub fn owning(allocation: Arc<Allocation>, dtype: DType) -> Self {
@@ -209,7 +212,7 @@ impl Buffer {
             bail!(Argument, "A fill takes one element");
         }
         let pins = Pins::of(ruby, &[(this.as_value(), Access::Write)])?;
-        gvl::call_with(ruby, Some(&pins), |caller| memory::fill(pins.spans()[0], &element, caller))
+        gvl::call_with(ruby, Some(&pins), |caller| tensor::fill(pins.spans()[0], &element, caller))
     }
 }
 
@@ -223,7 +226,7 @@ fn copy(ruby: &Ruby, target: Value, source: Value) -> Result<()> {
             "Unequal dtypes: cannot copy {from} into {to}. Convert through to_a, or reinterpret with Buffer.wrap."
         );
     }
-    gvl::call_with(ruby, Some(&pins), |caller| memory::copy(target, source, caller))
+    gvl::call_with(ruby, Some(&pins), |caller| tensor::copy(target, source, caller))
 }
 
 /// Rounds float32 tensors into one bfloat16 tensor if `narrows`, and otherwise widens it back into them.
@@ -237,15 +240,17 @@ fn convert(ruby: &Ruby, packed: Value, tensors: RArray, narrows: bool) -> Result
     pins.add(packed, of_packed, None)?;
     (0..tensors.len()).try_for_each(|index| pins.add(tensors.entry(index as isize)?, of_tensors, None))?;
     pins.hold()?;
-    gvl::call_with(ruby, Some(&pins), |caller| memory::convert(direction, pins.spans()[0], &pins.spans()[1..], caller))
+    gvl::call_with(ruby, Some(&pins), |caller| tensor::convert(direction, pins.spans()[0], &pins.spans()[1..], caller))
 }
 
 /// The seconds that `calls` plain copies take.
 fn time_copies(ruby: &Ruby, target: Value, source: Value, calls: usize) -> Result<f64> {
     let pins = Pins::of(ruby, &[(target, Access::Write), (source, Access::Read)])?;
     let (target, source) = (pins.spans()[0], pins.spans()[1]);
-    gvl::call_with(ruby, Some(&pins), |caller| caller.once(|| ignis_core::floor::time_copies(target, source, calls)))
-        .map(|time| time.as_secs_f64())
+    gvl::call_with(ruby, Some(&pins), |caller| {
+        caller.once(|| ignis_core::tensor::floor::time_copies(target, source, calls))
+    })
+    .map(|time| time.as_secs_f64())
 }
 
 pub fn init(ruby: &Ruby, collective: RModule, native: RModule) -> std::result::Result<(), magnus::Error> {

@@ -1,7 +1,7 @@
 //! The lock that lets threads share a communicator.
 
 use crate::errors::Result;
-use ignis_core::bail;
+use ignis_error::bail;
 use magnus::value::Opaque;
 use magnus::{Mutex, Ruby, gc};
 

@@ -2,17 +2,17 @@
 
 use crate::errors::Result;
 use crate::{gvl, names};
-use ignis_core::device::{self, Context, DeviceManager, Driver};
-use ignis_core::gpu::in_flight;
-use ignis_core::memory::{self, Pool};
+use ignis_core::memory::{self, Pool, in_flight};
 use ignis_core::settings::is_peer_access_off;
-use ignis_core::transport::p2p;
-use ignis_core::{host, topology};
+use ignis_core::{peer_access, threads};
+use ignis_reduce::instruction_set;
+use ignis_sys::gpu::{self, Context, DeviceManager, Driver};
+use ignis_sys::nvml;
 use magnus::{Object, RModule, Ruby, Value, function};
 use std::time::Duration;
 
 fn gpu_count(ruby: &Ruby) -> Result<usize> {
-    gvl::once(ruby, device::gpu_count)
+    gvl::once(ruby, gpu::gpu_count)
 }
 
 fn check_gpu_ids(ruby: &Ruby, ids: Vec<i64>) -> Result<()> {
@@ -20,11 +20,11 @@ fn check_gpu_ids(ruby: &Ruby, ids: Vec<i64>) -> Result<()> {
 }
 
 fn driver_version(ruby: &Ruby) -> Result<i32> {
-    gvl::once(ruby, || Ok(device::driver()?.version))
+    gvl::once(ruby, || Ok(gpu::driver()?.version))
 }
 
 fn nvml_version(ruby: &Ruby) -> Result<String> {
-    gvl::once(ruby, || topology::nvml_status().map_err(ignis_core::Error::Topology))
+    gvl::once(ruby, || nvml::status().map_err(ignis_error::Error::Topology))
 }
 
 /// The name, UUID, bus id, memory, compute capability and multiprocessors.
@@ -40,7 +40,7 @@ fn gpu_properties(id: usize) -> Result<Properties> {
 type Health = (Option<u32>, Option<u32>, Option<(u64, u64)>, Option<(u64, u64)>, Option<Vec<(u64, u64)>>);
 
 fn gpu_health(ruby: &Ruby, id: usize) -> Result<Health> {
-    let health = gvl::once(ruby, || topology::Health::read(id))?;
+    let health = gvl::once(ruby, || nvml::Health::read(id))?;
     Ok((health.celsius, health.slowdown_celsius, health.memory, health.ecc_errors, health.xid_errors))
 }
 
@@ -62,7 +62,7 @@ fn enable_peer_access(ruby: &Ruby, ids: Vec<usize>) -> Result<Vec<((usize, usize
     if is_peer_access_off()? {
         return Ok(devices.pairs().map(|pair| (pair, false)).collect());
     }
-    gvl::call(ruby, |caller| p2p::enable_all(&devices, caller))
+    gvl::call(ruby, |caller| peer_access::enable_all(&devices, caller))
 }
 
 fn disable_peer_access(ruby: &Ruby, ids: Vec<usize>) -> Result<()> {
@@ -96,8 +96,8 @@ pub fn init(native: RModule) -> std::result::Result<(), magnus::Error> {
     native.define_singleton_method("release_memory", function!(release_memory, 0))?;
     native.define_singleton_method(
         "die_with_parent",
-        function!(|| -> Result<()> { Ok(ignis_core::process::die_with_parent()?) }, 0),
+        function!(|| -> Result<()> { Ok(ignis_sys::os::process::die_with_parent()?) }, 0),
     )?;
-    native.define_singleton_method("host_threads", function!(host::threads::count, 0))?;
-    native.define_singleton_method("instruction_set", function!(host::instruction_set, 0))
+    native.define_singleton_method("host_threads", function!(threads::count, 0))?;
+    native.define_singleton_method("instruction_set", function!(instruction_set, 0))
 }

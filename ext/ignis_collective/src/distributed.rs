@@ -3,8 +3,9 @@
 use crate::buffer::Buffer;
 use crate::errors::Result;
 use crate::{gvl, names};
-use ignis_core::device::Sharing;
-use ignis_core::{DType, distributed};
+use ignis_core::sharing::distributed;
+use ignis_plan::DType;
+use ignis_sys::gpu::Sharing;
 use magnus::{Module, Object, RArray, RModule, RString, Ruby, Symbol, TypedData, Value, function, method};
 use std::cell::Cell;
 

@@ -1,6 +1,6 @@
 //! The engine's errors as Ruby exceptions.
 
-use ignis_core::Error as Core;
+use ignis_error::Error as Core;
 use magnus::error::IntoError;
 use magnus::value::{Lazy, ReprValue};
 use magnus::{Exception, ExceptionClass, Module, RModule, Ruby, kwargs};

@@ -60,7 +60,7 @@ fn checksum(ruby: &Ruby, tensors: RArray) -> crate::errors::Result<u64> {
     let mut pins = Pins::new(ruby);
     (0..tensors.len()).try_for_each(|index| pins.add(tensors.entry(index as isize)?, Access::Read, None))?;
     pins.hold()?;
-    gvl::call_with(ruby, Some(&pins), |caller| ignis_core::host::checksum(pins.spans(), caller))
+    gvl::call_with(ruby, Some(&pins), |caller| ignis_core::tensor::checksum(pins.spans(), caller))
 }
 
 pub fn init(native: RModule) -> Result<(), magnus::Error> {

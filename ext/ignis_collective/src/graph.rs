@@ -4,17 +4,18 @@ use crate::errors::Result;
 use crate::stream::{self, Stream};
 use crate::tensor::Pins;
 use crate::{gvl, names};
-use ignis_core::device::{self, Context, Retired};
-use ignis_core::gpu::{DefaultStreams, Order, Status};
-use ignis_core::process::Process;
-use ignis_core::{Device, bail};
+use ignis_core::exec::gpu::{DefaultStreams, Order, Status};
+use ignis_core::memory::Device;
+use ignis_error::bail;
+use ignis_sys::gpu::{self, Context, Retired};
+use ignis_sys::os::process::Process;
 use magnus::{Module, RModule, Ruby, TypedData, Value, method};
 use std::cell::RefCell;
 use std::sync::Arc;
 
 #[magnus::wrap(class = "Ignis::Collective::Native::Graph", free_immediately)]
 pub struct Graph {
-    graph: RefCell<Option<Arc<Retired<device::Graph>>>>,
+    graph: RefCell<Option<Arc<Retired<gpu::Graph>>>>,
     gpu: usize,
     /// Those of its calls' ranks.
     devices: Vec<Device>,
@@ -24,7 +25,7 @@ pub struct Graph {
 }
 
 impl Graph {
-    pub fn new(graph: Retired<device::Graph>, gpu: usize, devices: Vec<Device>, statuses: Vec<Arc<Status>>) -> Self {
+    pub fn new(graph: Retired<gpu::Graph>, gpu: usize, devices: Vec<Device>, statuses: Vec<Arc<Status>>) -> Self {
         Self { graph: Some(graph.into()).into(), gpu, devices, statuses, process: Process::current() }
     }
 
@@ -37,7 +38,7 @@ impl Graph {
             status.report()?;
             names::wrapped::<Stream>(&on).into_iter().for_each(|stream| stream.watch(status));
         }
-        let default = device::Stream::default_of(Context::primary(this.gpu)?);
+        let default = gpu::Stream::default_of(Context::primary(this.gpu)?);
         let stream = order.streams.first().copied().unwrap_or(default);
         let defaults = DefaultStreams::of(&Order { streams: [stream].into(), ..order }, &this.devices);
         // A launch blocks while the driver's queues are full.

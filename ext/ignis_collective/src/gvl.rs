@@ -2,10 +2,11 @@
 
 use crate::errors::{Error, Result};
 use crate::tensor::Pins;
-use ignis_core::caller::KeepAlive;
-use ignis_core::memory::{self, Allocation};
-use ignis_core::process::Process;
-use ignis_core::{Caller, Device, Error as Core};
+use ignis_core::memory::Allocation;
+use ignis_error::Error as Core;
+use ignis_sys::Caller;
+use ignis_sys::caller::{KeepAlive, Shortage};
+use ignis_sys::os::process::Process;
 use magnus::Ruby;
 use magnus::rb_sys::AsRawValue;
 use std::ffi::c_void;
@@ -18,22 +19,22 @@ use std::time::{Duration, Instant};
 /// still there to do so. Otherwise it must come back this often and look.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
-type Step<'a> = dyn FnMut() -> ignis_core::Result<bool> + Send + 'a;
+type Step<'a> = dyn FnMut() -> ignis_error::Result<bool> + Send + 'a;
 
 /// Runs engine code that has no tensors.
-pub fn call<T>(ruby: &Ruby, work: impl FnOnce(&mut dyn Caller) -> ignis_core::Result<T>) -> Result<T> {
+pub fn call<T>(ruby: &Ruby, work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>) -> Result<T> {
     call_with(ruby, None, work)
 }
 
 /// Does one slow thing. `Send` keeps Ruby values out of it.
-pub fn once<T: Send>(ruby: &Ruby, work: impl FnOnce() -> ignis_core::Result<T> + Send) -> Result<T> {
+pub fn once<T: Send>(ruby: &Ruby, work: impl FnOnce() -> ignis_error::Result<T> + Send) -> Result<T> {
     call(ruby, |caller| caller.once(work))
 }
 
 pub fn call_with<T>(
     ruby: &Ruby,
     pins: Option<&Pins>,
-    work: impl FnOnce(&mut dyn Caller) -> ignis_core::Result<T>,
+    work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>,
 ) -> Result<T> {
     let outcome = RubyCaller { ruby, pins, memory: None, interrupt: None }.run(work);
     match pins {
@@ -48,7 +49,7 @@ pub type Memory = smallvec::SmallVec<[Arc<Allocation>; 8]>;
 pub fn call_on<T>(
     ruby: &Ruby,
     memory: &Memory,
-    work: impl FnOnce(&mut dyn Caller) -> ignis_core::Result<T>,
+    work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>,
 ) -> Result<T> {
     RubyCaller { ruby, pins: None, memory: Some(memory), interrupt: None }.run(work)
 }
@@ -62,7 +63,7 @@ struct RubyCaller<'a> {
 }
 
 impl RubyCaller<'_> {
-    fn run<T>(mut self, work: impl FnOnce(&mut dyn Caller) -> ignis_core::Result<T>) -> Result<T> {
+    fn run<T>(mut self, work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>) -> Result<T> {
         let outcome = work(&mut self);
         match self.interrupt {
             Some(interrupt) => Err(interrupt),
@@ -72,9 +73,9 @@ impl RubyCaller<'_> {
 }
 
 impl Caller for RubyCaller<'_> {
-    fn drive(&mut self, step: &mut Step) -> ignis_core::Result<()> {
+    fn drive(&mut self, step: &mut Step) -> ignis_error::Result<()> {
         if self.pins.is_some_and(Pins::need_gvl) {
-            return ignis_core::caller::Uninterruptible.drive(step);
+            return ignis_sys::caller::Uninterruptible.drive(step);
         }
         let (process, mut interval) = (Process::current(), SIGNAL_CHECK);
         // Ruby also wakes us for what raises nothing, such as a trapped signal. Then the work goes on.
@@ -106,33 +107,29 @@ impl Caller for RubyCaller<'_> {
         self.pins.map_or_else(|| Box::new(self.memory.cloned()) as KeepAlive, Pins::keep_alive)
     }
 
-    fn allocate(&mut self, device: Device, bytes: usize) -> ignis_core::Result<Arc<Allocation>> {
-        if let Some(allocation) = memory::reuse(device, bytes) {
-            return Ok(allocation);
-        }
-        if let Err(interrupt) = crate::pressure::collect_if_due() {
-            self.interrupt = Some(interrupt.into());
-            return Err(Core::Interrupted);
-        }
-        match memory::allocate(device, bytes, self) {
+    fn collect_garbage(&mut self, shortage: Shortage) -> ignis_error::Result<bool> {
+        match shortage {
+            Shortage::Growing => crate::pressure::collect_if_due().map(|()| false).map_err(|interrupt| {
+                self.interrupt = Some(interrupt.into());
+                Core::Interrupted
+            }),
             // A finalizer could free a tensor that only the GVL protects.
-            Err(Core::OutOfMemory(_)) if !self.pins.is_some_and(Pins::need_gvl) => {
+            Shortage::OutOfMemory if self.pins.is_some_and(Pins::need_gvl) => Ok(false),
+            Shortage::OutOfMemory => {
                 self.ruby.gc_start();
-                memory::release_all(self)?;
-                memory::allocate(device, bytes, self)
+                Ok(true)
             }
-            outcome => outcome,
         }
     }
 }
 
 /// Steps until done (true), or until that time has come or Ruby wants the thread back (false).
-fn without_gvl(step: &mut Step, until: Option<Instant>) -> ignis_core::Result<bool> {
+fn without_gvl(step: &mut Step, until: Option<Instant>) -> ignis_error::Result<bool> {
     struct Shared<'a, 'b> {
         step: &'a mut Step<'b>,
         woken: &'a AtomicBool,
         until: Option<Instant>,
-        outcome: ignis_core::Result<bool>,
+        outcome: ignis_error::Result<bool>,
     }
 
     unsafe extern "C" fn run(shared: *mut c_void) -> *mut c_void {

@@ -2,12 +2,13 @@
 
 use crate::errors::Result;
 use crate::{gvl, names};
-use ignis_core::device::DeviceManager;
-use ignis_core::plan::cost::Demand;
-use ignis_core::plan::{Algorithm, Collective};
+use ignis_core::memory::Device;
 use ignis_core::settings::{Isolate, is_peer_access_off};
 use ignis_core::topology::{self, Selector};
-use ignis_core::{Device, MAX_RANKS, bail};
+use ignis_error::bail;
+use ignis_plan::cost::Demand;
+use ignis_plan::{Algorithm, Collective, MAX_RANKS};
+use ignis_sys::gpu::DeviceManager;
 use magnus::{Module, Object, RArray, RModule, Ruby, Symbol, TypedData, Value, function, method};
 
 #[magnus::wrap(class = "Ignis::Collective::Native::Matrix", free_immediately)]

@@ -3,9 +3,10 @@
 use crate::errors::{Result, describe};
 use crate::plan::Plan;
 use ignis_core::communicator::Method;
-use ignis_core::device::Driver;
-use ignis_core::plan::Algorithm;
-use ignis_core::{DType, Device, MAX_RANKS, Op, bail};
+use ignis_core::memory::Device;
+use ignis_error::bail;
+use ignis_plan::{Algorithm, DType, MAX_RANKS, Op};
+use ignis_sys::gpu::Driver;
 use magnus::rb_sys::AsRawValue;
 use magnus::value::ReprValue;
 use magnus::{Fixnum, IntoValue, Module, RModule, Ruby, Symbol, TypedData, Value};

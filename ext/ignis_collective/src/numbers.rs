@@ -2,8 +2,8 @@
 
 use crate::errors::{Result, describe};
 use crate::names;
-use ignis_core::bail;
-use ignis_core::host::scalar::{self, Number, Real};
+use ignis_error::bail;
+use ignis_reduce::scalar::{self, Number, Real};
 use magnus::value::ReprValue;
 use magnus::{Float, Integer, Object, RArray, RComplex, RModule, RString, Ruby, TryConvert, Value, function};
 

@@ -3,10 +3,10 @@
 use crate::errors::Result;
 use crate::{gvl, names};
 use ignis_core::communicator::Method;
-use ignis_core::plan::Collective;
-use ignis_core::plan::custom::{Custom, Event, Lines, MOST_BYTES};
 use ignis_core::topology::Tuning;
-use ignis_core::{MAX_RANKS, bail};
+use ignis_error::bail;
+use ignis_plan::custom::{Custom, Event, Lines, MOST_BYTES};
+use ignis_plan::{Collective, MAX_RANKS};
 use magnus::rb_sys::{AsRawId, AsRawValue, FromRawValue};
 use magnus::value::LazyId;
 use magnus::{DataTypeFunctions, Module, Object, RModule, RObject, RString, Ruby, TypedData, Value, function, method};

@@ -1,7 +1,8 @@
 //! Tells Ruby's garbage collector how much memory Buffers have. It hears of the newest only when more are made: told at
 //! once, it would collect for every large result, even in a loop that frees each before the next.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// It changes only under the GVL.
 static UNTOLD: AtomicUsize = AtomicUsize::new(0);

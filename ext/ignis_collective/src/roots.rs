@@ -1,6 +1,6 @@
 //! Ruby objects that only Rust refers to. They are kept alive, and kept from moving.
 
-use ignis_core::process::{PerProcess, lock};
+use ignis_sys::os::process::{PerProcess, lock};
 use magnus::rb_sys::{AsRawValue, FromRawValue};
 use magnus::{DataTypeFunctions, Module, RModule, Ruby, TypedData, Value, gc};
 use rb_sys::VALUE;

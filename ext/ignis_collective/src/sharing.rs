@@ -4,8 +4,9 @@ use crate::buffer::Buffer;
 use crate::errors::Result;
 use crate::tensor::{Access, Pins};
 use crate::{gvl, names};
+use ignis_core::memory::Device;
 use ignis_core::sharing::{self, Shared};
-use ignis_core::{DType, Device};
+use ignis_plan::DType;
 use magnus::{IntoValue, Object, RModule, RString, Ruby, Value, function};
 
 /// A raw pointer stands for the rest of its allocation.

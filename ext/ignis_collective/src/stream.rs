@@ -4,10 +4,11 @@ use crate::errors::{Result, namespace};
 use crate::graph::Graph;
 use crate::tensor::Pins;
 use crate::{gvl, names};
-use ignis_core::device::{self, Context, OwnedStream, Retired};
-use ignis_core::gpu::{Order, Status, in_flight};
-use ignis_core::process::Process;
-use ignis_core::{Device, bail};
+use ignis_core::exec::gpu::{Order, Status};
+use ignis_core::memory::{Device, in_flight};
+use ignis_error::bail;
+use ignis_sys::gpu::{self, Context, OwnedStream, Retired};
+use ignis_sys::os::process::Process;
 use magnus::typed_data::Obj;
 use magnus::value::ReprValue;
 use magnus::{Class, Module, Object, RArray, RModule, Ruby, Value, function, method};
@@ -49,7 +50,7 @@ impl Stream {
         })
     }
 
-    fn get(&self) -> Result<Option<device::Stream>> {
+    fn get(&self) -> Result<Option<gpu::Stream>> {
         self.process.check("Stream")?;
         if self.destroyed.get() {
             bail!(Argument, "The Stream has been destroyed");
@@ -68,12 +69,7 @@ impl Stream {
     }
 
     /// Orders a call of a rank on `device`, whose failure will show in `status`.
-    pub fn for_call(
-        &self,
-        rank: usize,
-        device: Device,
-        status: Option<&Arc<Status>>,
-    ) -> Result<Option<device::Stream>> {
+    pub fn for_call(&self, rank: usize, device: Device, status: Option<&Arc<Status>>) -> Result<Option<gpu::Stream>> {
         if (self.device == Device::Host) != (device == Device::Host) {
             bail!(
                 Argument,
@@ -169,7 +165,7 @@ pub fn order(
                     "A GPU stream cannot order ranks on the host. Pass no stream, or Stream.new(device: :cpu)."
                 ),
                 // SAFETY: a program that lies about a raw pointer is beyond help. Its owner is rooted.
-                (handle, Device::Gpu(id)) => Some(unsafe { device::Stream::from_handle(handle, id)? }),
+                (handle, Device::Gpu(id)) => Some(unsafe { gpu::Stream::from_handle(handle, id)? }),
             }
         };
         all_null &= stream.is_none_or(|stream| stream.handle() == 0);
@@ -186,11 +182,11 @@ pub fn init(ruby: &Ruby, collective: RModule) -> std::result::Result<(), magnus:
     class.define_method("device", method!(|ruby: &Ruby, this: &Stream| names::device_value(ruby, this.device), 0))?;
     class.define_method(
         "handle",
-        method!(|this: &Stream| -> Result<usize> { Ok(this.get()?.map_or(0, device::Stream::handle)) }, 0),
+        method!(|this: &Stream| -> Result<usize> { Ok(this.get()?.map_or(0, gpu::Stream::handle)) }, 0),
     )?;
     class.define_method(
         "completed?",
-        method!(|this: &Stream| -> Result<bool> { Ok(this.get()?.map_or(Ok(true), device::Stream::is_idle)?) }, 0),
+        method!(|this: &Stream| -> Result<bool> { Ok(this.get()?.map_or(Ok(true), gpu::Stream::is_idle)?) }, 0),
     )?;
     class.define_method("destroyed?", method!(|this: &Stream| this.destroyed.get(), 0))?;
     class.define_method("destroy!", method!(Stream::destroy, 0))?;

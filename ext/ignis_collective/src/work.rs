@@ -6,7 +6,7 @@ use crate::errors::Result;
 use crate::gvl;
 use crate::tensor::{Pins, Written};
 use ignis_core::communicator::{self, Communicator};
-use ignis_core::process::{PerProcess, Process, lock};
+use ignis_sys::os::process::{PerProcess, Process, lock};
 use magnus::{Module, Object, RArray, RModule, Ruby, TypedData, function, method};
 use rustc_hash::FxHashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -76,8 +76,8 @@ fn halt_all(ruby: &Ruby) {
     communicators.dedup_by_key(|communicator| Arc::as_ptr(communicator));
     communicators.iter().for_each(|communicator| communicator.halt(LAST_CHANCE));
     ignis_core::observe::flush_traces();
-    ignis_core::group::network::leave_all();
-    ignis_core::device::stop_retiring();
+    ignis_core::control::network::leave_all();
+    ignis_sys::gpu::stop_retiring();
     unpin_done(ruby);
 }
 

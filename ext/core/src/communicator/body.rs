@@ -4,9 +4,10 @@ use super::multi_process::MultiProcess;
 use super::request::{Pairs, Request};
 use super::results::Made;
 use super::single_process::SingleProcess;
-use crate::group::Group;
+use crate::control::Group;
 use crate::observe::{Call, Waits};
-use crate::{Caller, Result, bail};
+use ignis_error::{Result, bail};
+use ignis_sys::Caller;
 
 pub enum Body {
     SingleProcess(Box<SingleProcess>),

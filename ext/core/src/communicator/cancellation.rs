@@ -1,7 +1,7 @@
 //! A receive whose message does not come must not hold up the end of its communicator. It is cancelled after a last wait.
 
-use crate::Error;
-use crate::clock::Instant;
+use ignis_error::Error;
+use ignis_sys::os::clock::Instant;
 use std::sync::OnceLock;
 use std::time::Duration;
 

@@ -1,7 +1,9 @@
 //! What must hold of a call's tensors before any is written.
 
 use super::request::{Kind, Ranks, Request};
-use crate::{DType, Device, Result, Span, bail};
+use crate::memory::{Device, Span};
+use ignis_error::{Result, bail};
+use ignis_plan::DType;
 use smallvec::SmallVec;
 use std::fmt;
 

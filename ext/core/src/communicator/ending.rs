@@ -2,11 +2,12 @@
 
 use super::Communicator;
 use super::body::Body;
-use crate::caller::Abortable;
-use crate::group::{Group, Survivors, network};
+use crate::control::{Group, Survivors, network};
 use crate::memory::deferred_free;
-use crate::process::lock;
-use crate::{Caller, Error, Result};
+use ignis_error::{Error, Result};
+use ignis_sys::Caller;
+use ignis_sys::caller::Abortable;
+use ignis_sys::os::process::lock;
 use std::io::Write;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -147,7 +148,7 @@ impl Communicator {
         let unseen = self.take_unseen_error();
         outcome?;
         network::await_departures(caller)?;
-        crate::device::await_retired(caller)?;
+        ignis_sys::gpu::await_retired(caller)?;
         unseen.map_or(Ok(()), Err)
     }
 

@@ -3,7 +3,9 @@
 use super::checks::{Footprint, Tensor, common_dtype, identify, same_size};
 use super::request::{Kind, Ranks, Request, shard_range};
 use crate::job::{Job, Place};
-use crate::{DType, Result, Span, bail};
+use crate::memory::Span;
+use ignis_error::{Result, bail};
+use ignis_plan::DType;
 use smallvec::{SmallVec, smallvec};
 
 /// One job, unless an all-reduce mixes dtypes.

@@ -1,9 +1,9 @@
 //! What `algorithm:` names, unless it is `:auto`.
 
 use super::request::Kind;
-use crate::Result;
-use crate::plan::Algorithm;
-use crate::plan::custom::Custom;
+use ignis_error::Result;
+use ignis_plan::Algorithm;
+use ignis_plan::custom::Custom;
 use std::fmt;
 use std::sync::Arc;
 

@@ -3,8 +3,9 @@
 use super::Options;
 use super::body::Body;
 use super::request::{Kind, Ranks, Request};
+use crate::memory::Span;
 use crate::observe::{Call, Level, Log, Stats, Tracks};
-use crate::{Result, Span};
+use ignis_error::Result;
 use serde_json::{Value, json};
 use std::ops::Range;
 use std::sync::Arc;
@@ -55,7 +56,7 @@ impl Observer {
     }
 
     #[cold]
-    fn end(&self, seen: Seen, start: f64, error: Option<&crate::Error>, body: &mut Body) {
+    fn end(&self, seen: Seen, start: f64, error: Option<&ignis_error::Error>, body: &mut Body) {
         let Some(tracks) = &self.tracks else { return };
         let mut details = seen.details();
         error.into_iter().for_each(|error| details["error"] = error.to_string().into());

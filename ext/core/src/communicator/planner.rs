@@ -2,15 +2,15 @@
 
 use super::Method;
 use super::request::Kind;
-use crate::dtype::Reduction;
 use crate::job::Job;
 use crate::lru::Lru;
 use crate::observe::Log;
-use crate::plan::cost::Demand;
-use crate::plan::{Algorithm, Collective, Plan, lower, verify};
 use crate::topology::{Cluster, Cost, Selector, Tuning, Winners, fastest};
 use crate::transport::Transport;
-use crate::{Caller, Error, Op, Result, bail};
+use ignis_error::{Error, Result, bail};
+use ignis_plan::cost::Demand;
+use ignis_plan::{Algorithm, Collective, Op, Plan, Reduction, lower, verify};
+use ignis_sys::Caller;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 

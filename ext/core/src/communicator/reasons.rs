@@ -3,12 +3,12 @@
 use super::Method;
 use super::planner::Planner;
 use super::request::Kind;
-use crate::dtype::Reduction;
 use crate::job::Job;
+use crate::memory::Device;
 use crate::observe::Level;
-use crate::plan::Collective;
 use crate::transport::Transport;
-use crate::{DType, Device, Op, Result};
+use ignis_error::Result;
+use ignis_plan::{Collective, DType, Op, Reduction};
 
 impl Planner {
     /// `route` adds what the processes have found out about each other.

@@ -3,8 +3,8 @@
 
 use super::Method;
 use super::request::{Kind, Request};
-use crate::dtype::Scale;
-use crate::{DType, Op, Span};
+use crate::memory::Span;
+use ignis_plan::{DType, Op, Scale};
 use std::collections::VecDeque;
 use std::sync::Arc;
 

@@ -1,11 +1,11 @@
 //! What a caller asks for.
 
 use super::Method;
-use crate::dtype::{Reduction, Scale};
-use crate::gpu::Order;
+use crate::exec::gpu::Order;
+use crate::memory::{Device, Span};
 use crate::observe::Call;
-use crate::plan::Collective;
-use crate::{DType, Device, Op, Result, Span};
+use ignis_error::Result;
+use ignis_plan::{Collective, DType, Op, Reduction, Scale};
 use std::sync::Arc;
 
 /// This process's ranks among those of all.

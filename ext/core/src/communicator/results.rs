@@ -2,8 +2,10 @@
 
 use super::checks::{Tensor, common_dtype};
 use super::request::{Kind, Ranks};
-use crate::memory::Allocation;
-use crate::{Caller, DType, Result, Span};
+use crate::memory::{self, Allocation, Span};
+use ignis_error::Result;
+use ignis_plan::DType;
+use ignis_sys::Caller;
 use std::sync::Arc;
 
 #[derive(Clone, Default)]
@@ -49,7 +51,7 @@ pub fn make(
             _ => (0, 1, ranks.size),
         };
         for (index, input) in inputs.iter().enumerate().skip(first).step_by(step).take(count) {
-            made.memory.push(caller.allocate(device, input.span.bytes())?);
+            made.memory.push(memory::allocate_collecting(device, input.span.bytes(), caller)?);
             made.labels.extend(labels.get(index).cloned());
         }
     }

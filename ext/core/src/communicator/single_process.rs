@@ -7,14 +7,16 @@ use super::recent::Recent;
 use super::request::{Kind, Ranks, Request};
 use super::results::{self, Made};
 use super::{Method, Options, checks};
-use crate::device::{Capture, DeviceManager, Relaxed};
+use crate::exec::{gpu, host};
 use crate::memory::Allocation;
 use crate::observe::Log;
-use crate::plan::Plan;
+use crate::peer_access;
 use crate::settings::Settings;
 use crate::topology::{Matrix, Selector};
-use crate::transport::p2p;
-use crate::{Caller, Error, Result, bail, gpu, host};
+use ignis_error::{Error, Result, bail};
+use ignis_plan::Plan;
+use ignis_sys::Caller;
+use ignis_sys::gpu::{Capture, DeviceManager, Relaxed};
 use smallvec::{SmallVec, smallvec};
 use std::sync::Arc;
 
@@ -41,7 +43,7 @@ impl SingleProcess {
     pub fn new(options: &Options, ranks: Ranks, caller: &mut dyn Caller) -> Result<Self> {
         let (&Options { ref devices, timeout, reproducible, settings, .. }, gpus) = (options, &options.gpus());
         let advertised = caller.once(|| Matrix::discover(&DeviceManager::new(gpus), !settings.no_peer_access))?;
-        let matrix = advertised.connected(|one, other| match p2p::connect(one, other, timeout, caller) {
+        let matrix = advertised.connected(|one, other| match peer_access::connect(one, other, timeout, caller) {
             Err(Error::Timeout { message, .. }) => {
                 let ranks = (0..gpus.len()).filter(|&rank| [one, other].contains(&gpus[rank])).collect();
                 Err(Error::Timeout { message, ranks })

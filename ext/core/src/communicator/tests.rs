@@ -1,10 +1,10 @@
 //! Every collective on host ranks, against plain loops. Small tiles let small inputs reach the pipelining.
 
 use super::*;
-use crate::caller::Uninterruptible;
-use crate::plan::Algorithm;
+use crate::memory::Span;
 use crate::settings::Isolate;
-use crate::{DType, Span};
+use ignis_plan::{Algorithm, DType};
+use ignis_sys::caller::Uninterruptible;
 use proptest::prelude::*;
 
 fn communicator(ranks: usize, proxied: bool, tile_bytes: usize) -> Communicator {

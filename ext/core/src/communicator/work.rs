@@ -2,10 +2,11 @@
 
 use super::queue::Raised;
 use super::results::Made;
-use crate::device::Event;
-use crate::gpu::{Order, Status};
-use crate::process::lock;
-use crate::{Caller, Result};
+use crate::exec::gpu::{Order, Status};
+use ignis_error::Result;
+use ignis_sys::Caller;
+use ignis_sys::gpu::Event;
+use ignis_sys::os::process::lock;
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -68,7 +69,7 @@ impl Work {
         if lock(&self.outcome).is_none() {
             caller.drive(&mut || Ok(self.await_end(Duration::from_millis(10))))?;
         }
-        let outcome = lock(&self.outcome).clone().unwrap_or(Err(crate::Error::Interrupted));
+        let outcome = lock(&self.outcome).clone().unwrap_or(Err(ignis_error::Error::Interrupted));
         if let Some(raised) = self.raised.get() {
             raised.mark();
         }

@@ -1,7 +1,9 @@
 //! The memory of one Buffer.
 
 use super::Pool;
-use crate::{Device, Home, Span};
+use crate::memory::{Device, Home, Span};
+use ignis_error::Result;
+use ignis_sys::gpu::Context;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -94,6 +96,13 @@ impl Allocation {
     /// Whether its Buffer must take other memory before it is used again.
     pub fn must_move(&self) -> bool {
         self.revocation.must_move.load(Acquire)
+    }
+
+    /// Fills the start of GPU memory that nothing is using yet, without waiting for queued work.
+    pub fn upload(&self, context: &'static Context, data: &[u8]) -> Result<()> {
+        assert!(data.len() <= self.bytes);
+        // SAFETY: the data fits.
+        unsafe { context.upload(self.address, data) }
     }
 
     /// # Safety

@@ -1,7 +1,7 @@
 //! Memory that this process is done with while another may still use it. It must not be reused until then.
 
-use crate::caller::KeepAlive;
-use crate::process::{PerProcess, lock};
+use ignis_sys::caller::KeepAlive;
+use ignis_sys::os::process::{PerProcess, lock};
 use std::sync::Mutex;
 
 type Entry = (Box<dyn Fn() -> bool + Send>, KeepAlive);

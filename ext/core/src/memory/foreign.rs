@@ -1,8 +1,11 @@
 //! Raw pointers: where they live, and whether their stated size can be true.
 
 use super::{Allocation, Pool};
-use crate::process::{PerProcess, lock};
-use crate::{Device, Result, Span, bail, device, host};
+use crate::memory::{Device, Span};
+use ignis_error::{Result, bail};
+use ignis_sys::gpu;
+use ignis_sys::os::memory::is_readable;
+use ignis_sys::os::process::{PerProcess, lock};
 use std::sync::{Arc, Mutex, Weak};
 
 type Mapped = (std::ops::Range<u64>, Weak<Allocation>);
@@ -45,10 +48,10 @@ pub unsafe fn resolve(address: u64, bytes: usize) -> Result<(Span, Option<Arc<Al
             None => too_short(whole.device(), whole.bytes() - offset),
         };
     }
-    let device = match device::locate(address) {
+    let device = match gpu::locate(address) {
         Some(extent) if bytes > extent.bytes => return too_short(Device::Gpu(extent.device), extent.bytes),
         // Virtual memory reports its whole reservation, mapped or not.
-        Some(extent) if bytes > 1 && device::locate(address + bytes as u64 - 1).is_none() => {
+        Some(extent) if bytes > 1 && gpu::locate(address + bytes as u64 - 1).is_none() => {
             bail!(
                 Argument,
                 "The tensor at {address:#x} on GPU {} is said to hold {bytes} bytes, but its mapping is shorter",
@@ -56,7 +59,7 @@ pub unsafe fn resolve(address: u64, bytes: usize) -> Result<(Span, Option<Arc<Al
             )
         }
         Some(extent) => Device::Gpu(extent.device),
-        None if bytes == 0 || host::is_readable(address, bytes) => Device::Host,
+        None if bytes == 0 || is_readable(address, bytes) => Device::Host,
         None => bail!(
             Argument,
             "The {bytes} bytes at {address:#x} are not memory of this process: the pointer is null, freed or too short"

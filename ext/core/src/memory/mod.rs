@@ -1,26 +1,28 @@
 //! The memory behind Buffers and scratch, on the host and on GPUs.
 
 mod allocation;
-mod compress;
+pub mod arena;
 pub mod deferred_free;
 mod foreign;
+pub mod in_flight;
 mod pool;
 mod revoke;
-mod transfer;
+mod span;
 
 pub use allocation::Allocation;
-pub use compress::{Conversion, Direction, convert};
 pub use foreign::{remember, resolve};
-pub use pool::{BEFORE_RELEASE, Kind, ON_RELEASE, Pool, Usage};
+pub use pool::{Kind, ON_RELEASE, Pool, Usage};
 pub use revoke::revoke;
-pub use transfer::{copy, fill};
+pub use span::{Device, Home, Span};
 
-use crate::{Caller, Device, Result};
+use ignis_error::{Error, Result};
+use ignis_sys::Caller;
+use ignis_sys::caller::Shortage;
 use std::sync::Arc;
 
 /// Allocates a tensor's memory, unless that takes a call to the system.
 pub fn reuse(device: Device, bytes: usize) -> Option<Arc<Allocation>> {
-    crate::gpu::in_flight::reap();
+    in_flight::reap();
     Pool::existing(device.into())?.reuse(bytes)
 }
 
@@ -28,9 +30,24 @@ pub fn allocate(device: Device, bytes: usize, caller: &mut dyn Caller) -> Result
     match reuse(device, bytes) {
         Some(allocation) => Ok(allocation),
         None => caller.once(|| {
-            crate::gpu::in_flight::reap_all();
+            in_flight::reap_all();
             Pool::of(device.into())?.allocate(bytes)
         }),
+    }
+}
+
+/// Allocates a tensor for the program, whose garbage is collected first if that may avoid growing or failing.
+pub fn allocate_collecting(device: Device, bytes: usize, caller: &mut dyn Caller) -> Result<Arc<Allocation>> {
+    if let Some(allocation) = reuse(device, bytes) {
+        return Ok(allocation);
+    }
+    caller.collect_garbage(Shortage::Growing)?;
+    match allocate(device, bytes, caller) {
+        Err(Error::OutOfMemory(_)) if caller.collect_garbage(Shortage::OutOfMemory)? => {
+            release_all(caller)?;
+            allocate(device, bytes, caller)
+        }
+        outcome => outcome,
     }
 }
 
@@ -46,7 +63,7 @@ pub fn release_all(caller: &mut dyn Caller) -> Result<()> {
     for pool in Pool::all() {
         let before = pool.usage().reserved;
         caller.once(|| {
-            crate::gpu::in_flight::reap_all();
+            in_flight::reap_all();
             pool.release(0);
             Ok(())
         })?;

@@ -4,9 +4,12 @@
 //! back to the system when the pool next grows or is trimmed.
 
 use super::Allocation;
-use crate::device::{self, Context};
-use crate::process::{PerProcess, Process, lock};
-use crate::{Device, Error, Home, Result, host};
+use crate::memory::{Device, Home, arena};
+use ignis_error::{Error, Result};
+use ignis_sys::gpu::{self, Context};
+use ignis_sys::os::memory::{page_size, total_memory};
+use ignis_sys::os::process::{PerProcess, Process, lock};
+use ignis_sys::ucx::drop_registrations;
 use range_alloc::RangeAllocator;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -43,8 +46,8 @@ impl Kind {
 }
 
 enum Backing {
-    Host(host::Slab),
-    Driver(Arc<device::Slab>),
+    Host(arena::Slab),
+    Driver(Arc<gpu::Slab>),
 }
 
 struct Slab {
@@ -86,22 +89,12 @@ static POOLS: PerProcess<Mutex<Vec<&'static Pool>>> = PerProcess::new();
 /// Told of each slab of a GPU that goes back, since it stays in use for as long as another process maps it.
 pub static ON_RELEASE: PerProcess<OnceLock<fn(NonZeroU64)>> = PerProcess::new();
 
-/// Told the address and the length of each slab before it goes back, since a network adapter may have it registered.
-pub static BEFORE_RELEASE: OnceLock<Box<dyn Fn(u64, usize) + Send + Sync>> = OnceLock::new();
-
-/// For a range whose pages go away or are replaced.
-pub(super) fn drop_registrations(address: u64, bytes: usize) {
-    if let Some(announce) = BEFORE_RELEASE.get() {
-        announce(address, bytes);
-    }
-}
-
 impl Pool {
     pub fn of(kind: Kind) -> Result<&'static Self> {
         if let Some(pool) = Self::existing(kind) {
             return Ok(pool);
         }
-        let capacity = if let Kind::Gpu(id) = kind { device::Driver::gpu(id)?.memory } else { host::total_memory() };
+        let capacity = if let Kind::Gpu(id) = kind { gpu::Driver::gpu(id)?.memory } else { total_memory() };
         let mut pools = lock(POOLS.get());
         if let Some(pool) = pools.iter().find(|pool| pool.kind == kind) {
             return Ok(pool);
@@ -156,16 +149,16 @@ impl Pool {
 
     /// What an allocation takes of a slab. On the host that is whole pages, which [`super::revoke`] can replace.
     pub(super) fn length(&self, bytes: usize) -> usize {
-        bytes.max(1).next_multiple_of(if self.kind == Kind::Host { rustix::param::page_size() } else { ALIGNMENT })
+        bytes.max(1).next_multiple_of(if self.kind == Kind::Host { page_size() } else { ALIGNMENT })
     }
 
     fn grow(&'static self, bytes: usize) -> Result<Arc<Allocation>> {
         let (length, peers) = (self.length(bytes), lock(&self.peers));
         let (shared, size) = if length <= SMALL { (true, SHARED_SLAB) } else { (false, length.next_multiple_of(PAGE)) };
         let backing = match self.kind {
-            Kind::Host => Backing::Host(host::Slab::new(size)?),
-            Kind::Gpu(id) => Backing::Driver(device::Slab::on_gpu(Context::primary(id)?, size)?.into()),
-            Kind::Pinned(id) => Backing::Driver(device::Slab::pinned(Context::primary(id)?, size)?.into()),
+            Kind::Host => Backing::Host(arena::Slab::new(size)?),
+            Kind::Gpu(id) => Backing::Driver(gpu::Slab::on_gpu(Context::primary(id)?, size)?.into()),
+            Kind::Pinned(id) => Backing::Driver(gpu::Slab::pinned(Context::primary(id)?, size)?.into()),
         };
         let start = match &backing {
             Backing::Host(slab) => slab.address(),
@@ -231,7 +224,7 @@ impl Pool {
     /// Gives empty slabs back to the system, apart from `keep` bytes of those that were in use last. Does nothing while
     /// the default stream of its GPU or of a peer is busy: another library's kernel there may have an address in one.
     pub(super) fn release(&self, keep: usize) {
-        let is_idle = |context| device::Stream::default_of(context).is_idle();
+        let is_idle = |context| gpu::Stream::default_of(context).is_idle();
         let peers = lock(&self.peers).clone().into_iter().map(|peer| Context::primary(peer).map(Some));
         if peers.chain([self.context()]).any(|it| it.and_then(|context| context.map_or(Ok(true), is_idle)) != Ok(true))
         {
@@ -257,7 +250,7 @@ impl Pool {
     }
 
     /// The GPU slab with that id, in whichever pool.
-    pub fn slab(id: NonZeroU64) -> Option<Arc<device::Slab>> {
+    pub fn slab(id: NonZeroU64) -> Option<Arc<gpu::Slab>> {
         Self::all().into_iter().find_map(|pool| {
             match &lock(&pool.state).slabs.values().find(|slab| slab.home.id == id)?.backing {
                 Backing::Driver(slab) => Some(slab.clone()),
@@ -294,7 +287,7 @@ impl Pool {
         if let Some(home) = private {
             drop_registrations(address, bytes);
             // SAFETY: the pages are the allocation's own, and it has ended. If this fails, they are never used again.
-            if unsafe { host::share_again(address, self.length(bytes), home.offset_of(address)) }.is_err() {
+            if unsafe { arena::share_again(address, self.length(bytes), home.offset_of(address)) }.is_err() {
                 return;
             }
         }

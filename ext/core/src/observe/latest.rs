@@ -1,7 +1,7 @@
 //! A process's last call, in one word that others can read. It goes into the error of a call that times out.
 
 use super::Call;
-use crate::error::name_ranks;
+use ignis_error::name_ranks;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Latest(pub u64);

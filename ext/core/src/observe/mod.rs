@@ -10,7 +10,7 @@ pub use log::{Level, Log};
 pub use stats::{Stats, Totals};
 pub use trace::{TraceFile, Tracks, Waits, flush_traces};
 
-use crate::dtype::named;
+use ignis_plan::named;
 
 named!(Call {
     AllReduce => "all_reduce", Broadcast => "broadcast", Reduce => "reduce", AllGather => "all_gather",

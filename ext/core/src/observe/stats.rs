@@ -1,7 +1,7 @@
 //! Counts of a communicator's calls. They are always kept, so they use no system clock and no locked instruction.
 
 use super::Call;
-use crate::process::lock;
+use ignis_sys::os::process::lock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, Mutex};

@@ -3,13 +3,14 @@
 //! All the processes of a job write one file. Each adds its events in batches, over the closing brackets, so the
 //! file is whole JSON between any two batches. Locks on two of its bytes say who is writing and who has it open.
 
-use crate::process::{PerProcess, Process, lock, spawn};
-use crate::{Error, Result};
+use ignis_error::{Error, Result};
+use ignis_sys::os::clock;
+use ignis_sys::os::file_lock::{self, Lock};
+use ignis_sys::os::process::{PerProcess, Process, lock, spawn};
 use serde_json::{Value, json};
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -73,35 +74,25 @@ impl TraceFile {
             return Err(io::Error::other("it is not a regular file"));
         }
         let joined = self.writing(10 * TIMEOUT, || {
-            if self.try_lock(OPEN, libc::F_WRLCK)? {
+            if file_lock::try_set(&self.file, OPEN, Lock::Exclusive)? {
                 self.file.set_len(0)?;
                 self.file.write_all_at([HEAD, TAIL].concat().as_bytes(), 0)?;
             }
-            self.try_lock(OPEN, libc::F_RDLCK).map(drop)
+            file_lock::try_set(&self.file, OPEN, Lock::Shared).map(drop)
         })?;
         if joined { Ok(()) } else { Err(io::Error::other("another process keeps it locked")) }
-    }
-
-    fn try_lock(&self, byte: i64, kind: i32) -> io::Result<bool> {
-        let range = libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: byte, l_len: 1, l_pid: 0 };
-        // SAFETY: the pointer is to a local of the type that the command takes.
-        if unsafe { libc::fcntl(self.file.as_raw_fd(), libc::F_OFD_SETLK, &range) } == 0 {
-            return Ok(true);
-        }
-        let error = io::Error::last_os_error();
-        if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) { Ok(false) } else { Err(error) }
     }
 
     /// Returns false if another process is still writing after `timeout`.
     fn writing(&self, timeout: Duration, write: impl FnOnce() -> io::Result<()>) -> io::Result<bool> {
         let start = Instant::now();
-        while !self.try_lock(WRITING, libc::F_WRLCK)? {
+        while !file_lock::try_set(&self.file, WRITING, Lock::Exclusive)? {
             if start.elapsed() >= timeout {
                 return Ok(false);
             }
             std::thread::sleep(Duration::from_micros(200));
         }
-        write().and(self.try_lock(WRITING, libc::F_UNLCK))
+        write().and(file_lock::try_set(&self.file, WRITING, Lock::Released))
     }
 
     fn append(&self, events: &str) -> io::Result<()> {
@@ -143,8 +134,7 @@ pub fn flush_traces() {
 
 /// In microseconds, and the same in every process of a host.
 fn now() -> f64 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    (time.tv_sec * 1_000_000_000 + time.tv_nsec) as f64 / 1e3
+    clock::system_time().as_nanos() as f64 / 1e3
 }
 
 /// The parts of a call that were spent waiting, if it is traced.
@@ -175,7 +165,7 @@ pub struct Tracks {
 impl Tracks {
     pub fn new(file: &Arc<TraceFile>, ranks: Range<usize>, size: usize) -> Self {
         let (serial, pid) = (file.communicators.fetch_add(1, Ordering::Relaxed), std::process::id());
-        let (first, process) = (serial * crate::MAX_RANKS + 1, ranks.start / ranks.len());
+        let (first, process) = (serial * ignis_plan::MAX_RANKS + 1, ranks.start / ranks.len());
         let describe = |tid: usize, name: &str, args: Value| {
             file.add(&json!({ "ph": "M", "pid": pid, "tid": tid, "name": name, "args": args }))
         };

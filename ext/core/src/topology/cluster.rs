@@ -1,8 +1,8 @@
 //! The cost model between hosts. It goes by constants alone, so that every process chooses the same.
 
 use super::Cost;
-use crate::plan::Algorithm;
-use crate::plan::cost::Demand;
+use ignis_plan::Algorithm;
+use ignis_plan::cost::Demand;
 
 /// About the longest message that UCX sends without asking its receiver first.
 const EAGER_BYTES: f64 = 192e3;

@@ -1,32 +1,10 @@
 //! This machine's matrix: peer access from the driver, and the wiring from NVML.
 
 use super::{Distance, Matrix, Path};
-use crate::Result;
-use crate::device::{DeviceManager, Driver, Properties};
-use crate::process::PerProcess;
-use nvml_wrapper::enum_wrappers::device::TopologyLevel;
-use nvml_wrapper::error::{NvmlError, nvml_try};
-use nvml_wrapper::{Device, Nvml};
+use ignis_error::Result;
+use ignis_sys::gpu::{DeviceManager, Driver, Properties};
+use ignis_sys::nvml::{self, Nvlink, TopologyLevel};
 use serde::{Deserialize, Serialize};
-use std::sync::OnceLock;
-
-const MOST_NVLINKS: u32 = 36;
-
-static NVML: PerProcess<OnceLock<std::result::Result<Nvml, String>>> = PerProcess::new();
-
-pub(super) fn nvml() -> &'static std::result::Result<Nvml, String> {
-    NVML.get().get_or_init(|| {
-        Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().map_err(|error| match error {
-            nvml_wrapper::error::NvmlError::LibloadingError(_) => "libnvidia-ml.so.1 cannot be loaded".into(),
-            other => other.to_string(),
-        })
-    })
-}
-
-/// The driver's version according to NVML, or why NVML cannot be used.
-pub fn nvml_status() -> std::result::Result<String, String> {
-    nvml().as_ref().map_err(String::clone)?.sys_driver_version().map_err(|error| error.to_string())
-}
 
 impl Matrix {
     /// The links as the driver advertises them, less those that have failed a test. With `peer_access` off, there are none.
@@ -69,57 +47,35 @@ pub struct Wiring {
 }
 
 impl Wiring {
-    /// `bus_ids` are those of all the communicator's GPUs. NVML knows a GPU by that, whatever CUDA_VISIBLE_DEVICES says.
+    /// `bus_ids` are those of all the communicator's GPUs.
     pub fn read(gpu: &Properties, bus_ids: &[&str]) -> Self {
         let mut wiring = Self { numa_node: gpu.numa_node, ..Self::default() };
         // One GPU has no paths, so NVML, which is slow to start, is left alone.
         if bus_ids.len() > 1
-            && let Ok(nvml) = nvml()
-            && let Ok(device) = nvml.device_by_pci_bus_id(gpu.pci_bus_id.as_str())
+            && let Some(device) = nvml::Gpu::find(&gpu.pci_bus_id)
         {
-            wiring.bus_id = device.pci_info().map(|info| info.bus_id).unwrap_or_default();
-            wiring.pcie_distances = bus_ids.iter().map(|other| pcie_distance(&device, other).ok()).collect();
-            (0..MOST_NVLINKS).for_each(|link| wiring.add_nvlink(&device, link));
+            wiring.bus_id = device.bus_id().unwrap_or_default();
+            wiring.pcie_distances =
+                bus_ids.iter().map(|other| device.common_ancestor(other).map(pcie_distance)).collect();
+            for link in device.nvlinks() {
+                match link {
+                    Nvlink::ToGpu(bus_id) => wiring.nvlink_peers.push(bus_id),
+                    Nvlink::ToSwitch => wiring.switch_links += 1,
+                }
+            }
         }
         wiring
     }
-
-    fn add_nvlink(&mut self, device: &Device, index: u32) {
-        const GPU: u32 = 0;
-        const CPU: u32 = 1;
-        const SWITCH: u32 = 2;
-        let link = device.link_wrapper_for(index);
-        if !link.is_active().unwrap_or(false) {
-            return;
-        }
-        let far_end = link.remote_pci_info().map(|info| info.bus_id).unwrap_or_default();
-        match far_end_type(device, index) {
-            Some(GPU) => self.nvlink_peers.push(far_end),
-            Some(CPU) => {}
-            Some(SWITCH) => self.switch_links += 1,
-            _ if device.nvml().device_by_pci_bus_id(far_end.as_str()).is_ok() => self.nvlink_peers.push(far_end),
-            // A virtual machine hides the switches, which stay with its host.
-            _ => self.switch_links += 1,
-        }
-    }
 }
 
-/// An `nvmlIntNvLinkDeviceType_t`. The wrapper's own `remote_device_type` always answers `Unknown`, as of 0.13.
-fn far_end_type(device: &Device, link: u32) -> Option<u32> {
-    let function = device.nvml().lib().nvmlDeviceGetNvLinkRemoteDeviceType.as_ref().ok()?;
-    let mut kind = 0;
-    // SAFETY: the device's handle is live, and the pointer is to a local.
-    nvml_try(unsafe { function(device.handle(), link, &mut kind) }).ok().map(|()| kind)
-}
-
-fn pcie_distance(device: &Device, other_bus_id: &str) -> std::result::Result<Distance, NvmlError> {
-    Ok(match device.topology_common_ancestor(device.nvml().device_by_pci_bus_id(other_bus_id)?)? {
+fn pcie_distance(ancestor: TopologyLevel) -> Distance {
+    match ancestor {
         TopologyLevel::Internal | TopologyLevel::Single => Distance::Switch,
         TopologyLevel::Multiple => Distance::Switches,
         TopologyLevel::HostBridge => Distance::HostBridge,
         TopologyLevel::Node => Distance::Node,
         TopologyLevel::System => Distance::System,
-    })
+    }
 }
 
 /// Between two positions in `wirings`, if anything is known.

@@ -92,7 +92,10 @@ impl Matrix {
     }
 
     /// The same, without the peer access that fails `connect`. That is asked about each link that would be used.
-    pub fn connected(&self, mut connect: impl FnMut(usize, usize) -> crate::Result<bool>) -> crate::Result<Self> {
+    pub fn connected(
+        &self,
+        mut connect: impl FnMut(usize, usize) -> ignis_error::Result<bool>,
+    ) -> ignis_error::Result<Self> {
         let mut matrix = self.clone();
         let count = self.ids.len();
         for (one, other) in (0..count).flat_map(|one| (0..one).map(move |other| (one, other))) {
@@ -107,9 +110,10 @@ impl Matrix {
     }
 
     /// The matrix of some of the GPUs.
-    pub fn subset(&self, ids: &[usize]) -> crate::Result<Self> {
-        let unknown =
-            |id: usize| crate::Error::Topology(format!("GPU {id} is not in this topology, which has {:?}", self.ids));
+    pub fn subset(&self, ids: &[usize]) -> ignis_error::Result<Self> {
+        let unknown = |id: usize| {
+            ignis_error::Error::Topology(format!("GPU {id} is not in this topology, which has {:?}", self.ids))
+        };
         if let Some(&id) = ids.iter().find(|id| !self.ids.contains(id)) {
             return Err(unknown(id));
         }

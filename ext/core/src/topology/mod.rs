@@ -2,7 +2,6 @@
 
 mod cluster;
 mod discovery;
-mod health;
 mod matrix;
 mod model;
 mod parse;
@@ -14,8 +13,7 @@ mod tuning;
 mod tests;
 
 pub use cluster::{Cluster, Fabric};
-pub use discovery::{Wiring, nvml_status};
-pub use health::Health;
+pub use discovery::Wiring;
 pub use matrix::{Distance, Matrix, Path};
 pub use model::{Cost, fastest};
 pub use selector::Selector;

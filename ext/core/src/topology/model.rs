@@ -2,10 +2,12 @@
 
 use super::cluster::Chain;
 use super::{Distance, Path, Selector};
-use crate::plan::Algorithm;
-use crate::plan::cost::Demand;
+use crate::memory::Device;
+use crate::threads;
 use crate::transport::Transport;
-use crate::{Device, device, host};
+use ignis_plan::Algorithm;
+use ignis_plan::cost::Demand;
+use ignis_sys::gpu;
 use rustc_hash::FxHashMap;
 
 // Fitted to an H100 and its 16-core host.
@@ -113,9 +115,9 @@ impl Selector {
 
 fn memory_gbps(device: Device) -> f64 {
     match device {
-        Device::Host => HOST_THREAD_GBPS * host::threads::count() as f64,
+        Device::Host => HOST_THREAD_GBPS * threads::count() as f64,
         Device::Gpu(id) => {
-            device::Driver::gpu(id).map_or(NOMINAL_MEMORY_GBPS, |gpu| gpu.memory_gbps.max(100.0)) * MEMORY_EFFICIENCY
+            gpu::Driver::gpu(id).map_or(NOMINAL_MEMORY_GBPS, |gpu| gpu.memory_gbps.max(100.0)) * MEMORY_EFFICIENCY
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Reads the table that `nvidia-smi topo -m` prints.
 
 use super::{Distance, Matrix, Path};
-use crate::{Error, Result, bail};
+use ignis_error::{Error, Result, bail};
 
 const MOST_GPUS: usize = 256;
 

@@ -3,7 +3,7 @@
 //! A node is what one launch covers: the ranks of one GPU, unless `IGNIS_ISOLATE` splits them.
 
 use super::{Cluster, Distance, Matrix, Path};
-use crate::Device;
+use crate::memory::Device;
 use crate::settings::Isolate;
 use crate::transport::Transport;
 

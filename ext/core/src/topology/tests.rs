@@ -1,11 +1,10 @@
 use super::*;
 use crate::communicator::{Explanation, Kind, Method, Planner};
-use crate::dtype::Reduction;
-use crate::plan::Algorithm;
-use crate::plan::cost::Demand;
+use crate::memory::Device;
 use crate::settings::Isolate;
 use crate::transport::Transport;
-use crate::{DType, Device, Op};
+use ignis_plan::cost::Demand;
+use ignis_plan::{Algorithm, DType, Op, Reduction};
 use proptest::prelude::*;
 
 const NVSWITCH: &str = include_str!("../../../../spec/fixtures/topology/nvswitch.txt");
@@ -130,7 +129,7 @@ proptest! {
                     let cost = selector(&text, true, matrix.ids(), Isolate::Off).cost(&Demand::of_pairs(size, [(0, size - 1)]));
                     prop_assert!(cost.microseconds(1 << 20).is_finite() && matrix.ring_order().len() == size);
                 }
-                outcome => prop_assert!(matches!(outcome, Ok(_) | Err(crate::Error::Topology(_)))),
+                outcome => prop_assert!(matches!(outcome, Ok(_) | Err(ignis_error::Error::Topology(_)))),
             }
         }
     }
@@ -141,7 +140,7 @@ proptest! {
         text.replace_range(start.min(text.len())..(start + length).min(text.len()), &patch);
         match Matrix::parse(&text, true) {
             Ok(matrix) => prop_assert_eq!(matrix.ring_order().len(), matrix.ids().len()),
-            Err(error) => prop_assert!(matches!(error, crate::Error::Topology(_))),
+            Err(error) => prop_assert!(matches!(error, ignis_error::Error::Topology(_))),
         }
     }
 }

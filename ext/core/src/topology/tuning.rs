@@ -1,8 +1,10 @@
 //! The winners that `ignis-collective tune` has timed. docs/command.md describes the file.
 
 use super::Selector;
-use crate::plan::{Algorithm, Collective};
-use crate::{Device, Error, Result, bail, settings};
+use crate::memory::Device;
+use ignis_error::{Error, Result, bail};
+use ignis_plan::{Algorithm, Collective};
+use ignis_sys::os::process::variable;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::collections::BTreeSet;
@@ -82,7 +84,7 @@ impl Arrangement {
 
 impl Tuning {
     pub fn from_env() -> Result<Option<Arc<Self>>> {
-        let Some(path) = settings::variable("IGNIS_TUNING") else { return Ok(None) };
+        let Some(path) = variable("IGNIS_TUNING") else { return Ok(None) };
         let complain = |error| {
             Error::Argument(format!(
                 "IGNIS_TUNING names {path}, which {error}. Run `ignis-collective tune`, or unset it."

@@ -2,22 +2,23 @@
 //! answers with a file descriptor whoever is the same user and knows its key.
 
 use super::liveness::{self, LivenessPage};
-use crate::memory::{Allocation, ON_RELEASE, Pool};
-use crate::process::{PerProcess, lock, random_bytes, spawn};
-use crate::{Caller, Error, Home, Result, bail, host};
+use crate::memory::{Allocation, Home, ON_RELEASE, Pool, arena};
+use ignis_error::{Error, Result, bail};
+use ignis_sys::Caller;
+use ignis_sys::os::clock::Instant;
+use ignis_sys::os::datagram::{Address, Datagram, DatagramSocket};
+use ignis_sys::os::identity::{boot_id, namespace, user_id};
+use ignis_sys::os::process::{PerProcess, lock, random_bytes, spawn};
 use rustc_hash::FxHashMap;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrAny, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::{self, ErrorKind};
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
+
+/// A descriptor server answers at once, unless its process is stopped.
+pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A socket's name is public, so it says nothing of the key.
 pub type Name = [u8; 16];
@@ -80,24 +81,23 @@ impl DescriptorServer {
     }
 
     fn open() -> Result<&'static Self> {
-        let ((socket, name), page) = (new_socket()?, Box::leak(Box::new(host::Slab::zeroed(liveness::BYTES)?)));
+        let ((socket, name), page) = (new_socket()?, Box::leak(Box::new(arena::Slab::zeroed(liveness::BYTES)?)));
         // SAFETY: the page is never unmapped, and zeros are a valid pulse.
         let liveness = unsafe { &*(page.address() as *const LivenessPage) };
-        let namespace = |kind| std::fs::metadata(format!("/proc/self/ns/{kind}")).map_or(0, |file| file.ino());
         let contact = Contact {
             name,
             key: random_bytes()?,
             pid: std::process::id(),
             pid_namespace: namespace("pid"),
             liveness_offset: page.offset(),
-            host: (std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(), namespace("net")),
-            user: (namespace("user"), rustix::process::getuid().as_raw()),
+            host: (boot_id(), namespace("net")),
+            user: (namespace("user"), user_id()),
         };
         let (offers, aliases, pushed) = Default::default();
         let server = Self { contact, liveness: liveness.into(), offers, aliases, pushed };
         let server = &*Box::leak(Box::new(server));
         spawn("fds", move || {
-            liveness.hold();
+            liveness.word.hold();
             loop {
                 server.serve(&socket);
             }
@@ -108,8 +108,10 @@ impl DescriptorServer {
         Ok(server)
     }
 
-    fn serve(&self, socket: &OwnedFd) {
-        let Some(Received { message, file, sender, is_same_user }) = receive(socket, None) else { return };
+    fn serve(&self, socket: &DatagramSocket) {
+        let Some((message, Datagram { file, sender, is_same_user, .. })) = receive(socket, Duration::MAX) else {
+            return;
+        };
         match (message, file, sender) {
             (Message::Ask { key, .. }, _, Some(sender)) if !is_same_user && self.opens(key) => {
                 _ = send(socket, Some(&sender), &Message::OtherUser, None);
@@ -135,7 +137,7 @@ impl DescriptorServer {
     fn find(&self, id: NonZeroU64) -> Result<Handle> {
         let id = self.home_behind(id).unwrap_or(id);
         let offered = lock(&self.offers).get(&id).map(|(file, bytes)| file.try_clone().map(|file| (file, *bytes)));
-        let arena = || host::arena_file().filter(|_| id == Home::ARENA).map(|file| file.map(|file| (file, 0)));
+        let arena = || arena::arena_file().filter(|_| id == Home::ARENA).map(|file| file.map(|file| (file, 0)));
         if let Some(handle) = offered.or_else(arena) {
             return handle.map_err(Error::system("Copying a file descriptor"));
         }
@@ -170,7 +172,7 @@ impl DescriptorServer {
             return Ok(false);
         }
         if other.user.0 == self.contact.user.0 {
-            return Ok(other.user == self.contact.user && net::connect(new_socket()?.0, &address(other.name)?).is_ok());
+            return Ok(other.user == self.contact.user && new_socket()?.0.connect(&address(other.name)?).is_ok());
         }
         // The ids of two rootless containers say nothing, so the kernel must compare them.
         let (mut request, mut reply) = (DescriptorRequest::ask(other, Home::ARENA)?, Reply::NotYet);
@@ -205,8 +207,8 @@ pub enum Reply {
 
 /// One message to another process's desk. It never blocks for long.
 pub struct DescriptorRequest {
-    socket: OwnedFd,
-    server: SocketAddrUnix,
+    socket: DatagramSocket,
+    server: Address,
     message: Message,
     file: Option<OwnedFd>,
     sent: bool,
@@ -229,19 +231,19 @@ impl DescriptorRequest {
     }
 
     pub fn poll(&mut self) -> Result<Reply> {
-        // Once connected, the socket takes datagrams from no one else.
-        let outcome = net::connect(&self.socket, &self.server).and_then(|()| match self.sent {
+        let outcome = self.socket.connect(&self.server).and_then(|()| match self.sent {
             true => Ok(()),
             false => send(&self.socket, None, &self.message, self.file.as_ref().map(OwnedFd::as_fd)),
         });
+        let is_refused = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
         match outcome {
             Ok(()) if self.file.is_some() => return Ok(Reply::Done(None)),
             Ok(()) => self.sent = true,
-            Err(Errno::AGAIN | Errno::INTR | Errno::CONNREFUSED) => {}
+            Err(error) if is_refused || matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             Err(error) => return Err(Error::system("Sending to another process")(error)),
         }
-        let received = receive(&self.socket, Some(&Timespec { tv_sec: 0, tv_nsec: 2_000_000 }));
-        match received.map(|received| (received.message, received.file, received.is_same_user)) {
+        let received = receive(&self.socket, Duration::from_millis(2));
+        match received.map(|(message, datagram)| (message, datagram.file, datagram.is_same_user)) {
             Some((Message::OtherUser, ..) | (.., false)) => Ok(Reply::Closed),
             Some((Message::Answer(Ok(bytes)), Some(file), _)) => Ok(Reply::Done(Some((file, bytes)))),
             Some((Message::Answer(Ok(_)), None, _)) => {
@@ -250,69 +252,42 @@ impl DescriptorRequest {
             Some((Message::Answer(Err(error)), ..)) => {
                 bail!(Transport, "Another process could not share its memory: {error}")
             }
-            _ if outcome == Err(Errno::CONNREFUSED) => Ok(Reply::Closed),
+            _ if is_refused => Ok(Reply::Closed),
             _ => Ok(Reply::NotYet),
         }
     }
 }
 
-fn address(name: Name) -> Result<SocketAddrUnix> {
-    let name = format!("ignis-collective/{:032x}", u128::from_ne_bytes(name));
-    SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(Error::system("Naming a socket"))
+pub(crate) fn request_descriptor(contact: &Contact, id: NonZeroU64, caller: &mut dyn Caller) -> Result<Handle> {
+    let (mut request, start, mut handle) = (DescriptorRequest::ask(contact, id)?, Instant::now(), None);
+    caller.drive(&mut || {
+        match request.poll()? {
+            Reply::Done(answer) => handle = answer,
+            Reply::NotYet if start.elapsed() < ANSWER_TIMEOUT => {}
+            _ => bail!(Transport, "The process {}, which holds the memory, has ended or does not answer", contact.pid),
+        }
+        Ok(handle.is_some())
+    })?;
+    handle.ok_or(Error::Interrupted)
 }
 
-fn new_socket() -> Result<(OwnedFd, Name)> {
-    let (name, failed) = (random_bytes()?, Error::system("Opening a Unix socket"));
-    let socket =
-        net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None).map_err(&failed)?;
-    net::sockopt::set_socket_passcred(&socket, true).map_err(&failed)?;
-    net::bind(&socket, &address(name)?).map_err(&failed)?;
-    Ok((socket, name))
+fn address(name: Name) -> Result<Address> {
+    Address::new(&format!("ignis-collective/{:032x}", u128::from_ne_bytes(name)))
 }
 
-fn send(
-    socket: &OwnedFd,
-    to: Option<&SocketAddrAny>,
-    message: &Message,
-    file: Option<BorrowedFd>,
-) -> rustix::io::Result<()> {
-    let bytes = postcard::to_stdvec(message).map_err(|_| Errno::INVAL)?;
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if file.is_some() {
-        control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
-    }
-    let (data, flags) = ([IoSlice::new(&bytes)], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-    match to {
-        Some(to) => net::sendmsg_addr(socket, to, &data, &mut control, flags).map(drop),
-        None => net::sendmsg(socket, &data, &mut control, flags).map(drop),
-    }
+fn new_socket() -> Result<(DatagramSocket, Name)> {
+    let name = random_bytes()?;
+    Ok((DatagramSocket::bind(&address(name)?)?, name))
 }
 
-struct Received {
-    message: Message,
-    file: Option<OwnedFd>,
-    sender: Option<SocketAddrAny>,
-    is_same_user: bool,
+fn send(socket: &DatagramSocket, to: Option<&Address>, message: &Message, file: Option<BorrowedFd>) -> io::Result<()> {
+    socket.send(to, &postcard::to_stdvec(message).map_err(io::Error::other)?, file)
 }
 
 /// `None` unless a well-formed message comes in time.
-fn receive(socket: &OwnedFd, timeout: Option<&Timespec>) -> Option<Received> {
-    poll(&mut [PollFd::new(socket, PollFlags::IN)], timeout).ok()?;
-    let (mut bytes, mut space) =
-        ([0; 1024], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1), ScmRights(1))]);
-    let (mut control, flags) = (RecvAncillaryBuffer::new(&mut space), RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC);
-    let received = net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags).ok()?;
-    let (mut file, mut is_same_user) = (None, false);
-    for part in control.drain() {
-        match part {
-            RecvAncillaryMessage::ScmRights(files) => file = files.last(),
-            RecvAncillaryMessage::ScmCredentials(sender) => is_same_user = sender.uid == rustix::process::getuid(),
-            _ => {}
-        }
-    }
-    let message = postcard::from_bytes(bytes.get(..received.bytes)?).ok()?;
-    Some(Received { message, file, sender: received.address, is_same_user })
+fn receive(socket: &DatagramSocket, timeout: Duration) -> Option<(Message, Datagram)> {
+    let datagram = socket.receive(timeout)?;
+    Some((postcard::from_bytes(&datagram.bytes).ok()?, datagram))
 }
 
 #[cfg(test)]

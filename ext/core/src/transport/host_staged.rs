@@ -2,8 +2,8 @@
 //! receiver's. Events order the two, so nothing spins and the host does not wait.
 
 use super::Slots;
-use crate::Result;
-use crate::device::{Event, Stream};
+use ignis_error::Result;
+use ignis_sys::gpu::{Event, Stream};
 
 impl Slots<Event> {
     /// # Safety

@@ -7,15 +7,14 @@
 pub mod descriptor_server;
 pub mod host_staged;
 mod liveness;
-pub mod p2p;
 mod peer;
 mod slots;
-pub mod ucx;
+pub mod wire;
 
 pub use peer::{Import, Peer};
 pub use slots::Slots;
 
-use crate::dtype::named;
+use ignis_plan::named;
 
 named!(Transport {
     HostMemory => "host_memory",

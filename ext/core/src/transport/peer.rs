@@ -3,14 +3,15 @@
 
 use super::descriptor_server::{Contact, DescriptorRequest, DescriptorServer, Handle, Name, Reply};
 use super::liveness::{self, LivenessPage};
-use crate::clock::Instant;
-use crate::device::{Context, Export, Imported, Retired};
-use crate::host::Mapping;
-use crate::process::{PerProcess, lock};
-use crate::{Caller, Error, Home, Result};
+use crate::memory::Home;
+use ignis_error::{Error, Result};
+use ignis_sys::Caller;
+use ignis_sys::gpu::{Context, Export, Imported, Retired};
+use ignis_sys::os::clock::Instant;
+use ignis_sys::os::identity::ProcessHandle;
+use ignis_sys::os::mapping::Mapping;
+use ignis_sys::os::process::{PerProcess, lock};
 use rustc_hash::FxHashMap;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
@@ -36,7 +37,7 @@ pub struct Peer {
     arena: OwnedFd,
     liveness: Mapping,
     /// `None` across pid namespaces, and before Linux 5.3.
-    process: Option<OwnedFd>,
+    process: Option<ProcessHandle>,
     /// Ever longer mappings of the arena. The old ones stay, since prepared calls have addresses in them.
     views: Mutex<Vec<Mapping>>,
     imports: Mutex<Imports>,
@@ -55,12 +56,12 @@ impl Peer {
         if let Some(peer) = lock(PEERS.get()).get(&contact.name).and_then(Weak::upgrade) {
             return Ok(peer);
         }
-        let (server, who) = (DescriptorServer::get()?, crate::error::name_ranks(ranks));
-        let pid = Pid::from_raw(contact.pid as i32).filter(|_| contact.pid_namespace == server.contact.pid_namespace);
-        let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        let (server, who) = (DescriptorServer::get()?, ignis_error::name_ranks(ranks));
+        let sees_pid = contact.pid_namespace == server.contact.pid_namespace;
+        let process = if sees_pid { ProcessHandle::open(contact.pid) } else { None };
         let (mut request, start, mut arena) = (DescriptorRequest::ask(contact, Home::ARENA)?, Instant::now(), None);
         caller.drive(&mut || {
-            let ended = process.as_ref().is_some_and(has_exited);
+            let ended = process.as_ref().is_some_and(ProcessHandle::has_exited);
             match request.poll()? {
                 Reply::Done(handle) => arena = handle,
                 Reply::NotYet if !ended && start.elapsed() > timeout => {
@@ -94,19 +95,22 @@ impl Peer {
     }
 
     pub fn is_dead(&self) -> bool {
-        self.liveness().has_stopped().unwrap_or_else(|| self.process.as_ref().is_some_and(has_exited))
+        self.liveness()
+            .word
+            .has_stopped()
+            .unwrap_or_else(|| self.process.as_ref().is_some_and(ProcessHandle::has_exited))
     }
 
     /// Whether the system has also torn the process down. Until then, its queued GPU work may still run.
     pub fn is_torn_down(&self) -> bool {
-        self.is_dead() && self.process.as_ref().is_none_or(has_exited)
+        self.is_dead() && self.process.as_ref().is_none_or(ProcessHandle::has_exited)
     }
 
     /// Where threads stand for processes, they must use one address for one byte. ThreadSanitizer would see neither
     /// races nor ordering between two mappings.
     #[cfg(test)]
     fn original(&self, offset: u64) -> Option<u64> {
-        crate::host::Slab::address_of(offset).filter(|_| self.contact.pid == std::process::id())
+        crate::memory::arena::Slab::address_of(offset).filter(|_| self.contact.pid == std::process::id())
     }
 
     /// A range of the arena, in a mapping of its own.
@@ -185,8 +189,4 @@ impl Peer {
             lock(&server.pushed).retain(|(from, _), _| *from != self.contact.name);
         }
     }
-}
-
-fn has_exited(process: &OwnedFd) -> bool {
-    poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&Timespec { tv_sec: 0, tv_nsec: 0 })) == Ok(1)
 }

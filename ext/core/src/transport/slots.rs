@@ -1,7 +1,7 @@
 //! The fixed slots of a plan's proxied links. An empty slot is a credit: without one, a sender waits.
 
-use crate::Result;
-use crate::plan::{Plan, SLOTS};
+use ignis_error::Result;
+use ignis_plan::{Plan, SLOTS};
 
 /// `Fence` is what the last user of a slot leaves for the next, if its copy may still be under way.
 pub struct Slots<Fence> {

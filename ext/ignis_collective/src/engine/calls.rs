@@ -7,10 +7,10 @@ use crate::names::{self, Symbols};
 use crate::tensor::{Access, Call, Pins};
 use crate::work::{self, Work};
 use crate::{bootstrap, gvl, plan, stream};
-use ignis_core::bail;
 use ignis_core::communicator::{self, Communicator, Kind, Method, Pair, Request, shard_range};
-use ignis_core::dtype::{Reduction, Scale};
-use ignis_core::gpu::Order;
+use ignis_core::exec::gpu::Order;
+use ignis_error::bail;
+use ignis_plan::{Reduction, Scale};
 use magnus::value::ReprValue;
 use magnus::{
     IntoValue, Module, Object, RArray, RClass, RModule, RString, Ruby, Symbol, TryConvert, Value, function, method,

@@ -1,7 +1,7 @@
 //! The addresses of Numo's and Cumo's arrays, which only their C functions give. Those check their argument's type.
 
 use crate::errors::Result;
-use ignis_core::bail;
+use ignis_error::bail;
 use magnus::Value;
 use magnus::rb_sys::{AsRawValue, protect};
 use rb_sys::VALUE;

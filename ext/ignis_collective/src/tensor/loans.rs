@@ -1,8 +1,8 @@
 //! The memory of other libraries' tensors that calls are using. Nothing can lock it, so adapters ask here before
 //! they let a library free it.
 
-use ignis_core::Span;
-use ignis_core::process::{PerProcess, lock};
+use ignis_core::memory::Span;
+use ignis_sys::os::process::{PerProcess, lock};
 use rustc_hash::FxHashMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -32,6 +32,6 @@ impl Drop for Loans {
 
 pub fn is_on_loan(address: u64, bytes: usize) -> bool {
     // SAFETY: the span is only compared.
-    let asked = unsafe { Span::new(address, bytes, ignis_core::Device::Host) };
+    let asked = unsafe { Span::new(address, bytes, ignis_core::memory::Device::Host) };
     lock(LOANS.get()).values().flatten().any(|span| span.overlaps(&asked))
 }

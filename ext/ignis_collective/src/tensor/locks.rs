@@ -3,7 +3,7 @@
 
 use crate::errors::Result;
 use ignis_core::memory::Allocation;
-use ignis_core::process::{PerProcess, lock};
+use ignis_sys::os::process::{PerProcess, lock};
 use magnus::rb_sys::{AsRawValue, protect};
 use magnus::{Ruby, Value};
 use rb_sys::VALUE;

@@ -2,7 +2,8 @@
 
 use super::{Access, Held, Pins};
 use crate::errors::Result;
-use ignis_core::{DType, bail};
+use ignis_error::bail;
+use ignis_plan::DType;
 use magnus::rb_sys::{AsRawValue, protect};
 use magnus::{Ruby, Value};
 use rb_sys::rb_memory_view_t;

@@ -2,7 +2,8 @@
 
 use super::Held;
 use crate::errors::Result;
-use ignis_core::{DType, bail};
+use ignis_error::bail;
+use ignis_plan::DType;
 use magnus::Value;
 use magnus::rb_sys::AsRawValue;
 use std::ffi::{c_char, c_int};

@@ -6,7 +6,7 @@
 use super::Pins;
 use super::locks::{self, Lock, Protocol};
 use crate::errors::Result;
-use ignis_core::bail;
+use ignis_error::bail;
 use magnus::rb_sys::{AsRawValue, FromRawValue};
 use magnus::value::ReprValue;
 use magnus::{Ruby, Value};

@@ -7,9 +7,10 @@ use super::locks::{self, Lock, Protocol};
 use super::{Access, Held, Pins};
 use crate::errors::Result;
 use crate::roots::Root;
-use ignis_core::caller::Uninterruptible;
-use ignis_core::memory::{self, Allocation};
-use ignis_core::{Device, Span, bail};
+use ignis_core::memory::{self, Allocation, Device, Span};
+use ignis_core::tensor;
+use ignis_error::bail;
+use ignis_sys::caller::Uninterruptible;
 use magnus::rb_sys::{AsRawValue, FromRawValue, protect};
 use magnus::value::ReprValue;
 use magnus::{RString, TryConvert, Value};
@@ -53,7 +54,7 @@ impl Pins<'_> {
             None if access.writes() && self.lets_ruby_run() => {
                 let copy = memory::allocate(Device::Host, string.len(), &mut Uninterruptible)?;
                 // SAFETY: the allocation is held.
-                memory::copy(unsafe { copy.span() }, span_of(string), &mut Uninterruptible)?;
+                tensor::copy(unsafe { copy.span() }, span_of(string), &mut Uninterruptible)?;
                 lock.set_working_copy(copy.clone());
                 Some(copy)
             }
@@ -92,7 +93,7 @@ impl Pins<'_> {
             protect(|| unsafe { rb_sys::rb_str_locktmp(string.as_raw()) })?;
             is_writable?;
             // SAFETY: the allocation is held.
-            memory::copy(span_of(string), unsafe { copy.span() }, &mut Uninterruptible)?;
+            tensor::copy(span_of(string), unsafe { copy.span() }, &mut Uninterruptible)?;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@
 use super::description::report_written;
 use crate::errors::{Error, Result};
 use crate::roots::Root;
-use ignis_core::Error as Core;
+use ignis_error::Error as Core;
 use magnus::{Ruby, Value};
 
 #[derive(Clone, Default)]

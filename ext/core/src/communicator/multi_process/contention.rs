@@ -1,16 +1,16 @@
 //! The host engine under contention, with threads standing for processes. `bin/threadcheck` runs this under
 //! ThreadSanitizer. The threads share nothing of the tests' own, so only the engine orders their accesses.
 
-use crate::caller::Uninterruptible;
+use crate::bootstrap::{BootstrapSettings, Job};
 use crate::communicator::body::Body;
 use crate::communicator::{Communicator, Kind, Method, Options, Pair, Request, shard_range};
-use crate::group::rendezvous::{BootstrapSettings, Job};
-use crate::group::segment::RING_ENTRIES;
-use crate::memory::{self, Allocation};
-use crate::plan::Algorithm;
-use crate::process::{lock, random_bytes};
+use crate::control::segment::RING_ENTRIES;
+use crate::memory::{self, Allocation, Device, Span};
 use crate::settings::{Isolate, Settings};
-use crate::{DType, Device, Error, Span};
+use ignis_error::Error;
+use ignis_plan::{Algorithm, DType};
+use ignis_sys::caller::Uninterruptible;
+use ignis_sys::os::process::{lock, random_bytes};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;

@@ -3,10 +3,12 @@
 use super::prepare::{Scheduled, Work};
 use super::setup::Route;
 use super::{Exported, Made, MultiProcess, Request, gpu_lock, on_gpu, on_host, pipelines};
-use crate::caller::KeepAlive;
+use crate::exec::host;
 use crate::memory::deferred_free;
 use crate::transport::Import;
-use crate::{Caller, Result, host};
+use ignis_error::Result;
+use ignis_sys::Caller;
+use ignis_sys::caller::KeepAlive;
 use std::sync::atomic::Ordering::Relaxed;
 
 impl MultiProcess {

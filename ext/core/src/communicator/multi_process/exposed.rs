@@ -1,8 +1,8 @@
 //! The Buffers that other processes' kernels write in calls on streams. Such a call may fail long after it has returned.
 
-use crate::group::Members;
-use crate::process::lock;
-use crate::{Span, memory};
+use crate::control::Members;
+use crate::memory::{self, Span};
+use ignis_sys::os::process::lock;
 use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Acquire;

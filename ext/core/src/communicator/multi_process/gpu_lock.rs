@@ -4,17 +4,18 @@
 //! stuck behind the other's. So a call is queued only while all its processes hold their turns at once. None
 //! waits for a turn while others hold theirs for it: they all let go, and try again.
 
-use crate::clock::Instant;
-use crate::group::{self, Group};
-use crate::process::{PerProcess, random_bytes};
-use crate::{Caller, Result};
+use crate::control::{self, Group};
+use ignis_error::Result;
+use ignis_sys::Caller;
+use ignis_sys::os::clock::Instant;
+use ignis_sys::os::process::{PerProcess, random_bytes};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 static TAKEN: PerProcess<AtomicBool> = PerProcess::new();
 static SIGNATURE: LazyLock<Vec<u8>> =
-    LazyLock::new(|| group::signature("a turn on the GPUs", "", &()).unwrap_or_default());
+    LazyLock::new(|| control::signature("a turn on the GPUs", "", &()).unwrap_or_default());
 
 pub struct GpuLock(());
 

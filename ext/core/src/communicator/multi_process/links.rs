@@ -1,11 +1,13 @@
 //! The links between the GPUs of several processes: how they are wired, and whether they work.
 
 use crate::communicator::Options;
-use crate::device::{DeviceManager, Driver};
-use crate::group::{Group, Members, each_of};
+use crate::control::{Group, Members, each_of};
+use crate::memory::Device;
+use crate::peer_access::{self, RemoteTarget};
 use crate::topology::{Matrix, Wiring};
-use crate::transport::p2p::{self, RemoteTarget};
-use crate::{Caller, Device, Error, Result};
+use ignis_error::{Error, Result};
+use ignis_sys::Caller;
+use ignis_sys::gpu::{DeviceManager, Driver};
 
 /// `devices` are those of all ranks, with GPUs numbered as in `bus_ids`.
 pub fn discover(
@@ -60,7 +62,7 @@ fn test_own_links(
         return Ok(false);
     }
     for (one, other) in DeviceManager::new(gpus).pairs().filter(|(one, other)| one < other) {
-        if !p2p::connect(one, other, options.timeout, caller)? {
+        if !peer_access::connect(one, other, options.timeout, caller)? {
             return Ok(false);
         }
     }

@@ -4,14 +4,17 @@
 use super::queue::Envelope;
 use super::setup::Route;
 use super::{MultiProcess, Stage};
-use crate::caller::KeepAlive;
 use crate::communicator::cancellation::{LastWait, cancelled};
 use crate::communicator::jobs;
 use crate::communicator::mailbox::nothing_sent;
 use crate::communicator::request::{Kind, Pair, Request};
-use crate::group::{Pace, Set, each_of};
+use crate::control::{Pace, Set, each_of};
+use crate::memory::{self, Device, Home, Span};
+use crate::tensor;
 use crate::transport::descriptor_server::DescriptorRequest;
-use crate::{Caller, Device, Error, Home, Result, Span, bail, memory};
+use ignis_error::{Error, Result, bail};
+use ignis_sys::Caller;
+use ignis_sys::caller::KeepAlive;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 impl MultiProcess {
@@ -111,7 +114,11 @@ impl MultiProcess {
         )?;
 
         let allocate = |(pair, input): (&Pair, &Span)| {
-            caller.allocate(if on_gpus { self.ranks.device_of(pair.from) } else { Device::Host }, input.bytes())
+            memory::allocate_collecting(
+                if on_gpus { self.ranks.device_of(pair.from) } else { Device::Host },
+                input.bytes(),
+                caller,
+            )
         };
         let copies = sends.iter().zip(request.inputs).map(allocate).collect::<Result<Vec<_>>>();
         let copies =
@@ -122,7 +129,7 @@ impl MultiProcess {
             let (home, to) = (copy.home().ok_or(Error::Interrupted)?, pair.to / members.each);
             if !on_gpus {
                 // SAFETY: the allocation is held.
-                memory::copy(unsafe { copy.span() }, *input, caller)?;
+                tensor::copy(unsafe { copy.span() }, *input, caller)?;
             } else if to != members.me && self.queue.is_new_to(to, home.id) {
                 members.await_reply(to, DescriptorRequest::push(&members.peer(to).contact, home.id)?, caller)?;
             }
@@ -234,7 +241,7 @@ impl MultiProcess {
                 messages.push((from, number, source));
             } else {
                 // SAFETY: the sender keeps its copy until the letter is acknowledged.
-                memory::copy(*output, unsafe { Span::new(source, envelope.bytes, Device::Host) }, caller)?;
+                tensor::copy(*output, unsafe { Span::new(source, envelope.bytes, Device::Host) }, caller)?;
                 self.queue.acknowledge(from, number);
             }
         }

@@ -27,14 +27,16 @@ use super::planner::Planner;
 use super::recent::Recent;
 use super::request::{Ranks, Request};
 use super::results::Made;
-use crate::caller::KeepAlive;
-use crate::group::{self, Group, Members};
+use crate::control::{self, Group, Members};
+use crate::exec::gpu;
 use crate::memory::{self, Allocation, deferred_free};
 use crate::observe::Waits;
-use crate::process::Process;
 use crate::settings::Settings;
 use crate::transport::Import;
-use crate::{Caller, Error, Result, bail, gpu};
+use ignis_error::{Error, Result, bail};
+use ignis_sys::Caller;
+use ignis_sys::caller::KeepAlive;
+use ignis_sys::os::process::Process;
 use offer::{Call, Offer};
 use prepare::{Scheduled, Work};
 use queue::MessageQueue;
@@ -45,7 +47,7 @@ use std::time::{Duration, Instant};
 
 const BARRIER: u64 = u64::MAX;
 static BARRIER_SIGNATURE: LazyLock<Vec<u8>> =
-    LazyLock::new(|| group::signature("barrier", "", &()).unwrap_or_default());
+    LazyLock::new(|| control::signature("barrier", "", &()).unwrap_or_default());
 /// What a trace calls a wait.
 const FOR_GPU: &str = "waiting for its own GPU";
 const FOR_OTHERS: &str = "waiting for other processes";
@@ -152,7 +154,7 @@ impl MultiProcess {
         &self.group.members
     }
 
-    pub fn add_claims(&mut self, claims: group::Claims) {
+    pub fn add_claims(&mut self, claims: control::Claims) {
         self.group.claims.merge(claims);
     }
 

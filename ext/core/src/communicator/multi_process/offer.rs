@@ -1,13 +1,16 @@
 //! A process's tensors as it describes them in its vote, and the whole call that everyone's make up.
 
-use crate::communicator::Method;
 use crate::communicator::checks::{Tensor, identify};
 use crate::communicator::jobs::{self, Jobs};
 use crate::communicator::request::{Kind, Ranks, Request};
-use crate::communicator::results;
-use crate::group::segment::PAYLOAD_BYTES;
+use crate::communicator::{Method, results};
+use crate::control;
+use crate::control::segment::PAYLOAD_BYTES;
 use crate::job::{Job, Place};
-use crate::{DType, Device, Error, Home, Result, Span, group, host};
+use crate::memory::{Device, Home, Span};
+use ignis_error::{Error, Result};
+use ignis_plan::DType;
+use ignis_reduce::copy_bytes;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use std::fmt::Write;
@@ -93,7 +96,7 @@ impl Offer {
             Some(Item { bytes, .. }) => format!(" ({bytes} bytes)"),
             None => String::new(),
         };
-        group::signature(&subject, &detail, self)
+        control::signature(&subject, &detail, self)
     }
 }
 
@@ -111,7 +114,7 @@ fn algorithm(request: &Request) -> Option<Method> {
 pub unsafe fn write_payload(inputs: &[Span], payload: u64) -> usize {
     inputs.iter().fold(0, |length, input| {
         // SAFETY: the caller's promise.
-        unsafe { host::copy_bytes(payload + length as u64, input.address(), input.bytes()) };
+        unsafe { copy_bytes(payload + length as u64, input.address(), input.bytes()) };
         length + input.bytes()
     })
 }
@@ -193,7 +196,12 @@ impl<'a> Call<'a> {
     }
 
     /// Nothing, for a process that has brought its outputs.
-    pub fn make_outputs(&self, own: &Request, ranks: &Ranks, caller: &mut dyn crate::Caller) -> Result<results::Made> {
+    pub fn make_outputs(
+        &self,
+        own: &Request,
+        ranks: &Ranks,
+        caller: &mut dyn ignis_sys::Caller,
+    ) -> Result<results::Made> {
         self.examine(own, |_, inputs, _| {
             let dtype = results::dtype(inputs, None)?;
             Ok(if own.makes_outputs {

@@ -5,15 +5,16 @@
 
 use super::schedule::Schedule;
 use super::watchdog::Watchdog;
-use crate::caller::{KeepAlive, Uninterruptible};
-use crate::device::{Context, Event, OwnedStream, Registered, Retired, Stream};
-use crate::gpu::in_flight::{self, Completion};
-use crate::gpu::{self, Order};
-use crate::group::segment::{ControlSegment, STAGING_BYTES};
-use crate::group::{Members, each_of};
+use crate::control::segment::{ControlSegment, STAGING_BYTES};
+use crate::control::{Members, each_of};
+use crate::exec::gpu::{self, Order};
 use crate::job::Job;
+use crate::memory::in_flight::{self, Completion};
 use crate::transport::Import;
-use crate::{Caller, Result};
+use ignis_error::Result;
+use ignis_sys::Caller;
+use ignis_sys::caller::{KeepAlive, Uninterruptible};
+use ignis_sys::gpu::{Context, Event, OwnedStream, Registered, Retired, Stream};
 use smallvec::{SmallVec, smallvec};
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::{Arc, Mutex};

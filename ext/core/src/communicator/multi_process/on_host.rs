@@ -1,14 +1,15 @@
 //! Runs this process's part of a call on the host, as one state machine that never blocks.
 
 use super::schedule::Schedule;
-use crate::caller::Uninterruptible;
-use crate::group::segment::CHANNELS;
-use crate::group::{Members, Pace, Set};
-use crate::host::{self, Direct, Mover};
+use crate::control::segment::CHANNELS;
+use crate::control::{Members, Pace, Set};
+use crate::exec::host::{self, Direct, Mover};
 use crate::job::{Job, Tiling};
-use crate::plan::{Machine, Plan, Position, Progress, Step, Stepper};
 use crate::settings::Settings;
-use crate::{Caller, Result, bail};
+use ignis_error::{Result, bail};
+use ignis_plan::{Machine, Plan, Position, Progress, Step, Stepper};
+use ignis_sys::Caller;
+use ignis_sys::caller::Uninterruptible;
 use smallvec::SmallVec;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 

@@ -5,9 +5,11 @@
 //! may advance any strand, so none is needed for the call to end.
 
 use super::schedule::Schedule;
-use crate::group::{Members, Pace, Set};
-use crate::host::{Direct, threads};
-use crate::{Caller, Result};
+use crate::control::{Members, Pace, Set};
+use crate::exec::host::Direct;
+use crate::threads;
+use ignis_error::Result;
+use ignis_sys::Caller;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};

@@ -3,11 +3,12 @@
 
 use crate::communicator::mailbox::{Filled, nothing_sent};
 use crate::communicator::request::Pair;
-use crate::group::network::{Message, Network};
-use crate::group::segment::RING_ENTRIES;
-use crate::group::{Members, Set, each_of};
-use crate::memory::{Allocation, deferred_free};
-use crate::{DType, Home, MAX_RANKS, Result};
+use crate::control::network::{Message, Network};
+use crate::control::segment::RING_ENTRIES;
+use crate::control::{Members, Set, each_of};
+use crate::memory::{Allocation, Home, deferred_free};
+use ignis_error::Result;
+use ignis_plan::{DType, MAX_RANKS};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;

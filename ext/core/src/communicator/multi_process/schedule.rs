@@ -4,9 +4,9 @@
 //! copies another in and works on the one between; then all meet. So three buffers go round, and a call of
 //! any size takes a fixed amount of staging memory.
 
-use crate::Home;
 use crate::job::{Job, Place};
-use crate::plan::{Collective, Plan};
+use crate::memory::Home;
+use ignis_plan::{Collective, Plan};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::num::NonZeroU64;

@@ -5,17 +5,19 @@ use super::links::{self, can_map_each_other};
 use super::on_gpu::{Gpus, Lasting};
 use crate::communicator::Options;
 use crate::communicator::planner::Planner;
-use crate::device::{DeviceManager, Driver};
-use crate::group::Group;
-use crate::memory::Allocation;
+use crate::control::Group;
+use crate::exec::gpu;
+use crate::memory::{Allocation, Device};
 use crate::observe::Log;
-use crate::process::lock;
 use crate::settings::{Isolate, Settings};
 use crate::topology::Selector;
 use crate::transport::Import;
 use crate::transport::descriptor_server::DescriptorServer;
-use crate::{Caller, Device, Result, bail, gpu};
-use rustix::thread::{CpuSet, sched_getaffinity};
+use ignis_error::{Result, bail};
+use ignis_sys::Caller;
+use ignis_sys::gpu::{DeviceManager, Driver};
+use ignis_sys::os::identity;
+use ignis_sys::os::process::lock;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -185,7 +187,6 @@ impl Profile {
                 options.tuning.as_ref().map_or("unset".into(), |it| format!("a file with digest {}", it.digest)),
             ),
         ];
-        let allowed = sched_getaffinity(None).unwrap_or_default();
         Ok(Self {
             gpus: ids
                 .iter()
@@ -193,7 +194,7 @@ impl Profile {
                 .collect::<Result<_>>()?,
             choices: choices.map(|(name, value)| (name.into(), value)).into(),
             machine: DescriptorServer::get()?.contact.host.0.clone(),
-            cores: (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect(),
+            cores: identity::allowed_cores(),
             threads: std::thread::available_parallelism().map_or(1, usize::from),
         })
     }

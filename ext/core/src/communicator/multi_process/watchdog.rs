@@ -2,11 +2,11 @@
 //! that it has died, so this thread does, and ends the wait. It never calls the driver, which may be blocked.
 
 use super::exposed::Exposed;
-use crate::clock::Instant;
-use crate::gpu::Status;
-use crate::group::{Members, Set, each_of};
-use crate::process::{lock, spawn};
-use crate::{Error, Result};
+use crate::control::{Members, Set, each_of};
+use crate::exec::gpu::Status;
+use ignis_error::{Error, Result};
+use ignis_sys::os::clock::Instant;
+use ignis_sys::os::process::{lock, spawn};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::{Arc, Mutex};

@@ -4,8 +4,8 @@
 //! Otherwise a rank that starts a receive early would hold up the very calls that its sender waits for.
 
 use super::task::Task;
-use crate::Span;
 use crate::communicator::work::Work;
+use crate::memory::Span;
 use iset::IntervalMap;
 use std::collections::VecDeque;
 use std::ops::Range;

@@ -3,8 +3,8 @@
 //!
 //! That depends only on the order of the program's own steps, and not on how soon the call fails.
 
-use crate::Error;
-use crate::process::lock;
+use ignis_error::Error;
+use ignis_sys::os::process::lock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};

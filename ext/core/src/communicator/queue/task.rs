@@ -1,8 +1,8 @@
 //! A call as it waits in the queue.
 
-use crate::Span;
-use crate::caller::KeepAlive;
 use crate::communicator::request::{Kind, Pairs, Request};
+use crate::memory::Span;
+use ignis_sys::caller::KeepAlive;
 use std::sync::{Arc, Mutex};
 
 pub enum Task {

@@ -2,14 +2,14 @@
 //! the data needs no slot and no copy. Other lanes go on meanwhile.
 
 use super::{Execution, Runner, widening};
-use crate::device::Event;
-use crate::group::Set;
-use crate::group::network::Network;
-use crate::host::{Move, Widths};
+use crate::control::Set;
+use crate::control::network::Network;
 use crate::job::{Tile, Tiling};
-use crate::plan::{Chunk, Machine, Position, Step};
-use crate::transport::ucx::{Memory, Ticket};
-use crate::{Error, Result, bail};
+use ignis_error::{Error, Result, bail};
+use ignis_plan::{Chunk, Machine, Position, Step};
+use ignis_reduce::{Move, Widths};
+use ignis_sys::gpu::Event;
+use ignis_sys::ucx::{Memory, Ticket};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 

@@ -15,15 +15,17 @@ pub use start::staging_share;
 pub use workers::DataWorkers;
 
 use super::schedule::Schedule;
-use crate::device::Stream;
-use crate::group::{Members, Pace};
-use crate::host::{self, Direct};
+use crate::control::{Members, Pace};
+use crate::exec::gpu;
+use crate::exec::host::{self, Direct};
 use crate::job::{Job, Tiling};
 use crate::memory::Allocation;
-use crate::plan::Plan;
 use crate::settings::Settings;
 use crate::topology::Cluster;
-use crate::{Caller, DType, Result, gpu};
+use ignis_error::Result;
+use ignis_plan::{DType, Plan};
+use ignis_sys::Caller;
+use ignis_sys::gpu::Stream;
 use pipelines::Pipelines;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -79,7 +81,7 @@ enum State<'a> {
     Idle,
     Copying(Direct<'a>),
     Stepping(Pipelines<'a>),
-    AwaitingGpu(crate::device::Event),
+    AwaitingGpu(ignis_sys::gpu::Event),
     AwaitingCopies(u64),
     InBarrier(u64),
 }

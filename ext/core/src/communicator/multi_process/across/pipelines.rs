@@ -3,12 +3,12 @@
 
 use super::lanes::Lanes;
 use super::{Execution, Runner};
-use crate::Result;
-use crate::group::Pace;
-use crate::host::team;
+use crate::control::Pace;
 use crate::job::Tiling;
-use crate::plan::{Progress, Stepper};
-use crate::process::lock;
+use crate::threads::team;
+use ignis_error::Result;
+use ignis_plan::{Progress, Stepper};
+use ignis_sys::os::process::lock;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;

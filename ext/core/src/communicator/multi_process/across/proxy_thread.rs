@@ -4,13 +4,13 @@
 //! calls the driver, so no stream that is held can hold it up.
 
 use super::{Execution, Runner, Terms};
-use crate::Result;
-use crate::caller::Uninterruptible;
 use crate::communicator::multi_process::report;
 use crate::communicator::multi_process::schedule::Schedule;
 use crate::communicator::multi_process::watchdog::Watchdog;
-use crate::group::Members;
-use crate::process::spawn;
+use crate::control::Members;
+use ignis_error::Result;
+use ignis_sys::caller::Uninterruptible;
+use ignis_sys::os::process::spawn;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 

@@ -6,12 +6,14 @@ use crate::communicator::multi_process::links::can_map_each_other;
 use crate::communicator::multi_process::offer;
 use crate::communicator::multi_process::setup::{Route, Setup, open_gpus};
 use crate::communicator::planner::{Planner, UcxReport};
-use crate::group::Group;
+use crate::control::Group;
+use crate::memory::Device;
 use crate::observe::Log;
 use crate::settings::Isolate;
 use crate::topology::{Cluster, Fabric, Matrix, Selector};
-use crate::transport::ucx::Library;
-use crate::{Caller, Device, Result};
+use ignis_error::Result;
+use ignis_sys::Caller;
+use ignis_sys::ucx::Library;
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -1,15 +1,17 @@
 //! Prepares a call that spans hosts, and sets it going.
 
 use super::{Execution, GpuResources, Runner, Terms, cut, widening};
-use crate::caller::KeepAlive;
 use crate::communicator::multi_process::prepare::{GPU_STAGING_BYTES, Planned, Scheduled};
 use crate::communicator::multi_process::schedule::{self, BUFFERS, Division, Schedule};
 use crate::communicator::multi_process::{MultiProcess, gpu_lock, on_gpu};
 use crate::communicator::request::Request;
-use crate::group::segment::STAGING_BYTES;
-use crate::plan::Plan;
+use crate::control::segment::STAGING_BYTES;
+use crate::memory::{self, Device};
 use crate::settings::Isolate;
-use crate::{Caller, Device, Result, memory};
+use ignis_error::Result;
+use ignis_plan::Plan;
+use ignis_sys::Caller;
+use ignis_sys::caller::KeepAlive;
 use rustc_hash::FxHashMap;
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -1,13 +1,14 @@
 //! The UCX workers that a communicator has besides its first, for the data of plans.
 
 use crate::communicator::Options;
-use crate::device::Context;
-use crate::group::Group;
-use crate::group::network::Access;
-use crate::host::team;
+use crate::control::Group;
+use crate::control::network::Access;
 use crate::settings::Isolate;
-use crate::transport::ucx::{Library, Worker};
-use crate::{Caller, Error, Result};
+use crate::threads::team;
+use ignis_error::{Error, Result};
+use ignis_sys::Caller;
+use ignis_sys::gpu::Context;
+use ignis_sys::ucx::{Library, Worker};
 
 /// The first worker is rail 0, and those of strands come next. The last may be one for GPU memory: no other ever calls
 /// the CUDA driver, where a stream that is held for a staged call could hold it up.

@@ -1,0 +1,162 @@
+//! Every other rank's side of the rendezvous. It calls until rank 0 answers.
+
+use super::local_key::Inbox;
+use super::master::Master;
+use super::message::{Connection, Handshake, Message, Nonce};
+use super::{ANY_RANK, Attempt, Entry, job};
+use crate::transport::wire::Arrival;
+use ignis_error::{Error, Result, bail};
+use ignis_sys::Caller;
+use ignis_sys::os::process::random_bytes;
+use ignis_sys::os::socket::await_any;
+
+/// One connection to the master address.
+struct Call {
+    connection: Connection,
+    nonce: Nonce,
+    inbox: Option<Inbox>,
+}
+
+struct Client<'a> {
+    attempt: &'a Attempt,
+    master: &'a mut Master,
+    rank: usize,
+    call: Option<Call>,
+    /// Whom rank 0 still waits for, once it has let this process in.
+    missing: Option<Vec<usize>>,
+    all_have_come: bool,
+}
+
+/// Returns this process's rank, and its connection to rank 0.
+pub fn run(attempt: &Attempt, master: &mut Master, caller: &mut dyn Caller) -> Result<(usize, Connection)> {
+    let rank = attempt.settings.rank;
+    let mut client = Client { attempt, master, rank, call: None, missing: None, all_have_come: false };
+    caller.drive(&mut || client.step())?;
+    client.call.map(|call| (client.rank, call.connection)).ok_or(Error::Interrupted)
+}
+
+/// The start of an error's message.
+fn cannot_join(attempt: &Attempt) -> String {
+    match attempt.settings.rank {
+        ANY_RANK => format!("This rank cannot join at {}", attempt.settings.master),
+        rank => format!("Rank {rank} cannot join at {}", attempt.settings.master),
+    }
+}
+
+impl Client<'_> {
+    fn step(&mut self) -> Result<bool> {
+        await_any(self.call.iter().map(|call| &call.connection.socket));
+        while self.hear()? {}
+        if self.all_have_come {
+            return Ok(true);
+        }
+        // Once this process is in, rank 0 says who is lost.
+        if self.missing.is_none() {
+            self.attempt.check_exits()?;
+        }
+        if self.attempt.is_overdue() {
+            return Err(self.give_up());
+        }
+        if self.call.is_none() {
+            self.say_hello()?;
+        }
+        Ok(false)
+    }
+
+    fn say_hello(&mut self) -> Result<()> {
+        self.master.refresh()?;
+        let Some(socket) = self.master.call() else { return Ok(()) };
+        let nonce = random_bytes()?;
+        let inbox = self.attempt.local_key_host.as_ref().and_then(|host_id| Inbox::open(&nonce, host_id));
+        let mut connection = Connection::new(socket);
+        connection.send(&Message::Hello(nonce));
+        self.call = Some(Call { connection, nonce, inbox });
+        Ok(())
+    }
+
+    fn give_up(&mut self) -> Error {
+        let attempt = self.attempt;
+        let Some(call) = &mut self.call else { return attempt.timed_out(&[0], self.why_nothing_listens()) };
+        call.connection.send(&Message::GiveUp);
+        match &self.missing {
+            Some(missing) if !missing.is_empty() => attempt.timed_out(missing, attempt.loopback_hint(self.master)),
+            Some(_) => attempt.timed_out(&[0], ""),
+            None => attempt.timed_out(&[0], ". Something listens there but does not answer: is the port in use?"),
+        }
+    }
+
+    fn why_nothing_listens(&self) -> &'static str {
+        let settings = &self.attempt.settings;
+        if self.master.means_loopback() || settings.master.starts_with('@') || settings.is_spread == Some(false) {
+            return self.attempt.loopback_hint(self.master);
+        }
+        ". Check that rank 0 has started, that it was given this address and not localhost or another loopback \
+         address, and that no firewall is in the way"
+    }
+
+    /// Returns whether there may be more to hear.
+    fn hear(&mut self) -> Result<bool> {
+        let attempt = self.attempt;
+        let Some(call) = self.call.as_mut().filter(|_| !self.all_have_come) else { return Ok(false) };
+        match call.connection.receive() {
+            Arrival::Nothing => return Ok(false),
+            Arrival::Closed(_) if self.missing.is_some() => return Err(attempt.lost(&[0])),
+            Arrival::Closed(_) => self.call = None,
+            Arrival::Message(Message::Challenge { nonce, proof, version }) => {
+                call.answer(attempt, nonce, &proof, &version)?
+            }
+            Arrival::Message(Message::OtherJob) => bail!(
+                Communicator,
+                "{}: the port is in use by another job of yours, with another command, script or name. {}",
+                cannot_join(attempt),
+                job::ADVICE
+            ),
+            Arrival::Message(Message::Rank(rank)) => self.rank = rank,
+            Arrival::Message(Message::Missing(missing)) => self.missing = Some(missing),
+            Arrival::Message(Message::Refusal(text)) => return Err(Error::Mismatch(text)),
+            Arrival::Message(Message::Outcome(outcome)) => self.all_have_come = outcome.map(|_| true)?,
+            _ => bail!(
+                Transport,
+                "{}: the port is in use by another program. Choose another MASTER_PORT.",
+                cannot_join(attempt)
+            ),
+        }
+        Ok(true)
+    }
+}
+
+impl Call {
+    /// Checks rank 0's proof, and sends this process's own.
+    fn answer(&mut self, attempt: &Attempt, server_nonce: Nonce, proof: &[u8], server_version: &str) -> Result<()> {
+        let settings = &attempt.settings;
+        let secret = match self.inbox.take().and_then(|inbox| inbox.take()) {
+            Some(key) => key,
+            None => attempt.token.read()?,
+        };
+        let handshake = Handshake { secret, client_nonce: self.nonce, server_nonce };
+        if !handshake.verifies("host", proof) {
+            let mut advice = attempt.token.advice();
+            if server_version != settings.version {
+                advice += &format!(" The versions differ too: {server_version:?} there, {:?} here.", settings.version);
+            }
+            bail!(
+                Communicator,
+                "{}: its token is not rank 0's, or the port is in use by another job. {advice}",
+                cannot_join(attempt)
+            );
+        }
+        let entry = Entry {
+            job: settings.job.sign(&handshake),
+            world_size: settings.world_size,
+            local_ranks: attempt.local_ranks,
+            pid: std::process::id(),
+        };
+        self.connection.send(&Message::Proof {
+            proof: handshake.sign("guest"),
+            version: settings.version.clone(),
+            rank: settings.rank,
+            entry: postcard::to_stdvec(&entry).unwrap_or_default(),
+        });
+        Ok(())
+    }
+}

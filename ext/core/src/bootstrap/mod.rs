@@ -1,0 +1,215 @@
+//! How the processes of a job find each other. Rank 0 listens at the master address, and the others call it. The
+//! address is free again before any of them goes on.
+
+mod client;
+mod job;
+mod local_key;
+mod master;
+mod message;
+mod server;
+mod star;
+mod token;
+
+pub use job::Job;
+pub use star::Bootstrap;
+
+use hmac::Mac;
+use ignis_error::{Error, Result, bail};
+use ignis_sys::Caller;
+use ignis_sys::os::clock::Instant;
+use ignis_sys::os::socket::await_any;
+use job::SignedJob;
+use master::{Listening, Master};
+use serde::{Deserialize, Serialize};
+use socket2::Socket;
+use star::Context;
+use std::io::Write;
+use std::time::Duration;
+use token::Token;
+
+/// In place of a rank: the process that can listen at the master address becomes rank 0, and numbers the others as
+/// they come.
+pub const ANY_RANK: usize = usize::MAX;
+/// A misspelt name looks like one that is late, so after this long the user is told what the wait is for.
+const SILENT_WAIT: Duration = Duration::from_secs(10);
+
+/// A process's place in a job.
+#[derive(Clone)]
+pub struct BootstrapSettings {
+    pub rank: usize,
+    pub world_size: usize,
+    /// `HOST:PORT`, or `@NAME` for an abstract Unix socket.
+    pub master: String,
+    pub job: Job,
+    /// A file in which the launcher numbers the ranks as they exit, in a byte each.
+    pub exits: Option<String>,
+    /// Whether some processes are on other hosts, if the launcher says.
+    pub is_spread: Option<bool>,
+    pub version: String,
+    pub link_timeout: Duration,
+}
+
+/// What a guest tells rank 0 about itself.
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    job: SignedJob,
+    world_size: usize,
+    local_ranks: usize,
+    pid: u32,
+}
+
+/// One process's try at meeting the others.
+#[derive(Clone)]
+struct Attempt {
+    context: Context,
+    token: Token,
+    /// This host's `IGNIS_HOST_ID`, if processes on it may do without a token. See [`local_key`].
+    local_key_host: Option<String>,
+    start: Instant,
+}
+
+impl std::ops::Deref for Attempt {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.context
+    }
+}
+
+/// How a process's wait for the master address has ended.
+enum Role {
+    Server(Vec<Socket>),
+    Client,
+    /// It is rank 0, but something else listens there.
+    Displaced,
+}
+
+impl Bootstrap {
+    pub fn open(
+        settings: &BootstrapSettings,
+        local_ranks: usize,
+        timeout: Duration,
+        caller: &mut dyn Caller,
+    ) -> Result<Self> {
+        let mut master = Master::new(&settings.master)?;
+        let attempt = Attempt::new(Context { settings: settings.clone(), local_ranks, timeout });
+        if settings.is_spread == Some(true) {
+            // Every process is going to need the token, so a fault in its file is reported before any wait.
+            caller.once(|| attempt.token.read())?;
+        }
+        let (rank, connections) = match attempt.find_role(&mut master, caller)? {
+            Role::Server(listeners) => (0, server::run(&attempt, &master, listeners, caller)?),
+            Role::Client => {
+                let (rank, connection) = client::run(&attempt, &mut master, caller)?;
+                (rank, vec![(connection, 0)])
+            }
+            Role::Displaced => return Err(attempt.port_in_use(&mut master, caller)),
+        };
+        let mut context = attempt.context;
+        context.settings.rank = rank;
+        Ok(Self::new(context, connections))
+    }
+}
+
+/// A token for one run of a job. Every host can compute it from the user's own, so it need not be sent.
+pub fn derive_token(run: &str, caller: &mut dyn Caller) -> Result<String> {
+    let token = Token::from_env();
+    let secret = caller.once(|| token.read())?;
+    let digest = message::keyed(&secret).chain_update("run ").chain_update(run).finalize().into_bytes();
+    Ok(token::hex(&digest[..16]))
+}
+
+impl Attempt {
+    fn new(context: Context) -> Self {
+        let token = Token::from_env();
+        let may_do_without = matches!(token, Token::File(_)) && context.settings.is_spread != Some(true);
+        let local_key_host =
+            may_do_without.then(|| ignis_sys::os::process::variable("IGNIS_HOST_ID").unwrap_or_default());
+        Self { context, token, local_key_host, start: Instant::now() }
+    }
+
+    fn is_overdue(&self) -> bool {
+        self.start.elapsed() > self.timeout
+    }
+
+    /// Waits until this process listens at the master address, or has an address to call.
+    fn find_role(&self, master: &mut Master, caller: &mut dyn Caller) -> Result<Role> {
+        let mut role = None;
+        let mut has_told = false;
+        caller.drive(&mut || {
+            master.refresh()?;
+            match self.try_role(master) {
+                Ok(found) => role = Some(found),
+                Err(obstacle) => self.wait_out(&obstacle, master, &mut has_told)?,
+            }
+            Ok(role.is_some())
+        })?;
+        role.ok_or(Error::Interrupted)
+    }
+
+    /// The error says what is in the way for now.
+    fn try_role(&self, master: &Master) -> std::result::Result<Role, String> {
+        if let Some(failure) = master.lookup_failure() {
+            return Err(failure);
+        }
+        let rank = self.settings.rank;
+        if rank != 0 && rank != ANY_RANK {
+            return Ok(Role::Client);
+        }
+        match master.listen(self.settings.is_spread != Some(false)) {
+            Listening::At(listeners) => Ok(Role::Server(listeners)),
+            Listening::InUse if rank == 0 => Ok(Role::Displaced),
+            Listening::NotHere(cause) if rank == 0 => {
+                Err(format!("{cause}. The master address must be one of rank 0's host"))
+            }
+            _ if master.call().is_some() => Ok(Role::Client),
+            _ => Err("nothing listens there. The master address must be one of the job's hosts'".into()),
+        }
+    }
+
+    /// Pauses briefly, or fails if there is no more hope.
+    fn wait_out(&self, obstacle: &str, master: &Master, has_told: &mut bool) -> Result<()> {
+        let BootstrapSettings { rank, master: address, .. } = &self.settings;
+        self.check_exits()?;
+        if *rank == 0 && (self.is_overdue() || !master.is_name()) {
+            bail!(Transport, "Rank 0 cannot listen at {address}: {obstacle}.");
+        }
+        if self.is_overdue() {
+            return Err(self.timed_out(&[0], &format!(": {obstacle}.")));
+        }
+        if self.start.elapsed() > SILENT_WAIT && !std::mem::replace(has_told, true) {
+            _ = writeln!(std::io::stderr(), "ignis-collective: still waiting for {address}: {obstacle}.");
+        }
+        await_any(std::iter::empty());
+        Ok(())
+    }
+
+    /// The listener may be another rank 0 of this very job, which should hear of that too.
+    fn port_in_use(&self, master: &mut Master, caller: &mut dyn Caller) -> Error {
+        let mut call = Self { start: Instant::now(), ..self.clone() };
+        call.context.timeout = Duration::from_millis(300);
+        if let Err(error @ (Error::Mismatch(_) | Error::Interrupted)) = client::run(&call, master, caller) {
+            return error;
+        }
+        Error::Transport(format!(
+            "Rank 0 cannot listen at {}: the port is in use by another program or job. Choose another MASTER_PORT.",
+            self.settings.master
+        ))
+    }
+
+    /// For a timeout's message.
+    fn loopback_hint(&self, master: &Master) -> &'static str {
+        if master.means_loopback() && self.settings.is_spread != Some(false) {
+            ". That is a loopback address, which other hosts cannot reach: give every host rank 0's name or network address"
+        } else {
+            ""
+        }
+    }
+
+    /// A process that ends before it connects is known only to the launcher.
+    fn check_exits(&self) -> Result<()> {
+        let marks = self.settings.exits.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
+        let exited = (0..marks.len().min(self.settings.world_size)).filter(|&rank| marks[rank] != 0);
+        exited.min_by_key(|&rank| marks[rank]).map_or(Ok(()), |first| Err(self.lost(&[first])))
+    }
+}

@@ -1,0 +1,170 @@
+//! The connections between rank 0 and the others, once all have come.
+
+use super::BootstrapSettings;
+use super::message::{Connection, Message};
+use crate::transport::wire::Arrival;
+use ignis_error::{Error, Result, name_ranks};
+use ignis_sys::Caller;
+use ignis_sys::os::clock::Instant;
+use ignis_sys::os::socket::await_any;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::net::IpAddr;
+use std::time::Duration;
+
+const MOST_BYTES: usize = 16 << 20;
+/// Rank 0 has the same patience, and knows better who is late.
+const HEAD_START: Duration = Duration::from_millis(200);
+
+/// Who is meeting where, for the words of an error.
+#[derive(Clone)]
+pub struct Context {
+    pub settings: BootstrapSettings,
+    pub local_ranks: usize,
+    pub timeout: Duration,
+}
+
+impl Context {
+    pub fn ranks(&self, processes: &[usize]) -> Vec<usize> {
+        processes.iter().flat_map(|process| process * self.local_ranks..(process + 1) * self.local_ranks).collect()
+    }
+
+    pub fn lost(&self, processes: &[usize]) -> Error {
+        let ranks = self.ranks(processes);
+        Error::PeerLost {
+            message: format!("Lost {}, whose process ended or gave up during the start", name_ranks(&ranks)),
+            ranks,
+        }
+    }
+
+    pub fn timed_out(&self, missing: &[usize], hint: &str) -> Error {
+        let (ranks, seconds, master) = (self.ranks(missing), self.timeout.as_secs_f64(), &self.settings.master);
+        Error::Timeout {
+            message: format!("Timed out after {seconds} s: {} never arrived at {master}{hint}", name_ranks(&ranks)),
+            ranks,
+        }
+    }
+}
+
+pub struct Bootstrap {
+    pub(crate) context: Context,
+    /// Each with the process at its other end.
+    connections: Vec<(Connection, usize)>,
+}
+
+impl Bootstrap {
+    pub(super) fn new(context: Context, mut connections: Vec<(Connection, usize)>) -> Self {
+        for (connection, _) in &mut connections {
+            connection.most_bytes = MOST_BYTES;
+            ignis_sys::os::socket::watch_for_silence(&connection.socket, context.settings.link_timeout);
+        }
+        Self { context, connections }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.context.settings.rank
+    }
+
+    /// This process's addresses, as the others have reached it or it them. IPv4 comes first.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let own_address =
+            |connection: &Connection| Some(connection.socket.local_addr().ok()?.as_socket()?.ip().to_canonical());
+        let mut addresses: Vec<IpAddr> =
+            self.connections.iter().filter_map(|(connection, _)| own_address(connection)).collect();
+        addresses.sort_by_key(IpAddr::is_ipv6);
+        addresses.into_iter()
+    }
+
+    /// Gives every process everyone's value.
+    pub fn gather<T: Serialize + DeserializeOwned>(&mut self, value: &T, caller: &mut dyn Caller) -> Result<Vec<T>> {
+        let part = postcard::to_stdvec(value).unwrap_or_default();
+        let parts = if self.context.settings.rank == 0 {
+            let outcome = self.collect(part, caller);
+            if outcome != Err(Error::Interrupted) {
+                self.connections
+                    .iter_mut()
+                    .for_each(|(connection, _)| connection.send(&Message::Outcome(outcome.clone())));
+            }
+            let parts = outcome?;
+            let (connections, timeout) = (&mut self.connections, self.context.timeout);
+            caller.wait(timeout, || {
+                Ok(connections.iter_mut().fold(true, |sent, (connection, _)| connection.flush() & sent))
+            })?;
+            parts
+        } else {
+            self.contribute(part, caller)?
+        };
+        let parts = parts.iter().map(|part| postcard::from_bytes(part)).collect::<postcard::Result<_>>();
+        parts.map_err(|_| Error::Mismatch("Another process has come to the master address for something else".into()))
+    }
+
+    fn collect(&mut self, own: Vec<u8>, caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
+        let (Self { context, connections }, start) = (self, Instant::now());
+        let mut parts = vec![None; context.settings.world_size];
+        parts[0] = Some(own);
+        caller.drive(&mut || {
+            for (connection, process) in connections.iter_mut() {
+                match connection.receive() {
+                    Arrival::Nothing => {}
+                    Arrival::Message(Message::Part(part)) => parts[*process] = Some(part),
+                    _ => return Err(context.lost(&[*process])),
+                }
+            }
+            let missing: Vec<usize> = (0..parts.len()).filter(|&process| parts[process].is_none()).collect();
+            if !missing.is_empty() {
+                if start.elapsed() > context.timeout {
+                    return Err(context.timed_out(&missing, ""));
+                }
+                await_any(connections.iter().map(|(connection, _)| &connection.socket));
+            }
+            Ok(missing.is_empty())
+        })?;
+        Ok(parts.into_iter().flatten().collect())
+    }
+
+    fn contribute(&mut self, part: Vec<u8>, caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
+        let (context, connection, start, mut parts) =
+            (&self.context, &mut self.connections[0].0, Instant::now(), vec![]);
+        connection.send(&Message::Part(part));
+        caller.drive(&mut || {
+            match connection.receive() {
+                Arrival::Nothing if start.elapsed().saturating_sub(HEAD_START) > context.timeout => {
+                    return Err(context.timed_out(&[0], ""));
+                }
+                Arrival::Nothing => await_any(std::iter::once(&connection.socket)),
+                Arrival::Message(Message::Outcome(outcome)) => parts = outcome?,
+                _ => return Err(context.lost(&[0])),
+            }
+            Ok(parts.len() == context.settings.world_size)
+        })?;
+        Ok(parts)
+    }
+
+    /// Sends to everyone, and does not wait.
+    pub fn tell(&mut self, payload: &[u8]) {
+        let from = self.context.settings.rank;
+        self.connections
+            .iter_mut()
+            .for_each(|(connection, _)| connection.send(&Message::Broadcast(from, Some(payload.into()))));
+    }
+
+    /// What the others have told since the last time, by process. `None` says that one has gone.
+    pub fn hear(&mut self) -> Vec<(usize, Option<Vec<u8>>)> {
+        let mut heard = vec![];
+        self.connections.retain_mut(|(connection, process)| {
+            loop {
+                match connection.receive() {
+                    Arrival::Nothing => return true,
+                    Arrival::Message(Message::Broadcast(from, payload)) => heard.push((from, payload)),
+                    _ => break heard.push((*process, None)),
+                }
+            }
+            false
+        });
+        for (from, payload) in heard.iter().filter(|_| self.context.settings.rank == 0) {
+            let others = self.connections.iter_mut().filter(|(_, process)| process != from);
+            others.for_each(|(connection, _)| connection.send(&Message::Broadcast(*from, payload.clone())));
+        }
+        heard
+    }
+}

@@ -1,0 +1,94 @@
+//! Makes a group of the processes that have met: finds out which share a host, and connects them.
+
+use super::network::{Access, Network, Port};
+use super::segment::OwnSegment;
+use super::{Group, Members, Roster};
+use crate::bootstrap::{Bootstrap, BootstrapSettings};
+use crate::transport::Peer;
+use crate::transport::descriptor_server::{Contact, DescriptorServer};
+use ignis_error::{Error, Result};
+use ignis_sys::Caller;
+use ignis_sys::os::process::variable;
+use ignis_sys::ucx::{Available, Library};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+#[derive(Serialize, Deserialize)]
+struct Introduction {
+    contact: Contact,
+    segment_offset: u64,
+    host_id: Option<String>,
+    /// Unless the process has met the others over loopback.
+    address: Option<IpAddr>,
+}
+
+impl Group {
+    pub fn join(
+        settings: &BootstrapSettings,
+        local_ranks: usize,
+
+        timeout: Duration,
+        caller: &mut dyn Caller,
+    ) -> Result<Self> {
+        let (me, server, own_segment) = (settings.rank, DescriptorServer::get()?, OwnSegment::new()?);
+        let mut bootstrap = Bootstrap::open(settings, local_ranks, timeout, caller)?;
+        let address = bootstrap.addresses().find(|address| !address.is_loopback());
+        let (contact, host_id) = (server.contact.clone(), variable("IGNIS_HOST_ID"));
+        let all = bootstrap
+            .gather(&Introduction { contact, segment_offset: own_segment.offset(), host_id, address }, caller)?;
+
+        let mut first_near = me;
+        for (process, other) in all[..me].iter().enumerate().filter(|(_, other)| other.host_id == all[me].host_id) {
+            if server.reaches(&other.contact, timeout, caller)? {
+                first_near = process;
+                break;
+            }
+        }
+        let nodes = bootstrap.gather(&first_near, caller)?;
+        let mut network = None;
+        if nodes.iter().any(|&node| node != nodes[0]) {
+            // Who has reached rank 0 over loopback is on its machine, and has its address.
+            let address = address.or(all[0].address).unwrap_or(Ipv4Addr::LOCALHOST.into());
+            let available = Library::get().and_then(|library| caller.once(|| Available::find(library, address)));
+            let (available, have_rdma) = exchange(&mut bootstrap, available, Available::has_rdma, caller)?;
+            let port = available.choose(!have_rdma.contains(&false)).and_then(|devices| {
+                let link_timeout = settings.link_timeout;
+                Port::open(Access { address, devices, peers: all.len() - 1, timeout, link_timeout }, caller)
+            });
+            let (port, peer_addresses) = exchange(&mut bootstrap, port, |port| port.peer_address.clone(), caller)?;
+            network = Some(Network::start(port, me, local_ranks, nodes.clone(), peer_addresses)?);
+        }
+        let connect = |(process, other): (usize, &Introduction)| {
+            let ranks = bootstrap.context.ranks(&[process]);
+            let peer = (nodes[process] == nodes[me]).then(|| Peer::connect(&other.contact, &ranks, timeout, caller));
+            Ok(peer.transpose()?.map(|peer| (peer, other.segment_offset)))
+        };
+        let near = all.iter().enumerate().map(connect).collect::<Result<_>>()?;
+        let roster = Roster { near, nodes, origins: (0..all.len()).collect(), network };
+        Members::new(me, local_ranks, timeout, roster, own_segment).map(Self::new)
+    }
+}
+
+/// Ends a step of the network's setup. Returns this process's outcome, and what `tell` makes of every process's. If the
+/// step has failed in any process, all raise its error.
+fn exchange<T, Told: Serialize + DeserializeOwned>(
+    bootstrap: &mut Bootstrap,
+    outcome: Result<T>,
+    tell: impl FnOnce(&T) -> Told,
+    caller: &mut dyn Caller,
+) -> Result<(T, Vec<Told>)> {
+    if let Err(Error::Interrupted) = outcome {
+        return Err(Error::Interrupted);
+    }
+    let all = bootstrap.gather(&outcome.as_ref().map(tell).map_err(Error::to_string), caller)?;
+    let explain = |(process, told): (usize, std::result::Result<Told, String>)| {
+        let rank = process * bootstrap.context.local_ranks;
+        told.map_err(|cause| {
+            Error::Transport(format!("The job has several hosts, which rank {rank} cannot reach. {cause}"))
+        })
+    };
+    let all = all.into_iter().enumerate().map(explain).collect::<Result<_>>()?;
+    Ok((outcome?, all))
+}

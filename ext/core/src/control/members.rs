@@ -1,0 +1,399 @@
+//! The processes of a group, whether they live, and the one verdict with which the group fails.
+
+use super::network::{Exit, Network, Running};
+use super::segment::{ControlSegment, Lifecycle, OwnSegment};
+use crate::observe::{Call, Latest};
+use crate::transport::descriptor_server::{DescriptorRequest, Handle, Reply};
+use crate::transport::{Import, Peer};
+use ignis_error::{Error, Result, name_ranks};
+use ignis_sys::Caller;
+use ignis_sys::os::mapping::Mapping;
+use std::num::NonZeroU64;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
+use std::time::Duration;
+
+/// Processes, a bit each.
+pub type Set = u64;
+
+pub fn each_of(set: Set) -> impl Iterator<Item = usize> {
+    let rests = std::iter::successors(Some(set), |rest| Some(rest & rest.wrapping_sub(1)));
+    rests.take_while(|&rest| rest != 0).map(|rest| rest.trailing_zeros() as usize)
+}
+
+/// Who is in a new group, by process.
+pub struct Roster {
+    /// Those on this host, each with the offset of its board.
+    pub near: Vec<Option<(Arc<Peer>, u64)>>,
+    /// Equal for processes on one host.
+    pub nodes: Vec<usize>,
+    /// Their numbers in the group that this one comes from.
+    pub origins: Vec<usize>,
+    pub network: Option<Running>,
+}
+
+pub struct Members {
+    pub me: usize,
+    /// The ranks of one process.
+    pub each: usize,
+    pub timeout: Duration,
+    /// Whether the processes outnumber their cores, so that a spin only keeps the awaited one from running.
+    pub crowded: AtomicBool,
+    /// Whether a stream may make the store that a wait is for. A stream rings no bell.
+    pub has_gpus: AtomicBool,
+    /// Whether a thread waits for another's blocking call, in order to destroy the communicator.
+    pub is_destroy_waiting: AtomicBool,
+    /// `None` for a process on another host.
+    near: Vec<Option<(Arc<Peer>, Mapping)>>,
+    /// The same as a set.
+    here: Set,
+    nodes: Vec<usize>,
+    pub(super) origins: Vec<usize>,
+    network: Option<Running>,
+    has_reported: AtomicBool,
+    has_called_abort: AtomicBool,
+    pub(super) own_segment: OwnSegment,
+}
+
+impl Members {
+    pub fn new(me: usize, each: usize, timeout: Duration, roster: Roster, mut own_segment: OwnSegment) -> Result<Self> {
+        let Roster { near, nodes, origins, network } = roster;
+        let map =
+            |(peer, offset): (Arc<Peer>, u64)| peer.map(offset, ControlSegment::BYTES).map(|segment| (peer, segment));
+        let near: Vec<_> = near.into_iter().map(|entry| entry.map(map).transpose()).collect::<Result<_>>()?;
+        let users = near.iter().enumerate().filter_map(|(process, entry)| Some((process, entry.as_ref()?.0.clone())));
+        let here = own_segment.users.insert(users.collect()).iter().fold(0, |set, (process, _)| set | 1 << process);
+        let (crowded, (has_gpus, has_reported, has_called_abort)) = (true.into(), Default::default());
+        Ok(Self {
+            me,
+            each,
+            timeout,
+            crowded,
+            has_gpus,
+            is_destroy_waiting: false.into(),
+            near,
+            here,
+            nodes,
+            origins,
+            network,
+            has_reported,
+            has_called_abort,
+            own_segment,
+        })
+    }
+
+    /// On all hosts.
+    pub fn count(&self) -> usize {
+        self.near.len()
+    }
+
+    /// `None` if all the processes are on one host.
+    pub fn network(&self) -> Option<&Network> {
+        self.network.as_deref()
+    }
+
+    pub fn is_near(&self, process: usize) -> bool {
+        self.here >> process & 1 == 1
+    }
+
+    pub(super) fn node_of(&self, process: usize) -> usize {
+        self.nodes[process]
+    }
+
+    /// The processes of each host.
+    pub fn nodes(&self) -> Vec<Vec<usize>> {
+        let with =
+            |first: usize| (0..self.count()).filter(|&process| self.nodes[process] == self.nodes[first]).collect();
+        (0..self.count()).filter(|&first| !self.nodes[..first].contains(&self.nodes[first])).map(with).collect()
+    }
+
+    /// The first process of this host.
+    pub fn leader(&self) -> usize {
+        self.here.trailing_zeros() as usize
+    }
+
+    fn neighbour(&self, process: usize) -> &(Arc<Peer>, Mapping) {
+        self.near[process].as_ref().expect("the process is on this host")
+    }
+
+    /// Of a process on this host.
+    pub fn peer(&self, process: usize) -> &Arc<Peer> {
+        &self.neighbour(process).0
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = &Arc<Peer>> {
+        each_of(self.here).map(|process| self.peer(process))
+    }
+
+    /// Of a process on this host.
+    pub fn segment(&self, process: usize) -> &ControlSegment {
+        // SAFETY: the mapping is of a board, whose fields may all be shared and hold any bytes.
+        unsafe { &*(self.neighbour(process).1.address() as *const ControlSegment) }
+    }
+
+    pub fn mine(&self) -> &ControlSegment {
+        self.segment(self.me)
+    }
+
+    pub(super) fn common(&self) -> &Lifecycle {
+        &self.segment(self.leader()).lifecycle
+    }
+
+    /// The other processes on this host for which `test` holds.
+    pub fn others_where(&self, mut test: impl FnMut(usize) -> bool) -> Set {
+        each_of(self.others()).fold(0, |set, process| set | Set::from(test(process)) << process)
+    }
+
+    /// The same on all hosts.
+    pub fn any_where(&self, mut test: impl FnMut(usize) -> bool) -> Set {
+        (0..self.count()).fold(0, |set, process| set | Set::from(process != self.me && test(process)) << process)
+    }
+
+    /// On this host.
+    pub fn others(&self) -> Set {
+        self.here & !(1 << self.me)
+    }
+
+    /// Those of `set` that are on other hosts.
+    pub fn far(&self, set: Set) -> Set {
+        set & !self.here
+    }
+
+    /// Those without which the call that was agreed on in `round` cannot end.
+    pub fn needed_in(&self, round: u64) -> Set {
+        !self.network().map_or(0, |network| network.finished(round))
+    }
+
+    pub fn ranks_of(&self, process: usize) -> Range<usize> {
+        process * self.each..(process + 1) * self.each
+    }
+
+    pub(super) fn ranks_in(&self, set: Set) -> Vec<usize> {
+        each_of(set).flat_map(|process| self.ranks_of(process)).collect()
+    }
+
+    /// Those that have died or left.
+    pub fn gone(&self) -> Set {
+        self.others_where(|process| self.segment(process).lifecycle.left.load(Acquire) || self.peer(process).is_dead())
+            | self.network().map_or(0, |network| self.far(network.gone()))
+    }
+
+    /// Wakes those of `set` that sleep, for a store that has just been made.
+    pub fn wake(&self, set: Set) {
+        fence(SeqCst);
+        each_of(set & self.here).for_each(|process| self.segment(process).doorbell.wake());
+    }
+
+    pub fn leave(&self) {
+        if self.network.is_some() && self.is_busy(self.me) {
+            self.give_up("has left in the middle of a call");
+        }
+        self.mine().lifecycle.left.store(true, SeqCst);
+        self.wake(Set::MAX);
+        if let Some(network) = self.network() {
+            network.leave(network.activity.round.load(Acquire));
+        }
+    }
+
+    pub fn abort(&self) {
+        self.has_called_abort.store(true, SeqCst);
+        self.give_up("has called abort!");
+        self.leave();
+    }
+
+    pub fn has_called_abort(&self) -> bool {
+        self.has_called_abort.load(SeqCst)
+    }
+
+    /// Why the group has failed, if it has.
+    pub fn first_error(&self) -> Option<Error> {
+        let Some(reporter) = self.common().reporter.load(SeqCst).checked_sub(1) else {
+            return self.network()?.first_error();
+        };
+        // SAFETY: a report is written once, before its process is named.
+        let report = postcard::from_bytes(unsafe { self.segment(reporter as usize).lifecycle.report.get() });
+        Some(report.unwrap_or_else(|_| Error::Communicator("Another process has failed".into())))
+    }
+
+    /// Fails the group, and with it every call that this process has not finished. Returns the first failure
+    /// that any process has reported, so that all name the same cause rather than each other.
+    pub fn fail(&self, error: Error) -> Error {
+        let error = self.network().and_then(Network::first_error).unwrap_or(error);
+        if !self.has_reported.swap(true, SeqCst) {
+            // SAFETY: no one reads the report before the exchange below.
+            unsafe { self.mine().lifecycle.report.set(&postcard::to_stdvec(&error).unwrap_or_default()) };
+            _ = self.common().reporter.compare_exchange(0, self.me as u64 + 1, SeqCst, SeqCst);
+        }
+        self.common().aborted_from.fetch_max(!(self.mine().progress.load(Acquire) + 1), SeqCst);
+        self.wake(Set::MAX);
+        let first_error = self.first_error().unwrap_or(error);
+        self.network().into_iter().for_each(|network| network.fail(first_error.clone()));
+        first_error
+    }
+
+    /// Whether this process has failed the group, or has heard that it has failed and acted on that.
+    pub(super) fn has_given_up(&self) -> bool {
+        self.has_reported.load(SeqCst)
+    }
+
+    /// Fails the group for a reason of this process's own, which reads on from "which".
+    pub fn give_up(&self, reason: &str) -> Error {
+        let (ranks, reason) = (self.ranks_in(1 << self.me), reason.chars().take(400).collect::<String>());
+        self.fail(Error::PeerLost { message: format!("Lost {}, whose process {reason}", name_ranks(&ranks)), ranks })
+    }
+
+    /// Fails the group for the loss of `gone`.
+    pub fn lose(&self, gone: Set) -> Error {
+        // Those that left may have done so only because the others died.
+        let (near, mut how) =
+            (|process| self.peer(process).is_dead() && !self.segment(process).lifecycle.left.load(Acquire), None);
+        let mut died = gone & self.others_where(near);
+        if let Some(state) = self.network().map(Network::state) {
+            died |= self.far(gone) & state.exited(|exit| !matches!(exit, Exit::Left(_)));
+            how = each_of(self.far(died)).find_map(|process| match &state.exits[&process] {
+                Exit::Unreachable(how) => Some(how.clone()),
+                _ => None,
+            });
+        }
+        let (ranks, how) = if died == 0 {
+            (self.ranks_in(gone), "has left the communicator")
+        } else {
+            (self.ranks_in(died), how.as_deref().unwrap_or("has ended"))
+        };
+        let whose = if ranks.len() > self.each { "each of whose processes" } else { "whose process" };
+        let message = format!("Lost {}, {whose} {how}. Call shrink to go on with the rest.", name_ranks(&ranks));
+        self.fail(Error::PeerLost { message, ranks })
+    }
+
+    /// `None` is a collective that this process has refused.
+    pub fn begin(&self, call: Option<Call>) {
+        let latest = Latest(self.mine().latest.load(Relaxed)).followed_by(call).0;
+        self.mine().latest.store(latest, Relaxed);
+        self.network().into_iter().for_each(|network| network.activity.latest.store(latest, Relaxed));
+    }
+
+    /// Every rank's last call. Of another host's, only a recent answer counts.
+    pub fn whereabouts(&self) -> String {
+        let latest = |process: usize| match self.network().filter(|_| !self.is_near(process)) {
+            None => Some(Latest(self.segment(process).latest.load(Relaxed))),
+            Some(network) => {
+                let answer = network.state().answers.get(&process).copied();
+                answer.filter(|(_, at)| at.elapsed() < Duration::from_secs(1)).map(|(status, _)| status.latest)
+            }
+        };
+        Latest::list((0..self.count() * self.each).map(|rank| latest(rank / self.each)))
+    }
+
+    pub fn time_out(&self, late: Set) -> Error {
+        let (ranks, seconds) = (self.ranks_in(late), self.timeout.as_secs_f64());
+        let message = format!(
+            "Timed out after {seconds} s: {} never arrived. Raise timeout: if that is only slowness. {}",
+            name_ranks(&ranks),
+            self.whereabouts()
+        );
+        self.fail(Error::Timeout { message, ranks })
+    }
+
+    /// Fails if a process has given up on the call that ends at `seq`: it may have changed its tensors
+    /// while others were still reading them.
+    pub fn check_not_aborted(&self, seq: u64) -> Result<()> {
+        if !self.common().aborted_from.load(SeqCst) > seq {
+            return Ok(());
+        }
+        Err(self.first_error().unwrap_or_else(|| Error::Communicator("The call was abandoned".into())))
+    }
+
+    /// Must come before touching a peer's memory in the call that ends at `seq`. Either a failing process
+    /// sees the commitment, or this one sees the failure.
+    pub fn commit(&self, seq: u64) -> Result<()> {
+        self.mine().committed.store(seq, SeqCst);
+        self.check_not_aborted(seq)
+    }
+
+    /// Ends the call that [`Self::commit`] began, unless another process has spoiled it.
+    pub fn complete(&self, seq: u64) -> Result<()> {
+        self.check_not_aborted(seq).map(|()| self.mine().progress.store(seq, Release))
+    }
+
+    pub fn is_busy(&self, process: usize) -> bool {
+        self.near[process].as_ref().is_some_and(|(peer, _)| {
+            let segment = self.segment(process);
+            segment.committed.load(SeqCst) > segment.progress.load(Acquire) && !peer.is_torn_down()
+        })
+    }
+
+    /// Whether no process can be touching another's memory.
+    pub fn are_quiet(&self) -> bool {
+        !(0..self.count()).any(|process| self.is_busy(process))
+    }
+
+    /// Reaches a mark that others wait for, some perhaps `on_streams`.
+    pub fn arrive(&self, seq: u64, on_streams: bool) {
+        self.mine().progress.store(seq, Release);
+        if on_streams {
+            each_of(self.others()).for_each(|process| self.segment(process).flags[self.me].store(seq, Release));
+        }
+        fence(SeqCst);
+        if self.behind(seq) == 0 {
+            self.wake(self.others());
+        }
+    }
+
+    pub fn behind(&self, seq: u64) -> Set {
+        self.others_where(|process| self.segment(process).progress.load(Acquire) < seq)
+    }
+
+    /// Waits for another process's desk.
+    pub fn await_reply(
+        &self,
+        process: usize,
+        mut request: DescriptorRequest,
+        caller: &mut dyn Caller,
+    ) -> Result<Option<Handle>> {
+        let mut answer = None;
+        self.drive_until(
+            || 1 << process,
+            false,
+            caller,
+            || match request.poll()? {
+                Reply::Done(handle) => {
+                    answer = handle;
+                    Ok(super::Pace::Done)
+                }
+                Reply::NotYet | Reply::Closed => Ok(super::Pace::Waiting(1 << process)),
+            },
+        )?;
+        Ok(answer)
+    }
+
+    /// Another process's GPU slab, mapped for `devices`.
+    pub fn import(&self, process: usize, id: NonZeroU64, devices: &[usize], caller: &mut dyn Caller) -> Result<Import> {
+        let peer = self.peer(process);
+        if let Some(import) = peer.imported(id, devices) {
+            return Ok(import);
+        }
+        let mut handle = peer.take_pushed(id);
+        if handle.is_none() && peer.is_dead() {
+            // Its last gift may still be in our desk's socket.
+            caller.wait(Duration::from_millis(100), || {
+                handle = peer.take_pushed(id);
+                Ok(handle.is_some())
+            })?;
+        }
+        if handle.is_none() {
+            handle = self.await_reply(process, DescriptorRequest::ask(&peer.contact, id)?, caller)?;
+        }
+        let handle = handle.ok_or_else(|| self.lose(1 << process))?;
+        caller.once(|| peer.import(id, handle, devices))
+    }
+}
+
+impl Drop for Members {
+    fn drop(&mut self) {
+        self.leave();
+        each_of(self.here)
+            .for_each(|process| _ = self.segment(process).lifecycle.released.fetch_or(1 << self.me, SeqCst));
+    }
+}

@@ -1,0 +1,364 @@
+//! The processes of a communicator, and the agreement with which every collective starts.
+//!
+//! An agreement is a round: each process posts a vote on its board and reads everyone else's. A process that
+//! refuses a call still votes, so that no other waits for it. Either all go ahead or none does. Between
+//! hosts, votes are relayed, and a refusal is news that ends the round at once.
+
+mod claims;
+mod join;
+mod members;
+pub mod network;
+mod relay;
+pub mod segment;
+mod shrink;
+mod split;
+mod stall_detector;
+mod wait;
+
+pub use claims::{Claims, PendingClaims};
+use members::Roster;
+pub use members::{Members, Set, each_of};
+pub use shrink::Survivors;
+pub use wait::Pace;
+
+use ignis_error::{Error, Result, bail};
+use ignis_sys::Caller;
+use network::ControlMessage;
+use relay::Relay;
+use segment::{MOST_SIGNATURE_BYTES, Record};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// The long form of a vote, which is read only if the votes' tokens differ.
+#[derive(Serialize, Deserialize)]
+struct Signature<'a> {
+    /// What all must agree on.
+    subject: &'a str,
+    /// Goes on from the subject, in an error.
+    detail: &'a str,
+    content: std::result::Result<&'a [u8], &'a str>,
+}
+
+/// Encodes a vote for a call.
+pub fn signature(subject: &str, detail: &str, content: &impl Serialize) -> Result<Vec<u8>> {
+    let encoded = postcard::to_stdvec(content)
+        .and_then(|content| postcard::to_stdvec(&Signature { subject, detail, content: Ok(&content) }));
+    match encoded {
+        Ok(bytes) if bytes.len() <= MOST_SIGNATURE_BYTES => Ok(bytes),
+        _ => bail!(Argument, "The call has too many tensors: 100,000 always fit in one"),
+    }
+}
+
+pub struct Group {
+    pub members: Arc<Members>,
+    round: u64,
+    /// Whether the round is one that this process refused, and did not wait for.
+    owes_wait: bool,
+    issued_seqs: u64,
+    /// Between hosts.
+    relay: Option<Box<Relay>>,
+    /// They follow this process's ballots, until a round has compared them.
+    pub claims: Claims,
+}
+
+impl Group {
+    pub fn new(members: Members) -> Self {
+        let (relay, members) = (members.network().map(|_| Relay::new(&members).into()), Arc::new(members));
+        members.network().into_iter().for_each(|network| _ = network.members.set(Arc::downgrade(&members)));
+        Self { members, round: 0, owes_wait: false, issued_seqs: 0, relay, claims: Claims::default() }
+    }
+
+    pub fn round(&self) -> u64 {
+        self.round
+    }
+
+    /// Takes the next `count` marks, as every process must. Returns the first.
+    pub fn take_seqs(&mut self, count: usize) -> u64 {
+        self.issued_seqs += count as u64;
+        self.issued_seqs - count as u64 + 1
+    }
+
+    fn record_of(&self, process: usize) -> &Record {
+        &self.members.segment(process).records[self.round as usize % 2]
+    }
+
+    /// Where a process's payload is in rounds of that parity.
+    pub fn payload(&self, process: usize, parity: usize) -> u64 {
+        let on_segment = || self.members.segment(process).records[parity].payload.0.address();
+        self.relay.as_ref().map_or_else(on_segment, |relay| relay.payload(process))
+    }
+
+    /// Those that wait in a round which this process has not begun, and have no letter on its way here.
+    pub fn waiting_ahead(&self) -> Set {
+        let near = self.members.others_where(|process| {
+            let record = &self.members.segment(process).records[(self.round as usize + 1) % 2];
+            record.round.load(Acquire) == self.round + 1 && !record.refuses.load(Relaxed)
+        });
+        let Some(network) = self.members.network() else { return near };
+        let answers = network.state().answers.clone();
+        let ahead = answers.iter().filter(|(process, (status, _))| {
+            status.accepted == self.round + 1 && status.messages == network.traffic().messages_collected(**process)
+        });
+        near | self.members.far(ahead.fold(0, |set, (process, _)| set | 1 << process))
+    }
+
+    fn post(
+        &mut self,
+        call_id: u64,
+        signature: &[u8],
+        fill: impl FnOnce(&Record),
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
+        if std::mem::take(&mut self.owes_wait) {
+            Self::await_records(&self.members, self.round, || Ok(Pace::Done), caller)?;
+        }
+        self.round += 1;
+        let record = self.record_of(self.members.me);
+        // One token has one ballot.
+        if call_id == 0 || record.call_id.load(Relaxed) != call_id {
+            // SAFETY: all have voted in the last round, so all are done with the one before it.
+            unsafe { record.signature.set(signature) };
+        }
+        fill(record);
+        record.call_id.store(call_id, Relaxed);
+        record.round.store(self.round, Release);
+        self.members.network().into_iter().for_each(|network| network.activity.round.store(self.round, Release));
+        Ok(())
+    }
+
+    /// Waits for the votes on this host, and then until `relay` is done.
+    fn await_records(
+        members: &Members,
+        round: u64,
+        mut relay: impl FnMut() -> Result<Pace> + Send,
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
+        // Whoever has refused the call is free to go.
+        let needed = || members.needed_in(round) & !members.refusing(round);
+        let step = || match members.others_where(|process| !members.has_posted(process, round)) {
+            0 => relay(),
+            absent => Ok(Pace::Waiting(absent)),
+        };
+        members.drive_until(needed, true, caller, step)
+    }
+
+    /// One round. Returns whether all gave the same `call_id`, and it is not 0: then they are known to agree.
+    /// `settled` says that the process's tensors are ready. `write_payload` writes its payload to an address, and returns
+    /// its length.
+    pub fn agree(
+        &mut self,
+        call_id: u64,
+        settled: bool,
+        signature: &[u8],
+        write_payload: impl Fn(u64) -> usize,
+        caller: &mut dyn Caller,
+    ) -> Result<bool> {
+        if self.claims.is_empty() {
+            return self.run_round(call_id, settled, signature, write_payload, caller);
+        }
+        // Without a token, every process reads the ballots.
+        let claims = postcard::to_stdvec(&self.claims).unwrap_or_default();
+        self.run_round(0, settled, &[signature, &claims].concat(), write_payload, caller)
+    }
+
+    fn run_round(
+        &mut self,
+        call_id: u64,
+        settled: bool,
+        signature: &[u8],
+        write_payload: impl Fn(u64) -> usize,
+        caller: &mut dyn Caller,
+    ) -> Result<bool> {
+        let fill = |record: &Record| {
+            record.payload_bytes.store(write_payload(record.payload.0.address()) as u32, Relaxed);
+            record.settled.store(settled, Relaxed);
+            record.refuses.store(false, Relaxed);
+        };
+        self.post(call_id, signature, fill, caller)?;
+        let (members, round) = (&*self.members, self.round);
+        let Some((relay, network)) = self.relay.as_mut().zip(members.network()) else {
+            Self::await_records(members, round, || Ok(Pace::Done), caller)?;
+            members.wake(members.others());
+            return Ok(call_id != 0
+                && members.others_where(|process| self.record_of(process).call_id.load(Relaxed) != call_id) == 0);
+        };
+
+        members.wake(1 << members.leader() & members.others());
+        network.activity.accepted.store(round, Release);
+        network.activity.is_agreeing.store(true, Relaxed);
+        relay.begin();
+        let step = || {
+            relay.refusal = network.refusal(round);
+            match members.refusing(round) {
+                _ if relay.refusal.is_some() => Ok(Pace::Done),
+                // Other hosts may have gone ahead, so an error here cannot be a mere refusal.
+                0 => relay
+                    .step(members, network, round)
+                    .map_err(|error| members.give_up(&format!("has failed: {error}"))),
+                refusing => Ok(Pace::Waiting(refusing)),
+            }
+        };
+        let outcome = Self::await_records(members, round, step, caller);
+        network.activity.is_agreeing.store(false, Relaxed);
+        outcome?;
+        members.wake(members.others());
+        let all_gave = |call_id: u64| relay.records.iter().all(|record| record.call_id == call_id);
+        if relay.refusal.is_some() || all_gave(call_id) {
+            return Ok(relay.refusal.is_none() && call_id != 0);
+        }
+        // A vote with a token has travelled without its ballot.
+        self.run_round(0, settled, signature, &write_payload as &dyn Fn(u64) -> usize, caller)
+    }
+
+    pub fn all_settled(&self) -> bool {
+        let on_segments = || (0..self.members.count()).all(|process| self.record_of(process).settled.load(Relaxed));
+        self.relay.as_ref().map_or_else(on_segments, |relay| relay.records.iter().all(|record| record.settled))
+    }
+
+    /// Votes against the next call, and does not wait for the others to get there.
+    pub fn refuse(&mut self, reason: &str, caller: &mut dyn Caller) -> Result<()> {
+        let reason: String = reason.chars().take(1000).collect();
+        let signature =
+            postcard::to_stdvec(&Signature { subject: "", detail: "", content: Err(&reason) }).unwrap_or_default();
+        self.post(0, &signature, |record| record.refuses.store(true, Relaxed), caller)?;
+        self.members.wake(self.members.others());
+        if let Some(network) = self.members.network() {
+            network.announce(ControlMessage::Refusal { round: self.round, process: self.members.me, signature });
+        }
+        self.owes_wait = true;
+        Ok(())
+    }
+
+    /// What each process's ballot holds in the round that has just ended, if all are for the same call and the
+    /// ranks' claims agree.
+    pub fn contents<T: DeserializeOwned>(&mut self) -> Result<Vec<T>> {
+        // SAFETY: the ballots stay until this process has voted again, which takes `&mut self`.
+        let on_segment = |process| unsafe { self.record_of(process).signature.get() };
+        let signature = |process| match self.relay.as_ref().map(|relay| (relay, &relay.refusal)) {
+            None => on_segment(process),
+            Some((relay, None)) => relay.signature(process),
+            Some((_, Some((refuser, signature)))) => {
+                if process == *refuser {
+                    signature
+                } else {
+                    on_segment(self.members.me)
+                }
+            }
+        };
+        let signatures = (0..self.members.count()).map(signature);
+        let contents = compare_signatures(self.members.me, self.members.each, signatures.clone())?;
+        let claims = claims_after(signatures);
+        self.claims = Claims::default();
+        claims.compare().map(|()| contents)
+    }
+
+    /// Gives every process everyone's value.
+    pub fn gather<T: Serialize + DeserializeOwned>(
+        &mut self,
+        subject: &str,
+        value: &T,
+        caller: &mut dyn Caller,
+    ) -> Result<Vec<T>> {
+        self.agree(0, true, &signature(subject, "", value)?, |_| 0, caller)?;
+        self.contents()
+    }
+
+    /// The same for bytes of any length.
+    pub fn gather_bytes(&mut self, subject: &str, bytes: &[u8], caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
+        let (mut pieces, mut all) = (bytes.chunks(1 << 20), vec![vec![]; self.members.count()]);
+        loop {
+            let piece = pieces.next().unwrap_or_default().to_vec();
+            let round = self.gather(subject, &(piece, pieces.len() > 0), caller)?;
+            all.iter_mut().zip(&round).for_each(|(bytes, (piece, _))| bytes.extend(piece));
+            if !round.iter().any(|(_, more)| *more) {
+                return Ok(all);
+            }
+        }
+    }
+}
+
+impl Members {
+    fn has_posted(&self, process: usize, round: u64) -> bool {
+        self.segment(process).records[round as usize % 2].round.load(Acquire) == round
+    }
+
+    /// Those on this host that have refused in the round.
+    fn refusing(&self, round: u64) -> Set {
+        let refuses = |process| self.segment(process).records[round as usize % 2].refuses.load(Relaxed);
+        self.others_where(|process| self.has_posted(process, round) && refuses(process))
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.members.leave();
+    }
+}
+
+/// The claims that follow the ballots.
+fn claims_after<'a>(signatures: impl Iterator<Item = &'a [u8]>) -> Claims {
+    let mut all = Claims::default();
+    for signature in signatures {
+        if let Ok((_, rest)) = postcard::take_from_bytes::<Signature>(signature)
+            && let Ok(claims) = postcard::from_bytes(rest)
+        {
+            all.merge(claims);
+        }
+    }
+    all
+}
+
+/// What process `me` makes of everyone's ballots.
+fn compare_signatures<'a, T: DeserializeOwned>(
+    me: usize,
+    each: usize,
+    signatures: impl Iterator<Item = &'a [u8]>,
+) -> Result<Vec<T>> {
+    let unreadable = |_| Error::Mismatch("Another process's vote cannot be read".into());
+    let signatures: Vec<Signature> =
+        signatures.map(postcard::from_bytes).collect::<postcard::Result<_>>().map_err(unreadable)?;
+    let Signature { subject, detail, .. } = signatures[me];
+    let read = |(process, theirs): (usize, &Signature)| {
+        let (mine, other) = (me * each, process * each);
+        match theirs.content {
+            Err(reason) => {
+                bail!(Mismatch, "Rank {mine} asked for {subject}{detail}, but rank {other} refused the call: {reason}")
+            }
+            Ok(_) if theirs.subject != subject => {
+                bail!(
+                    Mismatch,
+                    "Rank {mine} asked for {subject}{detail}, but rank {other} for {}{}",
+                    theirs.subject,
+                    theirs.detail
+                )
+            }
+            Ok(content) => postcard::from_bytes(content).map_err(unreadable),
+        }
+    };
+    signatures.iter().enumerate().map(read).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn count(me: usize, signatures: &[Vec<u8>]) -> Result<Vec<u32>> {
+        compare_signatures(me, 2, signatures.iter().map(Vec::as_slice))
+    }
+
+    #[test]
+    fn signatures_on_one_subject_give_their_contents() {
+        assert_eq!(count(1, &[5u32, 6, 7].map(|number| signature("gather", "", &number).unwrap())), Ok(vec![5, 6, 7]));
+    }
+
+    #[test]
+    fn every_process_sees_a_difference_and_both_sides_of_it() {
+        let signatures = ["sum", "sum", "max"].map(|op| signature(op, " of 4", &0u32).unwrap());
+        for me in 0..3 {
+            let Err(Error::Mismatch(text)) = count(me, &signatures) else { panic!("process {me} went ahead") };
+            assert!(text.contains("sum of 4") && text.contains("max of 4") && text.contains("ank 4 "), "{text}");
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! A TCP connection to another process's keeper.
+//!
+//! It closes when that process dies. It falls silent only if the link or the host fails, since the kernel answers
+//! even for a process that is stopped.
+
+use super::ControlMessage;
+use crate::transport::wire::Connection;
+use ignis_sys::os::clock::Instant;
+use ignis_sys::os::process::ParentOnly;
+use ignis_sys::os::socket::{start_connecting, watch_for_silence};
+use socket2::{Domain, Socket, Type};
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+pub struct ControlConnection {
+    /// First, so that it ends while the descriptor is still ours.
+    _parent_only: ParentOnly,
+    pub wire: Connection<ControlMessage>,
+    /// Unknown until a caller has said hello.
+    pub peer: Option<usize>,
+    pub is_up: bool,
+    pub since: Instant,
+}
+
+impl ControlConnection {
+    pub fn new(socket: Socket, peer: Option<usize>, timeout: Duration) -> Self {
+        watch_for_silence(&socket, timeout);
+        let _parent_only = ParentOnly::new(&socket);
+        Self { _parent_only, wire: Connection::new(socket), peer, is_up: false, since: Instant::now() }
+    }
+
+    /// The socket becomes writable once the call has succeeded or failed.
+    pub fn dial(address: SocketAddr, peer: usize, timeout: Duration) -> io::Result<Self> {
+        let conn = Self::new(Socket::new(Domain::for_address(address), Type::STREAM, None)?, Some(peer), timeout);
+        start_connecting(&conn.wire.socket, &address.into())?;
+        Ok(conn)
+    }
+}

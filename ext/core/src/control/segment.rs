@@ -1,0 +1,258 @@
+//! What each process of a group shares with the others on its host. Zeros are a fresh board, and only the pages that
+//! are touched take memory.
+
+use crate::SCRATCH_BUDGET;
+use crate::memory::{arena, deferred_free};
+use crate::transport::Peer;
+use ignis_error::Result;
+use ignis_plan::MAX_RANKS;
+use ignis_reduce::copy_bytes;
+use ignis_sys::os::futex;
+use ignis_sys::os::process::lock;
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+/// Up to this much of a process's input rides with its vote.
+pub const PAYLOAD_BYTES: usize = 8 << 10;
+const SIGNATURE_BYTES: usize = 4 << 20;
+/// The messages that may be on their way from one process to another.
+pub const RING_ENTRIES: usize = 1024;
+pub const PIPELINES: usize = 8;
+pub const CHANNELS: usize = 1 << 16;
+pub const STAGING_BYTES: usize = 12 << 20;
+
+/// Keeps a word off its neighbours' pair of cache lines.
+#[repr(C, align(128))]
+pub struct Padded<T>(T);
+
+impl<T> std::ops::Deref for Padded<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+#[repr(transparent)]
+pub struct Bytes<const N: usize>(UnsafeCell<[u8; N]>);
+
+// SAFETY: an atomic next to the bytes hands them from their writer to their readers.
+unsafe impl<const N: usize> Sync for Bytes<N> {}
+
+impl<const N: usize> Bytes<N> {
+    pub fn address(&self) -> u64 {
+        self.0.get() as u64
+    }
+}
+
+/// Bytes with their length.
+#[repr(C)]
+pub struct Text<const N: usize>(AtomicU32, Bytes<N>);
+
+impl<const N: usize> Text<N> {
+    pub const ROOM: usize = N;
+
+    /// # Safety
+    /// No one may be reading the text.
+    pub unsafe fn set(&self, bytes: &[u8]) {
+        let length = bytes.len().min(N);
+        // SAFETY: the caller's promise.
+        unsafe { copy_bytes(self.1.address(), bytes.as_ptr() as u64, length) };
+        self.0.store(length as u32, Relaxed);
+    }
+
+    /// # Safety
+    /// The text must have been published, and stay as it is while the result lives.
+    pub unsafe fn get(&self) -> &[u8] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.1.address() as *const u8, N.min(self.0.load(Relaxed) as usize)) }
+    }
+}
+
+/// A process's word in one round. The first bytes of the payload share the header's cache line.
+#[repr(C, align(128))]
+pub struct Record {
+    pub round: AtomicU64,
+    pub call_id: AtomicU64,
+    pub settled: AtomicBool,
+    pub refuses: AtomicBool,
+    pub payload_bytes: AtomicU32,
+    pub payload: Payload,
+    pub signature: Text<SIGNATURE_BYTES>,
+}
+
+impl Record {
+    /// # Safety
+    /// As for [`Text::get`].
+    pub unsafe fn inline_payload(&self) -> &[u8] {
+        let bytes = PAYLOAD_BYTES.min(self.payload_bytes.load(Relaxed) as usize);
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.payload.0.address() as *const u8, bytes) }
+    }
+}
+
+#[repr(C, align(32))]
+pub struct Payload(pub Bytes<PAYLOAD_BYTES>);
+
+pub const MOST_SIGNATURE_BYTES: usize = Text::<SIGNATURE_BYTES>::ROOM;
+
+/// One message from the board's process to another. `filled` and `taken` hold its number, counted from 1.
+#[repr(C, align(128))]
+pub struct Message {
+    pub filled: AtomicU64,
+    pub taken: AtomicU64,
+    pub envelope: Text<236>,
+}
+
+#[repr(C)]
+pub struct MessageRing {
+    pub posted: Padded<AtomicU64>,
+    messages: [Message; RING_ENTRIES],
+}
+
+/// Written once or twice in a board's life, so it stays in every reader's cache.
+#[repr(C)]
+pub struct Lifecycle {
+    pub left: AtomicBool,
+    /// The processes that will not touch this board again.
+    pub released: AtomicU64,
+    /// One more than the offset of this process's board after a shrink.
+    pub successor: AtomicU64,
+    /// In the board of the host's first process: one more than the process whose `report` says why the group failed.
+    pub reporter: AtomicU64,
+    /// There too: the complement of the first mark that some process has given up on.
+    pub aborted_from: AtomicU64,
+    /// There too: the processes that a shrink has kept.
+    pub survivors: AtomicU64,
+    pub report: Text<4096>,
+}
+
+/// Wakes the board's process.
+#[repr(C)]
+pub struct Doorbell {
+    wakes: AtomicU32,
+    sleeping: AtomicBool,
+}
+
+/// GPUs address the fields up to the trays that are in use.
+#[repr(C)]
+pub struct ControlSegment {
+    /// The last mark that the process has reached. Every process counts the same marks through its calls.
+    pub progress: Padded<AtomicU64>,
+    /// While this is ahead of `progress`, the process may touch its peers' memory.
+    pub committed: Padded<AtomicU64>,
+    /// Each peer's progress, for this process's streams to wait on. Being its own, they can be forced open.
+    pub flags: [AtomicU64; MAX_RANKS],
+    /// Between hosts: the last mark whose copies the process's own stream has made.
+    pub copied: Padded<AtomicU64>,
+    /// There too: a round, and the offset and the length of all its votes in the process's arena.
+    pub relayed: Padded<[AtomicU64; 3]>,
+    pub doorbell: Padded<Doorbell>,
+    /// Whom the process waits for, and when it last said so.
+    pub awaits: Padded<[AtomicU64; 2]>,
+    /// Its [`crate::observe::Latest`] call.
+    pub latest: Padded<AtomicU64>,
+    pub lifecycle: Padded<Lifecycle>,
+    pub rings: [MessageRing; MAX_RANKS],
+    /// For even and odd rounds. A process that votes has read all the votes of the round before.
+    pub records: [Record; 2],
+    /// The last mark of each strand of a long staged call.
+    pub pipelines: [Padded<AtomicU64>; PIPELINES],
+    /// The signals of a plan that this process's lanes wait for.
+    pub signals: [AtomicU64; CHANNELS],
+    pub scratch: Pages<SCRATCH_BUDGET>,
+    pub staging: Pages<STAGING_BYTES>,
+}
+
+#[repr(C, align(4096))]
+pub struct Pages<const N: usize>(pub Bytes<N>);
+
+impl ControlSegment {
+    pub const BYTES: usize = size_of::<Self>().next_multiple_of(64 << 10);
+
+    /// How much of its start a GPU must be able to address.
+    pub fn head_bytes(processes: usize) -> usize {
+        (std::mem::offset_of!(Self, rings) + processes * size_of::<MessageRing>()).next_multiple_of(4096)
+    }
+}
+
+impl MessageRing {
+    pub fn message(&self, number: u64) -> &Message {
+        &self.messages[number as usize % RING_ENTRIES]
+    }
+}
+
+impl Doorbell {
+    /// Must follow a sequentially consistent fence after the store that the process may be waiting for.
+    pub fn wake(&self) {
+        if self.sleeping.load(Relaxed) && self.sleeping.swap(false, SeqCst) {
+            self.wakes.fetch_add(1, Release);
+            futex::wake_all(&self.wakes);
+        }
+    }
+
+    /// Sleeps for up to `nap`, unless `stays_awake` says that there is no need.
+    pub fn sleep(&self, nap: Duration, stays_awake: impl FnOnce() -> bool) {
+        // Read first: a ring that clears the flag must also end this sleep.
+        let wakes = self.wakes.load(Acquire);
+        self.sleeping.store(true, SeqCst);
+        fence(SeqCst);
+        if !stays_awake() {
+            futex::wait(&self.wakes, wakes, nap);
+        }
+        self.sleeping.store(false, Relaxed);
+    }
+}
+
+/// The memory of this process's board. It is in the arena, which peers keep even if the process dies.
+pub struct OwnSegment {
+    slab: Option<arena::Slab>,
+    /// Shared memory whose size is not known at the start.
+    overflow: Mutex<Option<(arena::Slab, usize)>>,
+    /// The processes that map it. While they are unknown, it can never be reused.
+    pub(super) users: Option<Vec<(usize, Arc<Peer>)>>,
+}
+
+impl OwnSegment {
+    pub fn new() -> Result<Self> {
+        Ok(Self { slab: Some(arena::Slab::zeroed(ControlSegment::BYTES)?), overflow: None.into(), users: None })
+    }
+
+    /// The address and the offset of that many bytes. No one may be using those that the last call gave.
+    pub fn overflow(&self, bytes: usize) -> Result<(u64, u64)> {
+        let (mut overflow, room) = (lock(&self.overflow), bytes.next_power_of_two().max(64 << 10));
+        let slab = match &mut *overflow {
+            Some((slab, known)) if *known >= room => slab,
+            overflow => &overflow.insert((arena::Slab::new(room)?, room)).0,
+        };
+        Ok((slab.address(), slab.offset()))
+    }
+
+    pub fn offset(&self) -> u64 {
+        self.slab.as_ref().map_or(0, arena::Slab::offset)
+    }
+
+    /// For a seat that no process is going to map.
+    pub fn discard(mut self) {
+        self.slab = None;
+    }
+}
+
+impl Drop for OwnSegment {
+    fn drop(&mut self) {
+        let Some(slab) = self.slab.take() else { return };
+        // SAFETY: the slab is a board, and is held for as long as this reference is used.
+        let lifecycle = unsafe { &(*(slab.address() as *const ControlSegment)).lifecycle };
+        lifecycle.left.store(true, SeqCst);
+        let Some(users) = self.users.take() else { return std::mem::forget(slab) };
+        let is_done = move |(user, peer): &(usize, Arc<Peer>)| {
+            lifecycle.released.load(Acquire) >> user & 1 == 1 || peer.is_torn_down()
+        };
+        // Holding a peer keeps all of its arena alive.
+        let users: Vec<_> = users.into_iter().filter(|user| !is_done(user)).collect();
+        deferred_free::hold_until(move || users.iter().all(is_done), Box::new((slab, lock(&self.overflow).take())));
+    }
+}

@@ -1,0 +1,196 @@
+//! Decides which processes of a group that has failed go on together.
+
+use super::network::{ControlMessage, Exit, Network, Port, Successor};
+use super::segment::OwnSegment;
+use super::{Group, Members, Set, each_of};
+use ignis_error::{Error, Result, bail, name_ranks};
+use ignis_sys::Caller;
+use ignis_sys::os::clock::Instant;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::time::Duration;
+
+/// How long a shrink waits for a process that has already missed a deadline.
+const GRACE: Duration = Duration::from_millis(500);
+/// How long it waits for the system to tear down a dead process whose GPU work might still run.
+const BURIAL: Duration = Duration::from_secs(5);
+const NAP: Duration = Duration::from_millis(5);
+
+pub struct Survivors {
+    pub group: Group,
+    /// The error to raise if those that are missing could go on as a group of their own.
+    pub lack_of_quorum: Option<Error>,
+}
+
+struct Shrink<'a> {
+    members: &'a Members,
+    /// Those that have already missed a deadline.
+    late: Set,
+    start: Instant,
+}
+
+impl Group {
+    /// Ends this group. Returns the group of those that shrink too, rather than die, leave or stay away.
+    pub fn shrink(self, caller: &mut dyn Caller) -> Result<Survivors> {
+        let members = &*self.members;
+        let first_error =
+            if members.gone() == 0 { members.give_up("has called shrink") } else { members.lose(members.gone()) };
+        let late = members.any_where(|process| {
+            matches!(&first_error, Error::Timeout { ranks, .. } if ranks.iter().any(|rank| rank / members.each == process))
+        });
+        // Nothing of the old group may write to a tensor once the new one has started.
+        if !caller.wait(members.timeout, || Ok(!members.is_busy(members.me)))? {
+            bail!(Communicator, "This process cannot shrink, since its GPU has not finished the failed call");
+        }
+        let port = members.network().map(|network| Port::open(network.access.clone(), caller)).transpose()?;
+        let (own_segment, shrink) = (OwnSegment::new()?, Shrink { members, late, start: Instant::now() });
+        let survivors = match members.network().zip(port.as_ref()) {
+            Some((network, port)) => {
+                network.announce(ControlMessage::Shrinking(Successor {
+                    segment_offset: own_segment.offset(),
+                    peer_address: port.peer_address.clone(),
+                }));
+                shrink.across_nodes(network, caller)?
+            }
+            None => shrink.on_one_node(own_segment.offset(), caller)?,
+        };
+        if survivors >> members.me & 1 == 0 {
+            own_segment.discard();
+            bail!(Communicator, "The other processes have shrunk without this one, which came too late");
+        }
+        let chosen: Vec<usize> = each_of(survivors).collect();
+        let Some((network, port)) = members.network().zip(port) else {
+            // On one host there is one decision for all, so no second group can form.
+            let segment_offset = |process| members.segment(process).lifecycle.successor.load(Acquire) - 1;
+            return Ok(Survivors { group: self.of(&chosen, segment_offset, own_segment, None)?, lack_of_quorum: None });
+        };
+        let lack_of_quorum = shrink.check_quorum(network, survivors).err();
+        let successors = network.state().successors.clone();
+        let peer_addresses = chosen.iter().map(|process| successors[process].peer_address.clone()).collect();
+        let group =
+            self.of(&chosen, |process| successors[&process].segment_offset, own_segment, Some((port, peer_addresses)))?;
+        Ok(Survivors { group, lack_of_quorum })
+    }
+}
+
+/// Whether `survivors` may go on although `rivals` may be alive. It is never true both ways round.
+fn outnumber(survivors: Set, rivals: Set) -> bool {
+    let has_first = survivors.trailing_zeros() < rivals.trailing_zeros();
+    survivors.count_ones() + u32::from(has_first) > rivals.count_ones()
+}
+
+impl Shrink<'_> {
+    fn check_quorum(&self, network: &Network, survivors: Set) -> Result<()> {
+        let (members, state) = (self.members, network.state());
+        // A process that has ended a shrink of its own leaves this group too, but lives on.
+        let has_shrunk = state.decisions.keys().fold(0, |set: Set, process| set | 1 << process);
+        let dead = state.exited(|exit| !matches!(exit, Exit::Unreachable(_))) & !has_shrunk;
+        let rivals = members.any_where(|_| true) & !survivors & !dead;
+        if !outnumber(survivors, rivals) {
+            bail!(
+                Communicator,
+                "There is no quorum to shrink to {}: {} may be alive, and go on as another group. Only a majority may \
+                 shrink, or the half with the first rank. If you know that the others have ended, call \
+                 shrink(quorum: false).",
+                name_ranks(&members.ranks_in(survivors)),
+                name_ranks(&members.ranks_in(rivals))
+            );
+        }
+        Ok(())
+    }
+
+    fn waits_for_any(&self, gone: Set, arrived: Set) -> bool {
+        let members = self.members;
+        let time_allowed = |process: usize| match () {
+            () if gone >> process & 1 == 1 => members.is_busy(process).then_some(BURIAL),
+            () if arrived >> process & 1 == 1 => None,
+            () if self.late >> process & 1 == 1 => Some(GRACE),
+            () => Some(members.timeout),
+        };
+        members.any_where(|process| {
+            time_allowed(process).is_some_and(|most| self.start.elapsed() < most.min(members.timeout))
+        }) != 0
+    }
+
+    fn until(&self, caller: &mut dyn Caller, mut decide: impl FnMut() -> Option<Set> + Send) -> Result<Set> {
+        let mut decided = None;
+        caller.drive(&mut || {
+            self.members.mine().doorbell.sleep(NAP, || {
+                decided = decide();
+                decided.is_some()
+            });
+            Ok(decided.is_some())
+        })?;
+        decided.ok_or(Error::Interrupted)
+    }
+
+    /// The first to decide does so for all.
+    fn on_one_node(&self, segment_offset: u64, caller: &mut dyn Caller) -> Result<Set> {
+        let (members, survivors) = (self.members, &self.members.common().survivors);
+        members.mine().lifecycle.successor.store(segment_offset + 1, SeqCst);
+        members.wake(Set::MAX);
+        self.until(caller, || {
+            let gone = members.gone();
+            let arrived =
+                members.others_where(|process| members.segment(process).lifecycle.successor.load(Acquire) != 0);
+            if !self.waits_for_any(gone, arrived) {
+                _ = survivors.compare_exchange(0, arrived & !gone | 1 << members.me, SeqCst, SeqCst);
+            }
+            Some(survivors.load(SeqCst)).filter(|&decided| decided != 0)
+        })
+    }
+
+    /// Each process proposes a set, and then drops from it whoever goes, or is missing from a member's proposal. It
+    /// has decided once all the members have proposed the same. Proposals only ever get smaller, so two processes that
+    /// keep each other cannot decide differently.
+    fn across_nodes(&self, network: &Network, caller: &mut dyn Caller) -> Result<Set> {
+        let (me, timeout, mut proposal) = (self.members.me, self.members.timeout, None::<(Set, Instant)>);
+        let decided = self.until(caller, || {
+            let (state, gone) = (network.state(), network.gone());
+            let arrived = state.successors.keys().fold(0, |set: Set, process| set | 1 << process);
+            let kept = proposal.map_or(Set::MAX, |(set, _)| set);
+            let mut decisions = state.decisions.iter().filter(|(process, _)| kept >> **process & 1 == 1);
+            if let Some((_, &set)) = decisions.find(|(_, set)| **set >> me & 1 == 0 || **set & !arrived == 0) {
+                return Some(set);
+            }
+            if proposal.is_none() && self.waits_for_any(gone, arrived) {
+                return None;
+            }
+            let said = |process: usize| state.proposals.get(&process).copied();
+            let mut set = each_of(kept & arrived & !gone)
+                .fold(kept & arrived & !gone, |set, process| set & said(process).unwrap_or(set));
+            let agreed =
+                each_of(set).filter(|&process| said(process) == Some(set)).fold(0, |all, process| all | 1 << process);
+            if set >> me & 1 == 0 || agreed == set {
+                return Some(set);
+            }
+            // A process may also be stopped in the middle of a shrink. Those that have proposed anything are not.
+            if proposal.is_some_and(|(_, since)| since.elapsed() > timeout.saturating_mul(2)) {
+                let silent =
+                    each_of(set).filter(|&process| said(process).is_none()).fold(0, |all, process| all | 1 << process);
+                set = if silent != 0 { set & !silent } else { agreed | 1 << me };
+            }
+            drop(state);
+            if set != kept {
+                proposal = Some((set, Instant::now()));
+                network.announce(ControlMessage::Proposal(set));
+            }
+            None
+        })?;
+        network.announce(ControlMessage::Decided(decided));
+        Ok(decided)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exactly_one_side_of_any_cut_has_a_quorum() {
+        const ALL: Set = 0b111111;
+        for side in 1..ALL {
+            assert_ne!(outnumber(side, ALL & !side), outnumber(ALL & !side, side), "{side:06b}");
+        }
+        assert!(outnumber(0b1110, 0b0001) && outnumber(0b0011, 0b1100) && outnumber(0b1000, 0));
+    }
+}

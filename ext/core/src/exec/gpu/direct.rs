@@ -1,0 +1,72 @@
+//! The direct algorithm over mapped links: one launch a node, each with its share of the transfers.
+
+use super::kernels::Module;
+use super::launch::Launch;
+use super::resources::Resources;
+use super::table::Table;
+use crate::job::{Job, Transfer};
+use ignis_error::Result;
+use ignis_sys::Caller;
+use smallvec::SmallVec;
+use std::ops::Range;
+
+pub const THREADS: usize = 256;
+/// One 16-byte access a thread. Larger tiles spread the blocks in flight over more of memory, which
+/// costs 5% on an H200.
+pub const TILE_BYTES: usize = 16 * THREADS;
+const CACHE_LINE: u64 = 128;
+const MOST_BLOCKS: usize = i32::MAX as usize;
+
+pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) -> Result<SmallVec<[Launch; 1]>> {
+    let (units, dtype) = (resources.units.clone(), job.reduction.map(|reduction| reduction.dtype));
+    let mut launches = SmallVec::new();
+    for unit in 0..units.all.len() {
+        let (mut table, mut aligned) = (Table::new(job.shape, TILE_BYTES), true);
+        for transfer in job.transfers() {
+            let share = share(job, transfer, units.first + unit, units.count, &units.of_rank);
+            aligned &= push_rows(
+                &mut table,
+                share.len(),
+                transfer.places.iter().map(|place| place.address + share.start as u64),
+            );
+        }
+        table.add_guide(1);
+        let alone = units.count == 1 && table.tiles <= MOST_BLOCKS;
+        let loaded = resources
+            .kernels(if alone && aligned { Module::DirectAligned(dtype) } else { Module::Direct(dtype) }, caller)?
+            [unit];
+        // Launches that meet must all be resident at once.
+        let most = if alone { MOST_BLOCKS } else { loaded.resident_blocks(THREADS) / units.sharing(unit).count() };
+        let launch = Launch::new(loaded.kernel, (table.tiles.min(most), THREADS), &table, job.reduction, job.ranks);
+        launches.push(launch.on_unit(unit, table, resources, caller)?);
+    }
+    Ok(launches)
+}
+
+/// A transfer that all ranks have the same part in is sliced among the nodes. Any other goes to the node
+/// of its only source or target, so that its bytes cross one link and not two.
+fn share(job: &Job, transfer: Transfer, unit: usize, units: usize, unit_of: &[usize]) -> Range<usize> {
+    if job.collective.in_place() {
+        let slice = transfer.bytes.div_ceil(units).next_multiple_of(TILE_BYTES);
+        return (unit * slice).min(transfer.bytes)..((unit + 1) * slice).min(transfer.bytes);
+    }
+    let owner = transfer.places[if job.shape.sources == 1 { 0 } else { job.shape.first_target }];
+    0..if unit_of[owner.rank] == unit { transfer.bytes } else { 0 }
+}
+
+/// Adds a move. If its addresses are all equally far off a 16-byte boundary, its head gets a row of its
+/// own, so that the rest is aligned. Returns whether the kernel for aligned rows can take it.
+fn push_rows(table: &mut Table, bytes: usize, addresses: impl Iterator<Item = u64> + Clone) -> bool {
+    let first = addresses.clone().next().unwrap_or(0);
+    let in_step = addresses.clone().all(|address| address % 16 == first % 16);
+    let head = if in_step && bytes > THREADS { (first.wrapping_neg() % CACHE_LINE) as usize } else { 0 };
+    for range in [0..head, head..bytes].into_iter().filter(|range| !range.is_empty()) {
+        push_row(table, range.len(), addresses.clone().map(|address| address + range.start as u64));
+    }
+    in_step || bytes <= THREADS
+}
+
+pub fn push_row(table: &mut Table, bytes: usize, addresses: impl Iterator<Item = u64> + Clone) {
+    let width = 1 << addresses.clone().fold(16, |bits, address| bits | address).trailing_zeros();
+    table.push(bytes, table.tiles..table.tiles + bytes.div_ceil(table.tile_bytes), width, addresses);
+}

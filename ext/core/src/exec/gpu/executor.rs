@@ -1,0 +1,80 @@
+//! Runs any plan over mapped links, as one launch a node.
+
+use super::kernels::Module;
+use super::launch::Launch;
+use super::peers::Peers;
+use super::resources::{BLOCK_SIZES, Purpose, Resources};
+use super::table::Table;
+use crate::job::{Job, Tiling};
+use ignis_error::Result;
+use ignis_plan::Plan;
+use ignis_sys::Caller;
+use smallvec::SmallVec;
+use std::sync::Arc;
+
+/// Long enough to dwarf a hop's few microseconds, and short enough that the next hop finds it in L2.
+const TILE_BYTES: usize = 32 << 10;
+
+/// `None` if a GPU cannot hold even one instance of the plan's lanes at once.
+pub fn prepare(
+    plan: &Arc<Plan>,
+    job: &Job,
+    resources: &mut Resources,
+    peers: &mut dyn Peers,
+    caller: &mut dyn Caller,
+) -> Result<Option<SmallVec<[Launch; 1]>>> {
+    let module = if plan.packets.is_empty() { Module::Plan } else { Module::Packets };
+    let kernels = resources.kernels(module(job.reduction.map(|reduction| reduction.dtype)), caller)?;
+    let programs = resources.programs(plan, peers, caller)?;
+    let units = resources.units.clone();
+
+    // Lanes spin on each other, so every block must be resident.
+    let fitting = |threads: usize| {
+        let on_gpu = |unit: usize| {
+            kernels[unit].resident_blocks(threads)
+                / units.sharing(unit).map(|other| programs.lanes[other]).sum::<usize>()
+        };
+        (0..kernels.len()).map(on_gpu).min().unwrap_or(usize::MAX)
+    };
+    let mut choices = BLOCK_SIZES.into_iter().map(|threads| Ok((threads, peers.least(fitting(threads), caller)?)));
+    let choice: Option<Result<_>> = choices.find(|choice| !matches!(choice, Ok((_, 0))));
+    let Some((threads, instances)) = choice.transpose()? else { return Ok(None) };
+    let instances = instances.min(programs.most_instances);
+
+    let job = &job.in_plan_order();
+    let longest = Tiling::longest_chunk(plan, job);
+    let wanted =
+        longest.div_ceil(instances).next_multiple_of(16 * threads).min(TILE_BYTES).min(longest.next_multiple_of(512));
+    let wanted =
+        wanted.min(Tiling::limit(plan, job)).min(if plan.packets.is_empty() { wanted } else { programs.packet_bytes });
+    let tiling = Tiling::new(plan, job, resources.settings.tile_bytes(wanted, plan.tiles_held() * instances));
+    let instances = instances.min(tiling.tiles());
+
+    let mut own = vec![];
+    for (unit, chunks) in programs.scratch_chunks[units.first..][..kernels.len()].iter().enumerate() {
+        own.push(resources.allocation(Purpose::Scratch { unit }, chunks * instances * tiling.tile_bytes, caller)?);
+    }
+    let scratch = peers.addresses(&own, caller)?;
+    let mut launches = SmallVec::new();
+    for (unit, loaded) in kernels.iter().enumerate() {
+        let mut table = Table::new(job.shape, tiling.tile_bytes);
+        for (row, transfer) in job.transfers().enumerate() {
+            let addresses = transfer.places.iter().map(|place| place.address);
+            table.push(
+                transfer.bytes,
+                tiling.tiles_of(row / plan.parts()),
+                Tiling::chunk_bytes(plan, transfer.bytes),
+                addresses,
+            );
+        }
+        table.words.extend_from_slice(&scratch);
+        table.add_guide(plan.parts());
+        let mut launch =
+            Launch::new(loaded.kernel, (instances * programs.lanes[unit], threads), &table, job.reduction, job.ranks);
+        launch.call.program = programs.memory[unit].address();
+        (launch.call.packet_bytes, launch.call.stands_alone) =
+            (programs.packet_bytes as u32, programs.stands_alone.into());
+        launches.push(launch.on_unit(unit, table, resources, caller)?);
+    }
+    Ok(Some(launches))
+}

@@ -1,0 +1,64 @@
+//! Single folds and copies, for a plan that the host steps through.
+
+use super::abi::{MIXED_A_BLOCK, Mixed};
+use super::direct::{self, THREADS};
+use super::launch::Launch;
+use super::table::Table;
+use bytemuck::Zeroable;
+use ignis_error::{Result, bail};
+use ignis_plan::Shape;
+use ignis_reduce::{Move, Widths};
+use ignis_sys::gpu::{Kernel, Stream};
+
+/// The kernels of one dtype on one GPU.
+#[derive(Clone, Copy)]
+pub struct Mover {
+    pub(crate) folds: Kernel,
+    pub(crate) copies: Kernel,
+    pub(crate) mixes: Option<Kernel>,
+}
+
+impl Mover {
+    /// # Safety
+    /// Every address must be valid for the move's bytes until the stream has run it.
+    pub unsafe fn queue(self, stream: Stream, work: &Move) -> Result<()> {
+        let Move { sources, targets, bytes, reduction, completes } = *work;
+        if bytes == 0 {
+            return Ok(());
+        }
+        let shape = Shape { sources: sources.len(), targets: targets.len(), first_target: sources.len() };
+        let mut table = Table::new(shape, direct::TILE_BYTES);
+        direct::push_row(&mut table, bytes, sources.iter().chain(targets).copied());
+        let reduction = reduction.filter(|_| sources.len() > 1);
+        let reduction = reduction.map(|whole| if completes.is_some() { whole } else { whole.partial() });
+        let kernel = if reduction.is_some() { self.folds } else { self.copies };
+        let launch = Launch::new(kernel, (table.tiles, THREADS), &table, reduction, completes.unwrap_or(1) as usize);
+        // SAFETY: the caller's promise. One row always travels with its launch.
+        unsafe { launch.start(stream) }
+    }
+
+    /// # Safety
+    /// As for [`Self::queue`]. A wide operand must be valid for as many float32 elements as the move has.
+    pub unsafe fn queue_mixed(self, stream: Stream, work: &Move, widths: Widths) -> Result<()> {
+        let (Some(kernel), Some(reduction)) = (self.mixes, work.reduction) else {
+            bail!(Plan, "Only a fold of narrow floats has wide partial results")
+        };
+        let (count, factor) = (work.bytes / reduction.dtype.part().bytes(), work.factor());
+        let mut mixed = Mixed {
+            wide_sources: widths.sources,
+            source_count: work.sources.len() as u32,
+            target_count: work.targets.len() as u32,
+            wide_targets: widths.targets.into(),
+            count: count as u32,
+            op: reduction.op as u32,
+            divisor: work.divisor().unwrap_or(0),
+            scales: factor.is_some().into(),
+            scale: factor.unwrap_or(1.0) as f32,
+            ..Mixed::zeroed()
+        };
+        mixed.sources[..work.sources.len()].copy_from_slice(work.sources);
+        mixed.targets[..work.targets.len()].copy_from_slice(work.targets);
+        // SAFETY: the caller's promise, and `Mixed` is that kernel's parameter.
+        unsafe { kernel.launch(stream, count.div_ceil(MIXED_A_BLOCK), THREADS, &mixed) }
+    }
+}

@@ -1,0 +1,149 @@
+//! Orders a call after the user's streams and earlier calls, and the user's streams after it.
+
+use super::units::Units;
+use crate::memory::in_flight::Completion;
+use ignis_error::{Result, bail};
+use ignis_sys::gpu::{Capture, Event, Stream};
+use ignis_sys::os::process::{PerProcess, lock};
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+/// The streams that a call is ordered on: one for all ranks, or one each. Without any, it comes after the
+/// default streams.
+#[derive(Clone, Default)]
+pub struct Order {
+    pub streams: SmallVec<[Stream; 1]>,
+    /// The graph that the streams are capturing.
+    pub capture: Option<Capture>,
+}
+
+impl Order {
+    pub fn on(streams: SmallVec<[Stream; 1]>) -> Result<Self> {
+        let capture = streams.first().map_or(Ok(None), |stream| stream.capture())?;
+        for stream in streams.iter().skip(1) {
+            if stream.capture()?.map(|other| other.id) != capture.map(|capture| capture.id) {
+                bail!(Capture, "A call's streams must all capture one graph, or none. Pass one stream for all ranks.");
+            }
+        }
+        Ok(Self { streams, capture })
+    }
+
+    /// Whether the result must be ready when the call returns.
+    pub fn waits(&self) -> bool {
+        self.streams.is_empty() || self.streams.iter().any(|stream| stream.handle() == 0)
+    }
+}
+
+/// The streams of one call.
+pub struct Lineup<'a> {
+    units: &'a Units,
+    /// The stream that each node launches on.
+    pub streams: SmallVec<[Stream; 8]>,
+    /// Each of the user's streams, with the nodes that it orders as a bit set.
+    users: SmallVec<[(Stream, u64); 8]>,
+    /// See [`Self::id`].
+    id: OnceLock<Option<u64>>,
+}
+
+impl<'a> Lineup<'a> {
+    /// One node launches straight on the user's stream, unless it is `stepped`.
+    pub fn new(units: &'a Units, order: &Order, stepped: bool) -> Self {
+        let mut users: SmallVec<[(Stream, u64); 8]> = SmallVec::new();
+        let ranks = units.of_rank.iter().enumerate().filter_map(|(rank, &unit)| Some((rank, units.local(unit)?)));
+        let are_alike = units.all.len() == 1 && order.streams.len() <= 1;
+        for (rank, unit) in ranks.take(if are_alike { 1 } else { usize::MAX }) {
+            let stream = order.streams.get(rank).or(order.streams.first()).copied().unwrap_or(units.all[unit].home);
+            match users.iter_mut().find(|(known, _)| *known == stream) {
+                Some((_, ordered)) => *ordered |= 1 << unit,
+                None => users.push((stream, 1 << unit)),
+            }
+        }
+        let streams: SmallVec<[Stream; 8]> = match &units.all[..] {
+            [unit] if !stepped && users[0].0.context == unit.context => smallvec![users[0].0],
+            all => all.iter().map(|unit| unit.streams[0].get()).collect(),
+        };
+        let id = if streams.len() == 1 && !order.waits() { OnceLock::new() } else { None.into() };
+        Self { units, streams, users, id }
+    }
+
+    /// That of the only stream, for a call that does not wait. It is asked for late, when the context is current anyway.
+    fn id(&self) -> Option<u64> {
+        *self.id.get_or_init(|| self.streams[0].id().ok())
+    }
+
+    fn pairs(&self, user: Stream, ordered: u64) -> impl Iterator<Item = (usize, Stream)> {
+        self.streams
+            .iter()
+            .copied()
+            .enumerate()
+            .filter(move |&(unit, stream)| ordered >> unit & 1 == 1 && stream != user)
+    }
+
+    pub fn begin(&self, previous: Option<&Completion>) -> Result<()> {
+        for &(user, ordered) in &self.users {
+            // Asking is cheaper than an event and a wait on each node.
+            if self.pairs(user, ordered).next().is_none() || (user.handle() == 0 && user.is_idle()?) {
+                continue;
+            }
+            let event = user.record()?;
+            self.pairs(user, ordered).try_for_each(|(_, stream)| stream.wait_for(&event))?;
+        }
+        // A node's part of a call ends only once its peers are done with its memory.
+        let is_ahead =
+            |previous: &&Completion| !previous.is_known_done() && (self.id().is_none() || previous.stream != self.id());
+        let events = previous.filter(is_ahead).map_or(&[][..], |previous| &previous.events);
+        self.streams.iter().zip(events).try_for_each(|(stream, event)| stream.wait_for(event))
+    }
+
+    /// A barrier of events among all the nodes' own streams, for calls that do not meet on flags.
+    pub fn join(&self) -> Result<()> {
+        let others = || self.units.all.iter().flat_map(|unit| &unit.streams).skip(1).map(|stream| stream.get());
+        let hub = self.streams[0];
+        others().try_for_each(|stream| hub.wait_for(&stream.record()?))?;
+        let joined = hub.record()?;
+        others().try_for_each(|stream| stream.wait_for(&joined))
+    }
+
+    pub fn end(&self, order: &Order) -> Result<Arc<Completion>> {
+        let events: SmallVec<[Event; 1]> = self.streams.iter().map(|stream| stream.record()).collect::<Result<_>>()?;
+        for &(user, ordered) in self.users.iter().filter(|_| !order.waits()) {
+            self.pairs(user, ordered).try_for_each(|(unit, _)| user.wait_for(&events[unit]))?;
+        }
+        let mut completion = Completion::new(events);
+        completion.stream = self.id();
+        Ok(completion.into())
+    }
+
+    /// Two communicators' spinning launches could each fill a GPU that the other waits for. So they take
+    /// turns, in the order in which they held the launch lock.
+    pub fn wait_for_other_spinners(&self) -> Result<()> {
+        let mine = std::ptr::from_ref(self.units) as usize;
+        let mut spinners = lock(SPINNERS.get());
+        for unit in &self.units.all {
+            let Some((owner, completion)) = spinners.remove(&unit.context.device) else { continue };
+            if let Some(completion) =
+                completion.upgrade().filter(|completion| owner != mine && !completion.is_known_done())
+            {
+                completion
+                    .events
+                    .iter()
+                    .try_for_each(|event| self.streams.iter().try_for_each(|stream| stream.wait_for(event)))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn register_spinner(&self, completion: &Arc<Completion>) {
+        let entry = (std::ptr::from_ref(self.units) as usize, Arc::downgrade(completion));
+        lock(SPINNERS.get()).extend(self.units.all.iter().map(|unit| (unit.context.device, entry.clone())));
+    }
+}
+
+pub fn last_spinner(device: usize) -> Option<Arc<Completion>> {
+    lock(SPINNERS.get()).get(&device)?.1.upgrade()
+}
+
+/// For each GPU, the last call that spins there, and whose it is.
+type Spinners = FxHashMap<usize, (usize, Weak<Completion>)>;
+static SPINNERS: PerProcess<Mutex<Spinners>> = PerProcess::new();

@@ -1,0 +1,115 @@
+//! The words in host memory that kernels share with the host: one through which spins give up and are told to, the time, and a
+//! receipt for each node, or for each block of a small launch.
+
+use crate::memory::{Allocation, Kind, Pool};
+use crate::observe::{Call, Latest};
+use ignis_error::{Error, Result};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+const ABORTED: u64 = u64::MAX;
+const TIME: usize = 1;
+/// The receipts start on a cache line of their own.
+const FIRST_RECEIPT: usize = 8;
+
+/// Has the last word on how the calls have gone, given what the kernels say.
+pub type Judge = Box<dyn Fn(Result<()>) -> Result<()> + Send + Sync>;
+
+pub struct Status {
+    memory: Arc<Allocation>,
+    unit_of: Vec<usize>,
+    pub timeout: Duration,
+    pub judge: OnceLock<Judge>,
+    /// Says where every rank is, if they are not all at `latest`.
+    pub whereabouts: OnceLock<Box<dyn Fn() -> String + Send + Sync>>,
+    latest: AtomicU64,
+    has_reported: AtomicBool,
+    is_dismissed: AtomicBool,
+}
+
+impl Status {
+    pub(super) fn new(device: usize, unit_of: &[usize], timeout: Duration) -> Result<Self> {
+        let words = FIRST_RECEIPT + super::abi::RECEIPTS.max(unit_of.len());
+        let status = Self {
+            memory: Pool::of(Kind::Pinned(device))?.allocate(words * 8)?,
+            unit_of: unit_of.to_vec(),
+            timeout,
+            judge: OnceLock::new(),
+            whereabouts: OnceLock::new(),
+            latest: 0.into(),
+            has_reported: false.into(),
+            is_dismissed: false.into(),
+        };
+        (0..words).for_each(|index| status.word(index).store(0, Ordering::Release));
+        Ok(status)
+    }
+
+    fn word(&self, index: usize) -> &AtomicU64 {
+        assert!(index * 8 < self.memory.bytes());
+        // SAFETY: the word is aligned host memory that lives as long as `self`, and is only used atomically.
+        unsafe { AtomicU64::from_ptr((self.memory.address() as usize + index * 8) as *mut u64) }
+    }
+
+    pub(super) fn address(&self) -> u64 {
+        self.memory.address()
+    }
+
+    pub(super) fn receipt(&self, index: usize) -> &AtomicU64 {
+        self.word(FIRST_RECEIPT + index)
+    }
+
+    pub fn begin(&self, call: Option<Call>) {
+        self.latest.store(Latest(self.latest.load(Ordering::Relaxed)).followed_by(call).0, Ordering::Relaxed);
+    }
+
+    /// From the first call on, spins go by this time instead of the GPU's, which runs on while the process is stopped.
+    pub fn tell_time(&self) {
+        self.word(TIME).store(ignis_sys::os::clock::running_time().as_nanos() as u64, Ordering::Release);
+    }
+
+    pub fn abort(&self) {
+        _ = self.word(0).compare_exchange(0, ABORTED, Ordering::AcqRel, Ordering::Acquire);
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let outcome = match self.word(0).load(Ordering::Acquire) {
+            0 => Ok(()),
+            ABORTED => Err(Error::Communicator("A call was abandoned before it finished".into())),
+            peer => Err(self.timed_out(|unit| unit as u64 == peer - 1)),
+        };
+        match self.judge.get() {
+            Some(judge) => judge(outcome),
+            None => outcome,
+        }
+    }
+
+    /// [`Self::check`], for raising what it finds.
+    pub fn report(&self) -> Result<()> {
+        self.check().inspect_err(|_| self.has_reported.store(true, Ordering::Relaxed))
+    }
+
+    pub fn has_reported(&self) -> bool {
+        self.has_reported.load(Ordering::Relaxed)
+    }
+
+    /// For when the program has seen the failure, and has ended the communicator.
+    pub fn dismiss(&self) {
+        self.is_dismissed.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_dismissed(&self) -> bool {
+        self.is_dismissed.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn timed_out(&self, is_late: impl Fn(usize) -> bool) -> Error {
+        let ranks: Vec<usize> = (0..self.unit_of.len()).filter(|&rank| is_late(self.unit_of[rank])).collect();
+        let together = || Latest::list(self.unit_of.iter().map(|_| Some(Latest(self.latest.load(Ordering::Relaxed)))));
+        let message = format!(
+            "Timed out after {} s: ranks {ranks:?} never arrived. Earlier work on their GPU or stream has not finished; raise timeout: if it is only slow. {}",
+            self.timeout.as_secs_f64(),
+            self.whereabouts.get().map_or_else(together, |ask| ask())
+        );
+        Error::Timeout { message, ranks }
+    }
+}

@@ -1,0 +1,94 @@
+//! What a communicator keeps on each GPU for its whole life.
+
+use super::Status;
+use super::abi::Barrier;
+use crate::memory::{Allocation, Kind, Pool};
+use crate::settings::Isolate;
+use bytemuck::Zeroable;
+use ignis_error::{Error, Result};
+use ignis_sys::gpu::{Context, OwnedStream, Stream};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// What one launch covers: a GPU, or the ranks that `IGNIS_ISOLATE` treats as one.
+pub struct Unit {
+    pub context: &'static Context,
+    /// The default stream that the node's tensors are produced on.
+    pub home: Stream,
+    /// Our own. Only a stepped plan needs more than the first.
+    pub streams: Vec<OwnedStream>,
+    pub barrier: Arc<Allocation>,
+}
+
+/// Where a communicator's ranks are.
+pub struct Layout<'a> {
+    /// Nodes are numbered in the order of their first ranks. That rank's process launches for the node.
+    pub unit_of: &'a [usize],
+    pub first_rank: usize,
+    /// The GPU of each of this process's ranks.
+    pub gpus: &'a [usize],
+    pub all_mapped: bool,
+}
+
+pub struct Units {
+    /// Those that this process launches for. There may be none.
+    pub all: Vec<Unit>,
+    /// The number that the first of them has among the `count` of all processes.
+    pub first: usize,
+    pub count: usize,
+    pub of_rank: Vec<usize>,
+    pub status: Arc<Status>,
+}
+
+impl Units {
+    pub fn new(layout: &Layout, isolate: Isolate, timeout: Duration) -> Result<Self> {
+        let units_before = |rank: usize| layout.unit_of[..rank].iter().max().map_or(0, |last| last + 1);
+        let (first, mut all) = (units_before(layout.first_rank), Vec::<Unit>::new());
+        for (&unit, &id) in layout.unit_of[layout.first_rank..].iter().zip(layout.gpus) {
+            if unit != first + all.len() {
+                continue;
+            }
+            let primary = Context::primary(id)?;
+            let sharers = all.iter().filter(|other| other.context.device == id).count();
+            let context = if isolate == Isolate::Contexts { Context::isolated(id, sharers)? } else { primary };
+            let streams = (0..if layout.all_mapped { 1 } else { super::stepped::INSTANCES })
+                .map(|_| OwnedStream::new(context, false));
+            let barrier = Pool::of(Kind::Gpu(id))?.allocate(size_of::<Barrier>())?;
+            all.push(Unit {
+                context,
+                home: Stream::default_of(primary),
+                streams: streams.collect::<Result<_>>()?,
+                barrier,
+            });
+        }
+        let status = Arc::new(Status::new(layout.gpus[0], layout.unit_of, timeout)?);
+        Ok(Self { all, first, count: units_before(layout.unit_of.len()), of_rank: layout.unit_of.to_vec(), status })
+    }
+
+    /// Tells each node here where the `barriers` of all nodes are.
+    pub fn introduce(&self, barriers: &[u64]) -> Result<()> {
+        for (unit, me) in self.all.iter().zip(self.first..) {
+            let mut barrier = Barrier { me: me as u64, units: self.count as u64, ..Barrier::zeroed() };
+            for (peer, theirs) in barriers.iter().enumerate() {
+                barrier.outbox[peer] = theirs + (std::mem::offset_of!(Barrier, inbox) + 8 * me) as u64;
+            }
+            unit.barrier.upload(unit.context, bytemuck::bytes_of(&barrier))?;
+        }
+        Ok(())
+    }
+
+    /// A node's index in `all`, if it is there.
+    pub fn local(&self, unit: usize) -> Option<usize> {
+        unit.checked_sub(self.first).filter(|&index| index < self.all.len())
+    }
+
+    /// `is_late` is asked about indices in `all`.
+    pub fn timed_out(&self, is_late: impl Fn(usize) -> bool) -> Error {
+        self.status.timed_out(|unit| self.local(unit).is_some_and(&is_late))
+    }
+
+    /// The indices in `all` of the nodes that share a GPU with the one at `unit`, itself included.
+    pub fn sharing(&self, unit: usize) -> impl Iterator<Item = usize> {
+        (0..self.all.len()).filter(move |&other| self.all[other].context.device == self.all[unit].context.device)
+    }
+}

@@ -1,0 +1,127 @@
+//! Calls that have returned while their GPU work goes on. Each keeps its tensors and whatever else it
+//! touches alive here, even if its communicator is gone.
+
+use ignis_error::Result;
+use ignis_sys::caller::KeepAlive;
+use ignis_sys::gpu::Event;
+use ignis_sys::os::process::{PerProcess, lock};
+use smallvec::{SmallVec, smallvec};
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+/// The end of a call: an event for each node.
+pub struct Completion {
+    pub events: SmallVec<[Event; 1]>,
+    /// How many of the events, from the first, are known to be done.
+    done: AtomicUsize,
+    /// The id of the one stream that the call is on, if that is known.
+    pub stream: Option<u64>,
+}
+
+impl Completion {
+    pub fn new(events: SmallVec<[Event; 1]>) -> Self {
+        Self { events, done: AtomicUsize::new(0), stream: None }
+    }
+
+    pub fn is_known_done(&self) -> bool {
+        self.done.load(Ordering::Relaxed) == self.events.len()
+    }
+
+    pub fn is_done(&self) -> Result<bool> {
+        for index in self.done.load(Ordering::Relaxed)..self.events.len() {
+            if !self.events[index].is_done()? {
+                return Ok(false);
+            }
+            self.done.fetch_max(index + 1, Ordering::Relaxed);
+        }
+        Ok(true)
+    }
+}
+
+struct Entry {
+    completion: Arc<Completion>,
+    calls: usize,
+    held: SmallVec<[KeepAlive; 1]>,
+}
+
+impl Entry {
+    /// After a fault the context runs nothing more, so the call counts as over.
+    fn is_over(&self) -> bool {
+        self.completion.is_done().unwrap_or(true)
+    }
+}
+
+#[derive(Default)]
+struct Calls {
+    entries: Mutex<VecDeque<Entry>>,
+    /// The sum of the entries' calls. It changes only under their lock.
+    count: AtomicUsize,
+}
+
+impl Calls {
+    fn recount(&self, change: impl FnOnce(usize) -> usize) {
+        self.count.store(change(self.count.load(Ordering::Relaxed)), Ordering::Relaxed);
+    }
+
+    /// What they hold is dropped outside the lock.
+    fn remove(&self, take: impl FnOnce(&mut VecDeque<Entry>) -> VecDeque<Entry>) {
+        let mut entries = lock(&self.entries);
+        let over = take(&mut entries);
+        self.recount(|count| count - over.iter().map(|entry| entry.calls).sum::<usize>());
+        drop(entries);
+    }
+}
+
+static CALLS: PerProcess<Calls> = PerProcess::new();
+/// The calls that share one entry.
+const MOST_MERGED: usize = 16;
+
+pub fn push(completion: Arc<Completion>, held: KeepAlive) {
+    let calls = CALLS.get();
+    let mut entries = lock(&calls.entries);
+    entries.push_back(Entry { completion, calls: 1, held: smallvec![held] });
+    calls.recount(|count| count + 1);
+}
+
+/// Adds a call that comes after `earlier` to that one's entry, which spares asking the driver about each. `held` is what
+/// that entry may lack, and comes back if there is no such entry with room.
+pub fn merge(
+    earlier: &Arc<Completion>,
+    completion: &Arc<Completion>,
+    held: Option<KeepAlive>,
+) -> std::result::Result<(), Option<KeepAlive>> {
+    let calls = CALLS.get();
+    let mut entries = lock(&calls.entries);
+    let has_room = |last: &&mut Entry| Arc::ptr_eq(earlier, &last.completion) && last.calls < MOST_MERGED;
+    let Some(last) = entries.back_mut().filter(has_room) else { return Err(held) };
+    (last.completion, last.calls) = (completion.clone(), last.calls + 1);
+    last.held.extend(held);
+    calls.recount(|count| count + 1);
+    Ok(())
+}
+
+/// The calls that are not known to be over.
+pub fn count() -> usize {
+    CALLS.get().count.load(Ordering::Relaxed)
+}
+
+/// Lets go of the oldest calls that are over.
+pub fn reap() {
+    if count() > 0 {
+        CALLS.get().remove(|entries| {
+            let over = entries.iter().take_while(|entry| entry.is_over()).count();
+            entries.drain(..over).collect()
+        });
+    }
+}
+
+/// Also looks behind a call that is stuck.
+pub fn reap_all() {
+    CALLS.get().remove(|entries| {
+        let over;
+        (over, *entries) = entries.drain(..).partition(Entry::is_over);
+        over
+    });
+    crate::memory::deferred_free::sweep();
+}

@@ -1,0 +1,10 @@
+//! Work on tensors outside any communicator.
+
+mod checksum;
+mod compress;
+pub mod floor;
+mod transfer;
+
+pub use checksum::checksum;
+pub use compress::convert;
+pub use transfer::{copy, fill};

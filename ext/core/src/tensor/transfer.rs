@@ -1,0 +1,115 @@
+//! Copies and fills outside any communicator. On a GPU they come after what is queued on the default
+//! stream, and are done when they return.
+
+use crate::exec::host;
+use crate::job::{Job, Place};
+use crate::memory::{self, Device, Kind, Pool, Span};
+use crate::peer_access;
+use ignis_error::{Result, bail};
+use ignis_plan::Collective;
+use ignis_sys::Caller;
+use ignis_sys::gpu::{Context, Stream};
+
+pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
+    if source.bytes() != target.bytes() {
+        bail!(Argument, "Cannot copy {} bytes into a tensor of {} bytes", source.bytes(), target.bytes());
+    }
+    if source.bytes() == 0 || source.address() == target.address() {
+        return Ok(());
+    }
+    if source.overlaps(&target) {
+        let between = memory::allocate(source.device(), source.bytes(), caller)?;
+        // SAFETY: both copies are done before `between` drops.
+        let span = unsafe { between.span() };
+        return copy(span, source, caller).and_then(|()| copy(target, span, caller));
+    }
+    if let (Device::Gpu(from), Device::Gpu(to)) = (source.device(), target.device())
+        && from != to
+        && !peer_access::is_proved(from, to)
+    {
+        return copy_through_host(target, source, from, caller);
+    }
+    let Some(stream) = idle_stream([source.device(), target.device()], caller)? else {
+        let mut job = Job::new(Collective::AllToAll, 1, None);
+        job.push(source.bytes(), [source, target].map(|span| Place::at(0, span.address())));
+        return host::run_direct(&job, caller);
+    };
+    // In pieces, so that the caller can interrupt a long copy.
+    const PIECE: usize = 256 << 20;
+    let mut done = 0;
+    caller.drive(&mut || {
+        let bytes = PIECE.min(source.bytes() - done);
+        let (to, from) = (target.address() + done as u64, source.address() + done as u64);
+        // SAFETY: the spans are valid for this call, which waits for the copy.
+        unsafe {
+            match source.device() {
+                Device::Gpu(id) if id != stream.context.device => {
+                    stream.copy_from_peer(to, Context::primary(id)?, from, bytes)?
+                }
+                _ => stream.copy(to, from, bytes)?,
+            }
+        }
+        done += bytes;
+        stream.block().map(|()| done == source.bytes())
+    })
+}
+
+/// The driver's own copy would take any link that another library has enabled, working or not.
+fn copy_through_host(target: Span, source: Span, source_gpu: usize, caller: &mut dyn Caller) -> Result<()> {
+    const PIECE: usize = 32 << 20;
+    let pinned = caller.once(|| Pool::of(Kind::Pinned(source_gpu))?.allocate(PIECE.min(source.bytes())))?;
+    // SAFETY: every copy is done before `pinned` drops.
+    let staging = unsafe { pinned.span() };
+    for start in (0..source.bytes()).step_by(PIECE) {
+        let bytes = PIECE.min(source.bytes() - start);
+        let piece = |span: Span, start| span.slice(start, bytes).expect("the piece lies within the span");
+        copy(piece(staging, 0), piece(source, start), caller)?;
+        copy(piece(target, start), piece(staging, 0), caller)?;
+    }
+    Ok(())
+}
+
+/// Repeats `element` over the span.
+pub fn fill(target: Span, element: &[u8], caller: &mut dyn Caller) -> Result<()> {
+    const SEED: usize = 256 << 10;
+    if target.bytes() == 0 {
+        return Ok(());
+    }
+    if element.iter().all(|&byte| byte == element[0])
+        && let Some(stream) = idle_stream([target.device()], caller)?
+    {
+        return caller.once(|| {
+            // SAFETY: the span is valid for this call, which waits for the fill.
+            unsafe { stream.fill(target.address(), element[0], target.bytes())? };
+            stream.block()
+        });
+    }
+    let seed = element.repeat(SEED.min(target.bytes()) / element.len());
+    // SAFETY: `seed` outlives the copy.
+    let mut filled = unsafe { Span::new(seed.as_ptr() as u64, seed.len(), Device::Host) };
+    let mut done = 0;
+    // Each round doubles what is filled.
+    while done < target.bytes() {
+        let bytes = filled.bytes().min(target.bytes() - done);
+        let (Some(to), Some(from)) = (target.slice(done, bytes), filled.slice(0, bytes)) else { break };
+        copy(to, from, caller)?;
+        done += bytes;
+        filled = target.slice(0, done).unwrap_or(target);
+    }
+    Ok(())
+}
+
+/// Waits for the default stream of each GPU among `devices`, and returns the last.
+pub(super) fn idle_stream<const N: usize>(devices: [Device; N], caller: &mut dyn Caller) -> Result<Option<Stream>> {
+    let mut last = None;
+    for device in devices {
+        if let Device::Gpu(id) = device {
+            let stream = Stream::default_of(Context::primary(id)?);
+            if !stream.is_idle()? {
+                stream.synchronize(caller)?;
+            }
+            last = Some(stream);
+        }
+    }
+    Ok(last)
+}

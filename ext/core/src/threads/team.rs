@@ -1,0 +1,65 @@
+//! A few threads that work beside the caller's, on calls that take about as long as it takes to wake them. So they
+//! stay awake for a moment afterwards, in case another call follows.
+
+use ignis_error::Result;
+use ignis_sys::os::process::{PerProcess, lock};
+use std::cell::Cell;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+/// With the caller's.
+pub const SIZE: usize = 4;
+const AWAKE: Duration = Duration::from_micros(500);
+
+#[derive(Default)]
+struct Team {
+    pool: OnceLock<Option<rayon::ThreadPool>>,
+    last_used: Mutex<Option<Instant>>,
+}
+
+static TEAM: PerProcess<Team> = PerProcess::new();
+
+thread_local!(static IS_LINGERING: Cell<bool> = const { Cell::new(false) });
+
+/// Does the items at once as far as the team is free, the first on this thread.
+pub fn together(items: usize, work: impl Fn(usize) -> Result<()> + Send + Sync) -> Result<()> {
+    let builder = || rayon::ThreadPoolBuilder::new().num_threads(SIZE - 1).thread_name(|_| "ignis-pipeline".into());
+    let start = || ignis_sys::os::process::without_signals(|| builder().build().ok());
+    let Some(pool) = TEAM.get().pool.get_or_init(start) else { return (0..items).try_for_each(work) };
+    let (mut outcomes, work, unfinished) = (vec![Ok(()); items], &work, &AtomicUsize::new(items - 1));
+    pool.in_place_scope(|scope| {
+        let (first, others) = outcomes.split_at_mut(1);
+        for (index, outcome) in (1..).zip(others) {
+            scope.spawn(move |_| {
+                *outcome = work(index);
+                unfinished.fetch_sub(1, Release);
+                *lock(&TEAM.get().last_used) = Some(Instant::now());
+                rayon::spawn(linger);
+            });
+        }
+        first[0] = work(0);
+        // The scope's own wait would sleep.
+        let since = Instant::now();
+        while unfinished.load(Acquire) > 0 && since.elapsed() < AWAKE {
+            std::thread::yield_now();
+        }
+    });
+    outcomes.into_iter().collect()
+}
+
+/// Takes the pool's work as it comes, until there has been none for a while.
+fn linger() {
+    if IS_LINGERING.replace(true) {
+        return;
+    }
+    while lock(&TEAM.get().last_used).is_some_and(|time| time.elapsed() < AWAKE) {
+        for _ in 0..16 {
+            if rayon::yield_now() != Some(rayon::Yield::Executed) {
+                std::thread::yield_now();
+            }
+        }
+    }
+    IS_LINGERING.set(false);
+}

@@ -1,0 +1,58 @@
+//! One variant for each class of error that Ruby sees.
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
+pub enum Error {
+    #[error("{0}")]
+    Argument(String),
+    #[error("{0}")]
+    Communicator(String),
+    #[error("{0}")]
+    Mismatch(String),
+    #[error("{message}")]
+    Timeout { message: String, ranks: Vec<usize> },
+    #[error("{message}")]
+    PeerLost { message: String, ranks: Vec<usize> },
+    #[error("{0}")]
+    Device(String),
+    /// A device error that a garbage collection may cure.
+    #[error("{0}")]
+    OutOfMemory(String),
+    #[error("{0}")]
+    Transport(String),
+    #[error("{0}")]
+    Topology(String),
+    #[error("{0}")]
+    Plan(String),
+    #[error("{0}")]
+    Capture(String),
+    /// The caller has an exception of its own to raise.
+    #[error("the call was interrupted")]
+    Interrupted,
+}
+
+impl Error {
+    pub fn aborted() -> Self {
+        Self::Communicator("The communicator has been aborted".into())
+    }
+
+    /// For `map_err` on a system call that a transport depends on.
+    pub fn system<E: std::fmt::Display>(doing: &str) -> impl Fn(E) -> Self {
+        move |error| Self::Transport(format!("{doing} failed: {error}"))
+    }
+}
+
+/// "rank 2", or "ranks 2, 3".
+pub fn name_ranks(ranks: &[usize]) -> String {
+    let list: Vec<String> = ranks.iter().map(usize::to_string).collect();
+    format!("rank{} {}", if list.len() == 1 { "" } else { "s" }, list.join(", "))
+}
+
+/// Returns the given variant of [`Error`] with a formatted message.
+#[macro_export]
+macro_rules! bail {
+    ($variant:ident, $($message:tt)+) => {
+        return Err($crate::Error::$variant(format!($($message)+)).into())
+    };
+}

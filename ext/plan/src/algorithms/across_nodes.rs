@@ -1,0 +1,94 @@
+//! The built-in algorithms between hosts, in two levels. For each piece, one rank of every host is its delegate. It
+//! folds the inputs of its host, takes part in the ring or tree of delegates, and hands the result round its host.
+//! So a piece crosses between two hosts at most once each way, and different pieces keep different ranks busy.
+//!
+//! `:direct` folds at the owner alone, in rank order, and only its result comes down through delegates.
+
+use super::route::{self, Route, Tree};
+use super::{Algorithm, double_binary_tree, ring, tree};
+use crate::{Builder, Collective, Plan, Step};
+use smallvec::smallvec;
+
+/// Up to this many hosts, a ring's pieces go up and down in lanes of their own, so that two tiles are under way at
+/// once. A longer ring keeps its links busy anyway.
+const SHORT_RING: usize = 8;
+/// The ranks of a host that take turns as its delegate.
+const MOST_SHIFTS: usize = 8;
+
+pub fn plan(algorithm: Algorithm, collective: Collective, nodes: &[Vec<usize>], widens: bool) -> Plan {
+    let (ranks, count) = (nodes.iter().map(Vec::len).sum::<usize>(), nodes.len());
+    // Each rank's host, and its place there.
+    let mut seats = vec![(0, 0); ranks];
+    for (node, members) in nodes.iter().enumerate() {
+        members.iter().enumerate().for_each(|(place, &rank)| seats[rank] = (node, place));
+    }
+    let is_near = |one: usize, other: usize| seats[one].0 == seats[other].0;
+    if collective == Collective::AllToAll {
+        return all_pairs(ranks, &is_near);
+    }
+
+    let (shifts, all) = (nodes.iter().map(Vec::len).fold(1, usize::max).min(MOST_SHIFTS), Vec::from_iter(0..count));
+    let chunks = match (algorithm, collective) {
+        (Algorithm::Direct, Collective::AllReduce) => ranks,
+        (Algorithm::Ring, Collective::AllReduce) => count * shifts,
+        (Algorithm::Ring, _) if collective.in_place() => shifts,
+        (Algorithm::DoubleBinaryTree, _) if collective.in_place() => 2 * shifts,
+        (Algorithm::DoubleBinaryTree, _) => 2,
+        _ => 1,
+    };
+    let mut builder = Builder::new(collective, ranks, chunks);
+    builder.widens = widens;
+    let routes = builder.pieces().enumerate().map(|(number, piece)| {
+        let owner = route::fixed_root(collective, piece);
+        let (shift, turn) =
+            if collective.in_place() { (piece.index % shifts, piece.index / shifts) } else { (0, piece.index) };
+        let (trunk, top) = match algorithm {
+            Algorithm::Tree => (tree::edges(&all), 0),
+            Algorithm::DoubleBinaryTree => double_binary_tree::edges(&all, turn),
+            _ => (vec![], turn % count),
+        };
+        let owner = match algorithm {
+            Algorithm::Direct if collective == Collective::AllReduce => piece.index,
+            _ => owner.unwrap_or(nodes[top][shift % nodes[top].len()]),
+        };
+        let (home, place) = seats[owner];
+        let place = if collective.in_place() && algorithm != Algorithm::Direct { shift } else { place };
+        let leader = |node: usize| if node == home { owner } else { nodes[node][place % nodes[node].len()] };
+        let grow = |trunk: &[(usize, usize)]| {
+            let leaves = (0..ranks).map(|rank| (rank, leader(seats[rank].0))).filter(|(rank, above)| rank != above);
+            Tree::new(ranks, trunk.iter().map(|&(one, other)| (leader(one), leader(other))).chain(leaves), owner)
+        };
+        let (up, down) = match algorithm {
+            Algorithm::Direct => {
+                // Each owner starts with another peer, so that they do not all queue at one.
+                let sources = (1..ranks).map(|step| ((owner + step) % ranks, owner));
+                let star: Vec<_> = (1..count).map(|step| ((home + step) % count, home)).collect();
+                (Tree::new(ranks, sources, owner), grow(&star))
+            }
+            Algorithm::Ring => ring::edges(&all, home).map(|chain| grow(&chain)).into(),
+            _ => (grow(&trunk), grow(&trunk)),
+        };
+        let has_two_lanes = count <= SHORT_RING || !matches!(algorithm, Algorithm::Ring | Algorithm::Direct);
+        Route { piece, up, down, lanes: [2 * number, 2 * number + usize::from(has_two_lanes)] }
+    });
+    let routes = routes.collect();
+    route::follow(builder, routes, &is_near)
+}
+
+fn all_pairs(ranks: usize, is_near: &dyn Fn(usize, usize) -> bool) -> Plan {
+    let mut builder = Builder::new(Collective::AllToAll, ranks, 1);
+    for piece in builder.pieces() {
+        let (from, to) = (piece.part / ranks, piece.part % ranks);
+        let (source, target, lane) =
+            (builder.input(from, piece), builder.output(to, piece), builder.lane(from, piece.part));
+        if is_near(from, to) {
+            builder.deliver(lane, smallvec![source], smallvec![target]);
+        } else {
+            let receiver = builder.lane(to, piece.part);
+            let link = builder.new_link_for(piece, lane, receiver);
+            builder.push(lane, Step::Send { link, chunk: source });
+            builder.push(receiver, Step::Recv { link, chunk: target });
+        }
+    }
+    builder.finish()
+}

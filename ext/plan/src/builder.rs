@@ -1,0 +1,104 @@
+//! Writes a plan step by step.
+
+use crate::{Buffer, Channel, Chunk, Chunks, Collective, Lane, Link, Piece, Plan, Step};
+use rustc_hash::FxHashMap;
+
+pub struct Builder {
+    plan: Plan,
+    named_lanes: FxHashMap<(usize, usize), usize>,
+    /// Whether partial results are to be kept in float32.
+    pub widens: bool,
+}
+
+impl std::ops::Deref for Builder {
+    type Target = Plan;
+
+    fn deref(&self) -> &Plan {
+        &self.plan
+    }
+}
+
+impl Builder {
+    pub fn new(collective: Collective, ranks: usize, chunks: usize) -> Self {
+        Self::extending(Plan {
+            collective,
+            ranks,
+            chunks,
+            scratch: vec![0; ranks],
+            wide: Default::default(),
+            packets: Default::default(),
+            instances: 1,
+            unit: usize::MAX,
+            lanes: vec![],
+            channels: vec![],
+            links: vec![],
+        })
+    }
+
+    pub fn extending(plan: Plan) -> Self {
+        Self { plan, named_lanes: FxHashMap::default(), widens: false }
+    }
+
+    /// The rank's lane of that name, made on first use.
+    pub fn lane(&mut self, rank: usize, name: usize) -> usize {
+        *self.named_lanes.entry((rank, name)).or_insert_with(|| {
+            self.plan.lanes.push(Lane { rank, steps: vec![] });
+            self.plan.lanes.len() - 1
+        })
+    }
+
+    pub fn new_scratch(&mut self, rank: usize) -> Chunk {
+        self.plan.scratch[rank] += 1;
+        Chunk { rank, buffer: Buffer::Scratch, index: self.plan.scratch[rank] - 1 }
+    }
+
+    /// Scratch for a partial result.
+    pub fn new_partial(&mut self, rank: usize) -> Chunk {
+        let chunk = self.new_scratch(rank);
+        self.plan.wide.extend(self.widens.then_some(chunk));
+        chunk
+    }
+
+    pub fn new_channel(&mut self, from: usize, to: usize, credits: usize) -> usize {
+        self.plan.channels.push(Channel { from, to, credits, is_implied: false });
+        self.plan.channels.len() - 1
+    }
+
+    pub fn imply(&mut self, channel: usize) {
+        self.plan.channels[channel].is_implied = true;
+    }
+
+    pub fn hold_packets(&mut self, chunk: Chunk, piece: Piece) {
+        self.plan.packets.insert(chunk, piece);
+    }
+
+    pub fn new_link(&mut self, from: usize, to: usize) -> usize {
+        self.plan.links.push(Link { from, to, piece: None });
+        self.plan.links.len() - 1
+    }
+
+    /// A link between hosts.
+    pub fn new_link_for(&mut self, piece: Piece, from: usize, to: usize) -> usize {
+        self.plan.links.push(Link { from, to, piece: Some(piece) });
+        self.plan.links.len() - 1
+    }
+
+    pub fn push(&mut self, lane: usize, step: Step) {
+        self.plan.lanes[lane].steps.push(step);
+    }
+
+    /// A move of a finished piece, or the fold that finishes it. Copies nothing onto itself.
+    pub fn deliver(&mut self, lane: usize, sources: Chunks, mut targets: Chunks) {
+        if let [source] = sources[..] {
+            targets.retain(|target| *target != source);
+        }
+        if !targets.is_empty() {
+            let completes = sources.len() > 1;
+            self.push(lane, Step::Move { sources, targets, completes });
+        }
+    }
+
+    pub fn finish(self) -> Plan {
+        self.plan
+    }
+}

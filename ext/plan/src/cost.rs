@@ -1,0 +1,73 @@
+//! What a plan asks of any machine: the bytes between each pair of ranks, and its longest chain of moves.
+
+use crate::{Machine, Plan, Position, Signals, Step, Stepper};
+use ignis_error::Result;
+
+pub struct Demand {
+    /// The most times that data is handed from one move to the next, counting the first move.
+    pub hops: usize,
+    /// Those of one part.
+    pub chunks: usize,
+    /// `flow[from][to]`, in parts. The diagonal holds a rank's accesses to its own memory.
+    pub flow: Vec<Vec<f64>>,
+}
+
+struct Tally<'a> {
+    plan: &'a Plan,
+    signals: Signals<usize>,
+    sent: Vec<Option<usize>>,
+    hops: Vec<usize>,
+    flow: Vec<Vec<f64>>,
+}
+
+impl Machine for Tally<'_> {
+    fn try_step(&mut self, at: Position, step: &Step) -> Result<bool> {
+        let (rank, share) = (self.plan.lanes[at.lane].rank, 1.0 / self.plan.chunks as f64);
+        match step {
+            Step::Move { sources, targets, .. } => {
+                sources.iter().for_each(|source| self.flow[source.rank][rank] += share);
+                targets.iter().for_each(|target| self.flow[rank][target.rank] += share);
+            }
+            Step::Signal(channel) => self.signals.signal(*channel, self.hops[at.lane] + 1),
+            Step::Wait(channel) => match self.signals.take(*channel) {
+                Some(hops) => self.hops[at.lane] = self.hops[at.lane].max(hops.unwrap_or(0)),
+                None => return Ok(false),
+            },
+            &Step::Send { link, .. } => {
+                self.flow[rank][self.plan.lanes[self.plan.links[link].to].rank] += share;
+                self.sent[link] = Some(self.hops[at.lane] + 1);
+            }
+            &Step::Recv { link, .. } => match self.sent[link].take() {
+                Some(hops) => self.hops[at.lane] = self.hops[at.lane].max(hops),
+                None => return Ok(false),
+            },
+        }
+        Ok(true)
+    }
+}
+
+impl Demand {
+    /// Each sender reads one part and writes it to its receiver.
+    pub fn of_pairs(ranks: usize, pairs: impl IntoIterator<Item = (usize, usize)>) -> Self {
+        let mut flow = vec![vec![0.0; ranks]; ranks];
+        for (from, to) in pairs {
+            flow[from][from] += 1.0;
+            flow[from][to] += 1.0;
+        }
+        Self { hops: 1, chunks: 1, flow }
+    }
+
+    /// Takes the plan as it is before lowering.
+    pub fn of(plan: &Plan) -> Result<Self> {
+        let flow = vec![vec![0.0; plan.ranks]; plan.ranks];
+        let mut tally = Tally {
+            plan,
+            signals: Signals::new(plan),
+            sent: vec![None; plan.links.len()],
+            hops: vec![1; plan.lanes.len()],
+            flow,
+        };
+        Stepper::new(plan, 1).run(&mut tally)?;
+        Ok(Self { hops: tally.hops.into_iter().max().unwrap_or(1), chunks: plan.chunks, flow: tally.flow })
+    }
+}

@@ -1,0 +1,167 @@
+//! Algorithms as data. Nothing here knows of CUDA, Ruby or sockets.
+//!
+//! A plan is lanes of steps. An executor runs every lane once for each tile of the tensors, and promises
+//! two things: no lane touches a rank's tensors before that rank has made the call, and the call ends on a
+//! rank only once no lane touches them any more. All other order comes from the plan's own steps.
+
+#![forbid(unsafe_code)]
+
+pub mod algorithms;
+mod builder;
+mod clock;
+mod collective;
+pub mod cost;
+pub mod custom;
+mod dtype;
+mod lower;
+mod stepper;
+mod verify;
+
+#[cfg(test)]
+mod tests;
+
+pub use algorithms::Algorithm;
+pub use builder::Builder;
+pub use collective::{Collective, Piece, Shape};
+pub use dtype::{DType, Op, Reduction, Scale};
+pub use lower::lower;
+pub use stepper::{Machine, Position, Progress, Signals, Stepper};
+pub use verify::{Proof, verify};
+
+use smallvec::SmallVec;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+/// The most ranks that a communicator takes, over all its processes.
+pub const MAX_RANKS: usize = 64;
+
+/// The messages that a proxied link holds before its sender must wait for a credit.
+pub const SLOTS: usize = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Buffer {
+    Input,
+    Output,
+    /// One tile a chunk, reused by every tile.
+    Scratch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Chunk {
+    pub rank: usize,
+    pub buffer: Buffer,
+    pub index: usize,
+}
+
+pub type Chunks = SmallVec<[Chunk; 2]>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Step {
+    /// Folds the sources in order, or copies the only one, into every target. A source on another rank
+    /// makes it a get, and a target there a put. An average divides in the fold that `completes` a sum.
+    Move {
+        sources: Chunks,
+        targets: Chunks,
+        completes: bool,
+    },
+    Signal(usize),
+    /// The nth wait on a channel passes once its signals and credits add up to n. A barrier is a signal
+    /// to each other lane and a wait for each.
+    Wait(usize),
+    /// Only over a proxied link: copies a chunk into its next slot, or to another host.
+    Send {
+        link: usize,
+        chunk: Chunk,
+    },
+    Recv {
+        link: usize,
+        chunk: Chunk,
+    },
+}
+
+/// Steps that run one after another: a thread block on a GPU.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Lane {
+    pub rank: usize,
+    pub steps: Vec<Step>,
+}
+
+/// Carries signals from one lane to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Channel {
+    pub from: usize,
+    pub to: usize,
+    /// Signals that count as sent at the start. With one, a wait is for the tile before.
+    pub credits: usize,
+    /// Whether an executor with real packets can do without it.
+    pub is_implied: bool,
+}
+
+/// Carries data from one lane to another that cannot address its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Link {
+    pub from: usize,
+    pub to: usize,
+    /// A link between hosts carries this one piece, and has no slots: a send lasts until it has been received.
+    pub piece: Option<Piece>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Plan {
+    pub collective: Collective,
+    pub ranks: usize,
+    /// The chunks in each of the collective's parts.
+    pub chunks: usize,
+    /// The scratch chunks on each rank.
+    pub scratch: Vec<usize>,
+    /// Between hosts, those that hold partial results of narrow floats in float32.
+    pub wide: BTreeSet<Chunk>,
+    /// Those that are written once a tile, with their pieces. An executor may carry a flag with their data, in two copies
+    /// that take turns, and skip the implied channels.
+    pub packets: BTreeMap<Chunk, Piece>,
+    /// A chunk is cut into at least this many tiles, of at most `unit` bytes.
+    pub instances: usize,
+    pub unit: usize,
+    pub lanes: Vec<Lane>,
+    pub channels: Vec<Channel>,
+    pub links: Vec<Link>,
+}
+
+impl Plan {
+    /// The most tiles that one rank holds in scratch and in the slots of the links that end there.
+    pub fn tiles_held(&self) -> usize {
+        let mut held = self.scratch.clone();
+        self.links.iter().for_each(|link| held[self.lanes[link.to].rank] += SLOTS);
+        held.into_iter().max().unwrap_or(0)
+    }
+
+    /// Where each rank's scratch starts, in chunks, when ranks with the same `home` share an allocation;
+    /// and the chunks that each of `homes` then needs.
+    pub fn pack_scratch(&self, homes: usize, home: impl Fn(usize) -> usize) -> (Vec<usize>, Vec<usize>) {
+        let mut totals = vec![0; homes];
+        let starts = self.scratch.iter().enumerate().map(|(rank, chunks)| {
+            totals[home(rank)] += chunks;
+            totals[home(rank)] - chunks
+        });
+        (starts.collect(), totals)
+    }
+}
+
+impl fmt::Display for Chunk {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let buffer = match self.buffer {
+            Buffer::Input => "input",
+            Buffer::Output => "output",
+            Buffer::Scratch => "scratch",
+        };
+        write!(out, "rank {}'s {buffer}[{}]", self.rank, self.index)
+    }
+}
+
+/// Property tests draw the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(2718);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

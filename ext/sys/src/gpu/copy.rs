@@ -1,0 +1,49 @@
+//! The driver's copies and fills.
+
+use super::driver::cuda;
+use super::{Context, Stream};
+use ignis_error::Result;
+
+impl Stream {
+    /// Queues a copy from another GPU to this stream's. Without peer access, only this form of copy can
+    /// stage virtual memory.
+    ///
+    /// # Safety
+    /// Both ranges must be valid until the stream has run the copy.
+    pub unsafe fn copy_from_peer(self, target: u64, peer: &Context, source: u64, bytes: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(cuMemcpyPeerAsync(target, self.context.raw(), source, peer.raw(), bytes, self.raw())) }
+    }
+
+    /// Queues a copy within this stream's GPU, or between it and the host.
+    ///
+    /// # Safety
+    /// Both ranges must be valid until the stream has run the copy.
+    pub unsafe fn copy(self, target: u64, source: u64, bytes: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise. Unified addressing tells the driver where each range lives.
+        unsafe { cuda!(cuMemcpyAsync(target, source, bytes, self.raw())) }
+    }
+
+    /// # Safety
+    /// The range must be device memory that is valid until the stream has run the fill.
+    pub unsafe fn fill(self, target: u64, byte: u8, bytes: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(cuMemsetD8Async(target, byte, bytes, self.raw())) }
+    }
+}
+
+impl Context {
+    /// Writes to device memory that nothing is using yet, without waiting for queued work.
+    ///
+    /// # Safety
+    /// The target must have room for the data.
+    pub unsafe fn upload(&'static self, target: u64, data: &[u8]) -> Result<()> {
+        let stream = super::OwnedStream::new(self, false)?;
+        // SAFETY: the caller's promise, and the data is borrowed until the stream is idle.
+        unsafe { stream.get().copy(target, data.as_ptr() as u64, data.len())? };
+        stream.get().block()
+    }
+}

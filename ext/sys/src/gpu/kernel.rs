@@ -1,0 +1,121 @@
+//! Loading and launching kernels.
+
+use super::driver::cuda;
+use super::{Context, Graph, Relaxed, Stream};
+use crate::os::process::{PerProcess, lock};
+use cudarc::driver::sys;
+use ignis_error::{Result, bail};
+use std::ffi::{CStr, CString};
+use std::sync::{Mutex, MutexGuard};
+
+static LAUNCHING: PerProcess<Mutex<()>> = PerProcess::new();
+
+/// Held across launches that spin on each other, and by every driver call that may wait for a running
+/// kernel (a module load, an allocation, a free). One of those between two such launches would deadlock.
+pub fn launch_lock() -> MutexGuard<'static, ()> {
+    lock(LAUNCHING.get())
+}
+
+pub fn launch_lock_is_free() -> bool {
+    LAUNCHING.get().try_lock().is_ok()
+}
+
+/// A function of a module that stays loaded.
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    context: &'static Context,
+    function: usize,
+}
+
+impl Context {
+    pub fn has_module(&self, module: &str) -> bool {
+        lock(&self.modules).contains_key(module)
+    }
+
+    /// Compiles the PTX unless a module of that name is loaded. The driver waits for the GPU to do so.
+    pub fn kernel(&'static self, module: &'static str, ptx: &str, function: &CStr) -> Result<Kernel> {
+        if let Some(kernel) = lock(&self.modules).get(module) {
+            return Ok(*kernel);
+        }
+        if self.gpu.compute_capability.0 < 7 {
+            bail!(
+                Device,
+                "GPU {} ({}) is older than compute capability 7.0, which the kernels need",
+                self.device,
+                self.gpu.name
+            );
+        }
+        let Ok(ptx) = CString::new(ptx) else { bail!(Device, "The module {module} is damaged") };
+        let (_quiet, _entered) = (launch_lock(), self.enter()?);
+        let (mut loaded, mut raw) = (std::ptr::null_mut(), std::ptr::null_mut());
+        // SAFETY: the strings end in NUL, and the pointers are to locals. Asking for the function ends lazy
+        // loading here rather than at the first launch.
+        unsafe {
+            cuda!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast()))?;
+            cuda!(cuModuleGetFunction(&mut raw, loaded, function.as_ptr()))?;
+        }
+        Ok(*lock(&self.modules).entry(module).or_insert(Kernel { context: self, function: raw as usize }))
+    }
+}
+
+impl Kernel {
+    /// The blocks of that size that the whole GPU can run at once.
+    pub fn resident_blocks(self, threads: usize) -> Result<usize> {
+        let (_entered, mut blocks) = (self.context.enter()?, 0);
+        // SAFETY: the function is loaded, and the pointer is to a local.
+        unsafe {
+            cuda!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                &mut blocks,
+                self.function as sys::CUfunction,
+                threads as i32,
+                0
+            ))?
+        };
+        Ok(blocks as usize * self.context.gpu.multiprocessors)
+    }
+
+    /// A graph of this one launch. The driver starts that 2 to 3 us sooner than the launch itself.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], at each launch of the graph.
+    pub unsafe fn to_graph<T>(self, blocks: usize, threads: usize, parameter: &T) -> Result<Graph> {
+        let (_entered, _relaxed) = (self.context.enter()?, Relaxed::enter());
+        let (mut graph, mut parameters) = (std::ptr::null_mut(), [std::ptr::from_ref(parameter).cast_mut().cast()]);
+        // SAFETY: zeros are valid for the rest of the node. The driver copies the parameter before it returns.
+        unsafe {
+            let mut node: sys::CUDA_KERNEL_NODE_PARAMS = std::mem::zeroed();
+            (node.func, node.kernelParams) = (self.function as sys::CUfunction, parameters.as_mut_ptr());
+            (node.gridDimX, node.gridDimY, node.gridDimZ) = (blocks as u32, 1, 1);
+            (node.blockDimX, node.blockDimY, node.blockDimZ) = (threads as u32, 1, 1);
+            cuda!(cuGraphCreate(&mut graph, 0))?;
+            cuda!(cuGraphAddKernelNode_v2(&mut std::ptr::null_mut(), graph, std::ptr::null(), 0, &node))
+                .inspect_err(|_| _ = sys::cuGraphDestroy(graph))?;
+            Graph::instantiate(self.context, graph)
+        }
+    }
+
+    /// # Safety
+    /// `T` must be the kernel's one parameter, and every address in it valid until the kernel ends.
+    pub unsafe fn launch<T>(self, stream: Stream, blocks: usize, threads: usize, parameter: &T) -> Result<()> {
+        debug_assert!(stream.context == self.context);
+        let _entered = self.context.enter()?;
+        let mut parameters = [std::ptr::from_ref(parameter).cast_mut().cast()];
+        let (function, extra) = (self.function as sys::CUfunction, std::ptr::null_mut());
+        // SAFETY: the caller's promise. The driver copies the parameter before it returns.
+        unsafe {
+            cuda!(cuLaunchKernel(
+                function,
+                blocks as u32,
+                1,
+                1,
+                threads as u32,
+                1,
+                1,
+                0,
+                stream.raw(),
+                parameters.as_mut_ptr(),
+                extra
+            ))
+        }
+    }
+}

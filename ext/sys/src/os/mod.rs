@@ -1,0 +1,12 @@
+//! The Linux calls that the standard library does not have.
+
+pub mod clock;
+pub mod datagram;
+pub mod file_lock;
+pub mod futex;
+pub mod identity;
+pub mod mapping;
+pub mod memory;
+pub mod poll;
+pub mod process;
+pub mod socket;

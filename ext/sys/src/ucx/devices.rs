@@ -1,0 +1,132 @@
+//! Which network devices UCX can use on this host, and which of them a job does use.
+
+use super::context::Context;
+use super::library::Library;
+use super::{census, limits};
+use crate::os::process::variable;
+use ignis_error::{Result, bail};
+use std::collections::BTreeSet;
+use std::ffi::CStr;
+use std::net::IpAddr;
+use std::ptr::null_mut;
+
+/// How the names of UCX's RDMA transports begin.
+const RDMA_TRANSPORTS: [&str; 6] = ["rc_", "dc_", "ud_", "gga_", "srd", "ugni_"];
+
+/// The devices for which UCX has a transport. It leaves out those that it cannot drive, those whose port is down, and
+/// those that `UCX_TLS` or `UCX_NET_DEVICES` exclude.
+pub struct Available {
+    rdma: BTreeSet<String>,
+    tcp: BTreeSet<String>,
+}
+
+/// The devices that a process gives to all its workers.
+#[derive(Clone)]
+pub struct Devices {
+    pub uses_rdma: bool,
+    /// A value for `UCX_NET_DEVICES`.
+    pub(super) names: String,
+}
+
+impl Available {
+    /// `address` is the one at which peers know this host.
+    pub fn find(library: &'static Library, address: IpAddr) -> Result<Self> {
+        census::refuse_forked_child()?;
+        let interface = if variable("UCX_NET_DEVICES").is_none() { interface_of(address) } else { None };
+        if let (Some(interface), true) = (&interface, address.is_loopback()) {
+            return Ok(Self { rdma: BTreeSet::new(), tcp: BTreeSet::from([interface.clone()]) });
+        }
+        // Opening a device may lock memory already.
+        limits::raise_locked_memory_limit();
+        let resources = crate::os::process::without_signals(|| Context::unrestricted(library))?.resources();
+        let mut available = Self::among(&resources);
+        // Left to itself, UCX listens on every interface, and may pick one that no peer can reach, such as a
+        // container bridge.
+        if let (Some(interface), false) = (interface, available.tcp.is_empty()) {
+            available.tcp = BTreeSet::from([interface]);
+        }
+        Ok(available)
+    }
+
+    /// Takes names such as `rc_verbs/mlx5_0:1`.
+    fn among(resources: &[String]) -> Self {
+        let mut available = Self { rdma: BTreeSet::new(), tcp: BTreeSet::new() };
+        for (transport, device) in resources.iter().filter_map(|resource| resource.split_once('/')) {
+            if transport == "tcp" {
+                available.tcp.insert(device.into());
+            } else if RDMA_TRANSPORTS.iter().any(|start| transport.starts_with(start)) {
+                available.rdma.insert(device.into());
+            }
+        }
+        available
+    }
+
+    pub fn has_rdma(&self) -> bool {
+        !self.rdma.is_empty()
+    }
+
+    /// A job uses RDMA only if all its processes have it. TCP stays, for hosts whose RDMA networks do not meet.
+    pub fn choose(self, all_have_rdma: bool) -> Result<Devices> {
+        let mut names = Vec::from_iter(self.tcp);
+        if all_have_rdma {
+            names.extend(self.rdma);
+        } else if names.is_empty() {
+            bail!(
+                Transport,
+                "UCX has no usable RDMA device on some host, so the job needs TCP, which UCX_TLS or UCX_NET_DEVICES \
+                 excludes here."
+            );
+        }
+        Ok(Devices { uses_rdma: all_have_rdma, names: names.join(",") })
+    }
+}
+
+fn interface_of(address: IpAddr) -> Option<String> {
+    if address.is_loopback() {
+        return Some("lo".into());
+    }
+    let mut list = null_mut();
+    // SAFETY: the list is read before it is freed, and each address as the type that its family names.
+    unsafe {
+        if libc::getifaddrs(&mut list) != 0 {
+            return None;
+        }
+        let has_address = |entry: &&libc::ifaddrs| match entry.ifa_addr.as_ref().map(|any| any.sa_family.into()) {
+            Some(libc::AF_INET) => {
+                IpAddr::from((*entry.ifa_addr.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes()) == address
+            }
+            Some(libc::AF_INET6) => {
+                IpAddr::from((*entry.ifa_addr.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr) == address
+            }
+            _ => false,
+        };
+        let entry = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()).find(has_address);
+        // An alias is labelled like `eth0:1`.
+        let label = entry.map(|entry| CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned());
+        libc::freeifaddrs(list);
+        label?.split(':').next().map(String::from)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tells_rdma_devices_from_interfaces_and_from_the_rest() {
+        let resources = [
+            "self/memory",
+            "tcp/ib0",
+            "tcp/eth0",
+            "rc_mlx5/mlx5_0:1",
+            "dc_mlx5/mlx5_0:1",
+            "ud_verbs/mlx5_1:1",
+            "srd/efa_0:1",
+            "cuda_copy/cuda",
+            "cma/memory",
+        ];
+        let available = Available::among(&resources.map(String::from));
+        assert_eq!(Vec::from_iter(available.rdma), ["efa_0:1", "mlx5_0:1", "mlx5_1:1"]);
+        assert_eq!(Vec::from_iter(available.tcp), ["eth0", "ib0"]);
+    }
+}
