@@ -9,6 +9,7 @@ constexpr u32 INLINE_WORDS = 160;  // holds any one move
 constexpr u32 RECEIPTS = 16;  // the most blocks that each write their own; 64 is slower than counting
 constexpr u32 SPILL_WORDS = 496;
 constexpr u32 CONVERSIONS = 124, CONVERTED_A_BLOCK = 2048;
+constexpr u32 EXTENTS = 160, HASHED_A_BLOCK = 256 << 10;
 constexpr u32 MIXED_A_BLOCK = 2048;
 
 // A table has one row a transfer: these words, then the addresses of its sources and targets.
@@ -23,7 +24,7 @@ enum Column : u32 {
 struct Call {
   u64 spilled;  // the table's address, if it does not fit in `words`
   u64 tiles;
-  u64 barrier;      // a Meeting
+  u64 barrier;      // a Barrier
   u64 receipt;      // a word in host memory that gets 1 when the launch is done, or 0
   u64 status;       // a word in host memory; once it is not 0, every spin gives up
   u64 timeout_ns;  // the longest that one spin may last
@@ -38,7 +39,7 @@ struct Call {
   u32 guide, guide_shift;  // the table's word `guide + (tile >> guide_shift)` bounds a tile's row
   u32 scales;
   u32 packet_bytes;  // the data that a packet slot holds
-  u32 stands_alone;  // the launches touch nothing of each other's but packets and flags, and so need not meet
+  u32 stands_alone;  // the launches touch nothing of each other's but packets and flags, and so need no barrier
   u64 words[INLINE_WORDS];
 
   DEVICE u64 word(u32 index) const { return spilled ? load<u64>(spilled + 8 * u64(index)) : words[index]; }
@@ -69,6 +70,17 @@ struct Conversions {
   Conversion entries[CONVERSIONS];
 };
 
+// The bytes of one tensor.
+struct Extent {
+  u64 address, bytes, first_block;
+};
+
+struct Extents {
+  u64 hashes;  // a word for each block
+  u64 count;
+  Extent entries[EXTENTS];
+};
+
 // One fold of narrow floats, in which some operands are float32.
 struct Mixed {
   u64 sources[MAX_RANKS], targets[MAX_RANKS];
@@ -80,7 +92,7 @@ struct Mixed {
   float scale;
 };
 
-// Where the launches of one call meet. Each GPU has its own, and polls only that.
+// The barrier between the launches of one call. Each GPU has its own, and polls only that.
 struct Barrier {
   u64 epoch;     // calls so far
   u64 finished;  // blocks of this launch that are done
@@ -111,16 +123,28 @@ struct Instruction {
 constexpr u32 NO_PART = ~0u;
 
 struct Operand {
-  u64 at;  // flag or packets: the address in instance 0. place: a column, or a node if it is scratch
+  u64 at;  // flag or packets: the address in instance 0. place: a column, or a launch unit if it is scratch
   i32 index;  // flag: the count to reach in the first tile. place: a scratch chunk, -1 or IN_PACKETS
   u16 per_tile, peer;
 };
 constexpr i32 IN_PACKETS = -2;
-constexpr u32 SENDER_SHIFT = 57;  // above it, the address of packets has one more than the node that sends them
+constexpr u32 SENDER_SHIFT = 57;  // above it, the address of packets has one more than the unit that sends them
 
 static_assert(sizeof(Call) == 1408 && sizeof(Spill) == 3984 && sizeof(Barrier) == 1056);
 static_assert(sizeof(Program) == 56 && sizeof(Instruction) == 24 && sizeof(Operand) == 16);
-static_assert(sizeof(Conversions) == 3976 && sizeof(Mixed) == 1064);
+static_assert(sizeof(Conversions) == 3976 && sizeof(Extents) == 3856 && sizeof(Mixed) == 1064);
+
+// The entry of Conversions or Extents that this block works on.
+template <class List>
+DEVICE const auto& entry_of_block(const List& list) {
+  u32 low = 0, high = list.count - 1;
+  ROLLED while (low < high) {
+    const u32 middle = (low + high + 1) / 2;
+    if (list.entries[middle].first_block <= block_index()) low = middle;
+    else high = middle - 1;
+  }
+  return list.entries[low];
+}
 
 // The first of the `group` rows that hold `tile`, which becomes relative to them. Every block of the direct
 // kernel starts here with no load in flight, so the guide narrows the search to a step or two.

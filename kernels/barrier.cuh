@@ -1,4 +1,4 @@
-// Waiting on flags, and the barriers at which the launches of one call meet.
+// Waiting on flags, and the barriers between the launches of one call.
 #pragma once
 #include "abi.cuh"
 
@@ -8,7 +8,7 @@ struct Spin {
   u64 start = 0;
   u32 polls = 0;
 
-  // False if the call was given up, here or elsewhere. Running out of patience leaves `peer + 1` in the status word.
+  // False if the call was given up, here or elsewhere. A timeout leaves `peer + 1` in the status word.
   DEVICE bool goes_on(u32 peer) {
     if (++polls % 1024) return true;  // the status word is across PCIe
     if (load_acquire(status, true)) return false;
@@ -64,7 +64,7 @@ DEVICE void hand_in_each(const Call& call) {
   if (thread_index() == 0) store_release(call.receipt + 8 * block_index(), 1, true);
 }
 
-// Ends a launch that meets no other.
+// Ends a launch that waits for no other.
 DEVICE void hand_in(const Call& call) {
   if (block_count() <= RECEIPTS) return hand_in_each(call);
   if (call.receipt && is_last_block(*pointer<Barrier>(call.barrier)) && thread_index() == 0)

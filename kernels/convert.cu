@@ -14,13 +14,7 @@ DEVICE void convert_block(u64 source, u64 target, u64 first, u64 count, Convert 
 }
 
 KERNEL(THREADS, 8) convert(BY_VALUE Conversions all) {
-  u32 low = 0, high = all.count - 1;
-  ROLLED while (low < high) {
-    const u32 middle = (low + high + 1) / 2;
-    if (all.entries[middle].first_block <= block_index()) low = middle;
-    else high = middle - 1;
-  }
-  const Conversion& entry = all.entries[low];
+  const Conversion& entry = entry_of_block(all);
   const u64 first = (block_index() - entry.first_block) * CONVERTED_A_BLOCK + thread_index();
   if (all.narrows) convert_block<float, u16>(entry.wide, entry.narrow, first, entry.count, [](float wide) { return narrow_bf16(wide); });
   else convert_block<u16, u32>(entry.narrow, entry.wide, first, entry.count, [](u32 narrow) { return narrow << 16; });

@@ -1,5 +1,5 @@
 // The GPU executor: each block runs one lane of a plan, tile after tile. The grid holds as many
-// instances of the plan as fit on the GPU at once; instances share nothing, and take turns at tiles.
+// instances of the plan as fit on the GPU at once; instances share nothing, and each takes every nth tile.
 // A Carrier does the moves.
 #pragma once
 #include "barrier.cuh"
@@ -21,7 +21,7 @@ DEVICE bool execute(const Call& call, const Pass& pass, const Instruction step, 
   SHARED(Places, places);
   const u32 place_count = step.sources + step.targets;
   const Words row{call, pass.rows + (step.part == NO_PART ? 0 : step.part * call.row_words)};
-  const Words scratch{call, call.rows * call.row_words};  // each node's
+  const Words scratch{call, call.rows * call.row_words};  // each unit's
   u64 offset = 0;
   u32 bytes = call.tile_bytes;
   if (step.part != NO_PART) {

@@ -53,7 +53,7 @@ namespace :spec do
 end
 
 desc "The everyday run: linters, types, the engine's tests, and one pass of the specs"
-task check: %i[compile check:specs_and_builds lint cargo_test]
+task check: %i[kernels:hash compile check:specs_and_builds lint cargo_test]
 
 namespace :check do
   # The host specs keep only one core busy. The other compiles what `lint` and `cargo_test` need, which report any

@@ -1,20 +1,28 @@
 # frozen_string_literal: true
 
+require "digest"
 require "etc"
+require "rubygems/package"
 require "tmpdir"
+require "zlib"
 
-# Compiles kernels/*.cu to the PTX that the extension embeds.
+# Compiles kernels/*.cu to the archive of PTX that the extension embeds. It is a tar of each module in gzip, so that
+# the extension inflates only those that it loads, and of a hash of the sources.
 module Kernels
   SOURCE = File.expand_path("../kernels", __dir__)
-  PTX = File.join(SOURCE, "ptx")
+  ARCHIVE = File.join(SOURCE, "cuda.tar")
+  HASH_ENTRY = "sources.sha256"
   ELEMENTS = %w[Float64 Float32 Float16 BFloat16 Float8E4M3 Float8E5M2
                 Int64 Int32 Int16 Int8 UInt64 UInt32 UInt16 UInt8 Bytes].freeze
   HOPPER_ELEMENTS = %w[BFloat16 Float8E4M3 Float8E5M2].freeze
   NARROW_FLOATS = ["Float16", *HOPPER_ELEMENTS].freeze
   VARIANTS = ELEMENTS.product([70]) + HOPPER_ELEMENTS.product([90])
   # Source, element and architecture of each module.
-  MODULES = [["spill", "Bytes", 70], ["convert", "BFloat16", 70], *["mixed"].product(NARROW_FLOATS, [70]),
+  MODULES = [["spill", "Bytes", 70], ["checksum", "Bytes", 70], ["convert", "BFloat16", 70],
+             *["mixed"].product(NARROW_FLOATS, [70]),
              *%w[aligned direct plan packets].product(VARIANTS).map(&:flatten)].freeze
+  # Contraction stays off so that the GPU rounds where the host does.
+  FLAGS = %w[-ccbin g++ -std=c++17 -ptx -fmad=false -Werror all-warnings -Icuda].freeze
   MISSING = "nvcc 12.4 is missing: install micromamba and run bin/setup --release, or set NVCC"
 
   module_function
@@ -23,51 +31,67 @@ module Kernels
     ENV.fetch("NVCC") { `#{File.expand_path("../bin/nvcc-path", __dir__)}`.chomp }
   end
 
-  def build(folder)
+  def sources_hash
+    sources = Dir.glob("**/*.{cu,cuh}", base: SOURCE).map { |name| [name, File.binread(File.join(SOURCE, name))] }
+    Digest::SHA256.hexdigest([FLAGS, MODULES, sources].join("\0"))
+  end
+
+  # The PTX of every module, by the name of its entry.
+  def build
     compiler = nvcc
     abort MISSING unless File.executable?(compiler)
     queue = Queue.new(MODULES).close
     workers = Array.new(Etc.nprocessors) do
-      Thread.new { while (job = queue.pop) do compile(compiler, folder, *job) end }
+      Thread.new([]) do |compiled|
+        while (job = queue.pop) do compiled << compile(compiler, *job) end
+        compiled
+      end
     end
-    workers.each(&:join)
+    workers.flat_map(&:value).sort.to_h
   end
 
-  # Contraction stays off so that the GPU rounds where the host does. Comments hold only the compiler's
-  # build number and markers around inline assembly.
-  def compile(compiler, folder, source, element, arch)
-    path = File.join(folder, "#{source}_#{element}_#{arch}.ptx")
-    system(compiler, "-ccbin", "g++", "-std=c++17", "-ptx", "-arch=compute_#{arch}", "-fmad=false",
-           "-Werror", "all-warnings", "-Icuda", "-DELEMENT=#{element}", "#{source}.cu", "-o", path,
-           chdir: SOURCE, exception: true)
-    File.write(path, File.readlines(path).grep_v(%r{\A\s*(//.*)?\n\z}).join)
+  # The compiler's comments hold only its build number and markers around inline assembly. Ours names the module, for
+  # the stand-in.
+  def compile(compiler, source, element, arch)
+    name = "#{source}_#{element}_#{arch}"
+    Dir.mktmpdir do |folder|
+      path = File.join(folder, "out.ptx")
+      system(compiler, *FLAGS, "-arch=compute_#{arch}", "-DELEMENT=#{element}", "#{source}.cu", "-o", path,
+             chdir: SOURCE, exception: true)
+      ["#{name}.ptx.gz", ["// #{name}\n", *File.readlines(path).grep_v(%r{\A\s*(//.*)?\n\z})].join]
+    end
   end
 
-  def contents(folder)
-    Dir.children(folder).to_h { |name| [name, File.read(File.join(folder, name))] }
+  # No time goes in, so the same sources give the same bytes.
+  def store(modules)
+    entries = { HASH_ENTRY => sources_hash }.merge(modules.transform_values { Zlib.gzip(_1, level: 9) })
+    records = entries.map do |name, bytes|
+      header = Gem::Package::TarHeader.new(name:, prefix: "", size: bytes.bytesize, mode: 0o644, mtime: 0)
+      header.to_s.b + bytes.b + ("\0" * (-bytes.bytesize % 512))
+    end
+    File.binwrite(ARCHIVE, records.join + ("\0" * 1024))
   end
+
+  def stored = File.open(ARCHIVE, "rb") { |file| Gem::Package::TarReader.new(file).to_h { [_1.full_name, _1.read] } }
 end
 
-desc "Regenerate kernels/ptx from the CUDA sources"
-task :kernels do
-  Dir.mktmpdir do |folder|
-    Kernels.build(folder)
-    rm_rf Kernels::PTX
-    cp_r folder, Kernels::PTX
-    chmod 0o755, Kernels::PTX
-  end
-end
+desc "Regenerate kernels/cuda.tar from the CUDA sources"
+task(:kernels) { Kernels.store(Kernels.build) }
 
 namespace :kernels do
-  desc "Fail if kernels/ptx is not what the CUDA sources compile to"
-  task :check do
+  desc "Fail if the CUDA sources have changed since kernels/cuda.tar was made"
+  task :hash do
+    is_current = Kernels.stored[Kernels::HASH_ENTRY] == Kernels.sources_hash
+    abort "kernels/cuda.tar is stale: run `rake kernels`" unless is_current
+  end
+
+  desc "Fail if kernels/cuda.tar is not what the CUDA sources compile to"
+  task check: :hash do
     next warn("Skipped the PTX check: #{Kernels::MISSING}") unless ENV["CI"] || File.executable?(Kernels.nvcc)
 
-    Dir.mktmpdir do |folder|
-      Kernels.build(folder)
-      fresh, stored = [folder, Kernels::PTX].map { |path| Kernels.contents(path) }
-      stale = (fresh.keys | stored.keys).reject { |name| fresh[name] == stored[name] }
-      abort "Stale PTX (run `rake kernels`): #{stale.sort.join(", ")}" unless stale.empty?
-    end
+    fresh = Kernels.build
+    stored = Kernels.stored.except(Kernels::HASH_ENTRY).transform_values { Zlib.gunzip(_1) }
+    stale = (fresh.keys | stored.keys).reject { |name| fresh[name] == stored[name] }
+    abort "Stale PTX (run `rake kernels`): #{stale.sort.join(", ")}" unless stale.empty?
   end
 end

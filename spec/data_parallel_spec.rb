@@ -14,27 +14,6 @@ RSpec.describe C::DataParallel do
     expect(prints.map { prints.index(_1) }).to eq([0, 1, 2, 3, 3, 3])
   end
 
-  it "has a checksum that changes with any byte, and with the order of tensors and of their parts" do
-    random = Random.new(3)
-    parts = Array.new(5) { random.bytes(1 << 20) }
-    whole = parts.join << "end"
-    flipped = [0, 1 << 20, 3_000_001, whole.size - 1].map { |place| [whole.dup.tap { _1.setbyte(place, _1.getbyte(place) ^ 128) }] }
-    lists = [[whole], [whole.dup], *flipped, ["#{parts.rotate.join}end"], %w[ab cd], %w[cd ab]]
-    sums = lists.map { C.const_get(:Native).checksum(_1) }
-    expect(sums.map { sums.index(_1) }).to eq([0, 0, *2..8])
-  end
-
-  it "condenses tensors for a GPU's checksum without losing a change, a swap or a change of sign", needs: :torch do
-    checksum = ->(tensor) { C.const_get(:Native).checksum(described_class.const_get(:Checksum).condense([Torch.ones(2), tensor])) }
-    Torch.manual_seed(1)
-    %i[float64 float32 bfloat16 int8].product([7, 40_000]) do |dtype, count|
-      tensor = Torch.arange(count).remainder(97).to(dtype:)
-      edits = [{}, { 1 => 5 }, { count - 1 => 99 }, { 1 => 2, 2 => 1 }, { 1 => 1022 % count % 97, 1022 % count => 1 }]
-      sums = [tensor, *edits.map { |edit| tensor.clone.tap { |copy| edit.each { |at, value| copy[at].fill!(value) } } }, -tensor].map(&checksum)
-      expect(sums.map { sums.index(_1) }).to eq([0, 0, *2..6])
-    end
-  end
-
   Helpers::MODES.values_at(0, 1, 2, 5).each do |mode|
     context "with #{mode.name}", **mode.metadata, needs: :torch do
       let(:crew) { standing_crew(3).tap { _1.run("require #{File.join(__dir__, "rank/models").inspect}") } }

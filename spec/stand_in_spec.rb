@@ -42,8 +42,8 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
   end
 
   it "gives the reference's bits with the kernels of every dtype" do
-    files = %w[spec/collectives_spec.rb spec/compression_spec.rb]
-    expect(run_specs(:nvswitch, *files, "--tag", "gpus", "--example-matches", "two GPUs behaves like (exact|scales)|ompress")).to eq([])
+    files = %w[spec/collectives_spec.rb spec/compression_spec.rb spec/checksum_spec.rb]
+    expect(run_specs(:nvswitch, *files, "--tag", "gpus", "--example-matches", "two GPUs behaves like (exact|scales)|ompress|checksum")).to eq([])
   end
 
   it "runs all other specs that need GPUs, but for the slow ones", :release do

@@ -31,8 +31,7 @@ RSpec.describe "The stand-in's checks" do
   end
 
   def function(device)
-    ptx = File.read(File.join(ROOT, "kernels/ptx/direct_Bytes_70.ptx"))
-    on(device) { fetch(:cuModuleGetFunction, fetch(:cuModuleLoadData, "#{ptx}\0"), "direct\0") }
+    on(device) { fetch(:cuModuleGetFunction, fetch(:cuModuleLoadData, "// direct_Bytes_70\n\0"), "direct\0") }
   end
 
   # Queues a kernel that copies 64 bytes. Its parameter is a Call of kernels/abi.cuh, with one row.

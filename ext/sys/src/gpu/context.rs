@@ -18,7 +18,7 @@ pub struct Context {
     pub gpu: &'static Properties,
     pub(super) spares: Mutex<Spares>,
     /// The kernel of each loaded module, by its name.
-    pub(super) modules: Mutex<FxHashMap<&'static str, super::Kernel>>,
+    pub(super) modules: Mutex<FxHashMap<String, super::Kernel>>,
 }
 
 /// By GPU, then by which isolated context it is.

@@ -33,7 +33,12 @@ impl Context {
     }
 
     /// Compiles the PTX unless a module of that name is loaded. The driver waits for the GPU to do so.
-    pub fn kernel(&'static self, module: &'static str, ptx: &str, function: &CStr) -> Result<Kernel> {
+    pub fn kernel(
+        &'static self,
+        module: &str,
+        ptx: impl FnOnce() -> Result<CString>,
+        function: &CStr,
+    ) -> Result<Kernel> {
         if let Some(kernel) = lock(&self.modules).get(module) {
             return Ok(*kernel);
         }
@@ -45,7 +50,7 @@ impl Context {
                 self.gpu.name
             );
         }
-        let Ok(ptx) = CString::new(ptx) else { bail!(Device, "The module {module} is damaged") };
+        let ptx = ptx()?;
         let (_quiet, _entered) = (launch_lock(), self.enter()?);
         let (mut loaded, mut raw) = (std::ptr::null_mut(), std::ptr::null_mut());
         // SAFETY: the strings end in NUL, and the pointers are to locals. Asking for the function ends lazy
@@ -54,7 +59,7 @@ impl Context {
             cuda!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast()))?;
             cuda!(cuModuleGetFunction(&mut raw, loaded, function.as_ptr()))?;
         }
-        Ok(*lock(&self.modules).entry(module).or_insert(Kernel { context: self, function: raw as usize }))
+        Ok(*lock(&self.modules).entry(module.into()).or_insert(Kernel { context: self, function: raw as usize }))
     }
 }
 

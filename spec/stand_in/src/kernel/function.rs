@@ -6,8 +6,6 @@ use crate::report::{Result, violation};
 use crate::world::Context;
 use std::ffi::{CStr, CString, c_void};
 
-const PTX: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../kernels/ptx");
-
 #[derive(Clone)]
 pub struct Function {
     pub context: Context,
@@ -28,13 +26,10 @@ unsafe fn find<T>(library: *mut c_void, name: &CStr) -> T {
 
 impl Function {
     pub fn load(context: Context, ptx: &[u8]) -> Result<Self> {
-        // PTX does not name its element type, so it is looked for among the files.
-        let files = std::fs::read_dir(PTX).expect("kernels/ptx is missing").flatten();
-        let mut likely = files.filter(|file| file.metadata().is_ok_and(|about| about.len() == ptx.len() as u64));
-        let Some(file) = likely.find(|file| std::fs::read(file.path()).is_ok_and(|text| text == ptx)) else {
-            violation!(NotSupported, "the module is none of kernels/ptx; run rake compile")
+        let first_line = str::from_utf8(ptx).ok().and_then(|text| text.lines().next());
+        let Some(module) = first_line.and_then(|line| line.strip_prefix("// ")).map(String::from) else {
+            violation!(NotSupported, "the PTX does not start with its module's name")
         };
-        let module = file.file_name().to_string_lossy().replace(".ptx", "");
         let folder = std::env::var("STAND_IN_KERNELS").expect("STAND_IN_KERNELS must name a folder");
         let path = CString::new(format!("{folder}/{module}.so")).expect("a variable has no NUL");
         // SAFETY: the library is one that kernels/module.cpp has made, and is never closed.

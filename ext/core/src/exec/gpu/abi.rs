@@ -10,6 +10,8 @@ pub const SPILL_WORDS: usize = 496;
 pub const PLACES: usize = 3;
 pub const CONVERSIONS: usize = 124;
 pub const CONVERTED_A_BLOCK: usize = 2048;
+pub const EXTENTS: usize = 160;
+pub const HASHED_A_BLOCK: usize = 256 << 10;
 pub const MIXED_A_BLOCK: usize = 2048;
 pub const NO_PART: u32 = u32::MAX;
 pub const IN_PACKETS: i32 = -2;
@@ -65,6 +67,22 @@ pub struct Conversions {
     pub count: u32,
     pub narrows: u32,
     pub entries: [Conversion; CONVERSIONS],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Extent {
+    pub address: u64,
+    pub bytes: u64,
+    pub first_block: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Extents {
+    pub hashes: u64,
+    pub count: u64,
+    pub entries: [Extent; EXTENTS],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -132,4 +150,4 @@ pub struct Operand {
 
 const _: () = assert!(size_of::<Call>() == 1408 && size_of::<Spill>() == 3984 && size_of::<Barrier>() == 1056);
 const _: () = assert!(size_of::<Program>() == 56 && size_of::<Instruction>() == 24 && size_of::<Operand>() == 16);
-const _: () = assert!(size_of::<Conversions>() == 3976 && size_of::<Mixed>() == 1064);
+const _: () = assert!(size_of::<Conversions>() == 3976 && size_of::<Extents>() == 3856 && size_of::<Mixed>() == 1064);

@@ -1,8 +1,13 @@
-//! The embedded PTX. `rake kernels` regenerates it.
+//! The compiled kernels. `rake kernels` regenerates their archive.
 
-use ignis_error::Result;
+use flate2::read::GzDecoder;
+use ignis_error::{Error, Result};
 use ignis_plan::DType;
 use ignis_sys::gpu::{Context, Kernel};
+use std::ffi::{CStr, CString};
+use std::io;
+
+static ARCHIVE: &[u8] = include_bytes!("../../../../../kernels/cuda.tar");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Module {
@@ -13,75 +18,85 @@ pub enum Module {
     Plan(Option<DType>),
     Packets(Option<DType>),
     Spill,
+    Checksum,
     Convert,
     /// For a float that is narrower than float32.
     Mixed(DType),
 }
 
-macro_rules! ptx {
-    ($($name:literal),+) => {
-        (concat!($($name),+), include_str!(concat!("../../../../../kernels/ptx/", $($name,)+ ".ptx")))
-    };
-}
-
-macro_rules! for_dtype {
-    ($source:literal, $dtype:expr, $hopper:expr) => {
-        match $dtype {
-            None => ptx!($source, "_Bytes_70"),
-            Some(DType::BFloat16) if $hopper => ptx!($source, "_BFloat16_90"),
-            Some(DType::Float8E4M3) if $hopper => ptx!($source, "_Float8E4M3_90"),
-            Some(DType::Float8E5M2) if $hopper => ptx!($source, "_Float8E5M2_90"),
-            Some(DType::Float64 | DType::Complex128) => ptx!($source, "_Float64_70"),
-            Some(DType::Float32 | DType::Complex64) => ptx!($source, "_Float32_70"),
-            Some(DType::Float16 | DType::Complex32) => ptx!($source, "_Float16_70"),
-            Some(DType::BFloat16) => ptx!($source, "_BFloat16_70"),
-            Some(DType::Float8E4M3) => ptx!($source, "_Float8E4M3_70"),
-            Some(DType::Float8E5M2) => ptx!($source, "_Float8E5M2_70"),
-            Some(DType::Int64) => ptx!($source, "_Int64_70"),
-            Some(DType::Int32) => ptx!($source, "_Int32_70"),
-            Some(DType::Int16) => ptx!($source, "_Int16_70"),
-            Some(DType::Int8) => ptx!($source, "_Int8_70"),
-            Some(DType::UInt64) => ptx!($source, "_UInt64_70"),
-            Some(DType::UInt32) => ptx!($source, "_UInt32_70"),
-            Some(DType::UInt16) => ptx!($source, "_UInt16_70"),
-            Some(DType::UInt8 | DType::Bool) => ptx!($source, "_UInt8_70"),
-        }
-    };
-}
-
 impl Module {
-    /// The name and the PTX.
-    fn source(self, context: &Context, portable: bool) -> (&'static str, &'static str) {
-        let hopper = !portable && context.gpu.compute_capability.0 >= 9;
+    /// The kernel's name, which is also that of its source file.
+    fn function(self) -> &'static CStr {
         match self {
-            Self::Direct(dtype) => for_dtype!("direct", dtype, hopper),
-            Self::DirectAligned(dtype) => for_dtype!("aligned", dtype, hopper),
-            Self::Plan(dtype) => for_dtype!("plan", dtype, hopper),
-            Self::Packets(dtype) => for_dtype!("packets", dtype, hopper),
-            Self::Spill => ptx!("spill_Bytes_70"),
-            Self::Convert => ptx!("convert_BFloat16_70"),
-            Self::Mixed(DType::BFloat16) => ptx!("mixed_BFloat16_70"),
-            Self::Mixed(DType::Float8E4M3) => ptx!("mixed_Float8E4M3_70"),
-            Self::Mixed(DType::Float8E5M2) => ptx!("mixed_Float8E5M2_70"),
-            Self::Mixed(_) => ptx!("mixed_Float16_70"),
-        }
-    }
-
-    pub fn is_loaded(self, context: &Context, portable: bool) -> bool {
-        context.has_module(self.source(context, portable).0)
-    }
-
-    pub fn load(self, context: &'static Context, portable: bool) -> Result<Kernel> {
-        let function = match self {
             Self::Direct(_) => c"direct",
             Self::DirectAligned(_) => c"aligned",
             Self::Plan(_) => c"plan",
             Self::Packets(_) => c"packets",
             Self::Spill => c"spill",
+            Self::Checksum => c"checksum",
             Self::Convert => c"convert",
             Self::Mixed(_) => c"mixed",
+        }
+    }
+
+    /// Such as `direct_Float32_70`.
+    fn name(self, uses_hopper: bool) -> String {
+        let (element, has_variants) = match self {
+            Self::Direct(dtype) | Self::DirectAligned(dtype) | Self::Plan(dtype) | Self::Packets(dtype) => {
+                (dtype, true)
+            }
+            Self::Spill | Self::Checksum => (None, false),
+            Self::Convert => (Some(DType::BFloat16), false),
+            Self::Mixed(dtype) => (Some(dtype), false),
         };
-        let (name, ptx) = self.source(context, portable);
-        context.kernel(name, ptx, function)
+        let hopper_converts = matches!(element, Some(DType::BFloat16 | DType::Float8E4M3 | DType::Float8E5M2));
+        let architecture = if uses_hopper && has_variants && hopper_converts { 90 } else { 70 };
+        let element = element.map_or("Bytes".into(), |dtype| format!("{:?}", dtype.part()));
+        format!("{}_{element}_{architecture}", self.function().to_string_lossy())
+    }
+
+    fn name_for(self, context: &Context, portable: bool) -> String {
+        self.name(!portable && context.gpu.compute_capability.0 >= 9)
+    }
+
+    pub fn is_loaded(self, context: &Context, portable: bool) -> bool {
+        context.has_module(&self.name_for(context, portable))
+    }
+
+    pub fn load(self, context: &'static Context, portable: bool) -> Result<Kernel> {
+        let name = self.name_for(context, portable);
+        let ptx = || unpack(&name).map_err(|error| Error::Device(format!("The module {name} is damaged: {error}")));
+        context.kernel(&name, ptx, self.function())
+    }
+}
+
+fn unpack(name: &str) -> io::Result<CString> {
+    let path = format!("{name}.ptx.gz");
+    for entry in tar::Archive::new(io::Cursor::new(ARCHIVE)).entries_with_seek()? {
+        let entry = entry?;
+        if *entry.path_bytes() == *path.as_bytes() {
+            return Ok(CString::new(io::read_to_string(GzDecoder::new(entry))?)?);
+        }
+    }
+    Err(io::ErrorKind::NotFound.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_archive_has_every_module() {
+        let mut modules = vec![Module::Spill, Module::Checksum, Module::Convert];
+        for dtype in DType::ALL.iter().copied().map(Some).chain([None]) {
+            modules.extend([Module::Direct, Module::DirectAligned, Module::Plan, Module::Packets].map(|of| of(dtype)));
+            modules.extend(dtype.filter(|dtype| dtype.is_narrow_float()).map(Module::Mixed));
+        }
+        for module in modules {
+            let entry_point = format!(".entry {}(", module.function().to_string_lossy());
+            for name in [module.name(false), module.name(true)] {
+                assert!(unpack(&name).unwrap().to_string_lossy().contains(&entry_point), "{name}");
+            }
+        }
     }
 }

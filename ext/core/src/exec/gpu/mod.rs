@@ -2,6 +2,7 @@
 
 pub mod abi;
 mod capture;
+mod checksum;
 mod convert;
 mod default_streams;
 mod direct;
@@ -20,6 +21,7 @@ mod stepped;
 mod table;
 mod units;
 
+pub use checksum::hash_pieces;
 pub use convert::convert;
 pub use default_streams::DefaultStreams;
 pub use kernels::Module;
