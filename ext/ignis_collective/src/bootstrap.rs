@@ -13,7 +13,7 @@ use std::cell::RefCell;
 use std::os::fd::IntoRawFd;
 use std::time::Duration;
 
-/// The rank, the world size, the master address, the job, the launcher's file of exits, whether there are other hosts
+/// The rank, the world size, the master address, the job, the launcher's file of exits, whether there are other nodes
 /// if the launcher says, and the version.
 pub type Place = (usize, usize, Option<String>, Option<JobIdentity>, Option<String>, Option<bool>, String);
 

@@ -79,7 +79,7 @@ impl Buffer {
         };
         let new = gvl::call(ruby, |caller| memory::allocate_collecting(self.device, self.bytes, caller))?;
         let both = gvl::Memory::from_iter([old.clone(), new.clone()]);
-        // SAFETY: both are held, and are the call's keepsake.
+        // SAFETY: both are held, and are the call's keep-alive.
         gvl::call_on(ruby, &both, |caller| unsafe { tensor::copy(new.span(), old.span(), caller) })?;
         // Another thread may have moved it meanwhile, or freed it.
         if let Some(memory) = self.memory.borrow_mut().as_mut().filter(|memory| Arc::ptr_eq(memory, &old)) {

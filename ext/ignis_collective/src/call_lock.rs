@@ -8,8 +8,8 @@ use magnus::{Mutex, Ruby, gc};
 pub struct CallLock {
     /// Ruby's own, so that waiting for it can be interrupted and lets other fibers run.
     lock: Opaque<Mutex>,
-    /// Held by the next in line while it waits. Ruby's locks are not fair: without this, a thread that
-    /// calls in a loop would take every turn.
+    /// Held by the next thread while it waits. Ruby's locks are not fair: without this, a thread that calls in a loop
+    /// would starve the others.
     queue: Opaque<Mutex>,
 }
 
@@ -29,7 +29,7 @@ impl CallLock {
         marker.mark(self.queue);
     }
 
-    /// `None` if another has the turn or waits for it.
+    /// `None` if another thread holds the lock or waits for it.
     pub fn try_take(&self, ruby: &Ruby) -> Option<CallGuard> {
         let mutex = ruby.get_inner(self.lock);
         (!ruby.get_inner(self.queue).is_locked() && mutex.trylock()).then(|| CallGuard(mutex))

@@ -24,7 +24,7 @@ impl Shard {
     }
 }
 
-/// `fabric` is nil on one host, and else the buffer's location.
+/// `fabric` is nil on one node, and else the buffer's location.
 fn sharing(ruby: &Ruby, fabric: Option<Symbol>) -> Sharing {
     fabric.map_or(Sharing::Descriptor, |location| Sharing::Fabric { in_host: location == ruby.sym_new("host") })
 }

@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub struct Graph {
     graph: RefCell<Option<Arc<Retired<gpu::Graph>>>>,
     gpu: usize,
-    /// Those of its calls' ranks.
+    /// The devices of its calls' ranks.
     devices: Vec<Device>,
     /// Where its calls report a failure.
     statuses: Vec<Arc<Status>>,

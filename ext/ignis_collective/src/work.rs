@@ -27,7 +27,7 @@ struct Pending {
 unsafe impl Send for Pending {}
 
 static PENDING: PerProcess<Mutex<FxHashMap<u64, Pending>>> = PerProcess::new();
-/// The keys of those that have ended. The queues' threads add to it.
+/// The keys of the calls that have ended. The queues' threads add to it.
 static ENDED: PerProcess<Mutex<Vec<u64>>> = PerProcess::new();
 static HAS_ENDED: AtomicBool = AtomicBool::new(false);
 

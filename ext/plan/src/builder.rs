@@ -77,7 +77,7 @@ impl Builder {
         self.plan.links.len() - 1
     }
 
-    /// A link between hosts.
+    /// A link between nodes.
     pub fn new_link_for(&mut self, piece: Piece, from: usize, to: usize) -> usize {
         self.plan.links.push(Link { from, to, piece: Some(piece) });
         self.plan.links.len() - 1

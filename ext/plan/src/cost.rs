@@ -6,7 +6,7 @@ use ignis_error::Result;
 pub struct Demand {
     /// The most times that data is handed from one move to the next, counting the first move.
     pub hops: usize,
-    /// Those of one part.
+    /// The chunks of one part.
     pub chunks: usize,
     /// `flow[from][to]`, in parts. The diagonal holds a rank's accesses to its own memory.
     pub flow: Vec<Vec<f64>>,

@@ -69,7 +69,7 @@ pub enum Step {
     /// The nth wait on a channel passes once its signals and credits add up to n. A barrier is a signal
     /// to each other lane and a wait for each.
     Wait(usize),
-    /// Only over a proxied link: copies a chunk into its next slot, or to another host.
+    /// Only over a proxied link: copies a chunk into its next slot, or to another node.
     Send {
         link: usize,
         chunk: Chunk,
@@ -103,7 +103,7 @@ pub struct Channel {
 pub struct Link {
     pub from: usize,
     pub to: usize,
-    /// A link between hosts carries this one piece, and has no slots: a send lasts until it has been received.
+    /// A link between nodes carries this one piece, and has no slots: a send lasts until it has been received.
     pub piece: Option<Piece>,
 }
 
@@ -115,10 +115,10 @@ pub struct Plan {
     pub chunks: usize,
     /// The scratch chunks on each rank.
     pub scratch: Vec<usize>,
-    /// Between hosts, those that hold partial results of narrow floats in float32.
+    /// Between nodes, the scratch chunks that hold partial results of narrow floats in float32.
     pub wide: BTreeSet<Chunk>,
-    /// Those that are written once a tile, with their pieces. An executor may carry a flag with their data, in two copies
-    /// that take turns, and skip the implied channels.
+    /// The scratch chunks that are written once a tile, with their pieces. An executor may carry a flag with their
+    /// data, in two alternating copies, and skip the implied channels.
     pub packets: BTreeMap<Chunk, Piece>,
     /// A chunk is cut into at least this many tiles, of at most `unit` bytes.
     pub instances: usize,

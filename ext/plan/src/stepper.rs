@@ -1,4 +1,4 @@
-//! Runs a plan's lanes in turn on one thread, and never blocks.
+//! Runs a plan's lanes round-robin on one thread, and never blocks.
 
 use crate::{Plan, Step};
 use ignis_error::Result;

@@ -61,7 +61,7 @@ fn proves_every_built_in_plan_with_every_link_proxied() {
     }
 }
 
-/// Every built-in plan for ranks on those hosts.
+/// Every built-in plan for ranks on those nodes.
 fn across(node_of: &[usize], root: usize, widens: bool) -> Vec<(Algorithm, Plan)> {
     let on = |node| Vec::from_iter((0..node_of.len()).filter(|&rank| node_of[rank] == node));
     let nodes: Vec<_> = (0..MAX_RANKS).map(on).filter(|ranks| !ranks.is_empty()).collect();
@@ -117,7 +117,7 @@ fn rejects_two_nodes_that_both_send_before_they_receive() {
 
 #[test]
 fn rejects_a_transfer_between_nodes_from_another_ranks_memory() {
-    // Ranks 0 and 1 share a host, and `sender` sends rank 0's tensor to rank 2.
+    // Ranks 0 and 1 share a node, and `sender` sends rank 0's tensor to rank 2.
     let broadcast_through = |sender: usize| {
         let mut builder = Builder::new(Collective::Broadcast { root: 0 }, 3, 1);
         let piece = builder.pieces().next().unwrap();

@@ -1,4 +1,4 @@
-//! Every other rank's side of the rendezvous. It calls until rank 0 answers.
+//! Every other rank's side of the bootstrap. It calls until rank 0 answers.
 
 use super::local_key::Inbox;
 use super::master::Master;

@@ -16,7 +16,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(250);
 pub enum Listening {
     At(Vec<Socket>),
     InUse,
-    /// No address of the master is one of this host's, or none is known yet.
+    /// No address of the master is one of this node's, or none is known yet.
     NotHere(String),
 }
 
@@ -106,7 +106,7 @@ impl Master {
         self.name.as_ref().is_none_or(is_own_name) && self.ip_addresses().any(|address| address.ip().is_loopback())
     }
 
-    /// Debian gives a machine's own name a loopback address, at which no other host could reach it.
+    /// Debian gives a machine's own name a loopback address, at which no other node could reach it.
     fn addresses_to_listen_at(&self, may_have_other_nodes: bool) -> Vec<SockAddr> {
         let hides_behind_loopback = may_have_other_nodes && !self.means_loopback();
         let means_everywhere = |ip: IpAddr| ip == Ipv6Addr::UNSPECIFIED || (ip.is_loopback() && hides_behind_loopback);
@@ -119,7 +119,7 @@ impl Master {
         }
     }
 
-    /// Listens at each of the addresses that is this host's.
+    /// Listens at each of the addresses that is this node's.
     pub fn listen(&self, may_have_other_nodes: bool) -> Listening {
         let mut listeners = vec![];
         let mut failure = self.lookup_failure().unwrap_or_default();

@@ -1,8 +1,8 @@
-//! The rendezvous's messages.
+//! The bootstrap's messages.
 //!
-//! The guest opens with a nonce, and the host answers with its own and a proof that it knows the secret. Only
-//! then does the guest prove the same, and say who it is. A proof is an HMAC of both nonces, so the secret never
-//! crosses the wire, and a recorded proof is of no use.
+//! The client opens with a nonce, and rank 0 answers with its own and a proof that it knows the secret. Only then
+//! does the client prove the same, and say who it is. A proof is an HMAC of both nonces, so the secret never crosses
+//! the wire, and a recorded proof is of no use.
 
 use hmac::{Hmac, KeyInit, Mac};
 use ignis_error::Error;
@@ -27,7 +27,7 @@ pub enum Message {
         rank: usize,
         entry: Vec<u8>,
     },
-    /// The guest has stopped waiting.
+    /// The client has stopped waiting.
     GiveUp,
     /// The start has failed, in these words.
     Refusal(String),
@@ -37,9 +37,9 @@ pub enum Message {
     Part(Vec<u8>),
     /// From that process, or `None` if it has gone.
     Broadcast(usize, Option<Vec<u8>>),
-    /// The guest has the secret, but belongs to another job.
+    /// The client has the secret, but belongs to another job.
     OtherJob,
-    /// The rank that a guest gets if it has come without one.
+    /// The rank that a client gets if it has come without one.
     Rank(usize),
 }
 

@@ -43,13 +43,13 @@ pub struct BootstrapSettings {
     pub job: Job,
     /// A file in which the launcher numbers the ranks as they exit, in a byte each.
     pub exits: Option<String>,
-    /// Whether some processes are on other hosts, if the launcher says.
+    /// Whether some processes are on other nodes, if the launcher says.
     pub is_spread: Option<bool>,
     pub version: String,
     pub link_timeout: Duration,
 }
 
-/// What a guest tells rank 0 about itself.
+/// What a client tells rank 0 about itself.
 #[derive(Serialize, Deserialize)]
 struct Entry {
     job: SignedJob,
@@ -58,12 +58,12 @@ struct Entry {
     pid: u32,
 }
 
-/// One process's try at meeting the others.
+/// One process's attempt to find the others.
 #[derive(Clone)]
 struct Attempt {
     context: Context,
     token: Token,
-    /// This host's `IGNIS_HOST_ID`, if processes on it may do without a token. See [`local_key`].
+    /// This node's `IGNIS_HOST_ID`, if processes on it may do without a token. See [`local_key`].
     local_key_host: Option<String>,
     start: Instant,
 }
@@ -111,7 +111,7 @@ impl Bootstrap {
     }
 }
 
-/// A token for one run of a job. Every host can compute it from the user's own, so it need not be sent.
+/// A token for one run of a job. Every node can compute it from the user's own, so it need not be sent.
 pub fn derive_token(run: &str, caller: &mut dyn Caller) -> Result<String> {
     let token = Token::from_env();
     let secret = caller.once(|| token.read())?;

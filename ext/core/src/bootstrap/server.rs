@@ -1,4 +1,4 @@
-//! Rank 0's side of the rendezvous.
+//! Rank 0's side of the bootstrap.
 
 use super::master::Master;
 use super::message::{Connection, Handshake, Message, Nonce};
@@ -21,14 +21,14 @@ const LINGER: Duration = Duration::from_millis(700);
 struct Server<'a> {
     attempt: &'a Attempt,
     listeners: Vec<Socket>,
-    /// Each with its handshake, once it has knocked.
+    /// The connections that have not proved the secret, each with its handshake once it has said hello.
     unverified: VecDeque<(Connection, Option<Handshake>)>,
     clients: Vec<(Connection, usize)>,
     /// The pid of each process that has come.
     roster: Vec<Option<u32>>,
     /// The likeliest reason so far why a process is missing, for a timeout's message.
     hint: String,
-    /// Why the token could not be read, when a process of another host or user called.
+    /// Why the token could not be read, when a process of another node or user called.
     token_failure: Option<Error>,
     failure: Option<(Error, Instant)>,
 }
@@ -54,7 +54,7 @@ pub fn run(
     };
     caller.drive(&mut || server.step())?;
 
-    // Once a guest has heard that all have come, it may call again, for another communicator.
+    // Once a client has heard that all have come, it may call again, for another communicator.
     server.listeners.clear();
     server.unverified.clear();
     if let Some((failure, _)) = server.failure {
@@ -163,7 +163,8 @@ impl Server<'_> {
         Ok(())
     }
 
-    /// Without a usable token the secret is one that nobody knows, since a stranger's call must not fail the job.
+    /// Without a usable token the secret is one that nobody knows, since a connection from outside must not fail the
+    /// job.
     fn secret_for(&mut self, client_nonce: &Nonce) -> Result<Vec<u8>> {
         if let Some(host_id) = &self.attempt.local_key_host
             && let Some(key) = local_key::deliver(client_nonce, host_id)

@@ -13,10 +13,10 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 const MOST_BYTES: usize = 16 << 20;
-/// Rank 0 has the same patience, and knows better who is late.
+/// Rank 0 has the same timeout, and knows better who is late.
 const HEAD_START: Duration = Duration::from_millis(200);
 
-/// Who is meeting where, for the words of an error.
+/// The job that is starting, as its error messages name it.
 #[derive(Clone)]
 pub struct Context {
     pub settings: BootstrapSettings,

@@ -74,8 +74,8 @@ fn read_or_make(path: &Path) -> Result<Vec<u8>> {
     }
 }
 
-/// Several hosts may do this at once in a shared home. A link appears whole and never replaces a file, so all of
-/// them end up with the first one's token.
+/// Several nodes may do this at once in a shared home. A link appears whole and never replaces a file, so all of them
+/// end up with the first one's token.
 fn make(path: &Path, token: &str, unique_suffix: &str) -> std::io::Result<()> {
     let unless_it_exists = |outcome: std::io::Result<()>| match outcome {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),

@@ -116,7 +116,7 @@ impl Communicator {
         }
     }
 
-    /// Whether a message is still on its way to another host.
+    /// Whether a message is still on its way to another node.
     fn is_delivering(&self) -> bool {
         let Some(members) = self.shared.members.upgrade().filter(|_| !self.has_failed()) else { return false };
         members.network().is_some_and(|network| {

@@ -73,7 +73,7 @@ impl Mailbox {
         self.filled.confirms(request, |pair| self.pending.get(&pair).is_some_and(|messages| !messages.is_empty()))
     }
 
-    /// Whether an exchange would neither leave a letter nor take one.
+    /// Whether an exchange would neither leave a message nor take one.
     pub fn is_bypassed(&self, sends: &[Pair], recvs: &[Pair]) -> bool {
         let count = |pairs: &[Pair], pair: &Pair| pairs.iter().filter(|other| *other == pair).count();
         let is_matched =
@@ -81,7 +81,7 @@ impl Mailbox {
         sends.iter().chain(recvs).all(is_matched)
     }
 
-    /// A receive takes the oldest letter of its pair, or else a send of this very call, uncopied.
+    /// A receive takes the oldest message of its pair, or else a send of this very call, uncopied.
     pub fn match_up<'a>(
         &self,
         request: &Request,

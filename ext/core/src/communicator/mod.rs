@@ -93,7 +93,7 @@ struct Shared {
 const NO_TENSORS: Option<[&[Span]; 2]> = Some([&[], &[]]);
 
 impl Communicator {
-    /// Without an invitation, this process is the only one.
+    /// Without `bootstrap` settings, this process is the only one.
     pub fn new(options: Options, bootstrap: Option<&BootstrapSettings>, caller: &mut dyn Caller) -> Result<Self> {
         let (local, processes) = (options.devices.len(), bootstrap.map_or(1, |bootstrap| bootstrap.world_size));
         if !(1..=MAX_RANKS).contains(&local.saturating_mul(processes)) || ![0, local].contains(&options.gpus().len()) {
@@ -324,7 +324,7 @@ impl Shared {
         self.observer.watch(Seen::Barrier, body, |body| body.barrier(caller))
     }
 
-    /// Comes before each collective. Processes compare their claims as they vote, and one alone does so at once.
+    /// Comes before each collective. Processes compare their claims as they record, and one alone does so at once.
     #[inline]
     fn pick_up_claims(&self, body: &mut Body) -> Result<()> {
         let Some(claims) = self.claims.take() else { return Ok(()) };

@@ -78,7 +78,7 @@ impl Seen<'_> {
         }
     }
 
-    /// Those of this process's inputs, or of its outputs if it only receives.
+    /// The bytes of this process's inputs, or of its outputs if it only receives.
     fn bytes(self) -> usize {
         match self {
             Self::Request(Request { inputs: [], outputs: spans, .. } | Request { inputs: spans, .. }) => {

@@ -30,11 +30,11 @@ pub struct Explanation {
     pub ucx: Option<UcxReport>,
 }
 
-/// What joins the hosts.
+/// What joins the nodes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct UcxReport {
     pub version: String,
-    /// Such as `tcp/eth0`, from all hosts.
+    /// Such as `tcp/eth0`, from all nodes.
     pub transports: Vec<String>,
     pub takes_gpu_memory: bool,
 }
@@ -42,11 +42,11 @@ pub struct UcxReport {
 /// Whose tensors a rank can address.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Reach {
-    /// Those of its own node.
+    /// The tensors of its own launch unit.
     Unit,
-    /// Also those over mapped links.
+    /// Also the tensors behind mapped links.
     Links,
-    /// Everyone's on its host, since those out of reach have been staged.
+    /// All tensors on its node, since those out of reach have been staged.
     All,
 }
 
@@ -66,7 +66,7 @@ pub enum Partials {
     Exact,
     /// They are kept in the element type, so a plan must round wherever its author has it.
     Rounded,
-    /// They are kept in float32, as `:auto` does between hosts.
+    /// They are kept in float32, as `:auto` does between nodes.
     Wide,
 }
 
@@ -75,7 +75,7 @@ pub struct Planner {
     pub all_mapped: bool,
     pub log: Log,
     pub ucx: Option<UcxReport>,
-    /// Between hosts, an input of up to this size travels with the agreement.
+    /// Between nodes, an input of up to this size travels with the agreement.
     pub inline_bytes: usize,
     /// Whether `:auto` must fold in rank order.
     rank_order: bool,

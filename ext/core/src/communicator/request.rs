@@ -38,7 +38,7 @@ pub struct Pair {
     pub to: usize,
 }
 
-/// Those that a call sends between, and those that it receives between.
+/// The pairs of ranks that a call sends between, and the pairs that it receives between.
 pub type Pairs = [Vec<Pair>; 2];
 
 /// Unless it says otherwise, a kind has one input a rank and no outputs. A process gives only those of its ranks.

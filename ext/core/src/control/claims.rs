@@ -1,6 +1,6 @@
 //! Claims: what a rank says about itself between collectives, such as the settings of its data sampler.
 //!
-//! Making a claim waits for no one. It travels with the process's next vote, where every process compares the ranks'
+//! Making a claim waits for no one. It travels with the process's next record, where every process compares the ranks'
 //! claims. A rank may make claims that others do not, so two ranks disagree only if each has one that the other lacks.
 
 use ignis_error::{Result, bail};

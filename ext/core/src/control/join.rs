@@ -1,4 +1,4 @@
-//! Makes a group of the processes that have met: finds out which share a host, and connects them.
+//! Makes a group of the processes that the bootstrap has found: finds out which share a node, and connects them.
 
 use super::network::{Access, Network, Port};
 use super::segment::OwnSegment;
@@ -20,7 +20,7 @@ struct Introduction {
     contact: Contact,
     segment_offset: u64,
     host_id: Option<String>,
-    /// Unless the process has met the others over loopback.
+    /// `None` if the process has reached the others over loopback.
     address: Option<IpAddr>,
 }
 
@@ -49,7 +49,7 @@ impl Group {
         let nodes = bootstrap.gather(&first_near, caller)?;
         let mut network = None;
         if nodes.iter().any(|&node| node != nodes[0]) {
-            // Who has reached rank 0 over loopback is on its machine, and has its address.
+            // A process that has reached rank 0 over loopback is on its machine, and has its address.
             let address = address.or(all[0].address).unwrap_or(Ipv4Addr::LOCALHOST.into());
             let available = Library::get().and_then(|library| caller.once(|| Available::find(library, address)));
             let (available, have_rdma) = exchange(&mut bootstrap, available, Available::has_rdma, caller)?;

@@ -1,4 +1,4 @@
-//! The processes of a group, whether they live, and the one verdict with which the group fails.
+//! The processes of a group, whether they are alive, and the first error, with which the whole group fails.
 
 use super::network::{Exit, Network, Running};
 use super::segment::{ControlSegment, Lifecycle, OwnSegment};
@@ -25,11 +25,11 @@ pub fn each_of(set: Set) -> impl Iterator<Item = usize> {
 
 /// Who is in a new group, by process.
 pub struct Roster {
-    /// Those on this host, each with the offset of its board.
+    /// The processes on this node, each with the offset of its control segment.
     pub near: Vec<Option<(Arc<Peer>, u64)>>,
-    /// Equal for processes on one host.
+    /// The node of each process.
     pub nodes: Vec<usize>,
-    /// Their numbers in the group that this one comes from.
+    /// Each process's number in the group that this one comes from.
     pub origins: Vec<usize>,
     pub network: Option<Running>,
 }
@@ -41,13 +41,13 @@ pub struct Members {
     pub timeout: Duration,
     /// Whether the processes outnumber their cores, so that a spin only keeps the awaited one from running.
     pub crowded: AtomicBool,
-    /// Whether a stream may make the store that a wait is for. A stream rings no bell.
+    /// Whether a stream may make the store that a wait is for. A stream cannot ring a doorbell, so sleeps are short.
     pub has_gpus: AtomicBool,
     /// Whether a thread waits for another's blocking call, in order to destroy the communicator.
     pub is_destroy_waiting: AtomicBool,
-    /// `None` for a process on another host.
+    /// `None` for a process on another node.
     near: Vec<Option<(Arc<Peer>, Mapping)>>,
-    /// The same as a set.
+    /// The processes on this node.
     here: Set,
     nodes: Vec<usize>,
     pub(super) origins: Vec<usize>,
@@ -84,12 +84,12 @@ impl Members {
         })
     }
 
-    /// On all hosts.
+    /// The number of processes on all nodes.
     pub fn count(&self) -> usize {
         self.near.len()
     }
 
-    /// `None` if all the processes are on one host.
+    /// `None` if all the processes are on one node.
     pub fn network(&self) -> Option<&Network> {
         self.network.as_deref()
     }
@@ -102,14 +102,14 @@ impl Members {
         self.nodes[process]
     }
 
-    /// The processes of each host.
+    /// The processes of each node.
     pub fn nodes(&self) -> Vec<Vec<usize>> {
         let with =
             |first: usize| (0..self.count()).filter(|&process| self.nodes[process] == self.nodes[first]).collect();
         (0..self.count()).filter(|&first| !self.nodes[..first].contains(&self.nodes[first])).map(with).collect()
     }
 
-    /// The first process of this host.
+    /// The node leader: the first process of this node.
     pub fn leader(&self) -> usize {
         self.here.trailing_zeros() as usize
     }
@@ -118,7 +118,7 @@ impl Members {
         self.near[process].as_ref().expect("the process is on this host")
     }
 
-    /// Of a process on this host.
+    /// The process must be on this node.
     pub fn peer(&self, process: usize) -> &Arc<Peer> {
         &self.neighbour(process).0
     }
@@ -127,9 +127,9 @@ impl Members {
         each_of(self.here).map(|process| self.peer(process))
     }
 
-    /// Of a process on this host.
+    /// The process must be on this node.
     pub fn segment(&self, process: usize) -> &ControlSegment {
-        // SAFETY: the mapping is of a board, whose fields may all be shared and hold any bytes.
+        // SAFETY: the mapping is of a control segment, whose fields may all be shared and hold any bytes.
         unsafe { &*(self.neighbour(process).1.address() as *const ControlSegment) }
     }
 
@@ -141,27 +141,27 @@ impl Members {
         &self.segment(self.leader()).lifecycle
     }
 
-    /// The other processes on this host for which `test` holds.
+    /// The other processes on this node for which `test` holds.
     pub fn others_where(&self, mut test: impl FnMut(usize) -> bool) -> Set {
         each_of(self.others()).fold(0, |set, process| set | Set::from(test(process)) << process)
     }
 
-    /// The same on all hosts.
+    /// The other processes on any node for which `test` holds.
     pub fn any_where(&self, mut test: impl FnMut(usize) -> bool) -> Set {
         (0..self.count()).fold(0, |set, process| set | Set::from(process != self.me && test(process)) << process)
     }
 
-    /// On this host.
+    /// The other processes on this node.
     pub fn others(&self) -> Set {
         self.here & !(1 << self.me)
     }
 
-    /// Those of `set` that are on other hosts.
+    /// The processes of `set` that are on other nodes.
     pub fn far(&self, set: Set) -> Set {
         set & !self.here
     }
 
-    /// Those without which the call that was agreed on in `round` cannot end.
+    /// The processes without which the call that was agreed on in `round` cannot end.
     pub fn needed_in(&self, round: u64) -> Set {
         !self.network().map_or(0, |network| network.finished(round))
     }
@@ -174,13 +174,13 @@ impl Members {
         each_of(set).flat_map(|process| self.ranks_of(process)).collect()
     }
 
-    /// Those that have died or left.
+    /// The processes that have died or left.
     pub fn gone(&self) -> Set {
         self.others_where(|process| self.segment(process).lifecycle.left.load(Acquire) || self.peer(process).is_dead())
             | self.network().map_or(0, |network| self.far(network.gone()))
     }
 
-    /// Wakes those of `set` that sleep, for a store that has just been made.
+    /// Wakes the processes of `set` that sleep, after a store that they may be waiting for.
     pub fn wake(&self, set: Set) {
         fence(SeqCst);
         each_of(set & self.here).for_each(|process| self.segment(process).doorbell.wake());
@@ -238,7 +238,7 @@ impl Members {
         self.has_reported.load(SeqCst)
     }
 
-    /// Fails the group for a reason of this process's own, which reads on from "which".
+    /// Fails the group for a fault of this process's own. `reason` completes "Lost rank 2, whose process ...".
     pub fn give_up(&self, reason: &str) -> Error {
         let (ranks, reason) = (self.ranks_in(1 << self.me), reason.chars().take(400).collect::<String>());
         self.fail(Error::PeerLost { message: format!("Lost {}, whose process {reason}", name_ranks(&ranks)), ranks })
@@ -246,7 +246,7 @@ impl Members {
 
     /// Fails the group for the loss of `gone`.
     pub fn lose(&self, gone: Set) -> Error {
-        // Those that left may have done so only because the others died.
+        // Processes that left may have done so only because others died, so the dead ones are named.
         let (near, mut how) =
             (|process| self.peer(process).is_dead() && !self.segment(process).lifecycle.left.load(Acquire), None);
         let mut died = gone & self.others_where(near);
@@ -267,14 +267,14 @@ impl Members {
         self.fail(Error::PeerLost { message, ranks })
     }
 
-    /// `None` is a collective that this process has refused.
+    /// Notes the call that this process begins, for timeouts to name. `None` is a collective that it has refused.
     pub fn begin(&self, call: Option<Call>) {
         let latest = Latest(self.mine().latest.load(Relaxed)).followed_by(call).0;
         self.mine().latest.store(latest, Relaxed);
         self.network().into_iter().for_each(|network| network.activity.latest.store(latest, Relaxed));
     }
 
-    /// Every rank's last call. Of another host's, only a recent answer counts.
+    /// Lists every rank's last call. For a process on another node, only a recent answer counts.
     pub fn whereabouts(&self) -> String {
         let latest = |process: usize| match self.network().filter(|_| !self.is_near(process)) {
             None => Some(Latest(self.segment(process).latest.load(Relaxed))),
@@ -296,8 +296,8 @@ impl Members {
         self.fail(Error::Timeout { message, ranks })
     }
 
-    /// Fails if a process has given up on the call that ends at `seq`: it may have changed its tensors
-    /// while others were still reading them.
+    /// Fails if a process has aborted the call that ends at `seq`: it may have changed its tensors while others were
+    /// still reading them.
     pub fn check_not_aborted(&self, seq: u64) -> Result<()> {
         if !self.common().aborted_from.load(SeqCst) > seq {
             return Ok(());
@@ -312,7 +312,7 @@ impl Members {
         self.check_not_aborted(seq)
     }
 
-    /// Ends the call that [`Self::commit`] began, unless another process has spoiled it.
+    /// Ends the call that [`Self::commit`] began, unless another process has aborted it.
     pub fn complete(&self, seq: u64) -> Result<()> {
         self.check_not_aborted(seq).map(|()| self.mine().progress.store(seq, Release))
     }
@@ -329,7 +329,8 @@ impl Members {
         !(0..self.count()).any(|process| self.is_busy(process))
     }
 
-    /// Reaches a mark that others wait for, some perhaps `on_streams`.
+    /// Arrives at the barrier `seq` without waiting. With `on_streams`, it also sets the flags that the peers' streams
+    /// wait on.
     pub fn arrive(&self, seq: u64, on_streams: bool) {
         self.mine().progress.store(seq, Release);
         if on_streams {
@@ -345,7 +346,7 @@ impl Members {
         self.others_where(|process| self.segment(process).progress.load(Acquire) < seq)
     }
 
-    /// Waits for another process's desk.
+    /// Waits for another process's descriptor server.
     pub fn await_reply(
         &self,
         process: usize,
@@ -376,7 +377,7 @@ impl Members {
         }
         let mut handle = peer.take_pushed(id);
         if handle.is_none() && peer.is_dead() {
-            // Its last gift may still be in our desk's socket.
+            // The last slab that it pushed may still be in our descriptor server's socket.
             caller.wait(Duration::from_millis(100), || {
                 handle = peer.take_pushed(id);
                 Ok(handle.is_some())

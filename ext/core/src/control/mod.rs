@@ -1,8 +1,8 @@
 //! The processes of a communicator, and the agreement with which every collective starts.
 //!
-//! An agreement is a round: each process posts a vote on its board and reads everyone else's. A process that
-//! refuses a call still votes, so that no other waits for it. Either all go ahead or none does. Between
-//! hosts, votes are relayed, and a refusal is news that ends the round at once.
+//! An agreement is one round: each process posts a record in its control segment and reads everyone else's. A process
+//! that refuses a call still posts one, so that no other waits for it. Either all go ahead or none does. Between nodes
+//! the records are relayed, and a refusal is a control message that ends the round at once.
 
 mod claims;
 mod join;
@@ -31,17 +31,17 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-/// The long form of a vote, which is read only if the votes' tokens differ.
+/// A call in full. It is read only if the records' call ids differ.
 #[derive(Serialize, Deserialize)]
 struct Signature<'a> {
     /// What all must agree on.
     subject: &'a str,
-    /// Goes on from the subject, in an error.
+    /// Follows the subject in an error message.
     detail: &'a str,
     content: std::result::Result<&'a [u8], &'a str>,
 }
 
-/// Encodes a vote for a call.
+/// Encodes the signature of a call.
 pub fn signature(subject: &str, detail: &str, content: &impl Serialize) -> Result<Vec<u8>> {
     let encoded = postcard::to_stdvec(content)
         .and_then(|content| postcard::to_stdvec(&Signature { subject, detail, content: Ok(&content) }));
@@ -57,9 +57,9 @@ pub struct Group {
     /// Whether the round is one that this process refused, and did not wait for.
     owes_wait: bool,
     issued_seqs: u64,
-    /// Between hosts.
+    /// `None` on one node.
     relay: Option<Box<Relay>>,
-    /// They follow this process's ballots, until a round has compared them.
+    /// The claims that are appended to this process's signatures, until a round has compared them.
     pub claims: Claims,
 }
 
@@ -74,7 +74,7 @@ impl Group {
         self.round
     }
 
-    /// Takes the next `count` marks, as every process must. Returns the first.
+    /// Takes the next `count` sequence numbers, as every process must. Returns the first.
     pub fn take_seqs(&mut self, count: usize) -> u64 {
         self.issued_seqs += count as u64;
         self.issued_seqs - count as u64 + 1
@@ -90,7 +90,7 @@ impl Group {
         self.relay.as_ref().map_or_else(on_segment, |relay| relay.payload(process))
     }
 
-    /// Those that wait in a round which this process has not begun, and have no letter on its way here.
+    /// The processes that wait in a round which this one has not begun, and have no message on its way here.
     pub fn waiting_ahead(&self) -> Set {
         let near = self.members.others_where(|process| {
             let record = &self.members.segment(process).records[(self.round as usize + 1) % 2];
@@ -116,9 +116,9 @@ impl Group {
         }
         self.round += 1;
         let record = self.record_of(self.members.me);
-        // One token has one ballot.
+        // A call id always stands for the same signature, so a repeat need not write it.
         if call_id == 0 || record.call_id.load(Relaxed) != call_id {
-            // SAFETY: all have voted in the last round, so all are done with the one before it.
+            // SAFETY: all have posted in the last round, so all are done with the one before it.
             unsafe { record.signature.set(signature) };
         }
         fill(record);
@@ -128,14 +128,14 @@ impl Group {
         Ok(())
     }
 
-    /// Waits for the votes on this host, and then until `relay` is done.
+    /// Waits for the records on this node, and then until `relay` is done.
     fn await_records(
         members: &Members,
         round: u64,
         mut relay: impl FnMut() -> Result<Pace> + Send,
         caller: &mut dyn Caller,
     ) -> Result<()> {
-        // Whoever has refused the call is free to go.
+        // A process that has refused the call may leave.
         let needed = || members.needed_in(round) & !members.refusing(round);
         let step = || match members.others_where(|process| !members.has_posted(process, round)) {
             0 => relay(),
@@ -158,7 +158,7 @@ impl Group {
         if self.claims.is_empty() {
             return self.run_round(call_id, settled, signature, write_payload, caller);
         }
-        // Without a token, every process reads the ballots.
+        // Without a call id, every process reads the signatures.
         let claims = postcard::to_stdvec(&self.claims).unwrap_or_default();
         self.run_round(0, settled, &[signature, &claims].concat(), write_payload, caller)
     }
@@ -193,7 +193,7 @@ impl Group {
             relay.refusal = network.refusal(round);
             match members.refusing(round) {
                 _ if relay.refusal.is_some() => Ok(Pace::Done),
-                // Other hosts may have gone ahead, so an error here cannot be a mere refusal.
+                // Other nodes may have gone ahead, so an error here cannot be a mere refusal.
                 0 => relay
                     .step(members, network, round)
                     .map_err(|error| members.give_up(&format!("has failed: {error}"))),
@@ -208,7 +208,7 @@ impl Group {
         if relay.refusal.is_some() || all_gave(call_id) {
             return Ok(relay.refusal.is_none() && call_id != 0);
         }
-        // A vote with a token has travelled without its ballot.
+        // The ids differ, and records with an id were relayed without their signatures.
         self.run_round(0, settled, signature, &write_payload as &dyn Fn(u64) -> usize, caller)
     }
 
@@ -217,7 +217,7 @@ impl Group {
         self.relay.as_ref().map_or_else(on_segments, |relay| relay.records.iter().all(|record| record.settled))
     }
 
-    /// Votes against the next call, and does not wait for the others to get there.
+    /// Refuses the next call, and does not wait for the others to get there.
     pub fn refuse(&mut self, reason: &str, caller: &mut dyn Caller) -> Result<()> {
         let reason: String = reason.chars().take(1000).collect();
         let signature =
@@ -231,10 +231,10 @@ impl Group {
         Ok(())
     }
 
-    /// What each process's ballot holds in the round that has just ended, if all are for the same call and the
+    /// What each process's signature holds in the round that has just ended, if all are for the same call and the
     /// ranks' claims agree.
     pub fn contents<T: DeserializeOwned>(&mut self) -> Result<Vec<T>> {
-        // SAFETY: the ballots stay until this process has voted again, which takes `&mut self`.
+        // SAFETY: the signatures stay until this process has posted again, which takes `&mut self`.
         let on_segment = |process| unsafe { self.record_of(process).signature.get() };
         let signature = |process| match self.relay.as_ref().map(|relay| (relay, &relay.refusal)) {
             None => on_segment(process),
@@ -265,7 +265,7 @@ impl Group {
         self.contents()
     }
 
-    /// The same for bytes of any length.
+    /// As [`Self::gather`], for bytes of any length.
     pub fn gather_bytes(&mut self, subject: &str, bytes: &[u8], caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
         let (mut pieces, mut all) = (bytes.chunks(1 << 20), vec![vec![]; self.members.count()]);
         loop {
@@ -284,7 +284,7 @@ impl Members {
         self.segment(process).records[round as usize % 2].round.load(Acquire) == round
     }
 
-    /// Those on this host that have refused in the round.
+    /// The other processes on this node that have refused in the round.
     fn refusing(&self, round: u64) -> Set {
         let refuses = |process| self.segment(process).records[round as usize % 2].refuses.load(Relaxed);
         self.others_where(|process| self.has_posted(process, round) && refuses(process))
@@ -297,7 +297,7 @@ impl Drop for Group {
     }
 }
 
-/// The claims that follow the ballots.
+/// The claims that follow the signatures.
 fn claims_after<'a>(signatures: impl Iterator<Item = &'a [u8]>) -> Claims {
     let mut all = Claims::default();
     for signature in signatures {
@@ -310,13 +310,13 @@ fn claims_after<'a>(signatures: impl Iterator<Item = &'a [u8]>) -> Claims {
     all
 }
 
-/// What process `me` makes of everyone's ballots.
+/// The contents of all signatures, or the mismatch as process `me` words it.
 fn compare_signatures<'a, T: DeserializeOwned>(
     me: usize,
     each: usize,
     signatures: impl Iterator<Item = &'a [u8]>,
 ) -> Result<Vec<T>> {
-    let unreadable = |_| Error::Mismatch("Another process's vote cannot be read".into());
+    let unreadable = |_| Error::Mismatch("Another process's signature cannot be read".into());
     let signatures: Vec<Signature> =
         signatures.map(postcard::from_bytes).collect::<postcard::Result<_>>().map_err(unreadable)?;
     let Signature { subject, detail, .. } = signatures[me];

@@ -1,7 +1,7 @@
-//! How the votes of a round cross hosts.
+//! How the records of an agreement round cross nodes.
 //!
-//! The first process of each host, its leader, collects the votes from the boards. The leaders swap all that they
-//! have with partners 1, 2, 4, ... hosts away, and each pins the result to its board for the rest of its host.
+//! Each node leader collects the records from its node's control segments. The leaders exchange all that they have by
+//! recursive doubling, and each publishes the result in its control segment for the rest of its node.
 
 use super::network::Network;
 use super::segment::PAYLOAD_BYTES;
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-/// One process's vote. Its payload and its ballot follow.
+/// One process's record. Its payload and its signature follow.
 #[derive(Serialize, Deserialize)]
 struct Head {
     process: usize,
@@ -26,32 +26,32 @@ struct Head {
 pub struct RelayedRecord {
     pub call_id: u64,
     pub settled: bool,
-    /// Only a vote without a token brings its ballot.
+    /// Only a record without a call id brings its signature.
     signature: Range<usize>,
 }
 
-/// With the leader of another host.
+/// One step of the exchange, with the leader of another node.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Hop {
     Give(usize),
     Add(usize),
-    /// Takes all the votes, its own among them.
+    /// Takes all the records, its own among them.
     Adopt(usize),
 }
 
 pub struct Relay {
     hops: Vec<Hop>,
-    /// How far the round has got: 0 before the boards have been read.
+    /// How far the round has got: 0 before the control segments have been read.
     done: usize,
     encoded: Vec<u8>,
     pub records: Vec<RelayedRecord>,
-    /// The process whose refusal has ended the round instead, and its ballot.
+    /// The process whose refusal has ended the round instead, and its signature.
     pub refusal: Option<(usize, Vec<u8>)>,
-    /// A place for each process's, at addresses that never change.
+    /// Room for each process's inline payload, at addresses that never change.
     payloads: Vec<u128>,
 }
 
-/// Hosts beyond a power of two hand their votes to a partner first, and get all back at the end.
+/// Nodes beyond a power of two hand their records to a partner first, and get all back at the end.
 fn hops(leaders: &[usize], index: usize) -> Vec<Hop> {
     let core = 1 << leaders.len().ilog2();
     if index >= core {
@@ -86,7 +86,7 @@ impl Relay {
         self.encoded.clear();
     }
 
-    /// For a round in which all on this host have voted, and none has refused.
+    /// Advances a round in which all on this node have posted, and none has refused.
     pub fn step(&mut self, members: &Members, network: &Network, round: u64) -> Result<Pace> {
         if members.me != members.leader() {
             return self.read_relayed(members, round);
@@ -120,7 +120,7 @@ impl Relay {
     fn copy_record(&mut self, members: &Members, process: usize, round: u64) {
         let record = &members.segment(process).records[round as usize % 2];
         let (call_id, settled) = (record.call_id.load(Relaxed), record.settled.load(Relaxed));
-        // SAFETY: a vote stays as it is until its process has heard how the round went.
+        // SAFETY: a record stays as it is until its process has heard how the round went.
         let (payload, signature) =
             unsafe { (record.inline_payload(), if call_id == 0 { record.signature.get() } else { &[] }) };
         let head = Head { process, call_id, settled, payload: payload.len(), signature: signature.len() };
@@ -132,7 +132,8 @@ impl Relay {
     fn publish_relayed(&self, members: &Members, round: u64) -> Result<()> {
         let ((address, offset), [relayed_round, at, bytes]) =
             (members.own_segment.overflow(self.encoded.len())?, &*members.mine().relayed);
-        // SAFETY: the annex is long enough. All on this host have voted again, so none still reads the last bulletin.
+        // SAFETY: the overflow is long enough. All on this node have posted again, so none still reads the last
+        // round's.
         unsafe { copy_bytes(address, self.encoded.as_ptr() as u64, self.encoded.len()) };
         at.store(offset, Relaxed);
         bytes.store(self.encoded.len() as u64, Relaxed);
@@ -147,14 +148,14 @@ impl Relay {
         }
         let bytes = bytes.load(Relaxed) as usize;
         let address = members.peer(leader).view(at.load(Relaxed), bytes)?;
-        // SAFETY: the bulletin stays until this process has voted again.
+        // SAFETY: the leader keeps the records until this process has posted again.
         self.encoded.extend_from_slice(unsafe { std::slice::from_raw_parts(address as *const u8, bytes) });
         self.unpack()
     }
 
     fn unpack(&mut self) -> Result<Pace> {
         let (garbled, mut rest) =
-            (|| Error::Transport("The votes from another host are garbled".into()), &self.encoded[..]);
+            (|| Error::Transport("The agreement records from another host are garbled".into()), &self.encoded[..]);
         let places: &mut [u8] = bytemuck::cast_slice_mut(&mut self.payloads);
         for _ in 0..self.records.len() {
             let (Head { process, call_id, settled, payload, signature }, after) =

@@ -1,5 +1,5 @@
-//! What each process of a group shares with the others on its host. Zeros are a fresh board, and only the pages that
-//! are touched take memory.
+//! The control segment: what each process of a group shares with the others on its node. Zeros are a fresh segment, and
+//! only the pages that are touched take memory.
 
 use crate::SCRATCH_BUDGET;
 use crate::memory::{arena, deferred_free};
@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-/// Up to this much of a process's input rides with its vote.
+/// The most input that a process can put in its record, as an inline payload.
 pub const PAYLOAD_BYTES: usize = 8 << 10;
 const SIGNATURE_BYTES: usize = 4 << 20;
 /// The messages that may be on their way from one process to another.
@@ -72,7 +72,7 @@ impl<const N: usize> Text<N> {
     }
 }
 
-/// A process's word in one round. The first bytes of the payload share the header's cache line.
+/// What a process posts in one agreement round. The first bytes of the payload share the header's cache line.
 #[repr(C, align(128))]
 pub struct Record {
     pub round: AtomicU64,
@@ -99,7 +99,7 @@ pub struct Payload(pub Bytes<PAYLOAD_BYTES>);
 
 pub const MOST_SIGNATURE_BYTES: usize = Text::<SIGNATURE_BYTES>::ROOM;
 
-/// One message from the board's process to another. `filled` and `taken` hold its number, counted from 1.
+/// One entry of a message ring. `filled` and `taken` hold its number, counted from 1.
 #[repr(C, align(128))]
 pub struct Message {
     pub filled: AtomicU64,
@@ -113,53 +113,55 @@ pub struct MessageRing {
     messages: [Message; RING_ENTRIES],
 }
 
-/// Written once or twice in a board's life, so it stays in every reader's cache.
+/// Written once or twice in a control segment's life, so it stays in every reader's cache.
 #[repr(C)]
 pub struct Lifecycle {
     pub left: AtomicBool,
-    /// The processes that will not touch this board again.
+    /// The processes that will not touch this control segment again.
     pub released: AtomicU64,
-    /// One more than the offset of this process's board after a shrink.
+    /// One more than the offset of this process's control segment after a shrink.
     pub successor: AtomicU64,
-    /// In the board of the host's first process: one more than the process whose `report` says why the group failed.
+    /// In the node leader's segment: one more than the process whose `report` is the group's first error.
     pub reporter: AtomicU64,
-    /// There too: the complement of the first mark that some process has given up on.
+    /// In the node leader's segment: the complement of the first sequence number that some process has aborted.
     pub aborted_from: AtomicU64,
-    /// There too: the processes that a shrink has kept.
+    /// In the node leader's segment: the processes that a shrink has kept.
     pub survivors: AtomicU64,
     pub report: Text<4096>,
 }
 
-/// Wakes the board's process.
+/// Wakes the segment's process from a wait.
 #[repr(C)]
 pub struct Doorbell {
     wakes: AtomicU32,
     sleeping: AtomicBool,
 }
 
-/// GPUs address the fields up to the trays that are in use.
+/// GPUs address the fields up to the rings that are in use.
 #[repr(C)]
 pub struct ControlSegment {
-    /// The last mark that the process has reached. Every process counts the same marks through its calls.
+    /// The last sequence number that the process has reached. Every process counts the same sequence numbers through
+    /// its calls.
     pub progress: Padded<AtomicU64>,
     /// While this is ahead of `progress`, the process may touch its peers' memory.
     pub committed: Padded<AtomicU64>,
-    /// Each peer's progress, for this process's streams to wait on. Being its own, they can be forced open.
+    /// Each peer's progress, for this process's streams to wait on. They are in its own segment, so that it can force
+    /// them.
     pub flags: [AtomicU64; MAX_RANKS],
-    /// Between hosts: the last mark whose copies the process's own stream has made.
+    /// Between nodes: the last sequence number whose copies the process's own stream has made.
     pub copied: Padded<AtomicU64>,
-    /// There too: a round, and the offset and the length of all its votes in the process's arena.
+    /// In a node leader's segment: a round, and the offset and the length of all its records in the leader's arena.
     pub relayed: Padded<[AtomicU64; 3]>,
     pub doorbell: Padded<Doorbell>,
     /// Whom the process waits for, and when it last said so.
     pub awaits: Padded<[AtomicU64; 2]>,
-    /// Its [`crate::observe::Latest`] call.
+    /// The process's [`crate::observe::Latest`] call.
     pub latest: Padded<AtomicU64>,
     pub lifecycle: Padded<Lifecycle>,
     pub rings: [MessageRing; MAX_RANKS],
-    /// For even and odd rounds. A process that votes has read all the votes of the round before.
+    /// For even and odd rounds. A process that posts has read all the records of the round before.
     pub records: [Record; 2],
-    /// The last mark of each strand of a long staged call.
+    /// The last sequence number of each pipeline of a long staged call.
     pub pipelines: [Padded<AtomicU64>; PIPELINES],
     /// The signals of a plan that this process's lanes wait for.
     pub signals: [AtomicU64; CHANNELS],
@@ -173,7 +175,7 @@ pub struct Pages<const N: usize>(pub Bytes<N>);
 impl ControlSegment {
     pub const BYTES: usize = size_of::<Self>().next_multiple_of(64 << 10);
 
-    /// How much of its start a GPU must be able to address.
+    /// How much of a segment's start a GPU must be able to address.
     pub fn head_bytes(processes: usize) -> usize {
         (std::mem::offset_of!(Self, rings) + processes * size_of::<MessageRing>()).next_multiple_of(4096)
     }
@@ -196,7 +198,7 @@ impl Doorbell {
 
     /// Sleeps for up to `nap`, unless `stays_awake` says that there is no need.
     pub fn sleep(&self, nap: Duration, stays_awake: impl FnOnce() -> bool) {
-        // Read first: a ring that clears the flag must also end this sleep.
+        // Read first: a wake-up that clears the flag must also end this sleep.
         let wakes = self.wakes.load(Acquire);
         self.sleeping.store(true, SeqCst);
         fence(SeqCst);
@@ -207,7 +209,7 @@ impl Doorbell {
     }
 }
 
-/// The memory of this process's board. It is in the arena, which peers keep even if the process dies.
+/// The memory of this process's control segment. It is in the arena, which peers keep even if the process dies.
 pub struct OwnSegment {
     slab: Option<arena::Slab>,
     /// Shared memory whose size is not known at the start.
@@ -235,7 +237,7 @@ impl OwnSegment {
         self.slab.as_ref().map_or(0, arena::Slab::offset)
     }
 
-    /// For a seat that no process is going to map.
+    /// Frees a segment that no process is going to map.
     pub fn discard(mut self) {
         self.slab = None;
     }
@@ -244,7 +246,7 @@ impl OwnSegment {
 impl Drop for OwnSegment {
     fn drop(&mut self) {
         let Some(slab) = self.slab.take() else { return };
-        // SAFETY: the slab is a board, and is held for as long as this reference is used.
+        // SAFETY: the slab is a control segment, and is held for as long as this reference is used.
         let lifecycle = unsafe { &(*(slab.address() as *const ControlSegment)).lifecycle };
         lifecycle.left.store(true, SeqCst);
         let Some(users) = self.users.take() else { return std::mem::forget(slab) };

@@ -23,7 +23,7 @@ pub struct Survivors {
 
 struct Shrink<'a> {
     members: &'a Members,
-    /// Those that have already missed a deadline.
+    /// The processes that have already missed a deadline.
     late: Set,
     start: Instant,
 }
@@ -59,7 +59,7 @@ impl Group {
         }
         let chosen: Vec<usize> = each_of(survivors).collect();
         let Some((network, port)) = members.network().zip(port) else {
-            // On one host there is one decision for all, so no second group can form.
+            // On one node there is one decision for all, so no second group can form.
             let segment_offset = |process| members.segment(process).lifecycle.successor.load(Acquire) - 1;
             return Ok(Survivors { group: self.of(&chosen, segment_offset, own_segment, None)?, lack_of_quorum: None });
         };
@@ -123,7 +123,7 @@ impl Shrink<'_> {
         decided.ok_or(Error::Interrupted)
     }
 
-    /// The first to decide does so for all.
+    /// The first process to decide on the survivors does so for all.
     fn on_one_node(&self, segment_offset: u64, caller: &mut dyn Caller) -> Result<Set> {
         let (members, survivors) = (self.members, &self.members.common().survivors);
         members.mine().lifecycle.successor.store(segment_offset + 1, SeqCst);
@@ -163,7 +163,7 @@ impl Shrink<'_> {
             if set >> me & 1 == 0 || agreed == set {
                 return Some(set);
             }
-            // A process may also be stopped in the middle of a shrink. Those that have proposed anything are not.
+            // A process may also be stopped in the middle of a shrink. One that has proposed anything is running.
             if proposal.is_some_and(|(_, since)| since.elapsed() > timeout.saturating_mul(2)) {
                 let silent =
                     each_of(set).filter(|&process| said(process).is_none()).fold(0, |all, process| all | 1 << process);

@@ -1,4 +1,4 @@
-//! New groups from some of a group's processes. They need no rendezvous: all can reach each other already.
+//! New groups from some of a group's processes. They need no bootstrap: all can reach each other already.
 
 use super::network::{Network, PeerAddress, Port};
 use super::segment::OwnSegment;
@@ -7,7 +7,7 @@ use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 
 impl Members {
-    /// For a part of this group that could not start. Its caller knows only this group's ranks.
+    /// Translates the error of a split-off group that could not start, since its caller knows only this group's ranks.
     pub fn adopt_failure(&self, part: &Self, error: Error) -> Error {
         let named = |ranks: &[usize]| ranks.iter().fold(0, |set: Set, rank| set | 1 << part.origins[rank / part.each]);
         match &error {
@@ -37,7 +37,8 @@ impl Group {
         self.of(&chosen, |process| choices[process], own_segment, links).map(Some)
     }
 
-    /// Returns every process's board offset, those in this one's part, and their links if they need any.
+    /// Returns the offset of every process's control segment, the processes of this one's color, and their links if
+    /// they need any.
     fn choose(
         &mut self,
         color: Option<i64>,
@@ -78,5 +79,5 @@ impl Group {
     }
 }
 
-/// This process's port in a new group, and every member's card.
+/// This process's port in a new group, and every member's address.
 pub(super) type Links = (Port, Vec<PeerAddress>);

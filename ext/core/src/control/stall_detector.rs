@@ -1,4 +1,4 @@
-//! What a long wait does about processes on other hosts, whose boards it cannot read: it asks them.
+//! The stall detector of a long wait. It cannot read the control segments of other nodes, so it asks their processes.
 
 use super::network::{ASKING_INTERVAL, Network};
 use super::{Members, Set, each_of};
@@ -6,10 +6,10 @@ use ignis_sys::os::clock::Instant;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// News may overtake the data that a process sent before it went or failed.
+/// A control message may overtake the data that a process sent before it left or failed.
 const LAG: Duration = Duration::from_millis(100);
 const FIRST_QUESTION: Duration = Duration::from_millis(100);
-/// Who takes longer than this to answer counts as stopped.
+/// A process that takes longer than this to answer counts as stopped.
 const SURVEY: Duration = Duration::from_millis(150);
 
 #[derive(Default)]
@@ -20,7 +20,7 @@ pub struct StallDetector {
 }
 
 impl StallDetector {
-    /// Whether the wait has known of a loss or a verdict for long enough to give up.
+    /// Whether the wait has known of a loss or an error for long enough to give up.
     pub fn has_lagged(&mut self) -> bool {
         self.troubled_since.get_or_insert_with(Instant::now).elapsed() > LAG
     }
@@ -33,7 +33,7 @@ impl StallDetector {
         }
     }
 
-    /// For a wait that has lasted too long. `None` until all have had the time to say what they are doing.
+    /// The processes to blame for a timeout. `None` until all have had the time to say what they are doing.
     pub fn culprits(&mut self, members: &Members, network: &Network, mut late: Set) -> Option<Set> {
         let others = members.any_where(|_| true) & !network.gone();
         let since =

@@ -1,4 +1,5 @@
-//! Every wait for another process: a spin, then yields, then sleep, with an eye on deaths and the deadline.
+//! Every wait for another process: it spins, then yields, then sleeps, and checks for deaths and the deadline
+//! throughout.
 
 use super::stall_detector::StallDetector;
 use super::{Members, Set, each_of};
@@ -59,7 +60,7 @@ impl Members {
         let (mut since, [awaited, said_at]) = (None, &*self.mine().awaits);
         let (network, mut stall_detector) = (self.network(), StallDetector::default());
         let outcome = caller.drive(&mut || {
-            // Looked at first: whatever a process did before it went is then seen by the step.
+            // Read before the step, which then sees whatever a process did before it left.
             let (first_error, gone) = (self.first_error(), self.gone());
             let has_traffic = self.drive_network();
             let late = match step()? {
@@ -162,7 +163,7 @@ impl Members {
         Ok(false)
     }
 
-    /// Reaches a mark, and waits for all the others to.
+    /// Arrives at the barrier `seq`, and waits for all the others.
     pub fn barrier(&self, seq: u64, on_streams: bool, caller: &mut dyn Caller) -> Result<()> {
         self.arrive(seq, on_streams);
         self.drive_until(|| Set::MAX, true, caller, || Ok(Pace::until_none_of(self.behind(seq))))

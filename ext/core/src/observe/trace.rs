@@ -132,7 +132,7 @@ pub fn flush_traces() {
     lock(FILES.get()).iter().for_each(|file| file.flush(TIMEOUT));
 }
 
-/// In microseconds, and the same in every process of a host.
+/// In microseconds, and the same in every process of a node.
 fn now() -> f64 {
     clock::system_time().as_nanos() as f64 / 1e3
 }

@@ -102,7 +102,7 @@ pub fn enable_all(devices: &DeviceManager, caller: &mut dyn Caller) -> Result<Ve
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RemoteTarget {
     pub uuid: String,
-    /// At this process's desk. `None` if the GPU cannot share its memory through descriptors.
+    /// At this process's descriptor server. `None` if the GPU cannot share its memory through descriptors.
     pub id: Option<NonZeroU64>,
 }
 

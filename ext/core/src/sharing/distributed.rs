@@ -1,7 +1,7 @@
-//! One range of addresses over memory from several processes. Each makes a shard and says where it can be
-//! fetched; then each maps them all, end to end. The system frees a shard once no process maps it.
+//! One range of addresses over memory from several processes. Each makes a shard and says where it can be fetched; then
+//! each maps them all, end to end. The system frees a shard once no process maps it.
 //!
-//! On one host a shard is a file descriptor, and between hosts a fabric handle.
+//! On one node a shard is a file descriptor, and between nodes a fabric handle.
 
 use crate::memory::{Allocation, Device, Span};
 use crate::peer_access::RemoteTarget;

@@ -1,4 +1,4 @@
-//! Handles through which another process on this host maps one tensor.
+//! Handles through which another process on this node maps one tensor.
 
 pub mod distributed;
 
@@ -23,7 +23,7 @@ const CHECKED_BYTES: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 enum Source {
-    /// Each with the desk's alias for the allocation.
+    /// Each with the descriptor server's alias for the allocation.
     Arena(NonZeroU64),
     Slab(NonZeroU64),
     Allocation(Vec<u8>),

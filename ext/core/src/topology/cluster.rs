@@ -1,4 +1,4 @@
-//! The cost model between hosts. It goes by constants alone, so that every process chooses the same.
+//! The cost model between nodes. It goes by constants alone, so that every process chooses the same.
 
 use super::Cost;
 use ignis_plan::Algorithm;
@@ -13,21 +13,21 @@ pub struct Fabric {
     /// For a short message, and for one that waits for its receiver's go-ahead.
     pub latency_us: f64,
     pub long_latency_us: f64,
-    /// Of each rank, which has a core for TCP or an adapter beside its GPU.
+    /// The bandwidth of each rank, which has a core for TCP or an adapter beside its GPU.
     pub gbps: f64,
     /// The most threads that a rank sends on, each at that rate.
     pub threads: usize,
-    /// Whether sending and receiving take turns, as they do on a core.
+    /// Whether sending and receiving share that bandwidth, as they do on a core.
     pub half_duplex: bool,
-    /// What a rank reads and writes within its host.
+    /// What a rank reads and writes within its node.
     pub inner_gbps: f64,
-    /// Of a call, and of each fold or copy in it.
+    /// The fixed time of a call, and of each fold or copy in it.
     pub call_us: f64,
     pub step_us: f64,
 }
 
 impl Fabric {
-    /// Fitted to loopback on a 16-core host.
+    /// Fitted to loopback on a 16-core machine.
     pub const TCP: Self = Self {
         latency_us: 13.0,
         long_latency_us: 25.0,
@@ -38,7 +38,7 @@ impl Fabric {
         call_us: 2.0,
         step_us: 0.0,
     };
-    /// Nominal: 400 Gb/s for each GPU, and NVLink within a host.
+    /// Nominal: 400 Gb/s for each GPU, and NVLink within a node.
     pub const RDMA: Self = Self {
         latency_us: 3.0,
         long_latency_us: 8.0,
@@ -51,7 +51,7 @@ impl Fabric {
     };
 }
 
-/// A plan's longest chain of hops between hosts. A tile must be whole at each before it goes on.
+/// A plan's longest chain of hops between nodes. A tile must be whole at each before it goes on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Chain {
     hops: f64,
@@ -94,7 +94,7 @@ impl Cluster {
         !self.nodes.iter().any(|ranks| ranks.contains(&one) && ranks.contains(&other))
     }
 
-    /// The time of a call that is all agreement, with that many bytes riding along in all.
+    /// The time of a call that is all agreement, with that many bytes of inline payload in all.
     pub fn agreement_us(&self, bytes: usize) -> f64 {
         let rounds = self.nodes.len().ilog2() + if self.nodes.len().is_power_of_two() { 0 } else { 2 };
         self.fabric.call_us + self.fabric.latency_us * f64::from(rounds) + 2.0 * bytes as f64 / (self.fabric.gbps * 1e3)

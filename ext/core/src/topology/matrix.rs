@@ -12,7 +12,7 @@ pub enum Distance {
     Switch,
     /// PXB: several switches.
     Switches,
-    /// PHB: a host bridge.
+    /// PHB: a node bridge.
     HostBridge,
     /// NODE: two host bridges of one socket.
     Node,

@@ -10,7 +10,7 @@ use ignis_plan::cost::Demand;
 use ignis_sys::gpu;
 use rustc_hash::FxHashMap;
 
-// Fitted to an H100 and its 16-core host.
+// Fitted to an H100 and its 16-core machine.
 const LAUNCH_US: f64 = 12.0;
 const EXTRA_LAUNCH_US: f64 = 6.0;
 const GPU_HOP_US: f64 = 2.0;
@@ -36,7 +36,8 @@ impl Cost {
     }
 }
 
-/// Of algorithms with their times. The model is not so exact that a gain of under 5% on an earlier one would be real.
+/// Picks from algorithms with their times. The model is not so exact that a gain of under 5% on an earlier one would be
+/// real.
 pub fn fastest(times: impl IntoIterator<Item = (Algorithm, f64)>) -> (Algorithm, f64) {
     let better = |best: (Algorithm, f64), next: (Algorithm, f64)| if next.1 < 0.95 * best.1 { next } else { best };
     times.into_iter().fold((Algorithm::Direct, f64::INFINITY), better)

@@ -1,6 +1,6 @@
-//! Places ranks on nodes, and picks the transport between each pair.
+//! Places ranks on launch units, and picks the transport between each pair.
 //!
-//! A node is what one launch covers: the ranks of one GPU, unless `IGNIS_ISOLATE` splits them.
+//! A launch unit is what one launch covers: the ranks of one GPU, unless `IGNIS_ISOLATE` splits them.
 
 use super::{Cluster, Distance, Matrix, Path};
 use crate::memory::Device;
@@ -68,7 +68,7 @@ impl Selector {
         Self { cluster: Some(cluster), ..self }
     }
 
-    /// `None` on one host.
+    /// `None` on one node.
     pub fn cluster(&self) -> Option<&Cluster> {
         self.cluster.as_ref()
     }

@@ -47,7 +47,7 @@ struct Entry {
 
 #[derive(Deserialize)]
 struct Winner {
-    /// Of one rank's input.
+    /// The size of one rank's input.
     bytes: u64,
     algorithm: String,
 }
@@ -56,7 +56,7 @@ type BySize = Vec<(u64, Algorithm)>;
 
 pub struct Tuning {
     entries: Vec<(Arrangement, String, BySize)>,
-    /// Of the winners alone.
+    /// A hash of the winners alone.
     pub digest: String,
 }
 

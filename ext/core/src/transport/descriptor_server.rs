@@ -1,5 +1,5 @@
-//! Hands memory to other processes. Each process has one desk: a thread behind an abstract Unix socket, which
-//! answers with a file descriptor whoever is the same user and knows its key.
+//! Hands memory to other processes. Each process has one descriptor server: a thread behind an abstract Unix socket. It
+//! gives a file descriptor to any process of the same user that knows its key.
 
 use super::liveness::{self, LivenessPage};
 use crate::memory::{Allocation, Home, ON_RELEASE, Pool, arena};
@@ -49,7 +49,7 @@ enum Message {
     Answer(Result<usize>),
     /// Answers an `Ask` of another user's process that knows the key.
     OtherUser,
-    /// A slab that its process may not live to be asked for.
+    /// A slab that is sent unasked, since its process may have ended by the time that it is needed.
     Push {
         key: [u8; 16],
         from: Name,
@@ -71,7 +71,7 @@ pub struct DescriptorServer {
 static SERVER: PerProcess<Mutex<Option<&'static DescriptorServer>>> = PerProcess::new();
 
 impl DescriptorServer {
-    /// Opens this process's desk on first use.
+    /// Opens this process's descriptor server on first use.
     pub fn get() -> Result<&'static Self> {
         let mut server = lock(SERVER.get());
         match *server {
@@ -82,7 +82,7 @@ impl DescriptorServer {
 
     fn open() -> Result<&'static Self> {
         let ((socket, name), page) = (new_socket()?, Box::leak(Box::new(arena::Slab::zeroed(liveness::BYTES)?)));
-        // SAFETY: the page is never unmapped, and zeros are a valid pulse.
+        // SAFETY: the page is never unmapped, and zeros are a valid liveness page.
         let liveness = unsafe { &*(page.address() as *const LivenessPage) };
         let contact = Contact {
             name,
@@ -201,11 +201,11 @@ impl Drop for Offer {
 pub enum Reply {
     NotYet,
     Done(Option<Handle>),
-    /// Nobody is at that desk any more, or it is another user's.
+    /// The server is gone, or is another user's.
     Closed,
 }
 
-/// One message to another process's desk. It never blocks for long.
+/// One message to another process's descriptor server. It never blocks for long.
 pub struct DescriptorRequest {
     socket: DatagramSocket,
     server: Address,
@@ -219,7 +219,7 @@ impl DescriptorRequest {
         Self::new(contact, Message::Ask { key: contact.key, id }, None)
     }
 
-    /// Done once the slab is in the other desk's socket, where it outlives this process.
+    /// Done once the slab is in the other descriptor server's socket, where it outlives this process.
     pub fn push(contact: &Contact, id: NonZeroU64) -> Result<Self> {
         let server = DescriptorServer::get()?;
         let (file, bytes) = server.find(id)?;

@@ -1,8 +1,8 @@
 //! How bytes get from one rank to another.
 //!
-//! A link is mapped if the peer's memory can be addressed: executors then load and store it like their own,
-//! once [`p2p`] has opened it, or a [`Peer`] in another process has handed it over. Otherwise it is proxied, and the
-//! bytes go through [`Slots`], or between hosts through [`ucx`].
+//! A link is mapped if the peer's memory can be addressed: executors then load and store it like their own, once
+//! [`p2p`] has opened it, or a [`Peer`] in another process has handed it over. Otherwise it is proxied, and the bytes
+//! go through [`Slots`], or between nodes through [`ucx`].
 
 pub mod descriptor_server;
 pub mod host_staged;

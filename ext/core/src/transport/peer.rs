@@ -1,5 +1,5 @@
-//! Another process on this host, and as much of its memory as this one maps: its arena of shared memory, and
-//! the GPU slabs that calls have needed.
+//! Another process on this node, and as much of its memory as this one maps: its arena of shared memory, and the GPU
+//! slabs that calls have needed.
 
 use super::descriptor_server::{Contact, DescriptorRequest, DescriptorServer, Handle, Name, Reply};
 use super::liveness::{self, LivenessPage};
@@ -90,7 +90,7 @@ impl Peer {
     }
 
     fn liveness(&self) -> &LivenessPage {
-        // SAFETY: the mapping is of a pulse, which is all atomics.
+        // SAFETY: the mapping is of a liveness page, which is all atomics.
         unsafe { &*(self.liveness.address() as *const LivenessPage) }
     }
 

@@ -28,7 +28,7 @@ impl<Fence> Slots<Fence> {
         Self { address, tile_bytes, links: (0..plan.links.len()).map(queue).collect() }
     }
 
-    /// Has `fill` write the next slot, unless all are full. An empty message only takes its turn.
+    /// Has `fill` write the next slot, unless all are full. An empty message takes a slot, but writes nothing.
     pub fn try_send(
         &mut self,
         link: usize,

@@ -123,7 +123,7 @@ fn attempt(ruby: &Ruby, engine: &Engine, given: Value, keywords: Keywords) -> Op
         for tensor in tensors {
             let buffer = Buffer::from_value(tensor).filter(|buffer| buffer.check_usable().is_ok())?;
             let allocation = buffer.allocation().filter(|allocation| !allocation.must_move())?;
-            // SAFETY: the allocation is held, and is the call's keepsake.
+            // SAFETY: the allocation is held, and is the call's keep-alive.
             let mut span = unsafe { allocation.span() };
             span.dtype = Some(buffer.dtype);
             if engine.has_peers.get() && !allocation.is_revocable() {

@@ -36,7 +36,7 @@ pub struct Engine {
     has_peers: Cell<bool>,
     /// Kept, so that its address is the same in every call.
     string_copy: Cell<Vec<u8>>,
-    /// Those of the last start, which outlast it.
+    /// The counts since the last start, which outlast its communicator.
     stats: RefCell<Arc<Stats>>,
     /// With the process that started it.
     communicator: RefCell<Option<(Arc<Communicator>, Process)>>,
@@ -142,7 +142,7 @@ impl Engine {
         }
         this.end(ruby)?;
         let (devices, settings) = (this.devices.clone(), Settings::from_env()?);
-        // Before the processes meet, so that none takes the others' trace for an old one.
+        // Before the bootstrap, so that no process takes the others' trace for an old one.
         let trace = gvl::once(ruby, TraceFile::from_env)?;
         let tuning = gvl::once(ruby, Tuning::from_env)?;
         let options =

@@ -227,7 +227,7 @@ impl<'a> Pins<'a> {
         // SAFETY: a program that lies about a raw pointer is beyond help. Its owner is rooted.
         let (span, allocation) = unsafe {
             match description {
-                // Checking a host pointer takes two system calls.
+                // Checking a node pointer takes two system calls.
                 Description::Adapted { on_host: true } if address != 0 => {
                     (Span::new(address, bytes, Device::Host), None)
                 }

@@ -1,23 +1,23 @@
-//! The built-in algorithms between hosts, in two levels. For each piece, one rank of every host is its delegate. It
-//! folds the inputs of its host, takes part in the ring or tree of delegates, and hands the result round its host.
-//! So a piece crosses between two hosts at most once each way, and different pieces keep different ranks busy.
+//! The built-in algorithms between nodes, in two levels. For each piece, one rank of every node is the node leader. It
+//! folds the inputs of its node, takes part in the ring or tree of leaders, and hands the result round its node. So a
+//! piece crosses between two nodes at most once each way, and different pieces keep different ranks busy.
 //!
-//! `:direct` folds at the owner alone, in rank order, and only its result comes down through delegates.
+//! `:direct` folds at the owner alone, in rank order, and only its result comes down through the leaders.
 
 use super::route::{self, Route, Tree};
 use super::{Algorithm, double_binary_tree, ring, tree};
 use crate::{Builder, Collective, Plan, Step};
 use smallvec::smallvec;
 
-/// Up to this many hosts, a ring's pieces go up and down in lanes of their own, so that two tiles are under way at
+/// Up to this many nodes, a ring's pieces go up and down in lanes of their own, so that two tiles are under way at
 /// once. A longer ring keeps its links busy anyway.
 const SHORT_RING: usize = 8;
-/// The ranks of a host that take turns as its delegate.
+/// The most ranks of a node among which the role of node leader rotates.
 const MOST_SHIFTS: usize = 8;
 
 pub fn plan(algorithm: Algorithm, collective: Collective, nodes: &[Vec<usize>], widens: bool) -> Plan {
     let (ranks, count) = (nodes.iter().map(Vec::len).sum::<usize>(), nodes.len());
-    // Each rank's host, and its place there.
+    // Each rank's node, and its place there.
     let mut seats = vec![(0, 0); ranks];
     for (node, members) in nodes.iter().enumerate() {
         members.iter().enumerate().for_each(|(place, &rank)| seats[rank] = (node, place));

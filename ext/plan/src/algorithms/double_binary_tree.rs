@@ -15,7 +15,7 @@ pub fn plan(collective: Collective, order: &[usize]) -> Plan {
     route::follow(builder, routes, &|_, _| true)
 }
 
-/// Those of the first or the second tree, and its top.
+/// The edges of the first or the second tree, and its top.
 pub fn edges(order: &[usize], which: usize) -> (Vec<(usize, usize)>, usize) {
     let mut edges = vec![];
     let top = subtree(0..order.len(), &mut edges).unwrap_or(0);

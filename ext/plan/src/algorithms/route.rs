@@ -1,9 +1,9 @@
-//! Turns routes into steps. A ring and both trees differ only in the route that each piece takes: summed
-//! up one tree of ranks, then copied down another. A ring's trees are chains.
+//! Turns routes into steps. A ring and both trees differ only in the route that each piece takes: summed up one tree of
+//! ranks, then copied down another. A ring's trees are chains.
 //!
-//! Going up, a rank reads its children's partial sums where they lie. Going down, it writes straight into
-//! its children's outputs. So leaves have no steps, and nothing is copied only to be copied again. Over an
-//! edge between hosts, the piece is sent instead.
+//! Going up, a rank reads its children's partial sums where they lie. Going down, it writes straight into its
+//! children's outputs. So leaves have no steps, and nothing is copied only to be copied again. Over an edge between
+//! nodes, the piece is sent instead.
 
 use crate::{Buffer, Builder, Chunk, Chunks, Collective, Piece, Plan, Step};
 use rustc_hash::FxHashMap;
@@ -48,7 +48,7 @@ impl Tree {
     }
 }
 
-/// Whether two ranks are on one host.
+/// Whether two ranks are on one node.
 type Near<'a> = &'a dyn Fn(usize, usize) -> bool;
 
 pub struct Route {
@@ -80,7 +80,7 @@ pub fn fixed_root(collective: Collective, piece: Piece) -> Option<usize> {
 #[derive(Clone, Default)]
 struct Inbox {
     waits: Vec<usize>,
-    /// Links from other hosts, each with its sender and the chunk that it fills.
+    /// Links from other nodes, each with its sender and the chunk that it fills.
     arrivals: Vec<(usize, usize, Chunk)>,
     /// Children's partial sums, by child.
     partials: Vec<(usize, Chunk)>,
@@ -161,7 +161,7 @@ impl Hop<'_> {
             .collect()
     }
 
-    /// Sends the piece to a rank on another host, where it lands in `target`.
+    /// Sends the piece to a rank on another node, where it lands in `target`.
     fn send(&mut self, chunk: Chunk, to: usize, down: bool, target: Chunk) {
         let receiver = self.builder.lane(to, self.route.lanes[usize::from(down)]);
         let link = self.builder.new_link_for(self.route.piece, self.lane, receiver);

@@ -12,7 +12,7 @@ pub const MOST_CHUNKS: usize = 1 << 16;
 pub struct Header {
     pub collective: String,
     pub ranks: u32,
-    /// Those of one rank's input.
+    /// The chunks of one rank's input.
     pub chunks: u32,
     pub root: u32,
     pub instances: u32,
@@ -20,7 +20,7 @@ pub struct Header {
     pub in_place: bool,
     /// Whether steps may write to an input that the caller keeps. Those writes go to scratch.
     pub overwrites_input: bool,
-    /// Whether calls take turns at two copies of the scratch, so that the plan need not keep them apart.
+    /// Whether calls alternate between two copies of the scratch, so that the plan need not keep them apart.
     pub double_scratch: bool,
     /// For each rank.
     pub scratch: Vec<u32>,

@@ -11,7 +11,7 @@ pub(super) const DESCRIPTOR: sys::CUmemAllocationHandleType =
 
 pub(super) const FABRIC: sys::CUmemAllocationHandleType = sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_FABRIC;
 
-/// Names memory for any process of an NVLink domain, on whichever host.
+/// Names memory for any process of an NVLink domain, on whichever node.
 pub type FabricHandle = [u8; 64];
 
 /// Who can be given virtual memory, and where it lies.

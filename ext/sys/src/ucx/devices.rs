@@ -1,4 +1,4 @@
-//! Which network devices UCX can use on this host, and which of them a job does use.
+//! Which network devices UCX can use on this node, and which of them a job does use.
 
 use super::context::Context;
 use super::library::Library;
@@ -29,7 +29,7 @@ pub struct Devices {
 }
 
 impl Available {
-    /// `address` is the one at which peers know this host.
+    /// `address` is the one at which peers know this node.
     pub fn find(library: &'static Library, address: IpAddr) -> Result<Self> {
         census::refuse_forked_child()?;
         let interface = if variable("UCX_NET_DEVICES").is_none() { interface_of(address) } else { None };
@@ -65,7 +65,7 @@ impl Available {
         !self.rdma.is_empty()
     }
 
-    /// A job uses RDMA only if all its processes have it. TCP stays, for hosts whose RDMA networks do not meet.
+    /// A job uses RDMA only if all its processes have it. TCP stays, for nodes whose RDMA networks do not meet.
     pub fn choose(self, all_have_rdma: bool) -> Result<Devices> {
         let mut names = Vec::from_iter(self.tcp);
         if all_have_rdma {

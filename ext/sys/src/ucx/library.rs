@@ -21,7 +21,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     // It would warn on standard output of each message that a failed call leaves behind.
     ("UCX_LOG_LEVEL", "error"),
     ("UCX_LOG_FILE", "stderr"),
-    // A blocking connect to a silent host cannot be interrupted.
+    // A blocking connect to a silent node cannot be interrupted.
     ("UCX_TCP_CONN_NB", "y"),
     // In a batch of events, one may close the connection that the next is for, and UCX then aborts the process.
     ("UCX_TCP_MAX_POLL", "1"),

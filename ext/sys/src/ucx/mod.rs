@@ -1,4 +1,4 @@
-//! UCX (UCP), which carries all data between hosts: its raw interface, the loaded library, and owning types.
+//! UCX (UCP), which carries all data between nodes: its raw interface, the loaded library, and owning types.
 
 mod census;
 mod context;

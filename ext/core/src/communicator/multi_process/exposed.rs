@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Acquire;
 
-/// Each with the last mark of its call.
+/// The spans, each with the last sequence number of its call.
 #[derive(Default)]
 pub struct Exposed(Mutex<VecDeque<(u64, Span)>>);
 
@@ -22,7 +22,7 @@ impl Exposed {
         buffers.extend(written.filter(|span| span.home.is_some()).map(|span| (last_seq, *span)));
     }
 
-    /// For a group that has failed.
+    /// After the group has failed, takes the Buffers of the aborted calls away from the peers.
     pub fn revoke(&self, members: &Members) {
         let mut buffers = lock(&self.0);
         if members.others_where(|process| members.is_busy(process)) != 0 {

@@ -1,8 +1,8 @@
-//! Keeps the GPU work of different communicators in one order in every process.
+//! A process-wide lock that keeps the GPU work of different communicators in one order in every process.
 //!
-//! If two processes queued two calls in opposite orders, each GPU would wait in the first for a call that is
-//! stuck behind the other's. So a call is queued only while all its processes hold their turns at once. None
-//! waits for a turn while others hold theirs for it: they all let go, and try again.
+//! If two processes queued two calls in opposite orders, each GPU would wait in the first for a call that is stuck
+//! behind the other's. So a call is queued only while all its processes hold their locks at once. If one cannot get its
+//! lock, all release theirs and try again.
 
 use crate::control::{self, Group};
 use ignis_error::Result;
@@ -15,7 +15,7 @@ use std::time::Duration;
 
 static TAKEN: PerProcess<AtomicBool> = PerProcess::new();
 static SIGNATURE: LazyLock<Vec<u8>> =
-    LazyLock::new(|| control::signature("a turn on the GPUs", "", &()).unwrap_or_default());
+    LazyLock::new(|| control::signature("the lock on the GPUs", "", &()).unwrap_or_default());
 
 pub struct GpuLock(());
 
@@ -25,7 +25,7 @@ impl Drop for GpuLock {
     }
 }
 
-/// For a call that all have agreed on.
+/// Returns once every process of the group holds its lock. The call must have been agreed on.
 pub fn take(group: &mut Group, caller: &mut dyn Caller) -> Result<GpuLock> {
     let mut first_miss = None;
     loop {

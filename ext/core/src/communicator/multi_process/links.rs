@@ -19,7 +19,7 @@ pub fn discover(
 ) -> Result<Matrix> {
     let read = |id: &usize| Ok(Wiring::read(Driver::gpu(*id)?, bus_ids));
     let own = caller.once(|| options.gpus().iter().map(read).collect::<Result<Vec<_>>>())?;
-    // A process on the host has none, so there is one for each rank on a GPU.
+    // A process on the host reports no wiring, so the list has one entry for each rank on a GPU.
     let of_ranks = group.gather("initialize!", &own, caller)?.concat();
     let numbers =
         devices.iter().filter_map(|device| if let Device::Gpu(number) = device { Some(*number) } else { None });
@@ -30,7 +30,7 @@ pub fn discover(
     Matrix::of_wirings(&wirings, !options.settings.no_peer_access)
 }
 
-/// Whether every GPU of each host can address the memory of all the others there. `gpus` are this process's, each once.
+/// Whether every GPU of each node can address the memory of all the others there. `gpus` are this process's, each once.
 pub fn can_map_each_other(
     group: &mut Group,
     options: &Options,

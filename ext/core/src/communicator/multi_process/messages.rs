@@ -1,5 +1,5 @@
-//! Sends and receives between processes. A send leaves a letter and does not wait; the receiver maps its copy
-//! and reads it. No other process takes part.
+//! Sends and receives between processes. A send leaves a message and does not wait; the receiver maps its copy and
+//! reads it. No other process takes part.
 
 use super::queue::Envelope;
 use super::setup::Route;
@@ -18,8 +18,8 @@ use ignis_sys::caller::KeepAlive;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 impl MultiProcess {
-    /// A message outlives its sender, even one that has failed the group as it went. But a stream that a failure has
-    /// forced open sends whatever it has, so a message in GPU memory cannot be trusted then.
+    /// A message outlives its sender, even one that has failed the group as it left. But a stream whose flags a failure
+    /// has forced sends whatever it has, so a message in GPU memory cannot be trusted then.
     pub(super) fn stage_of_exchange(&mut self, request: &Request) -> Stage {
         let is_salvage = !request.is_mutual()
             && self.group.members.first_error().is_some()
@@ -64,7 +64,7 @@ impl MultiProcess {
         Ok(())
     }
 
-    /// A `send_recv` within this process must not leave a letter behind if its sizes differ.
+    /// A `send_recv` within this process must not leave a message behind if its sizes differ.
     fn check_within(&self, request: &Request) -> Result<()> {
         match (request.kind, request.inputs, request.outputs) {
             (Kind::SendRecv(Pair { from, to }), [input], [output]) if input.bytes() != output.bytes() => {
@@ -141,13 +141,13 @@ impl MultiProcess {
             gpus.on_stream(&request.order, Box::new((caller.keep_alive(), copies.clone())), caller, |gpus, hub, _| {
                 for (((pair, input), copy), (to, number)) in sends.iter().zip(request.inputs).zip(&copies).zip(messages)
                 {
-                    // SAFETY: the tensor, the copy and the boards are held until the call is over.
+                    // SAFETY: the tensor, the copy and the control segments are held until the call is over.
                     unsafe {
                         gpus.copy(hub, pair.from, copy.address(), input.address(), input.bytes())?;
                         hub.write(&members.mine().rings[to].message(number).filled, number)?;
                     }
                 }
-                // Only now: a receiver's stream must never wait for work that has yet to be queued.
+                // Published last: a receiver's stream must never wait for work that has yet to be queued.
                 self.queue.publish(receivers);
                 Ok(())
             })?;
@@ -158,8 +158,8 @@ impl MultiProcess {
         Ok(())
     }
 
-    /// Waits for the call's letters from other processes, unless `gives_way` first. Returns whether they are in.
-    /// A call that cannot give way is stuck if a sender waits in a later collective.
+    /// Waits for the call's messages from other processes, or until `gives_way` returns true. Returns whether they have
+    /// all come. Without `gives_way`, a sender that waits in a later collective is a mismatch.
     pub(super) fn await_messages(
         &mut self,
         request: &Request,
@@ -171,7 +171,7 @@ impl MultiProcess {
         let is_cancellable = gives_way.is_none() && !request.is_mutual();
         let last_wait = LastWait::default();
         let step = || {
-            // Read first: a letter that was sent before the vote is then seen.
+            // The records are read first, so that a message that was sent before its sender's record is seen.
             let (ahead, awaited) = (if gives_way.is_some() { 0 } else { group.waiting_ahead() }, queue.awaited(recvs));
             needed.store(awaited, Release);
             stuck = ahead & awaited;
@@ -240,7 +240,7 @@ impl MultiProcess {
             if on_gpus {
                 messages.push((from, number, source));
             } else {
-                // SAFETY: the sender keeps its copy until the letter is acknowledged.
+                // SAFETY: the sender keeps its copy until the message is acknowledged.
                 tensor::copy(*output, unsafe { Span::new(source, envelope.bytes, Device::Host) }, caller)?;
                 self.queue.acknowledge(from, number);
             }
@@ -251,7 +251,7 @@ impl MultiProcess {
         gpus.on_stream(&request.order, held, caller, |gpus, hub, _| {
             for ((pair, output), (from, number, source)) in recvs.iter().zip(request.outputs).zip(messages) {
                 let message = members.segment(from).rings[members.me].message(number);
-                // SAFETY: the tensor, the mapping and the boards are held until the call is over.
+                // SAFETY: the tensor, the mapping and the control segments are held until the call is over.
                 unsafe {
                     if message.filled.load(Acquire) != number && from != members.me {
                         gpus.watchdog.expect_message(from, number);

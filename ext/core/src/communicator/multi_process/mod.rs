@@ -1,7 +1,8 @@
 //! A communicator whose ranks are spread over several processes.
 //!
-//! A collective starts with a vote. The first time, the votes describe every tensor, and each process checks and
-//! prepares the whole call. All then know the call by the number of that round, so a repeat needs only that.
+//! A collective starts with an agreement round. The first time, the signatures describe every tensor, and each process
+//! checks and prepares the whole call. The number of that round becomes the call's id, and a repeat exchanges only
+//! that.
 
 mod across;
 mod execute;
@@ -48,7 +49,7 @@ use std::time::{Duration, Instant};
 const BARRIER: u64 = u64::MAX;
 static BARRIER_SIGNATURE: LazyLock<Vec<u8>> =
     LazyLock::new(|| control::signature("barrier", "", &()).unwrap_or_default());
-/// What a trace calls a wait.
+/// The names of the waits in a trace.
 const FOR_GPU: &str = "waiting for its own GPU";
 const FOR_OTHERS: &str = "waiting for other processes";
 /// How long a call that has failed waits for the others to let go of its tensors.
@@ -60,9 +61,9 @@ pub struct MultiProcess {
     setup: Setup,
     recent: Recent<Box<Known>>,
     queue: MessageQueue,
-    /// Each local rank's, on its GPU.
+    /// Each local rank's staging memory on its GPU.
     staging: Vec<Option<Arc<Allocation>>>,
-    /// On its GPU, for plans between hosts.
+    /// Scratch on the process's GPU, for plans between nodes.
     scratch: Option<Arc<Allocation>>,
     pub waits: Waits,
     stage: Stage,
@@ -75,13 +76,13 @@ pub struct MultiProcess {
 /// What an error of this process's own means at each point of a call.
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
-    /// A refusal, of which the others must hear.
+    /// The call is refused, and the other processes must be told.
     Agreeing,
-    /// A refusal that concerns no one else.
+    /// The call is refused, and no other process waits for it.
     Exchanging,
-    /// The same, in a receive whose message had come before the group failed.
+    /// As `Exchanging`, in a receive whose message had come before the group failed.
     Salvaging,
-    /// A failure: tensors may have been written.
+    /// The group fails, since tensors may have been written.
     Running,
 }
 
@@ -89,12 +90,12 @@ enum Stage {
 struct Known {
     signature: Vec<u8>,
     is_inline: bool,
-    /// The round in which all prepared it, and what came of that.
+    /// The round in which all prepared the call, and this process's work in it.
     agreed: Option<(u64, Work)>,
 }
 
 impl Known {
-    /// `None` if the call rides, or has nothing to move.
+    /// `None` if the call is inline, or has nothing to move.
     fn scheduled(&mut self) -> Option<&mut Scheduled> {
         match &mut self.agreed {
             Some((_, Work::Scheduled(work))) if !work.schedule.windows.is_empty() => Some(work),
@@ -127,7 +128,7 @@ impl MultiProcess {
         let setup = match Setup::new(&mut group, options, caller) {
             Ok(setup) => setup,
             Err(error) => {
-                // All see a mismatch for themselves, and must not hear of a loss first.
+                // Every process sees a mismatch for itself, and must not hear of a lost peer first.
                 if !matches!(error, Error::Mismatch(_)) {
                     report(&members, &error);
                 }
@@ -206,7 +207,7 @@ impl MultiProcess {
         })
     }
 
-    /// Votes against the next collective, which this process has found fault with.
+    /// Refuses the next collective, in which this process has found a fault.
     pub fn refuse(&mut self, reason: &str, caller: &mut dyn Caller) -> Result<()> {
         self.attempt(Stage::Running, caller, |this, caller| this.group.refuse(reason, caller))
     }
@@ -297,7 +298,7 @@ impl MultiProcess {
             None => members.mine().committed.store(0, SeqCst),
         }
         members.network().into_iter().for_each(|network| network.close());
-        // Not through the caller, which may have been interrupted already.
+        // This wait does not go through the caller, which may have been interrupted already.
         let start = Instant::now();
         while !members.are_quiet() && start.elapsed() < LETTING_GO {
             std::thread::sleep(Duration::from_micros(200));
@@ -308,7 +309,7 @@ impl MultiProcess {
 
     /// `made` are the outputs that an earlier round has made for this very call.
     fn collective(&mut self, request: &Request, made: &Made, caller: &mut dyn Caller) -> Result<Made> {
-        // Whether UCX is given GPU memory depends on it.
+        // This decides whether UCX is given GPU memory, so it is part of the cache's key.
         let waits = request.order.waits() && self.setup.route == Route::Nodes { gpu_direct: true };
         let index = match self.recent.find(request, waits) {
             Some(index) => index,
@@ -338,7 +339,7 @@ impl MultiProcess {
                 .map_or((0, vec![]), |imports| (*round, imports)),
             None => (0, vec![]),
         };
-        // SAFETY: the offer rides, and the address is the next vote's payload.
+        // SAFETY: the inputs fit inline, and the address is the next record's payload.
         let write_payload =
             |payload| unsafe { offer::write_payload(if known.is_inline { request.inputs } else { &[] }, payload) };
         let is_repeat = self

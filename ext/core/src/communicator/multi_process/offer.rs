@@ -1,4 +1,4 @@
-//! A process's tensors as it describes them in its vote, and the whole call that everyone's make up.
+//! A process's tensors as its signature describes them, and the whole call that all the signatures make up.
 
 use crate::communicator::checks::{Tensor, identify};
 use crate::communicator::jobs::{self, Jobs};
@@ -20,7 +20,7 @@ const PROCESS_SHIFT: u32 = 57;
 /// Each process reads all the payloads. Above this much, it is faster for each to take a slice.
 const MOST_INLINE_BYTES: usize = 32 << 10;
 
-/// The most that one process's inputs may have, to travel with its vote.
+/// The most input that one process can send as an inline payload.
 pub fn inline_bytes(processes: usize) -> usize {
     PAYLOAD_BYTES.min(MOST_INLINE_BYTES / processes)
 }
@@ -44,9 +44,9 @@ pub struct Offer {
     outputs: Option<Vec<Item>>,
     /// One an input, or none.
     labels: Vec<String>,
-    /// Whether the inputs are in the vote's payload, end to end.
+    /// Whether the inputs are in the record's payload, end to end.
     pub is_inline: bool,
-    /// Whether the call is on no stream, between hosts.
+    /// Whether the call is on no stream, between nodes.
     waits: bool,
 }
 
@@ -110,7 +110,7 @@ fn algorithm(request: &Request) -> Option<Method> {
 /// Copies the inputs to a payload, and returns their length.
 ///
 /// # Safety
-/// Their offer must ride, and `payload` be that of this process's next vote.
+/// The inputs must fit inline, and `payload` be that of this process's next record.
 pub unsafe fn write_payload(inputs: &[Span], payload: u64) -> usize {
     inputs.iter().fold(0, |length, input| {
         // SAFETY: the caller's promise.
@@ -213,7 +213,7 @@ impl<'a> Call<'a> {
     }
 }
 
-/// What this process must do of a call that rides: fill its own targets from everyone's payloads.
+/// What this process does in an inline call: it fills its own targets from everyone's payloads.
 pub fn from_payloads(jobs: &[Job], ranks: &Ranks, payload_of: impl Fn(usize) -> u64) -> Vec<Job> {
     let mut moves = vec![];
     for job in jobs {

@@ -1,7 +1,7 @@
 //! Runs this process's part of a call on its GPUs.
 //!
-//! Processes that share a GPU take turns on it, so none spins there: they meet on the host, or in a wait of
-//! the stream itself, and the first launches for all. Processes with a GPU each meet inside their kernels.
+//! Processes that share a GPU are time-sliced, so none may spin there. Their barriers are on the host or in a stream's
+//! own waits, and the first process launches for all. Processes with a GPU each have their barriers inside the kernels.
 
 use super::schedule::Schedule;
 use super::watchdog::Watchdog;
@@ -20,18 +20,18 @@ use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-/// With more marks than this queued, the driver's queues may be full, and its wait cannot be interrupted.
+/// With more sequence numbers than this queued, the driver's queues may be full, and its wait cannot be interrupted.
 const MOST_AHEAD: u64 = 128;
 
-/// What queued work may use at any time.
+/// The mappings and registrations that queued GPU work may use at any time.
 pub struct Lasting {
     pub imports: Mutex<Vec<Import>>,
-    /// In this order: the boards are unregistered while they are still mapped.
+    /// In this order: the control segments are unregistered while they are still mapped.
     _segments: Retired<(Vec<Registered>, Arc<Members>)>,
 }
 
 impl Lasting {
-    /// Lets the GPUs address the boards' counters, and if `staging` their staging memory too.
+    /// Lets the GPUs address the control segments' counters, and if `staging` their staging memory too.
     pub fn new(members: &Arc<Members>, gpu: usize, staging: bool) -> Result<Self> {
         let (context, mut registered) = (Context::primary(gpu)?, vec![]);
         for segment in each_of(members.others() | 1 << members.me).map(|process| members.segment(process)) {
@@ -39,7 +39,7 @@ impl Lasting {
             for (address, bytes) in
                 [Some(head), staging.then(|| (segment.staging.0.address(), STAGING_BYTES))].into_iter().flatten()
             {
-                // SAFETY: `members` keeps the boards mapped, and is dropped last.
+                // SAFETY: `members` keeps the control segments mapped, and is dropped last.
                 registered.push(unsafe { Registered::new(context, address, bytes)? });
             }
         }
@@ -60,7 +60,7 @@ pub struct Gpus {
     previous: Option<Arc<Completion>>,
 }
 
-/// One call's work, with a mark for each phase and one for the end.
+/// One call's work, with a sequence number for each phase and one for the end.
 pub struct Run<'a> {
     pub schedule: &'a Schedule,
     /// One a window, or none if this process launches nothing.
@@ -103,7 +103,7 @@ impl Gpus {
 
     fn await_own(&self, caller: &mut dyn Caller, mut is_done: impl FnMut() -> Result<bool> + Send) -> Result<()> {
         let (members, status) = (&self.members, self.engine.status());
-        // The watchdog knows better who is late, if it is anyone else.
+        // If another process is late, the watchdog should time out first and name it.
         let deadline = members.timeout.saturating_add(Duration::from_millis(400));
         match caller.wait(deadline, || status.check().and_then(|()| is_done()))? {
             true => status.check(),
@@ -169,7 +169,7 @@ impl Gpus {
                 this.queue_phase(&mut run, phase, hub)?;
                 phase += 1;
                 if phase == phases || (phase % 32 == 0 && !(run.has_barrier)(phase - 1)) {
-                    // SAFETY: `lasting` keeps the boards registered, and is held until the call is over.
+                    // SAFETY: `lasting` keeps the control segments registered, and is held until the call is over.
                     unsafe { hub.write(&members.mine().progress, seq + u64::from(phase == phases))? };
                 }
                 Ok(phase == phases)
@@ -187,10 +187,10 @@ impl Gpus {
         }
         if (run.has_barrier)(phase) {
             let (members, seq) = (&self.members, run.first_seq + phase as u64);
-            // SAFETY: `lasting` keeps the boards registered, and is held until the call is over.
+            // SAFETY: `lasting` keeps the control segments registered, and is held until the call is over.
             unsafe {
                 if members.network().is_some() {
-                    // The courier meets the others for it.
+                    // The proxy thread joins the barrier in the stream's place.
                     hub.write(&members.mine().copied, seq)?;
                     return hub.wait_until(&members.mine().flags[members.me], seq);
                 }
@@ -255,15 +255,15 @@ impl Gpus {
         if order.waits() { self.finish(caller) } else { Ok(()) }
     }
 
-    /// After the group has failed: ends this process's waits, and withdraws its commitment behind all that it
-    /// has queued.
+    /// After the group has failed: ends this process's waits, and clears its `committed` word behind all that it has
+    /// queued.
     pub fn abandon(&mut self) {
         self.watchdog.force_flags();
         let (stream, committed) = (self.streams[0].get(), &self.members.mine().committed);
         let withdraw = || {
             self.engine.precede(stream)?;
             self.previous.iter().flat_map(|previous| &previous.events).try_for_each(|event| stream.wait_for(event))?;
-            // SAFETY: `lasting` keeps the boards registered, and is held until the stream has passed.
+            // SAFETY: `lasting` keeps the control segments registered, and is held until the stream has passed.
             unsafe { stream.write(committed, 0)? };
             stream
                 .record()

@@ -20,7 +20,8 @@ pub struct Run<'a> {
     pub threads: usize,
     /// Whether this process runs all of a plan's lanes, and not just those of its ranks.
     pub runs_all_lanes: bool,
-    /// A mark for each phase and one for the end, and the phases that end with a meeting.
+    /// The first of the call's sequence numbers, one for each phase and one for the end, and the phases that end with a
+    /// barrier.
     pub first_seq: u64,
     pub has_barrier: &'a (dyn Fn(usize) -> bool + Sync),
 }
@@ -72,7 +73,7 @@ impl<'a> Run<'a> {
                 plans.push((plan, job));
             }
         }
-        // One job follows another with no meeting, so a chunk of scratch must stay where its channels guard it.
+        // One job follows another with no barrier, so a chunk of scratch must stay where its channels guard it.
         let tilings = Vec::from_iter(plans.into_iter().map(|(plan, job)| Tiling::new(plan, job, tile_bytes)));
         let (mut actions, mut tilings, mut state) = (actions.iter(), tilings.iter(), State::Idle);
         let mut signals = Signals { members, sent: vec![], taken: vec![] };
@@ -104,7 +105,7 @@ impl<'a> Run<'a> {
                 return Ok(if actions.len() == 0 { Pace::Done } else { Pace::Moved });
             },
         )?;
-        // No one signals again before this process's next vote.
+        // No peer signals again before this process's next agreement round.
         members.mine().signals[..signals.taken.len()].iter().for_each(|count| count.store(0, Relaxed));
         Ok(())
     }
@@ -132,7 +133,7 @@ impl<'a> Run<'a> {
     }
 }
 
-/// A channel is a count on its receiver's board, which only its sender writes. It runs on through a call.
+/// A channel is a counter in its receiver's control segment, which only its sender writes. It is reset after each call.
 struct Signals<'a> {
     members: &'a Members,
     sent: Vec<u64>,

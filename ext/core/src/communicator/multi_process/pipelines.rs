@@ -1,8 +1,8 @@
-//! Runs a long staged call on the host as several pipelines, each with its own windows, buffers and meetings.
+//! Runs a long staged call on the host as several pipelines, each with its own windows, buffers and barriers.
 //!
-//! A thread that keeps to one strand of small windows finds its bytes in its own cache, and waits only for its
-//! fellows in the other processes. That is over twice as fast as threads that share out each large window. Any thread
-//! may advance any strand, so none is needed for the call to end.
+//! A thread that keeps to one pipeline of small windows finds its bytes in its own cache, and waits only for the same
+//! pipeline in the other processes. That is over twice as fast as threads that share out each large window. Any thread
+//! may advance any pipeline, so the call ends even if some never run.
 
 use super::schedule::Schedule;
 use crate::control::{Members, Pace, Set};
@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 /// The time between two chances to interrupt the call.
 const WAVE: Duration = Duration::from_millis(20);
-/// A thread whose strand has been stuck for this long looks after the others too.
+/// A thread whose pipeline has been stuck for this long looks after the others too.
 const STUCK: Duration = Duration::from_micros(50);
 /// After this long with no progress, the threads stop and the caller does the waiting.
 const STALLED: Duration = Duration::from_micros(500);
@@ -52,7 +52,7 @@ impl<'a> Pipelines<'a> {
             false,
             caller,
             || {
-                // The pool is woken only once the others are under way.
+                // The thread pool is woken only once the other processes are under way.
                 let moved = self.advance_any(0)?;
                 if threads > 1 && moved {
                     let end = Instant::now() + WAVE;
@@ -88,7 +88,7 @@ impl<'a> Pipelines<'a> {
         }
     }
 
-    /// Advances the first strand from `own` on that can move.
+    /// Advances the first pipeline from `own` on that can move.
     fn advance_any(&self, own: usize) -> Result<bool> {
         for index in (own..self.all.len()).chain(0..own) {
             if self.advance(index)? {
@@ -98,7 +98,7 @@ impl<'a> Pipelines<'a> {
         Ok(false)
     }
 
-    /// Runs a strand's next phase, unless it must wait or another thread has it.
+    /// Runs a pipeline's next phase, unless it must wait or another thread has it.
     fn advance(&self, index: usize) -> Result<bool> {
         let (Self { members, schedule, .. }, pipeline) = (self, &self.all[index]);
         let phases = schedule.windows.len().saturating_sub(index).div_ceil(schedule.pipelines) + 2;

@@ -20,25 +20,25 @@ use ignis_sys::gpu::{Imported, Retired};
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Weak};
 
-/// A rank's staging memory on a GPU. Each window costs the processes that share a GPU a turn on it.
+/// A rank's staging memory on a GPU. It is large, since each window costs processes that share a GPU a context switch.
 pub const GPU_STAGING_BYTES: usize = 96 << 20;
-/// Smaller windows stay in cache, but this one already takes far longer than the meeting after it.
+/// Smaller windows stay in cache, but this one already takes far longer than the barrier after it.
 const SMALLEST_HOST_BUFFER: usize = 192 << 10;
 
-/// Below this much to stage, waking the threads costs more than strands gain.
+/// Below this much to stage, waking the threads costs more than pipelines gain.
 const PIPELINED_BYTES: usize = 2 << 20;
-/// Beyond this many, strands take larger windows, since each window is prepared and kept.
+/// Beyond this many, pipelines take larger windows, since each window is prepared and kept.
 const MOST_WINDOWS: usize = 4096;
 
 pub enum Work {
-    /// For even and odd rounds.
+    /// The moves of an inline call, for even and for odd rounds.
     Inline([Vec<Job>; 2]),
     Scheduled(Scheduled),
 }
 
 pub struct Scheduled {
     pub schedule: Arc<Schedule>,
-    /// Between hosts, if UCX is given GPU memory.
+    /// Between nodes, if UCX is given GPU memory.
     pub gpu_resources: Option<GpuResources>,
     pub launches: Vec<gpu::Prepared>,
     pub staging: Vec<Arc<Allocation>>,
@@ -88,7 +88,7 @@ impl MultiProcess {
             }
             let weak = imports.iter().map(Arc::downgrade).collect();
             let work = Scheduled { schedule: schedule.into(), gpu_resources, launches, staging, imports: weak };
-            // Whoever has failed above votes against this.
+            // A process that has failed above refuses this round, so all go ahead or none does.
             self.group.gather(request.kind.name(), &(), caller).map(|_| (Work::Scheduled(work), imports))
         });
         if let (Err(_), Some(gpus)) = (&outcome, &mut self.setup.gpus) {
@@ -213,7 +213,7 @@ impl MultiProcess {
             }
         }
         if let (Route::Staged, Some(gpus)) = (route, &self.setup.gpus) {
-            // The kernels work in the boards' staging memory. The copies keep the host's addresses for it.
+            // The kernels work in the control segments' staging memory. The copies keep the host's addresses for it.
             let context = gpus.own_stream().context;
             for (job, _) in schedule.windows.iter_mut().flat_map(|window| &mut window.work) {
                 for place in job.places_mut().iter_mut().filter(|place| place.home == Some(STAGING)) {

@@ -1,5 +1,6 @@
-//! The letters between this process and the others. A letter is a copy in its sender's memory, and an envelope
-//! on its sender's board that says where. To another host both are sent, and the copy is in the receiver's memory.
+//! The queues of messages between this process and the others. A message is a copy in its sender's memory, and an
+//! envelope in its sender's control segment that says where. To another node both are sent, and the copy is in the
+//! receiver's memory.
 
 use crate::communicator::mailbox::{Filled, nothing_sent};
 use crate::communicator::request::Pair;
@@ -28,19 +29,19 @@ pub struct Envelope {
     pub content: std::result::Result<(NonZeroU64, u64), String>,
 }
 
-/// The letters between this process and one other, or itself.
+/// The messages between this process and one other, or itself.
 #[derive(Default)]
 struct PeerQueue {
     posted: u64,
-    /// The copies of the last letters, from the oldest that has not been taken.
+    /// The copies of the last messages, from the oldest that has not been taken.
     untaken: VecDeque<Option<Arc<Allocation>>>,
     /// Our GPU slabs that the other process has been given.
     given: FxHashSet<NonZeroU64>,
     seen: u64,
     arrived: VecDeque<(u64, Envelope)>,
-    /// Those from another host, by their numbers, until they are acknowledged.
+    /// The messages from another node, by their numbers, until they are acknowledged.
     fetched: FxHashMap<u64, Message>,
-    /// A letter of each of these is to be dropped.
+    /// The pairs whose next message is to be dropped.
     unwanted: Vec<Pair>,
 }
 
@@ -59,7 +60,7 @@ impl MessageQueue {
         }
     }
 
-    /// Frees the copies that have been taken. Returns whether there is room for a call's letters.
+    /// Frees the copies that have been taken. Returns whether there is room for a call's messages.
     pub fn reclaim(&mut self, to: usize) -> bool {
         if let Some(network) = network_to(&self.members, to) {
             let (messages, bytes) = network.traffic().messages_pending(to);
@@ -85,7 +86,7 @@ impl MessageQueue {
         (0..self.peers.len()).for_each(|to| _ = !self.peers[to].untaken.is_empty() && self.reclaim(to));
     }
 
-    /// Returns the letter's number. Its receiver sees it after [`Self::publish`], and reads it once it is filled.
+    /// Returns the message's number. Its receiver sees it after [`Self::publish`], and reads it once it is filled.
     pub fn post(&mut self, envelope: &Envelope, copy: Option<Arc<Allocation>>, is_filled: bool) -> u64 {
         let (to, encoded) = (envelope.pair.to / self.members.each, postcard::to_stdvec(envelope).unwrap_or_default());
         if let Some(network) = network_to(&self.members, to) {
@@ -97,7 +98,7 @@ impl MessageQueue {
         let (peer_queue, ring) = (&mut self.peers[to], &self.members.mine().rings[to]);
         peer_queue.posted += 1;
         peer_queue.untaken.push_back(copy);
-        // SAFETY: the letter that had this place has been taken.
+        // SAFETY: the message that had this place has been taken.
         unsafe { ring.message(peer_queue.posted).envelope.set(&encoded) };
         if is_filled {
             ring.message(peer_queue.posted).filled.store(peer_queue.posted, Release);
@@ -116,7 +117,7 @@ impl MessageQueue {
             let ring = &self.members.segment(from).rings[self.members.me];
             while peer_queue.seen < ring.posted.load(Acquire) {
                 peer_queue.seen += 1;
-                // SAFETY: a letter stays as it is until it has been taken.
+                // SAFETY: a message stays as it is until it has been taken.
                 let envelope = postcard::from_bytes(unsafe { ring.message(peer_queue.seen).envelope.get() });
                 peer_queue.arrived.extend(envelope.ok().map(|envelope| (peer_queue.seen, envelope)));
             }
@@ -135,7 +136,7 @@ impl MessageQueue {
         }
     }
 
-    /// The place of the pair's oldest letter among those that have arrived.
+    /// The place of the pair's oldest message among those that have arrived.
     pub fn find(&mut self, pair: Pair) -> Option<usize> {
         let from = pair.from / self.members.each;
         self.collect(from);
@@ -150,7 +151,7 @@ impl MessageQueue {
         self.find(pair)
     }
 
-    /// Drops the pair's next letter, now or when it comes.
+    /// Drops the pair's next message, now or when it comes.
     pub fn discard(&mut self, pair: Pair) {
         self.peers[pair.from / self.members.each].unwanted.push(pair);
         self.find(pair);
@@ -180,7 +181,7 @@ impl MessageQueue {
         self.members.wake(1 << from);
     }
 
-    /// The other processes from which one of these letters has yet to come.
+    /// The other processes from which one of these messages has yet to come.
     pub fn awaited(&mut self, recvs: &[Pair]) -> Set {
         let each = self.members.each;
         let missing =
@@ -194,7 +195,7 @@ fn network_to(members: &Members, process: usize) -> Option<&Network> {
 }
 
 impl Drop for MessageQueue {
-    /// A letter outlives its sender's communicator.
+    /// A message outlives its sender's communicator.
     fn drop(&mut self) {
         self.reclaim_all();
         for (to, peer_queue) in self

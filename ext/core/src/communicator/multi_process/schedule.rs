@@ -1,8 +1,8 @@
 //! Divides a call among the processes, and stages the tensors that others cannot address.
 //!
-//! A call is cut into windows that fit in a staging buffer. In each phase a process copies one window out,
-//! copies another in and works on the one between; then all meet. So three buffers go round, and a call of
-//! any size takes a fixed amount of staging memory.
+//! A call is cut into windows that fit in a staging buffer. In each phase a process copies one window out, copies
+//! another in and works on the one between, and a barrier follows. So three buffers go round, and a call of any size
+//! takes a fixed amount of staging memory.
 
 use crate::job::{Job, Place};
 use crate::memory::Home;
@@ -22,7 +22,7 @@ const ALIGNMENT: usize = 128;
 pub enum Division {
     /// Each process folds and copies slices of its own.
     Slices,
-    /// Every process gets the whole of each window, for its lanes or its nodes to divide.
+    /// Every process gets the whole of each window, for its lanes or its units to divide.
     Shared,
     /// The first process does it all.
     First,
@@ -49,7 +49,8 @@ pub struct Terms<'a> {
     pub refills_slots: bool,
     /// The size of a buffer, given what the call would take in one.
     pub buffer_bytes: &'a dyn Fn(usize) -> usize,
-    /// The same if the call is to run in strands, with how many. Only a call that stages a part of every task can.
+    /// The size of a buffer and the number of pipelines, if the call is to run in several. Only a call that stages a
+    /// part of every task can.
     pub pipelines: &'a dyn Fn(usize) -> Option<(usize, usize)>,
 }
 
@@ -62,7 +63,7 @@ pub struct Window {
 /// This process's part of a call. All processes have as many windows.
 pub struct Schedule {
     pub windows: Vec<Window>,
-    /// Window `w` belongs to strand `w % strands`, which has three buffers of its own.
+    /// Window `w` belongs to pipeline `w % pipelines`, which has three buffers of its own.
     pub pipelines: usize,
     /// Whether any process copies anything in.
     pub stages_in: bool,
@@ -118,7 +119,7 @@ impl Schedule {
         self.staging_bytes.iter().any(|&bytes| bytes > 0)
     }
 
-    /// The windows to copy out, copy in and work on in a phase. All but the last phase end with a meeting.
+    /// The windows to copy out, copy in and work on in a phase. All but the last phase end with a barrier.
     pub fn phase(&self, phase: usize) -> [Option<usize>; 3] {
         [2, 0, 1].map(|lag| phase.checked_sub(lag).filter(|&window| window < self.windows.len()))
     }
@@ -180,7 +181,7 @@ fn divide(jobs: &[(Job, Option<Arc<Plan>>)], terms: &Terms) -> Vec<VecDeque<Task
             if !sliced {
                 add((terms.division == Division::First).then_some(0), 0..longest);
             } else if job.collective.in_place() {
-                // Small tensors are not cut, and take turns.
+                // Small tensors are not cut, and are dealt out round-robin.
                 let slice = longest.div_ceil(terms.processes).next_multiple_of(1024);
                 for slice_index in 0..terms.processes {
                     add(

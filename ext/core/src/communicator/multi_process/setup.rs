@@ -32,9 +32,9 @@ pub enum Route {
         launches: bool,
         has_kernel_barriers: bool,
     },
-    /// Every tensor goes through the boards' staging memory, on the host.
+    /// Every tensor goes through the control segments' staging memory, on the host.
     Staged,
-    /// Some are on other hosts. With `gpu_direct`, UCX takes GPU memory, and the GPUs of a host map each other's.
+    /// Some are on other nodes. With `gpu_direct`, UCX takes GPU memory, and the GPUs of a node map each other's.
     Nodes {
         gpu_direct: bool,
     },
@@ -44,9 +44,9 @@ pub enum Route {
 struct Profile {
     /// The UUID and the bus id of each rank's GPU. A process's own numbers mean nothing to another.
     gpus: Vec<(String, String)>,
-    /// Each with its name.
+    /// The settings that all processes must share, as names and values.
     choices: Vec<(String, String)>,
-    /// Hosts that are only namespaces of one machine share its cores.
+    /// Nodes that are only namespaces of one machine share its cores.
     machine: String,
     cores: Vec<usize>,
     threads: usize,
@@ -58,7 +58,7 @@ pub struct Setup {
     pub gpus: Option<Gpus>,
     pub proxy_thread: Option<ProxyThread>,
     pub data_workers: DataWorkers,
-    /// Whether this process's small inputs can travel with its votes.
+    /// Whether this process's small inputs can travel as inline payloads.
     pub may_inline: bool,
     /// This process's GPUs, each once.
     pub distinct: Vec<usize>,

@@ -13,12 +13,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 const TICK: Duration = Duration::from_millis(20);
-/// A thread or a kernel that waits has the same patience, and knows better who is late.
+/// A thread or a kernel that waits should time out first, since it knows better who is late.
 const HEAD_START: Duration = Duration::from_millis(300);
-/// Streams compare by signed difference.
+/// A value that ends any wait on a flag. Streams compare by signed difference.
 const OPEN: u64 = 1 << 62;
 
-/// A letter that a stream waits to be filled.
+/// A message that a stream waits to be filled.
 struct Awaited {
     sender: usize,
     number: u64,
@@ -29,7 +29,8 @@ pub struct Watchdog {
     members: Arc<Members>,
     status: Arc<Status>,
     messages: Mutex<Vec<Awaited>>,
-    /// While this is set, any failure counts: a sender's stream that is forced open sends whatever it has.
+    /// While this is set, any failure of the group counts: a sender's stream whose flags are forced sends whatever it
+    /// has.
     pub is_receiving: Arc<AtomicBool>,
     pub exposed: Arc<Exposed>,
 }
@@ -120,7 +121,8 @@ impl Watchdog {
         near().filter(|&process| progress(process) <= least).fold(0, |set, process| set | 1 << process)
     }
 
-    /// Only after the group has failed. A late store by a peer may close a gate again, until the next tick.
+    /// Ends every wait of this process's streams and kernels, after the group has failed. A late store by a peer may
+    /// lower a flag again, until the next tick.
     pub fn force_flags(&self) {
         self.exposed.revoke(&self.members);
         self.status.abort();

@@ -49,7 +49,7 @@ struct Failure {
 
 #[derive(Default)]
 pub struct Errors {
-    /// Those that have left the communicator usable.
+    /// The failures that have left the communicator usable.
     failures: Mutex<Vec<Failure>>,
     has_failures: AtomicBool,
     /// The one that has ended it. Later calls fail by themselves then, and it is enough that one of them raises.

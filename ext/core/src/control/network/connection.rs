@@ -1,7 +1,7 @@
-//! A TCP connection to another process's keeper.
+//! A control connection: TCP to another process's progress thread.
 //!
-//! It closes when that process dies. It falls silent only if the link or the host fails, since the kernel answers
-//! even for a process that is stopped.
+//! It closes when that process dies. It falls silent only if the link or the node fails, since the kernel answers even
+//! for a process that is stopped.
 
 use super::ControlMessage;
 use crate::transport::wire::Connection;
@@ -17,7 +17,7 @@ pub struct ControlConnection {
     /// First, so that it ends while the descriptor is still ours.
     _parent_only: ParentOnly,
     pub wire: Connection<ControlMessage>,
-    /// Unknown until a caller has said hello.
+    /// `None` for an accepted connection whose `Hello` has not come.
     pub peer: Option<usize>,
     pub is_up: bool,
     pub since: Instant,
@@ -30,7 +30,7 @@ impl ControlConnection {
         Self { _parent_only, wire: Connection::new(socket), peer, is_up: false, since: Instant::now() }
     }
 
-    /// The socket becomes writable once the call has succeeded or failed.
+    /// The socket becomes writable once the connection is made or has failed.
     pub fn dial(address: SocketAddr, peer: usize, timeout: Duration) -> io::Result<Self> {
         let conn = Self::new(Socket::new(Domain::for_address(address), Type::STREAM, None)?, Some(peer), timeout);
         start_connecting(&conn.wire.socket, &address.into())?;

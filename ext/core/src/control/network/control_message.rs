@@ -1,4 +1,4 @@
-//! What processes tell each other on their lines, and what one of them knows from that.
+//! The control messages that processes exchange, and the state of the group that one of them builds from those.
 
 use super::PeerAddress;
 use crate::control::Set;
@@ -8,15 +8,15 @@ use ignis_sys::os::clock::Instant;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-/// A new line is told of this many past refusals, for a process that is behind.
+/// A new control connection is told of this many past refusals, for a process that is behind.
 const REFUSALS_RETOLD: usize = 16;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Exit {
-    /// In good order, with its part done in the calls up to that round.
+    /// It has left in good order, with its part done in the calls up to that round.
     Left(u64),
     Ended,
-    /// With words that read on from "whose process".
+    /// The text completes "Lost rank 2, whose process ...".
     Unreachable(String),
 }
 
@@ -26,7 +26,7 @@ pub struct PeerStatus {
     pub accepted: u64,
     pub awaits: Set,
     pub latest: Latest,
-    /// Those that it has sent to the process that asks.
+    /// How many messages it has sent to the process that asks.
     pub messages: u64,
     pub has_sent_heartbeat: bool,
 }
@@ -40,12 +40,12 @@ pub struct Successor {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum ControlMessage {
-    /// The first word on a line, with the key of the process that is called.
+    /// The first message on a connection, with the key of the process that accepts it.
     Hello {
         key: u128,
         from: usize,
     },
-    /// Only makes the other host's kernel answer.
+    /// Only makes the other node's kernel answer.
     Probe,
     Ask {
         heartbeats: bool,
@@ -59,7 +59,7 @@ pub enum ControlMessage {
         process: usize,
         signature: Vec<u8>,
     },
-    // In a shrink, each process has a line to every other.
+    // In a shrink, each process has a control connection to every other.
     Shrinking(Successor),
     Proposal(Set),
     Decided(Set),
@@ -74,9 +74,9 @@ pub struct GroupState {
     pub successors: BTreeMap<usize, Successor>,
     pub proposals: BTreeMap<usize, Set>,
     pub decisions: BTreeMap<usize, Set>,
-    /// What the keeper has yet to put on every line.
+    /// The messages that the progress thread has yet to send on every connection.
     pub(super) unsent: Vec<ControlMessage>,
-    /// Whom it has yet to ask, without and with an echo.
+    /// The processes that it has yet to ask for their status, without and with a heartbeat.
     pub(super) asks: [Set; 2],
 }
 
@@ -85,12 +85,13 @@ impl GroupState {
         let spreads = match message.clone() {
             ControlMessage::Gone(process, exit) => {
                 let has_left = matches!(exit, Exit::Left(_));
-                // A goodbye may come round after the line that carried it has been seen to close.
+                // A relayed `Left` may arrive after the process's own connection has been seen to close.
                 let is_new = self.exits.get(&process).is_none_or(|known| has_left && *known == Exit::Ended);
                 if is_new && process != me {
                     self.exits.insert(process, exit);
                 }
-                // After a verdict there may be a line between any two, and every process is about to leave.
+                // After the first error any two processes may be connected, and all are about to leave, so departures
+                // are not relayed.
                 if process == me { from == me } else { is_new && !(has_left && self.first_error.is_some()) }
             }
             ControlMessage::FirstError(error) => {
@@ -114,7 +115,7 @@ impl GroupState {
         self.unsent.extend(spreads.then_some(message));
     }
 
-    /// What a new line is told, in an order in which each piece explains those after it.
+    /// The messages that bring a new connection up to date, in an order in which each explains those after it.
     pub(super) fn recap(&self, me: usize) -> impl Iterator<Item = ControlMessage> {
         let refusal = |(&round, (process, signature)): (&u64, &(usize, Vec<u8>))| ControlMessage::Refusal {
             round,
@@ -149,7 +150,7 @@ impl GroupState {
         self.refusals.get(&round).cloned()
     }
 
-    /// A refusal that is forgotten while it still goes round would be taken for news again, so many are kept.
+    /// A refusal that is forgotten while it is still being relayed would be relayed again, so many are kept.
     pub(super) fn forget_refusals(&mut self, round: u64) {
         while self.refusals.len() > 1024 && self.refusals.first_key_value().is_some_and(|(&first, _)| first < round) {
             self.refusals.pop_first();

@@ -1,5 +1,5 @@
-//! Letters between hosts. The receiver fetches each into memory of its own as soon as it hears of it, whatever its
-//! program is doing, so that a letter outlives its sender. Its sender holds back while too many lie there.
+//! Messages between nodes. The receiver fetches each into memory of its own as soon as it hears of it, whatever its
+//! program is doing, so that a message outlives its sender. Its sender holds back while too many lie there.
 
 use super::traffic::{ActiveMessage, Traffic};
 use crate::control::Set;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 /// Up to this much goes in one piece with its envelope.
 const SHORT_BYTES: usize = 8 << 10;
-/// The receiver says what it has taken once that is this many letters, or bytes.
+/// The receiver says what it has taken once that is this many messages, or bytes.
 const RECEIPT_AFTER: (u64, u64) = (64, 16 << 20);
 /// Sets their labels apart from those of plans.
 const MESSAGE_LABELS: u64 = 1 << 56;
@@ -24,7 +24,7 @@ pub struct Message {
     ticket: Ticket,
 }
 
-/// With one other process. Each pair of numbers counts letters and bytes.
+/// The messages to and from one other process. Each pair of numbers counts messages and bytes.
 #[derive(Default)]
 pub(super) struct PeerMessages {
     sent: (u64, u64),
@@ -84,7 +84,7 @@ impl Traffic {
         self.by_peer.entry(from).or_default().arriving.entry(number).or_insert(message);
     }
 
-    /// Returns whether a letter has left or arrived.
+    /// Returns whether a message has left or arrived.
     pub(super) fn move_messages(&mut self) -> bool {
         let (mut by_peer, mut moved) = (std::mem::take(&mut self.by_peer), false);
         let mut is_pending = |ticket: &mut Ticket| {
@@ -102,7 +102,7 @@ impl Traffic {
         moved
     }
 
-    /// The next letter from that process, if all of it is here.
+    /// The next message from that process, if all of it is here.
     pub fn collect_message(&mut self, from: usize) -> Option<Message> {
         let with = self.by_peer.get_mut(&from)?;
         let next = with.arriving.first_entry().filter(|entry| *entry.key() == with.collected + 1)?;
@@ -111,7 +111,7 @@ impl Traffic {
         Some(message)
     }
 
-    /// Makes room at its sender for another.
+    /// Frees the message, and returns its credit to the sender.
     pub fn take_message(&mut self, from: usize, message: Message) {
         let with = self.by_peer.entry(from).or_default();
         with.taken = (with.taken.0 + 1, with.taken.1 + message.bytes as u64);
@@ -122,7 +122,7 @@ impl Traffic {
         }
     }
 
-    /// The letters, and their bytes, that the process is not known to have taken.
+    /// The messages, and their bytes, that the process is not known to have taken.
     pub fn messages_pending(&self, to: usize) -> (usize, usize) {
         let pending = |with: &PeerMessages| {
             let (sent, taken) = (with.sent, with.sent_and_taken);
@@ -139,7 +139,7 @@ impl Traffic {
         self.by_peer.get(&from).map_or(0, |with| with.collected)
     }
 
-    /// The processes that are still there, and have yet to fetch a letter.
+    /// The processes that are still there, and have yet to fetch a message.
     pub fn receivers(&self, gone: Set) -> Set {
         let fetching = self.by_peer.iter().filter(|(_, with)| !with.leaving.is_empty());
         fetching.fold(0, |set: Set, (to, _)| set | 1 << to) & !gone

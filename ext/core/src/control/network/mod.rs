@@ -1,8 +1,8 @@
-//! What joins a group's processes across hosts.
+//! What joins a group's processes across nodes.
 //!
-//! Data and votes travel on UCX, as [`Traffic`]. [`ControlMessage`] of failures travels on TCP lines of our own, which outlast
-//! the UCX worker, so that survivors can shrink. A thread, the keeper, tends the lines, and drives UCX while no
-//! caller does.
+//! Data and agreement records travel on UCX, as [`Traffic`]. Failures travel as [`ControlMessage`]s on TCP connections
+//! of our own, which outlast the UCX worker, so that survivors can shrink. The progress thread serves those
+//! connections, and drives UCX while no caller does.
 
 mod connection;
 mod control_message;
@@ -35,7 +35,7 @@ use std::time::Duration;
 
 static NETWORKS: PerProcess<Mutex<Vec<Weak<Network>>>> = PerProcess::new();
 
-/// How this process reaches other hosts, in any group.
+/// How this process reaches other nodes, in any group.
 #[derive(Clone)]
 pub struct Access {
     pub address: IpAddr,
@@ -79,7 +79,7 @@ impl Port {
     }
 }
 
-/// What a process is doing, for the keeper to tell those that ask.
+/// What this process is doing, for the progress thread to tell peers that ask.
 #[derive(Default)]
 pub struct Activity {
     /// The last round that it has begun, and the last in which it has not refused.
@@ -90,7 +90,7 @@ pub struct Activity {
     pub latest: AtomicU64,
 }
 
-/// One UCX worker. The first carries votes and letters too, and the others only the data of plans.
+/// One UCX worker. The first carries records and messages too, and the others only the data of plans.
 struct SharedWorker {
     traffic: Mutex<Traffic>,
     wake_up: OwnedFd,
@@ -112,7 +112,7 @@ pub struct Network {
     first_worker: SharedWorker,
     data_workers: OnceLock<Vec<SharedWorker>>,
     state: Mutex<GroupState>,
-    /// What every wait looks at, copied from the knowledge.
+    /// Copies of what every wait needs from `state`, so that it takes no lock.
     gone: AtomicU64,
     has_error: AtomicBool,
     last_refusal: AtomicU64,
@@ -127,7 +127,7 @@ pub struct Network {
     process: Process,
 }
 
-/// Has the network leave when it drops.
+/// Leaves the network when it drops.
 pub struct Running(Arc<Network>);
 
 impl std::ops::Deref for Running {
@@ -145,7 +145,7 @@ impl Drop for Running {
 }
 
 impl Network {
-    /// `nodes` has the same number for processes on the same host, and `each` is the ranks of one.
+    /// `nodes` has the same number for processes on the same node, and `each` is the ranks of one.
     pub fn start(
         port: Port,
         me: usize,
@@ -216,13 +216,14 @@ impl Network {
         lock(&self.state)
     }
 
-    /// A caller's turn at UCX. While these go on, the keeper stays away: its wake-ups would slow every message.
+    /// Progresses one UCX worker for a caller. While callers do so, the progress thread stays away: its wake-ups would
+    /// slow every message.
     pub fn drive(&self, ucx_worker: usize) -> bool {
         self.drives.store(self.drives.load(Relaxed) + 1, Relaxed);
         self.ucx_worker(ucx_worker).progress()
     }
 
-    /// Leaves UCX to the keeper.
+    /// Leaves UCX to the progress thread.
     pub fn rest(&self) {
         self.rested_at.store(self.drives.load(Relaxed), SeqCst);
         self.wake_progress_thread();
@@ -236,7 +237,7 @@ impl Network {
         self.members.get().and_then(Weak::upgrade).into_iter().for_each(|members| members.wake(1 << self.me));
     }
 
-    /// Takes in news, from this process or another, and has the keeper pass it on.
+    /// Applies a control message from this process or another, and has the progress thread relay it.
     fn learn(&self, from: usize, message: ControlMessage) {
         let mut state = self.state();
         state.absorb(self.me, from, message);
@@ -260,7 +261,7 @@ impl Network {
         self.gone.load(Acquire)
     }
 
-    /// Those that have left only after they had done their part in the round's call.
+    /// The processes that have left only after they had done their part in the round's call.
     pub fn finished(&self, round: u64) -> Set {
         if self.gone() == 0 { 0 } else { self.state().finished(round) }
     }
@@ -269,12 +270,12 @@ impl Network {
         self.has_error.load(Acquire).then(|| self.state().first_error.clone())?
     }
 
-    /// A process that has refused in that round, and its ballot.
+    /// A process that has refused in that round, and its signature.
     pub fn refusal(&self, round: u64) -> Option<(usize, Vec<u8>)> {
         (self.last_refusal.load(Acquire) >= round).then(|| self.state().refusal(round))?
     }
 
-    /// Tells the other hosts, and stops every transfer.
+    /// Tells the other nodes, and stops every transfer.
     pub fn fail(&self, first_error: Error) {
         self.announce(ControlMessage::FirstError(first_error));
         self.ucx_workers().for_each(|ucx_worker| lock(&ucx_worker.traffic).halt());
@@ -285,7 +286,7 @@ impl Network {
         drop(Vec::from_iter(self.ucx_workers().map(|ucx_worker| lock(&ucx_worker.traffic).close())));
     }
 
-    /// Has the keeper deliver what has been sent, and say goodbye. It does not wait for that.
+    /// Has the progress thread deliver what has been sent, and announce the departure. It does not wait for that.
     pub fn leave(&self, finished_round: u64) {
         if self.process.is_current() && self.leaving.set(finished_round).is_ok() {
             self.wake_progress_thread();

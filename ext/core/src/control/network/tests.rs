@@ -1,4 +1,4 @@
-//! Workers on loopback, which meet in random orders. One thread drives all, so a case can stop at any stage.
+//! Workers on loopback, which connect in random orders. One thread drives all, so a case can stop at any stage.
 
 use super::Traffic;
 use ignis_sys::ucx::{Available, Library, Memory, Ticket, Worker};
@@ -17,7 +17,7 @@ enum Act {
     Receive(usize),
 }
 
-/// Each act, with the host that does it.
+/// Each act, with the node that does it.
 fn script() -> impl Strategy<Value = Vec<(usize, Act)>> {
     let act = prop_oneof![
         8 => Just(Act::Progress),
@@ -46,8 +46,8 @@ fn memory_of(buffer: &mut [u8]) -> Memory {
     Memory { address: buffer.as_mut_ptr() as u64, bytes: buffer.len(), on_gpu: false }
 }
 
-/// Hosts 0 and 1 after the script, and a third host that is slow to receive from both. A worker with such a transfer under
-/// way has to wind down when it closes.
+/// Nodes 0 and 1 after the script, and a third node that is slow to receive from both. A worker with such a transfer
+/// under way has to wind down when it closes.
 fn nodes_after(script: &[(usize, Act)]) -> ([Node; 2], Traffic) {
     static UNRECEIVED: [u8; LENGTHS[1]] = [0; LENGTHS[1]];
 

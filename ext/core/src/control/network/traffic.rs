@@ -1,24 +1,25 @@
-//! All that a group sends through one UCX worker: votes, letters, echoes and the data of plans.
+//! All that a group sends through one UCX worker: records, messages, heartbeats and the data of plans.
 
 use super::messages::PeerMessages;
 use ignis_sys::ucx::{Memory, Ticket, Worker};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-/// The head of an active message, after its sender's number. Those may overtake each other, so each is numbered.
+/// The head of an active message, after its sender's number. Active messages may overtake each other, so each is
+/// numbered.
 #[derive(Serialize, Deserialize)]
 pub(super) enum ActiveMessage<'a> {
-    /// The votes follow.
+    /// The records follow.
     Records {
         round: u64,
     },
-    /// A short letter's content follows, and a long one's goes by tag.
+    /// A short message's content follows, and a long one's goes by tag.
     Message {
         number: u64,
         envelope: &'a [u8],
         bytes: usize,
     },
-    /// How many letters and bytes have been taken in all.
+    /// How many messages and bytes have been taken in all.
     Taken(u64, u64),
     Heartbeat,
 }
@@ -27,9 +28,9 @@ pub struct Traffic {
     worker: Option<Worker>,
     is_halted: bool,
     pub(super) me: usize,
-    /// Those of every process's worker.
+    /// The address of every process's worker.
     addresses: Vec<Vec<u8>>,
-    /// Notes, each with its round, its sender, and where in it the votes start.
+    /// The records that have come: their round, their sender, where they start in the active message, and that message.
     records: Vec<(u64, usize, usize, Vec<u8>)>,
     pub(super) by_peer: BTreeMap<usize, PeerMessages>,
     heartbeats: BTreeMap<usize, u64>,
@@ -146,7 +147,7 @@ impl Traffic {
         self.post(peer, &ActiveMessage::Records { round }, records);
     }
 
-    /// Adds a peer's votes to `all`, if they have come. Those of earlier rounds, which a refusal has cut short, are
+    /// Adds a peer's records to `all`, if they have come. Those of earlier rounds, which a refusal has cut short, are
     /// dropped.
     pub fn take_records(&mut self, peer: usize, round: u64, all: &mut Vec<u8>) -> bool {
         self.records.retain(|(theirs, ..)| *theirs >= round);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 /// What an engine keeps of the capture that it last took part in.
 pub struct Recording {
     id: u64,
-    /// One a node. A stream that has joined a capture is of no other use until that ends, so the graph owns these.
+    /// One a unit. A stream that has joined a capture is of no other use until that ends, so the graph owns these.
     branches: std::sync::Weak<Vec<OwnedStream>>,
     /// The end of the last call.
     end: Event,

@@ -1,4 +1,4 @@
-//! The direct algorithm over mapped links: one launch a node, each with its share of the transfers.
+//! The direct algorithm over mapped links: one launch a unit, each with its share of the transfers.
 
 use super::kernels::Module;
 use super::launch::Launch;
@@ -35,7 +35,7 @@ pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) ->
         let loaded = resources
             .kernels(if alone && aligned { Module::DirectAligned(dtype) } else { Module::Direct(dtype) }, caller)?
             [unit];
-        // Launches that meet must all be resident at once.
+        // Launches that share a barrier must all be resident at once.
         let most = if alone { MOST_BLOCKS } else { loaded.resident_blocks(THREADS) / units.sharing(unit).count() };
         let launch = Launch::new(loaded.kernel, (table.tiles.min(most), THREADS), &table, job.reduction, job.ranks);
         launches.push(launch.on_unit(unit, table, resources, caller)?);
@@ -43,8 +43,8 @@ pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) ->
     Ok(launches)
 }
 
-/// A transfer that all ranks have the same part in is sliced among the nodes. Any other goes to the node
-/// of its only source or target, so that its bytes cross one link and not two.
+/// A transfer that all ranks have the same part in is sliced among the units. Any other goes to the unit of its only
+/// source or target, so that its bytes cross one link and not two.
 fn share(job: &Job, transfer: Transfer, unit: usize, units: usize, unit_of: &[usize]) -> Range<usize> {
     if job.collective.in_place() {
         let slice = transfer.bytes.div_ceil(units).next_multiple_of(TILE_BYTES);

@@ -1,4 +1,4 @@
-//! Runs any plan over mapped links, as one launch a node.
+//! Runs any plan over mapped links, as one launch a unit.
 
 use super::kernels::Module;
 use super::launch::Launch;

@@ -10,7 +10,7 @@ use std::sync::Mutex;
 
 static FENCES: PerProcess<Mutex<Vec<(&'static Context, Event)>>> = PerProcess::new();
 
-/// Gives the nodes' GPUs their fences, behind what spins there now.
+/// Gives the units' GPUs their fences, behind what spins there now.
 pub fn put_up(units: &Units) -> Result<()> {
     let mut fences = lock(FENCES.get());
     for context in units.all.iter().map(|unit| unit.context) {
@@ -24,7 +24,7 @@ pub fn put_up(units: &Units) -> Result<()> {
     Ok(())
 }
 
-/// Has `launch` queue a call that spins, between the fences. `streams` are its nodes'.
+/// Has `launch` queue a call that spins, between the fences. `streams` are its units'.
 pub fn between(streams: &[Stream], captured: bool, launch: impl FnOnce() -> Result<()>) -> Result<()> {
     if !has_seen_capture() {
         return launch();

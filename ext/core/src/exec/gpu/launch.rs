@@ -1,4 +1,4 @@
-//! One launch on one node, and the table that tells it where the tensors are.
+//! One launch on one unit, and the table that tells it where the tensors are.
 
 use super::abi::{Call, INLINE_WORDS, SPILL_WORDS, Spill};
 use super::kernels::Module;
@@ -27,7 +27,7 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// A launch that meets no other. An average divides by `ranks`.
+    /// A launch that waits for no other. An average divides by `ranks`.
     pub fn new(
         kernel: Kernel,
         (blocks, threads): (usize, usize),
@@ -63,7 +63,7 @@ impl Launch {
         Self { kernel, blocks: blocks.max(1), threads, call, spill: None, runs: 0, graphs: [None, None] }
     }
 
-    /// Finds room for a large table, and has the launch meet those of the other nodes.
+    /// Finds room for a large table, and gives the launch its barrier with the other units.
     pub fn on_unit(
         mut self,
         unit: usize,
@@ -97,8 +97,8 @@ impl Launch {
         Ok(())
     }
 
-    /// Counts a run of a launch that meets no other, and turns it into a graph once it keeps coming. The driver may wait
-    /// for the GPU to make one, so none is made while `is_busy`.
+    /// Counts a run of a launch that waits for no other, and turns it into a graph once it keeps coming. The driver may
+    /// wait for the GPU to make one, so none is made while `is_busy`.
     pub fn practise(&mut self, is_busy: impl FnOnce() -> bool) {
         let graph = &mut self.graphs[usize::from(self.call.receipt != 0)];
         self.runs += 1;

@@ -58,7 +58,7 @@ const CROWDED: usize = 128;
 /// pays a fence and an atomic a block for that, which a larger grid does not earn back.
 const RECEIPT_BLOCKS: usize = 512;
 
-/// For each job, a launch a node.
+/// For each job, a launch a unit.
 type Launches = SmallVec<[SmallVec<[Launch; 1]>; 1]>;
 
 /// One call, ready to run any number of times.
@@ -117,7 +117,7 @@ impl Engine {
         self.resources.forget_programs();
     }
 
-    /// For the first node.
+    /// For the first unit.
     pub fn mover(&mut self, dtype: Option<DType>, caller: &mut dyn Caller) -> Result<Mover> {
         let mut kernel = |module| self.resources.kernels(module, caller).map(|loaded| loaded[0].kernel);
         let mixes =
@@ -130,7 +130,7 @@ impl Engine {
         self.previous.iter().flat_map(|previous| &previous.events).try_for_each(|event| stream.wait_for(event))
     }
 
-    /// Whether every node that has peer access to a span's GPU can address that span.
+    /// Whether every unit that has peer access to a span's GPU can address that span.
     pub fn peers_reach<'a>(&self, spans: impl Iterator<Item = &'a Span>, selector: &Selector) -> Result<bool> {
         let units = &self.resources.units.all;
         if units.len() == 1 {
@@ -295,7 +295,7 @@ impl Engine {
     pub fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
         let status = self.status();
         if let Some(completion) = &self.previous {
-            // Kernels that spin have the same patience, and know who is late: they get a moment to say so.
+            // Kernels that spin have the same timeout, and know who is late: they get a moment to say so.
             let timeout = status.timeout.saturating_add(Duration::from_millis(100));
             if !caller.wait(timeout, || status.check().and_then(|()| completion.is_done()))? {
                 return Err(self.resources.units.timed_out(|unit| completion.events[unit].is_done() != Ok(true)));
@@ -322,7 +322,7 @@ impl Engine {
 }
 
 /// # Safety
-/// The call's tensors and working memory must be held until the nodes' `streams` have run it.
+/// The call's tensors and working memory must be held until the units' `streams` have run it.
 unsafe fn start(launches: &mut Launches, streams: &[Stream]) -> Result<()> {
     // SAFETY: the caller's promise.
     launches.iter_mut().try_for_each(|launches| unsafe {

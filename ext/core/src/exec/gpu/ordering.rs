@@ -38,16 +38,16 @@ impl Order {
 /// The streams of one call.
 pub struct Lineup<'a> {
     units: &'a Units,
-    /// The stream that each node launches on.
+    /// The stream that each unit launches on.
     pub streams: SmallVec<[Stream; 8]>,
-    /// Each of the user's streams, with the nodes that it orders as a bit set.
+    /// Each of the user's streams, with the units that it orders as a bit set.
     users: SmallVec<[(Stream, u64); 8]>,
     /// See [`Self::id`].
     id: OnceLock<Option<u64>>,
 }
 
 impl<'a> Lineup<'a> {
-    /// One node launches straight on the user's stream, unless it is `stepped`.
+    /// One unit launches straight on the user's stream, unless it is `stepped`.
     pub fn new(units: &'a Units, order: &Order, stepped: bool) -> Self {
         let mut users: SmallVec<[(Stream, u64); 8]> = SmallVec::new();
         let ranks = units.of_rank.iter().enumerate().filter_map(|(rank, &unit)| Some((rank, units.local(unit)?)));
@@ -82,21 +82,21 @@ impl<'a> Lineup<'a> {
 
     pub fn begin(&self, previous: Option<&Completion>) -> Result<()> {
         for &(user, ordered) in &self.users {
-            // Asking is cheaper than an event and a wait on each node.
+            // Asking is cheaper than an event and a wait on each unit.
             if self.pairs(user, ordered).next().is_none() || (user.handle() == 0 && user.is_idle()?) {
                 continue;
             }
             let event = user.record()?;
             self.pairs(user, ordered).try_for_each(|(_, stream)| stream.wait_for(&event))?;
         }
-        // A node's part of a call ends only once its peers are done with its memory.
+        // A unit's part of a call ends only once its peers are done with its memory.
         let is_ahead =
             |previous: &&Completion| !previous.is_known_done() && (self.id().is_none() || previous.stream != self.id());
         let events = previous.filter(is_ahead).map_or(&[][..], |previous| &previous.events);
         self.streams.iter().zip(events).try_for_each(|(stream, event)| stream.wait_for(event))
     }
 
-    /// A barrier of events among all the nodes' own streams, for calls that do not meet on flags.
+    /// A barrier of events among all the units' own streams, for calls whose kernels have none.
     pub fn join(&self) -> Result<()> {
         let others = || self.units.all.iter().flat_map(|unit| &unit.streams).skip(1).map(|stream| stream.get());
         let hub = self.streams[0];
@@ -115,8 +115,8 @@ impl<'a> Lineup<'a> {
         Ok(completion.into())
     }
 
-    /// Two communicators' spinning launches could each fill a GPU that the other waits for. So they take
-    /// turns, in the order in which they held the launch lock.
+    /// Two communicators' spinning launches could each fill a GPU that the other waits for. So they run one after
+    /// another, in the order in which they held the launch lock.
     pub fn wait_for_other_spinners(&self) -> Result<()> {
         let mine = std::ptr::from_ref(self.units) as usize;
         let mut spinners = lock(SPINNERS.get());

@@ -11,7 +11,7 @@ const BUDGET: usize = 8 << 20;
 
 pub struct Slot {
     pub offset: usize,
-    /// The node that writes it.
+    /// The unit that writes it.
     pub sender: usize,
 }
 
@@ -19,7 +19,7 @@ pub struct Packets {
     pub slots: FxHashMap<Chunk, Slot>,
     /// The data that a slot holds. With its flags, it takes twice that.
     pub bytes: usize,
-    /// The most slots that any node has.
+    /// The most slots that any unit has.
     count: usize,
 }
 
@@ -56,8 +56,8 @@ impl Packets {
         BUDGET.checked_div(2 * self.stride()).unwrap_or(usize::MAX)
     }
 
-    /// Whether the launches need no barriers. A credit may come after its node's call has ended, so its flag is safe only
-    /// in a process that holds every node's memory until all are done.
+    /// Whether the launches need no barriers. A credit may come after its unit's call has ended, so its flag is safe
+    /// only in a process that holds every unit's memory until all are done.
     pub fn stand_alone(plan: &Plan, unit_of: &[usize], is_one_process: bool) -> bool {
         let is_local =
             |rank: usize, chunk: &Chunk| unit_of[chunk.rank] == unit_of[rank] || plan.packets.contains_key(chunk);

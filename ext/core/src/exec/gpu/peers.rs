@@ -1,4 +1,4 @@
-//! What a process must learn of the nodes that other processes launch for. All ask at the same points.
+//! What a process must learn of the units that other processes launch for. All ask at the same points.
 
 use crate::memory::Allocation;
 use ignis_error::Result;
@@ -9,11 +9,11 @@ pub trait Peers {
     /// The least of every process's value.
     fn least(&mut self, value: usize, caller: &mut dyn Caller) -> Result<usize>;
 
-    /// The address here of every node's memory, or 0 for none, given the memory of this process's nodes.
+    /// The address here of every unit's memory, or 0 for none, given the memory of this process's units.
     fn addresses(&mut self, own: &[Option<Arc<Allocation>>], caller: &mut dyn Caller) -> Result<Vec<u64>>;
 }
 
-/// For a process that launches for every node.
+/// For a process that launches for every unit.
 pub struct Alone;
 
 impl Peers for Alone {

@@ -1,4 +1,4 @@
-//! A plan as the plan kernel reads it: for each node, its lanes' instructions, its flags and its epochs.
+//! A plan as the plan kernel reads it: for each unit, its lanes' instructions, its flags and its epochs.
 
 use super::abi::{IN_PACKETS, Instruction, NO_PART, Operand, PLACES, Program};
 use super::packets::Packets;
@@ -16,9 +16,9 @@ use std::sync::Arc;
 const MOST_BLOCKS_EACH: usize = 8;
 
 pub struct Programs {
-    /// For each node of this process. It starts with the node's [`Program`].
+    /// For each unit of this process. It starts with the unit's [`Program`].
     pub memory: Vec<Arc<Allocation>>,
-    /// A node without lanes gets an empty one, since it must still meet the others.
+    /// The lanes of each unit. One without any gets an empty lane, since it must still join the barriers.
     pub lanes: Vec<usize>,
     pub scratch_chunks: Vec<usize>,
     /// The instances that there are flags for.
@@ -40,7 +40,7 @@ impl Programs {
         let most_instances = peers.least((0..count).map(fitting).min().unwrap_or(usize::MAX), caller)?;
         let most_instances = most_instances.min(packets.most_instances()).max(1);
 
-        // The header, the packets and the flags come first, so their offsets are the same on every node.
+        // The header, the packets and the flags come first, so their offsets are the same on every unit.
         let packet_bytes = 2 * most_instances * packets.stride();
         let flag_bytes = packet_bytes + 8 * most_instances * plan.channels.len();
         let layouts: Vec<[usize; 5]> = codes
@@ -103,7 +103,7 @@ struct Code {
     starts: Vec<u32>,
     instructions: Vec<Instruction>,
     operands: Vec<Operand>,
-    /// The operands that are flags or packets, and the node whose memory each is in: always the one that polls it.
+    /// The operands that are flags or packets, and the unit whose memory each is in: always the one that polls it.
     shared: Vec<(usize, usize)>,
 }
 

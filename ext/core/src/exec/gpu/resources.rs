@@ -64,7 +64,7 @@ impl Resources {
         }
     }
 
-    /// The module's kernel on each node.
+    /// The module's kernel on each unit.
     pub fn kernels(&mut self, module: Module, caller: &mut dyn Caller) -> Result<Arc<[Loaded]>> {
         if let Some(kernels) = self.kernels.get(&module) {
             return Ok(kernels.clone());

@@ -1,5 +1,5 @@
-//! The words in host memory that kernels share with the host: one through which spins give up and are told to, the time, and a
-//! receipt for each node, or for each block of a small launch.
+//! The words in host memory that kernels share with the host: one through which spins give up and are told to, the
+//! time, and a receipt for each unit, or for each block of a small launch.
 
 use crate::memory::{Allocation, Kind, Pool};
 use crate::observe::{Call, Latest};

@@ -1,6 +1,5 @@
-//! Runs a plan from the host, for proxied links: each step is queued on its node's stream, and events
-//! stand for signals. Steps are queued in an order in which the plan can run, so no stream waits for work
-//! that is behind it.
+//! Runs a plan from the host, for proxied links: each step is queued on its unit's stream, and events stand for
+//! signals. Steps are queued in an order in which the plan can run, so no stream waits for work that is behind it.
 
 use super::kernels::Module;
 use super::mover::Mover;
@@ -60,7 +59,7 @@ impl Stepped {
     /// Queues the whole job. That is slow, and blocks whenever the driver's queues are full.
     ///
     /// # Safety
-    /// The call's tensors and working memory must be held until the nodes' streams have run it.
+    /// The call's tensors and working memory must be held until the units' streams have run it.
     pub unsafe fn enqueue(&self, units: &Units, caller: &mut dyn Caller) -> Result<()> {
         let (plan, tiling) = (&*self.plan, &Tiling::new(&self.plan, &self.job, self.tile_bytes));
         let instance = |index: usize| {

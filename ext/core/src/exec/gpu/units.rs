@@ -1,4 +1,4 @@
-//! What a communicator keeps on each GPU for its whole life.
+//! Launch units, and what a communicator keeps on each for its whole life. A unit is the ranks that one launch serves.
 
 use super::Status;
 use super::abi::Barrier;
@@ -13,7 +13,7 @@ use std::time::Duration;
 /// What one launch covers: a GPU, or the ranks that `IGNIS_ISOLATE` treats as one.
 pub struct Unit {
     pub context: &'static Context,
-    /// The default stream that the node's tensors are produced on.
+    /// The default stream that the unit's tensors are produced on.
     pub home: Stream,
     /// Our own. Only a stepped plan needs more than the first.
     pub streams: Vec<OwnedStream>,
@@ -22,7 +22,7 @@ pub struct Unit {
 
 /// Where a communicator's ranks are.
 pub struct Layout<'a> {
-    /// Nodes are numbered in the order of their first ranks. That rank's process launches for the node.
+    /// Units are numbered in the order of their first ranks. That rank's process launches for the unit.
     pub unit_of: &'a [usize],
     pub first_rank: usize,
     /// The GPU of each of this process's ranks.
@@ -31,7 +31,7 @@ pub struct Layout<'a> {
 }
 
 pub struct Units {
-    /// Those that this process launches for. There may be none.
+    /// The units that this process launches for. There may be none.
     pub all: Vec<Unit>,
     /// The number that the first of them has among the `count` of all processes.
     pub first: usize,
@@ -65,7 +65,7 @@ impl Units {
         Ok(Self { all, first, count: units_before(layout.unit_of.len()), of_rank: layout.unit_of.to_vec(), status })
     }
 
-    /// Tells each node here where the `barriers` of all nodes are.
+    /// Tells each unit here where the `barriers` of all units are.
     pub fn introduce(&self, barriers: &[u64]) -> Result<()> {
         for (unit, me) in self.all.iter().zip(self.first..) {
             let mut barrier = Barrier { me: me as u64, units: self.count as u64, ..Barrier::zeroed() };
@@ -77,7 +77,7 @@ impl Units {
         Ok(())
     }
 
-    /// A node's index in `all`, if it is there.
+    /// A unit's index in `all`, if it is there.
     pub fn local(&self, unit: usize) -> Option<usize> {
         unit.checked_sub(self.first).filter(|&index| index < self.all.len())
     }
@@ -87,7 +87,7 @@ impl Units {
         self.status.timed_out(|unit| self.local(unit).is_some_and(&is_late))
     }
 
-    /// The indices in `all` of the nodes that share a GPU with the one at `unit`, itself included.
+    /// The indices in `all` of the units that share a GPU with the one at `unit`, itself included.
     pub fn sharing(&self, unit: usize) -> impl Iterator<Item = usize> {
         (0..self.all.len()).filter(move |&other| self.all[other].context.device == self.all[unit].context.device)
     }

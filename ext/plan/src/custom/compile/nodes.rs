@@ -1,5 +1,5 @@
-//! Lays moves out between hosts, as the built-in plans are: all that one host does to a piece is in one lane of its
-//! delegate, so it needs no signals. Data crosses between hosts where the author has it cross.
+//! Lays moves out between nodes, as the built-in plans are: all that one node does to a piece is in one lane of its
+//! node leader, so it needs no signals. Data crosses between nodes where the author has it cross.
 
 use super::place::Placed;
 use crate::{Buffer, Builder, Chunk, Chunks, Piece, Plan, Step};
@@ -10,9 +10,9 @@ use std::collections::BTreeMap;
 struct Spreader {
     builder: Builder,
     node_of: Vec<usize>,
-    /// By host and piece.
+    /// By node and piece.
     leaders: FxHashMap<(usize, Piece), usize>,
-    /// The delegate's scratch that stands for a chunk of scratch, while it holds a piece.
+    /// The node leader's scratch that stands for a chunk of scratch, while it holds a piece.
     scratch: FxHashMap<(Chunk, Piece), Chunk>,
     /// Where a lane keeps operands that are on their way.
     landings: FxHashMap<(usize, usize), Chunk>,
@@ -28,7 +28,7 @@ pub fn spread(placed: &Plan, moves: Vec<Placed>, nodes: &[Vec<usize>]) -> Plan {
     for (step, chunk) in
         moves.iter().flat_map(|step| step.sources.iter().chain(&step.targets).map(move |it| (step, it)))
     {
-        // The ranks of a host take turns.
+        // The role of node leader rotates among the ranks of a node.
         let number = step.piece.part + step.piece.part / placed.ranks + step.piece.index;
         for node in [node_of[step.rank], node_of[chunk.rank]] {
             leaders.insert((node, step.piece), nodes[node][number % nodes[node].len()]);

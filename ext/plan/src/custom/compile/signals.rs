@@ -119,8 +119,8 @@ impl Weaver {
         self.clocks.iter().enumerate().any(has_seen)
     }
 
-    /// A tile's first write to scratch waits for the last reads of the tile before. Real packets take turns at two slots,
-    /// so for them it is enough that those reads are done a whole tile later.
+    /// A tile's first write to scratch waits for the last reads of the tile before. Real packets alternate between two
+    /// slots, so for them it is enough that those reads are done a whole tile later.
     fn keep_tiles_apart(&mut self) {
         let mut joined = FxHashSet::default();
         for (chunk, History { first_write, reads, .. }) in std::mem::take(&mut self.chunks) {

@@ -176,7 +176,7 @@ impl Unroller<'_> {
         Ok(())
     }
 
-    /// `within` is the unit and the turn of the loop that the step is in.
+    /// `within` is the unit and the iteration of the loop that the step is in.
     fn add(&mut self, block: usize, step: usize, within: Option<(u64, usize)>) -> Result<()> {
         let (script, index) = (self.acts.script, self.acts.all.len());
         let (rank, op, me) =

@@ -43,7 +43,7 @@ impl Layout {
         Ok(Self { frame, in_place: script.header.in_place, cuts: cuts.into_iter().collect(), iterations })
     }
 
-    /// Those in one chunk.
+    /// The slots in one chunk.
     pub fn slots(&self) -> usize {
         self.cuts.len() * self.iterations
     }
@@ -54,7 +54,7 @@ impl Layout {
         self.frame.chunks_in(rank, if is_twin { Buffer::Input } else { buffer }) / self.slots()
     }
 
-    /// The slices that one block takes of `count` chunks. Each has a slot for every turn.
+    /// The slices that one block takes of `count` chunks. Each has a slot for every iteration.
     pub fn slices(&self, count: u32, (index, blocks): (u32, u32)) -> Range<usize> {
         let [start, end] = [index, index + 1].map(|index| {
             let at = share_start(count, index, blocks);

@@ -21,8 +21,8 @@ pub struct Proof {
     pub same_order: bool,
 }
 
-/// The script's blocks must be in order. What runs is the flow of a single turn of its loops, tile after tile. The proof
-/// of two turns only holds their author to what a loop means.
+/// The script's blocks must be in order. What runs is the flow of a single iteration of its loops, tile after tile. The
+/// proof of two iterations only holds their author to what a loop means.
 pub fn prove(script: &Script) -> Result<Proof> {
     let proof = prove_iterations(script, 1)?;
     let repeated = script.unit().map(|_| prove_iterations(script, 2)).transpose();

@@ -23,7 +23,7 @@ struct Run<'a> {
     order: Vec<usize>,
 }
 
-/// The acts of one meeting at a barrier come side by side.
+/// The arrivals at one barrier come side by side.
 pub fn find(acts: &Acts) -> Result<Vec<usize>> {
     let run = Run::new(acts, None);
     match run.stuck() {

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 /// No other message has this tag.
 const TAG: u64 = u64::MAX;
 
-/// UCX must wire an endpoint up for a note that can be replied to. An empty one is never delivered.
+/// UCX must wire an endpoint up for an active message that can be replied to. An empty one is never delivered.
 const WIREUP: Operation = Operation::ActiveMessage { address: 0, bytes: 0, flags: UCP_AM_SEND_FLAG_REPLY };
 
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ pub(super) struct Greetings {
     theirs: Box<Cell<u64>>,
     receipt: Option<Ticket>,
     heard: FxHashSet<usize>,
-    /// Those that have greeted first, and still need an endpoint.
+    /// The peers that have greeted first, and still need an endpoint.
     callers: Vec<usize>,
     /// Our greeting to each peer for which operations are held back.
     unfinished: FxHashMap<usize, Ticket>,

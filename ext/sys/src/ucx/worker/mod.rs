@@ -1,7 +1,7 @@
 //! A UCP worker, with an endpoint for each peer that it has talked to.
 //!
-//! Notes are active messages, which go eagerly and need no receive. Bulk data goes by tag, which leaves it to UCX to
-//! move a long message straight between the two buffers.
+//! Active messages are active messages, which go eagerly and need no receive. Bulk data goes by tag, which leaves it to
+//! UCX to move a long message straight between the two buffers.
 
 mod greeting;
 
@@ -27,13 +27,13 @@ use std::time::{Duration, Instant};
 const TCP_WINDING_DOWN: Duration = Duration::from_millis(30);
 const RDMA_WINDING_DOWN: Duration = Duration::from_secs(5);
 
-/// How many buffers are kept for notes, and their most bytes.
+/// How many buffers are kept for active messages, and their most bytes.
 const SPARE_BUFFERS: (usize, usize) = (16, 128 << 10);
 
 /// The file descriptors that a worker opens: some for itself, and some for each transport on each device.
 const WORKER_DESCRIPTORS: usize = 16;
 const RESOURCE_DESCRIPTORS: usize = 4;
-/// Two sockets if both sides connect at once, and one for the line that watches the peer.
+/// Two sockets if both sides connect at once, and one for the control connection.
 const PEER_DESCRIPTORS: usize = 3;
 
 /// The locked memory that a worker needs for RDMA. UCX's own buffers take some 80 MiB for each device, and a
@@ -43,8 +43,8 @@ const WORKER_LOCKED_BYTES: u64 = 256 << 20;
 const UNCHECKED_BYTES: usize = 16 << 20;
 
 /// Over RDMA, UCX registers this memory, and keeps the registration for the next transfer at the same address. It must
-/// therefore be the process's own pool or board, whose pages stay the same until UCX is told. Another process or another
-/// library could replace the pages of its memory unseen, and the adapter would go on using the old ones.
+/// therefore be the process's own pool or control segment, whose pages stay the same until UCX is told. Another process
+/// or another library could replace the pages of its memory unseen, and the adapter would go on using the old ones.
 #[derive(Clone, Copy)]
 pub struct Memory {
     pub address: u64,
@@ -72,7 +72,7 @@ enum Operation {
 #[derive(Default)]
 struct Inbox {
     messages: VecDeque<Vec<u8>>,
-    /// Buffers for notes in either direction.
+    /// Buffers for active messages in either direction.
     spares: Vec<Vec<u8>>,
     failures: Vec<(Handle, Status)>,
 }
@@ -95,7 +95,7 @@ pub struct Worker {
     endpoints: FxHashMap<usize, Handle>,
     requests: FxHashMap<u64, Request>,
     issued: u64,
-    /// The notes that UCX still reads.
+    /// The active messages that UCX still reads.
     outgoing: Vec<(Ticket, Vec<u8>)>,
     inbox: Box<RefCell<Inbox>>,
     greetings: Greetings,
@@ -201,8 +201,8 @@ impl Worker {
         self.gpu.is_some()
     }
 
-    /// Of the network transports alone. Through the others, a peer on this machine could write to this process's
-    /// memory even after the worker has gone.
+    /// The address for the network transports alone. Through the others, a peer on this machine could write to this
+    /// process's memory even after the worker has gone.
     pub fn address(&mut self) -> Result<Vec<u8>> {
         let mut attributes = WorkerAttributes {
             field_mask: UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
@@ -300,14 +300,14 @@ impl Worker {
     /// Whatever goes wrong shows in [`Self::take_failures`].
     pub fn post(&mut self, peer: usize, message: Vec<u8>) {
         let operation = Operation::ActiveMessage { address: message.as_ptr() as u64, bytes: message.len(), flags: 0 };
-        // SAFETY: the note is kept until its request has ended, or the worker.
+        // SAFETY: the active message is kept until its request has ended, or the worker.
         match unsafe { self.start(peer, operation) } {
             ticket @ Ticket::Pending(_) => self.outgoing.push((ticket, message)),
             _ => self.recycle(message),
         }
     }
 
-    /// An empty buffer for a note.
+    /// An empty buffer for an active message.
     pub fn blank(&mut self) -> Vec<u8> {
         self.inbox.get_mut().spares.pop().unwrap_or_default()
     }
@@ -406,7 +406,7 @@ impl Worker {
             .collect()
     }
 
-    /// Those of the endpoints so far, such as `tcp/eth0`.
+    /// The transports of the endpoints so far, such as `tcp/eth0`.
     pub fn transports(&mut self) -> Vec<String> {
         let (_entered, print) = (self.enter(), self.ucp().ucp_ep_print_info);
         // SAFETY: the endpoints are open.

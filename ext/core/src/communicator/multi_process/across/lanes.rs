@@ -1,5 +1,5 @@
-//! Gives a plan's steps their meaning between hosts. A send or a receive holds its lane until UCX has ended it, so
-//! the data needs no slot and no copy. Other lanes go on meanwhile.
+//! Gives a plan's steps their meaning between nodes. A send or a receive holds its lane until UCX has ended it, so the
+//! data needs no slot and no copy. Other lanes go on meanwhile.
 
 use super::{Execution, Runner, widening};
 use crate::control::Set;
@@ -26,7 +26,7 @@ pub struct Lanes<'a> {
     /// The address of the scratch of each of this process's ranks.
     scratch: Vec<u64>,
     widening: usize,
-    /// Which strand this is, and of how many.
+    /// Which pipeline this is, and of how many.
     pipeline: (usize, usize),
     ucx_worker: usize,
     /// Tells this run of a plan from those before and after it.
@@ -69,8 +69,8 @@ impl<'a> Lanes<'a> {
         })
     }
 
-    /// Must come before each pass over the lanes. Returns whether UCX has had anything to do. Every wait drives the
-    /// first rail itself.
+    /// Must come before each pass over the lanes. Returns whether UCX has had anything to do. Worker 0 is left out,
+    /// since every wait drives it.
     pub fn drive(&mut self) -> bool {
         self.awaited = 0;
         self.ucx_worker != 0 && self.network.drive(self.ucx_worker)
@@ -80,14 +80,14 @@ impl<'a> Lanes<'a> {
         self.tiling.tile(at.tile * self.pipeline.1 + self.pipeline.0)
     }
 
-    /// A tensor's chunk also has a length.
+    /// The chunk's address, and its length if it is a tensor's.
     fn locate(&self, at: Position, chunk: Chunk) -> (u64, Option<usize>) {
         let scratch = || self.scratch[chunk.rank] + (chunk.index * self.tiling.tile_bytes * self.widening) as u64;
         let tensor = self.tiling.locate(self.tile(at), chunk);
         tensor.map_or_else(|| (scratch(), None), |(address, bytes)| (address, Some(bytes)))
     }
 
-    /// Returns the end of the move, if that is yet to come.
+    /// On a GPU, returns the event that marks the move's end.
     fn start_move(&self, at: Position, sources: &[Chunk], targets: &[Chunk], completes: bool) -> Result<Option<Event>> {
         let (&Tiling { plan, job, tile_bytes, .. }, Execution { members, runner, .. }) = (self.tiling, *self.execution);
         let places: SmallVec<[_; 16]> = sources.iter().chain(targets).map(|&chunk| self.locate(at, chunk)).collect();
@@ -148,7 +148,8 @@ impl<'a> Lanes<'a> {
                 if bytes == 0 {
                     return Ok(true);
                 }
-                // A process that has given up may have changed what was folded into this, and other hosts cannot tell.
+                // A local process that has aborted the call may have changed the data behind this chunk, and other
+                // nodes cannot tell.
                 members.check_not_aborted(self.execution.last_seq())?;
                 let memory = Memory { address, bytes, on_gpu: matches!(runner, Runner::Gpu(..)) };
                 let (label, mut traffic) = (self.serial << 20 | index as u64, self.network.ucx_worker(self.ucx_worker));
@@ -160,7 +161,7 @@ impl<'a> Lanes<'a> {
             Ticket::Done => return Ok(true),
             // The receiver has all that it needs, and has left before saying so.
             Ticket::Failed if sends && self.network.finished(terms.round) >> peer & 1 == 1 => return Ok(true),
-            // For one that has failed, the wait finds out why.
+            // A failed transfer stays pending too, so that the wait finds the cause.
             ticket => self.pending.insert(at.lane, Pending::Transfer(ticket)),
         };
         self.awaited |= 1 << peer;

@@ -1,7 +1,7 @@
-//! Runs this process's part of a call that spans hosts.
+//! Runs this process's part of a call that spans nodes.
 //!
-//! Within a host, the tensors are mapped or staged as ever. A plan's lanes fold and copy there, and send to other
-//! hosts through UCX. They need no signals: all that one host does to a piece is in the lanes of its delegate.
+//! Within a node, the tensors are mapped or staged as on a single node. A plan's lanes fold and copy there, and send to
+//! other nodes through UCX. They need no signals: all that one node does to a piece is in the lanes of its node leader.
 
 mod lanes;
 mod pipelines;
@@ -41,7 +41,7 @@ pub struct GpuResources {
 #[derive(Clone, Copy)]
 pub enum Runner<'a> {
     Host,
-    /// The process's stream copies, in a program that has been queued. The host folds in pinned memory.
+    /// The process's stream makes the copies, which have all been queued. The host folds in pinned memory.
     BehindStream,
     /// The stream does both, a step at a time, and UCX is given GPU memory.
     Gpu(Stream, &'a GpuResources),
@@ -60,17 +60,17 @@ pub struct Execution<'a> {
 pub struct Terms {
     pub settings: Settings,
     pub data_workers: DataWorkers,
-    /// That of the agreement.
+    /// The round in which the call was agreed on.
     pub round: u64,
-    /// A mark for each phase and one for the end.
+    /// The first of the call's sequence numbers: one for each phase, and one for the end.
     pub first_seq: u64,
-    /// Whether the processes of a host must meet before the first window.
+    /// Whether the processes of a node need a barrier before the first window.
     pub starts_with_barrier: bool,
 }
 
 enum Action<'a> {
     Copy(&'a Job),
-    /// With its number of strands.
+    /// With its number of pipelines.
     Plan(Tiling<'a>, usize),
     AwaitCopies(u64),
     Barrier(u64),
@@ -91,8 +91,8 @@ fn widening(plan: &Plan, job: &Job) -> usize {
     job.reduction.filter(|_| !plan.wide.is_empty()).map_or(1, |reduction| 4 / reduction.dtype.part().bytes())
 }
 
-/// The bytes of a tile, and the number of strands. They are the same in every process. A call on GPU
-/// memory has no `pipelines` to choose from.
+/// The bytes of a tile, and the number of pipelines. They are the same in every process. A call on GPU memory has no
+/// `pipelines` to choose from.
 fn cut(plan: &Plan, job: &Job, settings: &Settings, each: usize, pipelines: Option<usize>) -> (usize, usize) {
     let (largest, widening) = (Cluster::TILE_BYTES[usize::from(pipelines.is_none())], widening(plan, job));
     let worthwhile =
@@ -163,7 +163,7 @@ impl<'a> Execution<'a> {
         };
         let outcome = members.drive_until(|| members.needed_in(self.terms.round), is_brief, caller, step);
         if let (Err(_), Runner::Gpu(stream, _)) = (&outcome, self.runner) {
-            // What is queued there waits for no one.
+            // The stream's work waits for no peer, so this wait ends.
             _ = stream.block();
         }
         outcome

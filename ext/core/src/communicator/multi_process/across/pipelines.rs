@@ -1,5 +1,5 @@
-//! One run of a plan. TCP keeps a core busy, so a long run deals its tiles out to strands: each has a thread, scratch
-//! and a UCX worker of its own, and talks to the same strand of its peers.
+//! One run of a plan. TCP keeps a core busy, so a long run deals its tiles out to pipelines: each has a thread, scratch
+//! and a UCX worker of its own, and talks to the same pipeline of its peers.
 
 use super::lanes::Lanes;
 use super::{Execution, Runner};
@@ -14,11 +14,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// The tiles that one strand may have under way.
+/// The tiles that one pipeline may have under way.
 const LEAD: usize = 8;
 /// The threads come back this often, so that the call can be interrupted.
 const WAVE: Duration = Duration::from_millis(30);
-/// They also do once none has had anything to do for this long.
+/// The threads also come back once all have been idle for this long.
 const IDLE: Duration = Duration::from_millis(2);
 
 struct Pipeline<'a> {
@@ -31,7 +31,7 @@ struct Pipeline<'a> {
 
 pub struct Pipelines<'a> {
     all: Vec<Mutex<Pipeline<'a>>>,
-    /// While they all wait, the caller's thread looks after them alone.
+    /// While every pipeline waits, the caller's thread polls them alone.
     are_lively: bool,
 }
 

@@ -1,7 +1,7 @@
-//! The thread that does the host's share of staged GPU calls, in order, while their callers go on.
+//! The proxy thread, which does the host's share of staged GPU calls, in order, while their callers go on.
 //!
-//! A call's copies are all queued on its stream at once, each behind a gate that this thread opens. The thread never
-//! calls the driver, so no stream that is held can hold it up.
+//! A call's copies are all queued on its stream at once, each behind a flag that this thread sets. The thread never
+//! calls the driver, so a blocked stream cannot hold it up.
 
 use super::{Execution, Runner, Terms};
 use crate::communicator::multi_process::report;
@@ -25,7 +25,7 @@ impl ProxyThread {
                 let execution =
                     Execution { members: &members, schedule: &schedule, runner: Runner::BehindStream, terms };
                 if let Err(error) = execution.run(&mut Uninterruptible) {
-                    // In this order: once the gates are open, the stream overwrites what UCX might be sending.
+                    // In this order: once the flags are set, the stream overwrites what UCX might be sending.
                     report(&members, &error);
                     watchdog.force_flags();
                 }

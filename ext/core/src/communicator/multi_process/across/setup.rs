@@ -1,4 +1,4 @@
-//! The start of a communicator that spans hosts.
+//! The start of a communicator that spans nodes.
 
 use super::{DataWorkers, ProxyThread};
 use crate::communicator::Options;

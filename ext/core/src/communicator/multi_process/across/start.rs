@@ -1,4 +1,4 @@
-//! Prepares a call that spans hosts, and sets it going.
+//! Prepares a call that spans nodes, and sets it going.
 
 use super::{Execution, GpuResources, Runner, Terms, cut, widening};
 use crate::communicator::multi_process::prepare::{GPU_STAGING_BYTES, Planned, Scheduled};
@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// The tensors of an `all_reduce_many` that are shorter than this travel together.
 const FUSED_BYTES: usize = 128 << 10;
-/// The network is idle between two windows, so they are larger than within a host.
+/// The network is idle between two windows, so they are larger than within a node.
 const SMALLEST_BUFFER: usize = 1 << 20;
 
 impl MultiProcess {
@@ -121,7 +121,7 @@ impl MultiProcess {
     }
 }
 
-/// The part of a board's staging memory that is each rank's, between hosts.
+/// The part of a control segment's staging memory that is each rank's, between nodes.
 pub fn staging_share(each: usize) -> usize {
     STAGING_BYTES / each / 4096 * 4096
 }

@@ -10,11 +10,11 @@ use ignis_sys::Caller;
 use ignis_sys::gpu::Context;
 use ignis_sys::ucx::{Library, Worker};
 
-/// The first worker is rail 0, and those of strands come next. The last may be one for GPU memory: no other ever calls
-/// the CUDA driver, where a stream that is held for a staged call could hold it up.
+/// Worker 0 is the group's own, and each pipeline has one after it. The last may be one for GPU memory. No other calls
+/// the CUDA driver, where a stream that is blocked in a staged call could hold it up.
 #[derive(Clone, Copy, Default)]
 pub struct DataWorkers {
-    /// 0, or at least 2.
+    /// The number of pipelines: 0, or at least 2.
     pub pipelines: usize,
     pub takes_gpu_memory: bool,
 }

@@ -1,4 +1,4 @@
-//! How a process leaves a network: it delivers what it has sent, and only then says goodbye.
+//! How a process leaves a network: it delivers what it has sent, and only then announces its departure.
 
 use super::{ASKING_INTERVAL, ProgressThread, TICK};
 use crate::control::Set;
@@ -31,7 +31,7 @@ impl ProgressThread<'_> {
         let network = self.network;
         let mut last_move = (0, Instant::now());
         let mut asked_at = Instant::now();
-        // Those of each rail, once they have begun.
+        // The flushes of each UCX worker, once they have begun.
         let mut flushes: Vec<Vec<(usize, Ticket)>> = vec![];
         loop {
             let is_cut_off = network.state().exited(|exit| matches!(exit, Exit::Unreachable(_))) != 0;
@@ -57,7 +57,7 @@ impl ProgressThread<'_> {
             if !flushes.is_empty() && flushes.iter().all(Vec::is_empty) {
                 return true;
             }
-            // The echoes tell a silent network from a stopped receiver.
+            // The heartbeats tell a silent network from a stopped receiver.
             if asked_at.elapsed() >= ASKING_INTERVAL {
                 asked_at = Instant::now();
                 let unflushed = flushes.iter().flatten().fold(0, |set: Set, (peer, _)| set | 1 << peer);

@@ -1,4 +1,4 @@
-//! How the keeper decides that a peer can no longer be reached.
+//! How the progress thread decides that a peer can no longer be reached.
 
 use super::{ASKING_INTERVAL, ProgressThread};
 use crate::control::network::{ControlMessage, Exit, Network};
@@ -9,19 +9,20 @@ use ignis_sys::os::socket;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// What is left of the link timeout for every process to hear and raise.
+/// The part of the link timeout that is kept for every process to hear of a loss and raise.
 const REPORTING_TIME: Duration = Duration::from_millis(600);
-/// An endpoint also fails when its peer leaves or gives up, of which the lines say more. They get this long.
+/// An endpoint also fails when its peer leaves or aborts, which a control message explains better. That gets this long
+/// to arrive.
 const ENDPOINT_GRACE: Duration = Duration::from_millis(300);
 
-/// The echoes that one peer says it has sent through UCX.
+/// The heartbeats that one peer says it has sent through UCX.
 #[derive(Default)]
 pub(super) struct Heartbeats {
     sent: u64,
-    /// The echoes that had come, and the moves of bulk data, when it last said that it had sent one.
+    /// The counts of heartbeats received and of bulk data moved, when the peer last said that it had sent a heartbeat.
     signs_of_life: (u64, u64),
     answered_at: Option<Instant>,
-    /// For how long the peer has been answering while those have stood still.
+    /// For how long the peer has been answering while those counts have stood still.
     silence: Duration,
 }
 
@@ -30,7 +31,7 @@ impl ProgressThread<'_> {
         self.network.learn(self.network.me, ControlMessage::Gone(peer, exit));
     }
 
-    /// A link fails for a whole host.
+    /// A link fails for a whole node.
     pub(super) fn lose_node_of(&self, peer: usize, what: &str) {
         let (Network { nodes, me, .. }, seconds) = (self.network, self.network.access.link_timeout.as_secs_f64());
         let exit = Exit::Unreachable(format!("cannot be reached: {what} for about {seconds} s (IGNIS_LINK_TIMEOUT)"));
@@ -39,9 +40,9 @@ impl ProgressThread<'_> {
         self.network.wake();
     }
 
-    /// UCX may use another network than the lines do, and that one may fail alone.
+    /// UCX may use another network than the control connections do, and that one may fail alone.
     pub(super) fn expect_heartbeat(&mut self, peer: usize) {
-        // An echo may be queued behind a long message.
+        // A heartbeat may be queued behind a long message.
         let bulk_moves = self.network.ucx_workers().map(|ucx_worker| lock(&ucx_worker.traffic).bulk_moves).sum();
         let (signs, heartbeats) =
             ((self.network.traffic().heartbeats_from(peer), bulk_moves), self.heartbeats.entry(peer).or_default());
@@ -74,7 +75,7 @@ impl ProgressThread<'_> {
                     true
                 }
                 None if conn.peer.is_some() => conn.since.elapsed() < timeout,
-                // The caller may have been stopped before it could say hello.
+                // The peer may have been stopped before it could send its `Hello`.
                 None => conn.since.elapsed() < timeout.max(network.access.timeout),
             }
         });

@@ -1,7 +1,7 @@
-//! The thread that tends a network's lines, and drives UCX while no caller does.
+//! The progress thread, which serves a network's control connections, and drives UCX while no caller does.
 //!
-//! Each process has lines to those 1, 2, 4, ... places away in either direction. So news reaches all in a few steps,
-//! also round a host that has stopped. Other lines are made when there is something to ask.
+//! Each process is connected to those 1, 2, 4, ... places away in either direction. So a control message reaches all in
+//! a few hops, also past a node that has stopped. Other connections are made when there is something to ask.
 
 mod departure;
 mod losses;
@@ -23,7 +23,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::time::Duration;
 
-/// How soon the keeper notices that callers have stopped driving UCX.
+/// How soon the progress thread notices that callers have stopped driving UCX.
 const TICK: Duration = Duration::from_millis(2);
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const MOST_UNVERIFIED: usize = 2 * MAX_RANKS;
@@ -32,11 +32,11 @@ pub const ASKING_INTERVAL: Duration = Duration::from_millis(250);
 pub struct ProgressThread<'a> {
     network: &'a Network,
     listener: (ParentOnly, Socket),
-    /// False from an `accept` that fails until the next rounds. Without a free file descriptor, the listener would stay
-    /// ready, and the keeper never sleep.
+    /// False from an `accept` that fails until the next check of the peers. Without a free file descriptor, the
+    /// listener would stay ready, and the thread never sleep.
     is_accepting: bool,
     conns: Vec<ControlConnection>,
-    /// Those that should have a line and have none, and since when.
+    /// The peers that should have a control connection and have none, and since when.
     wanted: BTreeMap<usize, Instant>,
     drives_seen: u64,
     next_check: Instant,
@@ -168,7 +168,7 @@ impl<'a> ProgressThread<'a> {
         }
     }
 
-    /// Anything but a refusal may pass, so the next rounds call again.
+    /// Any error but a refused connection may pass, so the next check of the peers dials again.
     fn note_failed_call(&self, peer: usize, error: ErrorKind) {
         if error == ErrorKind::ConnectionRefused {
             self.lose(peer, Exit::Ended);
@@ -181,7 +181,7 @@ impl<'a> ProgressThread<'a> {
         self.network.state().recap(self.network.me).for_each(|message| conn.wire.queue(&message));
     }
 
-    /// Returns whether the line stays.
+    /// Returns whether the control connection stays.
     fn serve_connection(&mut self, conn: &mut ControlConnection) -> bool {
         let Network { me, ref peer_addresses, .. } = *self.network;
         if let (Some(peer), false) = (conn.peer, conn.is_up) {
@@ -215,7 +215,7 @@ impl<'a> ProgressThread<'a> {
         let (network, activity) = (self.network, &self.network.activity);
         match message {
             ControlMessage::Ask { heartbeats } => {
-                // Read before the letters: those sent before the vote are then counted.
+                // The round is read before the count of messages, so that those sent before the round are counted.
                 let [round, accepted, awaits] =
                     [&activity.round, &activity.accepted, &activity.awaits].map(|word| word.load(Acquire));
                 let mut traffic = network.traffic();
