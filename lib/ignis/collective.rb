@@ -17,8 +17,6 @@ require_relative "collective/stream"
 require_relative "collective/graph"
 require_relative "collective/topology"
 require_relative "collective/device_manager"
-require_relative "collective/transport"
-require_relative "collective/transport_selector"
 require_relative "collective/work"
 require_relative "collective/plan"
 require_relative "collective/communicator"
@@ -26,9 +24,6 @@ require_relative "collective/distributed_env"
 require_relative "collective/distributed_buffer"
 require_relative "collective/data_parallel"
 require_relative "collective/sampler"
-require_relative "collective/algorithms"
-require_relative "collective/array_ops"
-require_relative "collective/nv_array_adapter"
 require_relative "collective/health_monitor"
 require_relative "collective/communicator_healer"
 
@@ -36,6 +31,13 @@ module Ignis
   # Moves and reduces tensors between ranks on GPUs or in host memory. Start with {Communicator}.
   module Collective
     private_constant :Native
+
+    # The original gem's lower classes. A Communicator needs none of them, so each loads when a program first names it.
+    autoload :Algorithms, "#{__dir__}/collective/original/algorithms"
+    autoload :ArrayOps, "#{__dir__}/collective/original/array_ops"
+    autoload :NvArrayAdapter, "#{__dir__}/collective/original/nv_array_adapter"
+    autoload :Transport, "#{__dir__}/collective/original/transport"
+    autoload :TransportSelector, "#{__dir__}/collective/original/transport_selector"
 
     REDUCTION_OPS = Communicator::REDUCTION_OPS
     # The dtypes that take every op.

@@ -14,11 +14,12 @@ module Ignis
       class << self
         def refuse(name) = raise(ArgumentError, "#{name} takes no block, so that one would never run")
 
-        # Covers a module or class, and the public ones within it.
+        # Covers a module or class, and the public ones within it. One that is yet to be autoloaded covers itself.
         def cover(owner)
           wrap(owner.singleton_class, "#{owner}.")
           wrap(owner, "#{owner}#") if owner.is_a?(Class)
-          inner = owner.constants(false).map { |name| owner.const_get(name) }.grep(Module)
+          loaded = owner.constants(false).reject { |name| owner.autoload?(name) }
+          inner = loaded.map { |name| owner.const_get(name) }.grep(Module)
           inner.each { |one| cover(one) if one.name.start_with?("#{owner}::") && !(one <= Exception || one <= Struct) }
         end
 

@@ -1,6 +1,6 @@
 # frozen_string_literal: true
 
-require_relative "face"
+require_relative "adaptation"
 require_relative "algorithms/ring"
 require_relative "algorithms/rooted"
 require_relative "algorithms/tree"
@@ -16,5 +16,6 @@ module Ignis
     module Algorithms
       private_constant :Rooted
     end
+    Blockless.cover(Algorithms)
   end
 end

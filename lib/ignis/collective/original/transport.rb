@@ -1,6 +1,6 @@
 # frozen_string_literal: true
 
-require_relative "face"
+require_relative "adaptation"
 require_relative "transport/base"
 require_relative "transport/copies"
 require_relative "transport/handles"
@@ -15,5 +15,6 @@ module Ignis
     module Transport
       private_constant :Copies, :Handles
     end
+    Blockless.cover(Transport)
   end
 end

@@ -34,5 +34,6 @@ module Ignis
         def views(tensors) = tensors.map { |tensor| Buffer.wrap(tensor) }
       end
     end
+    Blockless.cover(NvArrayAdapter)
   end
 end

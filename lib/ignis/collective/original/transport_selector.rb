@@ -72,5 +72,6 @@ module Ignis
         Transport::P2PTransport.new(**ends, **link)
       end
     end
+    Blockless.cover(TransportSelector)
   end
 end

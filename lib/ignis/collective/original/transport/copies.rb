@@ -7,7 +7,7 @@ module Ignis
       module Copies
         # Copies +size+ bytes in the order of +stream+, or at once without one. Returns nil.
         def copy_async(dst_buffer, src_buffer, size, stream = nil)
-          Face.copy(Face.view(dst_buffer, size), Face.view(src_buffer, size), stream)
+          Adaptation.copy(Adaptation.view(dst_buffer, size), Adaptation.view(src_buffer, size), stream)
           nil
         end
       end

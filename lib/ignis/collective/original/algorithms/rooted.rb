@@ -8,30 +8,30 @@ module Ignis
         attr_reader :gpu_ids, :transport_selector, :n_gpus
 
         def initialize(gpu_ids:, transport_selector:)
-          @gpu_ids = Face.ids(gpu_ids)
+          @gpu_ids = Adaptation.ids(gpu_ids)
           @transport_selector = transport_selector
           @n_gpus = gpu_ids.size
         end
 
         # Copies +size+ bytes of +buffer+ to all the +buffers+. The root's may be +buffer+ itself, or nil.
         def broadcast(buffer:, buffers:, size:, root:, streams:)
-          Face.rank(root, n_gpus)
+          Adaptation.rank(root, n_gpus)
           buffers = buffers.dup.fill(buffer, root, 1) if buffers.is_a?(Array) && root < buffers.size && !buffers[root]
-          tensors = Face.views(buffers, size, :uint8, n_gpus)
+          tensors = Adaptation.views(buffers, size, :uint8, n_gpus)
           broadcast = lambda do |list|
-            Face.communicator(tensors).broadcast!(list, root:, algorithm:, stream: Face.stream(streams))
+            Adaptation.communicator(tensors).broadcast!(list, root:, algorithm:, stream: Adaptation.stream(streams))
           end
           # An empty call raises what the real one would, before the root's buffer is written.
           broadcast.call(tensors.map { |tensor| tensor.slice(0, 0) }) unless buffers[root].equal?(buffer)
-          Face.copy(tensors[root], Face.view(buffer, size), streams.is_a?(Array) ? streams[root] : streams)
+          Adaptation.copy(tensors[root], Adaptation.view(buffer, size), streams.is_a?(Array) ? streams[root] : streams)
           broadcast.call(tensors)
           nil
         end
 
         # Only the root's buffer changes.
         def reduce(buffers:, sizes:, dtype:, op:, root:, streams:)
-          tensors = Face.views(buffers, sizes, dtype, n_gpus)
-          Face.communicator(tensors).reduce(tensors, root:, **Face.reducing(algorithm, dtype, op, streams))
+          tensors = Adaptation.views(buffers, sizes, dtype, n_gpus)
+          Adaptation.communicator(tensors).reduce(tensors, root:, **Adaptation.reducing(algorithm, dtype, op, streams))
           nil
         end
       end

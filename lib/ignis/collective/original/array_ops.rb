@@ -1,5 +1,7 @@
 # frozen_string_literal: true
 
+require_relative "adaptation"
+
 module Ignis
   module Collective
     # The original gem's front end for tensors.
@@ -37,9 +39,10 @@ module Ignis
         def whole(parts)
           sizes, names = parts.transpose
           dtype = names.compact.first&.to_sym || (sizes.all? { |size| (size % 4).zero? } ? :float32 : :uint8)
-          [sizes.sum / Face.element_size(dtype), dtype]
+          [sizes.sum / Adaptation.element_size(dtype), dtype]
         end
       end
     end
+    Blockless.cover(ArrayOps)
   end
 end
