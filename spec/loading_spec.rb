@@ -29,6 +29,14 @@ RSpec.describe "Loading" do
     RUBY
   end
 
+  it "loads the original's lower classes only when one is named, and has them refuse a block" do
+    expect(script_output(<<~RUBY)).to eq("0\nIgnis::Collective::Algorithms::Pipeliner.new takes no block, so that one would never run\n")
+      require "ignis-collective"
+      puts $LOADED_FEATURES.grep(%r{/original/}).size
+      puts (Ignis::Collective::Algorithms::Pipeliner.new { nil } rescue $!.message)
+    RUBY
+  end
+
   it "keeps its internals private" do
     expect(C.constants).to match_array(
       %i[ALGORITHMS Algorithms ArrayOps Buffer CaptureError Communicator CommunicatorError CommunicatorHealer DTYPES DataParallel

@@ -1,6 +1,6 @@
 # frozen_string_literal: true
 
-require_relative "adaptation"
+require_relative "common"
 require_relative "algorithms/ring"
 require_relative "algorithms/rooted"
 require_relative "algorithms/tree"
@@ -16,6 +16,7 @@ module Ignis
     module Algorithms
       private_constant :Rooted
     end
-    Blockless.cover(Algorithms)
   end
 end
+
+Ignis::Collective.const_get(:Blockless).cover(Ignis::Collective::Algorithms)

@@ -1,6 +1,6 @@
 # frozen_string_literal: true
 
-require_relative "adaptation"
+require_relative "common"
 
 module Ignis
   module Collective
@@ -39,10 +39,11 @@ module Ignis
         def whole(parts)
           sizes, names = parts.transpose
           dtype = names.compact.first&.to_sym || (sizes.all? { |size| (size % 4).zero? } ? :float32 : :uint8)
-          [sizes.sum / Adaptation.element_size(dtype), dtype]
+          [sizes.sum / Common.element_size(dtype), dtype]
         end
       end
     end
-    Blockless.cover(ArrayOps)
   end
 end
+
+Ignis::Collective.const_get(:Blockless).cover(Ignis::Collective::ArrayOps)

@@ -34,6 +34,7 @@ module Ignis
         def views(tensors) = tensors.map { |tensor| Buffer.wrap(tensor) }
       end
     end
-    Blockless.cover(NvArrayAdapter)
   end
 end
+
+Ignis::Collective.const_get(:Blockless).cover(Ignis::Collective::NvArrayAdapter)

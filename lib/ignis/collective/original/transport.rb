@@ -1,6 +1,6 @@
 # frozen_string_literal: true
 
-require_relative "adaptation"
+require_relative "common"
 require_relative "transport/base"
 require_relative "transport/copies"
 require_relative "transport/handles"
@@ -15,6 +15,7 @@ module Ignis
     module Transport
       private_constant :Copies, :Handles
     end
-    Blockless.cover(Transport)
   end
 end
+
+Ignis::Collective.const_get(:Blockless).cover(Ignis::Collective::Transport)

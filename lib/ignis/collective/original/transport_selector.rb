@@ -72,6 +72,7 @@ module Ignis
         Transport::P2PTransport.new(**ends, **link)
       end
     end
-    Blockless.cover(TransportSelector)
   end
 end
+
+Ignis::Collective.const_get(:Blockless).cover(Ignis::Collective::TransportSelector)

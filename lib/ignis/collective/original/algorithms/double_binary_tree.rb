@@ -14,7 +14,7 @@ module Ignis
         def build!
           top = (1 << (n_gpus.bit_length - 1)) - 1
           Array.new(2) do |tree_id|
-            Adaptation.trees(algorithm, n_gpus, (top + tree_id) % n_gpus)[tree_id].map.with_index do |node, rank|
+            Common.trees(algorithm, n_gpus, (top + tree_id) % n_gpus)[tree_id].map.with_index do |node, rank|
               left_child, right_child = node[:children]
               TreeNode.new(gpu_id: gpu_ids[rank], parent: node[:parent], rank:, left_child:, right_child:, tree_id:)
             end

@@ -26,15 +26,15 @@ module Ignis
         attr_reader :chunk_size, :num_stages
 
         def initialize(chunk_size: DEFAULT_CHUNK_SIZE, num_stages: 2)
-          @chunk_size = Adaptation.natural(chunk_size, "chunk_size", 1)
-          @num_stages = Adaptation.natural(num_stages, "num_stages", 1)
+          @chunk_size = Common.natural(chunk_size, "chunk_size", 1)
+          @num_stages = Common.natural(num_stages, "num_stages", 1)
         end
 
         # Calls <tt>transfer_fn.call(buffers, offset, size, stream)</tt> for each chunk, up to +num_stages+ ahead of its
         # <tt>reduce_fn.call(buffers, offset, size, dtype, op, stream)</tt>. Both get the same one of +streams+.
         def execute_pipelined(buffers:, total_size:, dtype:, op:, transfer_fn:, reduce_fn:, streams: nil)
           check_callable(transfer_fn:, reduce_fn:)
-          stages = stages_of(total_size, Adaptation.element_size(dtype))
+          stages = stages_of(total_size, Common.element_size(dtype))
           chunks = stages.zip((streams.is_a?(Array) ? streams : [streams]).cycle.first(stages.size))
           transfer = proc { |stage, stream| transfer_fn.call(buffers, stage.offset, stage.size, stream) }
           chunks.first(num_stages).each(&transfer)
@@ -61,7 +61,7 @@ module Ignis
 
         # No element is split.
         def stages_of(total_size, element)
-          Adaptation.elements(total_size, element)
+          Common.elements(total_size, element)
           step = [chunk_size / element, 1].max * element
           (0...total_size).step(step).with_index.map do |offset, chunk_id|
             PipelineStage.new(chunk_id:, offset:, size: [step, total_size - offset].min, state: STATE_PENDING)

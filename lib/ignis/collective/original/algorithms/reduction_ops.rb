@@ -26,9 +26,9 @@ module Ignis
           def execute(op, one, two, result, count, dtype, stream = nil, _n_participants = nil)
             raise ArgumentError, "Invalid reduction op: #{op}. Valid: #{OPS}" unless OPS.include?(op)
 
-            bytes = Adaptation.natural(count, "count") * Adaptation.element_size(dtype)
-            target, *operands = Adaptation.views([result, one, two], bytes, dtype, 3)
-            operands.reverse! if Adaptation.distance(operands.last, target).zero?
+            bytes = Common.natural(count, "count") * Common.element_size(dtype)
+            target, *operands = Common.views([result, one, two], bytes, dtype, 3)
+            operands.reverse! if Common.distance(operands.last, target).zero?
             fold(target, operands, op == :avg ? :sum : op, stream)
             result
           end
@@ -36,24 +36,24 @@ module Ignis
           private
 
           def fold(target, operands, op, stream)
-            devices = Adaptation.devices([*operands, target])
+            devices = Common.devices([*operands, target])
             raise ArgumentError, "The buffers must be on one device, but are on #{devices}" unless devices.uniq.one?
 
             first, second = operands
-            comm = Adaptation.communicator([target, second])
+            comm = Common.communicator([target, second])
             # Every check comes before the first write.
             comm.reduce([target, second].map { _1.slice(0, 0) }, op:, stream:)
             second = apart(second, target, stream)
-            Adaptation.copy(target, apart(first, target, stream), stream) unless Adaptation.distance(first, target).zero?
+            Common.copy(target, apart(first, target, stream), stream) unless Common.distance(first, target).zero?
             comm.reduce([target, second], op:, stream:)
           end
 
           # The operand, or a copy of it if writing +target+ would change it.
           def apart(operand, target, stream)
-            return operand if Adaptation.distance(operand, target) >= target.nbytes
+            return operand if Common.distance(operand, target) >= target.nbytes
 
             Buffer.empty(operand.size, dtype: operand.dtype, device: operand.device)
-                  .tap { |copy| Adaptation.copy(copy, operand, stream) }
+                  .tap { |copy| Common.copy(copy, operand, stream) }
           end
         end
         # rubocop:enable Metrics/ParameterLists

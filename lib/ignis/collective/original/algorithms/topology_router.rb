@@ -17,7 +17,7 @@ module Ignis
 
         # +topology+ is a Topology::Matrix or a Topology::Detector, and defaults to this machine's.
         def initialize(gpu_ids:, topology: nil)
-          @gpu_ids = Adaptation.ids(gpu_ids)
+          @gpu_ids = Common.ids(gpu_ids)
           @topology = topology || Topology::Matrix.new(gpu_ids)
           matrix = @topology.respond_to?(:matrix) ? @topology.matrix : @topology
           raise ArgumentError, "Expected a Topology::Matrix, got #{matrix.class}" unless matrix.is_a?(Topology::Matrix)
@@ -35,7 +35,7 @@ module Ignis
         def optimal_tree_structure(root: 0)
           ring = optimal_ring_order
           order = gpu_ids.each_index.sort_by { |rank| [ring.index(gpu_ids[rank]), rank] }
-          Adaptation.trees(:tree, order.size, order.index(check(root))).first.zip(order).to_h do |node, rank|
+          Common.trees(:tree, order.size, order.index(check(root))).first.zip(order).to_h do |node, rank|
             [rank, { gpu_id: gpu_ids[rank], depth: node[:depth], parent: node[:parent]&.then { order[_1] },
                      children: order.values_at(*node[:children]) }]
           end
@@ -49,7 +49,7 @@ module Ignis
 
         private
 
-        def check(rank) = Adaptation.rank(rank, gpu_ids.size)
+        def check(rank) = Common.rank(rank, gpu_ids.size)
 
         def switched(pairs) = pairs.map { @matrix.path(*_1) }.select { |path| path.performance_rank <= SWITCHED }
 

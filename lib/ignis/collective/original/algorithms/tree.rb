@@ -12,7 +12,7 @@ module Ignis
 
         # A TreeNode a rank, as the tree hangs from rank 0.
         def tree
-          @tree ||= Adaptation.trees(algorithm, n_gpus, 0).first.map.with_index do |node, rank|
+          @tree ||= Common.trees(algorithm, n_gpus, 0).first.map.with_index do |node, rank|
             TreeNode.new(**node, rank:, gpu_id: gpu_ids[rank])
           end
         end

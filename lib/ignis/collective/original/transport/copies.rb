@@ -7,7 +7,7 @@ module Ignis
       module Copies
         # Copies +size+ bytes in the order of +stream+, or at once without one. Returns nil.
         def copy_async(dst_buffer, src_buffer, size, stream = nil)
-          Adaptation.copy(Adaptation.view(dst_buffer, size), Adaptation.view(src_buffer, size), stream)
+          Common.copy(Common.view(dst_buffer, size), Common.view(src_buffer, size), stream)
           nil
         end
       end

@@ -46,8 +46,8 @@ module Ignis
 
         # Exports +size+ bytes, once +stream+ has run. Returns the handle.
         def send_async(buffer, size, stream = nil)
-          view = Adaptation.view(buffer, size, nil)
-          Adaptation.communicator([view]).barrier(stream:)
+          view = Common.view(buffer, size, nil)
+          Common.communicator([view]).barrier(stream:)
           export_handle(view)
         end
 
@@ -56,7 +56,7 @@ module Ignis
           source = @exported.fetch(exported_handle) do
             raise TransportError, "Nothing has been exported. Give another process's handle to recv_with_handle."
           end
-          Adaptation.copy(Adaptation.view(buffer, size), Adaptation.view(source, size), stream)
+          Common.copy(Common.view(buffer, size), Common.view(source, size), stream)
           buffer
         end
 
@@ -71,7 +71,7 @@ module Ignis
         private
 
         # A view of the tensor itself keeps that alive, and knows when it is freed.
-        def own_view(handle, address, nbytes, dtype) = Adaptation.view(@exported.fetch(handle.b, address), nbytes, dtype)
+        def own_view(handle, address, nbytes, dtype) = Common.view(@exported.fetch(handle.b, address), nbytes, dtype)
 
         # Whether it tells no size.
         def raw?(tensor)
@@ -82,8 +82,8 @@ module Ignis
         end
 
         def index_at(pointer)
-          view = Adaptation.view(pointer, 0)
-          @imported.index { |mapped| !mapped.freed? && Adaptation.distance(mapped, view).zero? }
+          view = Common.view(pointer, 0)
+          @imported.index { |mapped| !mapped.freed? && Common.distance(mapped, view).zero? }
         end
       end
     end

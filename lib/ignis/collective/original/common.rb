@@ -4,7 +4,7 @@ module Ignis
   module Collective
     # What the original gem's lower classes share. They take pointers and sizes, and run on a communicator whose ranks
     # are wherever that memory is.
-    module Adaptation
+    module Common
       # How many communicators are kept. Each holds the scratch of its last calls.
       KEPT = 8
       @lock = Thread::Mutex.new
@@ -114,6 +114,6 @@ module Ignis
         end
       end
     end
-    private_constant :Adaptation
+    private_constant :Common
   end
 end
