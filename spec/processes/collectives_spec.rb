@@ -1,6 +1,12 @@
 # frozen_string_literal: true
 
 RSpec.describe "Collectives between processes" do
+  it "gets more shapes right than its cache holds, and the first ones again", mode: Helpers::MODES.first do
+    expect(standing_crew(3).run(<<~RUBY)).to all(eq([[3]]))
+      [*1..20_000, *1..100].map { comm.all_reduce("\\1".b * _1, dtype: :uint8).squeeze.bytes }.uniq
+    RUBY
+  end
+
   Helpers::PROCESS_MODES.each do |mode|
     context "with #{mode.name}", mode.metadata do
       let(:crew) { standing_crew(3) }

@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
 # One random call, checked against plain Ruby. Every process draws the same call from the seed, and then its own
-# kinds of tensor and way of waiting.
+# kinds of tensor, outputs and way of waiting. Some calls are made again, on new tensors of the same kinds.
 class Trial
   CALLS = %i[all_reduce all_reduce_many reduce reduce_scatter broadcast all_gather all_gather_into all_to_all
              all_to_all_into gather scatter exchange].freeze
@@ -12,28 +12,35 @@ class Trial
   def initialize(comm, seed, largest: 3000)
     @comm = comm
     @random = Random.new(seed)
-    @own = Random.new((seed * 64) + comm.rank)
+    @own_seed = (seed * 64) + comm.rank
     @call, @algorithm, @dtype, @op = [CALLS, C::ALGORITHMS, FORMATS.keys, %i[sum max min]].map { _1.sample(random: @random) }
     @root = @random.rand(comm.size)
     @counts = Array.new(comm.size**2) { @random.rand([2, 40, 700, largest].sample(random: @random)) }
     @buffers_only = @random.rand(3).zero?
+    @rounds = @random.rand(4).zero? ? 2 : 1
     @foreign = []
   end
 
   def run
-    found, expected = __send__(@call)
-    wrong = found.size != expected.size || found.zip(expected).any? { |tensor, binary| tensor.to_binary != binary }
-    raise "wrong result of #{@call} by #{@algorithm}, #{@op} of #{@counts.first} #{@dtype}" if wrong
-
+    # The first round's results are kept, so that the second's tensors have other addresses.
+    Array.new(@rounds) { |round| check_round(round) }
     @foreign.each(&:free)
   end
 
   private
 
+  def check_round(round)
+    @round = round
+    @own = Random.new(@own_seed)
+    found, expected = __send__(@call)
+    wrong = found.size != expected.size || found.zip(expected).any? { |tensor, binary| tensor.to_binary != binary }
+    wrong ? raise("wrong result of #{@call} by #{@algorithm}, #{@op} of #{@counts.first} #{@dtype}") : found
+  end
+
   def everyone = (0...@comm.size)
   def mine = @comm.local_ranks
   def count = @counts.first
-  def period(salt) = Array.new(PERIOD) { |index| ((index * 7) + (salt * 13)) % 101 }
+  def period(salt) = Array.new(PERIOD) { |index| ((index * 7) + (salt * 13) + @round) % 101 }
   def repeat(numbers, size) = (numbers.pack(FORMATS[@dtype]) * ((size / PERIOD) + 1))[0, size * Reference.bits(@dtype) / 8]
   def data(salt, size = count) = repeat(period(salt), size)
   def reduced(size = count, offset = 0) = repeat(everyone.map { period(_1) }.transpose.map(&@op).rotate(offset), size)
@@ -65,14 +72,31 @@ class Trial
     way == :async ? result.value : result
   end
 
-  def all_reduce = [make(:all_reduce, inputs, op: @op), mine.map { reduced }]
+  # Nil for a call in place, and else the inputs themselves or new tensors.
+  def outputs_for(tensors)
+    [-> {}, -> {}, -> { tensors }, -> { mine.zip(tensors).map { |rank, like| junk(rank, like.size) } }].sample(random: @own).call
+  end
+
+  def all_reduce
+    tensors = inputs
+    into = outputs_for(tensors)
+    results = make(:all_reduce, tensors, op: @op, into:)
+    results.equal?(tensors) ? [results, mine.map { reduced }] : [results + tensors, mine.map { reduced } + mine.map { data(_1) }]
+  end
 
   def all_reduce_many
     sizes = @counts.first(5)
-    [make(:all_reduce_many, sizes.map { |size| inputs { size } }.transpose, op: @op).flatten, mine.flat_map { sizes.map { reduced(_1) } }]
+    into = mine.map { |rank| sizes.map { junk(rank, _1) } } if @own.rand(3).zero?
+    lists = sizes.map { |size| inputs { size } }.transpose
+    [make(:all_reduce_many, lists, op: @op, into:).flatten, mine.flat_map { sizes.map { reduced(_1) } }]
   end
 
-  def reduce = [inputs.tap { make(:reduce, _1, root: @root, op: @op) }, mine.map { _1 == @root ? reduced : data(_1) }]
+  def reduce
+    tensors = inputs
+    result = make(:reduce, tensors, root: @root, op: @op, into: outputs_for(tensors))
+    kept = mine.zip(tensors).reject { |_, tensor| tensor.equal?(result) }
+    [[result, *kept.map(&:last)].compact, [(reduced if mine.include?(@root)), *kept.map { data(_1.first) }].compact]
+  end
 
   def reduce_scatter
     share = count.fdiv(@comm.size).ceil
@@ -83,7 +107,11 @@ class Trial
     [make(:reduce_scatter, tensors, op: @op, into:), ranges.map { |offset, size| reduced(size, offset) }]
   end
 
-  def broadcast = [make(:broadcast!, inputs, root: @root), mine.map { data(@root) }]
+  def broadcast
+    tensors = inputs
+    into = outputs_for(tensors)
+    [into ? make(:broadcast, tensors, root: @root, into:) : make(:broadcast!, tensors, root: @root), mine.map { data(@root) }]
+  end
 
   def ragged = everyone.map { data(_1, @counts[_1]) }
   def all_gather = [make(:all_gather, inputs { @counts[_1] }).flatten, ragged * mine.size]
@@ -105,11 +133,15 @@ class Trial
     [into.flatten, incoming]
   end
 
-  def gather = [make(:gather, inputs { @counts[_1] }, root: @root) || [], mine.include?(@root) ? ragged : []]
+  def gather
+    into = everyone.map { junk(mine.include?(@root) ? @root : mine.first, @counts[_1]) } if @own.rand(2).zero?
+    [make(:gather, inputs { @counts[_1] }, root: @root, into:) || [], mine.include?(@root) ? ragged : []]
+  end
 
   def scatter
     parts = ragged.map { tensor(@root, _1) } if mine.include?(@root)
-    [make(:scatter, parts, root: @root), ragged.values_at(*mine)]
+    into = mine.map { junk(_1, @counts[_1]) } if @own.rand(2).zero?
+    [make(:scatter, parts, root: @root, into:), ragged.values_at(*mine)]
   end
 
   def exchange

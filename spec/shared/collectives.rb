@@ -37,6 +37,17 @@ RSpec.shared_examples "every collective" do |ranks|
     expect(values(tensors)).to eq(given.dup.fill(sum_of(given), root, 1))
   end
 
+  it "all-reduces, reduces and broadcasts into other tensors, and leaves the inputs unchanged" do
+    tensors = comm.buffers(given)
+    into = zeros([103] * ranks)
+    expect(values(comm.all_reduce(tensors, into:, algorithm:) & into)).to eq([sum_of(given)] * ranks)
+    expect(comm.broadcast(tensors[root], root:, into:, algorithm:)).to be(into)
+    expect(values(into)).to all(eq(given[root]))
+    expect(comm.reduce(tensors, root:, into: into[root], algorithm:)).to be(into[root])
+    expect([values(into), values(tensors)]).to eq([([given[root]] * ranks).fill(sum_of(given), root, 1), given])
+    expect(values(comm.all_reduce(tensors, into: tensors, algorithm:))).to all(eq(sum_of(given)))
+  end
+
   it "all-gathers tensors of different sizes" do
     gathered = comm.all_gather(comm.buffers(ragged), algorithm:)
     expect(values(gathered)).to eq([ragged] * ranks)
@@ -66,6 +77,7 @@ RSpec.shared_examples "every collective" do |ranks|
     expect(values(received)).to eq(pairs.transpose)
     received.flatten.each { _1.fill(0) }
     expect([comm.all_to_all(sent, received, algorithm:), values(received)]).to eq([nil, pairs.transpose])
+    expect(values(comm.all_to_all(received, into: sent.each { |list| list.each { _1.fill(0) } }, algorithm:))).to eq(pairs)
   end
 
   it "gathers and scatters" do
@@ -73,6 +85,8 @@ RSpec.shared_examples "every collective" do |ranks|
     expect([values(gathered), gathered.map(&:device).uniq]).to eq([ragged, [comm.devices[root]]])
     scattered = comm.scatter(gathered, root:, algorithm:)
     expect([values(scattered), scattered.map(&:device)]).to eq([ragged, comm.devices])
+    expect(values(comm.gather(scattered, root:, into: gathered.each { _1.fill(0) }, algorithm:))).to eq(ragged)
+    expect(values(comm.scatter(gathered, root:, into: zeros(ragged.map(&:size)), algorithm:))).to eq(ragged)
   end
 
   it "exchanges round a ring" do

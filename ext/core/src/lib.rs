@@ -4,7 +4,6 @@ pub mod bootstrap;
 pub mod communicator;
 pub mod control;
 pub mod exec;
-pub mod job;
 mod lru;
 pub mod memory;
 pub mod observe;

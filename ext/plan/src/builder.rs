@@ -1,6 +1,6 @@
 //! Writes a plan step by step.
 
-use crate::{Buffer, Channel, Chunk, Chunks, Collective, Lane, Link, Piece, Plan, Step};
+use crate::{Buffer, Channel, Chunk, Chunks, Collective, Lane, Link, Piece, Placement, Plan, Step};
 use rustc_hash::FxHashMap;
 
 pub struct Builder {
@@ -22,6 +22,7 @@ impl Builder {
     pub fn new(collective: Collective, ranks: usize, chunks: usize) -> Self {
         Self::extending(Plan {
             collective,
+            placement: Placement::Usual,
             ranks,
             chunks,
             scratch: vec![0; ranks],

@@ -21,6 +21,14 @@ pub enum Collective {
     AllToAll,
 }
 
+/// Where a collective that is usually in place puts its result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Placement {
+    Usual,
+    /// In outputs of its own. Any of them may still be the same memory as its rank's input.
+    OutOfPlace,
+}
+
 /// One chunk's worth of one part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Piece {
@@ -47,7 +55,7 @@ impl Shape {
 }
 
 impl Collective {
-    /// Whether input and output are the same memory.
+    /// Whether input and output are usually the same memory.
     pub fn in_place(self) -> bool {
         matches!(self, Self::AllReduce | Self::Broadcast { .. } | Self::Reduce { .. })
     }
@@ -64,8 +72,12 @@ impl Collective {
         }
     }
 
-    pub fn shape(self, ranks: usize) -> Shape {
+    pub fn shape(self, ranks: usize, placement: Placement) -> Shape {
+        let is_apart = placement == Placement::OutOfPlace;
         let (sources, targets, first_target) = match self {
+            Self::AllReduce if is_apart => (ranks, ranks, ranks),
+            Self::Broadcast { .. } if is_apart => (1, ranks, 1),
+            Self::Reduce { .. } if is_apart => (ranks, 1, ranks),
             Self::AllReduce => (ranks, ranks, 0),
             Self::Broadcast { .. } => (1, ranks - 1, 1),
             Self::Reduce { root } => (ranks, 1, root),
@@ -97,6 +109,10 @@ impl Collective {
 }
 
 impl Plan {
+    pub fn is_out_of_place(&self) -> bool {
+        self.placement == Placement::OutOfPlace
+    }
+
     pub fn parts(&self) -> usize {
         self.collective.parts(self.ranks)
     }
@@ -110,7 +126,7 @@ impl Plan {
     pub fn chunks_in(&self, rank: usize, buffer: Buffer) -> usize {
         match (buffer, self.collective) {
             (Buffer::Scratch, _) => self.scratch[rank],
-            (Buffer::Output, collective) if collective.in_place() => 0,
+            (Buffer::Output, collective) if collective.in_place() && !self.is_out_of_place() => 0,
             (_, Collective::AllToAll)
             | (Buffer::Input, Collective::ReduceScatter)
             | (Buffer::Output, Collective::AllGather) => self.ranks * self.chunks,
@@ -133,6 +149,7 @@ impl Plan {
             Collective::AllGather => piece.part,
             Collective::AllToAll => piece.part / self.ranks,
             Collective::ReduceScatter => 0,
+            _ if self.is_out_of_place() => 0,
             _ => return self.input(rank, piece),
         };
         Chunk { rank, buffer: Buffer::Output, index: block * self.chunks + piece.index }
@@ -151,11 +168,12 @@ impl Plan {
         Some(Piece { part, index: chunk.index % self.chunks })
     }
 
-    /// The memory of a chunk, if the caller gives a rank's own slice of the whole as its shard.
+    /// The memory of a chunk, if the caller gives a rank's own slice of the whole as its shard, or its input as its output.
     pub fn aliased(&self, chunk: Chunk) -> Chunk {
         let has_shards = matches!(self.collective, Collective::AllGather | Collective::ReduceScatter);
         match self.piece_of(chunk) {
             Some(piece) if has_shards && piece.part == chunk.rank => self.input(chunk.rank, piece),
+            Some(piece) if self.is_out_of_place() => self.input(chunk.rank, piece),
             _ => chunk,
         }
     }
@@ -163,6 +181,9 @@ impl Plan {
     /// The column of its part's [`Shape`] that holds the address of a tensor's chunk.
     pub fn column_of(&self, Chunk { rank, buffer, .. }: Chunk) -> usize {
         match (self.collective, buffer) {
+            (Collective::AllReduce, Buffer::Output) => self.ranks + rank,
+            (Collective::Reduce { .. }, Buffer::Output) => self.ranks,
+            (Collective::Broadcast { .. }, Buffer::Output) => 1 + rank,
             (Collective::Broadcast { root }, _) if rank == root => 0,
             (Collective::Broadcast { root }, _) => rank + usize::from(rank < root),
             (Collective::AllGather | Collective::AllToAll, Buffer::Input) => 0,

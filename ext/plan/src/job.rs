@@ -1,23 +1,36 @@
-//! A checked call, as every executor sees it: a list of transfers of one shape.
+//! A checked call, as every executor sees it: a list of transfers of one shape. A job has no addresses, so one serves
+//! every call on tensors of its sizes.
 
-use crate::memory::Home;
-use ignis_plan::{Chunk, Collective, Piece, Plan, Reduction, Shape};
+use crate::{Chunk, Collective, Piece, Placement, Plan, Reduction, Shape};
 use smallvec::SmallVec;
 
-#[derive(Clone, Copy, Debug, Default)]
+/// Memory whose address an executor is given along with the job.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Region {
+    /// For a transfer of no bytes.
+    #[default]
+    Nowhere,
+    /// By its number in the call: the inputs first, and then the outputs.
+    Tensor(usize),
+    /// The staging memory of the place's rank.
+    Staging,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Place {
     pub rank: usize,
-    pub address: u64,
-    pub home: Option<Home>,
+    pub region: Region,
+    pub offset: usize,
 }
 
 impl Place {
-    pub fn at(rank: usize, address: u64) -> Self {
-        Self { rank, address, home: None }
+    /// The start of the call's tensor with that number.
+    pub fn tensor(rank: usize, number: usize) -> Self {
+        Self { rank, region: Region::Tensor(number), offset: 0 }
     }
 
     pub fn plus(self, offset: usize) -> Self {
-        Self { address: self.address + offset as u64, ..self }
+        Self { offset: self.offset + offset, ..self }
     }
 }
 
@@ -29,10 +42,11 @@ pub struct Transfer<'a> {
     pub places: &'a [Place],
 }
 
-/// Executors trust a job's addresses. Only checked spans go into one.
+/// Executors trust that its places lie within their regions, and that no target overlaps another place.
 #[derive(Clone, Debug)]
 pub struct Job {
     pub collective: Collective,
+    pub placement: Placement,
     pub ranks: usize,
     pub shape: Shape,
     pub reduction: Option<Reduction>,
@@ -41,13 +55,14 @@ pub struct Job {
 }
 
 impl Job {
-    pub(crate) fn new(collective: Collective, ranks: usize, reduction: Option<Reduction>) -> Self {
+    pub fn new(collective: Collective, placement: Placement, ranks: usize, reduction: Option<Reduction>) -> Self {
         // Unless it scales, one rank's reduction is a copy, which leaves even a NaN's bits alone.
         let reduction = reduction.filter(|reduction| ranks > 1 || reduction.scale.is_some());
         Self {
             collective,
+            placement,
             ranks,
-            shape: collective.shape(ranks),
+            shape: collective.shape(ranks, placement),
             reduction,
             bytes: SmallVec::new(),
             places: SmallVec::new(),
@@ -55,18 +70,19 @@ impl Job {
     }
 
     /// A job for the direct algorithm alone, whose transfers list their sources and then their targets.
-    pub(crate) fn of_moves(sources: usize, targets: usize, ranks: usize, reduction: Option<Reduction>) -> Self {
+    pub fn of_moves(sources: usize, targets: usize, ranks: usize, reduction: Option<Reduction>) -> Self {
         Self {
             shape: Shape { sources, targets, first_target: sources },
-            ..Self::new(Collective::AllToAll, ranks, reduction)
+            ..Self::new(Collective::AllToAll, Placement::Usual, ranks, reduction)
         }
     }
 
-    pub(crate) fn places_mut(&mut self) -> &mut [Place] {
-        &mut self.places
+    /// A job of the same kind with no transfers.
+    pub fn emptied(&self) -> Self {
+        Self { bytes: SmallVec::new(), places: SmallVec::new(), ..*self }
     }
 
-    pub(crate) fn push(&mut self, bytes: usize, places: impl IntoIterator<Item = Place>) {
+    pub fn push(&mut self, bytes: usize, places: impl IntoIterator<Item = Place>) {
         self.bytes.push(bytes);
         self.places.extend(places);
         assert_eq!(self.places.len(), self.bytes.len() * self.shape.width());
@@ -74,12 +90,12 @@ impl Job {
 
     /// Has the last transfer go on into these places, if they follow it at the next multiple of `alignment`.
     /// Returns whether they do.
-    pub(crate) fn lengthen(&mut self, alignment: usize, bytes: usize, places: &[Place]) -> bool {
+    pub fn lengthen(&mut self, alignment: usize, bytes: usize, places: &[Place]) -> bool {
         let (Some(last), first) = (self.bytes.last_mut(), self.places.len().saturating_sub(places.len())) else {
             return false;
         };
         let gap = last.next_multiple_of(alignment);
-        let follows = |(old, new): (&Place, &Place)| old.home == new.home && old.plus(gap).address == new.address;
+        let follows = |(old, new): (&Place, &Place)| old.plus(gap) == *new;
         let fits = self.places[first..].iter().zip(places).all(follows);
         if fits {
             *last = gap + bytes;
@@ -111,7 +127,8 @@ impl Job {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.bytes() == 0 || (self.ranks == 1 && self.collective.in_place() && self.reduction.is_none())
+        let is_in_place = self.collective.in_place() && self.placement == Placement::Usual;
+        self.bytes() == 0 || (self.ranks == 1 && is_in_place && self.reduction.is_none())
     }
 
     /// The job with its transfers in the order of a plan's parts. A list of pairs may lack some and repeat
@@ -121,7 +138,7 @@ impl Job {
             return self.clone();
         }
         let parts = self.ranks * self.ranks;
-        let mut dense = Self::new(self.collective, self.ranks, None);
+        let mut dense = self.emptied();
         let mut rounds_used = vec![0; parts];
         for transfer in self.transfers() {
             let part = transfer.places[0].rank * self.ranks + transfer.places[1].rank;
@@ -210,11 +227,11 @@ impl<'a> Tiling<'a> {
         self.extent(tile, piece).1
     }
 
-    /// The address and length of a tile of a tensor's chunk. `None` for scratch, which executors place.
-    pub fn locate(&self, tile: Tile, chunk: Chunk) -> Option<(u64, usize)> {
+    /// The place and length of a tile of a tensor's chunk. `None` for scratch, which executors place.
+    pub fn locate(&self, tile: Tile, chunk: Chunk) -> Option<(Place, usize)> {
         let piece = self.plan.piece_of(chunk)?;
         let (transfer, (start, length)) =
             (self.job.transfer(tile.first_transfer + piece.part), self.extent(tile, piece));
-        Some((transfer.places[self.plan.column_of(chunk)].address + start as u64, length))
+        Some((transfer.places[self.plan.column_of(chunk)].plus(start), length))
     }
 }

@@ -13,7 +13,9 @@ mod collective;
 pub mod cost;
 pub mod custom;
 mod dtype;
+pub mod job;
 mod lower;
+mod out_of_place;
 mod stepper;
 mod verify;
 
@@ -22,7 +24,7 @@ mod tests;
 
 pub use algorithms::Algorithm;
 pub use builder::Builder;
-pub use collective::{Collective, Piece, Shape};
+pub use collective::{Collective, Piece, Placement, Shape};
 pub use dtype::{DType, Op, Reduction, Scale};
 pub use lower::lower;
 pub use stepper::{Machine, Position, Progress, Signals, Stepper};
@@ -110,6 +112,7 @@ pub struct Link {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Plan {
     pub collective: Collective,
+    pub placement: Placement,
     pub ranks: usize,
     /// The chunks in each of the collective's parts.
     pub chunks: usize,

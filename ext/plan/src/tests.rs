@@ -81,7 +81,33 @@ fn proves_every_built_in_plan_for_64_ranks_on_several_nodes() {
 }
 
 #[test]
-fn a_ring_of_nodes_sends_each_piece_twice_round_and_only_to_the_next_host() {
+fn proves_the_out_of_place_form_of_every_built_in_plan() {
+    for ranks in [1, 2, 3, 5, 8, 17] {
+        let node_of = Vec::from_iter((0..ranks).map(|rank| rank / 2));
+        let prove = |algorithm, plan: Plan, mapped: &dyn Fn(usize, usize) -> bool| {
+            if plan.collective.in_place() {
+                assert_proved(algorithm, &plan.out_of_place().unwrap(), mapped);
+            }
+        };
+        for (algorithm, plan) in built_ins(&in_order(ranks), ranks / 3) {
+            prove(algorithm, lower(&plan, &nowhere), &nowhere);
+            prove(algorithm, plan, &everywhere);
+        }
+        for (algorithm, plan) in across(&node_of, ranks / 3, true) {
+            prove(algorithm, plan, &|a, b| node_of[a] == node_of[b]);
+        }
+    }
+}
+
+#[test]
+fn rejects_an_out_of_place_plan_that_writes_an_input() {
+    let in_place = Algorithm::Ring.plan(Collective::AllReduce, &in_order(3));
+    let plan = Plan { placement: Placement::OutOfPlace, ..in_place };
+    assert!(rejection(&plan).contains("which must stay unchanged"));
+}
+
+#[test]
+fn a_ring_of_nodes_sends_each_piece_twice_round_and_only_to_the_next_node() {
     let nodes = [vec![0, 1, 2], vec![3], vec![4, 5], vec![6, 7]];
     let flow = Demand::of(&Algorithm::Ring.plan_across(Collective::AllReduce, &nodes, false)).unwrap().flow;
     for (from, to) in (0..4).flat_map(|from| (0..4).map(move |to| (from, to))).filter(|(from, to)| from != to) {

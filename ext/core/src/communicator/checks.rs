@@ -4,6 +4,7 @@ use super::request::{Kind, Ranks, Request};
 use crate::memory::{Device, Span};
 use ignis_error::{Result, bail};
 use ignis_plan::DType;
+use ignis_plan::job::Place;
 use smallvec::SmallVec;
 use std::fmt;
 
@@ -13,6 +14,8 @@ pub struct Tensor<'a> {
     pub span: &'a Span,
     pub rank: usize,
     pub written: bool,
+    /// Its number in the call, among the inputs and then the outputs.
+    pub number: usize,
     is_output: bool,
     /// Which of the rank's tensors, if it has several.
     position: Option<usize>,
@@ -25,15 +28,24 @@ impl fmt::Display for Tensor<'_> {
     }
 }
 
+impl Tensor<'_> {
+    pub fn place(&self) -> Place {
+        Place::tensor(self.rank, self.number)
+    }
+}
+
 pub type Tensors<'a> = SmallVec<[Tensor<'a>; 8]>;
 
 /// The inputs and the outputs, once their number, ranks and devices are right.
 pub fn identify<'a>(request: &Request<'a>, ranks: &Ranks) -> Result<(Tensors<'a>, Tensors<'a>)> {
     let (local, size, kind) = (ranks.devices.len(), ranks.size, request.kind);
     let held = |rank: usize| usize::from(ranks.holds(rank));
+    let has_outputs = !request.outputs.is_empty();
     let expected = match kind {
-        Kind::AllReduce => (request.inputs.len().next_multiple_of(local), 0),
-        Kind::Broadcast { .. } | Kind::Reduce { .. } => (local, 0),
+        Kind::AllReduce => {
+            (request.inputs.len().next_multiple_of(local), if has_outputs { request.inputs.len() } else { 0 })
+        }
+        Kind::Broadcast { root } | Kind::Reduce { root } => (local, if has_outputs { held(root) } else { 0 }),
         Kind::AllGather if request.outputs.len() > local => (local, local * size),
         Kind::AllGather | Kind::ReduceScatter => (local, local),
         Kind::AllToAll => (local * size, local * size),
@@ -61,6 +73,7 @@ pub fn identify<'a>(request: &Request<'a>, ranks: &Ranks) -> Result<(Tensors<'a>
         for (index, span) in spans.iter().enumerate() {
             let (rank, position) = match (kind, is_output) {
                 (Kind::Gather { root }, true) | (Kind::Scatter { root }, false) => (root, Some(index)),
+                (Kind::Broadcast { root } | Kind::Reduce { root }, true) => (root, None),
                 (Kind::SendRecv(pair), _) => (if is_output { pair.to } else { pair.from }, None),
                 (Kind::Exchange { sends, .. }, false) => (sends[index].from, None),
                 (Kind::Exchange { recvs, .. }, true) => (recvs[index].to, None),
@@ -70,7 +83,9 @@ pub fn identify<'a>(request: &Request<'a>, ranks: &Ranks) -> Result<(Tensors<'a>
             if !ranks.holds(rank) {
                 bail!(Argument, "Rank {rank} is in another process, so this one cannot send or receive for it");
             }
-            let tensor = Tensor { span, rank, written: is_output || kind.writes_input(rank), is_output, position };
+            let written = is_output || kind.writes_input(rank, has_outputs);
+            let number = if is_output { request.inputs.len() + index } else { index };
+            let tensor = Tensor { span, rank, written, number, is_output, position };
             check_device(&tensor, ranks.device_of(rank))?;
             tensors.push(tensor);
         }

@@ -2,43 +2,38 @@
 
 use super::checks::{Footprint, Tensor, common_dtype, identify, same_size};
 use super::request::{Kind, Ranks, Request, shard_range};
-use crate::job::{Job, Place};
 use crate::memory::Span;
 use ignis_error::{Result, bail};
 use ignis_plan::DType;
+use ignis_plan::job::Job;
 use smallvec::{SmallVec, smallvec};
 
 /// One job, unless an all-reduce mixes dtypes.
 pub type Jobs = SmallVec<[Job; 1]>;
 
-pub fn place(tensor: &Tensor, offset: usize) -> Place {
-    Place { rank: tensor.rank, address: tensor.span.address() + offset as u64, home: tensor.span.home }
-}
-
 /// Any kind but an exchange, which the mailbox matches up.
 pub fn build<'a>(request: &Request, ranks: usize, inputs: &'a [Tensor<'a>], outputs: &'a [Tensor<'a>]) -> Result<Jobs> {
     let (collective, mut footprint) = (request.kind.collective(), Footprint::default());
+    if collective.in_place() {
+        add_replaceable(&mut footprint, inputs, outputs);
+    }
     if let Kind::AllReduce = request.kind {
-        inputs.iter().for_each(|tensor| footprint.add(tensor));
-        let jobs = all_reduce(request, ranks, inputs)?;
+        let jobs = all_reduce(request, ranks, inputs, outputs)?;
         return footprint.check().map(|()| jobs);
     }
 
     let dtype = common_dtype(inputs.iter().chain(outputs), request.dtype, collective.folds())?;
     let reduction = dtype.filter(|_| collective.folds()).map(|dtype| request.reduction(dtype)).transpose()?;
-    let mut job = Job::new(collective, ranks, reduction);
+    let mut job = Job::new(collective, request.placement(), ranks, reduction);
     match request.kind {
         Kind::AllGather => all_gather(&mut job, inputs, outputs, &mut footprint)?,
         Kind::ReduceScatter => {
             reduce_scatter(&mut job, dtype.unwrap_or(DType::Float32), inputs, outputs, &mut footprint)?
         }
+        kind if collective.in_place() => rooted(&mut job, kind, inputs, outputs.first())?,
         kind => {
             inputs.iter().chain(outputs).for_each(|tensor| footprint.add(tensor));
-            if collective.in_place() {
-                rooted(&mut job, kind, inputs)?
-            } else {
-                pairs(&mut job, kind, inputs, outputs)?
-            }
+            pairs(&mut job, kind, inputs, outputs)?
         }
     }
     footprint.check().map(|()| smallvec![job])
@@ -51,7 +46,7 @@ pub fn check_own(request: &Request, ranks: &Ranks) -> Result<()> {
     let (kind, all, mut footprint) = (request.kind, inputs.iter().chain(&outputs), Footprint::default());
     let mut dtype = None;
     match kind {
-        Kind::AllReduce => drop(all_reduce(request, ranks.devices.len(), &inputs)?),
+        Kind::AllReduce => drop(all_reduce(request, ranks.devices.len(), &inputs, &outputs)?),
         Kind::Exchange { .. } => {
             all.clone().try_for_each(|tensor| common_dtype([tensor].into_iter(), request.dtype, false).map(drop))?
         }
@@ -60,6 +55,13 @@ pub fn check_own(request: &Request, ranks: &Ranks) -> Result<()> {
     dtype.filter(|_| kind.collective().folds()).map(|dtype| request.reduction(dtype)).transpose()?;
     if let Kind::Broadcast { .. } | Kind::Reduce { .. } | Kind::ReduceScatter = kind {
         inputs.iter().try_for_each(|tensor| same_size(&inputs[0], tensor))?;
+    }
+    if kind.collective().in_place() {
+        if kind != Kind::AllReduce {
+            outputs.iter().try_for_each(|output| same_size(&inputs[0], output))?;
+        }
+        add_replaceable(&mut footprint, &inputs, &outputs);
+        return footprint.check();
     }
     if let Kind::ReduceScatter = kind {
         for (input, output) in inputs.iter().zip(&outputs) {
@@ -79,27 +81,43 @@ pub fn check_own(request: &Request, ranks: &Ranks) -> Result<()> {
     footprint.check()
 }
 
-fn all_reduce(request: &Request, ranks: usize, inputs: &[Tensor]) -> Result<Jobs> {
+/// For the collectives that are usually in place, in which an output may be exactly its own input.
+fn add_replaceable<'a>(footprint: &mut Footprint<'a>, inputs: &'a [Tensor<'a>], outputs: &'a [Tensor<'a>]) {
+    for (index, input) in inputs.iter().enumerate() {
+        let own = if outputs.len() == inputs.len() { outputs.get(index) } else { outputs.first() };
+        if !own.is_some_and(|output| output.rank == input.rank && output.span.address() == input.span.address()) {
+            footprint.add(input);
+        }
+    }
+    outputs.iter().for_each(|output| footprint.add(output));
+}
+
+fn all_reduce(request: &Request, ranks: usize, inputs: &[Tensor], outputs: &[Tensor]) -> Result<Jobs> {
     let (mut jobs, mut dtypes, each) = (Jobs::new(), SmallVec::<[DType; 4]>::new(), inputs.len() / ranks);
     for position in 0..each {
-        let tensors = (0..ranks).map(|rank| &inputs[rank * each + position]);
+        let tensors = [inputs, outputs].into_iter().flat_map(|side| side.iter().skip(position).step_by(each));
         let dtype = common_dtype(tensors.clone(), request.dtype, true)?.unwrap_or(DType::Float32);
         tensors.clone().try_for_each(|tensor| same_size(&inputs[position], tensor))?;
         let index = dtypes.iter().position(|&known| known == dtype).unwrap_or(jobs.len());
         if index == jobs.len() {
             dtypes.push(dtype);
-            jobs.push(Job::new(request.kind.collective(), ranks, Some(request.reduction(dtype)?)));
+            jobs.push(Job::new(request.kind.collective(), request.placement(), ranks, Some(request.reduction(dtype)?)));
         }
-        jobs[index].push(inputs[position].span.bytes(), tensors.map(|tensor| place(tensor, 0)));
+        jobs[index].push(inputs[position].span.bytes(), tensors.map(|tensor| tensor.place()));
     }
     Ok(jobs)
 }
 
-fn rooted(job: &mut Job, kind: Kind, inputs: &[Tensor]) -> Result<()> {
-    inputs.iter().try_for_each(|tensor| same_size(&inputs[0], tensor))?;
-    let first = if let Kind::Broadcast { root } = kind { root } else { 0 };
-    let order = [&inputs[first]].into_iter().chain(inputs.iter().filter(|tensor| tensor.rank != first));
-    job.push(inputs[0].span.bytes(), order.map(|tensor| place(tensor, 0)));
+/// `output` is the root's, if the call is out of place.
+fn rooted(job: &mut Job, kind: Kind, inputs: &[Tensor], output: Option<&Tensor>) -> Result<()> {
+    inputs.iter().chain(output).try_for_each(|tensor| same_size(&inputs[0], tensor))?;
+    let bytes = inputs[0].span.bytes();
+    if let Kind::Broadcast { root } = kind {
+        let targets = inputs.iter().filter_map(|input| if input.rank == root { output } else { Some(input) });
+        job.push(bytes, [&inputs[root]].into_iter().chain(targets).map(Tensor::place));
+    } else {
+        job.push(bytes, inputs.iter().chain(output).map(Tensor::place));
+    }
     Ok(())
 }
 
@@ -108,7 +126,7 @@ fn pairs(job: &mut Job, kind: Kind, inputs: &[Tensor], outputs: &[Tensor]) -> Re
         let transposed = index % job.ranks * job.ranks + index / job.ranks;
         let output = &outputs[if let Kind::AllToAll = kind { transposed } else { index }];
         same_size(input, output)?;
-        job.push(input.span.bytes(), [place(input, 0), place(output, 0)]);
+        job.push(input.span.bytes(), [input.place(), output.place()]);
     }
     Ok(())
 }
@@ -135,13 +153,13 @@ fn all_gather<'a>(
     }
     let mut offset = 0;
     for input in inputs {
-        let target = |rank: usize| {
-            if concatenates { place(&outputs[rank], offset) } else { place(&outputs[rank * ranks + input.rank], 0) }
-        };
-        if target(input.rank).address != input.span.address() {
+        let start = if concatenates { offset } else { 0 };
+        let output_of = |rank: usize| &outputs[if concatenates { rank } else { rank * ranks + input.rank }];
+        if output_of(input.rank).span.address() + start as u64 != input.span.address() {
             footprint.add(input);
         }
-        job.push(input.span.bytes(), [place(input, 0)].into_iter().chain((0..ranks).map(target)));
+        let targets = (0..ranks).map(|rank| output_of(rank).place().plus(start));
+        job.push(input.span.bytes(), [input.place()].into_iter().chain(targets));
         offset += input.span.bytes();
     }
     Ok(())
@@ -157,7 +175,7 @@ fn reduce_scatter<'a>(
     inputs.iter().try_for_each(|tensor| same_size(&inputs[0], tensor))?;
     for (input, output) in inputs.iter().zip(outputs) {
         let offset = own_shard(job.ranks, dtype, input, output, footprint)?;
-        job.push(output.span.bytes(), inputs.iter().map(|input| place(input, offset)).chain([place(output, 0)]));
+        job.push(output.span.bytes(), inputs.iter().map(|input| input.place().plus(offset)).chain([output.place()]));
     }
     Ok(())
 }
@@ -179,7 +197,7 @@ fn own_shard<'a>(
             "Unequal sizes: {output} has {found} elements, but its shard of {count} has {length}. See comm.shard_range."
         );
     }
-    let is_own_slice = output.span.address() == place(input, offset * element).address;
+    let is_own_slice = output.span.address() == input.span.address() + (offset * element) as u64;
     footprint.add_except(input, is_own_slice.then_some(output.span));
     footprint.add(output);
     Ok(offset * element)

@@ -1,12 +1,11 @@
 //! Sends and receives between ranks of one process, where nothing can wait for the other side.
 
 use super::checks::{Footprint, Tensor, common_dtype, same_size};
-use super::jobs::place;
 use super::request::{Kind, Pair, Request};
-use crate::job::{Job, Place};
 use crate::memory::{self, Allocation, Device};
 use ignis_error::{Result, bail};
-use ignis_plan::{Collective, DType};
+use ignis_plan::job::{Job, Place};
+use ignis_plan::{Collective, DType, Placement};
 use ignis_sys::Caller;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -65,7 +64,15 @@ pub fn nothing_sent<T>(Pair { from, to }: Pair) -> Result<T> {
 pub struct Delivery {
     taken: Vec<Pair>,
     posted: Vec<(Pair, Message)>,
+    /// The messages' memory. The job numbers it after the request's own tensors.
     pub held: Vec<Arc<Allocation>>,
+}
+
+impl Delivery {
+    fn hold(&mut self, request: &Request, rank: usize, memory: &Arc<Allocation>) -> Place {
+        self.held.push(memory.clone());
+        Place::tensor(rank, request.inputs.len() + request.outputs.len() + self.held.len() - 1)
+    }
 }
 
 impl Mailbox {
@@ -89,8 +96,11 @@ impl Mailbox {
         (inputs, outputs): (&'a [Tensor<'a>], &'a [Tensor<'a>]),
         caller: &mut dyn Caller,
     ) -> Result<(Job, Delivery)> {
-        let (mut job, mut delivery, mut footprint) =
-            (Job::new(Collective::AllToAll, devices.len(), None), Delivery::default(), Footprint::default());
+        let (mut job, mut delivery, mut footprint) = (
+            Job::new(Collective::AllToAll, Placement::Usual, devices.len(), None),
+            Delivery::default(),
+            Footprint::default(),
+        );
         let Kind::Exchange { sends, recvs } = request.kind else { return Ok((job, delivery)) };
         for tensor in inputs.iter().chain(outputs) {
             common_dtype([tensor].into_iter(), request.dtype, false)?;
@@ -104,21 +114,19 @@ impl Mailbox {
             let source = if let Some(message) = self.pending.get(pair).and_then(|messages| messages.get(earlier)) {
                 message.check_fits(*pair, output)?;
                 delivery.taken.push(*pair);
-                delivery.held.push(message.memory.clone());
-                Place::at(pair.from, message.memory.address())
+                delivery.hold(request, pair.from, &message.memory)
             } else if let Some(index) = unmatched.iter().position(|(sent, _)| *sent == pair) {
                 let (_, input) = unmatched.remove(index);
                 same_size(input, output).and(common_dtype([input, output].into_iter(), None, false))?;
-                place(input, 0)
+                input.place()
             } else {
                 return nothing_sent(*pair);
             };
-            job.push(output.span.bytes(), [source, place(output, 0)]);
+            job.push(output.span.bytes(), [source, output.place()]);
         }
         for (pair, input) in unmatched {
             let memory = memory::allocate(devices[pair.from], input.span.bytes(), caller)?;
-            job.push(memory.bytes(), [place(input, 0), Place::at(pair.from, memory.address())]);
-            delivery.held.push(memory.clone());
+            job.push(memory.bytes(), [input.place(), delivery.hold(request, pair.from, &memory)]);
             delivery.posted.push((*pair, Message { memory, dtype: input.span.dtype.or(request.dtype) }));
         }
         Ok((job, delivery))

@@ -7,7 +7,7 @@ use ignis_plan::custom::Custom;
 use std::fmt;
 use std::sync::Arc;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub enum Method {
     BuiltIn(Algorithm),
     Custom(Arc<Custom>),

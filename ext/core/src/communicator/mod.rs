@@ -1,6 +1,7 @@
 //! The communicator: checks a call, chooses how to run it, agrees on it, and hands it to an executor.
 
 mod body;
+mod cache;
 mod cancellation;
 mod checks;
 mod ending;
@@ -12,7 +13,6 @@ mod observer;
 mod planner;
 mod queue;
 mod reasons;
-mod recent;
 mod request;
 mod results;
 mod single_process;

@@ -2,14 +2,14 @@
 
 use super::Method;
 use super::request::Kind;
-use crate::job::Job;
 use crate::lru::Lru;
 use crate::observe::Log;
 use crate::topology::{Cluster, Cost, Selector, Tuning, Winners, fastest};
 use crate::transport::Transport;
 use ignis_error::{Error, Result, bail};
 use ignis_plan::cost::Demand;
-use ignis_plan::{Algorithm, Collective, Op, Plan, Reduction, lower, verify};
+use ignis_plan::job::Job;
+use ignis_plan::{Algorithm, Collective, Op, Placement, Plan, Reduction, lower, verify};
 use ignis_sys::Caller;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -54,6 +54,7 @@ pub enum Reach {
 #[derive(Clone, PartialEq)]
 struct Recipe {
     collective: Collective,
+    placement: Placement,
     method: Method,
     reach: Reach,
     partials: Partials,
@@ -171,7 +172,7 @@ impl Planner {
     /// `None` for `:direct` over mapped links, which needs no plan.
     pub fn plan(
         &mut self,
-        collective: Collective,
+        &Job { collective, placement, .. }: &Job,
         method: Method,
         reach: Reach,
         partials: Partials,
@@ -183,7 +184,7 @@ impl Planner {
         {
             return Ok(None);
         }
-        let (selector, recipe) = (&self.selector, Recipe { collective, method, reach, partials });
+        let (selector, recipe) = (&self.selector, Recipe { collective, placement, method, reach, partials });
         let is_custom = matches!(recipe.method, Method::Custom(_));
         let make = || {
             let unit_of = selector.unit_of();
@@ -195,12 +196,16 @@ impl Planner {
                     || unit_of[from] == unit_of[to]
                     || (reach == Reach::Links && selector.transport(from, to).is_mapped())
             };
-            let plan = lower(&draft(selector, collective, &recipe.method, partials), &mapped);
+            let mut plan = lower(&draft(selector, collective, &recipe.method, partials), &mapped);
             is_custom.then(|| check_size(&plan)).transpose()?;
             let internal = |error| {
                 Error::Plan(format!("Internal error in compiling {}; please report it: {error}", recipe.method))
             };
             verify(&plan, &mapped).map_err(internal)?;
+            if placement == Placement::OutOfPlace {
+                plan = plan.out_of_place()?;
+                verify(&plan, &mapped).map_err(internal)?;
+            }
             Ok(Arc::new(plan))
         };
         self.plans[usize::from(is_custom)].get_or_make(&recipe, || caller.once(make)).map(Some)

@@ -3,11 +3,11 @@
 use super::Method;
 use super::planner::Planner;
 use super::request::Kind;
-use crate::job::Job;
 use crate::memory::Device;
 use crate::observe::Level;
 use crate::transport::Transport;
 use ignis_error::Result;
+use ignis_plan::job::Job;
 use ignis_plan::{Collective, DType, Op, Reduction};
 
 impl Planner {

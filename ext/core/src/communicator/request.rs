@@ -5,7 +5,7 @@ use crate::exec::gpu::Order;
 use crate::memory::{Device, Span};
 use crate::observe::Call;
 use ignis_error::Result;
-use ignis_plan::{Collective, DType, Op, Reduction, Scale};
+use ignis_plan::{Collective, DType, Op, Placement, Reduction, Scale};
 use std::sync::Arc;
 
 /// This process's ranks among those of all.
@@ -42,16 +42,14 @@ pub struct Pair {
 pub type Pairs = [Vec<Pair>; 2];
 
 /// Unless it says otherwise, a kind has one input a rank and no outputs. A process gives only those of its ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind<'a> {
-    /// Any number of inputs a rank, rank by rank.
+    /// Any number of inputs a rank, rank by rank. Out of place, an output for each.
     AllReduce,
-    Broadcast {
-        root: usize,
-    },
-    Reduce {
-        root: usize,
-    },
+    /// Out of place, the root has an output. The other ranks receive in their inputs.
+    Broadcast { root: usize },
+    /// Out of place, the root has an output.
+    Reduce { root: usize },
     /// An output a rank for the concatenation, or one for each receiver and sender.
     AllGather,
     /// An output a rank.
@@ -59,20 +57,13 @@ pub enum Kind<'a> {
     /// Inputs by sender and receiver, and outputs by receiver and sender.
     AllToAll,
     /// An output a sender, all the root's.
-    Gather {
-        root: usize,
-    },
+    Gather { root: usize },
     /// An input a receiver, all the root's, and an output a rank.
-    Scatter {
-        root: usize,
-    },
+    Scatter { root: usize },
     /// One input and one output.
     SendRecv(Pair),
     /// An input for each send, and an output for each receive.
-    Exchange {
-        sends: &'a [Pair],
-        recvs: &'a [Pair],
-    },
+    Exchange { sends: &'a [Pair], recvs: &'a [Pair] },
 }
 
 #[derive(Clone)]
@@ -106,6 +97,19 @@ impl<'a> Request<'a> {
             dtype: None,
             algorithm: None,
             order: Order::default(),
+        }
+    }
+
+    /// The inputs, and then the outputs.
+    pub fn tensors(&self) -> impl Iterator<Item = &'a Span> + Clone + use<'a> {
+        self.inputs.iter().chain(self.outputs)
+    }
+
+    pub fn placement(&self) -> Placement {
+        if self.kind.collective().in_place() && !self.outputs.is_empty() {
+            Placement::OutOfPlace
+        } else {
+            Placement::Usual
         }
     }
 
@@ -146,7 +150,11 @@ impl<'a> Request<'a> {
 
     /// The tensors that the call writes. `first` is this process's first rank.
     pub fn written(&self, first: usize) -> impl Iterator<Item = &Span> {
-        let inputs = self.inputs.iter().enumerate().filter(move |(index, _)| self.kind.writes_input(first + index));
+        let inputs = self
+            .inputs
+            .iter()
+            .enumerate()
+            .filter(move |(index, _)| self.kind.writes_input(first + index, !self.outputs.is_empty()));
         inputs.map(|(_, input)| input).chain(self.outputs)
     }
 }
@@ -214,11 +222,11 @@ impl Kind<'_> {
     }
 
     /// Outputs are always written.
-    pub fn writes_input(self, rank: usize) -> bool {
+    pub fn writes_input(self, rank: usize, has_outputs: bool) -> bool {
         match self {
-            Self::AllReduce => true,
+            Self::AllReduce => !has_outputs,
             Self::Broadcast { root } => rank != root,
-            Self::Reduce { root } => rank == root,
+            Self::Reduce { root } => rank == root && !has_outputs,
             _ => false,
         }
     }

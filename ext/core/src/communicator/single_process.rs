@@ -1,13 +1,13 @@
 //! A communicator whose ranks are all in this process.
 
+use super::cache::{CallCache, Slot};
 use super::jobs::{self, Jobs};
 use super::mailbox::{Delivery, Mailbox};
 use super::planner::{Planner, Reach};
-use super::recent::Recent;
 use super::request::{Kind, Ranks, Request};
 use super::results::{self, Made};
 use super::{Method, Options, checks};
-use crate::exec::{gpu, host};
+use crate::exec::{Bindings, gpu, host};
 use crate::memory::Allocation;
 use crate::observe::Log;
 use crate::peer_access;
@@ -25,7 +25,7 @@ pub struct SingleProcess {
     settings: Settings,
     pub planner: Planner,
     mailbox: Mailbox,
-    recent: Recent<Box<Ready>>,
+    cache: CallCache<Box<Ready>>,
     /// `None` for host ranks.
     gpu: Option<gpu::Engine>,
     /// What left a call half done.
@@ -37,6 +37,21 @@ struct Ready {
     jobs: Jobs,
     plans: SmallVec<[Option<Arc<Plan>>; 1]>,
     gpu: gpu::Prepared,
+}
+
+impl Ready {
+    fn run_on_host(&self, bindings: Bindings, settings: &Settings, caller: &mut dyn Caller) -> Result<()> {
+        self.jobs.iter().zip(&self.plans).try_for_each(|(job, plan)| match plan {
+            Some(plan) => host::run_plan(plan, job, bindings, settings, caller),
+            None => host::run_direct(job, bindings, caller),
+        })
+    }
+}
+
+/// In the order in which a job numbers its tensors.
+fn addresses_of(request: &Request, delivery: &Delivery) -> SmallVec<[u64; 16]> {
+    let messages = delivery.held.iter().map(|memory| memory.address());
+    request.tensors().map(|span| span.address()).chain(messages).collect()
 }
 
 impl SingleProcess {
@@ -58,7 +73,7 @@ impl SingleProcess {
             .transpose()?;
         let planner = Planner::new(selector, reproducible, options.tuning.as_deref(), Log::new(settings.log, 0));
         planner.log_start(1, None);
-        Ok(Self { ranks, settings, planner, mailbox: Mailbox::default(), recent: Recent::new(), gpu, failure: None })
+        Ok(Self { ranks, settings, planner, mailbox: Mailbox::default(), cache: CallCache::new(), gpu, failure: None })
     }
 
     pub fn status(&self) -> Option<&Arc<gpu::Status>> {
@@ -93,16 +108,25 @@ impl SingleProcess {
             return self.barrier(caller);
         }
         let mut delivery = Delivery::default();
-        let index = self.find_or_prepare(request, &mut delivery, caller)?;
-        let ready = self.recent.get(index);
+        let reachable = self.is_reachable(request)?;
+        // What an exchange does depends on the messages that are pending, so it is never cached.
+        let mut exchange;
+        let ready = if let Some(kind) = request.kind.owned() {
+            let slot = self.find_or_prepare(kind, request, reachable, caller)?;
+            self.cache.get(slot)
+        } else {
+            exchange = self.build(request, reachable, &mut delivery, caller)?;
+            &mut exchange
+        };
         let outcome = match &mut self.gpu {
             Some(engine) => {
                 engine.run(&mut ready.gpu, if made.is_empty() { &delivery.held } else { made }, &request.order, caller)
             }
-            None => ready.jobs.iter().zip(&ready.plans).try_for_each(|(job, plan)| match plan {
-                Some(plan) => host::run_plan(plan, job, &self.settings, caller),
-                None => host::run_direct(job, caller),
-            }),
+            None => {
+                let addresses = addresses_of(request, &delivery);
+                // SAFETY: the jobs are for tensors of these sizes, which are valid for this call.
+                ready.run_on_host(unsafe { Bindings::new(&addresses, &[]) }, &self.settings, caller)
+            }
         };
         self.note(outcome)?;
         self.mailbox.record(request, delivery);
@@ -126,23 +150,21 @@ impl SingleProcess {
     }
 
     fn is_reachable(&self, request: &Request) -> Result<bool> {
-        let spans = request.inputs.iter().chain(request.outputs);
+        let spans = request.tensors();
         self.gpu.as_ref().map_or(Ok(true), |engine| engine.peers_reach(spans, &self.planner.selector))
     }
 
-    /// Returns the call's index among the recent ones.
     fn find_or_prepare(
         &mut self,
+        kind: Kind<'static>,
         request: &Request,
-        delivery: &mut Delivery,
+        reachable: bool,
         caller: &mut dyn Caller,
-    ) -> Result<usize> {
-        let reachable = self.is_reachable(request)?;
-        if let Some(index) = self.recent.find(request, reachable) {
-            return Ok(index);
-        }
-        let ready = self.build(request, reachable, delivery, caller)?;
-        Ok(self.recent.add(request, reachable, ready))
+    ) -> Result<Slot> {
+        self.cache.find(kind, request, reachable, |_| false).or_else(|miss| {
+            let ready = self.build(request, reachable, &mut Delivery::default(), caller)?;
+            Ok(self.cache.insert(miss, ready))
+        })
     }
 
     fn build(
@@ -162,14 +184,18 @@ impl SingleProcess {
             jobs::build(request, self.ranks.size, &inputs, &outputs)?
         };
         let mut ready = Box::new(Ready { jobs, plans: SmallVec::new(), gpu: gpu::Prepared::default() });
-        ready.gpu.is_pooled = request.inputs.iter().chain(request.outputs).all(|span| span.home.is_some());
-        self.prepare(&mut ready, request, reachable, caller).map(|()| ready)
+        ready.gpu.is_pooled = request.tensors().all(|span| span.home.is_some());
+        let addresses = addresses_of(request, delivery);
+        // SAFETY: a launch is run only for a call on these very tensors, since their addresses are in its key.
+        let bindings = unsafe { Bindings::new(&addresses, &[]) };
+        self.prepare(&mut ready, request, bindings, reachable, caller).map(|()| ready)
     }
 
     fn prepare(
         &mut self,
         ready: &mut Ready,
         request: &Request,
+        bindings: Bindings,
         reachable: bool,
         caller: &mut dyn Caller,
     ) -> Result<()> {
@@ -185,14 +211,10 @@ impl SingleProcess {
             let method = if job.ranks == 1 { Method::DIRECT } else { method };
             self.planner.log_choice(request.kind, job, asked, &method, note)?;
             let partials = self.planner.partials(asked, job, &ready.jobs);
-            let plan = if job.is_idle() {
-                None
-            } else {
-                self.planner.plan(job.collective, method, reach, partials, caller)?
-            };
+            let plan = if job.is_idle() { None } else { self.planner.plan(job, method, reach, partials, caller)? };
             if let (Some(engine), false) = (&mut self.gpu, job.is_idle()) {
                 let mapped = self.planner.all_mapped && reachable;
-                engine.prepare(&mut ready.gpu, job, plan.as_ref(), mapped, &mut gpu::Alone, caller)?;
+                engine.prepare(&mut ready.gpu, (job, bindings), plan.as_ref(), mapped, &mut gpu::Alone, caller)?;
             }
             ready.plans.push(plan);
         }

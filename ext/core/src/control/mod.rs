@@ -84,10 +84,13 @@ impl Group {
         &self.members.segment(process).records[self.round as usize % 2]
     }
 
-    /// Where a process's payload is in rounds of that parity.
-    pub fn payload(&self, process: usize, parity: usize) -> u64 {
-        let on_segment = || self.members.segment(process).records[parity].payload.0.address();
-        self.relay.as_ref().map_or_else(on_segment, |relay| relay.payload(process))
+    /// For each rank, where its process's payload is in rounds of that parity.
+    pub fn payloads(&self, parity: usize) -> Vec<u64> {
+        let of_process = |process: usize| match &self.relay {
+            Some(relay) => relay.payload(process),
+            None => self.members.segment(process).records[parity].payload.0.address(),
+        };
+        (0..self.members.count() * self.members.each).map(|rank| of_process(rank / self.members.each)).collect()
     }
 
     /// The processes that wait in a round which this one has not begun, and have no message on its way here.

@@ -1,4 +1,7 @@
 //! The executors, which run a job on host memory or on GPUs.
 
+mod bindings;
 pub mod gpu;
 pub mod host;
+
+pub use bindings::{Bindings, OwnedBindings};

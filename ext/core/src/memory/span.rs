@@ -32,7 +32,7 @@ impl fmt::Display for Device {
 }
 
 /// A piece of memory that other processes can map. An address may come back as other memory, but an id never does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Home {
     pub id: NonZeroU64,
     /// The address that the piece's first byte has, or would have, in its own process.

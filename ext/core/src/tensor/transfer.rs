@@ -1,12 +1,11 @@
 //! Copies and fills outside any communicator. On a GPU they come after what is queued on the default
 //! stream, and are done when they return.
 
-use crate::exec::host;
-use crate::job::{Job, Place};
+use crate::exec::{Bindings, host};
 use crate::memory::{self, Device, Kind, Pool, Span};
 use crate::peer_access;
 use ignis_error::{Result, bail};
-use ignis_plan::Collective;
+use ignis_plan::job::{Job, Place};
 use ignis_sys::Caller;
 use ignis_sys::gpu::{Context, Stream};
 
@@ -30,9 +29,11 @@ pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
         return copy_through_host(target, source, from, caller);
     }
     let Some(stream) = idle_stream([source.device(), target.device()], caller)? else {
-        let mut job = Job::new(Collective::AllToAll, 1, None);
-        job.push(source.bytes(), [source, target].map(|span| Place::at(0, span.address())));
-        return host::run_direct(&job, caller);
+        let mut job = Job::of_moves(1, 1, 1, None);
+        job.push(source.bytes(), [Place::tensor(0, 0), Place::tensor(0, 1)]);
+        let addresses = [source.address(), target.address()];
+        // SAFETY: the spans are valid for this call.
+        return host::run_direct(&job, unsafe { Bindings::new(&addresses, &[]) }, caller);
     };
     // In pieces, so that the caller can interrupt a long copy.
     const PIECE: usize = 256 << 20;

@@ -51,12 +51,14 @@ impl Tensors<'_> {
         let ranks = &communicator.ranks;
         let order = stream::order(ruby, self.streams, &ranks.devices, communicator.status(), pins)?;
         let count = self.inputs.len();
+        let has_outputs = self.outputs.is_some_and(|outputs| !outputs.is_empty());
         for index in 0..count {
-            let access = match (self.kind.writes_input(ranks.first + index), self.kind.collective().folds()) {
-                (false, _) => Access::Read,
-                (true, false) => Access::Write,
-                (true, true) => Access::ReadWrite,
-            };
+            let access =
+                match (self.kind.writes_input(ranks.first + index, has_outputs), self.kind.collective().folds()) {
+                    (false, _) => Access::Read,
+                    (true, false) => Access::Write,
+                    (true, true) => Access::ReadWrite,
+                };
             pins.add(self.inputs.entry(index as isize)?, access, self.size)?;
         }
         if let Some(outputs) = self.outputs {

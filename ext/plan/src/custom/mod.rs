@@ -114,6 +114,12 @@ impl Custom {
     }
 }
 
+impl std::hash::Hash for Custom {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.digest.hash(state);
+    }
+}
+
 impl PartialEq for Custom {
     fn eq(&self, other: &Self) -> bool {
         self.digest == other.digest

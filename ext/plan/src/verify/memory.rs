@@ -75,8 +75,9 @@ impl<'a> Memory<'a> {
         let plan = self.plan;
         if let Some(piece) = plan.piece_of(chunk) {
             let is_target = plan.collective.targets(plan.ranks, piece.part).contains(&chunk.rank);
-            let is_broadcast_root = plan.collective == Collective::Broadcast { root: chunk.rank };
-            if !is_target || is_broadcast_root || plan.output(chunk.rank, piece) != chunk {
+            let is_broadcast_source =
+                chunk.buffer == Buffer::Input && plan.collective == Collective::Broadcast { root: chunk.rank };
+            if !is_target || is_broadcast_source || plan.output(chunk.rank, piece) != chunk {
                 bail!(Plan, "{} writes {chunk}, which must stay unchanged", describe(plan, at));
             }
             // Pieces differ in length, so one cannot be parked in another's chunk.

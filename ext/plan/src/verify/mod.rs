@@ -26,13 +26,13 @@ pub struct Proof {
 /// `mapped(a, b)` says whether rank `a` can address the memory of rank `b`.
 pub fn verify(plan: &Plan, mapped: &dyn Fn(usize, usize) -> bool) -> Result<Proof> {
     structure::check(plan, mapped)?;
-    if matches!(plan.collective, Collective::AllGather | Collective::ReduceScatter) {
+    if plan.is_out_of_place() || matches!(plan.collective, Collective::AllGather | Collective::ReduceScatter) {
         simulate(plan, true)?;
     }
     simulate(plan, false)
 }
 
-/// With `aliased`, each rank's shard is its own slice of the whole.
+/// With `aliased`, every tensor that may be a part of another is; see [`Plan::aliased`].
 fn simulate(plan: &Plan, aliased: bool) -> Result<Proof> {
     let mut run = Run {
         memory: Memory::new(plan, aliased),

@@ -57,6 +57,9 @@ module Ignis
           raise ArgumentError, "Expected #{@local_size} tensors, got 1 that is not in an Array"
         end
 
+        # The tensor of a local root, given alone or among one a local rank.
+        def of_root(tensors, root) = Array === tensors ? per_rank(tensors)[root % @local_size] : tensors # rubocop:disable Style/CaseEquality
+
         # One Array a local rank, from an Array of them or from the only one.
         def lists_per_rank(lists)
           raise ArgumentError, "Expected an Array of Arrays of tensors, got #{lists.class}" unless lists.is_a?(Array)

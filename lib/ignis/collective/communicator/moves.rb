@@ -11,8 +11,11 @@ module Ignis
         # Copies the root's +tensor+ to every rank. Returns a Buffer a local rank: a view of +tensor+ for the
         # root, and new ones for the rest. In another process, +tensor+ is overwritten and its view comes first.
         # A Torch or Numo tensor stands for its view itself, and the others are of its kind.
-        def broadcast(tensor, root: 0, dtype: nil, algorithm: :auto, stream: nil, async: false)
+        # With +into+, the copies go there instead, and another process ignores +tensor+. Returns +into+.
+        def broadcast(tensor, root: 0, into: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
           Blockless.refuse(__method__) if block_given?
+          return broadcast_into(tensor, into, check_rank(root), [dtype, algorithm, stream, async]) if into
+
           given = local?(check_rank(root)) ? root % @local_size : 0
           @engine.check_may_allocate(stream)
           copies = with_copies(tensor, given, dtype)
@@ -42,36 +45,55 @@ module Ignis
         end
 
         # Moves <tt>send[src][dst]</tt> to <tt>recv[dst][src]</tt>: +chunk_size+ bytes of each, or else all of
-        # it. Returns nil, or without +recv+ new tensors in its place.
-        def all_to_all(send, recv = nil, chunk_size: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
+        # it. Returns nil, or without +recv+ new tensors in its place. +into+ is a +recv+ that is returned.
+        def all_to_all(send, recv = nil, into: nil, chunk_size: nil, dtype: nil, algorithm: :auto, stream: nil,
+                       async: false)
           Blockless.refuse(__method__) if block_given?
+          raise ArgumentError, "Give the tensors that receive once: as recv or as into:" if recv && into
+
           inputs = flatten_pairs(send)
           options = [dtype, algorithm, stream, async]
-          if recv
-            result(@engine.transfer(:all_to_all, inputs, flatten_pairs(recv), 0, chunk_size, *options), async) { nil }
+          if (outputs = recv || into)
+            outcome = @engine.transfer(:all_to_all, inputs, flatten_pairs(outputs), 0, chunk_size, *options)
+            result(outcome, async) { into }
           else
             bare = bare_list?(send)
             copying(:all_to_all, inputs, 0, chunk_size, options) { |made| bare ? made : made.each_slice(size).to_a }
           end
         end
 
-        # Returns a copy of every rank's tensor on the root's device, or nil in another process. Their sizes may
-        # differ.
-        def gather(tensors, root: 0, dtype: nil, algorithm: :auto, stream: nil, async: false)
+        # Returns a copy of every rank's tensor on the root's device: new ones, or +into+. Their sizes may differ.
+        # Another process ignores +into+, and gets nil.
+        def gather(tensors, root: 0, into: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
           Blockless.refuse(__method__) if block_given?
+          inputs = per_rank(tensors)
           options = [dtype, algorithm, stream, async]
-          copying(:gather, per_rank(tensors), check_rank(root), nil, options) { |made| made if local?(root) }
+          return copying(:gather, inputs, check_rank(root), nil, options) { |made| made if local?(root) } unless into
+
+          outputs = local?(check_rank(root)) ? exactly(size, into) : NONE
+          result(@engine.transfer(:gather, inputs, outputs, root, nil, *options), async) { into if local?(root) }
         end
 
         # Gives each rank a copy of its one of +parts+, which are on the root's device and may differ in size.
-        # Another process's +parts+ are ignored. Returns a tensor a local rank.
-        def scatter(parts, root: 0, dtype: nil, algorithm: :auto, stream: nil, async: false)
+        # Another process's +parts+ are ignored. Returns a new tensor a local rank, or +into+.
+        def scatter(parts, root: 0, into: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
           Blockless.refuse(__method__) if block_given?
           inputs = local?(check_rank(root)) ? exactly(size, parts) : NONE
-          copying(:scatter, inputs, root, nil, [dtype, algorithm, stream, async], &:itself)
+          options = [dtype, algorithm, stream, async]
+          return copying(:scatter, inputs, root, nil, options, &:itself) unless into
+
+          result(@engine.transfer(:scatter, inputs, per_rank(into), root, nil, *options), async) { into }
         end
 
         private
+
+        # To the engine, every rank but the root receives in its input.
+        def broadcast_into(tensor, into, root, options)
+          inputs = per_rank(into).dup
+          outputs = local?(root) ? [of_root(inputs, root)] : NONE
+          inputs[root % @local_size] = of_root(tensor, root) if local?(root)
+          result(@engine.transfer(:broadcast, inputs, outputs, root, nil, *options), options.last) { into }
+        end
 
         def with_copies(tensor, given, dtype)
           maker = Adapters.maker_of(tensor)

@@ -9,43 +9,47 @@ module Ignis
         include Arguments
         include Results
 
-        # Leaves the reduction of all the tensors in each of them. Returns +tensors+.
-        def all_reduce(tensors, op: :sum, scale: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
+        # Leaves the reduction of all the tensors in each of them, or else in each of +into+. Returns those.
+        def all_reduce(tensors, op: :sum, into: nil, scale: nil, dtype: nil, algorithm: :auto, stream: nil,
+                       async: false)
           Blockless.refuse(__method__) if block_given?
-          return tensors if !async && scale.nil? && @engine.fast_path(tensors, op, dtype, algorithm, stream)
+          return tensors if !async && !into && scale.nil? && @engine.fast_path(tensors, op, dtype, algorithm, stream)
 
-          work = @engine.reduce(:all_reduce, per_rank(tensors), NONE, 0, op, scale, dtype, algorithm, stream, async)
-          async ? result(work, async) { tensors } : tensors
+          reduce_all(tensors, into, [op, scale, dtype, algorithm, stream, async])
         end
 
-        # #all_reduce on a stream. The tensors are ready once the stream is.
-        def all_reduce_async(tensors, stream: nil, op: :sum, scale: nil, dtype: nil, algorithm: :auto, async: false)
+        # #all_reduce on a stream. The result is ready once the stream is.
+        def all_reduce_async(tensors, stream: nil, op: :sum, into: nil, scale: nil, dtype: nil, algorithm: :auto,
+                             async: false)
           Blockless.refuse(__method__) if block_given?
           raise ArgumentError, "Stream required for async operation" if stream.nil?
-          # It does not call #all_reduce, whose native shortcut does not tell Refusals how the call has ended.
-          return tensors if !async && scale.nil? && @engine.fast_path(tensors, op, dtype, algorithm, stream)
+          # It does not call #all_reduce, whose fast path does not tell Refusals how the call has ended.
+          return tensors if !async && !into && scale.nil? && @engine.fast_path(tensors, op, dtype, algorithm, stream)
 
-          work = @engine.reduce(:all_reduce, per_rank(tensors), NONE, 0, op, scale, dtype, algorithm, stream, async)
-          result(work, async) { tensors }
+          reduce_all(tensors, into, [op, scale, dtype, algorithm, stream, async])
         end
 
-        # Reduces many tensors in place as one operation. +lists+ has an Array of tensors for each local rank;
-        # the tensors of a list may differ in size and dtype. Returns +lists+.
-        def all_reduce_many(lists, op: :sum, scale: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
+        # Reduces many tensors as one operation. +lists+ has an Array of tensors for each local rank; the tensors of a
+        # list may differ in size and dtype. The results replace them, or go to +into+. Returns those.
+        def all_reduce_many(lists, op: :sum, into: nil, scale: nil, dtype: nil, algorithm: :auto, stream: nil,
+                            async: false)
           Blockless.refuse(__method__) if block_given?
           all = lists_per_rank(lists)
-          tensors = all.flat_map { |list| exactly(all.first.size, list) }
-          outcome = @engine.reduce(:all_reduce, tensors, NONE, 0, op, scale, dtype, algorithm, stream, async)
-          result(outcome, async) { lists }
+          inputs = all.flat_map { |list| exactly(all.first.size, list) }
+          outputs = into ? lists_per_rank(into).flat_map { |list| exactly(all.first.size, list) } : NONE
+          outcome = @engine.reduce(:all_reduce, inputs, outputs, 0, op, scale, dtype, algorithm, stream, async)
+          result(outcome, async) { into || lists }
         end
 
-        # Leaves the reduction in the root's tensor, and returns that, or nil in another process. The others stay
-        # unchanged.
-        def reduce(tensors, root: 0, op: :sum, scale: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
+        # Leaves the reduction in the root's tensor, or else in +into+, and returns that. The other tensors stay
+        # unchanged. Another process ignores +into+, and gets nil.
+        def reduce(tensors, root: 0, op: :sum, into: nil, scale: nil, dtype: nil, algorithm: :auto, stream: nil,
+                   async: false)
           Blockless.refuse(__method__) if block_given?
           inputs = per_rank(tensors)
-          reduced = inputs[root % @local_size] if local?(check_rank(root))
-          outcome = @engine.reduce(:reduce, inputs, NONE, root, op, scale, dtype, algorithm, stream, async)
+          reduced = of_root(into || inputs, root) if local?(check_rank(root))
+          outputs = into && local?(root) ? [reduced] : NONE
+          outcome = @engine.reduce(:reduce, inputs, outputs, root, op, scale, dtype, algorithm, stream, async)
           result(outcome, async) { reduced }
         end
 
@@ -65,6 +69,12 @@ module Ignis
         end
 
         private
+
+        # +options+ are the op, scale, dtype, algorithm, stream and async.
+        def reduce_all(tensors, into, options)
+          outcome = @engine.reduce(:all_reduce, per_rank(tensors), into ? per_rank(into) : NONE, 0, *options)
+          result(outcome, options.last) { into || tensors }
+        end
 
         def new_shards(inputs, dtype, stream)
           @engine.check_may_allocate(stream)

@@ -1,12 +1,13 @@
 //! Hands a call that all have agreed on to the executor for its route.
 
-use super::prepare::{Scheduled, Work};
+use super::prepare::{Agreed, Scheduled, Work};
 use super::setup::Route;
 use super::{Exported, Made, MultiProcess, Request, gpu_lock, on_gpu, on_host, pipelines};
+use crate::communicator::cache::Slot;
 use crate::exec::host;
 use crate::memory::deferred_free;
 use crate::transport::Import;
-use ignis_error::Result;
+use ignis_error::{Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,25 +15,34 @@ use std::sync::atomic::Ordering::Relaxed;
 impl MultiProcess {
     pub(super) fn execute(
         &mut self,
-        index: usize,
+        slot: Slot,
         all_settled: bool,
         request: &Request,
         (imports, made): (Vec<Import>, &Made),
         caller: &mut dyn Caller,
     ) -> Result<()> {
-        if let Some((_, Work::Inline(jobs))) = &self.recent.get(index).agreed {
-            return jobs[self.group.round() as usize % 2].iter().try_for_each(|job| host::run_direct(job, caller));
-        }
+        let Some(Agreed { work, addresses, .. }) = &mut self.cache.get(slot).agreed else {
+            bail!(Communicator, "Internal error: a call was agreed on but not prepared; please report it")
+        };
+        addresses.bind(request);
+        let Scheduled { schedule, launches, staging, .. } = match work {
+            Work::Inline(jobs) => {
+                // SAFETY: all have agreed on the call, and their payloads stay until this process's next round.
+                let bindings = unsafe { addresses.with_staging(&self.payloads[self.group.round() as usize % 2]) };
+                return jobs.iter().try_for_each(|job| host::run_direct(job, bindings, caller));
+            }
+            Work::Scheduled(work) if work.schedule.windows.is_empty() => return Ok(()),
+            Work::Scheduled(work) => work,
+        };
+        // SAFETY: all have agreed on the call, and the request is bound.
+        let bindings = unsafe { addresses.bindings() };
         if let Route::Nodes { .. } = self.setup.route {
             let members = self.group.members.clone();
             let held = |caller: &mut dyn Caller| {
                 Box::new(Exported(members, Some(Box::new((caller.keep_alive(), made.clone()))))) as KeepAlive
             };
-            return self.execute_across(index, request, held, caller);
+            return self.execute_across(slot, request, held, caller);
         }
-        let Some(Scheduled { schedule, launches, staging, .. }) = self.recent.get(index).scheduled() else {
-            return Ok(());
-        };
         let (phases, route) = (schedule.phases(), self.setup.route);
         let waits_on_gpus = match route {
             Route::CudaIpc { .. } => self.setup.planner.selector.units() > 1 || schedule.stages() || !all_settled,
@@ -51,13 +61,14 @@ impl MultiProcess {
         members.commit(last_seq)?;
         match &mut self.setup.gpus {
             None if schedule.pipelines > 1 => {
-                pipelines::Pipelines::new(members, schedule, first_seq).run(self.setup.threads, caller)?
+                pipelines::Pipelines::new(members, schedule, bindings, first_seq).run(self.setup.threads, caller)?
             }
             None => {
                 let (settings, threads, runs_all_lanes) = (&self.settings, self.setup.threads, route == Route::Staged);
                 on_host::Run {
                     members,
                     schedule,
+                    bindings,
                     settings,
                     threads,
                     runs_all_lanes,
@@ -68,7 +79,7 @@ impl MultiProcess {
             }
             Some(gpus) if request.order.waits() && !schedule.stages() => {
                 let outcome = gpus.run_from_host(
-                    on_gpu::Run { schedule, launches, first_seq, has_barrier: &has_barrier },
+                    on_gpu::Run { schedule, bindings, launches, first_seq, has_barrier: &has_barrier },
                     all_settled,
                     caller,
                 );
@@ -84,7 +95,7 @@ impl MultiProcess {
                     Some(Box::new((caller.keep_alive(), imports, made.clone(), staging.clone()))),
                 );
                 return gpus.run_on_stream(
-                    on_gpu::Run { schedule, launches, first_seq, has_barrier: &has_barrier },
+                    on_gpu::Run { schedule, bindings, launches, first_seq, has_barrier: &has_barrier },
                     &request.order,
                     Box::new(held),
                     caller,

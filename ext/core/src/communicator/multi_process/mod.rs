@@ -5,6 +5,7 @@
 //! that.
 
 mod across;
+mod addresses;
 mod execute;
 mod exposed;
 mod gpu_lock;
@@ -24,8 +25,8 @@ mod watchdog;
 mod contention;
 
 use super::Options;
+use super::cache::{CallCache, Slot};
 use super::planner::Planner;
-use super::recent::Recent;
 use super::request::{Ranks, Request};
 use super::results::Made;
 use crate::control::{self, Group, Members};
@@ -39,11 +40,12 @@ use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
 use ignis_sys::os::process::Process;
 use offer::{Call, Offer};
-use prepare::{Scheduled, Work};
+use prepare::{Agreed, Work};
 use queue::MessageQueue;
 use setup::{Route, Setup};
+use std::cell::LazyCell;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
 const BARRIER: u64 = u64::MAX;
@@ -59,7 +61,9 @@ pub struct MultiProcess {
     ranks: Ranks,
     settings: Settings,
     setup: Setup,
-    recent: Recent<Box<Known>>,
+    cache: CallCache<Box<Known>>,
+    /// The address of each rank's inline payload, in even and in odd rounds.
+    payloads: [Vec<u64>; 2],
     queue: MessageQueue,
     /// Each local rank's staging memory on its GPU.
     staging: Vec<Option<Arc<Allocation>>>,
@@ -90,16 +94,19 @@ enum Stage {
 struct Known {
     signature: Vec<u8>,
     is_inline: bool,
-    /// The round in which all prepared the call, and this process's work in it.
-    agreed: Option<(u64, Work)>,
+    agreed: Option<Agreed>,
 }
 
 impl Known {
-    /// `None` if the call is inline, or has nothing to move.
-    fn scheduled(&mut self) -> Option<&mut Scheduled> {
-        match &mut self.agreed {
-            Some((_, Work::Scheduled(work))) if !work.schedule.windows.is_empty() => Some(work),
-            _ => None,
+    /// The id that stands for the call, and the mappings that it needs. The id is 0 if it must be prepared.
+    fn revive(&self) -> (u64, Vec<Import>) {
+        match &self.agreed {
+            Some(Agreed { call_id, work: Work::Inline(_), .. }) => (*call_id, vec![]),
+            Some(Agreed { call_id, work: Work::Scheduled(work), .. }) => {
+                let imports: Option<Vec<Import>> = work.imports.iter().map(Weak::upgrade).collect();
+                imports.map_or((0, vec![]), |imports| (*call_id, imports))
+            }
+            None => (0, vec![]),
         }
     }
 }
@@ -135,11 +142,13 @@ impl MultiProcess {
                 return Err((error, group).into());
             }
         };
+        let payloads = [0, 1].map(|parity| group.payloads(parity));
         Ok(Self {
             ranks,
             settings: options.settings,
             setup,
-            recent: Recent::new(),
+            cache: CallCache::new(),
+            payloads,
             queue: MessageQueue::new(&members),
             staging: vec![None; members.each],
             scratch: None,
@@ -249,10 +258,10 @@ impl MultiProcess {
 
     /// Lets go of all but the group. Peers may still be writing to the flags and the staging memory.
     pub fn dissolve(self) -> Group {
-        let Self { setup, recent, staging, group, .. } = self;
+        let Self { setup, cache, staging, group, .. } = self;
         let members = group.members.clone();
         if setup.gpus.is_some() {
-            deferred_free::hold_until(move || members.are_quiet(), Box::new((setup, recent, staging)));
+            deferred_free::hold_until(move || members.are_quiet(), Box::new((setup, cache, staging)));
         }
         group
     }
@@ -307,38 +316,30 @@ impl MultiProcess {
         self.failure.insert(error).clone()
     }
 
+    /// Finds a collective in the cache, or checks all that this process can tell of it and adds it.
+    #[inline]
+    fn find_or_check(&mut self, request: &Request) -> Result<Slot> {
+        let Some(kind) = request.kind.owned() else { bail!(Argument, "An exchange is not a collective") };
+        // This decides whether UCX is given GPU memory.
+        let waits = request.order.waits() && self.setup.route == Route::Nodes { gpu_direct: true };
+        let is_small = LazyCell::new(|| offer::is_small(request, &self.ranks, self.setup.may_inline));
+        self.cache.find(kind, request, waits, |span| span.home.is_some() && !*is_small).or_else(|miss| {
+            let offer = Offer::new(request, &self.ranks, self.setup.may_inline, waits)?;
+            let signature = offer.signature(request, self.ranks.devices.len())?;
+            Ok(self.cache.insert(miss, Known { signature, is_inline: offer.is_inline, agreed: None }.into()))
+        })
+    }
+
     /// `made` are the outputs that an earlier round has made for this very call.
     fn collective(&mut self, request: &Request, made: &Made, caller: &mut dyn Caller) -> Result<Made> {
-        // This decides whether UCX is given GPU memory, so it is part of the cache's key.
-        let waits = request.order.waits() && self.setup.route == Route::Nodes { gpu_direct: true };
-        let index = match self.recent.find(request, waits) {
-            Some(index) => index,
-            None => {
-                let offer = Offer::new(request, &self.ranks, self.setup.may_inline, waits)?;
-                let known = Known {
-                    signature: offer.signature(request, self.ranks.devices.len())?,
-                    is_inline: offer.is_inline,
-                    agreed: None,
-                };
-                self.recent.add(request, waits, known.into())
-            }
-        };
+        let slot = self.find_or_check(request)?;
         let settled = request.order.waits();
         if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| settled) {
             self.waits.during(FOR_GPU, || gpus.settle(&request.order, caller))?;
         }
 
-        let known = self.recent.get(index);
-        let (call_id, mut imports) = match &known.agreed {
-            Some((round, Work::Inline(_))) => (*round, vec![]),
-            Some((round, Work::Scheduled(work))) => work
-                .imports
-                .iter()
-                .map(std::sync::Weak::upgrade)
-                .collect::<Option<Vec<Import>>>()
-                .map_or((0, vec![]), |imports| (*round, imports)),
-            None => (0, vec![]),
-        };
+        let known = self.cache.get(slot);
+        let (call_id, mut imports) = known.revive();
         // SAFETY: the inputs fit inline, and the address is the next record's payload.
         let write_payload =
             |payload| unsafe { offer::write_payload(if known.is_inline { request.inputs } else { &[] }, payload) };
@@ -347,7 +348,7 @@ impl MultiProcess {
             .during(FOR_OTHERS, || self.group.agree(call_id, settled, &known.signature, write_payload, caller))?;
         let all_settled = self.setup.route == Route::SharedMemory || self.group.all_settled();
         if !is_repeat {
-            let (round, call) = (self.group.round(), Call::new(request.kind, self.ranks.size, &self.group.contents()?));
+            let call = Call::new(request.kind, self.ranks.size, &self.group.contents()?);
             if call.lacks_outputs {
                 let made = call.make_outputs(request, &self.ranks, caller)?;
                 let outputs = if request.makes_outputs { &made.spans() } else { request.outputs };
@@ -359,13 +360,16 @@ impl MultiProcess {
                     )
                     .map(|_| made);
             }
-            let work;
-            (work, imports) = self.prepare(&call, request, caller)?;
-            self.recent.get(index).agreed = Some((round, work));
+            let agreed;
+            (agreed, imports) = self.prepare(&call, request, caller)?;
+            if let Work::Scheduled(work) = &agreed.work {
+                self.cache.charge(slot, work.schedule.footprint() + work.launches.len() * size_of::<gpu::Prepared>());
+            }
+            self.cache.get(slot).agreed = Some(agreed);
         }
 
         self.stage = Stage::Running;
-        let outcome = self.execute(index, all_settled, request, (imports, made), caller);
+        let outcome = self.execute(slot, all_settled, request, (imports, made), caller);
         if let Err(error) = &outcome {
             report(&self.group.members, error);
             drop(Exported(self.group.members.clone(), Some(Box::new(made.clone()))));

@@ -6,14 +6,15 @@ use crate::communicator::request::{Kind, Ranks, Request};
 use crate::communicator::{Method, results};
 use crate::control;
 use crate::control::segment::PAYLOAD_BYTES;
-use crate::job::{Job, Place};
 use crate::memory::{Device, Home, Span};
 use ignis_error::{Error, Result};
 use ignis_plan::DType;
+use ignis_plan::job::{Job, Place, Region};
 use ignis_reduce::copy_bytes;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use std::fmt::Write;
+use std::num::NonZeroU64;
 
 /// Addresses carry their process above this bit, so that those of two processes never seem to overlap.
 const PROCESS_SHIFT: u32 = 57;
@@ -25,16 +26,39 @@ pub fn inline_bytes(processes: usize) -> usize {
     PAYLOAD_BYTES.min(MOST_INLINE_BYTES / processes)
 }
 
-pub fn own_address(address: u64) -> u64 {
-    address % (1 << PROCESS_SHIFT)
+/// Whether the call's tensors are so small that staging a Buffer costs no more than finding it in its process.
+pub fn is_small(request: &Request, ranks: &Ranks, may_inline: bool) -> bool {
+    fits_inline(request, ranks, may_inline)
+        && request.outputs.iter().map(Span::bytes).sum::<usize>() <= MOST_INLINE_BYTES
+}
+
+fn fits_inline(request: &Request, ranks: &Ranks, may_inline: bool) -> bool {
+    may_inline
+        && request.inputs.iter().map(Span::bytes).sum::<usize>() <= inline_bytes(ranks.size / ranks.devices.len())
+        && algorithm(request).is_none_or(|algorithm| algorithm == Method::DIRECT)
+}
+
+/// Where a Buffer is in its own process, for a peer to map it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct RemoteAddress {
+    pub home: NonZeroU64,
+    pub offset: u64,
+}
+
+impl RemoteAddress {
+    pub fn new(home: Home, address: u64) -> Self {
+        Self { home: home.id, offset: home.offset_of(address) }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 struct Item {
+    /// Only for finding overlaps. Later calls of the same shape have other addresses.
     address: u64,
     bytes: usize,
     dtype: Option<DType>,
-    home: Option<Home>,
+    /// `None` if peers are not to address the tensor.
+    remote: Option<RemoteAddress>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,24 +78,21 @@ impl Offer {
     pub fn new(request: &Request, ranks: &Ranks, may_inline: bool, waits: bool) -> Result<Self> {
         jobs::check_own(request, ranks)?;
         let plain = request.dtype.or(request.kind.collective().folds().then_some(DType::Float32));
+        let hides_buffers = is_small(request, ranks, may_inline);
         let describe = |spans: &[Span]| {
             let item = |span: &Span| Item {
-                address: own_address(span.address()),
+                address: span.address() % (1 << PROCESS_SHIFT),
                 bytes: span.bytes(),
                 dtype: span.dtype.or(plain),
-                home: span.home,
+                remote: span.home.filter(|_| !hides_buffers).map(|home| RemoteAddress::new(home, span.address())),
             };
             spans.iter().map(item).collect()
         };
-        let bytes: usize = request.inputs.iter().map(Span::bytes).sum();
-        let is_small = bytes <= inline_bytes(ranks.size / ranks.devices.len());
-        let is_inline =
-            may_inline && is_small && algorithm(request).is_none_or(|algorithm| algorithm == Method::DIRECT);
         Ok(Self {
             inputs: describe(request.inputs),
             outputs: (!request.makes_outputs).then(|| describe(request.outputs)),
             labels: request.labels.as_deref().unwrap_or_default().to_vec(),
-            is_inline,
+            is_inline: fits_inline(request, ranks, may_inline),
             waits,
         })
     }
@@ -119,63 +140,90 @@ pub unsafe fn write_payload(inputs: &[Span], payload: u64) -> usize {
     })
 }
 
-/// The tensors of every process. None of their addresses can be used as it is.
+/// Where one of a call's tensors is.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub process: usize,
+    /// Its number in that process's own request.
+    pub number: usize,
+    pub bytes: usize,
+    pub remote: Option<RemoteAddress>,
+    /// Where an input starts in its process's inline payload.
+    payload_offset: usize,
+}
+
+/// The tensors of every process.
 pub struct Call<'a> {
     kind: Kind<'a>,
     ranks: Ranks,
-    inputs: Vec<Span>,
-    outputs: Vec<Span>,
+    /// The inputs and then the outputs. They are only measured and compared, since their addresses mean nothing here.
+    spans: Vec<Span>,
+    input_count: usize,
+    /// One for each span.
+    pub origins: Vec<Origin>,
     labels: Vec<String>,
     pub lacks_outputs: bool,
     pub all_wait: bool,
-    /// Then each input's home is its process's payload.
     pub is_inline: bool,
 }
 
 impl<'a> Call<'a> {
     pub fn new(kind: Kind<'a>, size: usize, offers: &[Offer]) -> Self {
-        let (is_inline, lacks_outputs) =
-            (offers.iter().all(|offer| offer.is_inline), offers.iter().any(|offer| offer.outputs.is_none()));
-        let (mut inputs, mut outputs, mut labels) = (vec![], vec![], vec![]);
-        for (process, offer) in offers.iter().enumerate() {
-            let (tag, mut offset) = ((process as u64) << PROCESS_SHIFT, 0);
-            let span = |item: &Item, home: Option<Home>| {
-                // SAFETY: these spans are only measured and compared. Their jobs are translated before they run.
-                let mut span = unsafe { Span::new(item.address + tag, item.bytes, Device::Host) };
-                (span.dtype, span.home) =
-                    (item.dtype, home.map(|home| Home { base: home.base.wrapping_add(tag), ..home }));
-                span
-            };
-            if !offer.labels.is_empty() {
-                labels.resize(inputs.len(), String::new());
-                labels.extend_from_slice(&offer.labels);
-            }
-            for item in &offer.inputs {
-                inputs.push(span(
-                    item,
-                    if is_inline {
-                        Some(Home { id: Home::ARENA, base: item.address.wrapping_sub(offset) })
-                    } else {
-                        item.home
-                    },
-                ));
-                offset += item.bytes as u64;
-            }
-            outputs.extend(offer.outputs.iter().flatten().filter(|_| !lacks_outputs).map(|item| span(item, item.home)));
-        }
-        if !labels.is_empty() {
-            labels.resize(inputs.len(), String::new());
-        }
-        Self {
+        let mut call = Self {
             kind,
             ranks: Ranks { devices: vec![Device::Host; size], first: 0, size },
-            inputs,
-            outputs,
-            labels,
-            lacks_outputs,
+            spans: vec![],
+            input_count: offers.iter().map(|offer| offer.inputs.len()).sum(),
+            origins: vec![],
+            labels: vec![],
+            lacks_outputs: offers.iter().any(|offer| offer.outputs.is_none()),
             all_wait: offers.iter().all(|offer| offer.waits),
-            is_inline,
+            is_inline: offers.iter().all(|offer| offer.is_inline),
+        };
+        for (process, offer) in offers.iter().enumerate() {
+            if !offer.labels.is_empty() {
+                call.labels.resize(call.spans.len(), String::new());
+                call.labels.extend_from_slice(&offer.labels);
+            }
+            call.add(process, 0, &offer.inputs);
         }
+        if !call.labels.is_empty() {
+            call.labels.resize(call.input_count, String::new());
+        }
+        if !call.lacks_outputs {
+            call.add_outputs(offers);
+        }
+        call
+    }
+
+    fn add_outputs(&mut self, offers: &[Offer]) {
+        let outputs = offers.iter().map(|offer| offer.outputs.as_deref().unwrap_or_default());
+        let is_out_of_place = self.kind == Kind::AllReduce && outputs.clone().any(|outputs| !outputs.is_empty());
+        for (process, (offer, outputs)) in offers.iter().zip(outputs).enumerate() {
+            if is_out_of_place && outputs.is_empty() {
+                // This process reduces in place, and others do not.
+                self.add(process, 0, &offer.inputs);
+            } else {
+                self.add(process, offer.inputs.len(), outputs);
+            }
+        }
+    }
+
+    fn add(&mut self, process: usize, first_number: usize, items: &[Item]) {
+        let mut payload_offset = 0;
+        for (number, &Item { address, bytes, dtype, remote }) in (first_number..).zip(items) {
+            // SAFETY: the span is never read or written.
+            let mut span = unsafe { Span::new(address + ((process as u64) << PROCESS_SHIFT), bytes, Device::Host) };
+            span.dtype = dtype;
+            self.spans.push(span);
+            self.origins.push(Origin { process, number, bytes, remote, payload_offset });
+            payload_offset += bytes;
+        }
+    }
+
+    /// Whether the place is in a Buffer that other processes may address.
+    pub fn is_mappable(&self, place: &Place) -> bool {
+        matches!(place.region, Region::Tensor(number) if self.origins[number].remote.is_some())
     }
 
     /// Every process comes to the same conclusion here, so a fault is a disagreement.
@@ -184,7 +232,8 @@ impl<'a> Call<'a> {
         own: &Request,
         examine: impl FnOnce(&Request, &[Tensor], &[Tensor]) -> Result<T>,
     ) -> Result<T> {
-        let (inputs, outputs, makes_outputs) = (&self.inputs, &self.outputs, self.lacks_outputs);
+        let (inputs, outputs) = self.spans.split_at(self.input_count);
+        let makes_outputs = self.lacks_outputs;
         let request = Request { kind: self.kind, inputs, outputs, makes_outputs, dtype: None, ..own.clone() };
         identify(&request, &self.ranks)
             .and_then(|(inputs, outputs)| examine(&request, &inputs, &outputs))
@@ -211,28 +260,27 @@ impl<'a> Call<'a> {
             })
         })?
     }
-}
 
-/// What this process does in an inline call: it fills its own targets from everyone's payloads.
-pub fn from_payloads(jobs: &[Job], ranks: &Ranks, payload_of: impl Fn(usize) -> u64) -> Vec<Job> {
-    let mut moves = vec![];
-    for job in jobs {
-        for transfer in job.transfers().filter(|transfer| transfer.bytes > 0) {
-            let own = transfer.places[job.shape.target_columns()].iter().filter(|place| ranks.holds(place.rank));
-            let targets: SmallVec<[Place; 4]> =
-                own.map(|place| Place::at(place.rank, own_address(place.address))).collect();
-            let source = |place: &Place| {
-                Place::at(
-                    place.rank,
-                    payload_of(place.rank) + place.home.map_or(0, |home| home.offset_of(place.address)),
-                )
-            };
-            if !targets.is_empty() {
-                let sources = transfer.places[..job.shape.sources].iter().map(source);
-                super::schedule::moves_like(&mut moves, job, targets.len())
-                    .push(transfer.bytes, sources.chain(targets));
+    /// What this process does in an inline call: it fills its own targets from everyone's payloads, which take the place
+    /// of staging memory.
+    pub fn inline_moves(&self, jobs: &[Job], ranks: &Ranks) -> Vec<Job> {
+        let in_payload = |place: &Place| match place.region {
+            Region::Tensor(number) => {
+                Place { region: Region::Staging, ..place.plus(self.origins[number].payload_offset) }
+            }
+            _ => *place,
+        };
+        let mut moves = vec![];
+        for job in jobs {
+            for transfer in job.transfers().filter(|transfer| transfer.bytes > 0) {
+                let sources = transfer.places[..job.shape.sources].iter().map(in_payload);
+                let targets = transfer.places[job.shape.target_columns()].iter().copied();
+                let own: SmallVec<[Place; 4]> = targets.filter(|place| ranks.holds(place.rank)).collect();
+                if !own.is_empty() {
+                    super::schedule::moves_like(&mut moves, job, own.len()).push(transfer.bytes, sources.chain(own));
+                }
             }
         }
+        moves
     }
-    moves
 }

@@ -7,11 +7,12 @@ use super::schedule::Schedule;
 use super::watchdog::Watchdog;
 use crate::control::segment::{ControlSegment, STAGING_BYTES};
 use crate::control::{Members, each_of};
+use crate::exec::Bindings;
 use crate::exec::gpu::{self, Order};
-use crate::job::Job;
 use crate::memory::in_flight::{self, Completion};
 use crate::transport::Import;
 use ignis_error::Result;
+use ignis_plan::job::Job;
 use ignis_sys::Caller;
 use ignis_sys::caller::{KeepAlive, Uninterruptible};
 use ignis_sys::gpu::{Context, Event, OwnedStream, Registered, Retired, Stream};
@@ -63,6 +64,7 @@ pub struct Gpus {
 /// One call's work, with a sequence number for each phase and one for the end.
 pub struct Run<'a> {
     pub schedule: &'a Schedule,
+    pub bindings: Bindings<'a>,
     /// One a window, or none if this process launches nothing.
     pub launches: &'a mut [gpu::Prepared],
     pub first_seq: u64,
@@ -180,8 +182,8 @@ impl Gpus {
 
     fn queue_phase(&mut self, run: &mut Run, phase: usize, hub: Stream) -> Result<()> {
         let ([out, into, work], windows) = (run.schedule.phase(phase), &run.schedule.windows);
-        out.into_iter().try_for_each(|window| self.copy_all(hub, &windows[window].copies_out, 1))?;
-        into.into_iter().try_for_each(|window| self.copy_all(hub, &windows[window].copies_in, 0))?;
+        out.into_iter().try_for_each(|window| self.copy_all(hub, run.bindings, &windows[window].copies_out, 1))?;
+        into.into_iter().try_for_each(|window| self.copy_all(hub, run.bindings, &windows[window].copies_in, 0))?;
         if let Some(launch) = work.and_then(|window| run.launches.get_mut(window)) {
             self.engine.run(launch, &[], &Order { streams: smallvec![hub], capture: None }, &mut Uninterruptible)?;
         }
@@ -204,10 +206,11 @@ impl Gpus {
     }
 
     /// `own` is the column of the places that are this process's tensors.
-    fn copy_all(&self, hub: Stream, copies: &Job, own: usize) -> Result<()> {
+    fn copy_all(&self, hub: Stream, bindings: Bindings, copies: &Job, own: usize) -> Result<()> {
         copies.transfers().try_for_each(|copy| {
+            let [source, target] = [0, 1].map(|column| bindings.address(copy.places[column]));
             // SAFETY: the tensors and the staging memory are held until the call is over.
-            unsafe { self.copy(hub, copy.places[own].rank, copy.places[1].address, copy.places[0].address, copy.bytes) }
+            unsafe { self.copy(hub, copy.places[own].rank, target, source, copy.bytes) }
         })
     }
 

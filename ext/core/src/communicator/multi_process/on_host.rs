@@ -3,10 +3,11 @@
 use super::schedule::Schedule;
 use crate::control::segment::CHANNELS;
 use crate::control::{Members, Pace, Set};
+use crate::exec::Bindings;
 use crate::exec::host::{self, Direct, Mover};
-use crate::job::{Job, Tiling};
 use crate::settings::Settings;
 use ignis_error::{Result, bail};
+use ignis_plan::job::{Job, Tiling};
 use ignis_plan::{Machine, Plan, Position, Progress, Step, Stepper};
 use ignis_sys::Caller;
 use ignis_sys::caller::Uninterruptible;
@@ -16,6 +17,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 pub struct Run<'a> {
     pub members: &'a Members,
     pub schedule: &'a Schedule,
+    pub bindings: Bindings<'a>,
     pub settings: &'a Settings,
     pub threads: usize,
     /// Whether this process runs all of a plan's lanes, and not just those of its ranks.
@@ -94,7 +96,7 @@ impl<'a> Run<'a> {
                     }
                     State::Moving(direct) => Pace::after_step(direct.step()?),
                     State::Stepping(stepper, tiling, scratch) => {
-                        signals.advance(stepper, Mover { tiling, first: 0, scratch })?
+                        signals.advance(stepper, Mover { tiling, bindings: self.bindings, first: 0, scratch })?
                     }
                     State::InBarrier(seq) => Pace::until_none_of(members.behind(*seq)),
                 };
@@ -110,16 +112,21 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn begin<'b>(&self, action: &Action<'b>, tilings: &mut impl Iterator<Item = &'b Tiling<'b>>) -> Result<State<'b>> {
+    fn begin<'b>(
+        &'b self,
+        action: &Action<'b>,
+        tilings: &mut impl Iterator<Item = &'b Tiling<'b>>,
+    ) -> Result<State<'b>> {
         let members = self.members;
         Ok(match *action {
-            Action::Move(job) => State::Moving(Direct::new(job, self.threads)),
+            Action::Move(job) => State::Moving(Direct::new(job, self.bindings, self.threads)),
             Action::Barrier(seq) => {
                 members.arrive(seq, members.has_gpus.load(Relaxed));
                 State::InBarrier(seq)
             }
             Action::Plan(job, plan) => match tilings.next().filter(|_| !self.runs_all_lanes) {
-                None => host::run_plan(plan, job, self.settings, &mut Uninterruptible).map(|()| State::Idle)?,
+                None => host::run_plan(plan, job, self.bindings, self.settings, &mut Uninterruptible)
+                    .map(|()| State::Idle)?,
                 Some(tiling) => {
                     let (starts, _) = plan.pack_scratch(members.count(), |rank| rank / members.each);
                     let scratch = |(rank, start): (usize, &usize)| {

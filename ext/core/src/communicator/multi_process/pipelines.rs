@@ -6,6 +6,7 @@
 
 use super::schedule::Schedule;
 use crate::control::{Members, Pace, Set};
+use crate::exec::Bindings;
 use crate::exec::host::Direct;
 use crate::threads;
 use ignis_error::Result;
@@ -34,15 +35,16 @@ struct Pipeline {
 pub struct Pipelines<'a> {
     members: &'a Members,
     schedule: &'a Schedule,
+    bindings: Bindings<'a>,
     first_seq: u64,
     all: Vec<Pipeline>,
     unfinished: AtomicUsize,
 }
 
 impl<'a> Pipelines<'a> {
-    pub fn new(members: &'a Members, schedule: &'a Schedule, first_seq: u64) -> Self {
+    pub fn new(members: &'a Members, schedule: &'a Schedule, bindings: Bindings<'a>, first_seq: u64) -> Self {
         let all = std::iter::repeat_with(Pipeline::default).take(schedule.pipelines).collect();
-        Self { members, schedule, first_seq, all, unfinished: schedule.pipelines.into() }
+        Self { members, schedule, bindings, first_seq, all, unfinished: schedule.pipelines.into() }
     }
 
     pub fn run(&self, threads: usize, caller: &mut dyn Caller) -> Result<()> {
@@ -114,7 +116,7 @@ impl<'a> Pipelines<'a> {
         let copies = [window(2).map(|window| &window.copies_out), window(0).map(|window| &window.copies_in)];
         let work = window(1).into_iter().flat_map(|window| &window.work).map(|(job, _)| job);
         for job in copies.into_iter().flatten().chain(work) {
-            let mut direct = Direct::new(job, 1);
+            let mut direct = Direct::new(job, self.bindings, 1);
             while !direct.step()? {}
         }
         reached(members.me).store(seq, Release);

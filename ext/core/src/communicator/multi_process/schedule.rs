@@ -4,18 +4,14 @@
 //! another in and works on the one between, and a barrier follows. So three buffers go round, and a call of any size
 //! takes a fixed amount of staging memory.
 
-use crate::job::{Job, Place};
-use crate::memory::Home;
+use ignis_plan::job::{Job, Place, Region};
 use ignis_plan::{Collective, Plan};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
-use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
 
 pub const BUFFERS: usize = 3;
-/// The home of a place in staging memory. Its rank says whose, and its address is an offset.
-pub const STAGING: Home = Home { id: NonZeroU64::MAX, base: 0 };
 const ALIGNMENT: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,8 +30,8 @@ pub struct Terms<'a> {
     /// The ranks of one process.
     pub each: usize,
     pub division: Division,
-    /// Whether Buffers can be addressed by every process.
-    pub maps_buffers: bool,
+    /// Whether every process can address the place where it is.
+    pub is_mapped: &'a dyn Fn(&Place) -> bool,
     /// Whether a rank's tensors are on the device of its process's first rank, which does that process's work.
     pub is_near: &'a dyn Fn(usize) -> bool,
     /// Whether a rank's tensors are needed by its own process alone, and it can work on them where they are.
@@ -140,11 +136,18 @@ impl Schedule {
         self.windows.len() + 2
     }
 
-    /// The jobs that copy, and if `works` also the others.
-    pub fn jobs_mut(&mut self, works: bool) -> impl Iterator<Item = &mut Job> {
-        self.windows.iter_mut().flat_map(move |Window { copies_in, work, copies_out }| {
-            work.iter_mut().filter(move |_| works).map(|(job, _)| job).chain([copies_in, copies_out])
-        })
+    /// The places of the jobs that copy, and if `works` also of the others.
+    pub fn places(&self, works: bool) -> impl Iterator<Item = &Place> {
+        let jobs = self.windows.iter().flat_map(move |Window { copies_in, work, copies_out }| {
+            let work = if works { &work[..] } else { &[] };
+            work.iter().map(|(job, _)| job).chain([copies_in, copies_out])
+        });
+        jobs.flat_map(Job::transfers).flat_map(|transfer| transfer.places)
+    }
+
+    /// Roughly the memory that it takes.
+    pub fn footprint(&self) -> usize {
+        self.windows.len() * 2 * size_of::<Window>() + self.places(true).count() * size_of::<Place>()
     }
 }
 
@@ -215,8 +218,7 @@ struct Packer<'a> {
 impl Packer<'_> {
     fn is_staged(&self, task: &Task, place: &Place) -> bool {
         let is_own = task.worker == Some(place.rank / self.terms.each) && (self.terms.is_near)(place.rank);
-        task.is_fused
-            || !(is_own || (self.terms.stays)(place.rank) || (self.terms.maps_buffers && place.home.is_some()))
+        task.is_fused || !(is_own || (self.terms.stays)(place.rank) || (self.terms.is_mapped)(place))
     }
 
     fn is_mine(&self, place: &Place) -> bool {
@@ -284,7 +286,7 @@ impl Packer<'_> {
             (SmallVec::<[Place; 16]>::new(), SmallVec::<[Place; 16]>::new(), None);
         for (column, place) in transfer.places.iter().map(|place| place.plus(task.bytes.start)).enumerate() {
             if bytes == 0 || !self.is_staged(task, &place) {
-                places.push(if bytes == 0 { Place::at(place.rank, 0) } else { place });
+                places.push(if bytes == 0 { Place { rank: place.rank, ..Place::default() } } else { place });
                 continue;
             }
             let is_source = column < shape.sources;
@@ -293,9 +295,7 @@ impl Packer<'_> {
                 .unwrap_or_else(|| self.new_slot(self.holder(task, &place), bytes));
             let first = *result.get_or_insert(slot);
             let read_from = if sliced && !self.terms.refills_slots { first } else { slot };
-            if shape.target_columns().contains(&column)
-                && !results.iter().any(|known: &Place| known.address == read_from.address)
-            {
+            if shape.target_columns().contains(&column) && !results.contains(&read_from) {
                 results.push(read_from);
             }
             self.stages_in |= is_source;
@@ -313,7 +313,7 @@ impl Packer<'_> {
         }
         if !sliced {
             if window.work.last().is_none_or(|(last, _)| last.reduction != job.reduction) {
-                window.work.push((Job::new(job.collective, job.ranks, job.reduction), plan.clone()));
+                window.work.push((job.emptied(), plan.clone()));
             }
             let Some((last, _)) = window.work.last_mut() else { return };
             if !(task.is_fused && last.lengthen(ALIGNMENT, bytes, &places)) {
@@ -323,9 +323,9 @@ impl Packer<'_> {
         }
         let (sources, all) = (&places[..shape.sources], &places[shape.target_columns()]);
         let mut targets: SmallVec<[Place; 16]> =
-            all.iter().copied().filter(|place| place.home != Some(STAGING)).collect();
+            all.iter().copied().filter(|place| place.region != Region::Staging).collect();
         // A copy's staged source is its result already.
-        let is_in_place = shape.sources == 1 && sources[0].home == Some(STAGING);
+        let is_in_place = shape.sources == 1 && sources[0].region == Region::Staging;
         targets.extend(results.into_iter().filter(|_| !is_in_place));
         if !targets.is_empty() {
             moves_like(moves, job, targets.len()).push(bytes, sources.iter().copied().chain(targets));
@@ -335,6 +335,6 @@ impl Packer<'_> {
     fn new_slot(&mut self, holder: usize, bytes: usize) -> Place {
         let offset = self.start + self.used[holder];
         self.used[holder] += bytes.next_multiple_of(ALIGNMENT);
-        Place { rank: holder, address: offset as u64, home: Some(STAGING) }
+        Place { rank: holder, region: Region::Staging, offset }
     }
 }

@@ -4,8 +4,9 @@ use super::kernels::Module;
 use super::launch::Launch;
 use super::resources::Resources;
 use super::table::Table;
-use crate::job::{Job, Transfer};
+use crate::exec::Bindings;
 use ignis_error::Result;
+use ignis_plan::job::{Job, Transfer};
 use ignis_sys::Caller;
 use smallvec::SmallVec;
 use std::ops::Range;
@@ -17,7 +18,12 @@ pub const TILE_BYTES: usize = 16 * THREADS;
 const CACHE_LINE: u64 = 128;
 const MOST_BLOCKS: usize = i32::MAX as usize;
 
-pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) -> Result<SmallVec<[Launch; 1]>> {
+pub fn prepare(
+    job: &Job,
+    bindings: Bindings,
+    resources: &mut Resources,
+    caller: &mut dyn Caller,
+) -> Result<SmallVec<[Launch; 1]>> {
     let (units, dtype) = (resources.units.clone(), job.reduction.map(|reduction| reduction.dtype));
     let mut launches = SmallVec::new();
     for unit in 0..units.all.len() {
@@ -27,7 +33,7 @@ pub fn prepare(job: &Job, resources: &mut Resources, caller: &mut dyn Caller) ->
             aligned &= push_rows(
                 &mut table,
                 share.len(),
-                transfer.places.iter().map(|place| place.address + share.start as u64),
+                transfer.places.iter().map(|place| bindings.address(place.plus(share.start))),
             );
         }
         table.add_guide(1);

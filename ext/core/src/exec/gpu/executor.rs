@@ -5,9 +5,10 @@ use super::launch::Launch;
 use super::peers::Peers;
 use super::resources::{BLOCK_SIZES, Purpose, Resources};
 use super::table::Table;
-use crate::job::{Job, Tiling};
+use crate::exec::Bindings;
 use ignis_error::Result;
 use ignis_plan::Plan;
+use ignis_plan::job::{Job, Tiling};
 use ignis_sys::Caller;
 use smallvec::SmallVec;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ const TILE_BYTES: usize = 32 << 10;
 pub fn prepare(
     plan: &Arc<Plan>,
     job: &Job,
+    bindings: Bindings,
     resources: &mut Resources,
     peers: &mut dyn Peers,
     caller: &mut dyn Caller,
@@ -59,7 +61,7 @@ pub fn prepare(
     for (unit, loaded) in kernels.iter().enumerate() {
         let mut table = Table::new(job.shape, tiling.tile_bytes);
         for (row, transfer) in job.transfers().enumerate() {
-            let addresses = transfer.places.iter().map(|place| place.address);
+            let addresses = transfer.places.iter().map(|&place| bindings.address(place));
             table.push(
                 transfer.bytes,
                 tiling.tiles_of(row / plan.parts()),

@@ -31,12 +31,13 @@ pub use peers::{Alone, Peers};
 pub use status::Status;
 pub use units::Layout;
 
-use crate::job::Job;
+use crate::exec::Bindings;
 use crate::memory::in_flight::{self, Completion};
 use crate::memory::{Allocation, Device, Span};
 use crate::settings::Settings;
 use crate::topology::Selector;
 use ignis_error::{Result, bail};
+use ignis_plan::job::Job;
 use ignis_plan::{DType, Plan};
 use ignis_sys::Caller;
 use ignis_sys::caller::{KeepAlive, briefly};
@@ -149,11 +150,11 @@ impl Engine {
         Ok(true)
     }
 
-    /// Without a plan the job runs as `:direct`, which takes every link to be `mapped`.
+    /// Without a plan the job runs as `:direct`, which takes every link to be `mapped`. The launches keep the addresses.
     pub fn prepare(
         &mut self,
         call: &mut Prepared,
-        job: &Job,
+        (job, bindings): (&Job, Bindings),
         plan: Option<&Arc<Plan>>,
         mapped: bool,
         peers: &mut dyn Peers,
@@ -161,15 +162,15 @@ impl Engine {
     ) -> Result<()> {
         let resources = &mut self.resources;
         let launches = match plan {
-            None => Some(direct::prepare(job, resources, caller)?),
-            Some(plan) if mapped => executor::prepare(plan, job, resources, peers, caller)?,
+            None => Some(direct::prepare(job, bindings, resources, caller)?),
+            Some(plan) if mapped => executor::prepare(plan, job, bindings, resources, peers, caller)?,
             Some(_) => None,
         };
         match (launches, plan) {
             (None, Some(_)) if resources.units.count > resources.units.all.len() => {
                 bail!(Plan, "The plan has more lanes than a GPU can run at once. Use algorithm: :direct.")
             }
-            (None, Some(plan)) => call.stepped.push(Stepped::prepare(plan, job, resources, caller)?),
+            (None, Some(plan)) => call.stepped.push(Stepped::prepare(plan, job, bindings, resources, caller)?),
             (launches, _) => {
                 call.launches.extend(launches);
                 call.spins |= plan.is_some() || resources.units.count > 1;

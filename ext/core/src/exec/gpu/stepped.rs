@@ -5,9 +5,10 @@ use super::kernels::Module;
 use super::mover::Mover;
 use super::resources::{Loaded, Purpose, Resources};
 use super::units::Units;
-use crate::job::{Job, Tiling};
+use crate::exec::{Bindings, OwnedBindings};
 use crate::transport::Slots;
 use ignis_error::{Result, bail};
+use ignis_plan::job::{Job, Tiling};
 use ignis_plan::{Chunk, Machine, Plan, Position, Progress, Signals, Step, Stepper};
 use ignis_reduce::Move;
 use ignis_sys::Caller;
@@ -23,6 +24,7 @@ const TILE_BYTES: usize = 2 << 20;
 pub struct Stepped {
     plan: Arc<Plan>,
     job: Job,
+    bindings: OwnedBindings,
     kernels: Arc<[Loaded]>,
     copiers: Arc<[Loaded]>,
     instances: usize,
@@ -33,7 +35,13 @@ pub struct Stepped {
 }
 
 impl Stepped {
-    pub fn prepare(plan: &Arc<Plan>, job: &Job, resources: &mut Resources, caller: &mut dyn Caller) -> Result<Self> {
+    pub fn prepare(
+        plan: &Arc<Plan>,
+        job: &Job,
+        bindings: Bindings,
+        resources: &mut Resources,
+        caller: &mut dyn Caller,
+    ) -> Result<Self> {
         let kernels = resources.kernels(Module::Direct(job.reduction.map(|reduction| reduction.dtype)), caller)?;
         let copiers = resources.kernels(Module::Direct(None), caller)?;
         let (units, job) = (resources.units.clone(), job.in_plan_order());
@@ -53,7 +61,17 @@ impl Stepped {
             .map(|(start, &unit)| bases[unit] + (start * instances * tile_bytes) as u64)
             .collect();
         let slots = resources.memory(Purpose::Slots, instances * Slots::<Event>::bytes(plan, tile_bytes), caller)?;
-        Ok(Self { plan: plan.clone(), job, kernels, copiers, instances, tile_bytes, scratch, slots })
+        Ok(Self {
+            plan: plan.clone(),
+            job,
+            bindings: bindings.to_owned(),
+            kernels,
+            copiers,
+            instances,
+            tile_bytes,
+            scratch,
+            slots,
+        })
     }
 
     /// Queues the whole job. That is slow, and blocks whenever the driver's queues are full.
@@ -107,7 +125,11 @@ impl Instance<'_> {
         let Stepped { instances, tile_bytes, ref scratch, .. } = *self.stepped;
         let scratch =
             || (scratch[chunk.rank] + ((chunk.index * instances + self.index) * tile_bytes) as u64, tile_bytes);
-        self.tiling.locate(self.tiling.tile(at.tile * instances + self.index), chunk).unwrap_or_else(scratch)
+        self.stepped
+            .bindings
+            .get()
+            .locate(self.tiling, self.tiling.tile(at.tile * instances + self.index), chunk)
+            .unwrap_or_else(scratch)
     }
 
     fn launch(

@@ -1,9 +1,10 @@
 //! The direct algorithm in host memory.
 
 use super::{BRIEF_TRAFFIC, WAVE_TRAFFIC};
-use crate::job::{Job, Transfer};
+use crate::exec::Bindings;
 use crate::threads;
 use ignis_error::Result;
+use ignis_plan::job::{Job, Transfer};
 use ignis_reduce::Move;
 use ignis_sys::Caller;
 use smallvec::SmallVec;
@@ -11,21 +12,22 @@ use smallvec::SmallVec;
 /// Small enough that a copy's source stays in cache for all its targets, and that threads end together.
 const TILE_BYTES: usize = 256 << 10;
 
-pub fn run_direct(job: &Job, caller: &mut dyn Caller) -> Result<()> {
+pub fn run_direct(job: &Job, bindings: Bindings, caller: &mut dyn Caller) -> Result<()> {
     if job.is_idle() {
         return Ok(());
     }
     if job.traffic() < BRIEF_TRAFFIC {
-        job.transfers().for_each(|transfer| run_range(job, transfer, 0, transfer.bytes));
+        job.transfers().for_each(|transfer| run_range(job, bindings, transfer, 0, transfer.bytes));
         return Ok(());
     }
-    let mut direct = Direct::new(job, usize::MAX);
+    let mut direct = Direct::new(job, bindings, usize::MAX);
     caller.drive(&mut || direct.step())
 }
 
 /// A job that is run a wave of tiles at a time.
 pub struct Direct<'a> {
     job: &'a Job,
+    bindings: Bindings<'a>,
     threads: usize,
     tile_bytes: usize,
     /// For each transfer, the number of tiles in it and all before it.
@@ -34,7 +36,7 @@ pub struct Direct<'a> {
 }
 
 impl<'a> Direct<'a> {
-    pub fn new(job: &'a Job, most_threads: usize) -> Self {
+    pub fn new(job: &'a Job, bindings: Bindings<'a>, most_threads: usize) -> Self {
         let threads = threads::for_traffic(job.traffic()).min(most_threads);
         let tile_bytes = (job.bytes() / (4 * threads)).clamp(4096, TILE_BYTES) / 4096 * 4096;
         let mut tiles = 0;
@@ -42,12 +44,12 @@ impl<'a> Direct<'a> {
             tiles += transfer.bytes.div_ceil(tile_bytes);
             tiles
         });
-        Self { job, threads, tile_bytes, ends: ends.collect(), done: 0 }
+        Self { job, bindings, threads, tile_bytes, ends: ends.collect(), done: 0 }
     }
 
     /// Returns whether that was the last wave.
     pub fn step(&mut self) -> Result<bool> {
-        let Self { job, threads, tile_bytes, ref ends, done } = *self;
+        let Self { job, bindings, threads, tile_bytes, ref ends, done } = *self;
         let wave = threads * (WAVE_TRAFFIC / (tile_bytes * (job.shape.sources + job.shape.targets))).max(1);
         let tiles = ends.last().copied().unwrap_or(0);
         self.done = tiles.min(done + wave);
@@ -55,15 +57,16 @@ impl<'a> Direct<'a> {
             let index = ends.partition_point(|&end| end <= tile);
             let transfer = job.transfer(index);
             let start = (tile - (ends[index] - transfer.bytes.div_ceil(tile_bytes))) * tile_bytes;
-            run_range(job, transfer, start, tile_bytes.min(transfer.bytes - start));
+            run_range(job, bindings, transfer, start, tile_bytes.min(transfer.bytes - start));
             Ok(())
         })?;
         Ok(self.done == tiles)
     }
 }
 
-fn run_range(job: &Job, transfer: Transfer, start: usize, bytes: usize) {
-    let addresses: SmallVec<[u64; 16]> = transfer.places.iter().map(|place| place.address + start as u64).collect();
+fn run_range(job: &Job, bindings: Bindings, transfer: Transfer, start: usize, bytes: usize) {
+    let addresses: SmallVec<[u64; 16]> =
+        transfer.places.iter().map(|place| bindings.address(place.plus(start))).collect();
     let work = Move {
         sources: &addresses[..job.shape.sources],
         targets: &addresses[job.shape.target_columns()],
@@ -71,6 +74,6 @@ fn run_range(job: &Job, transfer: Transfer, start: usize, bytes: usize) {
         reduction: job.reduction,
         completes: Some(job.ranks as u32),
     };
-    // SAFETY: a job's spans are valid and have been checked for overlaps, and the range lies within them.
+    // SAFETY: the bindings are valid, the job has been checked for overlaps, and the range lies within its transfer.
     unsafe { work.run() }
 }

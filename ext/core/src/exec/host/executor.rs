@@ -1,12 +1,13 @@
 //! Runs any plan on host memory. Each thread runs an instance of the whole plan on tiles of its own.
 
 use super::{BRIEF_TRAFFIC, WAVE_TRAFFIC};
-use crate::job::{Job, Tiling};
+use crate::exec::Bindings;
 use crate::memory::{Kind, Pool};
 use crate::settings::Settings;
 use crate::threads;
 use crate::transport::Slots;
 use ignis_error::{Result, bail};
+use ignis_plan::job::{Job, Tiling};
 use ignis_plan::{Chunk, Machine, Plan, Position, Progress, Signals, Step, Stepper};
 use ignis_reduce::{Move, copy_bytes};
 use ignis_sys::Caller;
@@ -25,7 +26,13 @@ pub fn plan_tile_bytes(plan: &Plan, job: &Job, settings: &Settings, copies: usiz
     settings.tile_bytes(wanted.min(Tiling::limit(plan, job)), plan.tiles_held() * copies)
 }
 
-pub fn run_plan(plan: &Plan, job: &Job, settings: &Settings, caller: &mut dyn Caller) -> Result<()> {
+pub fn run_plan(
+    plan: &Plan,
+    job: &Job,
+    bindings: Bindings,
+    settings: &Settings,
+    caller: &mut dyn Caller,
+) -> Result<()> {
     let job = &job.in_plan_order();
     let instances = threads::for_traffic(job.traffic());
     let tiling = Tiling::new(plan, job, plan_tile_bytes(plan, job, settings, instances));
@@ -45,7 +52,7 @@ pub fn run_plan(plan: &Plan, job: &Job, settings: &Settings, caller: &mut dyn Ca
             let slots = Slots::new(plan, scratch + scratch_bytes as u64, tiling.tile_bytes);
             let scratch: Vec<u64> =
                 scratch_starts.iter().map(|start| scratch + (start * tiling.tile_bytes) as u64).collect();
-            let mover = Mover { tiling: &tiling, first, scratch: &scratch };
+            let mover = Mover { tiling: &tiling, bindings, first, scratch: &scratch };
             let mut instance = Instance { mover, signals: Signals::new(plan), slots };
             if Stepper::new(plan, end - first).run(&mut instance)? == Progress::Stalled {
                 bail!(Plan, "The plan stalled, though it was verified");
@@ -64,6 +71,7 @@ pub fn run_plan(plan: &Plan, job: &Job, settings: &Settings, caller: &mut dyn Ca
 /// Carries out a plan's moves.
 pub struct Mover<'a> {
     pub tiling: &'a Tiling<'a>,
+    pub bindings: Bindings<'a>,
     /// The tile that the stepper counts from.
     pub first: usize,
     /// The address of each rank's scratch.
@@ -74,7 +82,7 @@ impl Mover<'_> {
     fn locate(&self, at: Position, chunk: Chunk) -> (u64, usize) {
         let Tiling { tile_bytes, .. } = *self.tiling;
         let scratch = || (self.scratch[chunk.rank] + (chunk.index * tile_bytes) as u64, tile_bytes);
-        self.tiling.locate(self.tiling.tile(self.first + at.tile), chunk).unwrap_or_else(scratch)
+        self.bindings.locate(self.tiling, self.tiling.tile(self.first + at.tile), chunk).unwrap_or_else(scratch)
     }
 
     pub fn run(&self, at: Position, sources: &[Chunk], targets: &[Chunk], completes: bool) {

@@ -92,6 +92,10 @@ proptest! {
             let across = custom.compile(collective, fuses_folds, Some(&nodes));
             verify(&across, &|a, b| node_of[a] == node_of[b]).unwrap();
             prop_assert!(across.channels.is_empty());
+            if collective.in_place() {
+                verify(&lower(&plan, &mapped).out_of_place().unwrap(), &mapped).unwrap();
+                verify(&across.out_of_place().unwrap(), &|a, b| node_of[a] == node_of[b]).unwrap();
+            }
         }
     }
 }

@@ -4,8 +4,8 @@
 use super::{Execution, Runner, widening};
 use crate::control::Set;
 use crate::control::network::Network;
-use crate::job::{Tile, Tiling};
 use ignis_error::{Error, Result, bail};
+use ignis_plan::job::{Tile, Tiling};
 use ignis_plan::{Chunk, Machine, Position, Step};
 use ignis_reduce::{Move, Widths};
 use ignis_sys::gpu::Event;
@@ -83,7 +83,7 @@ impl<'a> Lanes<'a> {
     /// The chunk's address, and its length if it is a tensor's.
     fn locate(&self, at: Position, chunk: Chunk) -> (u64, Option<usize>) {
         let scratch = || self.scratch[chunk.rank] + (chunk.index * self.tiling.tile_bytes * self.widening) as u64;
-        let tensor = self.tiling.locate(self.tile(at), chunk);
+        let tensor = self.execution.bindings.locate(self.tiling, self.tile(at), chunk);
         tensor.map_or_else(|| (scratch(), None), |(address, bytes)| (address, Some(bytes)))
     }
 

@@ -16,13 +16,13 @@ pub use workers::DataWorkers;
 
 use super::schedule::Schedule;
 use crate::control::{Members, Pace};
-use crate::exec::gpu;
 use crate::exec::host::{self, Direct};
-use crate::job::{Job, Tiling};
+use crate::exec::{Bindings, gpu};
 use crate::memory::Allocation;
 use crate::settings::Settings;
 use crate::topology::Cluster;
 use ignis_error::Result;
+use ignis_plan::job::{Job, Tiling};
 use ignis_plan::{DType, Plan};
 use ignis_sys::Caller;
 use ignis_sys::gpu::Stream;
@@ -52,6 +52,7 @@ pub enum Runner<'a> {
 pub struct Execution<'a> {
     pub members: &'a Members,
     pub schedule: &'a Schedule,
+    pub bindings: Bindings<'a>,
     pub runner: Runner<'a>,
     pub terms: Terms,
 }
@@ -175,12 +176,15 @@ impl<'a> Execution<'a> {
         Ok(match (action, self.runner) {
             (Action::Copy(job), Runner::Gpu(stream, _)) => {
                 for copy in job.transfers() {
+                    let [source, target] = [0, 1].map(|column| self.bindings.address(copy.places[column]));
                     // SAFETY: the tensors and the staging memory are held until the stream is idle.
-                    unsafe { stream.copy(copy.places[1].address, copy.places[0].address, copy.bytes)? };
+                    unsafe { stream.copy(target, source, copy.bytes)? };
                 }
                 State::AwaitingGpu(stream.record()?)
             }
-            (Action::Copy(job), _) => State::Copying(Direct::new(job, self.terms.data_workers.pipelines.max(1))),
+            (Action::Copy(job), _) => {
+                State::Copying(Direct::new(job, self.bindings, self.terms.data_workers.pipelines.max(1)))
+            }
             (Action::Plan(tiling, count), _) => {
                 *plans += 1;
                 State::Stepping(Pipelines::new(self, tiling, *count, *plans)?)

@@ -4,9 +4,9 @@
 use super::lanes::Lanes;
 use super::{Execution, Runner};
 use crate::control::Pace;
-use crate::job::Tiling;
 use crate::threads::team;
 use ignis_error::Result;
+use ignis_plan::job::Tiling;
 use ignis_plan::{Progress, Stepper};
 use ignis_sys::os::process::lock;
 use std::sync::Mutex;

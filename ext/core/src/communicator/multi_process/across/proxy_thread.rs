@@ -8,22 +8,28 @@ use crate::communicator::multi_process::report;
 use crate::communicator::multi_process::schedule::Schedule;
 use crate::communicator::multi_process::watchdog::Watchdog;
 use crate::control::Members;
+use crate::exec::{Bindings, OwnedBindings};
 use ignis_error::Result;
 use ignis_sys::caller::Uninterruptible;
 use ignis_sys::os::process::spawn;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
-pub struct ProxyThread(Sender<(Arc<Schedule>, Terms)>);
+pub struct ProxyThread(Sender<(Arc<Schedule>, OwnedBindings, Terms)>);
 
 impl ProxyThread {
     pub fn start(members: &Arc<Members>, watchdog: &Arc<Watchdog>) -> Result<Self> {
         let ((sender, calls), members, watchdog) =
-            (channel::<(Arc<Schedule>, Terms)>(), members.clone(), watchdog.clone());
+            (channel::<(Arc<Schedule>, OwnedBindings, Terms)>(), members.clone(), watchdog.clone());
         spawn("proxy", move || {
-            for (schedule, terms) in calls {
-                let execution =
-                    Execution { members: &members, schedule: &schedule, runner: Runner::BehindStream, terms };
+            for (schedule, bindings, terms) in calls {
+                let execution = Execution {
+                    members: &members,
+                    schedule: &schedule,
+                    bindings: bindings.get(),
+                    runner: Runner::BehindStream,
+                    terms,
+                };
                 if let Err(error) = execution.run(&mut Uninterruptible) {
                     // In this order: once the flags are set, the stream overwrites what UCX might be sending.
                     report(&members, &error);
@@ -34,7 +40,7 @@ impl ProxyThread {
         Ok(Self(sender))
     }
 
-    pub fn dispatch(&self, schedule: Arc<Schedule>, terms: Terms) {
-        _ = self.0.send((schedule, terms));
+    pub fn dispatch(&self, schedule: Arc<Schedule>, bindings: Bindings, terms: Terms) {
+        _ = self.0.send((schedule, bindings.to_owned(), terms));
     }
 }

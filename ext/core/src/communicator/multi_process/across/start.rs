@@ -1,7 +1,9 @@
 //! Prepares a call that spans nodes, and sets it going.
 
 use super::{Execution, GpuResources, Runner, Terms, cut, widening};
-use crate::communicator::multi_process::prepare::{GPU_STAGING_BYTES, Planned, Scheduled};
+use crate::communicator::cache::Slot;
+use crate::communicator::multi_process::offer::Call;
+use crate::communicator::multi_process::prepare::{Agreed, GPU_STAGING_BYTES, Planned, Scheduled, Work};
 use crate::communicator::multi_process::schedule::{self, BUFFERS, Division, Schedule};
 use crate::communicator::multi_process::{MultiProcess, gpu_lock, on_gpu};
 use crate::communicator::request::Request;
@@ -22,7 +24,12 @@ const SMALLEST_BUFFER: usize = 1 << 20;
 
 impl MultiProcess {
     /// With `on_gpus`, staging memory is the GPUs' own.
-    pub(in crate::communicator::multi_process) fn schedule_across(&self, planned: &Planned, on_gpus: bool) -> Schedule {
+    pub(in crate::communicator::multi_process) fn schedule_across(
+        &self,
+        call: &Call,
+        planned: &Planned,
+        on_gpus: bool,
+    ) -> Schedule {
         let (members, devices) = (&self.group.members, self.setup.planner.selector.devices());
         let mut is_alone = vec![false; members.count()];
         members.nodes().iter().for_each(|processes| is_alone[processes[0]] = processes.len() == 1);
@@ -36,12 +43,13 @@ impl MultiProcess {
         };
         // UCX would keep the registration of another library's memory, whose pages can change without its knowledge.
         let stages_foreign = members.network().is_some_and(|network| network.access.devices.uses_rdma);
+        let maps_buffers = on_gpus || (shares && !members.has_gpus.load(Relaxed));
         let terms = schedule::Terms {
             me: members.me,
             processes: members.count(),
             each: members.each,
             division: Division::Shared,
-            maps_buffers: on_gpus || (shares && !members.has_gpus.load(Relaxed)),
+            is_mapped: &|place| maps_buffers && call.is_mappable(place),
             is_near: &|_| false,
             stays: &|rank| {
                 !stages_foreign && is_alone[rank / members.each] && (on_gpus || devices[rank] == Device::Host)
@@ -83,12 +91,17 @@ impl MultiProcess {
     /// `held` is what must last as long as the call's GPU work.
     pub(in crate::communicator::multi_process) fn execute_across(
         &mut self,
-        index: usize,
+        slot: Slot,
         request: &Request,
         held: impl FnOnce(&mut dyn Caller) -> KeepAlive,
         caller: &mut dyn Caller,
     ) -> Result<()> {
-        let Some(Scheduled { schedule, gpu_resources, .. }) = self.recent.get(index).scheduled() else { return Ok(()) };
+        let Some(Agreed { work: Work::Scheduled(work), addresses, .. }) = &self.cache.get(slot).agreed else {
+            return Ok(());
+        };
+        let Scheduled { schedule, gpu_resources, .. } = work;
+        // SAFETY: all have agreed on the call, and `execute` has bound the request.
+        let bindings = unsafe { addresses.bindings() };
         let is_staged = self.group.members.has_gpus.load(Relaxed) && gpu_resources.is_none();
         let _gpu_lock = is_staged.then(|| gpu_lock::take(&mut self.group, caller)).transpose()?;
         let (round, first_seq) = (self.group.round(), self.group.take_seqs(schedule.phases() + 1));
@@ -105,9 +118,10 @@ impl MultiProcess {
         let runner = match (&mut self.setup.gpus, gpu_resources.as_ref(), &self.setup.proxy_thread) {
             (Some(gpus), Some(gpu_resources), _) => Runner::Gpu(gpus.own_stream(), gpu_resources),
             (Some(gpus), None, Some(proxy_thread)) => {
-                proxy_thread.dispatch(schedule.clone(), terms);
+                proxy_thread.dispatch(schedule.clone(), bindings, terms);
                 let stream_run = on_gpu::Run {
                     schedule,
+                    bindings,
                     launches: &mut [],
                     first_seq,
                     has_barrier: &|phase| terms.has_barrier(schedule, phase),
@@ -116,7 +130,7 @@ impl MultiProcess {
             }
             _ => Runner::Host,
         };
-        Execution { members, schedule, runner, terms }.run(caller)?;
+        Execution { members, schedule, bindings, runner, terms }.run(caller)?;
         members.complete(last_seq)
     }
 }

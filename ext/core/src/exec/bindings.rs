@@ -1,0 +1,51 @@
+//! The addresses that a job runs on.
+
+use ignis_plan::Chunk;
+use ignis_plan::job::{Place, Region, Tile, Tiling};
+
+/// The address of each of a job's regions in this process.
+#[derive(Clone, Copy)]
+pub struct Bindings<'a> {
+    tensors: &'a [u64],
+    /// By rank.
+    staging: &'a [u64],
+}
+
+impl<'a> Bindings<'a> {
+    /// # Safety
+    /// Every place that a job touches through these must be valid memory until the job has run, and a target writable.
+    pub unsafe fn new(tensors: &'a [u64], staging: &'a [u64]) -> Self {
+        Self { tensors, staging }
+    }
+
+    #[inline]
+    pub fn address(self, place: Place) -> u64 {
+        let start = match place.region {
+            Region::Nowhere => 0,
+            Region::Tensor(number) => self.tensors[number],
+            Region::Staging => self.staging[place.rank],
+        };
+        start + place.offset as u64
+    }
+
+    /// The address and length of a tile of a tensor's chunk. `None` for scratch, which executors place.
+    pub fn locate(self, tiling: &Tiling, tile: Tile, chunk: Chunk) -> Option<(u64, usize)> {
+        tiling.locate(tile, chunk).map(|(place, bytes)| (self.address(place), bytes))
+    }
+
+    /// A copy, for a job that runs later or in another thread.
+    pub fn to_owned(self) -> OwnedBindings {
+        OwnedBindings { tensors: self.tensors.into(), staging: self.staging.into() }
+    }
+}
+
+pub struct OwnedBindings {
+    tensors: Vec<u64>,
+    staging: Vec<u64>,
+}
+
+impl OwnedBindings {
+    pub fn get(&self) -> Bindings<'_> {
+        Bindings { tensors: &self.tensors, staging: &self.staging }
+    }
+}
