@@ -6,6 +6,7 @@
 #
 # A file of peers has their lines of JSON, as docs/performance.md describes them.
 
+require "tempfile"
 require_relative "support/judge"
 
 # The targets for a float32 all-reduce between four processes that stand in for four hosts, over TCP on loopback.
