@@ -11,7 +11,7 @@ require "tmpdir"
 class Suite
   SMALL = (3..10).map { |power| 1 << power }.freeze
   LARGE = 64 << 20
-  PARTS = %w[targets plans processes hosts training].freeze
+  PARTS = %w[targets plans processes calls hosts training].freeze
 
   def initialize(folder)
     @folder = folder
@@ -43,6 +43,11 @@ class Suite
   def processes
     { peers: times("processes", ["mpi-peer", "shm", 4, *SMALL, 1 << 20, LARGE], torch("gloo", "cuda", LARGE)),
       crowded: times("crowded", torch("gloo", "cpu", 1024, ranks: 8), prefix: %w[taskset -c 0,1]) }
+  end
+
+  def calls
+    libraries = ["openmpi", *ENV.fetch("INTEL_MPI", nil)]
+    { peers: times("calls", *libraries.map { |library| ["mpi-calls-peer", library, 4] }) }
   end
 
   def hosts
