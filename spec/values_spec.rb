@@ -51,7 +51,7 @@ RSpec.describe "Collectives on Ruby values" do
         expect(crew.run("roll_call")).to all(eq(6))
       end
 
-      it "scales tensors, whether they ride, are mapped or are staged" do
+      it "scales tensors, whether they are inline, mapped or staged" do
         expect(crew.run(<<~RUBY)).to all(eq([[1.5]] * 24))
           [3, 100_000].product(C::ALGORITHMS.first(4), %i[all_reduce reduce_scatter foreign]).map do |count, algorithm, call|
             tensor = buffer([rank + 1] * count)

@@ -13,7 +13,7 @@ RSpec.describe "The limit on file descriptors across hosts", :hosts do
     expect(crew.run("roll_call")).to eq([3, 3])
   end
 
-  it "fails initialize! on every rank, at its first worker or at those of its strands" do
+  it "fails initialize! on every rank, at its first worker or at those of its pipelines" do
     crew = crew_on([0, 1], env: { "IGNIS_TILE_BYTES" => "65536" }).tap { _1.run("open_communicator.destroy!; nil") }
     # Fewer do not get as far as UCX.
     outcomes = spares.grep(8..).map do |spare|

@@ -30,7 +30,7 @@ RSpec.describe "Faults across hosts", :hosts do
   end
 
   { "STOP" => "TimeoutError", "KILL" => "PeerLostError" }.each do |signal, error|
-    it "names a process that gets SIG#{signal} in the middle of a call in strands", :slow do
+    it "names a process that gets SIG#{signal} in the middle of a pipelined call", :slow do
       crew = crew_on([0, 1, 2], env: { "IGNIS_TILE_BYTES" => "65536" })
       crew.run("@comm = open_communicator(timeout: 2); @t = C::Buffer.zeros(1 << 22); comm.all_reduce(@t); nil")
       crew.start("loop { comm.all_reduce(@t) }")

@@ -157,7 +157,7 @@ RSpec.describe "Faults between processes" do
   end
 
   { "STOP" => "TimeoutError", "KILL" => "PeerLostError" }.each do |signal, error|
-    it "names a process that gets SIG#{signal} in the middle of a call in strands", :slow do
+    it "names a process that gets SIG#{signal} in the middle of a pipelined call", :slow do
       crew = crew_of(3, env: { "IGNIS_TILE_BYTES" => "4096" })
       crew.run("@comm = open_communicator(timeout: 2); @t = [0].pack('f') * (1 << 22); comm.all_reduce(@t); nil")
       crew.start("loop { comm.all_reduce(@t) }")
