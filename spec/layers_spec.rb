@@ -6,7 +6,7 @@ RSpec.describe "The engine's modules" do
   source = File.join(ROOT, "ext/core/src")
 
   it "are all in the list of layers" do
-    expect(Dir.children(source).map { File.basename(_1, ".rs") }).to match_array([*layers, "lib"])
+    expect(Dir.glob("**/*.rs", base: source).map { _1[/\A\w+/] }.uniq).to match_array([*layers, "lib"])
   end
 
   layers.each_with_index do |layer, index|
