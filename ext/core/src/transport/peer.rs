@@ -13,12 +13,16 @@ use ignis_sys::os::mapping::Mapping;
 use ignis_sys::os::process::{PerProcess, lock};
 use rustc_hash::FxHashMap;
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 /// The GPU slabs of one peer that stay mapped. Beyond that, the half that was mapped first goes.
 const MOST_IMPORTS: usize = 1024;
+
+/// A view of a peer's arena starts and ends at multiples of this.
+const VIEW_UNIT: u64 = 1 << 20;
 
 pub type Import = Arc<Retired<Imported>>;
 
@@ -38,8 +42,8 @@ pub struct Peer {
     liveness: Mapping,
     /// `None` across pid namespaces, and before Linux 5.3.
     process: Option<ProcessHandle>,
-    /// Ever longer mappings of the arena. The old ones stay, since prepared calls have addresses in them.
-    views: Mutex<Vec<Mapping>>,
+    /// Ever wider ranges of the arena, and their mappings. The old ones stay, since prepared calls have addresses in them.
+    views: Mutex<Vec<(Range<u64>, Mapping)>>,
     imports: Mutex<Imports>,
 }
 
@@ -128,11 +132,13 @@ impl Peer {
         if let Some(address) = self.original(offset) {
             return Ok(address);
         }
-        let (mut views, end) = (lock(&self.views), offset as usize + bytes);
-        if views.last().is_none_or(|view| view.bytes() < end) {
-            views.push(self.map(0, end.next_power_of_two().max(256 << 20))?);
+        let (mut views, wanted) = (lock(&self.views), offset..offset + bytes as u64);
+        let widest = views.last().map(|(range, _)| range.clone());
+        if let Some(range) = widen(widest, wanted) {
+            views.push((range.clone(), self.map(range.start, (range.end - range.start) as usize)?));
         }
-        Ok(views[views.len() - 1].address() + offset)
+        let (range, mapping) = &views[views.len() - 1];
+        Ok(mapping.address() + (offset - range.start))
     }
 
     /// The slab, if it is mapped for those GPUs.
@@ -187,6 +193,42 @@ impl Peer {
         if let (0, Ok(server)) = (imports.users, DescriptorServer::get()) {
             imports.mapped.clear();
             lock(&server.pushed).retain(|(from, _), _| *from != self.contact.name);
+        }
+    }
+}
+
+/// The range of the next view, if the widest so far lacks some of `wanted`. Each is at least twice as long as the last, so
+/// there are few.
+fn widen(widest: Option<Range<u64>>, wanted: Range<u64>) -> Option<Range<u64>> {
+    let start = wanted.start / VIEW_UNIT * VIEW_UNIT;
+    let end = wanted.end.next_multiple_of(VIEW_UNIT).max(start + VIEW_UNIT);
+    let Some(old) = widest else { return Some(start..end) };
+    if old.start <= start && end <= old.end {
+        return None;
+    }
+    let length = old.end - old.start;
+    let start = if start < old.start { start.min(old.start.saturating_sub(length)) } else { old.start };
+    Some(start..end.max(old.end).max(start + 2 * length))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn views_cover_all_that_was_wanted_and_stay_few() {
+        let rising = Vec::from_iter((0..5000u64).map(|index| index * 700_001..index * 700_001 + index % 3 * 900_000));
+        let scattered = (0..5000).map(|index| rising[(2500 + index * 37) % 5000].clone()).collect();
+        for order in [rising.iter().rev().cloned().collect(), scattered, rising] {
+            let mut views: Vec<Range<u64>> = vec![];
+            for wanted in &order {
+                views.extend(widen(views.last().cloned(), wanted.clone()));
+                let widest = &views[views.len() - 1];
+                assert!(
+                    widest.start <= wanted.start && wanted.end <= widest.end && widest.start.is_multiple_of(VIEW_UNIT)
+                );
+            }
+            assert!(views.len() <= 14 && views[0].end - views[0].start <= 3 * VIEW_UNIT, "{views:?}");
         }
     }
 }
