@@ -66,7 +66,7 @@ class ProcessTargets < Judge
   end
 
   def on_two_cores(*arguments) = rows_from("taskset", "-c", "0,1", RbConfig.ruby, COMMAND, *arguments)
-  def crowded_rows = on_two_cores(*"bench all_reduce --processes 8 --device cpu --json #{SIZES["1 KiB"]}".split)
+  def crowded_rows = on_two_cores(*"bench all_reduce --processes 8 --device cpu #{SIZES["1 KiB"]}".split, *REPEATING)
   def waiting_rows = on_two_cores("run", "-n", "8", File.join(__dir__, "waiting.rb"))
 end
 

@@ -34,6 +34,17 @@ RSpec.describe "The ignis-collective command" do
     end
   end
 
+  it "gives each call other tensors than the last, unless told to repeat one", :slow do
+    found = ["", "--tensors 3", "--tensors 1"].map do |flags|
+      seen = []
+      watch = TracePoint.new(:call) { seen << _1.binding.local_variable_get(:tensors).first if _1.method_id == :all_reduce }
+      line = "all_reduce -b 1K -e 1K --device cpu #{flags}"
+      row, = watch.enable(target: C::Communicator.instance_method(:all_reduce)) { bench(line) }
+      [*row.values_at(:tensors, :wrong), seen.uniq(&:object_id).size, seen.each_cons(2).any? { |one, other| one.equal?(other) }]
+    end
+    expect(found).to eq([[16, 0, 16, false], [3, 0, 3, false], [1, 0, 1, true]])
+  end
+
   it "prints nccl-tests' columns and the floor" do
     _, out, = run("bench all_reduce -b 8 -e 1K -f 8 -n 2 --device cpu")
     expect(out).to match(/size +count +type +redop +root +time +algbw +busbw +#wrong +floor/)

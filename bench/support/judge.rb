@@ -11,6 +11,8 @@ class Judge
   C = Ignis::Collective
   NoPeer = Class.new(StandardError)
   COMMAND = File.expand_path("../../exe/ignis-collective", __dir__)
+  # These targets are for one call that is repeated. bench/calls.rb has those for changing tensors.
+  REPEATING = %w[--tensors 1 --json].freeze
 
   # +files+ are the subclass's own options.
   def self.main(*files)
@@ -69,7 +71,8 @@ class Judge
     @measured[[command, isolate]] ||= begin
       ENV["IGNIS_ISOLATE"] = isolate
       out = StringIO.new
-      abort "failed: #{command}\n#{out.string}" unless C::CLI.run(["bench", *command.split, "--json"], out:).zero?
+      arguments = ["bench", *command.split, *REPEATING]
+      abort "failed: #{command}\n#{out.string}" unless C::CLI.run(arguments, out:).zero?
       @log.puts "# #{command} #{isolate}", out.string
       out.string.lines.map { |line| JSON.parse(line, symbolize_names: true) }
     ensure

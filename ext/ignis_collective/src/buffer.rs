@@ -243,14 +243,14 @@ fn convert(ruby: &Ruby, packed: Value, tensors: RArray, narrows: bool) -> Result
     gvl::call_with(ruby, Some(&pins), |caller| tensor::convert(direction, pins.spans()[0], &pins.spans()[1..], caller))
 }
 
-/// The seconds that `calls` plain copies take.
-fn time_copies(ruby: &Ruby, target: Value, source: Value, calls: usize) -> Result<f64> {
-    let pins = Pins::of(ruby, &[(target, Access::Write), (source, Access::Read)])?;
-    let (target, source) = (pins.spans()[0], pins.spans()[1]);
-    gvl::call_with(ruby, Some(&pins), |caller| {
-        caller.once(|| ignis_core::tensor::floor::time_copies(target, source, calls))
-    })
-    .map(|time| time.as_secs_f64())
+/// The seconds that `calls` plain copies take. `tensors` are targets and sources by turns.
+fn time_copies(ruby: &Ruby, tensors: RArray, calls: usize) -> Result<f64> {
+    let mut pins = Pins::new(ruby);
+    (0..tensors.len()).try_for_each(|index| pins.add(tensors.entry(index as isize)?, Access::Write, None))?;
+    pins.hold()?;
+    let (pairs, _) = pins.spans().as_chunks();
+    gvl::call_with(ruby, Some(&pins), |caller| caller.once(|| ignis_core::tensor::floor::time_copies(pairs, calls)))
+        .map(|time| time.as_secs_f64())
 }
 
 pub fn init(ruby: &Ruby, collective: RModule, native: RModule) -> std::result::Result<(), magnus::Error> {
@@ -259,7 +259,7 @@ pub fn init(ruby: &Ruby, collective: RModule, native: RModule) -> std::result::R
     native.define_singleton_method("borrow", function!(Buffer::borrow, 4))?;
     native.define_singleton_method("address_of", function!(Buffer::present_address, 1))?;
     native.define_singleton_method("copy", function!(copy, 2))?;
-    native.define_singleton_method("time_copies", function!(time_copies, 3))?;
+    native.define_singleton_method("time_copies", function!(time_copies, 2))?;
     native.define_singleton_method("convert", function!(convert, 3))?;
 
     let class = collective.define_class("Buffer", ruby.class_object())?;

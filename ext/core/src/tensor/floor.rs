@@ -8,19 +8,23 @@ use ignis_sys::gpu::{Context, OwnedStream};
 use std::time::{Duration, Instant};
 
 /// The time of `calls` copies, each waited for: the driver's on a GPU, and on the host `memcpy` on as many
-/// threads as a collective of that size uses.
-pub fn time_copies(target: Span, source: Span, calls: usize) -> Result<Duration> {
-    if (target.device(), target.bytes()) != (source.device(), source.bytes()) || target.overlaps(&source) {
-        bail!(Argument, "The copy floor needs two separate tensors of one size on one device");
+/// threads as a collective of that size uses. The copies take the `pairs` of a target and a source in turn.
+pub fn time_copies(pairs: &[[Span; 2]], calls: usize) -> Result<Duration> {
+    let Some(&[first, _]) = pairs.first() else { bail!(Argument, "The copy floor needs tensors") };
+    let (device, bytes) = (first.device(), first.bytes());
+    if pairs.as_flattened().iter().any(|span| (span.device(), span.bytes()) != (device, bytes))
+        || pairs.iter().any(|[target, source]| target.overlaps(source))
+    {
+        bail!(Argument, "The copy floor needs separate tensors of one size on one device");
     }
-    let stream = match source.device() {
+    let stream = match device {
         Device::Gpu(id) => Some(OwnedStream::new(Context::primary(id)?, false)?),
         Device::Host => None,
     };
-    let (to, from, bytes) = (target.address(), source.address(), source.bytes());
     let threads = threads::for_traffic(2 * bytes);
     let start = Instant::now();
-    for _ in 0..calls {
+    for pair in pairs.iter().cycle().take(calls) {
+        let [to, from] = pair.map(|span| span.address());
         if let Some(stream) = &stream {
             // SAFETY: the spans are valid for this call, which waits for the copy.
             unsafe { stream.get().copy(to, from, bytes)? };

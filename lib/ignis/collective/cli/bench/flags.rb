@@ -48,6 +48,7 @@ module Ignis
             [:ranks, nil, 1, "--ranks N", "ranks, shared out over the devices (4, or one a GPU)"],
             [:processes, 1, 1, "--processes N", "processes to share the ranks out over; one rank each by default (1)"],
             [:hosts, nil, 1, "--hosts N", "hosts that the processes stand in for, joined by UCX"],
+            [:tensors, nil, 1..10_000, "--tensors N", "sets of tensors that the calls take in turn (2 to 16, by size)"],
             [:foreign, false, :switch, "--foreign", "other libraries' tensors: Strings, or plain GPU memory"],
             [:compute, false, :switch, "--compute", "each process runs a small kernel of its own before each call"],
             [:device, nil, :text, "--device DEVICES", "cpu, gpu, or GPU ids such as 0,0,1,1 (gpu if there is one)"],

@@ -19,45 +19,55 @@ module Ignis
           end
 
           def row
-            @workload = Workload.new(@comm, @job, @options, { algorithm: @algorithm, stream: @timer.stream })
+            @rotation = rotation
             @floor = floor_buffers if @comm.rank.zero?
-            @workload.reset
-            @timer.time(@workload, @options[:warmup], 1)
+            @timer.time(@rotation, @options[:warmup] + workloads.size - 1, 1)
             calls, floors = Array.new(BATCHES) { |batch| [time_batch(batch == BATCHES - 1), time_floor] }.transpose
             describe(across_processes(median(calls)), median(floors), count_wrong).merge(extras)
           ensure
-            @workload&.free
+            @rotation&.free
             @floor&.each(&:free)
           end
 
           private
 
+          def rotation
+            call_options = { algorithm: @algorithm, stream: @timer.stream }
+            patterns = {}
+            Rotation.new(@options[:tensors]) { Workload.new(@comm, @job, @options, call_options, patterns) }
+          end
+
+          def workloads = @rotation.workloads
+
+          # For the sizes, which all have in common.
+          def workload = workloads.first
+
+          # A target and a source for each workload.
           def floor_buffers
-            Array.new(2) do
-              Buffer.empty(@workload.floor_bytes, dtype: :uint8, device: @comm.device).tap do |buffer|
-                Pattern.input(:uint8, nil, 0, 1, 0).write(buffer)
-              end
+            pattern = Pattern.input(:uint8, nil, 0, 1, 0)
+            Array.new(2 * workloads.size) do
+              Buffer.empty(workload.floor_bytes, dtype: :uint8, device: @comm.device).tap { pattern.write(_1) }
             end
           end
 
           # An in-place sum changes its own input, so the last timed call of all gets fresh input: its result
           # is the one that is checked.
           def time_batch(last)
-            @workload.call
-            seconds = last ? @timer.time(@workload, @calls - 1) + time_fresh_call : @timer.time(@workload, @calls)
+            @rotation.call
+            seconds = last ? @timer.time(@rotation, @calls - 1) + time_fresh_call : @timer.time(@rotation, @calls)
             seconds / @calls
           end
 
           def time_fresh_call
-            @workload.reset
-            @timer.time(@workload, 1, 1)
+            @rotation.reset
+            @timer.time(@rotation, 1, 1)
           end
 
           def time_floor
             return 0.0 unless @floor
 
-            Native.time_copies(*@floor, 1)
-            Native.time_copies(*@floor, @calls) / @calls
+            Native.time_copies(@floor, workloads.size)
+            Native.time_copies(@floor, @calls) / @calls
           end
 
           def median(seconds) = seconds.sort[seconds.size / 2] * 1e6
@@ -72,7 +82,7 @@ module Ignis
 
             own = @options[:check].times.sum do |check|
               time_fresh_call if check.positive?
-              @workload.count_wrong
+              @rotation.count_wrong
             end
             @comm.all_gather_object(own).sum
           end
@@ -87,18 +97,18 @@ module Ignis
           # Of iterations that are timed one by one.
           def spread
             calls = @options[:aggregated]
-            times = Array.new(@options[:iterations]) { (@timer.time(@workload, calls) / calls * 1e6).round(2) }
+            times = Array.new(@options[:iterations]) { (@timer.time(@rotation, calls) / calls * 1e6).round(2) }
             times = times.drop(@options[:skipped]).sort
             { i_min_us: times.first, i_p99_us: times[(times.size * 0.99).ceil - 1], i_max_us: times.last }
           end
 
           def describe(time_us, floor_us, wrong)
-            algbw = @workload.bytes / time_us / 1e3
+            algbw = workload.bytes / time_us / 1e3
             { collective: @job.collective, device: @comm.device == :cpu ? "cpu" : "gpu", ranks: @comm.size,
               processes: @comm.world_size, algorithm: @algorithm.is_a?(Plan) ? @options[:algorithm] : @algorithm,
-              size: @workload.bytes, count: @workload.count, type: @job.dtype,
+              tensors: workloads.size, size: workload.bytes, count: workload.count, type: @job.dtype,
               redop: @job.op || :none, root: @job.root || -1, time_us: time_us.round(2), algbw: algbw.round(3),
-              busbw: (algbw * @workload.bus_factor).round(3), wrong:,
+              busbw: (algbw * workload.bus_factor).round(3), wrong:,
               floor_us: floor_us.round(2), floor_ratio: (time_us / [floor_us, 0.001].max).round(3) }
           end
         end

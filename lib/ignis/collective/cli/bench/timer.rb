@@ -4,14 +4,14 @@ module Ignis
   module Collective
     module CLI
       module Bench
-        # Makes a workload's calls and waits for them, in the way that the flags ask.
+        # Makes a Rotation's calls and waits for them, in the way that the flags ask.
         class Timer
           # The values of --blocking. The other, 2, just waits for each call.
           WAIT_FOR_BATCH = 0
           BARRIER_AFTER_CALL = 1
           BARRIER_AFTER_ITERATION = 3
 
-          # What the workload's calls must be given.
+          # What the calls must be given.
           attr_reader :stream
 
           def initialize(comm, options)
@@ -24,11 +24,11 @@ module Ignis
           end
 
           # The seconds that so many calls take. A graph of them is replayed +replays+ times, for their mean.
-          def time(workload, calls, replays = @options[:graphs])
-            return time_graph(workload, calls, replays) if @options[:graphs].positive? && calls.positive?
-            return timed { issue(workload, calls) } unless blocking == BARRIER_AFTER_ITERATION
+          def time(rotation, calls, replays = @options[:graphs])
+            return time_graph(rotation, calls, replays) if @options[:graphs].positive? && calls.positive?
+            return timed { issue(rotation, calls) } unless blocking == BARRIER_AFTER_ITERATION
 
-            calls.times.each_slice(@options[:aggregated]).sum(0.0) { |some| timed { issue(workload, some.size) } }
+            calls.times.each_slice(@options[:aggregated]).sum(0.0) { |some| timed { issue(rotation, some.size) } }
           end
 
           private
@@ -47,18 +47,18 @@ module Ignis
             @stream&.synchronize
           end
 
-          def issue(workload, calls)
-            return workload.repeat(calls) unless @own_work || blocking == BARRIER_AFTER_CALL
+          def issue(rotation, calls)
+            return rotation.repeat(calls) unless @own_work || blocking == BARRIER_AFTER_CALL
 
             calls.times do
               @own_work&.fill(0)
-              workload.call
+              rotation.call
               @comm.barrier if blocking == BARRIER_AFTER_CALL
             end
           end
 
-          def time_graph(workload, calls, replays)
-            graph = @stream.capture { workload.repeat(calls) }
+          def time_graph(rotation, calls, replays)
+            graph = @stream.capture { rotation.repeat(calls) }
             timed { replays.times { graph.replay } } / replays
           ensure
             graph&.destroy!

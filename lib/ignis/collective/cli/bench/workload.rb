@@ -12,7 +12,9 @@ module Ignis
           # +floor_bytes+ is the size of a copy that reads and writes as much as the collective must.
           attr_reader :count, :bytes, :floor_bytes, :bus_factor
 
-          def initialize(comm, job, options, call_options)
+          # +patterns+ is a Hash that the workloads of one case share.
+          def initialize(comm, job, options, call_options, patterns)
+            @patterns = patterns
             @comm = comm
             @job = job
             @options = call_options
@@ -75,7 +77,10 @@ module Ignis
             @lead.zero? ? whole : whole.slice(@lead, size)
           end
 
-          def pattern(rank, index = 0) = Pattern.input(@job.dtype, @job.op, rank, @ranks, index)
+          def pattern(rank, index = 0)
+            @patterns[[rank, index]] ||= Pattern.input(@job.dtype, @job.op, rank, @ranks, index)
+          end
+
           def reduction(index = 0) = Pattern.reduction(each_rank { |rank| pattern(rank, index) }, @job.dtype, @job.op)
 
           def input(rank, size = count, index = 0)
