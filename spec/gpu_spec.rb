@@ -131,6 +131,11 @@ RSpec.describe "GPU ranks" do
         expect(values(hasty.initialize!.all_reduce(hasty.buffers([[1], [2]])))).to eq([[3], [3]])
       end
 
+      it "ends a barrier's wait for a busy GPU at the barrier's own timeout" do
+        warm_up(comm)
+        Cuda.holding(0) { expect { comm.barrier(timeout: 0.1) }.to raise_error(C::TimeoutError, /after 0.1 s/) }
+      end
+
       it "can be interrupted while it waits, and not by a trapped signal" do
         warm_up(comm)
         tensors.size

@@ -4,6 +4,7 @@ use crate::errors::Result;
 use ignis_error::bail;
 use magnus::value::Opaque;
 use magnus::{Mutex, Ruby, gc};
+use std::cell::Cell;
 
 pub struct CallLock {
     /// Ruby's own, so that waiting for it can be interrupted and lets other fibers run.
@@ -11,15 +12,22 @@ pub struct CallLock {
     /// Held by the next thread while it waits. Ruby's locks are not fair: without this, a thread that calls in a loop
     /// would starve the others.
     queue: Opaque<Mutex>,
+    /// Stays set if a thread ends while one of its fibers waits in a call. Ruby then unlocks, and never resumes the fiber.
+    is_in_call: Cell<bool>,
 }
 
-pub struct CallGuard(Mutex);
+pub struct CallGuard<'a> {
+    mutex: Mutex,
+    is_in_call: &'a Cell<bool>,
+    /// Whether the call before was left unfinished for good.
+    pub follows_abandoned_call: bool,
+}
 
 impl CallLock {
     /// Until `build` has put the locks where they are marked, only the stack keeps them alive.
     pub fn make<T>(ruby: &Ruby, build: impl FnOnce(Self) -> T) -> T {
         let (lock, queue) = (ruby.mutex_new(), ruby.mutex_new());
-        let built = build(Self { lock: lock.into(), queue: queue.into() });
+        let built = build(Self { lock: lock.into(), queue: queue.into(), is_in_call: false.into() });
         std::hint::black_box((lock, queue));
         built
     }
@@ -29,13 +37,14 @@ impl CallLock {
         marker.mark(self.queue);
     }
 
-    /// `None` if another thread holds the lock or waits for it.
-    pub fn try_take(&self, ruby: &Ruby) -> Option<CallGuard> {
+    /// `None` if another thread holds the lock or waits for it, or a call was abandoned.
+    pub fn try_take(&self, ruby: &Ruby) -> Option<CallGuard<'_>> {
         let mutex = ruby.get_inner(self.lock);
-        (!ruby.get_inner(self.queue).is_locked() && mutex.trylock()).then(|| CallGuard(mutex))
+        (!self.is_in_call.get() && !ruby.get_inner(self.queue).is_locked() && mutex.trylock())
+            .then(|| self.guard(mutex))
     }
 
-    pub fn take(&self, ruby: &Ruby) -> Result<CallGuard> {
+    pub fn take(&self, ruby: &Ruby) -> Result<CallGuard<'_>> {
         if let Some(lock) = self.try_take(ruby) {
             return Ok(lock);
         }
@@ -43,13 +52,18 @@ impl CallLock {
         acquire(ruby, queue)?;
         let taken = acquire(ruby, mutex);
         _ = queue.unlock();
-        taken.map(|()| CallGuard(mutex))
+        taken.map(|()| self.guard(mutex))
+    }
+
+    fn guard(&self, mutex: Mutex) -> CallGuard<'_> {
+        CallGuard { mutex, is_in_call: &self.is_in_call, follows_abandoned_call: self.is_in_call.replace(true) }
     }
 }
 
-impl Drop for CallGuard {
+impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
-        _ = self.0.unlock();
+        self.is_in_call.set(false);
+        _ = self.mutex.unlock();
     }
 }
 

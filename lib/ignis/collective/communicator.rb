@@ -126,9 +126,11 @@ module Ignis
       def shard_range(count, rank) = Native.shard_range(count, size, check_rank(rank))
 
       # Returns once every rank has arrived and the local GPUs are idle, whatever the stream or algorithm.
-      def barrier(stream: nil, algorithm: :auto, async: false)
+      # +timeout+ replaces the communicator's, for this call alone.
+      def barrier(timeout: nil, stream: nil, algorithm: :auto, async: false)
         Blockless.refuse(__method__) if block_given?
-        result(@engine.barrier(algorithm, stream, async), async) { nil }
+        seconds = timeout.nil? ? @timeout : check_timeout(timeout)
+        result(@engine.barrier(seconds.to_f, algorithm, stream, async), async) { nil }
       end
 
       # How a call would run: its +:algorithm+, its +:transports+ and the cost model's +:predicted_us+.

@@ -8,6 +8,7 @@ use crate::control::Group;
 use crate::observe::{Call, Waits};
 use ignis_error::{Result, bail};
 use ignis_sys::Caller;
+use std::time::Duration;
 
 pub enum Body {
     SingleProcess(Box<SingleProcess>),
@@ -58,11 +59,11 @@ impl Body {
         }
     }
 
-    pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
+    pub fn barrier(&mut self, timeout: Duration, caller: &mut dyn Caller) -> Result<()> {
         if let Self::MultiProcess(multi) = self {
-            multi.barrier(caller)
+            multi.barrier(timeout, caller)
         } else {
-            self.single_process()?.barrier(caller)
+            self.single_process()?.barrier(timeout, caller)
         }
     }
 

@@ -243,12 +243,13 @@ impl Communicator {
         self.shared.submit(Task::Call(Stored::new(request, tensors).into()), work)
     }
 
-    pub fn barrier(&self, caller: &mut dyn Caller) -> Result<()> {
-        self.call(None, caller, |body, caller| self.shared.barrier(body, caller))
+    /// The calls before it keep the communicator's timeout.
+    pub fn barrier(&self, timeout: Duration, caller: &mut dyn Caller) -> Result<()> {
+        self.call(None, caller, |body, caller| self.shared.barrier(body, timeout, caller))
     }
 
-    pub fn start_barrier(&self, work: Work) -> Result<Arc<Work>> {
-        self.shared.submit(Task::Barrier, work)
+    pub fn start_barrier(&self, timeout: Duration, work: Work) -> Result<Arc<Work>> {
+        self.shared.submit(Task::Barrier(timeout), work)
     }
 
     /// Tells the other processes of a call that never got here: a collective, or else one with `pairs`.
@@ -319,9 +320,9 @@ impl Shared {
         self.observer.watch(Seen::Request(request), body, |body| body.run(request, caller))
     }
 
-    fn barrier(&self, body: &mut Body, caller: &mut dyn Caller) -> Result<()> {
+    fn barrier(&self, body: &mut Body, timeout: Duration, caller: &mut dyn Caller) -> Result<()> {
         self.pick_up_claims(body)?;
-        self.observer.watch(Seen::Barrier, body, |body| body.barrier(caller))
+        self.observer.watch(Seen::Barrier, body, |body| body.barrier(timeout, caller))
     }
 
     /// Comes before each collective. Processes compare their claims as they record, and one alone does so at once.

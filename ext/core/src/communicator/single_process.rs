@@ -19,6 +19,7 @@ use ignis_sys::Caller;
 use ignis_sys::gpu::{Capture, DeviceManager, Relaxed};
 use smallvec::{SmallVec, smallvec};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub struct SingleProcess {
     ranks: Ranks,
@@ -105,7 +106,7 @@ impl SingleProcess {
 
     fn run_into(&mut self, request: &Request, made: &[Arc<Allocation>], caller: &mut dyn Caller) -> Result<()> {
         if self.mailbox.confirms(request) {
-            return self.barrier(caller);
+            return self.barrier(self.status().map_or(Duration::MAX, |status| status.timeout), caller);
         }
         let mut delivery = Delivery::default();
         let reachable = self.is_reachable(request)?;
@@ -222,9 +223,9 @@ impl SingleProcess {
     }
 
     /// Returns once the GPUs are idle.
-    pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
+    pub fn barrier(&mut self, timeout: Duration, caller: &mut dyn Caller) -> Result<()> {
         self.check_usable()?;
-        let outcome = self.gpu.as_mut().map_or(Ok(()), |engine| engine.barrier(caller));
+        let outcome = self.gpu.as_mut().map_or(Ok(()), |engine| engine.barrier(timeout, caller));
         self.note(outcome)
     }
 

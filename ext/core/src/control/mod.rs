@@ -5,6 +5,7 @@
 //! the records are relayed, and a refusal is a control message that ends the round at once.
 
 mod claims;
+mod gather;
 mod join;
 mod members;
 pub mod network;
@@ -255,30 +256,6 @@ impl Group {
         let claims = claims_after(signatures);
         self.claims = Claims::default();
         claims.compare().map(|()| contents)
-    }
-
-    /// Gives every process everyone's value.
-    pub fn gather<T: Serialize + DeserializeOwned>(
-        &mut self,
-        subject: &str,
-        value: &T,
-        caller: &mut dyn Caller,
-    ) -> Result<Vec<T>> {
-        self.agree(0, true, &signature(subject, "", value)?, |_| 0, caller)?;
-        self.contents()
-    }
-
-    /// As [`Self::gather`], for bytes of any length.
-    pub fn gather_bytes(&mut self, subject: &str, bytes: &[u8], caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
-        let (mut pieces, mut all) = (bytes.chunks(1 << 20), vec![vec![]; self.members.count()]);
-        loop {
-            let piece = pieces.next().unwrap_or_default().to_vec();
-            let round = self.gather(subject, &(piece, pieces.len() > 0), caller)?;
-            all.iter_mut().zip(&round).for_each(|(bytes, (piece, _))| bytes.extend(piece));
-            if !round.iter().any(|(_, more)| *more) {
-                return Ok(all);
-            }
-        }
     }
 }
 

@@ -26,6 +26,7 @@ struct Head {
 pub struct RelayedRecord {
     pub call_id: u64,
     pub settled: bool,
+    payload_bytes: usize,
     /// Only a record without a call id brings its signature.
     signature: Range<usize>,
 }
@@ -75,6 +76,10 @@ impl Relay {
 
     pub fn payload(&self, process: usize) -> u64 {
         (self.payloads.as_ptr() as usize + process * PAYLOAD_BYTES) as u64
+    }
+
+    pub fn inline_payload(&self, process: usize) -> &[u8] {
+        &bytemuck::cast_slice(&self.payloads)[process * PAYLOAD_BYTES..][..self.records[process].payload_bytes]
     }
 
     pub fn signature(&self, process: usize) -> &[u8] {
@@ -165,7 +170,7 @@ impl Relay {
             let start = self.encoded.len() - after.len();
             rest = after.get(signature..).ok_or_else(garbled)?;
             *self.records.get_mut(process).ok_or_else(garbled)? =
-                RelayedRecord { call_id, settled, signature: start..start + signature };
+                RelayedRecord { call_id, settled, payload_bytes: payload, signature: start..start + signature };
             places[process * PAYLOAD_BYTES..][..payload].copy_from_slice(content);
         }
         Ok(Pace::Done)

@@ -6,6 +6,7 @@ use super::{Members, Set, each_of};
 use ignis_error::Result;
 use ignis_sys::Caller;
 use ignis_sys::os::clock;
+use ignis_sys::os::process::lock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
@@ -16,8 +17,6 @@ const BRIEF: Duration = Duration::from_micros(100);
 /// Waking takes some tens of microseconds, which is noise only in a wait longer than this.
 const AWAKE: Duration = Duration::from_millis(3);
 const AWAKE_IF_CROWDED: Duration = Duration::from_micros(200);
-/// The longest that a death or an interrupt goes unseen.
-const NAP: Duration = Duration::from_millis(10);
 /// A waiter that has been silent for this long has been stopped.
 const HEARTBEAT: Duration = Duration::from_millis(250);
 
@@ -59,6 +58,7 @@ impl Members {
         }
         let (mut since, [awaited, said_at]) = (None, &*self.mine().awaits);
         let (network, mut stall_detector) = (self.network(), StallDetector::default());
+        let (timeout, longest_nap) = (lock(&self.call_timeout).unwrap_or(self.timeout), caller.longest_nap());
         let outcome = caller.drive(&mut || {
             // Read before the step, which then sees whatever a process did before it left.
             let (first_error, gone) = (self.first_error(), self.gone());
@@ -82,13 +82,13 @@ impl Members {
                 network.activity.awaits.store(late, Relaxed);
                 stall_detector.enquire(network, self.far(late), waited);
             }
-            if waited > self.timeout && first_error.is_none() && lost == 0 {
+            if waited > timeout && first_error.is_none() && lost == 0 {
                 let culprits = network.map_or_else(
-                    || Some(self.holding_up(late)),
+                    || Some(self.holding_up(late, timeout)),
                     |network| stall_detector.culprits(self, network, late),
                 );
                 if let Some(culprits) = culprits {
-                    return Err(self.time_out(culprits));
+                    return Err(self.time_out_after(timeout, culprits));
                 }
             }
             if has_traffic {
@@ -97,7 +97,7 @@ impl Members {
             if waited > if crowded { AWAKE_IF_CROWDED } else { AWAKE } {
                 awaited.store(late, Relaxed);
                 said_at.store(clock::system_time().as_micros() as u64, Release);
-                let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(NAP) } else { NAP };
+                let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(longest_nap) } else { longest_nap };
                 let mut last = Ok(Pace::Waiting(late));
                 network.into_iter().for_each(|network| network.rest());
                 self.mine().doorbell.sleep(nap, || {
@@ -117,6 +117,11 @@ impl Members {
         outcome
     }
 
+    /// Until this is called again, waits for other processes end after `timeout`. `None` is the group's own.
+    pub fn set_call_timeout(&self, timeout: Option<Duration>) {
+        *lock(&self.call_timeout) = timeout;
+    }
+
     /// Returns whether anything has happened. Another thread of this process may be asleep, waiting for just that.
     fn drive_network(&self) -> bool {
         let has_traffic = self.network().is_some_and(|network| network.drive(0));
@@ -126,8 +131,8 @@ impl Members {
         has_traffic
     }
 
-    fn holding_up(&self, late: Set) -> Set {
-        let fresh_since = clock::system_time().saturating_sub(HEARTBEAT.min(self.timeout / 2)).as_micros() as u64;
+    fn holding_up(&self, late: Set, timeout: Duration) -> Set {
+        let fresh_since = clock::system_time().saturating_sub(HEARTBEAT.min(timeout / 2)).as_micros() as u64;
         self.follow(late, |process| {
             let [awaited, said_at] = &*self.segment(process).awaits;
             if said_at.load(Acquire) > fresh_since { awaited.load(Relaxed) } else { 0 }

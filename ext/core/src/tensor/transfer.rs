@@ -6,8 +6,12 @@ use crate::memory::{self, Device, Kind, Pool, Span};
 use crate::peer_access;
 use ignis_error::{Result, bail};
 use ignis_plan::job::{Job, Place};
+use ignis_reduce::copy_bytes;
 use ignis_sys::Caller;
 use ignis_sys::gpu::{Context, Stream};
+
+/// On the host, making a job of a copy this short would take a good part of its time.
+const SHORT_COPY_BYTES: usize = 16 << 10;
 
 pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
     if source.bytes() != target.bytes() {
@@ -29,6 +33,11 @@ pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
         return copy_through_host(target, source, from, caller);
     }
     let Some(stream) = idle_stream([source.device(), target.device()], caller)? else {
+        if source.bytes() <= SHORT_COPY_BYTES {
+            // SAFETY: the spans are valid for this call, and do not overlap.
+            unsafe { copy_bytes(target.address(), source.address(), source.bytes()) };
+            return Ok(());
+        }
         let mut job = Job::of_moves(1, 1, 1, None);
         job.push(source.bytes(), [Place::tensor(0, 0), Place::tensor(0, 1)]);
         let addresses = [source.address(), target.address()];

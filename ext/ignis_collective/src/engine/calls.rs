@@ -1,6 +1,6 @@
 //! The calls of `Native::Engine`.
 
-use super::Engine;
+use super::{Engine, duration};
 use crate::buffer::Buffer;
 use crate::errors::{Result, describe};
 use crate::names::{self, Symbols};
@@ -166,7 +166,14 @@ impl Engine {
     }
 
     /// A barrier waits for every stream and needs no algorithm, but bad ones are refused as anywhere else.
-    fn barrier(ruby: &Ruby, this: &Self, algorithm: Value, streams: Value, is_async: Value) -> Result<Option<Work>> {
+    fn barrier(
+        ruby: &Ruby,
+        this: &Self,
+        seconds: f64,
+        algorithm: Value,
+        streams: Value,
+        is_async: Value,
+    ) -> Result<Option<Work>> {
         plan::refuse(names::algorithm(ruby, algorithm)?, "barrier")?;
         let order = stream::order(ruby, streams, &this.devices, None, &mut Pins::new(ruby))?;
         let (_guard, communicator) = this.lock_for_call(ruby)?;
@@ -174,10 +181,10 @@ impl Engine {
         communicator.check_capture(&Order::default(), None)?;
         if is_async.to_bool() {
             let (key, work) = work::prepare();
-            let work = communicator.start_barrier(work)?;
+            let work = communicator.start_barrier(duration(seconds), work)?;
             return this.note(ruby, Ok(Some(Work::pinning(key, work, communicator, Pins::new(work::lasting(ruby))))));
         }
-        let outcome = gvl::call(ruby, |caller| communicator.barrier(caller));
+        let outcome = gvl::call(ruby, |caller| communicator.barrier(duration(seconds), caller));
         work::unpin_done(ruby);
         this.note(ruby, outcome.map(|()| None))
     }
@@ -297,7 +304,7 @@ pub fn init(class: RClass, native: RModule) -> std::result::Result<(), magnus::E
     class.define_method("transfer", method!(Engine::transfer, 9))?;
     class.define_method("check_may_allocate", method!(Engine::check_may_allocate, 1))?;
     class.define_method("await_streams", method!(Engine::await_streams, 1))?;
-    class.define_method("barrier", method!(Engine::barrier, 3))?;
+    class.define_method("barrier", method!(Engine::barrier, 4))?;
     class.define_method("refuse", method!(Engine::refuse, 2))?;
     class.define_method("gather", method!(Engine::gather, 2))?;
     class.define_method("arrangement", method!(arrangement, 0))?;

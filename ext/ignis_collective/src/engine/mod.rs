@@ -54,8 +54,7 @@ type Derived = (Obj<Engine>, usize, usize);
 impl Engine {
     fn new(ruby: &Ruby, devices: RArray, timeout: f64, reproducible: bool) -> Result<Obj<Self>> {
         let devices = devices.into_iter().map(|device| names::device(ruby, device)).collect::<Result<_>>()?;
-        let timeout = Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX);
-        Ok(Self::unstarted(ruby, devices, timeout, reproducible))
+        Ok(Self::unstarted(ruby, devices, duration(timeout), reproducible))
     }
 
     fn unstarted(ruby: &Ruby, devices: Vec<Device>, timeout: Duration, reproducible: bool) -> Obj<Self> {
@@ -98,12 +97,26 @@ impl Engine {
         Ok(communicator.clone())
     }
 
-    fn take_lock(&self, ruby: &Ruby) -> Result<(CallGuard, Arc<Communicator>)> {
-        Ok((self.call_lock.take(ruby)?, self.started()?))
+    /// An abandoned call keeps its communicator locked, so that one is aborted and let go.
+    fn take_turn(&self, ruby: &Ruby) -> Result<CallGuard<'_>> {
+        let guard = self.call_lock.take(ruby)?;
+        if guard.follows_abandoned_call && self.started().is_ok() {
+            self.abort();
+            self.communicator.take();
+            bail!(
+                Communicator,
+                "A thread has ended while one of its fibers waited in a call. Call initialize! to start afresh."
+            );
+        }
+        Ok(guard)
+    }
+
+    fn take_lock(&self, ruby: &Ruby) -> Result<(CallGuard<'_>, Arc<Communicator>)> {
+        Ok((self.take_turn(ruby)?, self.started()?))
     }
 
     /// For a call that the other processes are going to wait for, even if this wait is interrupted.
-    fn lock_for_call(&self, ruby: &Ruby) -> Result<(CallGuard, Arc<Communicator>)> {
+    fn lock_for_call(&self, ruby: &Ruby) -> Result<(CallGuard<'_>, Arc<Communicator>)> {
         self.take_lock(ruby).inspect_err(|error| {
             if let Error::Ruby(_) = error {
                 self.give_up()
@@ -128,7 +141,7 @@ impl Engine {
     }
 
     fn start(ruby: &Ruby, this: &Self, place: Place) -> Result<()> {
-        let _guard = this.call_lock.take(ruby)?;
+        let _guard = this.take_turn(ruby)?;
         if this.communicator.borrow().is_some() && !this.started()?.has_failed() {
             return Ok(());
         }
@@ -157,8 +170,8 @@ impl Engine {
 
     fn stop(ruby: &Ruby, this: &Self) -> Result<()> {
         let _guard = match this.started() {
-            Ok(communicator) => communicator.cancelling_receives(|| this.call_lock.take(ruby))?,
-            Err(_) => this.call_lock.take(ruby)?,
+            Ok(communicator) => communicator.cancelling_receives(|| this.take_turn(ruby))?,
+            Err(_) => this.take_turn(ruby)?,
         };
         this.end(ruby)
     }
@@ -201,6 +214,11 @@ impl Engine {
         work::unpin_done(ruby);
         Ok(this.derive(ruby, rest?))
     }
+}
+
+/// Of a positive number of seconds, which may be infinite.
+fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
 }
 
 pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {

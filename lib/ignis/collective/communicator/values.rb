@@ -29,8 +29,7 @@ module Ignis
 
             ["all_reduce_value with op :#{op}", own.map { |one| ValueCodec.dump(one, op) }.join("\n")]
           end
-          lines = strings.flat_map { |string| string.split("\n") }
-          ValueReduction.reduce(lines.map { |line| ValueCodec.load(line) }, op)
+          reduce_strings(strings, op)
         end
 
         # The JSON value of the process that has rank +root+. What the others pass is ignored. Every process gets a
@@ -53,6 +52,12 @@ module Ignis
         end
 
         private
+
+        # Each String has a line for each rank of one process. The fast path calls this too.
+        def reduce_strings(strings, op)
+          lines = strings.flat_map { |string| string.split("\n") }
+          ValueReduction.reduce(lines.map { |line| ValueCodec.load(line) }, op)
+        end
 
         def check_keywords(unknown)
           return if unknown.empty?

@@ -275,7 +275,7 @@ fn a_process_that_refuses_does_not_wait() {
             if rank == iteration / 2 % 3 {
                 comm.refuse(&reason, None, &mut Uninterruptible).unwrap();
             } else {
-                let outcome = comm.barrier(&mut Uninterruptible);
+                let outcome = comm.barrier(comm.options.timeout, &mut Uninterruptible);
                 assert!(matches!(&outcome, Err(Error::Mismatch(text)) if text.ends_with(&reason)), "{outcome:?}");
             }
         }
@@ -290,7 +290,7 @@ fn survivors_read_one_error_and_shrink() {
             if rank == 3 {
                 return comm.abort();
             }
-            let outcome = comm.barrier(&mut Uninterruptible);
+            let outcome = comm.barrier(comm.options.timeout, &mut Uninterruptible);
             assert!(matches!(&outcome, Err(Error::PeerLost { ranks, .. }) if *ranks == [3]), "{outcome:?}");
             let rest = comm.shrink(true, &mut Uninterruptible).unwrap();
             assert_eq!(rest.ranks.size, 3);

@@ -206,13 +206,17 @@ impl MultiProcess {
     }
 
     /// Returns once every process has arrived with its GPUs idle.
-    pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
+    pub fn barrier(&mut self, timeout: Duration, caller: &mut dyn Caller) -> Result<()> {
         self.attempt(Stage::Agreeing, caller, |this, caller| {
-            this.setup.gpus.iter_mut().try_for_each(|gpus| this.waits.during(FOR_GPU, || gpus.drain(caller)))?;
+            if let Some(gpus) = &mut this.setup.gpus {
+                this.waits.during(FOR_GPU, || gpus.drain(timeout, caller))?;
+            }
+            this.members().set_call_timeout(Some(timeout));
             let agreed =
-                this.waits.during(FOR_OTHERS, || this.group.agree(BARRIER, true, &BARRIER_SIGNATURE, |_| 0, caller))?;
+                this.waits.during(FOR_OTHERS, || this.group.agree(BARRIER, true, &BARRIER_SIGNATURE, |_| 0, caller));
+            this.members().set_call_timeout(None);
             this.queue.reclaim_all();
-            if agreed { Ok(()) } else { this.group.contents::<()>().map(drop) }
+            if agreed? { Ok(()) } else { this.group.contents::<()>().map(drop) }
         })
     }
 

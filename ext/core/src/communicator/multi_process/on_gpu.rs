@@ -125,11 +125,11 @@ impl Gpus {
     }
 
     /// Waits until the GPUs are idle.
-    pub fn drain(&mut self, caller: &mut dyn Caller) -> Result<()> {
+    pub fn drain(&mut self, timeout: Duration, caller: &mut dyn Caller) -> Result<()> {
         self.finish(caller)?;
         for stream in &self.streams {
-            if !stream.get().context.synchronize(self.members.timeout, caller)? {
-                return Err(self.members.time_out(1 << self.members.me));
+            if !stream.get().context.synchronize(timeout, caller)? {
+                return Err(self.members.time_out_after(timeout, 1 << self.members.me));
             }
         }
         Ok(())

@@ -4,10 +4,12 @@ use crate::communicator::request::{Kind, Pairs, Request};
 use crate::memory::Span;
 use ignis_sys::caller::KeepAlive;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 pub enum Task {
     Call(Box<Stored>),
-    Barrier,
+    /// With its timeout.
+    Barrier(Duration),
     /// A rank's claim, which the calls before it must not carry.
     Claim(usize, String),
     /// Tells the others of a call that was refused: of a collective, or else of one with these pairs.
@@ -27,7 +29,7 @@ impl Task {
     pub fn receives(&self) -> bool {
         match self {
             Self::Call(call) => call.request().receives(),
-            Self::Barrier | Self::Claim(..) | Self::Refusal(_, None) => false,
+            Self::Barrier(_) | Self::Claim(..) | Self::Refusal(_, None) => false,
             Self::Refusal(_, Some([_, recvs])) => !recvs.is_empty(),
         }
     }
@@ -41,7 +43,7 @@ impl Task {
 
     /// Whether the program has made it as a call, and so expects an outcome.
     pub fn is_call(&self) -> bool {
-        matches!(self, Self::Call(_) | Self::Barrier)
+        matches!(self, Self::Call(_) | Self::Barrier(_))
     }
 
     /// Its inputs and its outputs.

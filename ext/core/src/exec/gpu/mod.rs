@@ -299,7 +299,10 @@ impl Engine {
             // Kernels that spin have the same timeout, and know who is late: they get a moment to say so.
             let timeout = status.timeout.saturating_add(Duration::from_millis(100));
             if !caller.wait(timeout, || status.check().and_then(|()| completion.is_done()))? {
-                return Err(self.resources.units.timed_out(|unit| completion.events[unit].is_done() != Ok(true)));
+                return Err(self
+                    .resources
+                    .units
+                    .timed_out(status.timeout, |unit| completion.events[unit].is_done() != Ok(true)));
             }
         }
         status.check()?;
@@ -308,13 +311,13 @@ impl Engine {
     }
 
     /// Waits until the GPUs are idle.
-    pub fn barrier(&mut self, caller: &mut dyn Caller) -> Result<()> {
+    pub fn barrier(&mut self, timeout: Duration, caller: &mut dyn Caller) -> Result<()> {
         self.finish(caller)?;
         let units = &self.resources.units;
         for (index, unit) in units.all.iter().enumerate() {
             let is_first = units.sharing(index).next() == Some(index);
-            if is_first && !unit.home.context.synchronize(units.status.timeout, caller)? {
-                return Err(units.timed_out(|late| units.all[late].context.device == unit.context.device));
+            if is_first && !unit.home.context.synchronize(timeout, caller)? {
+                return Err(units.timed_out(timeout, |late| units.all[late].context.device == unit.context.device));
             }
         }
         in_flight::reap_all();

@@ -73,7 +73,7 @@ impl Resources {
         for (index, unit) in self.units.all.iter().enumerate().filter(|_| !self.is_captured) {
             let loaded = module.is_loaded(unit.context, self.settings.portable_kernels);
             if !loaded && !unit.context.synchronize(self.units.status.timeout, caller)? {
-                return Err(self.units.timed_out(|late| late == index));
+                return Err(self.units.timed_out(self.units.status.timeout, |late| late == index));
             }
         }
         let load = |context| {

@@ -76,7 +76,7 @@ impl Status {
         let outcome = match self.word(0).load(Ordering::Acquire) {
             0 => Ok(()),
             ABORTED => Err(Error::Communicator("A call was abandoned before it finished".into())),
-            peer => Err(self.timed_out(|unit| unit as u64 == peer - 1)),
+            peer => Err(self.timed_out(self.timeout, |unit| unit as u64 == peer - 1)),
         };
         match self.judge.get() {
             Some(judge) => judge(outcome),
@@ -102,12 +102,12 @@ impl Status {
         self.is_dismissed.load(Ordering::Relaxed)
     }
 
-    pub(super) fn timed_out(&self, is_late: impl Fn(usize) -> bool) -> Error {
+    pub(super) fn timed_out(&self, timeout: Duration, is_late: impl Fn(usize) -> bool) -> Error {
         let ranks: Vec<usize> = (0..self.unit_of.len()).filter(|&rank| is_late(self.unit_of[rank])).collect();
         let together = || Latest::list(self.unit_of.iter().map(|_| Some(Latest(self.latest.load(Ordering::Relaxed)))));
         let message = format!(
             "Timed out after {} s: ranks {ranks:?} never arrived. Earlier work on their GPU or stream has not finished; raise timeout: if it is only slow. {}",
-            self.timeout.as_secs_f64(),
+            timeout.as_secs_f64(),
             self.whereabouts.get().map_or_else(together, |ask| ask())
         );
         Error::Timeout { message, ranks }

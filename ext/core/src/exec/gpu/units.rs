@@ -83,8 +83,8 @@ impl Units {
     }
 
     /// `is_late` is asked about indices in `all`.
-    pub fn timed_out(&self, is_late: impl Fn(usize) -> bool) -> Error {
-        self.status.timed_out(|unit| self.local(unit).is_some_and(&is_late))
+    pub fn timed_out(&self, timeout: Duration, is_late: impl Fn(usize) -> bool) -> Error {
+        self.status.timed_out(timeout, |unit| self.local(unit).is_some_and(&is_late))
     }
 
     /// The indices in `all` of the units that share a GPU with the one at `unit`, itself included.

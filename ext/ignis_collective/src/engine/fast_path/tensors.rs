@@ -1,0 +1,142 @@
+//! A call whose tensors are all whole Buffers, or all short Strings.
+
+use super::Attempt;
+use super::keywords::Keywords;
+use crate::buffer::Buffer;
+use crate::engine::Engine;
+use crate::errors::Result;
+use crate::stream::Stream;
+use crate::tensor::make_writable;
+use crate::{gvl, names, work};
+use ignis_core::communicator::{Communicator, Kind, Request};
+use ignis_core::exec::gpu::Order;
+use ignis_core::memory::{Device, Span};
+use ignis_error::bail;
+use magnus::rb_sys::AsRawValue;
+use magnus::value::ReprValue;
+use magnus::{RArray, RString, Ruby, Value};
+use smallvec::SmallVec;
+
+/// Copying a String this short in and out is faster than locking it.
+const SHORT: usize = 8 << 10;
+const CACHE_LINE: usize = 64;
+
+/// Returns what the call returns: the keyword `into`, or else the tensors that were `given`.
+#[inline(always)]
+pub fn attempt(ruby: &Ruby, engine: &Engine, kind: Kind, given: Value, keywords: Keywords) -> Attempt<Value> {
+    let (_guard, communicator) = (engine.call_lock.try_take(ruby)?, engine.started().ok()?);
+    let is_busy = communicator.is_busy();
+    work::unpin_done(ruby);
+    let Keywords { request, stream, into, .. } = keywords;
+    let mut tensors = SmallVec::<[Value; 16]>::new();
+    for list in [given].iter().chain(&into) {
+        let array = RArray::from_value(*list);
+        // SAFETY: no Ruby code runs while the slice is in use.
+        let per_rank = array.as_ref().map_or(std::slice::from_ref(list), |array| unsafe { array.as_slice() });
+        (per_rank.len() == engine.devices.len()).then(|| tensors.extend_from_slice(per_rank))?;
+    }
+    if is_busy || tensors.iter().any(|tensor| tensor.is_frozen()) {
+        return None;
+    }
+    let mut request = Request { kind, ..request };
+    if let Some(stream) = &stream {
+        let stream = names::wrapped::<Stream>(stream)?.for_call(0, engine.devices[0], communicator.status()).ok()?;
+        request.order = Order::on(stream.into_iter().collect()).ok().filter(|order| order.capture.is_none())?;
+    }
+    communicator.check_capture(&request.order, None).ok()?;
+
+    let outcome = if Buffer::from_value(&tensors[0]).is_some() {
+        on_buffers(ruby, engine, &communicator, request, &tensors)?
+    } else {
+        on_strings(ruby, engine, &communicator, request, &tensors)?
+    };
+    Some(outcome.map(|()| into.unwrap_or(given)))
+}
+
+/// `tensors` are an input a local rank, and then any outputs.
+#[inline(always)]
+fn on_buffers(
+    ruby: &Ruby,
+    engine: &Engine,
+    communicator: &Communicator,
+    request: Request,
+    tensors: &[Value],
+) -> Attempt<()> {
+    let (mut spans, mut memory) = (SmallVec::<[Span; 8]>::new(), gvl::Memory::new());
+    for tensor in tensors {
+        let buffer = Buffer::from_value(tensor).filter(|buffer| buffer.check_usable().is_ok())?;
+        let allocation = buffer.allocation().filter(|allocation| !allocation.must_move())?;
+        // SAFETY: the allocation is held, and is the call's keep-alive.
+        let mut span = unsafe { allocation.span() };
+        span.dtype = Some(buffer.dtype);
+        if engine.has_peers.get() && !allocation.is_revocable() {
+            span.home = None;
+        }
+        spans.push(span);
+        memory.push(allocation);
+    }
+    let (inputs, outputs) = spans.split_at(engine.devices.len());
+    let request = Request { inputs, outputs, ..request };
+    Some(gvl::call_on(ruby, &memory, |caller| communicator.run(&request, caller).map(drop)))
+}
+
+/// For one host rank among several processes. The call runs on copies.
+#[inline(always)]
+fn on_strings(
+    ruby: &Ruby,
+    engine: &Engine,
+    communicator: &Communicator,
+    request: Request,
+    tensors: &[Value],
+) -> Attempt<()> {
+    // A String that cannot be made writable is locked, and another call may be writing it.
+    let short =
+        |tensor| RString::from_value(tensor).filter(|&string| string.len() <= SHORT && make_writable(string).is_ok());
+    (engine.has_peers.get() && engine.devices[..] == [Device::Host]).then_some(())?;
+    let (input, output) = match *tensors {
+        [input] => (short(input)?, None),
+        [input, output] if input.as_raw() != output.as_raw() => (short(input)?, Some(short(output)?)),
+        _ => return None,
+    };
+
+    let mut copy = engine.string_copy.take();
+    copy.clear();
+    // SAFETY: the bytes are copied at once.
+    copy.extend_from_slice(unsafe { input.as_slice() });
+    let (mut ranges, count) = ([0..input.len(), 0..0], tensors.len());
+    if let Some(output) = output {
+        let start = input.len().next_multiple_of(CACHE_LINE);
+        ranges[1] = start..start + output.len();
+        copy.resize(ranges[1].end, 0);
+    }
+    let base = copy.as_mut_ptr() as u64;
+    // SAFETY: the copy outlives the call, and no other process ever addresses it.
+    let spans = ranges.clone().map(|range| unsafe { Span::new(base + range.start as u64, range.len(), Device::Host) });
+    let request = Request { inputs: &spans[..1], outputs: &spans[1..count], ..request };
+    let mut outcome = gvl::call(ruby, |caller| communicator.run(&request, caller).map(drop));
+
+    let writes_input = request.kind.writes_input(communicator.ranks.first, output.is_some());
+    if let Some(written) = output.or(writes_input.then_some(input)).filter(|_| outcome.is_ok()) {
+        // The other processes have their results, so this one's call must not be made again.
+        outcome = write_back(written, &copy[ranges[count - 1].clone()]).inspect_err(|_| communicator.give_up());
+    }
+    engine.string_copy.set(copy);
+    Some(outcome)
+}
+
+/// Another thread may have had the String during the wait.
+fn write_back(string: RString, result: &[u8]) -> Result<()> {
+    make_writable(string)?;
+    if string.len() != result.len() {
+        bail!(Argument, "The String was resized during the call");
+    }
+    // SAFETY: the String has that many bytes of its own.
+    unsafe {
+        std::ptr::copy_nonoverlapping(
+            result.as_ptr(),
+            rb_sys::RSTRING_PTR(string.as_raw()).cast_mut().cast(),
+            result.len(),
+        )
+    };
+    Ok(())
+}
