@@ -13,7 +13,6 @@ C = Ignis::Collective
 Warning[:experimental] = false # IO::Buffer
 require_relative "plan_trial"
 require_relative "resources"
-require_relative "scheduler"
 
 def rank = ENV.fetch("RANK").to_i
 def now = Crew.now

@@ -4,7 +4,6 @@ use crate::errors::Result;
 use ignis_error::bail;
 use magnus::value::Opaque;
 use magnus::{Mutex, Ruby, gc};
-use std::cell::Cell;
 
 pub struct CallLock {
     /// Ruby's own, so that waiting for it can be interrupted and lets other fibers run.
@@ -12,22 +11,15 @@ pub struct CallLock {
     /// Held by the next thread while it waits. Ruby's locks are not fair: without this, a thread that calls in a loop
     /// would starve the others.
     queue: Opaque<Mutex>,
-    /// Stays set if a thread ends while one of its fibers waits in a call. Ruby then unlocks, and never resumes the fiber.
-    is_in_call: Cell<bool>,
 }
 
-pub struct CallGuard<'a> {
-    mutex: Mutex,
-    is_in_call: &'a Cell<bool>,
-    /// Whether the call before was left unfinished for good.
-    pub follows_abandoned_call: bool,
-}
+pub struct CallGuard(Mutex);
 
 impl CallLock {
     /// Until `build` has put the locks where they are marked, only the stack keeps them alive.
     pub fn make<T>(ruby: &Ruby, build: impl FnOnce(Self) -> T) -> T {
         let (lock, queue) = (ruby.mutex_new(), ruby.mutex_new());
-        let built = build(Self { lock: lock.into(), queue: queue.into(), is_in_call: false.into() });
+        let built = build(Self { lock: lock.into(), queue: queue.into() });
         std::hint::black_box((lock, queue));
         built
     }
@@ -37,14 +29,13 @@ impl CallLock {
         marker.mark(self.queue);
     }
 
-    /// `None` if another thread holds the lock or waits for it, or a call was abandoned.
-    pub fn try_take(&self, ruby: &Ruby) -> Option<CallGuard<'_>> {
+    /// `None` if another thread holds the lock or waits for it.
+    pub fn try_take(&self, ruby: &Ruby) -> Option<CallGuard> {
         let mutex = ruby.get_inner(self.lock);
-        (!self.is_in_call.get() && !ruby.get_inner(self.queue).is_locked() && mutex.trylock())
-            .then(|| self.guard(mutex))
+        (!ruby.get_inner(self.queue).is_locked() && mutex.trylock()).then(|| CallGuard(mutex))
     }
 
-    pub fn take(&self, ruby: &Ruby) -> Result<CallGuard<'_>> {
+    pub fn take(&self, ruby: &Ruby) -> Result<CallGuard> {
         if let Some(lock) = self.try_take(ruby) {
             return Ok(lock);
         }
@@ -52,18 +43,13 @@ impl CallLock {
         acquire(ruby, queue)?;
         let taken = acquire(ruby, mutex);
         _ = queue.unlock();
-        taken.map(|()| self.guard(mutex))
-    }
-
-    fn guard(&self, mutex: Mutex) -> CallGuard<'_> {
-        CallGuard { mutex, is_in_call: &self.is_in_call, follows_abandoned_call: self.is_in_call.replace(true) }
+        taken.map(|()| CallGuard(mutex))
     }
 }
 
-impl Drop for CallGuard<'_> {
+impl Drop for CallGuard {
     fn drop(&mut self) {
-        self.is_in_call.set(false);
-        _ = self.mutex.unlock();
+        _ = self.0.unlock();
     }
 }
 

@@ -1,15 +1,14 @@
-//! Slow work runs without the GVL, and stops between its steps for Ruby's interrupts and for other fibers.
+//! Slow work runs without the GVL, and stops for Ruby's interrupts between its steps.
 
 use crate::errors::{Error, Result};
 use crate::tensor::Pins;
 use ignis_core::memory::Allocation;
 use ignis_error::Error as Core;
 use ignis_sys::Caller;
-use ignis_sys::caller::{KeepAlive, NAP, Shortage};
+use ignis_sys::caller::{KeepAlive, Shortage};
 use ignis_sys::os::process::Process;
-use magnus::rb_sys::{AsRawValue, FromRawValue};
-use magnus::value::ReprValue;
-use magnus::{Ruby, Value};
+use magnus::Ruby;
+use magnus::rb_sys::AsRawValue;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -19,16 +18,8 @@ use std::time::{Duration, Instant};
 /// Ruby 3.1 wakes the main thread for a signal only if it was alone when it let go of the GVL, or another thread is
 /// still there to do so. Otherwise it must come back this often and look.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
-/// Under a fiber scheduler, the thread's other fibers get their turn this often.
-const FIBER_SLICE: Duration = Duration::from_millis(1);
 
 type Step<'a> = dyn FnMut() -> ignis_error::Result<bool> + Send + 'a;
-
-/// The thread's fiber scheduler, unless the current fiber is a blocking one.
-pub fn fiber_scheduler(_: &Ruby) -> Option<Value> {
-    // SAFETY: this thread has the GVL, and keeps its scheduler alive.
-    Some(unsafe { Value::from_raw(rb_sys::rb_fiber_scheduler_current()) }).filter(|scheduler| !scheduler.is_nil())
-}
 
 /// Runs engine code that has no tensors.
 pub fn call<T>(ruby: &Ruby, work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>) -> Result<T> {
@@ -91,9 +82,7 @@ impl Caller for RubyCaller<'_> {
         loop {
             let may_miss_signals =
                 !self.ruby.thread_alone() && self.ruby.thread_current().as_raw() == self.ruby.thread_main().as_raw();
-            let scheduler = fiber_scheduler(self.ruby);
-            let slice = scheduler.map(|_| FIBER_SLICE).or(may_miss_signals.then_some(interval));
-            let until = slice.map(|slice| Instant::now() + slice);
+            let until = may_miss_signals.then(|| Instant::now() + interval);
             let is_done = without_gvl(step, until)?;
             // A thread that was slow to give the GVL back is busy, and so looks out for signals itself.
             interval = if until.is_some_and(|until| until.elapsed() > SIGNAL_CHECK) {
@@ -102,10 +91,7 @@ impl Caller for RubyCaller<'_> {
                 SIGNAL_CHECK
             };
             // Even if it is done: Ruby would raise as the call returns, and the program take it for one that never ran.
-            let mut handled = self.ruby.thread_check_ints().map_err(Error::from);
-            if let Some(scheduler) = scheduler.filter(|_| !is_done && handled.is_ok()) {
-                handled = scheduler.funcall::<_, _, Value>("kernel_sleep", (0,)).map(drop).map_err(Error::from);
-            }
+            let handled = self.ruby.thread_check_ints().map_err(Error::from);
             if let Err(interrupt) = handled.and_then(|()| self.pins.map_or(Ok(()), Pins::check_strings_unshared)) {
                 self.interrupt = Some(interrupt);
                 return Err(Core::Interrupted);
@@ -115,10 +101,6 @@ impl Caller for RubyCaller<'_> {
                 return Ok(());
             }
         }
-    }
-
-    fn longest_nap(&self) -> Duration {
-        if fiber_scheduler(self.ruby).is_some() { FIBER_SLICE } else { NAP }
     }
 
     fn keep_alive(&mut self) -> KeepAlive {

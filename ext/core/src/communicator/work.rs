@@ -67,8 +67,7 @@ impl Work {
             status.report()?;
         }
         if lock(&self.outcome).is_none() {
-            let nap = caller.longest_nap();
-            caller.drive(&mut || Ok(self.await_end(nap)))?;
+            caller.drive(&mut || Ok(self.await_end(Duration::from_millis(10))))?;
         }
         let outcome = lock(&self.outcome).clone().unwrap_or(Err(ignis_error::Error::Interrupted));
         if let Some(raised) = self.raised.get() {

@@ -97,26 +97,12 @@ impl Engine {
         Ok(communicator.clone())
     }
 
-    /// An abandoned call keeps its communicator locked, so that one is aborted and let go.
-    fn take_turn(&self, ruby: &Ruby) -> Result<CallGuard<'_>> {
-        let guard = self.call_lock.take(ruby)?;
-        if guard.follows_abandoned_call && self.started().is_ok() {
-            self.abort();
-            self.communicator.take();
-            bail!(
-                Communicator,
-                "A thread has ended while one of its fibers waited in a call. Call initialize! to start afresh."
-            );
-        }
-        Ok(guard)
-    }
-
-    fn take_lock(&self, ruby: &Ruby) -> Result<(CallGuard<'_>, Arc<Communicator>)> {
-        Ok((self.take_turn(ruby)?, self.started()?))
+    fn take_lock(&self, ruby: &Ruby) -> Result<(CallGuard, Arc<Communicator>)> {
+        Ok((self.call_lock.take(ruby)?, self.started()?))
     }
 
     /// For a call that the other processes are going to wait for, even if this wait is interrupted.
-    fn lock_for_call(&self, ruby: &Ruby) -> Result<(CallGuard<'_>, Arc<Communicator>)> {
+    fn lock_for_call(&self, ruby: &Ruby) -> Result<(CallGuard, Arc<Communicator>)> {
         self.take_lock(ruby).inspect_err(|error| {
             if let Error::Ruby(_) = error {
                 self.give_up()
@@ -141,7 +127,7 @@ impl Engine {
     }
 
     fn start(ruby: &Ruby, this: &Self, place: Place) -> Result<()> {
-        let _guard = this.take_turn(ruby)?;
+        let _guard = this.call_lock.take(ruby)?;
         if this.communicator.borrow().is_some() && !this.started()?.has_failed() {
             return Ok(());
         }
@@ -170,8 +156,8 @@ impl Engine {
 
     fn stop(ruby: &Ruby, this: &Self) -> Result<()> {
         let _guard = match this.started() {
-            Ok(communicator) => communicator.cancelling_receives(|| this.take_turn(ruby))?,
-            Err(_) => this.take_turn(ruby)?,
+            Ok(communicator) => communicator.cancelling_receives(|| this.call_lock.take(ruby))?,
+            Err(_) => this.call_lock.take(ruby)?,
         };
         this.end(ruby)
     }

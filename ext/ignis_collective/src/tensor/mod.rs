@@ -19,7 +19,6 @@ pub use written::Written;
 
 use crate::buffer::Buffer;
 use crate::errors::Result;
-use crate::gvl::fiber_scheduler;
 use crate::names;
 use crate::roots::Root;
 use description::{Described, Description, describe};
@@ -143,7 +142,7 @@ impl<'a> Pins<'a> {
 
     /// Whether the program may run while the call writes, other than in a trap handler.
     fn lets_ruby_run(&self) -> bool {
-        self.call.is_some_and(|call| call.is_async || !self.ruby.thread_alone() || fiber_scheduler(self.ruby).is_some())
+        self.call.is_some_and(|call| call.is_async || !self.ruby.thread_alone())
     }
 
     /// Memory that could not be taken back from other processes after a failure is never given to them.
