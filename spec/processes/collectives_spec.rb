@@ -130,10 +130,22 @@ RSpec.describe "Collectives between processes" do
       RUBY
     end
 
-    it "raises if another thread resizes a short String during the wait" do
+    ["comm.all_reduce(tensor)", "comm.broadcast!(tensor, root: 1)", "comm.reduce_scatter('x' * 8 * comm.size, into: tensor)"].each do |call|
+      it "keeps another thread from changing a short String during #{call}" do
+        crew.run("roll_call")
+        expect(crew.run(<<~RUBY).first).to match([8, have_raised("RuntimeError", /locked/), 8])
+          tensor = "x" * 8
+          meddler = rank.zero? ? Thread.new { sleep 0.1; outcome { tensor.clear } } : Thread.new { sleep 0.3 }.join
+          [#{call}.bytesize, meddler.value, tensor.reverse!.bytesize]
+        RUBY
+      end
+    end
+
+    it "raises if a trap handler resizes a short String during the wait" do
       outcomes = crew.tap { _1.run("roll_call") }.try(<<~RUBY)
         tensor = "\0" * 8
-        rank.zero? ? Thread.new { sleep 0.1; tensor.clear } : sleep(0.3)
+        trap("USR1") { tensor.clear }
+        rank.zero? ? spawn("sleep 0.1; kill -USR1 \#{Process.pid}") : sleep(0.5)
         comm.all_reduce(tensor).bytesize
       RUBY
       expect(outcomes.first).to have_raised("ArgumentError", /resized/)

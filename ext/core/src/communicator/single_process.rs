@@ -50,9 +50,12 @@ impl Ready {
 }
 
 /// In the order in which a job numbers its tensors.
+#[inline(always)]
 fn addresses_of(request: &Request, delivery: &Delivery) -> SmallVec<[u64; 16]> {
-    let messages = delivery.held.iter().map(|memory| memory.address());
-    request.tensors().map(|span| span.address()).chain(messages).collect()
+    let mut addresses = SmallVec::new();
+    request.tensors().for_each(|span| addresses.push(span.address()));
+    delivery.held.iter().for_each(|memory| addresses.push(memory.address()));
+    addresses
 }
 
 impl SingleProcess {

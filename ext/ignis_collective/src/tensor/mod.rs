@@ -14,7 +14,7 @@ mod pointers;
 mod string;
 mod written;
 
-pub use string::make_writable;
+pub use string::{lock_for_writing, make_writable};
 pub use written::Written;
 
 use crate::buffer::Buffer;

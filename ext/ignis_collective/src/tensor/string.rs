@@ -121,6 +121,15 @@ fn span_of(string: RString) -> Span {
     unsafe { Span::new(rb_sys::RSTRING_PTR(string.as_raw()) as u64, string.len(), Device::Host) }
 }
 
+/// Keeps other threads from changing the String.
+///
+/// # Safety
+/// The String must stay alive and in place until the lock drops.
+pub unsafe fn lock_for_writing<'a>(string: RString) -> Result<Lock<'a>> {
+    // SAFETY: the caller's promise.
+    unsafe { Lock::new(string.as_value(), true, PROTOCOL) }
+}
+
 /// Ends any sharing with a copy. Raises if the String is frozen, or locked by another call.
 pub fn make_writable(string: RString) -> Result<()> {
     // SAFETY: it is a live String.

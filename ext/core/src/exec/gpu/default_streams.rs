@@ -14,6 +14,7 @@ pub struct DefaultStreams(SmallVec<[(Stream, usize); 4]>);
 
 impl DefaultStreams {
     /// `devices` are those of the process's ranks.
+    #[inline(always)]
     pub fn of(order: &Order, devices: &[Device]) -> Self {
         let mut pairs = SmallVec::new();
         // A capture cannot involve a default stream, so a graph's replay is ordered instead.
@@ -32,6 +33,7 @@ impl DefaultStreams {
     }
 
     /// Has `queue` put work on the call's streams, after what the default streams have now and before what they get next.
+    #[inline(always)]
     pub fn around<T>(&self, queue: impl FnOnce() -> Result<T>) -> Result<T> {
         let default_of = |gpu| Context::primary(gpu).map(Stream::default_of);
         for &(stream, gpu) in &self.0 {

@@ -2,7 +2,8 @@
 
 use crate::names::{self, Symbols};
 use crate::plan::Plan;
-use ignis_core::communicator::{Kind, Method, Request};
+use ignis_core::communicator::Method;
+use ignis_plan::{DType, Op};
 use magnus::rb_sys::{AsRawValue, FromRawValue};
 use magnus::value::ReprValue;
 use magnus::{Fixnum, RHash, Ruby, Value};
@@ -38,8 +39,9 @@ static KEYWORDS: Symbols<Keyword> = Symbols::new(|| {
 
 /// The call's arguments keep the Ruby values alive.
 pub struct Keywords {
-    /// With the options, and no kind or tensors yet.
-    pub request: Request<'static>,
+    pub op: Op,
+    pub dtype: Option<DType>,
+    pub algorithm: Option<Method>,
     pub stream: Option<Value>,
     pub into: Option<Value>,
     pub root: usize,
@@ -49,7 +51,7 @@ pub struct Keywords {
 
 impl Keywords {
     pub fn new() -> Self {
-        Self { request: Request::new(Kind::AllReduce, &[]), stream: None, into: None, root: 0, to: None, from: None }
+        Self { op: Op::Sum, dtype: None, algorithm: None, stream: None, into: None, root: 0, to: None, from: None }
     }
 
     /// `None` unless every keyword is allowed, and its value understood.
@@ -81,11 +83,11 @@ impl Keywords {
         let rank = || usize::try_from(Fixnum::from_value(value)?.to_i64()).ok();
         match keyword {
             Keyword::DType | Keyword::Stream | Keyword::Into if value.is_nil() => {}
-            Keyword::Op => self.request.op = names::OPS.find(ruby, value)?,
-            Keyword::DType => self.request.dtype = Some(names::DTYPES.find(ruby, value)?),
+            Keyword::Op => self.op = names::OPS.find(ruby, value)?,
+            Keyword::DType => self.dtype = Some(names::DTYPES.find(ruby, value)?),
             Keyword::Algorithm => {
                 let built_in = names::ALGORITHMS.find(ruby, value).map(|algorithm| algorithm.map(Method::BuiltIn));
-                self.request.algorithm = built_in.or_else(|| Some(Some(Method::Custom(Plan::inside(ruby, value)?))))?;
+                self.algorithm = built_in.or_else(|| Some(Some(Method::Custom(Plan::inside(ruby, value)?))))?;
             }
             Keyword::Stream => self.stream = Some(value),
             Keyword::Async => return (!value.to_bool()).then_some(()),

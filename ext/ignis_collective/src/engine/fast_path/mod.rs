@@ -86,7 +86,7 @@ fn exchange(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Val
 
 fn all_reduce_value(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Value> {
     or_general(ruby, communicator, arguments, &[Keyword::Op], |engine, given, keywords| {
-        value::attempt(ruby, communicator, engine, given, keywords.request.op)
+        value::attempt(ruby, communicator, engine, given, keywords.op)
     })
 }
 

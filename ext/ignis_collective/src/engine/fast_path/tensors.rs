@@ -6,7 +6,7 @@ use crate::buffer::Buffer;
 use crate::engine::Engine;
 use crate::errors::Result;
 use crate::stream::Stream;
-use crate::tensor::make_writable;
+use crate::tensor::{lock_for_writing, make_writable};
 use crate::{gvl, names, work};
 use ignis_core::communicator::{Communicator, Kind, Request};
 use ignis_core::exec::gpu::Order;
@@ -17,7 +17,7 @@ use magnus::value::ReprValue;
 use magnus::{RArray, RString, Ruby, Value};
 use smallvec::SmallVec;
 
-/// Copying a String this short in and out is faster than locking it.
+/// Copying a String this short in and out is faster than pinning it.
 const SHORT: usize = 8 << 10;
 const CACHE_LINE: usize = 64;
 
@@ -27,43 +27,44 @@ pub fn attempt(ruby: &Ruby, engine: &Engine, kind: Kind, given: Value, keywords:
     let (_guard, communicator) = (engine.call_lock.try_take(ruby)?, engine.started().ok()?);
     let is_busy = communicator.is_busy();
     work::unpin_done(ruby);
-    let Keywords { request, stream, into, .. } = keywords;
-    let mut tensors = SmallVec::<[Value; 16]>::new();
-    for list in [given].iter().chain(&into) {
-        let array = RArray::from_value(*list);
-        // SAFETY: no Ruby code runs while the slice is in use.
-        let per_rank = array.as_ref().map_or(std::slice::from_ref(list), |array| unsafe { array.as_slice() });
-        (per_rank.len() == engine.devices.len()).then(|| tensors.extend_from_slice(per_rank))?;
-    }
-    if is_busy || tensors.iter().any(|tensor| tensor.is_frozen()) {
-        return None;
-    }
-    let mut request = Request { kind, ..request };
+    let Keywords { op, dtype, algorithm, stream, into, .. } = keywords;
+    let (inputs, outputs) =
+        (per_rank(engine, &given)?, into.as_ref().map_or(Some(&[][..]), |into| per_rank(engine, into))?);
+    let mut request = Request { op, dtype, algorithm, ..Request::new(kind, &[]) };
     if let Some(stream) = &stream {
         let stream = names::wrapped::<Stream>(stream)?.for_call(0, engine.devices[0], communicator.status()).ok()?;
         request.order = Order::on(stream.into_iter().collect()).ok().filter(|order| order.capture.is_none())?;
     }
-    communicator.check_capture(&request.order, None).ok()?;
+    communicator.check_capture(&request.order, None).ok().filter(|()| !is_busy)?;
 
-    let outcome = if Buffer::from_value(&tensors[0]).is_some() {
-        on_buffers(ruby, engine, &communicator, request, &tensors)?
-    } else {
-        on_strings(ruby, engine, &communicator, request, &tensors)?
+    let outcome = match RString::from_value(inputs[0]) {
+        None => on_buffers(ruby, engine, &communicator, request, [inputs, outputs])?,
+        Some(input) => on_strings(ruby, engine, &communicator, request, input, outputs.first().copied())?,
     };
     Some(outcome.map(|()| into.unwrap_or(given)))
 }
 
-/// `tensors` are an input a local rank, and then any outputs.
+/// One tensor a local rank, none of them frozen. The slice holds until Ruby code runs.
+#[inline(always)]
+fn per_rank<'a>(engine: &Engine, given: &'a Value) -> Option<&'a [Value]> {
+    let tensors = match RArray::from_value(*given) {
+        // SAFETY: `given` keeps the Array alive, and nothing changes it while the slice is in use.
+        Some(array) => unsafe { std::slice::from_raw_parts(array.as_slice().as_ptr(), array.len()) },
+        None => std::slice::from_ref(given),
+    };
+    (tensors.len() == engine.devices.len() && !tensors.iter().any(|tensor| tensor.is_frozen())).then_some(tensors)
+}
+
 #[inline(always)]
 fn on_buffers(
     ruby: &Ruby,
     engine: &Engine,
     communicator: &Communicator,
     request: Request,
-    tensors: &[Value],
+    inputs_and_outputs: [&[Value]; 2],
 ) -> Attempt<()> {
     let (mut spans, mut memory) = (SmallVec::<[Span; 8]>::new(), gvl::Memory::new());
-    for tensor in tensors {
+    for tensor in inputs_and_outputs.into_iter().flatten() {
         let buffer = Buffer::from_value(tensor).filter(|buffer| buffer.check_usable().is_ok())?;
         let allocation = buffer.allocation().filter(|allocation| !allocation.must_move())?;
         // SAFETY: the allocation is held, and is the call's keep-alive.
@@ -87,23 +88,27 @@ fn on_strings(
     engine: &Engine,
     communicator: &Communicator,
     request: Request,
-    tensors: &[Value],
+    input: RString,
+    output: Option<Value>,
 ) -> Attempt<()> {
-    // A String that cannot be made writable is locked, and another call may be writing it.
-    let short =
-        |tensor| RString::from_value(tensor).filter(|&string| string.len() <= SHORT && make_writable(string).is_ok());
     (engine.has_peers.get() && engine.devices[..] == [Device::Host]).then_some(())?;
-    let (input, output) = match *tensors {
-        [input] => (short(input)?, None),
-        [input, output] if input.as_raw() != output.as_raw() => (short(input)?, Some(short(output)?)),
-        _ => return None,
+    let output = match output {
+        Some(output) => Some(RString::from_value(output).filter(|_| output.as_raw() != input.as_raw())?),
+        None => None,
     };
+    // A String that cannot be made writable is locked, and another call may be writing it.
+    let is_short_and_free = |&string: &RString| string.len() <= SHORT && make_writable(string).is_ok();
+    [input].iter().chain(&output).all(is_short_and_free).then_some(())?;
+    let written = output.or(request.kind.writes_input(communicator.ranks.first, false).then_some(input));
+    // SAFETY: the String is on the stack for as long as the lock.
+    let lock =
+        written.filter(|_| !ruby.thread_alone()).map(|string| unsafe { lock_for_writing(string) }).transpose().ok()?;
 
     let mut copy = engine.string_copy.take();
     copy.clear();
     // SAFETY: the bytes are copied at once.
     copy.extend_from_slice(unsafe { input.as_slice() });
-    let (mut ranges, count) = ([0..input.len(), 0..0], tensors.len());
+    let (mut ranges, count) = ([0..input.len(), 0..0], 1 + usize::from(output.is_some()));
     if let Some(output) = output {
         let start = input.len().next_multiple_of(CACHE_LINE);
         ranges[1] = start..start + output.len();
@@ -114,9 +119,9 @@ fn on_strings(
     let spans = ranges.clone().map(|range| unsafe { Span::new(base + range.start as u64, range.len(), Device::Host) });
     let request = Request { inputs: &spans[..1], outputs: &spans[1..count], ..request };
     let mut outcome = gvl::call(ruby, |caller| communicator.run(&request, caller).map(drop));
+    drop(lock);
 
-    let writes_input = request.kind.writes_input(communicator.ranks.first, output.is_some());
-    if let Some(written) = output.or(writes_input.then_some(input)).filter(|_| outcome.is_ok()) {
+    if let Some(written) = written.filter(|_| outcome.is_ok()) {
         // The other processes have their results, so this one's call must not be made again.
         outcome = write_back(written, &copy[ranges[count - 1].clone()]).inspect_err(|_| communicator.give_up());
     }
@@ -124,7 +129,7 @@ fn on_strings(
     Some(outcome)
 }
 
-/// Another thread may have had the String during the wait.
+/// A trap handler may have had the String during the wait.
 fn write_back(string: RString, result: &[u8]) -> Result<()> {
     make_writable(string)?;
     if string.len() != result.len() {
