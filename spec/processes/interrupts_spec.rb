@@ -6,7 +6,7 @@ RSpec.describe "An exception from elsewhere in the middle of a call" do
   def sums_with_every_interruption(call)
     crew_of(2).run(<<~RUBY)
       def interrupted(at, &)
-        trace = TracePoint.new(:c_return) { raise(@has_hit = IOError.new) if _1.method_id != :all_reduce && (at -= 1).zero? }
+        trace = TracePoint.new(:c_return) { raise(@has_hit = IOError.new) if _1.method_id != :#{call[/\.(\w+)/, 1]} && (at -= 1).zero? }
         trace.enable(target_thread: Thread.current, &)
       end
       def step(value, at)
