@@ -16,7 +16,7 @@ use magnus::{
     Class, DataTypeFunctions, IntoValue, Module, Object, RArray, RModule, RString, Ruby, Symbol, TypedData, Value,
     function, gc, method,
 };
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::sync::Arc;
 
 #[derive(TypedData)]
@@ -71,6 +71,11 @@ impl Buffer {
         self.memory.borrow().clone()
     }
 
+    /// [`Self::allocation`] without counting a reference. No Ruby code may run while this is held.
+    pub fn peek_allocation(&self) -> Option<Ref<'_, Allocation>> {
+        Ref::filter_map(self.memory.borrow(), Option::as_deref).ok()
+    }
+
     /// Leaves memory that another process may still write, as part of a call that has failed.
     #[inline]
     pub fn move_if_needed(&self, ruby: &Ruby) -> Result<()> {
@@ -78,7 +83,7 @@ impl Buffer {
             return Ok(());
         };
         let new = gvl::call(ruby, |caller| memory::allocate_collecting(self.device, self.bytes, caller))?;
-        let both = gvl::Memory::from_iter([old.clone(), new.clone()]);
+        let both = || gvl::Memory::from_iter([old.clone(), new.clone()]);
         // SAFETY: both are held, and are the call's keep-alive.
         gvl::call_on(ruby, &both, |caller| unsafe { tensor::copy(new.span(), old.span(), caller) })?;
         // Another thread may have moved it meanwhile, or freed it.

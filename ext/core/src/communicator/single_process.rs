@@ -53,7 +53,9 @@ impl Ready {
 #[inline(always)]
 fn addresses_of(request: &Request, delivery: &Delivery) -> SmallVec<[u64; 16]> {
     let mut addresses = SmallVec::new();
-    request.tensors().for_each(|span| addresses.push(span.address()));
+    for spans in [request.inputs, request.outputs] {
+        spans.iter().for_each(|span| addresses.push(span.address()));
+    }
     delivery.held.iter().for_each(|memory| addresses.push(memory.address()));
     addresses
 }

@@ -35,6 +35,9 @@ impl DefaultStreams {
     /// Has `queue` put work on the call's streams, after what the default streams have now and before what they get next.
     #[inline(always)]
     pub fn around<T>(&self, queue: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.0.is_empty() {
+            return queue();
+        }
         let default_of = |gpu| Context::primary(gpu).map(Stream::default_of);
         for &(stream, gpu) in &self.0 {
             let default = default_of(gpu)?;

@@ -63,22 +63,22 @@ fn on_buffers(
     request: Request,
     inputs_and_outputs: [&[Value]; 2],
 ) -> Attempt<()> {
-    let (mut spans, mut memory) = (SmallVec::<[Span; 8]>::new(), gvl::Memory::new());
-    for tensor in inputs_and_outputs.into_iter().flatten() {
+    let (tensors, mut spans) = (|| inputs_and_outputs.into_iter().flatten(), SmallVec::<[Span; 8]>::new());
+    for tensor in tensors() {
         let buffer = Buffer::from_value(tensor).filter(|buffer| buffer.check_usable().is_ok())?;
-        let allocation = buffer.allocation().filter(|allocation| !allocation.must_move())?;
-        // SAFETY: the allocation is held, and is the call's keep-alive.
+        let allocation = buffer.peek_allocation().filter(|allocation| !allocation.must_move())?;
+        // SAFETY: the call holds the allocation before any Ruby code can free it.
         let mut span = unsafe { allocation.span() };
         span.dtype = Some(buffer.dtype);
         if engine.has_peers.get() && !allocation.is_revocable() {
             span.home = None;
         }
         spans.push(span);
-        memory.push(allocation);
     }
     let (inputs, outputs) = spans.split_at(engine.devices.len());
     let request = Request { inputs, outputs, ..request };
-    Some(gvl::call_on(ruby, &memory, |caller| communicator.run(&request, caller).map(drop)))
+    let find_memory = || tensors().filter_map(|tensor| Buffer::from_value(tensor)?.allocation()).collect();
+    Some(gvl::call_on(ruby, &find_memory, |caller| communicator.run(&request, caller).map(drop)))
 }
 
 /// For one host rank among several processes. The call runs on copies.
