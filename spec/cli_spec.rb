@@ -3,8 +3,8 @@
 RSpec.describe "The ignis-collective command" do
   include Command
 
-  def bench(line)
-    status, out, err = run("bench #{line} -n 1 -w 0 --json")
+  def bench(line, tensors: "--tensors 2")
+    status, out, err = run("bench #{line} -n 1 -w 0 --json #{tensors}")
     raise "bench exited with #{status}: #{err}#{out}" unless status.zero?
 
     out.lines.map { JSON.parse(_1, symbolize_names: true) }
@@ -38,8 +38,7 @@ RSpec.describe "The ignis-collective command" do
     found = ["", "--tensors 3", "--tensors 1"].map do |flags|
       seen = []
       watch = TracePoint.new(:call) { seen << _1.binding.local_variable_get(:tensors).first if _1.method_id == :all_reduce }
-      line = "all_reduce -b 1K -e 1K --device cpu #{flags}"
-      row, = watch.enable(target: C::Communicator.instance_method(:all_reduce)) { bench(line) }
+      row, = watch.enable(target: C::Communicator.instance_method(:all_reduce)) { bench("all_reduce -b 1K -e 1K --device cpu", tensors: flags) }
       [*row.values_at(:tensors, :wrong), seen.uniq(&:object_id).size, seen.each_cons(2).any? { |one, other| one.equal?(other) }]
     end
     expect(found).to eq([[16, 0, 16, false], [3, 0, 3, false], [1, 0, 1, true]])

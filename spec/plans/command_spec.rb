@@ -17,7 +17,7 @@ RSpec.describe "The plan command and its pictures" do
 
   Dir[File.join(ROOT, "examples/plans/*.rb")].each do |example|
     it "runs #{File.basename(example)}, and checks its results" do
-      out, err, status = ruby(File.join(ROOT, "exe/ignis-collective"), "plan", "run", example, "--device", "cpu", "-n", "1", "--json")
+      out, err, status = ruby(File.join(ROOT, "exe/ignis-collective"), "plan", "run", example, *%w[--device cpu -n 1 --tensors 2 --json])
       expect([out.lines.map { JSON.parse(_1).values_at("ranks", "wrong") }, err, status.exitstatus]).to eq([[[4, 0]] * 4, "", 0])
     end
   end

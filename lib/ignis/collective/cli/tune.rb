@@ -10,7 +10,7 @@ module Ignis
       class Tune
         COLLECTIVES = %w[all_reduce broadcast reduce all_gather reduce_scatter].freeze
         CANDIDATES = (ALGORITHMS - [:auto]).freeze
-        DEFAULTS = %w[-b 1K -e 16M -f 4 -n 5 -w 2].freeze
+        DEFAULTS = %w[-b 1K -e 16M -f 4 -n 5 -w 2 --tensors 1].freeze
         # A later candidate must be this much faster, since less could be noise.
         MARGIN = 0.95
         PASSED_ON = %w[-b --minbytes -e --maxbytes -f --stepfactor -n --iters -w --warmup_iters -T --timeout -g --ngpus
