@@ -29,11 +29,20 @@ RSpec.describe "Loading" do
     RUBY
   end
 
-  it "loads the original's lower classes only when one is named, and has them refuse a block" do
+  it "loads the original's algorithms only when one is named, and has them refuse a block" do
     expect(script_output(<<~RUBY)).to eq("0\nIgnis::Collective::Algorithms::Pipeliner.new takes no block, so that one would never run\n")
       require "ignis-collective"
-      puts $LOADED_FEATURES.grep(%r{/original/}).size
+      puts $LOADED_FEATURES.grep(%r{/original/algorithms}).size
       puts (Ignis::Collective::Algorithms::Pipeliner.new { nil } rescue $!.message)
+    RUBY
+  end
+
+  it "reads no more of its files to make a communicator and a call" do
+    expect(script_output(<<~RUBY)).to eq("[]\n")
+      require "ignis-collective"
+      loaded = $LOADED_FEATURES.dup
+      Ignis::Collective::Communicator.open(host_ranks: 2) { |comm| comm.all_reduce(comm.buffers([[1], [2]])) }
+      p $LOADED_FEATURES - loaded
     RUBY
   end
 

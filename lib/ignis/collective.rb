@@ -32,12 +32,10 @@ module Ignis
   module Collective
     private_constant :Native
 
-    # The original gem's lower classes. A Communicator needs none of them, so each loads when a program first names it.
+    # A Communicator needs none of these classes of the original gem, so each loads when a program first names it.
     autoload :Algorithms, "#{__dir__}/collective/original/algorithms"
     autoload :ArrayOps, "#{__dir__}/collective/original/array_ops"
     autoload :NvArrayAdapter, "#{__dir__}/collective/original/nv_array_adapter"
-    autoload :Transport, "#{__dir__}/collective/original/transport"
-    autoload :TransportSelector, "#{__dir__}/collective/original/transport_selector"
 
     REDUCTION_OPS = Communicator::REDUCTION_OPS
     # The dtypes that take every op.
@@ -71,3 +69,7 @@ end
 
 # RBS's runtime checker renames a module's methods at its `end`, and cannot do so beneath these wrappers.
 Ignis::Collective.const_get(:Blockless).cover(Ignis::Collective)
+
+# Every communicator has a selector. A program may make its first after dropping the right to read these files.
+require_relative "collective/original/transport"
+require_relative "collective/original/transport_selector"
