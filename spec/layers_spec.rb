@@ -5,6 +5,8 @@ RSpec.describe "The engine's modules" do
   layers = %w[lru threads observe settings memory transport topology exec peer_access tensor sharing bootstrap control communicator]
   source = File.join(ROOT, "ext/core/src")
 
+  before { skip "the precompiled gem has no Rust source" unless Dir.exist?(source) }
+
   it "are all in the list of layers" do
     expect(Dir.glob("**/*.rs", base: source).map { _1[/\A\w+/] }.uniq).to match_array([*layers, "lib"])
   end
