@@ -49,7 +49,9 @@ namespace :spec do
   task(:packaging) { ruby "-S", "rspec", "spec/packaging_spec.rb" }
 
   desc "Run the long specs on the stand-in, and its kernels under ThreadSanitizer"
-  task(stand_in_long: :compile) { ruby "-S", "rspec", "spec/stand_in_spec.rb", "--tag", "release" }
+  task stand_in_long: %i[stand_in_one_core stand_in_two_cores]
+  task(stand_in_one_core: :compile) { ruby(*%w[-S rspec spec/stand_in_spec.rb --tag release --tag ~two_cores]) }
+  task(stand_in_two_cores: :compile) { ruby(*%w[-S rspec spec/stand_in_spec.rb --tag two_cores]) }
 end
 
 desc "The everyday run: linters, types, the engine's tests, and one pass of the specs"
@@ -63,10 +65,10 @@ namespace :check do
   task builds_and_stand_in: %i[build_ahead spec:stand_in]
   multitask specs_and_builds: %i[host_specs builds_and_stand_in]
 
-  # A release build keeps only one core busy, so the other compiles meanwhile. Specs with deadlines come afterwards.
-  task other_builds: %i[kernels:check spec:packaging threadcheck]
+  # A release build keeps only one core busy, so the other has work meanwhile. Specs that need both come afterwards.
+  task other_builds: %i[kernels:check spec:packaging threadcheck spec:stand_in_one_core]
   multitask builds: %i[native:prepare other_builds]
 
   desc "All that `check` leaves out: packaging, other Rubies, UCXs and launchers, sanitizers, RDMA"
-  task release: %i[compile builds spec:stand_in_long launchers:check ucx:check rdma:check native:check]
+  task release: %i[compile builds spec:stand_in_two_cores launchers:check ucx:check rdma:check native:check]
 end

@@ -46,7 +46,7 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
     expect(run_specs(:nvswitch, *files, "--tag", "gpus", "--example-matches", "two GPUs behaves like (exact|scales)|ompress|checksum")).to eq([])
   end
 
-  it "runs all other specs that need GPUs, but for the slow ones", :release do
+  it "runs all other specs that need GPUs, but for the slow ones", :release, :two_cores do
     # In two parts side by side, since each keeps about one core busy.
     parts = [%w[spec/processes spec/hosts], %w[--exclude-pattern spec/{multi_gpu,processes/**/*,hosts/**/*}_spec.rb]]
     runs = parts.map { |files| Thread.new { run_specs(:nvswitch, "--tag", "gpus", "--tag", "~slow", *files, skips: true) } }
