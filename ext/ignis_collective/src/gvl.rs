@@ -36,7 +36,7 @@ pub fn call_with<T>(
     pins: Option<&Pins>,
     work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>,
 ) -> Result<T> {
-    let outcome = RubyCaller { ruby, pins, find_memory: &Memory::new, memory: None, interrupt: None }.run(work);
+    let outcome = RubyCaller { ruby, pins, hold: &Memory::new, memory: None, interrupt: None }.run(work);
     match pins {
         Some(pins) => pins.written.report_after(ruby, outcome),
         None => outcome,
@@ -45,20 +45,20 @@ pub fn call_with<T>(
 
 pub type Memory = smallvec::SmallVec<[Arc<Allocation>; 8]>;
 
-/// Runs engine code whose only tensors are the memory of some Buffers. Only Ruby code can free a Buffer, so `find_memory` is
-/// not asked until some may run, and never after that. A small call is over by then, and has counted no references.
+/// Runs engine code on tensors that have no pins. Only Ruby code can free or change a tensor, so `hold` is not called until
+/// some may run, and never after that. It locks Strings, and returns the memory of Buffers. A small call is over by then.
 pub fn call_on<T>(
     ruby: &Ruby,
-    find_memory: &dyn Fn() -> Memory,
+    hold: &dyn Fn() -> Memory,
     work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>,
 ) -> Result<T> {
-    RubyCaller { ruby, pins: None, find_memory, memory: None, interrupt: None }.run(work)
+    RubyCaller { ruby, pins: None, hold, memory: None, interrupt: None }.run(work)
 }
 
 struct RubyCaller<'a> {
     ruby: &'a Ruby,
     pins: Option<&'a Pins<'a>>,
-    find_memory: &'a dyn Fn() -> Memory,
+    hold: &'a dyn Fn() -> Memory,
     memory: Option<Memory>,
     /// An exception, a `throw` or a kill, to be resumed once the engine has let go of the tensors.
     interrupt: Option<Error>,
@@ -76,7 +76,7 @@ impl RubyCaller<'_> {
 
 impl Caller for RubyCaller<'_> {
     fn drive(&mut self, step: &mut Step) -> ignis_error::Result<()> {
-        self.memory.get_or_insert_with(self.find_memory);
+        self.memory.get_or_insert_with(self.hold);
         if self.pins.is_some_and(Pins::need_gvl) {
             return ignis_sys::caller::Uninterruptible.drive(step);
         }
@@ -107,12 +107,12 @@ impl Caller for RubyCaller<'_> {
     }
 
     fn keep_alive(&mut self) -> KeepAlive {
-        let memory = || Box::new(self.memory.clone().unwrap_or_else(self.find_memory)) as KeepAlive;
+        let memory = || Box::new(self.memory.clone().unwrap_or_else(self.hold)) as KeepAlive;
         self.pins.map_or_else(memory, Pins::keep_alive)
     }
 
     fn collect_garbage(&mut self, shortage: Shortage) -> ignis_error::Result<bool> {
-        self.memory.get_or_insert_with(self.find_memory);
+        self.memory.get_or_insert_with(self.hold);
         match shortage {
             Shortage::Growing => crate::pressure::collect_if_due().map(|()| false).map_err(|interrupt| {
                 self.interrupt = Some(interrupt.into());

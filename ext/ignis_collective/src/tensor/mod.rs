@@ -14,7 +14,7 @@ mod pointers;
 mod string;
 mod written;
 
-pub use string::{lock_for_writing, make_writable};
+pub use string::{lock_for_writing, make_writable, overwrite};
 pub use written::Written;
 
 use crate::buffer::Buffer;

@@ -88,12 +88,11 @@ impl Pins<'_> {
             let string = RString::try_convert(string.get(self.ruby))?;
             // SAFETY: it is a live String, which we have locked. Ruby unshares none that is locked.
             protect(|| unsafe { rb_sys::rb_str_unlocktmp(string.as_raw()) })?;
-            let is_writable = make_writable(string);
-            // SAFETY: as above.
-            protect(|| unsafe { rb_sys::rb_str_locktmp(string.as_raw()) })?;
-            is_writable?;
             // SAFETY: the allocation is held.
-            tensor::copy(span_of(string), unsafe { copy.span() }, &mut Uninterruptible)?;
+            let outcome = overwrite(string, unsafe { copy.span() });
+            // SAFETY: it is a live String.
+            protect(|| unsafe { rb_sys::rb_str_locktmp(string.as_raw()) })?;
+            outcome?;
         }
         Ok(())
     }
@@ -121,13 +120,19 @@ fn span_of(string: RString) -> Span {
     unsafe { Span::new(rb_sys::RSTRING_PTR(string.as_raw()) as u64, string.len(), Device::Host) }
 }
 
-/// Keeps other threads from changing the String.
+/// Keeps other threads and trap handlers from changing the String.
 ///
 /// # Safety
 /// The String must stay alive and in place until the lock drops.
 pub unsafe fn lock_for_writing<'a>(string: RString) -> Result<Lock<'a>> {
     // SAFETY: the caller's promise.
     unsafe { Lock::new(string.as_value(), true, PROTOCOL) }
+}
+
+/// Gives an unlocked String the bytes of a host span of its size.
+pub fn overwrite(string: RString, source: Span) -> Result<()> {
+    make_writable(string)?;
+    Ok(tensor::copy(span_of(string), source, &mut Uninterruptible)?)
 }
 
 /// Ends any sharing with a copy. Raises if the String is frozen, or locked by another call.

@@ -4,18 +4,17 @@ use super::Attempt;
 use super::keywords::Keywords;
 use crate::buffer::Buffer;
 use crate::engine::Engine;
-use crate::errors::Result;
 use crate::stream::Stream;
-use crate::tensor::{lock_for_writing, make_writable};
+use crate::tensor::{lock_for_writing, make_writable, overwrite};
 use crate::{gvl, names, work};
 use ignis_core::communicator::{Communicator, Kind, Request};
 use ignis_core::exec::gpu::Order;
 use ignis_core::memory::{Device, Span};
-use ignis_error::bail;
 use magnus::rb_sys::AsRawValue;
 use magnus::value::ReprValue;
 use magnus::{RArray, RString, Ruby, Value};
 use smallvec::SmallVec;
+use std::cell::OnceCell;
 
 /// Copying a String this short in and out is faster than pinning it.
 const SHORT: usize = 8 << 10;
@@ -77,8 +76,8 @@ fn on_buffers(
     }
     let (inputs, outputs) = spans.split_at(engine.devices.len());
     let request = Request { inputs, outputs, ..request };
-    let find_memory = || tensors().filter_map(|tensor| Buffer::from_value(tensor)?.allocation()).collect();
-    Some(gvl::call_on(ruby, &find_memory, |caller| communicator.run(&request, caller).map(drop)))
+    let hold = || tensors().filter_map(|tensor| Buffer::from_value(tensor)?.allocation()).collect();
+    Some(gvl::call_on(ruby, &hold, |caller| communicator.run(&request, caller).map(drop)))
 }
 
 /// For one host rank among several processes. The call runs on copies.
@@ -100,48 +99,38 @@ fn on_strings(
     let is_short_and_free = |&string: &RString| string.len() <= SHORT && make_writable(string).is_ok();
     [input].iter().chain(&output).all(is_short_and_free).then_some(())?;
     let written = output.or(request.kind.writes_input(communicator.ranks.first, false).then_some(input));
-    // SAFETY: the String is on the stack for as long as the lock.
-    let lock =
-        written.filter(|_| !ruby.thread_alone()).map(|string| unsafe { lock_for_writing(string) }).transpose().ok()?;
 
     let mut copy = engine.string_copy.take();
-    copy.clear();
-    // SAFETY: the bytes are copied at once.
-    copy.extend_from_slice(unsafe { input.as_slice() });
-    let (mut ranges, count) = ([0..input.len(), 0..0], 1 + usize::from(output.is_some()));
-    if let Some(output) = output {
-        let start = input.len().next_multiple_of(CACHE_LINE);
-        ranges[1] = start..start + output.len();
-        copy.resize(ranges[1].end, 0);
-    }
-    let base = copy.as_mut_ptr() as u64;
-    // SAFETY: the copy outlives the call, and no other process ever addresses it.
-    let spans = ranges.clone().map(|range| unsafe { Span::new(base + range.start as u64, range.len(), Device::Host) });
-    let request = Request { inputs: &spans[..1], outputs: &spans[1..count], ..request };
-    let mut outcome = gvl::call(ruby, |caller| communicator.run(&request, caller).map(drop));
+    let (input, output) = copy_in(&mut copy, input, output);
+    let request = Request { inputs: &[input], outputs: output.as_slice(), ..request };
+    // Locking cannot fail: no Ruby code runs between the test above and this.
+    let lock = OnceCell::new();
+    let lock_written = || {
+        // SAFETY: the String is on the stack for as long as the lock.
+        lock.get_or_init(|| written.map(|string| unsafe { lock_for_writing(string) }));
+        gvl::Memory::new()
+    };
+    let mut outcome = gvl::call_on(ruby, &lock_written, |caller| communicator.run(&request, caller).map(drop));
     drop(lock);
 
     if let Some(written) = written.filter(|_| outcome.is_ok()) {
         // The other processes have their results, so this one's call must not be made again.
-        outcome = write_back(written, &copy[ranges[count - 1].clone()]).inspect_err(|_| communicator.give_up());
+        outcome = overwrite(written, output.unwrap_or(input)).inspect_err(|_| communicator.give_up());
     }
     engine.string_copy.set(copy);
     Some(outcome)
 }
 
-/// A trap handler may have had the String during the wait.
-fn write_back(string: RString, result: &[u8]) -> Result<()> {
-    make_writable(string)?;
-    if string.len() != result.len() {
-        bail!(Argument, "The String was resized during the call");
-    }
-    // SAFETY: the String has that many bytes of its own.
-    unsafe {
-        std::ptr::copy_nonoverlapping(
-            result.as_ptr(),
-            rb_sys::RSTRING_PTR(string.as_raw()).cast_mut().cast(),
-            result.len(),
-        )
-    };
-    Ok(())
+/// Fills `copy` with the input and with room for the output. Their spans hold until it changes.
+#[inline(always)]
+fn copy_in(copy: &mut Vec<u8>, input: RString, output: Option<RString>) -> (Span, Option<Span>) {
+    let output_start = input.len().next_multiple_of(CACHE_LINE);
+    copy.clear();
+    // SAFETY: the bytes are copied at once.
+    copy.extend_from_slice(unsafe { input.as_slice() });
+    copy.resize(output.map_or(input.len(), |output| output_start + output.len()), 0);
+    let base = copy.as_mut_ptr() as usize;
+    // SAFETY: both lie within the copy, which no other process ever addresses.
+    let span = |start: usize, string: RString| unsafe { Span::new((base + start) as u64, string.len(), Device::Host) };
+    (span(0, input), output.map(|output| span(output_start, output)))
 }
