@@ -243,7 +243,7 @@ fn convert(ruby: &Ruby, packed: Value, tensors: RArray, narrows: bool) -> Result
     };
     let mut pins = Pins::new(ruby);
     pins.add(packed, of_packed, None)?;
-    (0..tensors.len()).try_for_each(|index| pins.add(tensors.entry(index as isize)?, of_tensors, None))?;
+    pins.add_all(tensors, of_tensors, None)?;
     pins.hold()?;
     gvl::call_with(ruby, Some(&pins), |caller| tensor::convert(direction, pins.spans()[0], &pins.spans()[1..], caller))
 }
@@ -251,7 +251,7 @@ fn convert(ruby: &Ruby, packed: Value, tensors: RArray, narrows: bool) -> Result
 /// The seconds that `calls` plain copies take. `tensors` are targets and sources by turns.
 fn time_copies(ruby: &Ruby, tensors: RArray, calls: usize) -> Result<f64> {
     let mut pins = Pins::new(ruby);
-    (0..tensors.len()).try_for_each(|index| pins.add(tensors.entry(index as isize)?, Access::Write, None))?;
+    pins.add_all(tensors, Access::Write, None)?;
     pins.hold()?;
     let (pairs, _) = pins.spans().as_chunks();
     gvl::call_with(ruby, Some(&pins), |caller| caller.once(|| ignis_core::tensor::floor::time_copies(pairs, calls)))

@@ -58,7 +58,7 @@ fn fingerprint(ruby: &Ruby, owners: RArray, one: RClass, other: RClass) -> u64 {
 /// A checksum of the bytes of tensors on one device.
 fn checksum(ruby: &Ruby, tensors: RArray) -> crate::errors::Result<u64> {
     let mut pins = Pins::new(ruby);
-    (0..tensors.len()).try_for_each(|index| pins.add(tensors.entry(index as isize)?, Access::Read, None))?;
+    pins.add_all(tensors, Access::Read, None)?;
     pins.hold()?;
     gvl::call_with(ruby, Some(&pins), |caller| ignis_core::tensor::checksum(pins.spans(), caller))
 }

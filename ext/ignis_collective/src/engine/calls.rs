@@ -62,8 +62,7 @@ impl Tensors<'_> {
             pins.add(self.inputs.entry(index as isize)?, access, self.size)?;
         }
         if let Some(outputs) = self.outputs {
-            (0..outputs.len())
-                .try_for_each(|index| pins.add(outputs.entry(index as isize)?, Access::Write, self.size))?;
+            pins.add_all(outputs, Access::Write, self.size)?;
         }
         pins.hold()?;
         if order.capture.is_some() {

@@ -27,7 +27,7 @@ use ignis_error::bail;
 use ignis_plan::DType;
 use ignis_sys::caller::KeepAlive;
 use magnus::value::ReprValue;
-use magnus::{Integer, Object, RModule, RString, Ruby, Value, function};
+use magnus::{Integer, Object, RArray, RModule, RString, Ruby, Value, function};
 use smallvec::SmallVec;
 use std::sync::Arc;
 
@@ -195,6 +195,11 @@ impl<'a> Pins<'a> {
             self.push(window.cut(unsafe { allocation.span() })?, Some(allocation));
             return Ok(());
         }
+    }
+
+    /// [`Self::add`] for each element. An adapter's code may change the Array meanwhile.
+    pub fn add_all(&mut self, tensors: RArray, access: Access, bytes: Option<usize>) -> Result<()> {
+        (0..tensors.len()).try_for_each(|index| self.add(tensors.entry(index as isize)?, access, bytes))
     }
 
     /// Asks lib/ what the object is. Returns the tensor that it stands for, if any.
