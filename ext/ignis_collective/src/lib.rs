@@ -19,6 +19,7 @@ mod roots;
 mod sharing;
 mod stream;
 mod tensor;
+mod values;
 mod work;
 
 use magnus::{Module, Ruby};
@@ -30,6 +31,7 @@ fn init(ruby: &Ruby) -> Result<(), magnus::Error> {
     names::init(ruby, native)?;
     roots::init(ruby, native)?;
     numbers::init(native)?;
+    values::init(native)?;
     devices::init(native)?;
     buffer::init(ruby, collective, native)?;
     stream::init(ruby, collective)?;

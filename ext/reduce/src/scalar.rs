@@ -1,8 +1,8 @@
-//! Single elements to and from the numbers that a program holds.
+//! The numbers that a program holds: to and from single elements, and folded.
 
-use crate::elements::{Brain, E4M3, E5M2, Element, Half};
+use crate::elements::{Accumulator, Brain, E4M3, E5M2, Element, Half};
 use ignis_error::{Result, bail};
-use ignis_plan::DType;
+use ignis_plan::{DType, Op};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Number {
@@ -110,6 +110,18 @@ fn exact_integer(dtype: DType, number: Real) -> Result<i128> {
             range.end()
         ),
     }
+}
+
+/// Folds in order, with the arithmetic of float64 tensors. `None` if there is nothing to fold.
+pub fn fold_floats(floats: &[f64], op: Op) -> Option<f64> {
+    let combine = match op {
+        Op::Sum | Op::Avg => f64::plus,
+        Op::Prod => f64::times,
+        Op::Min => f64::least,
+        Op::Max => f64::greatest,
+    };
+    let result = floats.iter().copied().reduce(combine)?;
+    Some(if op == Op::Avg { result.over(floats.len() as u32) } else { result })
 }
 
 fn nearest_single(number: Real) -> f32 {

@@ -33,7 +33,7 @@ module Ignis
         def encode_number(number, op, path = nil)
           case number
           when Integer then number.to_s
-          when Float, Rational then encode_float(number.to_f)
+          when Float, Rational then Native.encode_float(number.to_f)
           when true, false
             %i[min max].include?(op) or raise ArgumentError, "true and false take only op: :min (all) and :max (any)"
             number.to_s
@@ -44,15 +44,13 @@ module Ignis
           end
         end
 
-        def encode_float(float) = "f#{[float].pack("G").unpack1("H*")}"
-
         def encode_key(key, path, depth)
           check_depth(depth)
           case key
           when String then "'#{JsonValue.text(key, [*path, key])}"
           when Symbol then ":#{JsonValue.text(key.name, [*path, key])}"
           when Integer, true, false, nil then key.inspect
-          when Float then encode_float(key)
+          when Float then Native.encode_float(key)
           when Array then key.map { |part| encode_key(part, path, depth + 1) }
           else raise ArgumentError, "Expected keys that are Strings, Symbols, Integers, Floats, bools, nil or Arrays " \
                                     "of those, got #{key.class}"
@@ -73,7 +71,7 @@ module Ignis
           return WORDS[word] if WORDS.key?(word)
 
           case word[0]
-          when "f" then [word[1..]].pack("H*").unpack1("G")
+          when "f" then Native.decode_float(word)
           when "'" then word[1..]
           when ":" then word[1..].to_sym
           else word.to_i

@@ -28,19 +28,14 @@ module Ignis
         end
 
         def reduce_numbers(numbers, op)
-          numbers = numbers.map(&:to_f) unless numbers.all?(Integer)
+          return Native.fold_floats(numbers.map(&:to_f), op) unless numbers.all?(Integer)
+
           case op
-          when :sum then numbers.inject(:+)
+          when :sum then numbers.sum
           when :prod then numbers.inject(:*)
-          when :avg then numbers.inject(:+).fdiv(numbers.size)
-          else extreme(numbers, op)
+          when :avg then numbers.sum.fdiv(numbers.size)
+          else numbers.public_send(op)
           end
-        end
-
-        def extreme(numbers, op)
-          return Float::NAN if numbers.any? { |number| number.is_a?(Float) && number.nan? }
-
-          numbers.public_send(op == :min ? :min_by : :max_by) { |number| [number, number.zero? ? 1.0 / number : 0] }
         end
       end
     end

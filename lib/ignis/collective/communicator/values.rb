@@ -27,7 +27,7 @@ module Ignis
             own = value.is_a?(Array) ? value : [value] * @local_size
             raise ArgumentError, "Expected one number a local rank, got #{own.size}" if own.size != @local_size
 
-            ["all_reduce_value with op :#{op}", own.map { |one| ValueCodec.dump(one, op) }.join("\n")]
+            [Native.value_subject(op), own.map { |one| ValueCodec.dump(one, op) }.join("\n")]
           end
           reduce_strings(strings, op)
         end

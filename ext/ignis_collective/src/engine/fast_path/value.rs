@@ -1,18 +1,20 @@
-//! `all_reduce_value` of a Float. It sends the line that lib/'s `ValueCodec` would, since another rank may have an Integer.
+//! `all_reduce_value` of a Float. If another rank has anything else, lib/ does the arithmetic.
 
 use super::Attempt;
 use crate::engine::Engine;
 use crate::errors::{Result, namespace};
-use crate::{gvl, work};
+use crate::{gvl, values, work};
 use ignis_plan::Op;
+use ignis_reduce::scalar::fold_floats;
 use magnus::value::ReprValue;
 use magnus::{ExceptionClass, Float, IntoValue, Module, Ruby, Value};
+use smallvec::SmallVec;
 
 pub fn attempt(ruby: &Ruby, owner: Value, engine: &Engine, given: Value, op: Op) -> Attempt<Value> {
     let float = Float::from_value(given).filter(|_| engine.devices.len() == 1)?.to_f64();
     let (guard, communicator) = (engine.call_lock.try_take(ruby)?, engine.started().ok()?);
-    let subject = ["all_reduce_value with op :", op.name()].concat();
-    let gathered = gvl::call(ruby, |caller| communicator.gather_bytes(&subject, &encode(float), caller));
+    let (subject, line) = (values::subject(op), values::encode_float(float));
+    let gathered = gvl::call(ruby, |caller| communicator.gather_bytes(&subject, line.as_bytes(), caller));
     work::unpin_done(ruby);
     drop(guard);
     Some(gathered.and_then(|lines| match fold(&lines, op) {
@@ -21,27 +23,10 @@ pub fn attempt(ruby: &Ruby, owner: Value, engine: &Engine, given: Value, op: Op)
     }))
 }
 
-/// An `f`, and the bits in hexadecimal.
-fn encode(float: f64) -> [u8; 17] {
-    let digit = |place: usize| b"0123456789abcdef"[(float.to_bits() >> (64 - 4 * place) & 15) as usize];
-    std::array::from_fn(|place| if place == 0 { b'f' } else { digit(place) })
-}
-
-fn decode(line: &[u8]) -> Option<f64> {
-    u64::from_str_radix(str::from_utf8(line.strip_prefix(b"f")?).ok()?, 16).ok().map(f64::from_bits)
-}
-
-/// As lib/'s `ValueReduction` does. `None` unless every line is a Float.
+/// `None` unless every line is a Float.
 fn fold(lines: &[Vec<u8>], op: Op) -> Option<f64> {
-    let combine = |one: f64, other: f64| match op {
-        Op::Sum | Op::Avg => one + other,
-        Op::Prod => one * other,
-        _ if one.is_nan() || other.is_nan() => f64::NAN,
-        Op::Min => std::cmp::min_by(one, other, f64::total_cmp),
-        Op::Max => std::cmp::max_by(one, other, f64::total_cmp),
-    };
-    let result = lines.iter().map(|line| decode(line)).reduce(|one, other| Some(combine(one?, other?)))??;
-    Some(if op == Op::Avg { result / lines.len() as f64 } else { result })
+    let floats: SmallVec<[f64; 16]> = lines.iter().map(|line| values::decode_float(line)).collect::<Option<_>>()?;
+    fold_floats(&floats, op)
 }
 
 /// Every process finds a mismatch in the same lines. Any other exception is this one's alone, and it might repeat the call.
