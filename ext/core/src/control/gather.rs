@@ -52,12 +52,7 @@ impl Group {
         if !self.agree(call_id, true, &signature(subject, "", &())?, write_payload, caller)? {
             return self.contents::<()>().map(|_| None);
         }
-        let payload_of = |process| match &self.relay {
-            Some(relay) => relay.inline_payload(process).to_vec(),
-            // SAFETY: the payloads stay until this process has posted again.
-            None => unsafe { self.record_of(process).inline_payload() }.to_vec(),
-        };
-        Ok(Some((0..self.members.count()).map(payload_of).collect()))
+        Ok(Some((0..self.members.count()).map(|process| self.inline_payload(process).to_vec()).collect()))
     }
 }
 

@@ -10,9 +10,9 @@ use ignis_sys::Caller;
 use ignis_sys::os::mapping::Mapping;
 use std::num::NonZeroU64;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// Processes, a bit each.
@@ -39,8 +39,6 @@ pub struct Members {
     /// The ranks of one process.
     pub each: usize,
     pub timeout: Duration,
-    /// Replaces `timeout` in the waits for other processes, during a call that has a timeout of its own.
-    pub(super) call_timeout: Mutex<Option<Duration>>,
     /// Whether the processes outnumber their cores, so that a spin only keeps the awaited one from running.
     pub crowded: AtomicBool,
     /// Whether a stream may make the store that a wait is for. A stream cannot ring a doorbell, so sleeps are short.
@@ -72,7 +70,6 @@ impl Members {
             me,
             each,
             timeout,
-            call_timeout: None.into(),
             crowded,
             has_gpus,
             is_destroy_waiting: false.into(),

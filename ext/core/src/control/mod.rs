@@ -31,6 +31,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
 /// A call in full. It is read only if the records' call ids differ.
 #[derive(Serialize, Deserialize)]
@@ -94,6 +95,15 @@ impl Group {
         (0..self.members.count() * self.members.each).map(|rank| of_process(rank / self.members.each)).collect()
     }
 
+    /// What a process has sent inline in the round that has just ended.
+    fn inline_payload(&self, process: usize) -> &[u8] {
+        match &self.relay {
+            Some(relay) => relay.inline_payload(process),
+            // SAFETY: the payloads stay until this process has posted again, which takes `&mut self`.
+            None => unsafe { self.record_of(process).inline_payload() },
+        }
+    }
+
     /// The processes that wait in a round which this one has not begun, and have no message on its way here.
     pub fn waiting_ahead(&self) -> Set {
         let near = self.members.others_where(|process| {
@@ -110,13 +120,14 @@ impl Group {
 
     fn post(
         &mut self,
+        timeout: Duration,
         call_id: u64,
         signature: &[u8],
         fill: impl FnOnce(&Record),
         caller: &mut dyn Caller,
     ) -> Result<()> {
         if std::mem::take(&mut self.owes_wait) {
-            Self::await_records(&self.members, self.round, || Ok(Pace::Done), caller)?;
+            Self::await_records(&self.members, self.round, timeout, || Ok(Pace::Done), caller)?;
         }
         self.round += 1;
         let record = self.record_of(self.members.me);
@@ -136,6 +147,7 @@ impl Group {
     fn await_records(
         members: &Members,
         round: u64,
+        timeout: Duration,
         mut relay: impl FnMut() -> Result<Pace> + Send,
         caller: &mut dyn Caller,
     ) -> Result<()> {
@@ -145,7 +157,7 @@ impl Group {
             0 => relay(),
             absent => Ok(Pace::Waiting(absent)),
         };
-        members.drive_until(needed, true, caller, step)
+        members.drive_within(timeout, needed, true, caller, step)
     }
 
     /// One round. Returns whether all gave the same `call_id`, and it is not 0: then they are known to agree.
@@ -159,16 +171,30 @@ impl Group {
         write_payload: impl Fn(u64) -> usize,
         caller: &mut dyn Caller,
     ) -> Result<bool> {
+        self.agree_within(self.members.timeout, call_id, settled, signature, write_payload, caller)
+    }
+
+    /// As [`Self::agree`], with another timeout than the group's.
+    pub fn agree_within(
+        &mut self,
+        timeout: Duration,
+        call_id: u64,
+        settled: bool,
+        signature: &[u8],
+        write_payload: impl Fn(u64) -> usize,
+        caller: &mut dyn Caller,
+    ) -> Result<bool> {
         if self.claims.is_empty() {
-            return self.run_round(call_id, settled, signature, write_payload, caller);
+            return self.run_round(timeout, call_id, settled, signature, write_payload, caller);
         }
         // Without a call id, every process reads the signatures.
         let claims = postcard::to_stdvec(&self.claims).unwrap_or_default();
-        self.run_round(0, settled, &[signature, &claims].concat(), write_payload, caller)
+        self.run_round(timeout, 0, settled, &[signature, &claims].concat(), write_payload, caller)
     }
 
     fn run_round(
         &mut self,
+        timeout: Duration,
         call_id: u64,
         settled: bool,
         signature: &[u8],
@@ -180,10 +206,10 @@ impl Group {
             record.settled.store(settled, Relaxed);
             record.refuses.store(false, Relaxed);
         };
-        self.post(call_id, signature, fill, caller)?;
+        self.post(timeout, call_id, signature, fill, caller)?;
         let (members, round) = (&*self.members, self.round);
         let Some((relay, network)) = self.relay.as_mut().zip(members.network()) else {
-            Self::await_records(members, round, || Ok(Pace::Done), caller)?;
+            Self::await_records(members, round, timeout, || Ok(Pace::Done), caller)?;
             members.wake(members.others());
             return Ok(call_id != 0
                 && members.others_where(|process| self.record_of(process).call_id.load(Relaxed) != call_id) == 0);
@@ -204,7 +230,7 @@ impl Group {
                 refusing => Ok(Pace::Waiting(refusing)),
             }
         };
-        let outcome = Self::await_records(members, round, step, caller);
+        let outcome = Self::await_records(members, round, timeout, step, caller);
         network.activity.is_agreeing.store(false, Relaxed);
         outcome?;
         members.wake(members.others());
@@ -213,7 +239,7 @@ impl Group {
             return Ok(relay.refusal.is_none() && call_id != 0);
         }
         // The ids differ, and records with an id were relayed without their signatures.
-        self.run_round(0, settled, signature, &write_payload as &dyn Fn(u64) -> usize, caller)
+        self.run_round(timeout, 0, settled, signature, &write_payload as &dyn Fn(u64) -> usize, caller)
     }
 
     pub fn all_settled(&self) -> bool {
@@ -226,7 +252,7 @@ impl Group {
         let reason: String = reason.chars().take(1000).collect();
         let signature =
             postcard::to_stdvec(&Signature { subject: "", detail: "", content: Err(&reason) }).unwrap_or_default();
-        self.post(0, &signature, |record| record.refuses.store(true, Relaxed), caller)?;
+        self.post(self.members.timeout, 0, &signature, |record| record.refuses.store(true, Relaxed), caller)?;
         self.members.wake(self.members.others());
         if let Some(network) = self.members.network() {
             network.announce(ControlMessage::Refusal { round: self.round, process: self.members.me, signature });

@@ -6,7 +6,6 @@ use super::{Members, Set, each_of};
 use ignis_error::Result;
 use ignis_sys::Caller;
 use ignis_sys::os::clock;
-use ignis_sys::os::process::lock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
@@ -47,6 +46,18 @@ impl Members {
         needed: impl Fn() -> Set + Sync,
         brief: bool,
         caller: &mut dyn Caller,
+        step: impl FnMut() -> Result<Pace> + Send,
+    ) -> Result<()> {
+        self.drive_within(self.timeout, needed, brief, caller, step)
+    }
+
+    /// As [`Self::drive_until`], with another timeout than the group's.
+    pub(super) fn drive_within(
+        &self,
+        timeout: Duration,
+        needed: impl Fn() -> Set + Sync,
+        brief: bool,
+        caller: &mut dyn Caller,
         mut step: impl FnMut() -> Result<Pace> + Send,
     ) -> Result<()> {
         let crowded = self.crowded.load(Relaxed);
@@ -60,7 +71,6 @@ impl Members {
         }
         let (mut since, [awaited, said_at]) = (None, &*self.mine().awaits);
         let (network, mut stall_detector) = (self.network(), StallDetector::default());
-        let timeout = lock(&self.call_timeout).unwrap_or(self.timeout);
         let outcome = caller.drive(&mut || {
             // Read before the step, which then sees whatever a process did before it left.
             let (first_error, gone) = (self.first_error(), self.gone());
@@ -117,11 +127,6 @@ impl Members {
         said_at.store(0, Release);
         network.into_iter().for_each(|network| network.activity.awaits.store(0, Relaxed));
         outcome
-    }
-
-    /// Until this is called again, waits for other processes end after `timeout`. `None` is the group's own.
-    pub fn set_call_timeout(&self, timeout: Option<Duration>) {
-        *lock(&self.call_timeout) = timeout;
     }
 
     /// Returns whether anything has happened. Another thread of this process may be asleep, waiting for just that.

@@ -211,10 +211,8 @@ impl MultiProcess {
             if let Some(gpus) = &mut this.setup.gpus {
                 this.waits.during(FOR_GPU, || gpus.drain(timeout, caller))?;
             }
-            this.members().set_call_timeout(Some(timeout));
-            let agreed =
-                this.waits.during(FOR_OTHERS, || this.group.agree(BARRIER, true, &BARRIER_SIGNATURE, |_| 0, caller));
-            this.members().set_call_timeout(None);
+            let agree = || this.group.agree_within(timeout, BARRIER, true, &BARRIER_SIGNATURE, |_| 0, caller);
+            let agreed = this.waits.during(FOR_OTHERS, agree);
             this.queue.reclaim_all();
             if agreed? { Ok(()) } else { this.group.contents::<()>().map(drop) }
         })
