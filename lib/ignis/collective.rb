@@ -26,6 +26,8 @@ require_relative "collective/data_parallel"
 require_relative "collective/sampler"
 require_relative "collective/health_monitor"
 require_relative "collective/communicator_healer"
+require_relative "collective/original/transport"
+require_relative "collective/original/transport_selector"
 
 module Ignis
   # Moves and reduces tensors between ranks on GPUs or in host memory. Start with {Communicator}.
@@ -69,7 +71,3 @@ end
 
 # RBS's runtime checker renames a module's methods at its `end`, and cannot do so beneath these wrappers.
 Ignis::Collective.const_get(:Blockless).cover(Ignis::Collective)
-
-# Every communicator has a selector. A program may make its first after dropping the right to read these files.
-require_relative "collective/original/transport"
-require_relative "collective/original/transport_selector"

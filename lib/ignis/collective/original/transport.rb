@@ -17,5 +17,3 @@ module Ignis
     end
   end
 end
-
-Ignis::Collective.const_get(:Blockless).cover(Ignis::Collective::Transport)

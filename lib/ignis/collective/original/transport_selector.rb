@@ -74,5 +74,3 @@ module Ignis
     end
   end
 end
-
-Ignis::Collective.const_get(:Blockless).cover(Ignis::Collective::TransportSelector)
