@@ -15,9 +15,7 @@ class CallTargets < Judge
 
   def initialize(peers: File::NULL, **options)
     super(**options)
-    lines = File.readlines(peers).map { |line| JSON.parse(line) }
-    fastest = lines.group_by { _1.values_at("call", "bytes") }.transform_values { |same| same.map { _1["us"] }.min }
-    @peers = Hash.new { raise NoPeer }.update(fastest)
+    @peers = times_in(peers, fields: %w[call bytes])
   end
 
   def run

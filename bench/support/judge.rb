@@ -51,10 +51,10 @@ class Judge
     [row[:type], row[:size]&.then { size_text(_1) }, row[:time_us]&.then { "#{_1.round(1)} us" }].compact.join(", ")
   end
 
-  # A peer's microseconds by its name, device, ranks and bytes.
-  def times_in(file)
+  # The least microseconds in a file of peers, by the values of these fields.
+  def times_in(file, fields: %w[peer device ranks bytes])
     lines = File.readlines(file).map { |line| JSON.parse(line) }
-    times = lines.to_h { |line| [line.values_at("peer", "device", "ranks", "bytes"), line["us"]] }
+    times = lines.group_by { |line| line.values_at(*fields) }.transform_values { |same| same.map { _1["us"] }.min }
     Hash.new { raise NoPeer }.update(times)
   end
 
