@@ -3,6 +3,7 @@
 require "digest"
 require "etc"
 require "rubygems/package"
+require "stringio"
 require "tmpdir"
 require "zlib"
 
@@ -64,12 +65,21 @@ module Kernels
 
   # No time goes in, so the same sources give the same bytes.
   def store(modules)
-    entries = { HASH_ENTRY => sources_hash }.merge(modules.transform_values { Zlib.gzip(_1, level: 9) })
-    records = entries.map do |name, bytes|
-      header = Gem::Package::TarHeader.new(name:, prefix: "", size: bytes.bytesize, mode: 0o644, mtime: 0)
-      header.to_s.b + bytes.b + ("\0" * (-bytes.bytesize % 512))
+    entries = { HASH_ENTRY => sources_hash }.merge(modules.transform_values { gzip(_1) })
+    ENV["SOURCE_DATE_EPOCH"] = "0"
+    File.open(ARCHIVE, "wb") do |file|
+      Gem::Package::TarWriter.new(file) do |tar|
+        entries.each { |name, bytes| tar.add_file_simple(name, 0o644, bytes.bytesize) { _1.write(bytes) } }
+      end
     end
-    File.binwrite(ARCHIVE, records.join + ("\0" * 1024))
+  end
+
+  def gzip(text)
+    Zlib::GzipWriter.wrap(StringIO.new, Zlib::BEST_COMPRESSION) do |writer|
+      writer.mtime = 0
+      writer.write(text)
+      writer.finish.string
+    end
   end
 
   def stored = File.open(ARCHIVE, "rb") { |file| Gem::Package::TarReader.new(file).to_h { [_1.full_name, _1.read] } }
