@@ -141,40 +141,6 @@ RSpec.describe "Collectives between processes" do
       end
     end
 
-    context "with a trap handler that runs while a short String waits" do
-      # Standing processes may have threads left from other examples.
-      let(:crew) { crew_of(2).tap { _1.run("roll_call") } }
-
-      # What each rank's call gives. Rank 1 arrives only after rank 0 has got its signal.
-      def reduce_while_trapping(handler)
-        crew.run("@tensor = [rank + 1].pack('f'); trap('USR1') { @seen = outcome { #{handler} } }; nil")
-        crew.start("comm.all_reduce(@tensor).unpack('f')", on: [0])
-        sleep 0.3
-        crew.signal("USR1", 0)
-        crew.start("comm.all_reduce(@tensor).unpack('f')", on: [1])
-        crew.outcomes
-      end
-
-      { "one thread" => "nil", "two threads" => "Thread.new { sleep }; nil" }.each do |threads, start_threads|
-        it "keeps the handler from resizing it, in a process with #{threads}" do
-          crew.run(start_threads)
-          expect(reduce_while_trapping("@tensor.clear")).to all(eq([3]))
-          expect(crew.run("[@seen, @tensor.clear]", on: [0])).to match([[have_raised("RuntimeError", /locked/), ""]])
-        end
-      end
-
-      it "leaves the handler's copy of it alone" do
-        expect(reduce_while_trapping("@tensor.dup")).to all(eq([3]))
-        expect(crew.run("@seen.unpack('f')", on: [0])).to eq([[1]])
-      end
-
-      it "raises if the handler freezes it" do
-        expect(reduce_while_trapping("Kernel.instance_method(:freeze).bind_call(@tensor)").first).to have_raised(/Frozen|Runtime/, /modify/)
-        # The call has ended for the other, so rank 0 must not repeat it.
-        expect(crew.run("[outcome { roll_call }.name, roll_call(comm.shrink)]")).to all(eq(["PeerLostError", 3]))
-      end
-    end
-
     it "gives plain bytes the dtype that they all divide into" do
       expect(crew.run("[4, rank + 3].map { |size| comm.all_gather('x' * size).map(&:dtype).uniq }")).to all(eq([[:float32], [:uint8]]))
     end

@@ -2,8 +2,10 @@
 
 use crate::errors::Result;
 use ignis_error::bail;
-use magnus::value::Opaque;
+use magnus::value::{Opaque, ReprValue};
 use magnus::{Mutex, Ruby, gc};
+
+pub const CANNOT_WAIT: &str = "The communicator is in the middle of a call, and a trap handler or a tensor's own method cannot wait for that. Use a new Thread.";
 
 pub struct CallLock {
     /// Ruby's own, so that waiting for it can be interrupted and lets other fibers run.
@@ -35,6 +37,19 @@ impl CallLock {
         (!ruby.get_inner(self.queue).is_locked() && mutex.trylock()).then(|| CallGuard(mutex))
     }
 
+    /// Whether [`Self::take`] would fail now, because it would have to wait and may not.
+    pub fn is_out_of_reach(&self, ruby: &Ruby) -> Result<bool> {
+        let (mutex, queue) = (ruby.get_inner(self.lock), ruby.get_inner(self.queue));
+        if !mutex.is_locked() && !queue.is_locked() {
+            return Ok(false);
+        }
+        // Ruby refuses a trap handler even a lock that is free.
+        match ruby.mutex_new().synchronize::<_, _, bool>(|| false) {
+            Err(error) if error.is_kind_of(ruby.exception_thread_error()) => Ok(true),
+            outcome => Ok(outcome.and_then(|_| mutex.funcall("owned?", ()))?),
+        }
+    }
+
     pub fn take(&self, ruby: &Ruby) -> Result<CallGuard> {
         if let Some(lock) = self.try_take(ruby) {
             return Ok(lock);
@@ -56,12 +71,7 @@ impl Drop for CallGuard {
 /// A trap handler may try a lock, but not wait for one.
 fn acquire(ruby: &Ruby, mutex: Mutex) -> Result<()> {
     match if mutex.trylock() { Ok(()) } else { mutex.lock() } {
-        Err(error) if error.is_kind_of(ruby.exception_thread_error()) => {
-            bail!(
-                Communicator,
-                "The communicator is in the middle of a call, and a trap handler or a tensor's own method cannot wait for that. Use a new Thread."
-            )
-        }
+        Err(error) if error.is_kind_of(ruby.exception_thread_error()) => bail!(Communicator, "{CANNOT_WAIT}"),
         outcome => Ok(outcome?),
     }
 }

@@ -4,6 +4,7 @@
 //! reached the other processes, or it could no longer keep their calls paired with this one's.
 
 use super::Engine;
+use crate::call_lock::CANNOT_WAIT;
 use crate::errors::Result;
 use magnus::value::{LazyId, ReprValue};
 use magnus::{Module, RClass, Ruby, Symbol, Value, method};
@@ -28,8 +29,13 @@ impl Engine {
         Ok(())
     }
 
-    fn begin_call(ruby: &Ruby, _: &Self) -> Result<()> {
-        Ok(ruby.thread_current().local_aset(*LAST_CALL, ruby.qnil().as_value())?)
+    /// Returns why the call cannot be made, if it cannot take its turn. It may be inside another, whose outcome must stay.
+    fn begin_call(ruby: &Ruby, this: &Self) -> Result<Option<&'static str>> {
+        if this.call_lock.is_out_of_reach(ruby)? {
+            return Ok(Some(CANNOT_WAIT));
+        }
+        ruby.thread_current().local_aset(*LAST_CALL, ruby.qnil().as_value())?;
+        Ok(None)
     }
 
     /// Since `begin_call`. `:unknown` if a tensor's method or a trap handler has used another communicator meanwhile.

@@ -30,13 +30,16 @@ module Ignis
         def gather_strings = guarded { super }
 
         # +pairs+ are the ranks between which the call is to send and to receive, unless it is a collective.
+        # A call that cannot take its turn is left for another thread to make, so the others are told nothing.
         def guarded(pairs = nil)
-          @engine.begin_call
+          out_of_turn = @engine.begin_call
+          raise CommunicatorError, out_of_turn if out_of_turn
+
           result = yield
           is_paired = true
           result
         rescue StandardError, ScriptError => e
-          is_paired = settle(e, pairs)
+          is_paired = out_of_turn || settle(e, pairs)
           raise
         ensure
           @engine.give_up unless is_paired
