@@ -77,6 +77,18 @@ RSpec.describe "GPUs between processes" do
           .to eq([[3], [3]])
       end
 
+      it "uses a stream again after an interrupt as a call on it ends, and a shrink" do
+        crew = warmed(crew_of(2))
+        crew.start(<<~RUBY)
+          trace = TracePoint.new(:c_return) { raise IOError if _1.method_id == :reduce && rank.zero? }
+          trace.enable { comm.all_reduce(@tensor, stream: @stream, scale: 1) }
+          comm.barrier
+        RUBY
+        expect(crew.outcomes).to match([have_raised("IOError"), have_raised("PeerLostError", ranks: [0])])
+        expect(crew.run("comm.shrink.all_reduce(@tensor.fill(rank + 1), stream: @stream); @stream.synchronize; @tensor.to_a.uniq"))
+          .to eq([[3], [3]])
+      end
+
       it "never passes on what a receive on a stream has failed to get", :kills do
         is_staged = mode.per_host || standing_crew(3).run("comm.explain(:all_reduce, bytes: 4)[:transports]").first == [:host_staged]
         skip "a staged message waits for its stream" if is_staged

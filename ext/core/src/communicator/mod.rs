@@ -188,9 +188,13 @@ impl Communicator {
         !self.shared.queue.is_empty()
     }
 
-    /// Fails the group, for a call that the other processes are going to wait for in vain.
+    /// Fails the group, for a call that the other processes are going to wait for in vain. The exception that ends
+    /// that call tells the program.
     pub fn give_up(&self) {
-        self.shared.members.upgrade().into_iter().for_each(|members| _ = members.give_up("was interrupted in a call"));
+        if let Some(members) = self.shared.members.upgrade() {
+            members.give_up("was interrupted in a call");
+            self.acknowledge_failure();
+        }
     }
 
     /// Waits for every queued call.
