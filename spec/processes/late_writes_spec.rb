@@ -35,6 +35,37 @@ RSpec.describe "What a call may write" do
     expect(around_pending_call(before, "[@string, @copy].map { _1.unpack('f*').uniq }")).to eq([[3], [1]])
   end
 
+  it "lets a later call write a String that an asynchronous one still reads" do
+    crew = crew_of(2).tap { _1.run("roll_call") }
+    [2, 100_000].product([false, true]) do |count, async|
+      crew.start("sleep 0.1; [2, 4].each { comm.all_reduce(buffer([_1] * #{count})) }", on: [1])
+      expect(crew.run(<<~RUBY, on: [0]).first).to eq([[3], [5], [1]])
+        string = [1].pack("f") * #{count}
+        first = comm.all_reduce(string, into: buffer([0] * #{count}), async: true)
+        copy = string.dup
+        comm.all_reduce(string, async: #{async}).then { _1.wait if #{async} }
+        [first.value.to_binary, string, copy].map { _1.unpack("f*").uniq }
+      RUBY
+      crew.outcomes(of: [1])
+    end
+  end
+
+  it "keeps the bytes that one communicator has yet to read, when another has written the String" do
+    before = <<~RUBY.chomp
+      @string = [1].pack("f") * 4000
+      @work = comm.all_reduce(@string, into: buffer([0] * 4000), async: true)
+      C::Communicator.open(host_ranks: 2) { _1.all_reduce([@string, buffer([4] * 4000)]) }
+      GC.start
+      @others = Array.new(200) { [7].pack("f") * 4000 }
+    RUBY
+    expect(around_pending_call(before, "[@work.value.to_a.uniq, @string.unpack('f*').uniq]")).to eq([[3], [5]])
+  end
+
+  it "refuses to fill a String that a call is using, rather than lose the write" do
+    before = "@string = [1].pack('f') * 4000; @work = comm.all_reduce(@string, async: true); @fill = outcome { C::Buffer.wrap(@string).fill(9) }"
+    expect(around_pending_call(before, "[@fill, @string.unpack('f*').uniq]")).to match([have_raised("RuntimeError", /locked/), [3]])
+  end
+
   { "an FFI::MemoryPointer" => "FFI::MemoryPointer.new(16_000) { |memory| @work = comm.all_reduce(memory, async: true) }",
     "a slice of one" => "FFI::MemoryPointer.new(16_000) { |memory| @work = comm.all_reduce(memory.slice(0, 16_000), async: true) }",
     "a Fiddle::Pointer" => "Fiddle::Pointer.malloc(16_000, Fiddle::RUBY_FREE) { |memory| @work = comm.all_reduce(memory, async: true) }" }

@@ -2,6 +2,7 @@
 //! by several threads' calls, and Ruby refuses a second lock.
 
 use crate::errors::Result;
+use crate::roots::Root;
 use ignis_core::memory::Allocation;
 use ignis_sys::os::process::{PerProcess, lock};
 use magnus::rb_sys::{AsRawValue, protect};
@@ -25,6 +26,8 @@ pub struct State {
     pub is_written: bool,
     /// What calls use in place of a String's own bytes.
     pub working_copy: Option<Arc<Allocation>>,
+    /// Owns the bytes that calls were reading when the working copy was made.
+    _snapshot: Option<Root>,
 }
 
 /// Changed only under the GVL.
@@ -50,13 +53,16 @@ impl Lock<'_> {
         if !is_locked {
             // SAFETY: the caller's promise.
             let token = protect(|| unsafe { (protocol.lock)(object) })?;
-            lock(LOCKED.get()).insert(object, State { holders: 1, token, is_written, working_copy: None });
+            lock(LOCKED.get())
+                .insert(object, State { holders: 1, token, is_written, working_copy: None, _snapshot: None });
         }
         Ok(Self { object, protocol, gvl: PhantomData })
     }
 
-    pub fn set_working_copy(&self, copy: Arc<Allocation>) {
-        lock(LOCKED.get()).entry(self.object).and_modify(|state| state.working_copy = Some(copy));
+    pub fn set_working_copy(&self, copy: Arc<Allocation>, snapshot: Option<Root>) {
+        if let Some(state) = lock(LOCKED.get()).get_mut(&self.object) {
+            (state.is_written, state.working_copy, state._snapshot) = (true, Some(copy), snapshot);
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 //! A copy of a String shares its bytes until Ruby sees one of the two change, and no lock prevents that. So a call during
 //! which other Ruby code may run writes to a working copy, and the String gets the result at the end.
 
-use super::locks::{self, Lock, Protocol};
+use super::locks::{self, Lock, Protocol, State};
 use super::{Access, Held, Pins};
 use crate::errors::Result;
 use crate::roots::Root;
@@ -34,7 +34,9 @@ impl Pins<'_> {
     pub(super) fn hold_string(&mut self, object: Value, access: Access) -> Result<Held> {
         let string = RString::try_convert(object)?;
         let locked = locks::state_of(object);
-        if access.writes() && !locked.as_ref().is_some_and(|state| state.is_written) {
+        // Only a communicator's call takes its turn after earlier ones, and writes a working copy back.
+        let may_share_lock = |state: &State| self.call.is_some() || (state.is_written && state.working_copy.is_none());
+        if access.writes() && (string.is_frozen() || !locked.as_ref().is_some_and(may_share_lock)) {
             make_writable(string)?;
         }
         if string.is_frozen() {
@@ -50,14 +52,11 @@ impl Pins<'_> {
         // SAFETY: it is a String, which `Pins` has rooted.
         let lock = unsafe { Lock::new(object, access.writes(), PROTOCOL)? };
         let working_copy = match locked {
-            Some(state) => state.working_copy.filter(|_| access != Access::Inspect),
-            None if access.writes() && self.lets_ruby_run() => {
-                let copy = memory::allocate(Device::Host, string.len(), &mut Uninterruptible)?;
-                // SAFETY: the allocation is held.
-                tensor::copy(unsafe { copy.span() }, span_of(string), &mut Uninterruptible)?;
-                lock.set_working_copy(copy.clone());
-                Some(copy)
+            Some(state) if access.writes() && !state.is_written => {
+                Some(make_working_copy(string, &lock, Some(snapshot_of(string)?))?)
             }
+            Some(state) => state.working_copy.filter(|_| access != Access::Inspect),
+            None if access.writes() && self.lets_ruby_run() => Some(make_working_copy(string, &lock, None)?),
             None => None,
         };
         self.locks.push(lock);
@@ -107,11 +106,25 @@ impl Pins<'_> {
         if self.written_strings.iter().any(|written| written.working_copy.is_none() && is_shared(written)) {
             bail!(
                 Communicator,
-                "A trap handler has copied a String that the call was writing, and so the call has ended"
+                "A trap handler has copied a String that the call was writing, and so the call has ended. Use a Buffer, or copy it after the call."
             );
         }
         Ok(())
     }
+}
+
+fn make_working_copy(string: RString, lock: &Lock, snapshot: Option<Root>) -> Result<Arc<Allocation>> {
+    let copy = memory::allocate(Device::Host, string.len(), &mut Uninterruptible)?;
+    // SAFETY: the allocation is held.
+    tensor::copy(unsafe { copy.span() }, span_of(string), &mut Uninterruptible)?;
+    lock.set_working_copy(copy.clone(), snapshot);
+    Ok(copy)
+}
+
+/// A frozen copy. If the String could ever leave its present bytes for new ones, this keeps them alive.
+fn snapshot_of(string: RString) -> Result<Root> {
+    // SAFETY: it is a live String, and so is the result.
+    Ok(Root::new(unsafe { Value::from_raw(protect(|| rb_sys::rb_str_new_frozen(string.as_raw()))?) }))
 }
 
 /// It holds until Ruby code runs, or for as long as the String is locked.
