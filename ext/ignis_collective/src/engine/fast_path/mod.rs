@@ -109,9 +109,12 @@ fn or_general(
         && let Some((given, keywords)) = parse(arguments, allowed)
         && let Some(outcome) = attempt(engine, given, keywords)
     {
-        // Ruby would raise a pending interrupt as this method returns, and the program take the call for one that never ran.
         let result = outcome?;
-        ruby.thread_check_ints().inspect_err(|_| engine.give_up())?;
+        // Ruby would raise a pending interrupt as this method returns, and the program take the call for one that never ran.
+        // SAFETY: only reads the current thread's flags, which costs far less than preparing for an exception.
+        if unsafe { rb_sys::rb_thread_interrupted(rb_sys::rb_thread_current()) } != 0 {
+            ruby.thread_check_ints().inspect_err(|_| engine.give_up())?;
+        }
         return Ok(result);
     }
     // SAFETY: a `Value` is a `VALUE`, and these are this very method's arguments.
