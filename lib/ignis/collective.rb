@@ -26,6 +26,7 @@ require_relative "collective/data_parallel"
 require_relative "collective/sampler"
 require_relative "collective/health_monitor"
 require_relative "collective/communicator_healer"
+# Not autoloaded: every communicator has a selector, and a program may first drop the right to read these files.
 require_relative "collective/original/transport"
 require_relative "collective/original/transport_selector"
 

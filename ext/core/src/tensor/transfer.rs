@@ -10,8 +10,7 @@ use ignis_reduce::copy_bytes;
 use ignis_sys::Caller;
 use ignis_sys::gpu::{Context, Stream};
 
-/// On the host, making a job of a copy this short would take a good part of its time. Every call on a short String ends
-/// with one.
+/// On the host, making a job of a copy this short would take a good part of its time.
 const SHORT_COPY_BYTES: usize = 16 << 10;
 
 pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
