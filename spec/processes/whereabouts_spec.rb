@@ -9,4 +9,18 @@ RSpec.describe "a call that times out" do
         .to all(have_raised("TimeoutError", /Last calls: ranks 0, 2: all_reduce #3; rank 1: barrier #2/, ranks: [1]))
     end
   end
+
+  # The timeout is so short that a rank may really be late at times. Then too, both must name the same ones.
+  it "blames the same ranks on two hosts that time out together", :slow, **Helpers::HOST_MODES.first.metadata do
+    first, _absent, last = crew_of(3).run(<<~RUBY)
+      Array.new(100) do
+        part = comm.split(color: 0).tap(&:barrier)
+        blamed = outcome { part.barrier(timeout: 0.02) }.ranks unless rank == 1
+        comm.barrier
+        part.destroy!
+        blamed
+      end
+    RUBY
+    expect(first).to eq(last).and include([1])
+  end
 end

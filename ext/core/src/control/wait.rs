@@ -125,7 +125,7 @@ impl Members {
             Ok(false)
         });
         said_at.store(0, Release);
-        network.into_iter().for_each(|network| network.activity.awaits.store(0, Relaxed));
+        network.into_iter().for_each(|network| network.activity.awaits.store(0, Release));
         outcome
     }
 

@@ -218,6 +218,8 @@ impl<'a> ProgressThread<'a> {
                 // The round is read before the count of messages, so that those sent before the round are counted.
                 let [round, accepted, awaits] =
                     [&activity.round, &activity.accepted, &activity.awaits].map(|word| word.load(Acquire));
+                // A process that has timed out awaits nobody, and the peer would blame it if it heard that first.
+                network.first_error().into_iter().for_each(|error| conn.wire.queue(&ControlMessage::FirstError(error)));
                 let mut traffic = network.traffic();
                 let (messages, has_sent_heartbeat) =
                     (traffic.messages_sent(peer), heartbeats && traffic.heartbeat(peer));
