@@ -120,7 +120,8 @@ RSpec.describe "GPU ranks" do
       end
 
       it "times out, names the ranks, and works again after destroy! and initialize!" do
-        hasty = communicator(2, timeout: 0.3)
+        warm_up(communicator(2))
+        hasty = communicator(2, timeout: 1)
         warm_up(hasty)
         pair = hasty.buffers(rows(2, 1001))
         Cuda.holding(0) do
@@ -169,11 +170,13 @@ RSpec.describe "GPU ranks" do
 
   context "with one GPU isolated by streams", Helpers::MODES[3].metadata do
     it "raises from Stream#synchronize, naming the late rank, when a kernel's wait runs out" do
-      comm = communicator(2, timeout: 0.2)
+      comm = communicator(2, timeout: 1)
       tensors = comm.all_reduce(comm.buffers([[1], [2]]))
       streams = Array.new(2) { C::Stream.new(device: 0) }
-      Cuda.holding(streams.last.handle) { comm.all_reduce(tensors, stream: streams) && sleep(0.5) }
-      expect { streams.first.synchronize }.to raise_error(C::TimeoutError) { |error| expect(error.ranks).to eq([1]) }
+      Cuda.holding(streams.last.handle) do
+        comm.all_reduce(tensors, stream: streams)
+        expect { Timeout.timeout(30) { streams.first.synchronize } }.to raise_error(C::TimeoutError) { |error| expect(error.ranks).to eq([1]) }
+      end
       expect { comm.all_reduce(tensors) }.to raise_error(C::TimeoutError)
     end
   end

@@ -20,9 +20,10 @@ RSpec.describe "Seeing what happens" do
     end
 
     it "counts the time that a clock shows, waits included" do
-      found = standing_crew(3).tap { _1.run("comm.barrier; comm.reset_stats") }
-                              .run("sleep 0.3 if rank == 2; start = now; roll_call; [comm.stats[:seconds], now - start]")
-      expect(found.first(2)).to all(satisfy { |counted, clocked| counted.between?(0.5 * clocked, 1.01 * clocked) })
+      crew = standing_crew(3).tap { _1.run("comm.barrier; comm.reset_stats") }
+      crew.start_waiting("start = now; roll_call; [comm.stats[:seconds], now - start]", on: [0, 1])
+      crew.run("sleep 0.3; roll_call", on: [2])
+      expect(crew.outcomes(of: [0, 1])).to all(satisfy { |counted, clocked| counted.between?(0.5 * clocked, 1.01 * clocked) })
     end
   end
 
@@ -80,7 +81,10 @@ RSpec.describe "Seeing what happens" do
     it "has a track a rank, in which a straggler starts late and the others wait" do
       File.write(path, "an older trace, which is longer than none")
       crew = crew_of(3, env: { "IGNIS_TRACE" => path })
-      crew.run("comm.barrier; sleep 0.3 if rank == 1; roll_call; comm.destroy!")
+      crew.run("comm.barrier")
+      crew.start_waiting("roll_call; comm.destroy!", on: [0, 2])
+      crew.run("sleep 0.1; roll_call; comm.destroy!", on: [1])
+      crew.outcomes(of: [0, 2])
       calls = tracks.sort.to_h.transform_values { |slices| slices.drop_while { _1[:name] != "all_reduce" } }
       expect(calls.values.map(&:first)).to all(include(args: { bytes: 4, dtype: "float32", op: "sum", tensors: 1 }))
       expect(calls.max_by { |_, slices| slices.first[:ts] }.first).to eq("rank 1")

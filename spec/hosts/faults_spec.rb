@@ -12,18 +12,18 @@ RSpec.describe "Faults across hosts", :hosts do
   end
 
   it "names all that never arrive, and none that only relays or waits for them" do
-    crew = crew_on([0, 0, 1, 2, 3, 4]).tap { _1.run("@comm = open_communicator(timeout: 1); roll_call") }
+    crew = crew_on([0, 0, 1, 2, 3, 4]).tap { _1.run("reopen(timeout: 2)") }
     expect(crew.try("roll_call", on: [0, 2, 3, 5])).to all(have_raised("TimeoutError", ranks: [1, 4]))
   end
 
   it "blames a late sender, and not one that waits for it" do
-    crew = crew_on([0, 1, 2]).tap { _1.run("@comm = open_communicator(timeout: 1); roll_call") }
+    crew = crew_on([0, 1, 2]).tap { _1.run("reopen(timeout: 1)") }
     expect(crew.try("sleep 0.3 if rank == 1; comm.recv(buffer([0]), src_rank: rank - 1)", on: [1, 2])).to all(have_raised("TimeoutError", ranks: [0]))
   end
 
   it "takes a process that is stopped in the middle of a ring for late, not for a silent link", :slow do
     crew = crew_on([0, 1, 2, 3], env: { "IGNIS_LINK_TIMEOUT" => "2" })
-    crew.run("@comm = open_communicator(timeout: 3); @t = C::Buffer.zeros(1 << 22); roll_call")
+    crew.run("@t = C::Buffer.zeros(1 << 22); reopen(timeout: 3)")
     crew.start("loop { comm.all_reduce(@t, algorithm: :ring) }")
     sleep(0.1).then { crew.signal("STOP", 2) }
     expect(crew.outcomes(of: [0, 1, 3])).to all(have_raised("TimeoutError", ranks: [2]))
@@ -32,7 +32,7 @@ RSpec.describe "Faults across hosts", :hosts do
   { "STOP" => "TimeoutError", "KILL" => "PeerLostError" }.each do |signal, error|
     it "names a process that gets SIG#{signal} in the middle of a pipelined call", :slow do
       crew = crew_on([0, 1, 2], env: { "IGNIS_TILE_BYTES" => "65536" })
-      crew.run("@comm = open_communicator(timeout: 2); @t = C::Buffer.zeros(1 << 22); comm.all_reduce(@t); nil")
+      crew.run("reopen(timeout: 2); @t = C::Buffer.zeros(1 << 22); comm.all_reduce(@t); nil")
       crew.start("loop { comm.all_reduce(@t) }")
       sleep(0.1).then { crew.signal(signal, 2) }
       expect(crew.outcomes(of: [0, 1])).to all(have_raised(error, ranks: [2]))
@@ -60,8 +60,8 @@ RSpec.describe "Faults across hosts", :hosts do
   it "shrinks past processes that die during the shrink" do
     crew = crew_on([0, 1, 2, 3, 4]).tap { _1.run("roll_call") }
     crew.signal("KILL", 4)
-    crew.start("roll_call(comm.shrink)", on: [0, 1, 3])
-    sleep(0.2).then { crew.signal("KILL", 0) }
+    crew.start_waiting("roll_call(comm.shrink)", on: [0, 1, 3])
+    crew.signal("KILL", 0)
     expect(crew.run("roll_call(comm.shrink)", on: [2]) + crew.outcomes(of: [1, 3])).to eq([9, 9, 9])
   end
 

@@ -106,12 +106,14 @@ RSpec.describe "Running a plan" do
   end
 
   it "names the rank whose packets do not come", Helpers::MODES[3].metadata do
-    comm = communicator(3, timeout: 0.2)
+    comm = communicator(3, timeout: 1)
     algorithm = Plans.all_pairs_packets(3)
     tensors = comm.all_reduce(comm.buffers(rows(3, 10)), algorithm:)
     streams = Array.new(3) { C::Stream.new(device: 0) }
-    Cuda.holding(streams[2].handle) { comm.all_reduce(tensors, algorithm:, stream: streams) && sleep(0.5) }
-    expect { streams[0].synchronize }.to raise_error(C::TimeoutError) { |error| expect(error.ranks).to eq([2]) }
+    Cuda.holding(streams[2].handle) do
+      comm.all_reduce(tensors, algorithm:, stream: streams)
+      expect { Timeout.timeout(30) { streams[0].synchronize } }.to raise_error(C::TimeoutError) { |error| expect(error.ranks).to eq([2]) }
+    end
     expect { comm.all_reduce(tensors) }.to raise_error(C::TimeoutError)
   end
 

@@ -6,7 +6,7 @@ RSpec.describe "A barrier's own timeout" do
       let(:crew) { standing_crew(2) }
 
       it "outlasts the communicator's, for that call alone", :slow do
-        crew.run("roll_call; comm.destroy!; @comm = open_communicator(timeout: 2); nil")
+        crew.run("reopen(timeout: 2)")
         expect(crew.run("sleep 2.3 * rank; comm.barrier(timeout: 60); roll_call")).to all(eq(3))
         expect(crew.try("roll_call", on: [0])).to all(have_raised("TimeoutError", /after 2 s/, ranks: [1]))
       end

@@ -132,12 +132,11 @@ RSpec.describe "Collectives between processes" do
 
     ["comm.all_reduce(tensor)", "comm.broadcast!(tensor, root: 1)", "comm.reduce_scatter('x' * 8 * comm.size, into: tensor)"].each do |call|
       it "keeps another thread from changing a short String during #{call}" do
+        code = "tensor = 'x' * 8; once_waiting { report(outcome { tensor.clear }) } if rank.zero?; [#{call}.bytesize, tensor.reverse!.bytesize]"
         crew.run("roll_call")
-        expect(crew.run(<<~RUBY).first).to match([8, have_raised("RuntimeError", /locked/), 8])
-          tensor = "x" * 8
-          meddler = rank.zero? ? Thread.new { sleep 0.1; outcome { tensor.clear } } : Thread.new { sleep 0.3 }.join
-          [#{call}.bytesize, meddler.value, tensor.reverse!.bytesize]
-        RUBY
+        expect(crew.try(code, on: [0])).to all(have_raised("RuntimeError", /locked/))
+        crew.run(code, on: [1, 2])
+        expect(crew.outcomes(of: [0])).to eq([[8, 8]])
       end
     end
 

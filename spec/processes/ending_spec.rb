@@ -34,12 +34,12 @@ RSpec.describe "Calls that are still pending" do
       end
 
       it "do not hold up destroy! if they are another thread's receives" do
-        code = "thread = Thread.new { outcome { comm.recv(buffer([0]), src_rank: 1) } }; sleep 0.1; comm.destroy!; thread.value"
+        code = "thread = waiting(Thread.new { outcome { comm.recv(buffer([0]), src_rank: 1) } }); comm.destroy!; thread.value"
         expect(crew.try(code, on: [0])).to all(have_raised("CommunicatorError", /cancelled/))
       end
 
       ["comm.barrier(async: true)", "comm.exchange(buffer([0]), to: 1, into: buffer([0]), from: 1, async: true)",
-       "Thread.new { comm.recv(buffer([0]), src_rank: 1) }; sleep 0.1"].each do |pending|
+       "waiting(Thread.new { comm.recv(buffer([0]), src_rank: 1) })"].each do |pending|
         it "lose no message at an exit after #{pending}" do
           crew.start("comm.send(C::Buffer.zeros(1 << 20, dtype: :int32).fill(42), dest_rank: 1); #{pending}; exit", on: [0])
           expect(crew.status_of(0)).to be_success

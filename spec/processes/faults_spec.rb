@@ -1,9 +1,6 @@
 # frozen_string_literal: true
 
 RSpec.describe "Faults between processes" do
-  # Signals go to the main thread's wait, which this much time is enough to reach.
-  def settle = sleep(0.15)
-
   Helpers::PROCESS_MODES.each do |mode|
     context "with #{mode.name}", mode.metadata do
       describe "a disagreement" do
@@ -69,8 +66,8 @@ RSpec.describe "Faults between processes" do
       it "names a process that is killed while the others wait, and one is late; and shrinks", :kills do
         crew = crew_of(4)
         crew.run("roll_call")
-        crew.start("roll_call", on: [0, 1, 2])
-        killed = settle.then { crew.signal("KILL", 1) }
+        crew.start_waiting("roll_call", on: [0, 1, 2])
+        killed = crew.signal("KILL", 1)
         expect(crew.outcomes(of: [0, 2]) + crew.try("roll_call", on: [3]))
           .to all(have_raised("PeerLostError", /rank 1/, ranks: [1], time: be < killed + 1))
         expect(crew.try("comm.barrier", on: [0, 2, 3])).to all(have_raised("PeerLostError", ranks: [1]))
@@ -80,7 +77,7 @@ RSpec.describe "Faults between processes" do
 
       it "names a stopped process in a timeout, and shrinks without it" do
         crew = crew_of(3)
-        crew.run("roll_call; @comm = open_communicator(timeout: 2); roll_call")
+        crew.run("reopen(timeout: 2)")
         crew.signal("STOP", 0)
         expect(crew.try("roll_call", on: [1, 2])).to all(have_raised("TimeoutError", /rank 0 never arrived/, ranks: [0]))
         expect(crew.run("roll_call(comm.shrink)", on: [1, 2])).to eq([5, 5])
@@ -93,11 +90,12 @@ RSpec.describe "Faults between processes" do
 
       it "ends a wait for Ctrl-C, Timeout and Thread#kill, after which all can shrink" do
         crew = standing_crew(3)
-        { "Thread.new { sleep 0.1; Process.kill('INT', $$) }; roll_call" => "Interrupt", "Timeout.timeout(0.1) { roll_call }" => "Timeout::Error",
-          "thread = Thread.new { roll_call }; sleep 0.1; thread.kill.join; raise 'killed'" => "RuntimeError" }.each do |wait, error|
-          crew.run("roll_call")
-          crew.start("roll_call", on: [1])
-          expect(crew.run("start = now; outcome { #{wait} }.then { [_1.name, _1.time - start] }", on: [0])).to match([[error, be < 0.3]])
+        { "once_waiting { @due = now; Process.kill('INT', $$) }; comm.all_reduce(@t)" => "Interrupt",
+          "@due = now + 0.1; Timeout.timeout(0.1) { comm.all_reduce(@t) }" => "Timeout::Error",
+          "waiting(Thread.new { comm.all_reduce(@t) }).tap { @due = now }.kill.join; raise 'killed'" => "RuntimeError" }.each do |wait, error|
+          crew.run("comm.all_reduce(@t = buffer([1])); nil")
+          crew.start_waiting("comm.all_reduce(@t)", on: [1])
+          expect(crew.run("outcome { #{wait} }.then { [_1.name, _1.time - @due] }", on: [0])).to match([[error, be < 0.2]])
           expect(crew.outcomes(of: [1])).to all(have_raised("PeerLostError", /interrupted/, ranks: [0]))
           expect(crew.run("@comm = comm.shrink; roll_call")).to all(eq(6))
         end
@@ -108,19 +106,20 @@ RSpec.describe "Faults between processes" do
         crew.run("roll_call")
         crew.start(<<~RUBY, on: [0])
           seen = []
-          trap("USR1") { seen << :signal }
-          Thread.new { sleep 0.05; seen << :thread; Process.kill("USR1", $$) }
+          trap("USR1") { report(seen << :signal) }
+          once_waiting { seen << :thread; Process.kill("USR1", $$) }
           before = Process.clock_gettime(Process::CLOCK_THREAD_CPUTIME_ID)
-          [roll_call, seen, Process.clock_gettime(Process::CLOCK_THREAD_CPUTIME_ID) - before]
+          [roll_call, Process.clock_gettime(Process::CLOCK_THREAD_CPUTIME_ID) - before]
         RUBY
+        expect(crew.outcomes(of: [0])).to eq([%i[thread signal]])
         crew.run("sleep 0.6; roll_call", on: [1, 2])
-        expect(crew.outcomes(of: [0])).to match([[6, %i[thread signal], be < 0.2]])
+        expect(crew.outcomes(of: [0])).to match([[6, be < 0.2]])
       end
 
       it "lets another thread abort a wait" do
         crew = standing_crew(3)
         crew.run("roll_call")
-        outcomes = crew.try("Thread.new { sleep 0.1; comm.abort! } if rank.zero?; roll_call", on: [0, 1])
+        outcomes = crew.try("once_waiting { comm.abort! } if rank.zero?; roll_call", on: [0, 1])
         expect(outcomes).to match([have_raised("CommunicatorError", /aborted/), have_raised("PeerLostError", /abort!/, ranks: [0])])
         expect(crew.run("roll_call(comm.shrink)", on: [1, 2]) + crew.run("comm.ready?", on: [0])).to eq([5, 5, false])
       end
@@ -143,13 +142,13 @@ RSpec.describe "Faults between processes" do
   end
 
   it "blames a late process, and not one that waits for it" do
-    crew = crew_of(3).tap { _1.run("@comm = open_communicator(timeout: 1); roll_call") }
+    crew = crew_of(3).tap { _1.run("reopen(timeout: 1)") }
     expect(crew.try("sleep 0.3 if rank == 1; comm.recv(buffer([0]), src_rank: rank - 1)", on: [1, 2])).to all(have_raised("TimeoutError", ranks: [0]))
   end
 
   it "names a process that is stopped in the middle of a ring", :slow do
     3.times do |round|
-      crew = crew_of(4).tap { _1.run("@comm = open_communicator(timeout: 1); @t = C::Buffer.zeros(1 << 22); roll_call") }
+      crew = crew_of(4).tap { _1.run("@t = C::Buffer.zeros(1 << 22); reopen(timeout: 1)") }
       crew.start("loop { comm.all_reduce(@t, algorithm: :ring) }")
       sleep(0.05 + (round * 0.007)).then { crew.signal("STOP", 2) }
       expect(crew.outcomes(of: [0, 1, 3])).to all(have_raised("TimeoutError", ranks: [2]))
@@ -159,7 +158,7 @@ RSpec.describe "Faults between processes" do
   { "STOP" => "TimeoutError", "KILL" => "PeerLostError" }.each do |signal, error|
     it "names a process that gets SIG#{signal} in the middle of a pipelined call", :slow do
       crew = crew_of(3, env: { "IGNIS_TILE_BYTES" => "4096" })
-      crew.run("@comm = open_communicator(timeout: 2); @t = [0].pack('f') * (1 << 22); comm.all_reduce(@t); nil")
+      crew.run("reopen(timeout: 2); @t = [0].pack('f') * (1 << 22); comm.all_reduce(@t); nil")
       crew.start("loop { comm.all_reduce(@t) }")
       sleep(0.1).then { crew.signal(signal, 2) }
       expect(crew.outcomes(of: [0, 1])).to all(have_raised(error, ranks: [2]))
@@ -167,7 +166,7 @@ RSpec.describe "Faults between processes" do
     end
   end
 
-  { "waits for its turn" => "Thread.new { outcome { roll_call } }; sleep 0.05; Timeout.timeout(0.1, IOError) { roll_call }",
+  { "waits for its turn" => "waiting(Thread.new { outcome { roll_call } }); Timeout.timeout(0.1, IOError) { roll_call }",
     "asks a tensor for its size" => "catch(:out) { comm.all_reduce(Class.new { def nbytes = throw(:out) }.new) }" }.each do |moment, code|
     it "never pairs a later call with one that was interrupted while it #{moment}" do
       crew = crew_of(2).tap { _1.run("roll_call") }
@@ -178,7 +177,7 @@ RSpec.describe "Faults between processes" do
 
   it "lets another thread abort a start" do
     comm = C::Communicator.new(host_ranks: 1, rank: 1, world_size: 2, master: "127.0.0.1:#{crew_of(0).port}", timeout: 20)
-    Thread.new { sleep(0.1).then { comm.abort! } }
+    Thread.new { sleep(0.1).then { Crew.await_sleep(Process.pid) }.then { comm.abort! } }
     expect { comm.initialize! }.to raise_error(C::CommunicatorError, /aborted/)
   end
 
@@ -193,9 +192,9 @@ RSpec.describe "Faults between processes" do
 
   it "lets no child that a trap handler forks in a wait speak for its parent" do
     crew = crew_of(2).tap { _1.run("roll_call") }
-    crew.start("parent = $$; trap('USR1') { fork }; outcome { roll_call }.tap { exit! if $$ != parent }", on: [0])
-    settle.then { crew.signal("USR1", 0) }
-    expect(crew.run("sleep 0.3; roll_call", on: [1]) + crew.outcomes(of: [0])).to eq([3, 3])
+    crew.start_waiting("parent = $$; trap('USR1') { fork }; outcome { roll_call }.tap { report(:child) && exit! if $$ != parent }", on: [0])
+    crew.signal("USR1", 0)
+    expect(crew.outcomes(of: [0]) + crew.run("roll_call", on: [1]) + crew.outcomes(of: [0])).to eq([:child, 3, 3])
     expect(crew.run("sleep 0.1 * (1 - rank); roll_call")).to eq([3, 3])
   end
 
@@ -203,8 +202,8 @@ RSpec.describe "Faults between processes" do
     crew = crew_of(4)
     crew.run("roll_call")
     crew.signal("KILL", 3)
-    crew.start("roll_call(comm.shrink)", on: [0, 1])
-    settle.then { crew.signal("KILL", 0) }
+    crew.start_waiting("roll_call(comm.shrink)", on: [0, 1])
+    crew.signal("KILL", 0)
     expect(crew.run("roll_call(comm.shrink)", on: [2]) + crew.outcomes(of: [1])).to eq([5, 5])
   end
 

@@ -101,9 +101,9 @@ RSpec.describe "GPUs between processes" do
       end
 
       it "names a process whose stream never gets to the call" do
-        crew = standing_crew(3).tap { _1.run("roll_call; comm.destroy!; @comm = open_communicator(timeout: 1.5); nil") }
+        crew = standing_crew(3).tap { _1.run("reopen(timeout: 1.5)") }
         outcomes = warmed(crew).try(<<~RUBY)
-          Cuda.holding(@stream.handle, comm.device) { comm.all_reduce(@tensor, stream: @stream); sleep 2.5 } if rank == 2
+          Cuda.holding(@stream.handle, comm.device) { comm.all_reduce(@tensor, stream: @stream); sleep 0.01 while comm.ready? } if rank == 2
           comm.all_reduce(@tensor, stream: (@stream if rank == 1)) && @stream.synchronize
         RUBY
         expect(outcomes).to all(have_raised("TimeoutError", ranks: mode.gpus > 1 ? include(2) : [2]))

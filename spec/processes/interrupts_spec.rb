@@ -31,17 +31,19 @@ RSpec.describe "An exception from elsewhere in the middle of a call" do
     crew = crew_of(2).tap { _1.run("roll_call") }
     crew.run("trap('USR1') { @may_go = true }; nil", on: [1])
     crew.start("sleep 0.001 until @may_go; roll_call", on: [1])
+    # The thread keeps the GVL until the process is sent its next code. Its priority lengthens its time slice.
     crew.start(<<~RUBY, on: [0])
-      usleep = Fiddle::Function.new(Fiddle::Handle::DEFAULT["usleep"], [Fiddle::TYPE_INT], Fiddle::TYPE_INT, need_gvl: true)
-      Thread.new(Thread.current) do |main|
-        Thread.pass until main.stop?
+      poll = Fiddle::Function.new(Fiddle::Handle::DEFAULT["poll"], [Fiddle::TYPE_VOIDP, Fiddle::TYPE_LONG, Fiddle::TYPE_INT], Fiddle::TYPE_INT, need_gvl: true)
+      once_waiting do
+        Thread.current.priority = 3
         Process.kill("USR1", #{crew.pids[1]})
-        usleep.call(50_000)
-        main.raise IOError
+        poll.call([LINE.fileno, IO::READABLE, 0].pack("iss"), 1, -1)
+        Thread.main.raise IOError
       end
-      [outcome { roll_call }.name, comm.ready?]
+      roll_call
     RUBY
-    expect(crew.outcomes).to eq([["IOError", false], 3])
+    expect(crew.outcomes(of: [1])).to eq([3])
+    expect(crew.try("comm.ready?", on: [0]) + crew.outcomes(of: [0])).to match([have_raised("IOError"), false])
   end
 
   ["comm.all_reduce_value(value)", "comm.all_reduce(tensor, scale: 1)", "comm.all_gather(tensor)"].each do |call|

@@ -4,8 +4,8 @@ RSpec.describe "What a call may write" do
   [Helpers::MODES.first, Helpers::A_GPU_EACH].each do |mode|
     it "leaves a survivor's Buffer alone when a paused rank resumes, with #{mode.name}", mode.metadata.merge(slow: true) do
       crew = crew_of(3)
-      crew.run("roll_call; @comm = open_communicator(timeout: 1); @t = C::Buffer.zeros(1 << 22, dtype: :int32, device: comm.device); nil")
-      crew.run("comm.all_reduce(@t.fill(1)); nil")
+      crew.run("@t = C::Buffer.zeros(1 << 22, dtype: :int32, device: comm.device).fill(1); reopen(timeout: 1)")
+      crew.run("comm.all_reduce(@t); nil")
       crew.start("loop { comm.all_reduce(@t, op: :max) }")
       sleep(0.2).then { crew.signal("STOP", 2) }
       expect(crew.outcomes(of: [0, 1])).to all(have_raised("TimeoutError"))
@@ -30,7 +30,7 @@ RSpec.describe "What a call may write" do
   end
 
   it "leaves a copy of a String alone that another thread makes during a call" do
-    before = "@string = [1].pack('f') * 4000; thread = Thread.new { comm.all_reduce(@string) }; sleep 0.1; @copy = @string.dup; " \
+    before = "@string = [1].pack('f') * 4000; thread = waiting(Thread.new { comm.all_reduce(@string) }); @copy = @string.dup; " \
              "@work = Object.new.tap { _1.define_singleton_method(:wait) { thread.join } }"
     expect(around_pending_call(before, "[@string, @copy].map { _1.unpack('f*').uniq }")).to eq([[3], [1]])
   end

@@ -13,9 +13,9 @@ RSpec.describe "A process that is stopped for a while", :slow do
   [Helpers::MODES.first, Helpers::HOST_MODES.first, Helpers::A_GPU_EACH].each do |mode|
     it "does not count that time towards its timeout, with #{mode.name}", mode.metadata do
       crew = crew_of(2)
-      crew.run("roll_call; @comm = open_communicator(timeout: 2); roll_call")
-      crew.start("roll_call", on: [0])
-      sleep(0.2).then { crew.signal("STOP", 0) }
+      crew.run("reopen(timeout: 2)")
+      crew.start_waiting("roll_call", on: [0])
+      crew.signal("STOP", 0)
       sleep(2.2).then { crew.signal("CONT", 0) }
       sleep(0.2).then { crew.start("roll_call", on: [1]) }
       expect(crew.outcomes).to eq([3, 3])

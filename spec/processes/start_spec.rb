@@ -16,7 +16,7 @@ RSpec.describe "Starting several processes" do
 
   it "takes ranks in any order, and listens only on loopback and only meanwhile" do
     crew = crew_of(3)
-    [[2], [0]].each { |ranks| crew.start(join, on: ranks).then { sleep 0.1 } }
+    crew.start_waiting(join, on: [2, 0])
     connect(crew.port).close
     expect(listeners(crew.port)).to eq(["0100007F"])
     expect([crew.run(join, on: [1]), crew.outcomes(of: [0, 2]), listeners(crew.port)]).to eq([[6], [6, 6], []])
@@ -109,8 +109,9 @@ RSpec.describe "Starting several processes" do
     "another version" => ["C.send(:remove_const, :VERSION).then { C::VERSION = '9.9' } if rank == 2", /Rank 2 runs version 9\.9.*#{C::VERSION}/o],
     "another setting" => ["ENV['IGNIS_ISOLATE'] = 'contexts' if rank == 2", /IGNIS_ISOLATE.*contexts for rank 2/] }.each do |fault, (change, message)|
     it "names #{fault} in every process" do
-      crew = crew_of(3).tap { _1.run("@late = rank == 2; #{change}") }
-      expect(crew.try("sleep 0.1 if @late; #{join}")).to all(have_raised("MismatchError", message))
+      crew = crew_of(3).tap { _1.run(change) }
+      crew.start_waiting(join, on: [0, 1])
+      expect(crew.try(join, on: [2]) + crew.outcomes(of: [0, 1])).to all(have_raised("MismatchError", message))
     end
   end
 
@@ -127,15 +128,15 @@ RSpec.describe "Starting several processes" do
 
   it "names the ranks that never come" do
     crew = crew_of(4).tap { _1.run("nil") }
-    expect(crew.try("open_communicator(timeout: 0.5)", on: [0, 2])).to all(have_raised("TimeoutError", ranks: [1, 3]))
+    expect(crew.try("open_communicator(timeout: 1)", on: [0, 2])).to all(have_raised("TimeoutError", ranks: [1, 3]))
     expect(crew.try("open_communicator(timeout: 0.2)", on: [1])).to all(have_raised("TimeoutError", ranks: [0]))
   end
 
   it "names a rank that dies while the others wait, and lets Timeout end that wait" do
     crew = crew_of(4).tap { _1.run("nil") }
     expect(crew.try("Timeout.timeout(0.1) { #{join} }", on: [1])).to all(have_raised("Timeout::Error"))
-    crew.start(join, on: [0, 1, 2])
-    killed = sleep(0.3).then { crew.signal("KILL", 2) }
+    crew.start_waiting(join, on: [0, 1, 2])
+    killed = crew.signal("KILL", 2)
     expect(crew.outcomes(of: [0, 1])).to all(have_raised("PeerLostError", ranks: [2], time: be < killed + 1))
   end
 

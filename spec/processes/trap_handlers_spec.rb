@@ -4,13 +4,13 @@ RSpec.describe "A trap handler that runs while a call waits" do
   # Not a standing crew, whose processes may have threads left from other examples.
   let(:crew) { crew_of(2).tap { _1.run("roll_call") } }
 
-  # What each rank's all-reduce of a String gives. Rank 1 arrives only after rank 0 has got its signal.
+  # What each rank's all-reduce of a String gives. Rank 1 arrives only after rank 0's handler has run.
   def reduce_while_trapping(handler, floats: 1)
     call = "comm.all_reduce(@tensor).unpack('f*').uniq"
-    crew.run("@tensor = [rank + 1].pack('f') * #{floats}; trap('USR1') { @seen = outcome { #{handler} } }; nil")
-    crew.start(call, on: [0])
-    sleep 0.3
+    crew.run("@tensor = [rank + 1].pack('f') * #{floats}; trap('USR1') { @seen = outcome { #{handler} }; report(:handled) }; nil")
+    crew.start_waiting(call, on: [0])
     crew.signal("USR1", 0)
+    expect(crew.outcomes(of: [0])).to eq([:handled])
     crew.start(call, on: [1])
     crew.outcomes
   end
@@ -53,12 +53,11 @@ RSpec.describe "A trap handler that runs while a call waits" do
 
   it "can leave its call to a new thread, while another thread's call waits" do
     crew.run(<<~RUBY, on: [0])
-      waiting = Thread.new { roll_call }
-      Thread.pass until waiting.stop?
+      first = waiting(Thread.new { roll_call })
       trap("USR1") { @seen = outcome { comm.all_reduce_value(10) } }
       Process.kill("USR1", Process.pid)
       Thread.pass until @seen
-      @threads = [waiting, Thread.new { comm.all_reduce_value(10) }]
+      @threads = [first, Thread.new { comm.all_reduce_value(10) }]
       nil
     RUBY
     expect(crew.run("[roll_call, comm.all_reduce_value(1)]", on: [1])).to eq([[3, 11]])

@@ -27,6 +27,15 @@ def open_communicator(local_ranks = 1, timeout: 30, **options)
 end
 
 def comm = @comm ||= open_communicator
+
+# Replaces +comm+ with one that has a short timeout. The processes meet first, so that their start does not count towards it.
+def reopen(timeout:)
+  roll_call
+  comm.destroy!
+  @comm = open_communicator(timeout:)
+  roll_call
+end
+
 def buffer(numbers, dtype: :float32) = C::Buffer.from(numbers, dtype:, device: comm.device)
 def values(tensors) = tensors.is_a?(Array) ? tensors.map { values(_1) } : tensors&.to_a
 
@@ -45,7 +54,18 @@ rescue StandardError, NotImplementedError, Interrupt => e
   Crew::Raised.new(e.class.name.delete_prefix("Ignis::Collective::"), e.message, (e.ranks if e.respond_to?(:ranks)), now)
 end
 
+# Returns the thread, once it waits.
+def waiting(thread)
+  sleep 0.01 until thread.stop?
+  thread.tap { Crew.await_sleep(Process.pid, thread.native_thread_id) }
+end
+
+# Runs the block in a new thread, once this one waits.
+def once_waiting(&action) = Thread.new(Thread.current) { |caller| waiting(caller) && action.call }
+
 def scope = binding
 
-line = UNIXSocket.for_fd(3)
-line.write(Marshal.dump(outcome { scope.eval(Marshal.load(line)) })) until line.eof? # rubocop:disable Security/MarshalLoad
+LINE = UNIXSocket.for_fd(3)
+def report(value) = LINE.write(Marshal.dump(value))
+
+report(outcome { scope.eval(Marshal.load(LINE)) }) until LINE.eof? # rubocop:disable Security/MarshalLoad

@@ -19,6 +19,11 @@ class Crew
 
   def self.now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
 
+  # Returns once a thread of a process sleeps, as it does in a call that waits. One that only lacks a core does not.
+  def self.await_sleep(pid, thread = pid)
+    Timeout.timeout(PATIENCE) { sleep 0.01 until File.read("/proc/#{pid}/task/#{thread}/stat").rpartition(") ").last.start_with?("S") }
+  end
+
   # Keeps a port from every other use, while rank 0 can still listen at it.
   def self.reserve_port
     Socket.new(:INET, :STREAM).tap do |socket|
@@ -42,7 +47,16 @@ class Crew
 
   def start(code, on: everyone) = on.each { |rank| @lines[rank].write(Marshal.dump(code)) }
 
-  # Each process's value, or what it raised.
+  # Starts code that will wait, in one process after the other, and returns once they all do.
+  def start_waiting(code, on:)
+    on.each do |rank|
+      start(code, on: [rank])
+      # A process may also sleep for a moment until another has answered it.
+      3.times { sleep(0.02).then { on.each { Crew.await_sleep(pids[_1]) } } }
+    end
+  end
+
+  # Each process's value, or what it raised, or what it has passed to +report+ before that.
   def outcomes(of: everyone)
     Timeout.timeout(PATIENCE) { of.map { |rank| Marshal.load(@lines[rank]) } } # rubocop:disable Security/MarshalLoad
   end
