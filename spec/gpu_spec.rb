@@ -173,10 +173,8 @@ RSpec.describe "GPU ranks" do
       comm = communicator(2, timeout: 1)
       tensors = comm.all_reduce(comm.buffers([[1], [2]]))
       streams = Array.new(2) { C::Stream.new(device: 0) }
-      Cuda.holding(streams.last.handle) do
-        comm.all_reduce(tensors, stream: streams)
-        expect { Timeout.timeout(30) { streams.first.synchronize } }.to raise_error(C::TimeoutError) { |error| expect(error.ranks).to eq([1]) }
-      end
+      Cuda.holding(streams.last.handle) { await_end(comm.all_reduce(tensors, stream: streams, async: true)) }
+      expect { streams.first.synchronize }.to raise_error(C::TimeoutError) { |error| expect(error.ranks).to eq([1]) }
       expect { comm.all_reduce(tensors) }.to raise_error(C::TimeoutError)
     end
   end
