@@ -41,6 +41,8 @@ RSpec.describe "Small calls between processes" do
         "comm.broadcast!(+'abcd', root: 3)" => /Invalid GPU index/,
         "comm.broadcast!(+'abcd', root: -1)" => /Invalid GPU index/,
         "comm.all_reduce_value(0.5, dtype: :float32)" => /unknown keyword/,
+        "comm.barrier(1)" => /wrong number of arguments/,
+        "comm.barrier { 1 }" => /takes no block/,
         "comm.all_reduce_value(0.5) { 1 }" => /takes no block/ }.each do |call, message|
         it "refuses #{call}, and the others hear of it", :bad_input do
           crew.run("roll_call")

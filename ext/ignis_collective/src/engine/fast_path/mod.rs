@@ -1,6 +1,6 @@
-//! Small calls on Buffers, and between processes on short Strings and Floats. The general call costs more than the launch
-//! or the few cache misses that such a collective takes, so these skip lib/ and the pins. They leave anything else to the
-//! general call, and also anything that they would have to refuse.
+//! Small calls on Buffers, and between processes also barriers and calls on short Strings and Floats. The general call costs
+//! more than the launch or the few cache misses that such a collective takes, so these skip lib/ and the pins. They leave
+//! anything else to the general call, and also anything that they would have to refuse.
 
 mod keywords;
 mod tensors;
@@ -8,11 +8,12 @@ mod value;
 
 use super::Engine;
 use crate::errors::Result;
-use crate::names;
+use crate::{gvl, names, work};
 use ignis_core::communicator::{Kind, Pair};
+use ignis_core::exec::gpu::Order;
 use keywords::{Keyword, Keywords};
 use magnus::rb_sys::{AsRawId, AsRawValue, FromRawValue, protect};
-use magnus::value::LazyId;
+use magnus::value::{LazyId, ReprValue};
 use magnus::{Module, RArray, RClass, RHash, RModule, Ruby, Value, method};
 
 /// `None` if nothing has happened yet.
@@ -45,27 +46,27 @@ fn positional(
 }
 
 fn all_reduce(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Value> {
-    or_general(ruby, communicator, arguments, REDUCING, |engine, given, keywords| {
+    with_one_argument(ruby, communicator, arguments, REDUCING, |engine, given, keywords| {
         tensors::attempt(ruby, engine, Kind::AllReduce, given, keywords)
     })
 }
 
 fn reduce_scatter(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Value> {
-    or_general(ruby, communicator, arguments, REDUCING, |engine, given, keywords| {
+    with_one_argument(ruby, communicator, arguments, REDUCING, |engine, given, keywords| {
         keywords.into?;
         tensors::attempt(ruby, engine, Kind::ReduceScatter, given, keywords)
     })
 }
 
 fn all_gather(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Value> {
-    or_general(ruby, communicator, arguments, GATHERING, |engine, given, keywords| {
+    with_one_argument(ruby, communicator, arguments, GATHERING, |engine, given, keywords| {
         keywords.into?;
         tensors::attempt(ruby, engine, Kind::AllGather, given, keywords)
     })
 }
 
 fn broadcast(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Value> {
-    or_general(ruby, communicator, arguments, ROOTED, |engine, given, keywords| {
+    with_one_argument(ruby, communicator, arguments, ROOTED, |engine, given, keywords| {
         let size = engine.started().ok()?.ranks.size;
         let root = Some(keywords.root).filter(|&root| root < size)?;
         tensors::attempt(ruby, engine, Kind::Broadcast { root }, given, keywords)
@@ -73,7 +74,7 @@ fn broadcast(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Va
 }
 
 fn exchange(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Value> {
-    or_general(ruby, communicator, arguments, EXCHANGING, |engine, given, keywords| {
+    with_one_argument(ruby, communicator, arguments, EXCHANGING, |engine, given, keywords| {
         let (me, size) = engine.started().ok().map(|started| (started.ranks.first, started.ranks.size))?;
         let (to, from) = (keywords.to?, keywords.from?);
         if to.max(from) >= size || RArray::from_value(given).or(RArray::from_value(keywords.into?)).is_some() {
@@ -85,20 +86,44 @@ fn exchange(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Val
 }
 
 fn all_reduce_value(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Value> {
-    or_general(ruby, communicator, arguments, &[Keyword::Op], |engine, given, keywords| {
+    with_one_argument(ruby, communicator, arguments, &[Keyword::Op], |engine, given, keywords| {
         value::attempt(ruby, communicator, engine, given, keywords.op)
     })
 }
 
-/// The body of a method of a communicator of several processes, with one argument and the `allowed` keywords. If `attempt`
-/// makes no call, it passes the arguments on to the module that tells the other processes of refusals.
+fn barrier(ruby: &Ruby, owner: Value, arguments: &[Value]) -> Result<Value> {
+    or_general(ruby, owner, arguments, |engine| {
+        arguments.is_empty().then_some(())?;
+        let (_guard, communicator) = (engine.call_lock.try_take(ruby)?, engine.started().ok()?);
+        communicator.check_capture(&Order::default(), None).ok()?;
+        let outcome = gvl::call(ruby, |caller| communicator.barrier(engine.timeout, caller));
+        work::unpin_done(ruby);
+        Some(outcome.map(|()| ruby.qnil().as_value()))
+    })
+}
+
+/// [`or_general`], for a method that takes one argument and the `allowed` keywords.
 #[inline(always)]
-fn or_general(
+fn with_one_argument(
     ruby: &Ruby,
     communicator: Value,
     arguments: &[Value],
     allowed: &[Keyword],
     attempt: impl FnOnce(&Engine, Value, Keywords) -> Attempt<Value>,
+) -> Result<Value> {
+    or_general(ruby, communicator, arguments, |engine| {
+        parse(arguments, allowed).and_then(|(given, keywords)| attempt(engine, given, keywords))
+    })
+}
+
+/// The body of a method of a communicator of several processes. If `attempt` makes no call, it passes the arguments on to the
+/// module that tells the other processes of refusals.
+#[inline(always)]
+fn or_general(
+    ruby: &Ruby,
+    communicator: Value,
+    arguments: &[Value],
+    attempt: impl FnOnce(&Engine) -> Attempt<Value>,
 ) -> Result<Value> {
     static ENGINE: LazyId = LazyId::new("@engine");
     // SAFETY: reading an instance variable cannot raise.
@@ -106,8 +131,7 @@ fn or_general(
         Value::from_raw(rb_sys::rb_ivar_get(communicator.as_raw(), LazyId::get_inner_with(&ENGINE, ruby).as_raw()))
     };
     if let Some(engine) = names::wrapped::<Engine>(&engine).filter(|_| !ruby.block_given())
-        && let Some((given, keywords)) = parse(arguments, allowed)
-        && let Some(outcome) = attempt(engine, given, keywords)
+        && let Some(outcome) = attempt(engine)
     {
         let result = outcome?;
         // Ruby would raise a pending interrupt as this method returns, and the program take the call for one that never ran.
@@ -143,5 +167,6 @@ pub fn init(class: RClass, native: RModule) -> std::result::Result<(), magnus::E
     module.define_method("all_gather", method!(all_gather, -1))?;
     module.define_method("broadcast!", method!(broadcast, -1))?;
     module.define_method("exchange", method!(exchange, -1))?;
+    module.define_method("barrier", method!(barrier, -1))?;
     module.define_method("all_reduce_value", method!(all_reduce_value, -1))
 }
