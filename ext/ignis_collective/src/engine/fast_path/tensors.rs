@@ -10,6 +10,7 @@ use crate::{gvl, names, work};
 use ignis_core::communicator::{Communicator, Kind, Request};
 use ignis_core::exec::gpu::Order;
 use ignis_core::memory::{Device, Span};
+use ignis_reduce::copy_bytes;
 use magnus::rb_sys::AsRawValue;
 use magnus::value::ReprValue;
 use magnus::{RArray, RString, Ruby, Value};
@@ -111,11 +112,17 @@ fn on_strings(
         gvl::Memory::new()
     };
     let mut outcome = gvl::call_on(ruby, &lock_written, |caller| communicator.run(&request, caller).map(drop));
-    drop(lock);
+    let has_ruby_run = lock.into_inner().is_some();
 
     if let Some(written) = written.filter(|_| outcome.is_ok()) {
-        // The other processes have their results, so this one's call must not be made again.
-        outcome = overwrite(written, output.unwrap_or(input)).inspect_err(|_| communicator.give_up());
+        let result = output.unwrap_or(input);
+        if has_ruby_run {
+            // The other processes have their results, so this one's call must not be made again.
+            outcome = overwrite(written, result).inspect_err(|_| communicator.give_up());
+        } else {
+            // SAFETY: the String is still writable, and as long as its part of the copy.
+            unsafe { copy_bytes(rb_sys::RSTRING_PTR(written.as_raw()) as u64, result.address(), result.bytes()) };
+        }
     }
     engine.string_copy.set(copy);
     Some(outcome)
