@@ -162,8 +162,11 @@ RSpec.describe "GPU ranks" do
       end
 
       it "leaves the thread's current context as it found it" do
-        current = Thread.new { comm.all_reduce(tensors, algorithm: :ring) && Cuda.fetch(:cuCtxGetCurrent) }.value
-        expect(current).to eq(0)
+        thread = Thread.new do
+          Cuda.call(:cuCtxSetCurrent, 0) # Ruby reuses native threads, and with them the context that an earlier one has set.
+          comm.all_reduce(tensors, algorithm: :ring) && Cuda.fetch(:cuCtxGetCurrent)
+        end
+        expect(thread.value).to eq(0)
       end
     end
   end

@@ -6,7 +6,7 @@ module Cuda
 
   FUNCTIONS = {
     cuDevicePrimaryCtxRetain: %i[pointer int], cuCtxPushCurrent_v2: %i[uint64], cuCtxPopCurrent_v2: %i[pointer],
-    cuCtxGetCurrent: %i[pointer], cuMemAlloc_v2: %i[pointer size_t], cuMemFree_v2: %i[uint64],
+    cuCtxGetCurrent: %i[pointer], cuCtxSetCurrent: %i[uint64], cuMemAlloc_v2: %i[pointer size_t], cuMemFree_v2: %i[uint64],
     cuMemHostAlloc: %i[pointer size_t uint], cuStreamCreate: %i[pointer uint], cuStreamSynchronize: %i[uint64],
     cuStreamWaitValue32_v2: %i[uint64 uint64 uint uint], cuMemsetD32Async: %i[uint64 uint size_t uint64],
     cuMemcpyHtoD_v2: %i[uint64 pointer size_t], cuMemcpyDtoH_v2: %i[pointer uint64 size_t], cuMemGetInfo_v2: %i[pointer pointer],
