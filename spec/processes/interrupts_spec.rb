@@ -46,6 +46,18 @@ RSpec.describe "An exception from elsewhere in the middle of a call" do
     expect(crew.try("comm.ready?", on: [0]) + crew.outcomes(of: [0])).to match([have_raised("IOError"), false])
   end
 
+  it "ends a wait at once for Ctrl-C, though the process has stood still and its other thread has ended" do
+    crew = crew_of(2).tap { _1.run("roll_call") }
+    expect(crew.run(<<~'RUBY', on: [0])).to match([["Interrupt", be < 0.5]])
+      once_waiting do
+        system("kill -STOP #{$$}; sleep 0.2; kill -CONT #{$$}; sleep 0.1")
+        @due = now
+        Process.kill("INT", $$)
+      end
+      outcome { roll_call }.then { [_1.name, _1.time - @due] }
+    RUBY
+  end
+
   ["comm.all_reduce_value(value)", "comm.all_reduce(tensor, scale: 1)", "comm.all_gather(tensor)"].each do |call|
     it "never pairs #{call} with a later call" do
       sums = sums_with_every_interruption(call).flatten(1)

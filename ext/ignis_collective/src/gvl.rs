@@ -86,13 +86,9 @@ impl Caller for RubyCaller<'_> {
             let may_miss_signals =
                 !self.ruby.thread_alone() && self.ruby.thread_current().as_raw() == self.ruby.thread_main().as_raw();
             let until = may_miss_signals.then(|| Instant::now() + interval);
-            let is_done = without_gvl(step, until)?;
+            let Stepped { is_done, gvl_wait } = without_gvl(step, until)?;
             // A thread that was slow to give the GVL back is busy, and so looks out for signals itself.
-            interval = if until.is_some_and(|until| until.elapsed() > SIGNAL_CHECK) {
-                20 * SIGNAL_CHECK
-            } else {
-                SIGNAL_CHECK
-            };
+            interval = if gvl_wait > SIGNAL_CHECK { 20 * SIGNAL_CHECK } else { SIGNAL_CHECK };
             // Even if it is done: Ruby would raise as the call returns, and the program take it for one that never ran.
             let handled = self.ruby.thread_check_ints().map_err(Error::from);
             if let Err(interrupt) = handled.and_then(|()| self.pins.map_or(Ok(()), Pins::check_strings_unshared)) {
@@ -128,18 +124,25 @@ impl Caller for RubyCaller<'_> {
     }
 }
 
-/// Steps until done (true), or until that time has come or Ruby wants the thread back (false).
-fn without_gvl(step: &mut Step, until: Option<Instant>) -> ignis_error::Result<bool> {
+struct Stepped {
+    is_done: bool,
+    /// How long it took to get the GVL back. Zero unless the steps had a time to end at.
+    gvl_wait: Duration,
+}
+
+/// Steps until done, or until that time has come or Ruby wants the thread back.
+fn without_gvl(step: &mut Step, until: Option<Instant>) -> ignis_error::Result<Stepped> {
     struct Shared<'a, 'b> {
         step: &'a mut Step<'b>,
         woken: &'a AtomicBool,
         until: Option<Instant>,
         outcome: ignis_error::Result<bool>,
+        ended: Option<Instant>,
     }
 
     unsafe extern "C" fn run(shared: *mut c_void) -> *mut c_void {
         // SAFETY: the pointer is to the `Shared` below, which nothing else uses meanwhile.
-        let Shared { step, woken, until, outcome } = unsafe { &mut *shared.cast::<Shared>() };
+        let Shared { step, woken, until, outcome, ended } = unsafe { &mut *shared.cast::<Shared>() };
         let steps = || loop {
             let done = step()?;
             if done || woken.load(Ordering::Relaxed) || until.is_some_and(|until| Instant::now() > until) {
@@ -149,6 +152,7 @@ fn without_gvl(step: &mut Step, until: Option<Instant>) -> ignis_error::Result<b
         // A panic must not unwind into Ruby's C frames.
         *outcome = catch_unwind(AssertUnwindSafe(steps))
             .unwrap_or_else(|_| Err(Core::Communicator("Internal error in ignis-collective; please report it".into())));
+        *ended = until.map(|_| Instant::now());
         std::ptr::null_mut()
     }
 
@@ -158,12 +162,12 @@ fn without_gvl(step: &mut Step, until: Option<Instant>) -> ignis_error::Result<b
     }
 
     let woken = AtomicBool::new(false);
-    let mut shared = Shared { step, woken: &woken, until, outcome: Ok(false) };
+    let mut shared = Shared { step, woken: &woken, until, outcome: Ok(false), ended: None };
     // With INTR_FAIL, Ruby raises nothing here, so no destructor is skipped; it may not call `run` at all.
     let flags = (rb_sys::RB_NOGVL_INTR_FAIL | rb_sys::RB_NOGVL_UBF_ASYNC_SAFE) as i32;
     // SAFETY: both pointers outlive the call, `run` touches no Ruby object, and `wake` is signal-safe.
     unsafe {
         rb_sys::rb_nogvl(Some(run), (&raw mut shared).cast(), Some(wake), (&raw const woken).cast_mut().cast(), flags)
     };
-    shared.outcome
+    Ok(Stepped { is_done: shared.outcome?, gvl_wait: shared.ended.map_or(Duration::ZERO, |ended| ended.elapsed()) })
 }
