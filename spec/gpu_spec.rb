@@ -176,7 +176,10 @@ RSpec.describe "GPU ranks" do
       comm = communicator(2, timeout: 1)
       tensors = comm.all_reduce(comm.buffers([[1], [2]]))
       streams = Array.new(2) { C::Stream.new(device: 0) }
-      Cuda.holding(streams.last.handle) { await_end(comm.all_reduce(tensors, stream: streams, async: true)) }
+      Cuda.holding(streams.last.handle) do
+        work = comm.all_reduce(tensors, stream: streams, async: true)
+        eventually(within: 30) { work.done? }
+      end
       expect { streams.first.synchronize }.to raise_error(C::TimeoutError) { |error| expect(error.ranks).to eq([1]) }
       expect { comm.all_reduce(tensors) }.to raise_error(C::TimeoutError)
     end

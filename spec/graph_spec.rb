@@ -86,7 +86,7 @@ RSpec.describe "CUDA graphs" do
         tensors.drop(1).each(&:free)
         expect([graph.replay && tensors.first.to_a.uniq, addresses.map { held?(_1) }]).to eq([[4], [true] * 3])
         graph.destroy!
-        Timeout.timeout(10) { sleep 0.01 while addresses.any? { held?(_1) } }
+        eventually(within: 10) { addresses.none? { held?(_1) } }
         expect { graph.replay }.to raise_error(ArgumentError, /destroyed/)
       end
     end

@@ -101,7 +101,7 @@ RSpec.describe "Seeing what happens" do
 
     it "keeps the calls of a rank that is killed while it is idle" do
       crew = crew_of(2, env: { "IGNIS_TRACE" => path }).tap { _1.run("roll_call") }
-      Timeout.timeout(20) { sleep 0.05 until File.read(path).scan('"all_reduce"').size == 2 }
+      eventually(within: 20) { File.read(path).scan('"all_reduce"').size == 2 }
       crew.close
       expect(tracks.transform_values { _1.first[:name] }).to eq("rank 0" => "all_reduce", "rank 1" => "all_reduce")
     end

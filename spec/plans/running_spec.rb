@@ -110,7 +110,10 @@ RSpec.describe "Running a plan" do
     algorithm = Plans.all_pairs_packets(3)
     tensors = comm.all_reduce(comm.buffers(rows(3, 10)), algorithm:)
     streams = Array.new(3) { C::Stream.new(device: 0) }
-    Cuda.holding(streams[2].handle) { await_end(comm.all_reduce(tensors, algorithm:, stream: streams, async: true)) }
+    Cuda.holding(streams[2].handle) do
+      work = comm.all_reduce(tensors, algorithm:, stream: streams, async: true)
+      eventually(within: 30) { work.done? }
+    end
     expect { streams[0].synchronize }.to raise_error(C::TimeoutError) { |error| expect(error.ranks).to eq([2]) }
     expect { comm.all_reduce(tensors) }.to raise_error(C::TimeoutError)
   end

@@ -93,7 +93,7 @@ RSpec.describe "ignis-collective run" do
   it "says why a rank has failed if another has exited early, and ends a failed rank's children" do
     out, err, = launch('comm = C::Communicator.from_env(device: :cpu); (puts spawn("sleep", "60"); comm.barrier) if rank.zero?', "-n", "2")
     expect(err).to match(/rank 0 failed first: it exited with status 1 because of another rank \(Lost rank 1/)
-    expect(Timeout.timeout(5) { sleep 0.01 while alive?(Integer(out)) }).to be_nil
+    expect(eventually(within: 5) { !alive?(Integer(out)) }).to be_nil
   end
 
   it "forwards a signal while no one reads its output" do

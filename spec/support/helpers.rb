@@ -73,8 +73,8 @@ module Helpers
   # Matches what a process of a Crew has raised.
   def have_raised(name, message = //, **attributes) = have_attributes(name:, message:, **attributes)
 
-  # Returns once the call has ended, and leaves its error to be raised.
-  def await_end(work) = Timeout.timeout(30) { sleep 0.01 until work.done? }
+  # Returns once the block is true.
+  def eventually(within: 60) = Timeout.timeout(within) { sleep 0.01 until yield }
 
   def with_env(variables)
     before = variables.to_h { |name, _| [name, ENV.fetch(name, nil)] }

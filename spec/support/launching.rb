@@ -34,7 +34,6 @@ RSpec.shared_context "with launchers" do
   def mark(name) = File.write(File.join(folder, name), "")
   def marked?(name) = File.exist?(File.join(folder, name))
   def await(name) = eventually { marked?(name) }
-  def eventually = Timeout.timeout(60) { sleep 0.01 until yield }
 
   def start(*command, env: {}, **options) = Started.new(user_env.merge(env), *command.map(&:to_s), **options).tap { started << _1 }
   def start_run(*arguments, **options) = start(*run_command, *arguments, **options)
