@@ -5,8 +5,8 @@ RSpec.describe "A trap handler that runs while a call waits" do
   let(:crew) { crew_of(2).tap { _1.run("roll_call") } }
 
   # What each rank's all-reduce of a String gives. Rank 1 arrives only after rank 0's handler has run.
-  def reduce_while_trapping(handler, floats: 1)
-    call = "comm.all_reduce(@tensor).unpack('f*').uniq"
+  def reduce_while_trapping(handler, floats: 1, call: "comm.all_reduce(@tensor)")
+    call = "#{call}; @tensor.unpack('f*').uniq"
     crew.run("@tensor = [rank + 1].pack('f') * #{floats}; trap('USR1') { @seen = outcome { #{handler} }; report(:handled) }; nil")
     crew.start_waiting(call, on: [0])
     crew.signal("USR1", 0)
@@ -25,14 +25,20 @@ RSpec.describe "A trap handler that runs while a call waits" do
     end
   end
 
-  it "keeps its copy of a short String" do
-    expect(reduce_while_trapping("@tensor.dup")).to all(eq([3]))
-    expect(crew.run("@seen.unpack('f')", on: [0])).to eq([[1]])
+  it "keeps its copy of the String, however the call holds that" do
+    lists = ["[@tensor]", "[C::Buffer.wrap(@tensor)]", "C::Buffer.wrap(@tensor).then { [_1.slice(0, 1), _1.slice(1, _1.size - 1)] }"]
+    calls = lists.map { "comm.all_reduce_many([#{_1}])" } << "comm.all_reduce(@tensor)"
+    calls.product([2, 100, 4000]) do |call, floats|
+      expect(reduce_while_trapping("@tensor.dup.tap { GC.start }", floats:, call:)).to all(eq([3]))
+      expect(crew.run("@seen.unpack('f*').uniq", on: [0])).to eq([[1]])
+    end
   end
 
-  it "ends the call if it copies a long String, which is being written in place" do
-    expect(reduce_while_trapping("@tensor.dup", floats: 4000).first).to have_raised("CommunicatorError", /has copied a String/)
-    expect(crew.run("@seen.unpack('f*').uniq", on: [0])).to eq([[1]])
+  it "can save the String to a file" do
+    Dir.mktmpdir do |folder|
+      expect(reduce_while_trapping("File.binwrite('#{folder}/saved', @tensor)", floats: 100_000)).to all(eq([3]))
+      expect(File.binread("#{folder}/saved")).to eq([1].pack("f") * 100_000)
+    end
   end
 
   it "fails the communicator if it freezes the String" do

@@ -43,6 +43,13 @@ pub fn call_with<T>(
     }
 }
 
+/// Whether an exception or a signal is pending. Asking costs far less than preparing to handle one.
+#[inline]
+pub fn has_interrupt() -> bool {
+    // SAFETY: only reads the current thread's flags.
+    unsafe { rb_sys::rb_thread_interrupted(rb_sys::rb_thread_current()) != 0 }
+}
+
 pub type Memory = smallvec::SmallVec<[Arc<Allocation>; 8]>;
 
 /// Runs engine code on tensors that have no pins. Only Ruby code can free or change a tensor, so `hold` is not called until
@@ -72,6 +79,18 @@ impl RubyCaller<'_> {
             None => Ok(outcome?),
         }
     }
+
+    /// Even if the work `is_done`: Ruby would raise as the call returns, and the program take it for one that never ran.
+    fn handle_interrupts(&self, is_done: bool) -> Result<()> {
+        if let Some(pins) = self.pins.filter(|pins| pins.has_strings_to_detach()) {
+            if is_done && !has_interrupt() {
+                return Ok(());
+            }
+            pins.detach_strings()?;
+        }
+        self.ruby.thread_check_ints()?;
+        self.pins.map_or(Ok(()), Pins::check_strings_unshared)
+    }
 }
 
 impl Caller for RubyCaller<'_> {
@@ -89,9 +108,7 @@ impl Caller for RubyCaller<'_> {
             let Stepped { is_done, gvl_wait } = without_gvl(step, until)?;
             // A thread that was slow to give the GVL back is busy, and so looks out for signals itself.
             interval = if gvl_wait > SIGNAL_CHECK { 20 * SIGNAL_CHECK } else { SIGNAL_CHECK };
-            // Even if it is done: Ruby would raise as the call returns, and the program take it for one that never ran.
-            let handled = self.ruby.thread_check_ints().map_err(Error::from);
-            if let Err(interrupt) = handled.and_then(|()| self.pins.map_or(Ok(()), Pins::check_strings_unshared)) {
+            if let Err(interrupt) = self.handle_interrupts(is_done) {
                 self.interrupt = Some(interrupt);
                 return Err(Core::Interrupted);
             }

@@ -44,6 +44,13 @@ pub fn state_of(object: Value) -> Option<State> {
     lock(LOCKED.get()).get(&object.as_raw()).cloned()
 }
 
+/// For an object whose lock we hold.
+pub fn set_working_copy(object: Value, copy: Arc<Allocation>, snapshot: Option<Root>) {
+    if let Some(state) = lock(LOCKED.get()).get_mut(&object.as_raw()) {
+        (state.is_written, state.working_copy, state._snapshot) = (true, Some(copy), snapshot);
+    }
+}
+
 impl Lock<'_> {
     /// # Safety
     /// The protocol must suit the object, which must stay rooted until the lock drops.
@@ -57,12 +64,6 @@ impl Lock<'_> {
                 .insert(object, State { holders: 1, token, is_written, working_copy: None, _snapshot: None });
         }
         Ok(Self { object, protocol, gvl: PhantomData })
-    }
-
-    pub fn set_working_copy(&self, copy: Arc<Allocation>, snapshot: Option<Root>) {
-        if let Some(state) = lock(LOCKED.get()).get_mut(&self.object) {
-            (state.is_written, state.working_copy, state._snapshot) = (true, Some(copy), snapshot);
-        }
     }
 }
 

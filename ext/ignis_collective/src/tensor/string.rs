@@ -1,7 +1,8 @@
 //! A String's bytes.
 //!
 //! A copy of a String shares its bytes until Ruby sees one of the two change, and no lock prevents that. So a call during
-//! which other Ruby code may run writes to a working copy, and the String gets the result at the end.
+//! which other Ruby code may run writes to a working copy, and the String gets the result at the end. In a process with
+//! one thread only a trap handler or a finalizer can run, which is rare, so there the copy is put off until one is due.
 
 use super::locks::{self, Lock, Protocol, State};
 use super::{Access, Held, Pins};
@@ -15,6 +16,7 @@ use magnus::rb_sys::{AsRawValue, FromRawValue, protect};
 use magnus::value::ReprValue;
 use magnus::{RString, TryConvert, Value};
 use rb_sys::VALUE;
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 /// Bytes that fit in an object's slot may be moved into it by any compaction, even if the object is
@@ -27,7 +29,7 @@ const PROTOCOL: Protocol = Protocol { lock: |string| unsafe { rb_sys::rb_str_loc
 /// A String that the call writes.
 pub struct Written {
     string: Root,
-    working_copy: Option<Arc<Allocation>>,
+    working_copy: OnceCell<Arc<Allocation>>,
 }
 
 impl Pins<'_> {
@@ -53,15 +55,16 @@ impl Pins<'_> {
         let lock = unsafe { Lock::new(object, access.writes(), PROTOCOL)? };
         let working_copy = match locked {
             Some(state) if access.writes() && !state.is_written => {
-                Some(make_working_copy(string, &lock, Some(snapshot_of(string)?))?)
+                Some(make_working_copy(string, Some(snapshot_of(string)?))?)
             }
             Some(state) => state.working_copy.filter(|_| access != Access::Inspect),
-            None if access.writes() && self.lets_ruby_run() => Some(make_working_copy(string, &lock, None)?),
+            None if access.writes() && self.lets_ruby_run() => Some(make_working_copy(string, None)?),
             None => None,
         };
         self.locks.push(lock);
         if access.writes() {
-            self.written_strings.push(Written { string: Root::new(object), working_copy: working_copy.clone() });
+            let working_copy = working_copy.clone().map_or_else(OnceCell::new, OnceCell::from);
+            self.written_strings.push(Written { string: Root::new(object), working_copy });
         }
         let Some(copy) = working_copy else { return Ok(Held::of(span_of(string))) };
         // SAFETY: the allocation is kept with the span.
@@ -83,42 +86,76 @@ impl Pins<'_> {
 
     pub(super) fn write_back_strings(&self) -> Result<()> {
         for Written { string, working_copy } in &self.written_strings {
-            let Some(copy) = working_copy else { continue };
+            let Some(copy) = working_copy.get() else { continue };
             let string = RString::try_convert(string.get(self.ruby))?;
-            // SAFETY: it is a live String, which we have locked. Ruby unshares none that is locked.
-            protect(|| unsafe { rb_sys::rb_str_unlocktmp(string.as_raw()) })?;
             // SAFETY: the allocation is held.
-            let outcome = overwrite(string, unsafe { copy.span() });
-            // SAFETY: it is a live String.
-            protect(|| unsafe { rb_sys::rb_str_locktmp(string.as_raw()) })?;
-            outcome?;
+            while_unlocked(string, || overwrite(string, unsafe { copy.span() }))?;
         }
         Ok(())
     }
 
-    /// For after trap handlers have run, which they can even in a process with one thread.
+    /// Only a communicator's call writes a working copy back.
+    pub fn has_strings_to_detach(&self) -> bool {
+        self.call.is_some() && self.written_strings.iter().any(|written| written.working_copy.get().is_none())
+    }
+
+    /// Must come before Ruby code runs in the middle of a call. Each String that is being written in place moves to new
+    /// bytes, and leaves its old ones to the call as the working copy.
+    pub fn detach_strings(&self) -> Result<()> {
+        for Written { string, working_copy } in &self.written_strings {
+            if working_copy.get().is_some() {
+                continue;
+            }
+            let string = string.get(self.ruby);
+            // One String may be under several tensors.
+            let copy = match locks::state_of(string).and_then(|state| state.working_copy) {
+                Some(copy) => copy,
+                None => detach(RString::try_convert(string)?)?,
+            };
+            working_copy.get_or_init(|| copy);
+        }
+        Ok(())
+    }
+
+    /// For after Ruby code has run in the middle of a fill or a copy, which writes in place throughout.
     pub fn check_strings_unshared(&self) -> Result<()> {
         let is_shared = |written: &Written| {
             // SAFETY: it is a live String.
             let flags = unsafe { (*(written.string.get(self.ruby).as_raw() as *const rb_sys::RBasic)).flags };
             flags & rb_sys::ruby_fl_type::RUBY_ELTS_SHARED as VALUE != 0
         };
-        if self.written_strings.iter().any(|written| written.working_copy.is_none() && is_shared(written)) {
-            bail!(
-                Communicator,
-                "A trap handler has copied a String that the call was writing, and so the call has ended. Use a Buffer, or copy it after the call."
-            );
+        if self.written_strings.iter().any(|written| written.working_copy.get().is_none() && is_shared(written)) {
+            bail!(Communicator, "A thread or a trap handler has copied a String while it was being written");
         }
         Ok(())
     }
 }
 
-fn make_working_copy(string: RString, lock: &Lock, snapshot: Option<Root>) -> Result<Arc<Allocation>> {
+fn make_working_copy(string: RString, snapshot: Option<Root>) -> Result<Arc<Allocation>> {
     let copy = memory::allocate(Device::Host, string.len(), &mut Uninterruptible)?;
     // SAFETY: the allocation is held.
     tensor::copy(unsafe { copy.span() }, span_of(string), &mut Uninterruptible)?;
-    lock.set_working_copy(copy.clone(), snapshot);
+    locks::set_working_copy(string.as_value(), copy.clone(), snapshot);
     Ok(copy)
+}
+
+/// Moves a locked String to new bytes, and returns the old ones. A String that is too short to be shared stays where it is.
+fn detach(string: RString) -> Result<Arc<Allocation>> {
+    let (old, owner) = (span_of(string), snapshot_of(string)?);
+    // SAFETY: the snapshot owns the bytes now, or else the locked String still does.
+    let copy = Arc::new(unsafe { Allocation::adopt(owner, old.address(), old.bytes(), Device::Host) });
+    locks::set_working_copy(string.as_value(), copy.clone(), None);
+    while_unlocked(string, || make_writable(string)).map(|()| copy)
+}
+
+/// For changing a String that we have locked, since Ruby unshares none that is.
+fn while_unlocked(string: RString, change: impl FnOnce() -> Result<()>) -> Result<()> {
+    // SAFETY: it is a live String.
+    protect(|| unsafe { rb_sys::rb_str_unlocktmp(string.as_raw()) })?;
+    let outcome = change();
+    // SAFETY: it is a live String.
+    protect(|| unsafe { rb_sys::rb_str_locktmp(string.as_raw()) })?;
+    outcome
 }
 
 /// A frozen copy. If the String could ever leave its present bytes for new ones, this keeps them alive.

@@ -135,8 +135,7 @@ fn or_general(
     {
         let result = outcome?;
         // Ruby would raise a pending interrupt as this method returns, and the program take the call for one that never ran.
-        // SAFETY: only reads the current thread's flags, which costs far less than preparing for an exception.
-        if unsafe { rb_sys::rb_thread_interrupted(rb_sys::rb_thread_current()) } != 0 {
+        if gvl::has_interrupt() {
             ruby.thread_check_ints().inspect_err(|_| engine.give_up())?;
         }
         return Ok(result);
