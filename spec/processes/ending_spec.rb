@@ -48,6 +48,12 @@ RSpec.describe "Calls that are still pending" do
         end
       end
 
+      it "are named as the cause if the process exits before they end" do
+        crew.start("comm.barrier(async: true); exit", on: [0])
+        expect(crew.status_of(0)).to be_success
+        expect(crew.try("comm.barrier", on: [1])).to all(have_raised("PeerLostError", /has ended with a call unfinished/, ranks: [0]))
+      end
+
       %w[false true].each do |async|
         it "lose no message at exit that was sent with async: #{async}" do
           crew.start("comm.recv(buffer([0]), src_rank: 1, async: true); comm.send(buffer([42]), dest_rank: 1, async: #{async}); exit", on: [0])

@@ -125,7 +125,11 @@ impl Communicator {
         })
     }
 
+    /// The other processes are told that this one has ended, since the program never called `abort!`.
     fn abort_queue(&self) {
+        if let Some(members) = self.shared.members.upgrade() {
+            members.give_up("has ended with a call unfinished");
+        }
         self.abort();
         self.shared.queue.await_empty(ABORTING);
     }
