@@ -96,9 +96,19 @@ RSpec.describe C::Sampler do
 
       it "notices any setting that decides the shares, and the epoch" do
         ["(10, comm, seed: rank)", "(10, comm, shuffle: rank.odd?)", "(10, comm, drop_last: rank.odd?)", "(10, comm, pad: rank.odd?)",
-         "(10, comm).batches(rank / 3, 2)", "(10, comm, shuffle: false).indices(0, skip: rank)"].each do |rest|
+         "(10, comm).batches(rank / 3, 2)", "(10, comm, shuffle: false).indices(0, skip: rank)",
+         "(10, comm).batches(0, 2 + rank)", "(10, comm, rank: 0)"].each do |rest|
           expect(crew.try("C::Sampler.new(50, comm); C::Sampler.new#{rest}; roll_call")).to all(have_raised("MismatchError", /10 rows/))
         end
+      end
+
+      it "notices after very many epochs have been planned" do
+        code = "C::Sampler.new(9, comm).then { |shared| 300.times { shared.indices(_1) } }; C::Sampler.new(10 + rank, comm); roll_call"
+        expect(crew.try(code)).to all(have_raised("MismatchError", /10 rows/))
+      end
+
+      it "lets every rank look at the others' shares" do
+        expect(crew.run("4.times { C::Sampler.new(10, comm, rank: _1).batches(0, 2) }; roll_call")).to all(eq(10))
       end
 
       it "still notices after a collective that was refused" do

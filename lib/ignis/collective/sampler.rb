@@ -25,7 +25,7 @@ module Ignis
         @pad = pad.nil? ? shuffle && !drop_last : pad
         @first_rank = checked_rank(rank)
         @local_id = self.communicator.local_ranks.zip(@lineage.local_ids).to_h[@first_rank]
-        claim(settings)
+        claim("settings")
       end
 
       # The number of indices that this rank gets in an epoch.
@@ -35,7 +35,8 @@ module Ignis
       # all ranks, so that an epoch can be resumed on any number of them.
       def indices(epoch, skip: 0)
         rows = order(natural(epoch, "epoch")).drop(natural(skip, "skip"))
-        claim("#{settings} at row #{skip}#{" of epoch #{epoch}" if @shuffle}")
+        claim("settings")
+        claim("start", " at row #{skip}#{" of epoch #{epoch}" if @shuffle}")
         first = rank
         ranks = communicator.size
         Array.new(share_size(rows.size, first)) { |index| rows[(first + (index * ranks)) % rows.size] }
@@ -46,6 +47,7 @@ module Ignis
         raise ArgumentError, "batch_size must be 1 or more" if natural(batch_size, "batch_size").zero?
 
         batches = indices(epoch, skip:).each_slice(batch_size).to_a
+        claim("batches", " in batches of #{batch_size}")
         longest_share = share_size([@count - skip, 0].max, 0)
         lacks_a_batch = batches.size * batch_size < longest_share
         batches << [batches.last.pop] if lacks_a_batch && batches.any? && batch_size > 1
@@ -88,10 +90,13 @@ module Ignis
       def settings
         shuffling = @shuffle ? "seed: #{@seed}" : "shuffle: false"
         padding = @pad ? "pad: true" : "pad: false"
-        "a Sampler of #{@count} rows (#{shuffling}, #{@drop_last ? "drop_last: true" : padding})"
+        owner = ", the rank: of another process" unless @local_id
+        "a Sampler of #{@count} rows (#{shuffling}, #{@drop_last ? "drop_last: true" : padding}#{owner})"
       end
 
-      def claim(text) = communicator.__send__(:claim, @local_id ? rank : communicator.local_ranks.first, text)
+      def claim(topic, detail = "")
+        communicator.__send__(:claim, @local_id ? rank : communicator.local_ranks.first, topic, settings + detail)
+      end
 
       def checked_rank(rank)
         own = communicator.local_ranks

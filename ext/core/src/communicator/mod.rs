@@ -21,6 +21,7 @@ mod work;
 #[cfg(test)]
 mod tests;
 
+pub use crate::control::Claim;
 pub use method::Method;
 pub use planner::{Explanation, Planner, UcxReport};
 pub use request::{Kind, Pair, Pairs, Ranks, Request, shard_range};
@@ -265,11 +266,11 @@ impl Communicator {
     }
 
     /// Has the next collective fail with a mismatch if another rank claims something else instead. Waits for nothing.
-    pub fn claim(&self, rank: usize, claim: String) -> Result<()> {
+    pub fn claim(&self, claim: Claim) -> Result<()> {
         if self.is_busy() {
-            return self.shared.submit(Task::Claim(rank, claim), Work::default()).map(drop);
+            return self.shared.submit(Task::Claim(claim), Work::default()).map(drop);
         }
-        self.shared.claims.add(rank, claim);
+        self.shared.claims.add(claim);
         Ok(())
     }
 

@@ -11,46 +11,60 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// A rank keeps this many claims between two collectives, and drops later ones.
+/// A rank keeps this many claims on one topic between two collectives, and drops later ones.
 const KEPT: usize = 256;
 
-/// Each rank's claims, in the order in which it made them.
+#[derive(Clone)]
+pub struct Claim {
+    pub rank: usize,
+    /// A claim is compared only with those on the same topic.
+    pub topic: String,
+    pub text: String,
+}
+
+/// By topic, each rank's claims in the order in which it made them.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Claims(BTreeMap<usize, Vec<String>>);
+pub struct Claims(BTreeMap<String, BTreeMap<usize, Vec<String>>>);
 
 impl Claims {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    fn add(&mut self, rank: usize, claim: String) {
-        let claims = self.0.entry(rank).or_default();
-        if claims.len() < KEPT && !claims.contains(&claim) {
-            claims.push(claim);
+    fn add(&mut self, Claim { rank, topic, text }: Claim) {
+        let texts = self.0.entry(topic).or_default().entry(rank).or_default();
+        if texts.len() < KEPT && !texts.contains(&text) {
+            texts.push(text);
         }
     }
 
     pub fn merge(&mut self, other: Self) {
-        for (rank, claims) in other.0 {
-            claims.into_iter().for_each(|claim| self.add(rank, claim));
+        for (topic, ranks) in other.0 {
+            for (rank, texts) in ranks {
+                texts.into_iter().for_each(|text| self.add(Claim { rank, topic: topic.clone(), text }));
+            }
         }
     }
 
     /// Fails if two ranks disagree.
     pub fn compare(&self) -> Result<()> {
-        for (rank, ours) in &self.0 {
-            for (other, theirs) in self.0.range(rank + 1..) {
-                if let (Some(our), Some(their)) = (first_missing(ours, theirs), first_missing(theirs, ours)) {
-                    bail!(
-                        Mismatch,
-                        "Rank {rank} has {our}, but rank {other} has {their}. Give every rank the same. One that is \
-                         meant for a rank alone needs a communicator of one rank."
-                    );
-                }
+        self.0.values().try_for_each(compare_ranks)
+    }
+}
+
+fn compare_ranks(ranks: &BTreeMap<usize, Vec<String>>) -> Result<()> {
+    for (rank, ours) in ranks {
+        for (other, theirs) in ranks.range(rank + 1..) {
+            if let (Some(our), Some(their)) = (first_missing(ours, theirs), first_missing(theirs, ours)) {
+                bail!(
+                    Mismatch,
+                    "Rank {rank} has {our}, but rank {other} has {their}. Give every rank the same. One that is meant for a \
+                     rank alone needs a communicator of one rank."
+                );
             }
         }
-        Ok(())
     }
+    Ok(())
 }
 
 /// `None` too if `others` are so many that the claim may have been dropped from them.
@@ -67,9 +81,9 @@ pub struct PendingClaims {
 }
 
 impl PendingClaims {
-    pub fn add(&self, rank: usize, claim: String) {
+    pub fn add(&self, claim: Claim) {
         let mut claims = lock(&self.claims);
-        claims.add(rank, claim);
+        claims.add(claim);
         self.has_any.store(true, Relaxed);
     }
 

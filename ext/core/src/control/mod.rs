@@ -16,7 +16,7 @@ mod split;
 mod stall_detector;
 mod wait;
 
-pub use claims::{Claims, PendingClaims};
+pub use claims::{Claim, Claims, PendingClaims};
 use members::Roster;
 pub use members::{Members, Set, each_of};
 pub use shrink::Survivors;

@@ -181,8 +181,8 @@ impl Shared {
         };
         match (task, obstacle) {
             (Task::Refusal(reason, pairs), _) => refuse(reason, pairs.as_ref()).map(|()| Made::default()),
-            (Task::Claim(rank, claim), _) => {
-                self.claims.add(*rank, claim.clone());
+            (Task::Claim(claim), _) => {
+                self.claims.add(claim.clone());
                 Ok(Made::default())
             }
             (_, Some(error)) => {

@@ -1,6 +1,7 @@
 //! A call as it waits in the queue.
 
 use crate::communicator::request::{Kind, Pairs, Request};
+use crate::control::Claim;
 use crate::memory::Span;
 use ignis_sys::caller::KeepAlive;
 use std::sync::{Arc, Mutex};
@@ -11,7 +12,7 @@ pub enum Task {
     /// With its timeout.
     Barrier(Duration),
     /// A rank's claim, which the calls before it must not carry.
-    Claim(usize, String),
+    Claim(Claim),
     /// Tells the others of a call that was refused: of a collective, or else of one with these pairs.
     Refusal(String, Option<Pairs>),
 }
