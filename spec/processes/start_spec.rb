@@ -48,7 +48,7 @@ RSpec.describe "Starting several processes" do
     { "FLUX_JOB_SIZE" => "2", "FLUX_TASK_RANK" => "0" }, { "AWS_BATCH_JOB_NUM_NODES" => "2" }, { "PMI_RANK" => "1" },
     { "JSM_NAMESPACE_SIZE" => "4", "SLURM_STEP_NUM_TASKS" => "1", "SLURM_PROCID" => "0" },
     { "WORLD_SIZE" => "1", "SLURM_STEP_NUM_TASKS" => "4", "SLURM_PROCID" => "0" }, { "LOCAL_WORLD_SIZE" => "4", "LOCAL_RANK" => "0" },
-    { "NNODES" => "2", "NODE_RANK" => "0" }, { "GROUP_RANK" => "1" }
+    { "NNODES" => "2", "NODE_RANK" => "0" }, { "GROUP_RANK" => "1" }, { "LSF_PM_TASKID" => "2" }, { "DMLC_NUM_WORKER" => "2" }
   ].each do |variables|
     it "is not a world of one with #{variables}" do
       with_env(variables) { expect { C::Communicator.from_env(device: :cpu) }.to raise_error(ArgumentError, /\A#{variables.keys.first} is/) }

@@ -78,9 +78,11 @@ RSpec.describe "Who may join a job" do
         comm = Ignis::Collective::Communicator.open(host_ranks: 1, rank: ARGV[0].to_i, world_size: 2, master: "127.0.0.1:#{port}", timeout: 40)
         p comm.all_reduce_value(1)
       RUBY
-      first = start(RbConfig.ruby, path, 0, "--seed", 1)
-      expect(start(RbConfig.ruby, path, 1, "--seed", 2).result).to match([/another job.*IGNIS_JOB/, 1])
-      expect([start(RbConfig.ruby, path, 1, "--seed", 1).result, first.result]).to all(eq(["2\n", 0]))
+      arguments = "--seed 1 --lr 0.0 --decay 1e-0 --log out.0.txt"
+      first = start(RbConfig.ruby, path, 0, *arguments.split)
+      strangers = [["seed 1", "seed 2"], %w[0.0 0.1], %w[e-0 e-1]].map { start(RbConfig.ruby, path, 1, *arguments.sub(*_1).split) }
+      expect(strangers.map(&:result)).to all(match([/another job.*IGNIS_JOB/, 1]))
+      expect([start(RbConfig.ruby, path, 1, *arguments.sub("out.0", "out.1").split).result, first.result]).to all(eq(["2\n", 0]))
     end
 
     it "are kept apart by their launchers' ids, unless IGNIS_JOB makes them one" do

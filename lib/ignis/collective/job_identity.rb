@@ -14,6 +14,8 @@ module Ignis
       COMMAND_LINE = ProcessTable.command(Process.pid).freeze
       # How many numbers in a command are tried as the rank.
       MOST_PLACES = 16
+      # The whole of a number such as 0.1 or 1e-3, so that no part of it is taken for a rank.
+      NUMBER = /((?:(?<![[:alnum:]])\.)?\d+(?:\.\d+)?(?:e[-+]?\d+)?)/ni
 
       class << self
         # For process +rank+ of a communicator of +world_size+, which may span more than one launch.
@@ -67,7 +69,7 @@ module Ignis
         # Processes that are started by hand often get their rank as an argument. Another argument may happen to be the
         # same number, so this gives the command with none, one, two or all of those numbers changed to 0.
         def with_rank_as_zero(command, ranks)
-          pieces = command.split(/(\d+)/n)
+          pieces = command.split(NUMBER)
           places = pieces.each_index.select { |index| pieces[index] != "0" && ranks.include?(pieces[index]) }
           choices = (0..2).flat_map { |count| places.last(MOST_PLACES).combination(count).to_a } | [places]
           choices.map { |chosen| pieces.map.with_index { |piece, index| chosen.include?(index) ? "0" : piece }.join }

@@ -27,7 +27,7 @@ module Ignis
         }.freeze
         # Variables that a job of one process may have too, each with the value that it has then.
         SIGNS = { "PBS_VNODENUM" => 0, "NODE_RANK" => 0, "GROUP_RANK" => 0, "LOCAL_RANK" => 0, "NNODES" => 1,
-                  "LOCAL_WORLD_SIZE" => 1 }.freeze
+                  "LOCAL_WORLD_SIZE" => 1, "LSF_PM_TASKID" => 1, "DMLC_NUM_WORKER" => 1 }.freeze
 
         class << self
           # Raises if there is a sign of other processes. +is_size_known+ says that a known launcher has a world of one.
