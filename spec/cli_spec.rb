@@ -95,6 +95,10 @@ RSpec.describe "The ignis-collective command" do
     end
   end
 
+  it "passes over the line that tells Excel the separator" do
+    expect(with_sizes("sep=,\nname,count\na,7\n") { bench("all_reduce_many --sizes #{_1} --device cpu") }).to match([include(count: 7)])
+  end
+
   it "reads or refuses very long lines" do
     expect(with_sizes("a#{" " * 200_000}7\n") { bench("all_reduce_many --sizes #{_1} --device cpu") }).to match([include(count: 7)])
     expect(with_sizes("a 1\n#{"a " * 100_000}\n") { run("bench all_reduce_many --sizes #{_1}") }).to match([2, "", /line 2/])
@@ -128,6 +132,7 @@ RSpec.describe "The ignis-collective command" do
     "bench all_reduce -b 8 -e 16 -i 0" => /over \d+ sizes/, "bench all_reduce --ranks 65" => /1 to 64/,
     "bench all_reduce_many" => /needs --sizes/, "bench all_reduce_many --sizes /none" => /cannot read/,
     "bench all_reduce -D 1" => /particular to NCCL/, "bench all_reduce -G 1 -z 1" => /cannot wait between calls/,
+    "bench all_reduce -G 1 --device cpu" => /needs GPUs in one process/,
     "bench all_reduce --device 77" => /Invalid GPU IDs/, "bench all_reduce --wat" => /invalid option/ }.each do |line, message|
     it "explains what is wrong with `#{line}`" do
       expect(run(line).values_at(0, 2)).to match([2, message])

@@ -36,10 +36,16 @@ class NumberTable
       cells.map.with_index(1) { |cell, column| number(cell) || complain(cell, line, column) }
     end
     check_decimal_marks(lines)
-    table
+    total?(table) ? table[...-1] : table
   end
 
   private
+
+  # Whether the last row adds up the others, as nearly as a spreadsheet shows it.
+  def total?(table)
+    table.size > 2 && table.last.any?(&:nonzero?) &&
+      table.transpose.all? { |*above, last| (above.sum - last).abs <= 1e-3 * last.abs }
+  end
 
   def check_text
     line = @text.each_line.find_index { |text| !text.valid_encoding? || text.include?("\0") }

@@ -3,6 +3,8 @@
 # Finds the columns of a table that hold data. Spreadsheets pad rows with empty cells on either side, and pandas and R
 # put the rows' numbers first.
 class TableColumns
+  LABEL = /\A(label|target)\z/i
+
   # +headings+ and +rows+ are Arrays of cells. The header is the last heading that has more than a title.
   def initialize(headings, rows)
     @header = headings.reverse.find { |cells| filled(cells).size > 1 }
@@ -15,14 +17,21 @@ class TableColumns
   # The last column holds the labels, so an empty one counts as padding only if a header ends before it.
   def fault
     if @header
-      named = filled(@header).last
-      "column #{named + 1}, #{@header[named].inspect}, is empty in every row" if named > @last
+      header_fault
     elsif @rows.all? { |cells| cells.size > @last + 1 }
       "column #{@last + 2} is empty in every row. Fill in the labels, or remove the separator that ends each line."
     end
   end
 
   private
+
+  def header_fault
+    named = filled(@header).last
+    label = @header.rindex { |name| name.match?(LABEL) } || named
+    if named > @last then "column #{named + 1}, #{@header[named].inspect}, is empty in every row"
+    elsif label < named then "column #{label + 1} is #{@header[label].inspect}, but the labels must be in the last"
+    end
+  end
 
   def filled(cells) = cells.each_index.reject { |index| cells[index].empty? }
 

@@ -14,7 +14,7 @@ impl Matrix {
         let lines: Vec<_> = lines.filter(|cells| cells.first().is_some_and(|cell| gpu_id(cell).is_some())).collect();
         let mut tables = lines.chunk_by(|_, next| !is_header(next)).filter(|table| !is_about_peer_access(table));
         let Some(table @ [header, lines @ ..]) = tables.next() else {
-            bail!(Topology, "The text has no GPU table. Pass the output of `nvidia-smi topo -m`.");
+            bail!(Topology, "The text has no GPU table. Pass the output of `nvidia-smi topo -m`, in UTF-8.");
         };
         let ids: Vec<usize> = header.iter().map_while(|cell| gpu_id(cell)).collect();
         if ids.len() > 1 && tables.any(|other| other != table) {

@@ -68,22 +68,29 @@ module Ignis
             # In "--svg all_reduce", that is no file to write.
             @names = [@values[:svg]].tap { @values[:svg] = "-" } if names.empty? && @values[:svg]
             check_combinations
+            check_graphs if @values[:graphs].positive?
             @values[:foreign] = true if @values[:register]&.zero?
           end
 
           private
 
           def check_combinations
-            values => { hosts:, processes:, graphs:, blocking:, each_call:, skipped:, foreign:, register:, output: }
+            values => { hosts:, processes:, skipped:, foreign:, register:, output: }
             fault = {
               "--hosts needs at least as many --processes" => hosts && hosts > processes,
-              "--cudagraph cannot wait between calls, as -z 1, -z 3 and -I do" =>
-                graphs.positive? && (blocking.odd? || each_call == 1),
               "--per_iter_skip must be below --iters" => skipped >= values[:iterations],
               "--foreign memory cannot be registered, as -R asks" => foreign && register&.positive?,
               "--output_file must end in .json" => output && !output.end_with?(".json")
             }.find { |_, is_wrong| is_wrong }
             raise ArgumentError, fault.first if fault
+          end
+
+          def check_graphs
+            values => { device:, processes:, blocking:, each_call: }
+            raise ArgumentError, "--cudagraph needs GPUs in one process" if device == "cpu" || processes > 1
+            return unless blocking.odd? || each_call == 1
+
+            raise ArgumentError, "--cudagraph cannot wait between calls, as -z 1, -z 3 and -I do"
           end
 
           def parser

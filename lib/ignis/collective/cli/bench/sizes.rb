@@ -37,9 +37,9 @@ module Ignis
               sizes
             end
 
-            # One element count a line. Blank lines, comments, a header and totals are passed over.
+            # One element count a line. Blank lines, comments, Excel's "sep=", a header and totals are passed over.
             def read(path)
-              lines = numbered_lines(path).reject { |line, _| line.match?(/\A(#|[\s,;]*\z)/) }
+              lines = numbered_lines(path).reject { |line, _| line.match?(/\A(#|sep=|[\s,;]*\z)/) }
               lines.shift unless lines.first&.first&.match?(/\d/)
               rows = lines.map { |line, number| row_in(line) || raise(ArgumentError, complaint(path, line, number)) }
               counts = without_totals(rows).map(&:last)
