@@ -156,6 +156,7 @@ impl Job {
 
 /// How a plan covers a job. Each transfer is cut into the plan's chunks, and one tile is the same range of
 /// bytes in every chunk of one group: the transfers that the plan's parts stand for.
+#[derive(Clone)]
 pub struct Tiling<'a> {
     pub plan: &'a Plan,
     pub job: &'a Job,

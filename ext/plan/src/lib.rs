@@ -139,6 +139,14 @@ impl Plan {
         held.into_iter().max().unwrap_or(0)
     }
 
+    /// How many times longer than a tile a chunk of scratch is in that job.
+    pub fn widening(&self, job: &job::Job) -> usize {
+        match job.reduction {
+            Some(reduction) if !self.wide.is_empty() => 4 / reduction.dtype.part().bytes(),
+            _ => 1,
+        }
+    }
+
     /// Where each rank's scratch starts, in chunks, when ranks with the same `home` share an allocation;
     /// and the chunks that each of `homes` then needs.
     pub fn pack_scratch(&self, homes: usize, home: impl Fn(usize) -> usize) -> (Vec<usize>, Vec<usize>) {

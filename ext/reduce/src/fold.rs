@@ -37,11 +37,14 @@ impl Move<'_> {
 
     /// # Safety
     /// As for [`Self::run`]. A wide operand must be valid for as many float32 elements as the move has.
-    pub unsafe fn run_mixed(&self, widths: Widths) {
+    pub unsafe fn run_with(&self, widths: Option<Widths>) {
         fn by_op<E: Element<Wide = f32>>(op: Op) -> unsafe fn(&Move, Widths) {
             if op == Op::Prod { fold_mixed::<E, MULTIPLY> } else { fold_mixed::<E, ADD> }
         }
-        let Some(Reduction { dtype, op, .. }) = self.reduction else { return };
+        let Some((widths, Reduction { dtype, op, .. })) = widths.zip(self.reduction) else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run() };
+        };
         let fold = match dtype.part() {
             DType::BFloat16 => by_op::<Brain>(op),
             DType::Float8E4M3 => by_op::<E4M3>(op),
@@ -135,7 +138,7 @@ unsafe fn fold_mixed<E: Element<Wide = f32>, const OP: u8>(work: &Move, widths: 
     const F16C: bool = target_cfg_f!(target_feature = "f16c");
     let (count, ending) = (work.bytes / size_of::<E::Bits>(), (work.divisor(), work.factor()));
     let whole = count - count % BLOCK;
-    // SAFETY: each block lies within the elements that `Move::run_mixed` vouches for.
+    // SAFETY: each block lies within the elements that `Move::run_with` vouches for.
     unsafe {
         for first in (0..whole).step_by(BLOCK) {
             fold_mixed_block::<E, OP, F16C>(work, widths, ending, first, BLOCK);

@@ -1,7 +1,6 @@
 //! The addresses that a job runs on.
 
-use ignis_plan::Chunk;
-use ignis_plan::job::{Place, Region, Tile, Tiling};
+use ignis_plan::job::{Place, Region};
 
 /// The address of each of a job's regions in this process.
 #[derive(Clone, Copy)]
@@ -26,11 +25,6 @@ impl<'a> Bindings<'a> {
             Region::Staging => self.staging[place.rank],
         };
         start + place.offset as u64
-    }
-
-    /// The address and length of a tile of a tensor's chunk. `None` for scratch, which executors place.
-    pub fn locate(self, tiling: &Tiling, tile: Tile, chunk: Chunk) -> Option<(u64, usize)> {
-        tiling.locate(tile, chunk).map(|(place, bytes)| (self.address(place), bytes))
     }
 
     /// A copy, for a job that runs later or in another thread.

@@ -3,5 +3,7 @@
 mod bindings;
 pub mod gpu;
 pub mod host;
+mod interpreter;
 
 pub use bindings::{Bindings, OwnedBindings};
+pub use interpreter::{Backend, ChunkMap, Extent};

@@ -92,7 +92,7 @@ unsafe fn write_and_read(
             for (from, to) in [(first, slot), (slot, second), (target, third)] {
                 let copy =
                     Move { sources: &[from], targets: &[to], bytes: SLOT_BYTES, reduction: None, completes: None };
-                mover.queue(stream.get(), &copy)?;
+                mover.queue(stream.get(), &copy, None)?;
             }
         }
         let completion = Arc::new(Completion::new(smallvec![stream.get().record()?]));

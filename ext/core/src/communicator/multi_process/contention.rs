@@ -205,7 +205,7 @@ fn threads_take_over_each_others_pipelines() {
     as_processes(2, small_tiles(), |comm, _| {
         // A small machine would give each process one thread.
         match &mut *lock(&comm.shared.body) {
-            Body::MultiProcess(multi) => multi.setup.threads = 3,
+            Body::MultiProcess(multi) => multi.setup.resources.threads = 3,
             _ => panic!("the process is alone"),
         }
         all_reduces(comm, Some(Algorithm::Direct), Memory::Private, 50_000, 20);

@@ -9,13 +9,14 @@ mod addresses;
 mod execute;
 mod exposed;
 mod gpu_lock;
+mod gpus;
 mod links;
 mod messages;
 mod offer;
-mod on_gpu;
-mod on_host;
-mod pipelines;
+mod on_stream;
+mod on_threads;
 mod prepare;
+mod program;
 mod queue;
 mod schedule;
 mod setup;
@@ -365,7 +366,7 @@ impl MultiProcess {
             let agreed;
             (agreed, imports) = self.prepare(&call, request, caller)?;
             if let Work::Scheduled(work) = &agreed.work {
-                self.cache.charge(slot, work.schedule.footprint() + work.launches.len() * size_of::<gpu::Prepared>());
+                self.cache.charge(slot, work.program.footprint() + work.launches.len() * size_of::<gpu::Prepared>());
             }
             self.cache.get(slot).agreed = Some(agreed);
         }

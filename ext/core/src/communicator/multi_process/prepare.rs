@@ -1,16 +1,19 @@
 //! Makes a call that all have agreed on ready to run. All processes do so together, or none does.
 
-use super::across::GpuResources;
 use super::addresses::Addresses;
+use super::gpu_lock::Need;
 use super::offer::Call;
+use super::on_threads::GpuResources;
+use super::program::{self, Barrier, Barriers, Lanes, Program};
 use super::schedule::{BUFFERS, Division, Schedule, Terms};
 use super::setup::{Others, Route};
-use super::{MultiProcess, on_host};
+use super::{MultiProcess, on_threads};
 use crate::communicator::Method;
 use crate::communicator::planner::Reach;
 use crate::communicator::request::Request;
 use crate::control::segment::{PIPELINES, STAGING_BYTES};
 use crate::exec::gpu::{self, Peers};
+use crate::exec::host;
 use crate::memory::Allocation;
 use crate::transport::Import;
 use ignis_error::Result;
@@ -18,6 +21,7 @@ use ignis_plan::Plan;
 use ignis_plan::job::Job;
 use ignis_sys::Caller;
 use ignis_sys::gpu::{Imported, Retired};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 /// A rank's staging memory on a GPU. It is large, since each window costs processes that share a GPU a context switch.
@@ -45,7 +49,8 @@ pub enum Work {
 }
 
 pub struct Scheduled {
-    pub schedule: Arc<Schedule>,
+    pub program: Arc<Program>,
+    pub gpu_lock: Need,
     /// Between nodes, if UCX is given GPU memory.
     pub gpu_resources: Option<GpuResources>,
     pub launches: Vec<gpu::Prepared>,
@@ -94,7 +99,12 @@ impl MultiProcess {
                 _ => launches = self.prepare_launches(&schedule, &addresses, caller)?,
             }
             let weak = imports.iter().map(Arc::downgrade).collect();
-            let work = Scheduled { schedule: schedule.into(), gpu_resources, launches, staging, imports: weak };
+            let gpu_lock = self.need_of_gpu_lock(&schedule, on_gpus);
+            let program = match self.setup.route {
+                Route::Nodes { .. } => self.program_across(schedule, on_gpus),
+                _ => self.program(schedule),
+            };
+            let work = Scheduled { program: program.into(), gpu_lock, gpu_resources, launches, staging, imports: weak };
             // A process that has failed above refuses this round, so all go ahead or none does.
             self.group.gather(request.kind.name(), &(), caller)?;
             Ok((Agreed { call_id, work: Work::Scheduled(work), addresses }, imports))
@@ -130,14 +140,14 @@ impl MultiProcess {
         let plan = planner.plan(job, method, Reach::All, planner.partials(asked, job, all), caller)?;
         plan.iter()
             .filter(|_| self.setup.route == Route::SharedMemory)
-            .try_for_each(|plan| on_host::check_fits(plan))?;
+            .try_for_each(|plan| on_threads::check_fits(plan))?;
         Ok((if is_across { job.in_plan_order() } else { job.clone() }, plan))
     }
 
     fn schedule(&self, call: &Call, planned: &Planned) -> Schedule {
         let (members, selector, route) = (&self.group.members, &self.setup.planner.selector, self.setup.route);
         let on_gpus = matches!(route, Route::CudaIpc { .. });
-        let has_gpus = members.has_gpus.load(std::sync::atomic::Ordering::Relaxed);
+        let has_gpus = members.has_gpus.load(Relaxed);
         let division = match (route, planned.iter().any(|(_, plan)| plan.is_some())) {
             (Route::SharedMemory | Route::Staged, false) => Division::Slices,
             (Route::Staged, true) => Division::First,
@@ -155,7 +165,7 @@ impl MultiProcess {
         let pipelines = |whole: usize| {
             // Tiny windows stand in for a long call.
             let (count, least) = if most < SMALLEST_HOST_BUFFER { (2, 4 * most) } else { (1, PIPELINED_BYTES) };
-            let count = self.setup.threads.clamp(count, PIPELINES);
+            let count = self.setup.resources.threads.clamp(count, PIPELINES);
             let wanted = SMALLEST_HOST_BUFFER.max(members.count() * (16 << 10)).max(whole / MOST_WINDOWS);
             let room = wanted.min(most).min(STAGING_BYTES / (BUFFERS * count) / 4096 * 4096);
             (route == Route::SharedMemory && division == Division::Slices && count > 1 && whole >= least)
@@ -178,6 +188,45 @@ impl MultiProcess {
                 pipelines: &pipelines,
             },
         )
+    }
+
+    fn need_of_gpu_lock(&self, schedule: &Schedule, on_gpus: bool) -> Need {
+        match self.setup.route {
+            Route::CudaIpc { .. } if self.setup.planner.selector.units() > 1 || schedule.stages() => Need::Always,
+            Route::CudaIpc { .. } => Need::IfUnsettled,
+            _ if self.group.members.has_gpus.load(Relaxed) && !on_gpus => Need::Always,
+            _ => Need::Never,
+        }
+    }
+
+    fn program(&self, schedule: Schedule) -> Program {
+        let (members, route) = (&self.group.members, self.setup.route);
+        // One job follows another with no barrier, so a chunk of scratch must stay where its channels guard it.
+        let tile_bytes =
+            schedule.windows.iter().flat_map(|window| &window.work).filter_map(|(job, plan)| {
+                Some(host::plan_tile_bytes(plan.as_ref()?, job, &self.settings, members.each))
+            });
+        let lanes = match route {
+            Route::SharedMemory => Lanes::OnNode { tile_bytes: tile_bytes.max().unwrap_or(0) },
+            _ => Lanes::All,
+        };
+        let work = match route {
+            _ if self.setup.gpus.is_none() => program::Work::Steps(&move |_, _| lanes),
+            Route::CudaIpc { launches: false, .. } => program::Work::Nothing,
+            _ => program::Work::Launches,
+        };
+        let barriers = match route {
+            Route::CudaIpc { has_kernel_barriers: true, .. } => {
+                Barriers { first: None, middle: Barrier::InKernels, last: None }
+            }
+            _ => Barriers {
+                first: Some(if schedule.stages_in { Barrier::Always } else { Barrier::IfUnsettled }),
+                middle: Barrier::Always,
+                // A stream may still be reading a peer's staging memory when that peer starts its next call.
+                last: (route == Route::Staged && members.has_gpus.load(Relaxed)).then_some(Barrier::Always),
+            },
+        };
+        Program::new(schedule, &work, &barriers)
     }
 
     fn prepare_launches(

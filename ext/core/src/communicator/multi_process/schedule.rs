@@ -1,8 +1,7 @@
 //! Divides a call among the processes, and stages the tensors that others cannot address.
 //!
-//! A call is cut into windows that fit in a staging buffer. In each phase a process copies one window out, copies
-//! another in and works on the one between, and a barrier follows. So three buffers go round, and a call of any size
-//! takes a fixed amount of staging memory.
+//! A call is cut into windows that fit in a staging buffer. A window is copied in, worked on and copied out in three
+//! phases of a program. So three buffers go round, and a call of any size takes a fixed amount of staging memory.
 
 use ignis_plan::job::{Job, Place, Region};
 use ignis_plan::{Collective, Plan};
@@ -115,27 +114,6 @@ impl Schedule {
         self.staging_bytes.iter().any(|&bytes| bytes > 0)
     }
 
-    /// The windows to copy out, copy in and work on in a phase. All but the last phase end with a barrier.
-    pub fn phase(&self, phase: usize) -> [Option<usize>; 3] {
-        [2, 0, 1].map(|lag| phase.checked_sub(lag).filter(|&window| window < self.windows.len()))
-    }
-
-    /// A phase's copies that have something to do, which come before its work.
-    pub fn copies(&self, phase: usize) -> impl Iterator<Item = &Job> {
-        let [out, into, _] = self.phase(phase).map(|window| window.map(|index| &self.windows[index]));
-        let copies = [out.map(|window| &window.copies_out), into.map(|window| &window.copies_in)];
-        copies.into_iter().flatten().filter(|job| !job.is_idle())
-    }
-
-    pub fn work(&self, phase: usize) -> impl Iterator<Item = (&Job, Option<&Plan>)> {
-        let work = self.phase(phase)[2].into_iter().flat_map(|index| &self.windows[index].work);
-        work.map(|(job, plan)| (job, plan.as_deref()))
-    }
-
-    pub fn phases(&self) -> usize {
-        self.windows.len() + 2
-    }
-
     /// The places of the jobs that copy, and if `works` also of the others.
     pub fn places(&self, works: bool) -> impl Iterator<Item = &Place> {
         let jobs = self.windows.iter().flat_map(move |Window { copies_in, work, copies_out }| {
@@ -143,11 +121,6 @@ impl Schedule {
             work.iter().map(|(job, _)| job).chain([copies_in, copies_out])
         });
         jobs.flat_map(Job::transfers).flat_map(|transfer| transfer.places)
-    }
-
-    /// Roughly the memory that it takes.
-    pub fn footprint(&self) -> usize {
-        self.windows.len() * 2 * size_of::<Window>() + self.places(true).count() * size_of::<Place>()
     }
 }
 

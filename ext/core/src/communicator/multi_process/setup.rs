@@ -1,8 +1,8 @@
 //! What the processes find out about each other when a communicator starts, and the route that follows.
 
-use super::across::{DataWorkers, ProxyThread};
+use super::gpus::{Gpus, Lasting};
 use super::links::{self, can_map_each_other};
-use super::on_gpu::{Gpus, Lasting};
+use super::on_threads::{ProxyThread, Resources};
 use crate::communicator::Options;
 use crate::communicator::planner::Planner;
 use crate::control::Group;
@@ -57,13 +57,11 @@ pub struct Setup {
     pub planner: Planner,
     pub gpus: Option<Gpus>,
     pub proxy_thread: Option<ProxyThread>,
-    pub data_workers: DataWorkers,
+    pub resources: Resources,
     /// Whether this process's small inputs can travel as inline payloads.
     pub may_inline: bool,
     /// This process's GPUs, each once.
     pub distinct: Vec<usize>,
-    /// A process's share of the cores, which is the same in all.
-    pub threads: usize,
 }
 
 impl Setup {
@@ -127,10 +125,9 @@ impl Setup {
             planner,
             gpus,
             proxy_thread: None,
-            data_workers: DataWorkers::default(),
+            resources: Resources { settings: options.settings, threads, gpu_worker: 0 },
             may_inline: route == Route::SharedMemory,
             distinct,
-            threads,
         })
     }
 }

@@ -20,12 +20,14 @@ pub struct Mover {
 
 impl Mover {
     /// # Safety
-    /// Every address must be valid for the move's bytes until the stream has run it.
-    pub unsafe fn queue(self, stream: Stream, work: &Move) -> Result<()> {
-        let Move { sources, targets, bytes, reduction, completes } = *work;
-        if bytes == 0 {
-            return Ok(());
+    /// Every address must be valid for the move's bytes until the stream has run it, and a wide operand for as many
+    /// float32 elements as the move has.
+    pub unsafe fn queue(self, stream: Stream, work: &Move, widths: Option<Widths>) -> Result<()> {
+        if let Some(widths) = widths {
+            // SAFETY: the caller's promise.
+            return unsafe { self.queue_mixed(stream, work, widths) };
         }
+        let Move { sources, targets, bytes, reduction, completes } = *work;
         let shape = Shape { sources: sources.len(), targets: targets.len(), first_target: sources.len() };
         let mut table = Table::new(shape, direct::TILE_BYTES);
         direct::push_row(&mut table, bytes, sources.iter().chain(targets).copied());
@@ -38,8 +40,8 @@ impl Mover {
     }
 
     /// # Safety
-    /// As for [`Self::queue`]. A wide operand must be valid for as many float32 elements as the move has.
-    pub unsafe fn queue_mixed(self, stream: Stream, work: &Move, widths: Widths) -> Result<()> {
+    /// As for [`Self::queue`].
+    unsafe fn queue_mixed(self, stream: Stream, work: &Move, widths: Widths) -> Result<()> {
         let (Some(kernel), Some(reduction)) = (self.mixes, work.reduction) else {
             bail!(Plan, "Only a fold of narrow floats has wide partial results")
         };

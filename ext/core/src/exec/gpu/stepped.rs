@@ -5,15 +5,14 @@ use super::kernels::Module;
 use super::mover::Mover;
 use super::resources::{Loaded, Purpose, Resources};
 use super::units::Units;
-use crate::exec::{Bindings, OwnedBindings};
+use crate::exec::{Backend, Bindings, ChunkMap, Extent, OwnedBindings};
 use crate::transport::Slots;
 use ignis_error::{Result, bail};
 use ignis_plan::job::{Job, Tiling};
-use ignis_plan::{Chunk, Machine, Plan, Position, Progress, Signals, Step, Stepper};
-use ignis_reduce::Move;
+use ignis_plan::{Plan, Progress, Signals, Stepper};
+use ignis_reduce::{Move, Widths};
 use ignis_sys::Caller;
 use ignis_sys::gpu::{Event, Stream};
-use smallvec::SmallVec;
 use std::sync::Arc;
 
 /// With two, each on its own stream, one's copies out overlap the other's copies in.
@@ -79,24 +78,25 @@ impl Stepped {
     /// # Safety
     /// The call's tensors and working memory must be held until the units' streams have run it.
     pub unsafe fn enqueue(&self, units: &Units, caller: &mut dyn Caller) -> Result<()> {
-        let (plan, tiling) = (&*self.plan, &Tiling::new(&self.plan, &self.job, self.tile_bytes));
+        let (plan, tile_bytes) = (&*self.plan, self.tile_bytes);
         let instance = |index: usize| {
-            let slots = Slots::new(
-                plan,
-                self.slots + (index * Slots::<Event>::bytes(plan, self.tile_bytes)) as u64,
-                self.tile_bytes,
-            );
-            let tiles = (tiling.tiles() + self.instances - 1 - index) / self.instances;
-            (
-                Stepper::new(plan, tiles),
-                Instance { stepped: self, units, tiling, index, signals: Signals::new(plan), slots },
-            )
+            let scratch = self.scratch.iter().map(|start| start + (index * tile_bytes) as u64).collect();
+            let chunks = ChunkMap {
+                first_tile: index,
+                tile_step: self.instances,
+                scratch_step: self.instances * tile_bytes,
+                ..ChunkMap::new(Tiling::new(plan, &self.job, tile_bytes), self.bindings.get(), scratch)
+            };
+            let slots = self.slots + (index * Slots::<Event>::bytes(plan, tile_bytes)) as u64;
+            let slots = Slots::new(plan, slots, tile_bytes);
+            let streams = Streams { stepped: self, units, index, signals: Signals::new(plan), slots };
+            (Stepper::new(plan, chunks.tiles()), chunks, streams)
         };
         let mut instances: Vec<_> = (0..self.instances).map(instance).collect();
         caller.drive(&mut || {
             let mut done = true;
-            for (stepper, instance) in &mut instances {
-                match stepper.advance(instance)? {
+            for (stepper, chunks, streams) in &mut instances {
+                match stepper.advance(&mut chunks.interpreter(streams))? {
                     Progress::Done => {}
                     Progress::Moved => done = false,
                     Progress::Stalled => bail!(Plan, "The plan stalled, though it was verified"),
@@ -107,88 +107,54 @@ impl Stepped {
     }
 }
 
-struct Instance<'a> {
+/// The backend for one instance, which has a stream on each unit.
+struct Streams<'a> {
     stepped: &'a Stepped,
     units: &'a Units,
-    tiling: &'a Tiling<'a>,
     index: usize,
     signals: Signals<Option<Event>>,
     slots: Slots<Event>,
 }
 
-impl Instance<'_> {
+impl Streams<'_> {
     fn unit(&self, lane: usize) -> usize {
         self.units.of_rank[self.stepped.plan.lanes[lane].rank]
     }
 
-    fn locate(&self, at: Position, chunk: Chunk) -> (u64, usize) {
-        let Stepped { instances, tile_bytes, ref scratch, .. } = *self.stepped;
-        let scratch =
-            || (scratch[chunk.rank] + ((chunk.index * instances + self.index) * tile_bytes) as u64, tile_bytes);
-        self.stepped
-            .bindings
-            .get()
-            .locate(self.tiling, self.tiling.tile(at.tile * instances + self.index), chunk)
-            .unwrap_or_else(scratch)
-    }
-
-    fn launch(
-        &self,
-        at: Position,
-        stream: Stream,
-        sources: &[Chunk],
-        targets: &[Chunk],
-        completes: bool,
-    ) -> Result<()> {
-        let places: SmallVec<[_; 16]> = sources.iter().chain(targets).map(|&chunk| self.locate(at, chunk)).collect();
-        let bytes = places.iter().map(|&(_, bytes)| bytes).min().unwrap_or(0);
-        let addresses: SmallVec<[u64; 16]> = places.iter().map(|&(address, _)| address).collect();
-        let ((sources, targets), Stepped { job, kernels, copiers, .. }) =
-            (addresses.split_at(sources.len()), self.stepped);
-        let work = Move {
-            sources,
-            targets,
-            bytes,
-            reduction: job.reduction,
-            completes: completes.then_some(job.ranks as u32),
-        };
-        let mover = Mover {
-            folds: kernels[self.unit(at.lane)].kernel,
-            copies: copiers[self.unit(at.lane)].kernel,
-            mixes: None,
-        };
-        // SAFETY: the promise made to `enqueue`.
-        unsafe { mover.queue(stream, &work) }
+    fn stream(&self, lane: usize) -> Stream {
+        self.units.all[self.unit(lane)].streams[self.index].get()
     }
 }
 
-impl Machine for Instance<'_> {
-    fn try_step(&mut self, at: Position, step: &Step) -> Result<bool> {
-        let stream = self.units.all[self.unit(at.lane)].streams[self.index].get();
-        match *step {
-            Step::Move { ref sources, ref targets, completes } => {
-                self.launch(at, stream, sources, targets, completes)?
-            }
-            Step::Signal(channel) => {
-                let crosses = self.unit(self.stepped.plan.channels[channel].to) != self.unit(at.lane);
-                self.signals.signal(channel, crosses.then(|| stream.record()).transpose()?);
-            }
-            Step::Wait(channel) => match self.signals.take(channel) {
-                Some(Some(Some(event))) => stream.wait_for(&event)?,
-                Some(_) => {}
-                None => return Ok(false),
-            },
-            Step::Send { link, chunk } => {
-                let (source, bytes) = self.locate(at, chunk);
-                // SAFETY: the promise made to `enqueue`.
-                return unsafe { self.slots.stage_out(link, stream, source, bytes) };
-            }
-            Step::Recv { link, chunk } => {
-                let (target, room) = self.locate(at, chunk);
-                // SAFETY: the promise made to `enqueue`.
-                return unsafe { self.slots.stage_in(link, stream, target, room) };
-            }
+impl Backend for Streams<'_> {
+    unsafe fn try_move(&mut self, lane: usize, work: &Move, widths: Option<Widths>) -> Result<bool> {
+        let (Stepped { kernels, copiers, .. }, unit) = (self.stepped, self.unit(lane));
+        let mover = Mover { folds: kernels[unit].kernel, copies: copiers[unit].kernel, mixes: None };
+        // SAFETY: the promise made to `enqueue`.
+        unsafe { mover.queue(self.stream(lane), work, widths) }.map(|()| true)
+    }
+
+    fn signal(&mut self, lane: usize, channel: usize) -> Result<()> {
+        let crosses = self.unit(self.stepped.plan.channels[channel].to) != self.unit(lane);
+        let event = crosses.then(|| self.stream(lane).record()).transpose()?;
+        self.signals.signal(channel, event);
+        Ok(())
+    }
+
+    fn try_wait(&mut self, lane: usize, channel: usize) -> Result<bool> {
+        match self.signals.take(channel) {
+            Some(Some(Some(event))) => self.stream(lane).wait_for(&event).map(|()| true),
+            signal => Ok(signal.is_some()),
         }
-        Ok(true)
+    }
+
+    unsafe fn try_send(&mut self, lane: usize, link: usize, source: Extent) -> Result<bool> {
+        // SAFETY: the promise made to `enqueue`.
+        unsafe { self.slots.stage_out(link, self.stream(lane), source.address, source.bytes) }
+    }
+
+    unsafe fn try_recv(&mut self, lane: usize, link: usize, target: Extent) -> Result<bool> {
+        // SAFETY: the promise made to `enqueue`.
+        unsafe { self.slots.stage_in(link, self.stream(lane), target.address, target.bytes) }
     }
 }

@@ -6,7 +6,7 @@ mod executor;
 
 pub use convert::convert;
 pub use direct::{Direct, run_direct};
-pub use executor::{Mover, plan_tile_bytes, run_plan};
+pub use executor::{plan_tile_bytes, run_plan};
 
 /// Below this traffic a call takes some tens of microseconds at most, and does not count as slow.
 pub const BRIEF_TRAFFIC: usize = 1 << 20;

@@ -1,9 +1,10 @@
 //! The start of a communicator that spans nodes.
 
-use super::{DataWorkers, ProxyThread};
+use super::workers::DataWorkers;
 use crate::communicator::Options;
 use crate::communicator::multi_process::links::can_map_each_other;
 use crate::communicator::multi_process::offer;
+use crate::communicator::multi_process::on_threads::{ProxyThread, Resources};
 use crate::communicator::multi_process::setup::{Route, Setup, open_gpus};
 use crate::communicator::planner::{Planner, UcxReport};
 use crate::control::Group;
@@ -42,7 +43,10 @@ impl Setup {
             .across_processes(members.each, isolated || (has_gpus && !gpu_direct))
             .across_nodes(Cluster { nodes, fabric });
         let gpus = open_gpus(group, options, route, &selector, &distinct, caller)?;
-        let proxy_thread = gpus.as_ref().map(|gpus| ProxyThread::start(&members, &gpus.watchdog)).transpose()?;
+        let resources =
+            Resources { settings, threads: data_workers.pipelines.max(1), gpu_worker: data_workers.for_gpu() };
+        let proxy_thread =
+            gpus.as_ref().map(|gpus| ProxyThread::start(&members, resources, &gpus.watchdog)).transpose()?;
         group.gather("initialize!", &(), caller)?;
 
         let mut planner = Planner::new(
@@ -59,6 +63,6 @@ impl Setup {
             members.count(),
             Some(if isolated { "IGNIS_ISOLATE is contexts" } else { "UCX is not given GPU memory" }),
         );
-        Ok(Self { route, planner, gpus, proxy_thread, data_workers, may_inline, distinct, threads: 1 })
+        Ok(Self { route, planner, gpus, proxy_thread, resources, may_inline, distinct })
     }
 }

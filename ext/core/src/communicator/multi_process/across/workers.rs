@@ -12,7 +12,7 @@ use ignis_sys::ucx::{Library, Worker};
 
 /// Worker 0 is the group's own, and each pipeline has one after it. The last may be one for GPU memory. No other calls
 /// the CUDA driver, where a stream that is blocked in a staged call could hold it up.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct DataWorkers {
     /// The number of pipelines: 0, or at least 2.
     pub pipelines: usize,

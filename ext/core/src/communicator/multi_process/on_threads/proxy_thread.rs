@@ -3,9 +3,9 @@
 //! A call's copies are all queued on its stream at once, each behind a flag that this thread sets. The thread never
 //! calls the driver, so a blocked stream cannot hold it up.
 
-use super::{Execution, Runner, Terms};
+use super::{Compute, Resources, ThreadRunner};
+use crate::communicator::multi_process::program::{Program, Run};
 use crate::communicator::multi_process::report;
-use crate::communicator::multi_process::schedule::Schedule;
 use crate::communicator::multi_process::watchdog::Watchdog;
 use crate::control::Members;
 use crate::exec::{Bindings, OwnedBindings};
@@ -15,22 +15,17 @@ use ignis_sys::os::process::spawn;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
-pub struct ProxyThread(Sender<(Arc<Schedule>, OwnedBindings, Terms)>);
+pub struct ProxyThread(Sender<(Arc<Program>, OwnedBindings, Run)>);
 
 impl ProxyThread {
-    pub fn start(members: &Arc<Members>, watchdog: &Arc<Watchdog>) -> Result<Self> {
-        let ((sender, calls), members, watchdog) =
-            (channel::<(Arc<Schedule>, OwnedBindings, Terms)>(), members.clone(), watchdog.clone());
+    pub fn start(members: &Arc<Members>, resources: Resources, watchdog: &Arc<Watchdog>) -> Result<Self> {
+        let (sender, calls) = channel::<(Arc<Program>, OwnedBindings, Run)>();
+        let (members, watchdog) = (members.clone(), watchdog.clone());
         spawn("proxy", move || {
-            for (schedule, bindings, terms) in calls {
-                let execution = Execution {
-                    members: &members,
-                    schedule: &schedule,
-                    bindings: bindings.get(),
-                    runner: Runner::BehindStream,
-                    terms,
-                };
-                if let Err(error) = execution.run(&mut Uninterruptible) {
+            for (program, bindings, run) in calls {
+                let (compute, bindings) = (Compute::BehindStream, bindings.get());
+                let runner = ThreadRunner { members: &members, resources: &resources, compute, bindings, run };
+                if let Err(error) = runner.run(&program, &mut Uninterruptible) {
                     // In this order: once the flags are set, the stream overwrites what UCX might be sending.
                     report(&members, &error);
                     watchdog.force_flags();
@@ -40,7 +35,7 @@ impl ProxyThread {
         Ok(Self(sender))
     }
 
-    pub fn dispatch(&self, schedule: Arc<Schedule>, bindings: Bindings, terms: Terms) {
-        _ = self.0.send((schedule, bindings.to_owned(), terms));
+    pub fn dispatch(&self, program: Arc<Program>, bindings: Bindings, run: Run) {
+        _ = self.0.send((program, bindings.to_owned(), run));
     }
 }

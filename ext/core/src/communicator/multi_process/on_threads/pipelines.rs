@@ -4,10 +4,9 @@
 //! pipeline in the other processes. That is over twice as fast as threads that share out each large window. Any thread
 //! may advance any pipeline, so the call ends even if some never run.
 
-use super::schedule::Schedule;
-use crate::control::{Members, Pace, Set};
-use crate::exec::Bindings;
-use crate::exec::host::Direct;
+use super::{Cursor, ThreadRunner};
+use crate::communicator::multi_process::program::Program;
+use crate::control::{Pace, Set};
 use crate::threads;
 use ignis_error::Result;
 use ignis_sys::Caller;
@@ -24,32 +23,31 @@ const STUCK: Duration = Duration::from_micros(50);
 const STALLED: Duration = Duration::from_micros(500);
 
 #[repr(align(128))]
-#[derive(Default)]
-struct Pipeline {
-    /// The next phase.
-    phase: Mutex<usize>,
+struct Pipeline<'a> {
+    /// `None` once it is done.
+    cursor: Mutex<Option<Cursor<'a>>>,
     /// The processes that it last had to wait for.
     late: AtomicU64,
 }
 
 pub struct Pipelines<'a> {
-    members: &'a Members,
-    schedule: &'a Schedule,
-    bindings: Bindings<'a>,
-    first_seq: u64,
-    all: Vec<Pipeline>,
+    runner: &'a ThreadRunner<'a>,
+    all: Vec<Pipeline<'a>>,
     unfinished: AtomicUsize,
 }
 
 impl<'a> Pipelines<'a> {
-    pub fn new(members: &'a Members, schedule: &'a Schedule, bindings: Bindings<'a>, first_seq: u64) -> Self {
-        let all = std::iter::repeat_with(Pipeline::default).take(schedule.pipelines).collect();
-        Self { members, schedule, bindings, first_seq, all, unfinished: schedule.pipelines.into() }
+    pub fn new(runner: &'a ThreadRunner<'a>, program: &'a Program) -> Self {
+        let all = program.pipelines.iter().enumerate().map(|(index, steps)| Pipeline {
+            cursor: Some(Cursor::new(runner, steps, Some(index))).into(),
+            late: 0.into(),
+        });
+        Self { runner, all: all.collect(), unfinished: program.pipelines.len().into() }
     }
 
-    pub fn run(&self, threads: usize, caller: &mut dyn Caller) -> Result<()> {
-        let threads = threads.min(self.all.len());
-        self.members.drive_until(
+    pub fn run(&self, caller: &mut dyn Caller) -> Result<()> {
+        let threads = self.runner.resources.threads.min(self.all.len());
+        self.runner.members.drive_until(
             || Set::MAX,
             false,
             caller,
@@ -100,31 +98,18 @@ impl<'a> Pipelines<'a> {
         Ok(false)
     }
 
-    /// Runs a pipeline's next phase, unless it must wait or another thread has it.
+    /// Runs a pipeline's next step, unless it must wait or another thread has it.
     fn advance(&self, index: usize) -> Result<bool> {
-        let (Self { members, schedule, .. }, pipeline) = (self, &self.all[index]);
-        let phases = schedule.windows.len().saturating_sub(index).div_ceil(schedule.pipelines) + 2;
-        let Some(mut phase) = pipeline.phase.try_lock().ok().filter(|phase| **phase < phases) else { return Ok(false) };
-        let (seq, reached) = (self.first_seq + *phase as u64, |process| &members.segment(process).pipelines[index]);
-        let late = members.others_where(|process| *phase > 0 && reached(process).load(Acquire) + 1 < seq);
-        pipeline.late.store(late, Relaxed);
-        if late != 0 {
-            return Ok(false);
-        }
-        members.check_not_aborted(self.first_seq + schedule.phases() as u64)?;
-        let window = |lag: usize| schedule.windows.get(phase.checked_sub(lag)? * schedule.pipelines + index);
-        let copies = [window(2).map(|window| &window.copies_out), window(0).map(|window| &window.copies_in)];
-        let work = window(1).into_iter().flat_map(|window| &window.work).map(|(job, _)| job);
-        for job in copies.into_iter().flatten().chain(work) {
-            let mut direct = Direct::new(job, self.bindings, 1);
-            while !direct.step()? {}
-        }
-        reached(members.me).store(seq, Release);
-        members.wake(members.others());
-        *phase += 1;
-        if *phase == phases {
+        let pipeline = &self.all[index];
+        let Ok(mut slot) = pipeline.cursor.try_lock() else { return Ok(false) };
+        let Some(cursor) = &mut *slot else { return Ok(false) };
+        let pace = cursor.advance()?;
+        if pace == Pace::Done {
+            *slot = None;
             self.unfinished.fetch_sub(1, Release);
         }
-        Ok(true)
+        let late = if let Pace::Waiting(late) = pace { late } else { 0 };
+        pipeline.late.store(late, Relaxed);
+        Ok(!matches!(pace, Pace::Waiting(_)))
     }
 }

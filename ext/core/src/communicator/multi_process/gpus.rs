@@ -1,28 +1,19 @@
-//! Runs this process's part of a call on its GPUs.
-//!
-//! Processes that share a GPU are time-sliced, so none may spin there. Their barriers are on the host or in a stream's
-//! own waits, and the first process launches for all. Processes with a GPU each have their barriers inside the kernels.
+//! This process's GPUs in a communicator of several processes: their streams, and the order of the calls on them.
 
-use super::schedule::Schedule;
 use super::watchdog::Watchdog;
 use crate::control::segment::{ControlSegment, STAGING_BYTES};
 use crate::control::{Members, each_of};
-use crate::exec::Bindings;
 use crate::exec::gpu::{self, Order};
 use crate::memory::in_flight::{self, Completion};
 use crate::transport::Import;
 use ignis_error::Result;
-use ignis_plan::job::Job;
 use ignis_sys::Caller;
-use ignis_sys::caller::{KeepAlive, Uninterruptible};
+use ignis_sys::caller::KeepAlive;
 use ignis_sys::gpu::{Context, Event, OwnedStream, Registered, Retired, Stream};
 use smallvec::{SmallVec, smallvec};
-use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-
-/// With more sequence numbers than this queued, the driver's queues may be full, and its wait cannot be interrupted.
-const MOST_AHEAD: u64 = 128;
 
 /// The mappings and registrations that queued GPU work may use at any time.
 pub struct Lasting {
@@ -59,16 +50,6 @@ pub struct Gpus {
     streams: Vec<OwnedStream>,
     /// The last call on a stream, unless it is known to be over.
     previous: Option<Arc<Completion>>,
-}
-
-/// One call's work, with a sequence number for each phase and one for the end.
-pub struct Run<'a> {
-    pub schedule: &'a Schedule,
-    pub bindings: Bindings<'a>,
-    /// One a window, or none if this process launches nothing.
-    pub launches: &'a mut [gpu::Prepared],
-    pub first_seq: u64,
-    pub has_barrier: &'a (dyn Fn(usize) -> bool + Sync),
 }
 
 impl Gpus {
@@ -133,85 +114,6 @@ impl Gpus {
             }
         }
         Ok(())
-    }
-
-    /// For a settled call that stages nothing. Only the process that launches queues anything.
-    pub fn run_from_host(&mut self, run: Run, all_settled: bool, caller: &mut dyn Caller) -> Result<()> {
-        for phase in 0..run.schedule.phases() {
-            if let Some(launch) = run.schedule.phase(phase)[2].and_then(|window| run.launches.get_mut(window)) {
-                self.members.check_not_aborted(run.first_seq + run.schedule.phases() as u64)?;
-                self.engine.run(launch, &[], &Order::default(), caller)?;
-            }
-            if (run.has_barrier)(phase) {
-                self.members.barrier(run.first_seq + phase as u64, !all_settled, caller)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Queues the whole call at once, so that nothing in this process ever waits behind a stream that is held.
-    pub fn run_on_stream(
-        &mut self,
-        mut run: Run,
-        order: &Order,
-        held: KeepAlive,
-        caller: &mut dyn Caller,
-    ) -> Result<()> {
-        let (members, phases) = (self.members.clone(), run.schedule.phases());
-        let is_crowded = |seq: u64| seq > members.mine().progress.load(Acquire) + MOST_AHEAD;
-        let is_brief = run.schedule.windows.len() == 1 && !is_crowded(run.first_seq + phases as u64);
-        self.on_stream(order, held, caller, |this, hub, caller| {
-            let mut phase = 0;
-            let mut step = || {
-                let seq = run.first_seq + phase as u64;
-                if is_crowded(seq) {
-                    std::thread::sleep(Duration::from_micros(100));
-                    return this.engine.status().check().map(|()| false);
-                }
-                this.queue_phase(&mut run, phase, hub)?;
-                phase += 1;
-                if phase == phases || (phase % 32 == 0 && !(run.has_barrier)(phase - 1)) {
-                    // SAFETY: `lasting` keeps the control segments registered, and is held until the call is over.
-                    unsafe { hub.write(&members.mine().progress, seq + u64::from(phase == phases))? };
-                }
-                Ok(phase == phases)
-            };
-            if is_brief { Uninterruptible.drive(&mut step) } else { caller.drive(&mut step) }
-        })
-    }
-
-    fn queue_phase(&mut self, run: &mut Run, phase: usize, hub: Stream) -> Result<()> {
-        let ([out, into, work], windows) = (run.schedule.phase(phase), &run.schedule.windows);
-        out.into_iter().try_for_each(|window| self.copy_all(hub, run.bindings, &windows[window].copies_out, 1))?;
-        into.into_iter().try_for_each(|window| self.copy_all(hub, run.bindings, &windows[window].copies_in, 0))?;
-        if let Some(launch) = work.and_then(|window| run.launches.get_mut(window)) {
-            self.engine.run(launch, &[], &Order { streams: smallvec![hub], capture: None }, &mut Uninterruptible)?;
-        }
-        if (run.has_barrier)(phase) {
-            let (members, seq) = (&self.members, run.first_seq + phase as u64);
-            // SAFETY: `lasting` keeps the control segments registered, and is held until the call is over.
-            unsafe {
-                if members.network().is_some() {
-                    // The proxy thread joins the barrier in the stream's place.
-                    hub.write(&members.mine().copied, seq)?;
-                    return hub.wait_until(&members.mine().flags[members.me], seq);
-                }
-                hub.write(&members.mine().progress, seq)?;
-                each_of(members.others())
-                    .try_for_each(|peer| hub.write(&members.segment(peer).flags[members.me], seq))?;
-                each_of(members.others()).try_for_each(|peer| hub.wait_until(&members.mine().flags[peer], seq))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// `own` is the column of the places that are this process's tensors.
-    fn copy_all(&self, hub: Stream, bindings: Bindings, copies: &Job, own: usize) -> Result<()> {
-        copies.transfers().try_for_each(|copy| {
-            let [source, target] = [0, 1].map(|column| bindings.address(copy.places[column]));
-            // SAFETY: the tensors and the staging memory are held until the call is over.
-            unsafe { self.copy(hub, copy.places[own].rank, target, source, copy.bytes) }
-        })
     }
 
     /// Copies in the hub's order, on the GPU of a local rank.

@@ -1,9 +1,10 @@
-//! One run of a plan. TCP keeps a core busy, so a long run deals its tiles out to pipelines: each has a thread, scratch
+//! One run of a plan between nodes. TCP keeps a core busy, so a long run deals its tiles out to pipelines: each has a thread, scratch
 //! and a UCX worker of its own, and talks to the same pipeline of its peers.
 
-use super::lanes::Lanes;
-use super::{Execution, Runner};
+use super::network_lanes::NetworkLanes;
+use super::{Compute, ThreadRunner};
 use crate::control::Pace;
+use crate::exec::ChunkMap;
 use crate::threads::team;
 use ignis_error::Result;
 use ignis_plan::job::Tiling;
@@ -23,13 +24,14 @@ const IDLE: Duration = Duration::from_millis(2);
 
 struct Pipeline<'a> {
     stepper: Stepper<'a>,
-    lanes: Lanes<'a>,
+    chunks: ChunkMap<'a>,
+    lanes: NetworkLanes<'a>,
     /// Whether anything has happened, and whether a step has ended, since the last look.
     is_lively: bool,
     has_moved: bool,
 }
 
-pub struct Pipelines<'a> {
+pub struct NetworkPipelines<'a> {
     all: Vec<Mutex<Pipeline<'a>>>,
     /// While every pipeline waits, the caller's thread polls them alone.
     are_lively: bool,
@@ -43,27 +45,30 @@ impl Pipeline<'_> {
     /// Returns whether anything has happened.
     fn advance(&mut self) -> Result<bool> {
         let has_traffic = self.lanes.drive();
-        let has_moved = self.stepper.advance(&mut self.lanes)? == Progress::Moved;
+        let has_moved = self.stepper.advance(&mut self.chunks.interpreter(&mut self.lanes))? == Progress::Moved;
         self.has_moved |= has_moved;
         self.is_lively |= has_traffic || has_moved;
         Ok(has_traffic || has_moved)
     }
 }
 
-impl<'a> Pipelines<'a> {
+impl<'a> NetworkPipelines<'a> {
     /// `ordinal` says which of the call's plans this is.
-    pub fn new(execution: &'a Execution<'a>, tiling: &'a Tiling<'a>, count: usize, ordinal: u64) -> Result<Self> {
-        let (members, data_workers) = (execution.members, execution.terms.data_workers);
+    pub fn new(runner: &'a ThreadRunner<'a>, tiling: &Tiling<'a>, count: usize, ordinal: u64) -> Result<Self> {
+        let (members, plan) = (runner.members, tiling.plan);
+        let (starts, held) = plan.pack_scratch(members.count(), |rank| rank / members.each);
+        let chunk_bytes = tiling.tile_bytes * plan.widening(tiling.job);
         let pipeline = |index: usize| {
-            let ucx_worker = match execution.runner {
-                Runner::Gpu(..) => data_workers.for_gpu(),
-                _ if count == 1 => 0,
-                _ => 1 + index,
+            let (ucx_worker, base) = match runner.compute {
+                Compute::Gpu(_, gpu) => (runner.resources.gpu_worker, gpu.scratch.address()),
+                _ => (if count == 1 { 0 } else { 1 + index }, members.mine().scratch.0.address()),
             };
-            let tiles = (tiling.tiles() + count - 1 - index) / count;
-            let stepper = Stepper::new(tiling.plan, tiles).only(members.ranks_of(members.me)).with_lead(LEAD);
-            let lanes = Lanes::new(execution, tiling, (index, count), ucx_worker, ordinal)?;
-            Ok(Pipeline { stepper, lanes, is_lively: false, has_moved: false }.into())
+            let scratch = starts.iter().map(|start| base + ((index * held[members.me] + start) * chunk_bytes) as u64);
+            let chunks = ChunkMap::new(tiling.clone(), runner.bindings, scratch.collect());
+            let chunks = ChunkMap { first_tile: index, tile_step: count, ..chunks };
+            let stepper = Stepper::new(plan, chunks.tiles()).only(members.ranks_of(members.me)).with_lead(LEAD);
+            let lanes = NetworkLanes::new(runner, plan, ucx_worker, ordinal)?;
+            Ok(Pipeline { stepper, chunks, lanes, is_lively: false, has_moved: false }.into())
         };
         Ok(Self { all: (0..count).map(pipeline).collect::<Result<_>>()?, are_lively: true })
     }

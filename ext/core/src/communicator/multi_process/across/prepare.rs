@@ -1,19 +1,19 @@
-//! Prepares a call that spans nodes, and sets it going.
+//! Prepares a call that spans nodes.
 
-use super::{Execution, GpuResources, Runner, Terms, cut, widening};
-use crate::communicator::cache::Slot;
+use crate::communicator::multi_process::MultiProcess;
 use crate::communicator::multi_process::offer::Call;
-use crate::communicator::multi_process::prepare::{Agreed, GPU_STAGING_BYTES, Planned, Scheduled, Work};
+use crate::communicator::multi_process::on_threads::GpuResources;
+use crate::communicator::multi_process::prepare::{GPU_STAGING_BYTES, Planned};
+use crate::communicator::multi_process::program::{Barrier, Barriers, Lanes, Program, Work};
 use crate::communicator::multi_process::schedule::{self, BUFFERS, Division, Schedule};
-use crate::communicator::multi_process::{MultiProcess, gpu_lock, on_gpu};
-use crate::communicator::request::Request;
 use crate::control::segment::STAGING_BYTES;
 use crate::memory::{self, Device};
-use crate::settings::Isolate;
+use crate::settings::{Isolate, Settings};
+use crate::topology::Cluster;
 use ignis_error::Result;
 use ignis_plan::Plan;
+use ignis_plan::job::{Job, Tiling};
 use ignis_sys::Caller;
-use ignis_sys::caller::KeepAlive;
 use rustc_hash::FxHashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -75,7 +75,7 @@ impl MultiProcess {
             let dtype = job.reduction.map(|reduction| reduction.dtype);
             movers.insert(dtype, gpus.engine.mover(dtype, caller)?);
             let chunks =
-                |plan: &Plan| widening(plan, job) * plan.scratch[self.ranks.first..][..each].iter().sum::<usize>();
+                |plan: &Plan| plan.widening(job) * plan.scratch[self.ranks.first..][..each].iter().sum::<usize>();
             bytes = plan
                 .iter()
                 .map(|plan| chunks(plan) * cut(plan, job, &self.settings, each, None).0)
@@ -88,51 +88,31 @@ impl MultiProcess {
         Ok(Some(GpuResources { movers, scratch: scratch.clone() }))
     }
 
-    /// `held` is what must last as long as the call's GPU work.
-    pub(in crate::communicator::multi_process) fn execute_across(
-        &mut self,
-        slot: Slot,
-        request: &Request,
-        held: impl FnOnce(&mut dyn Caller) -> KeepAlive,
-        caller: &mut dyn Caller,
-    ) -> Result<()> {
-        let Some(Agreed { work: Work::Scheduled(work), addresses, .. }) = &self.cache.get(slot).agreed else {
-            return Ok(());
+    pub(in crate::communicator::multi_process) fn program_across(&self, schedule: Schedule, on_gpus: bool) -> Program {
+        let members = &self.group.members;
+        let lanes = |plan: &Plan, job: &Job| {
+            let most = (!on_gpus).then_some(self.setup.resources.threads);
+            let (tile_bytes, pipelines) = cut(plan, job, &self.settings, members.each, most);
+            Lanes::BetweenNodes { tile_bytes, pipelines }
         };
-        let Scheduled { schedule, gpu_resources, .. } = work;
-        // SAFETY: all have agreed on the call, and `execute` has bound the request.
-        let bindings = unsafe { addresses.bindings() };
-        let is_staged = self.group.members.has_gpus.load(Relaxed) && gpu_resources.is_none();
-        let _gpu_lock = is_staged.then(|| gpu_lock::take(&mut self.group, caller)).transpose()?;
-        let (round, first_seq) = (self.group.round(), self.group.take_seqs(schedule.phases() + 1));
         // A stream may still be copying the last call's results out of its staging memory.
-        let terms = Terms {
-            settings: self.settings,
-            data_workers: self.setup.data_workers,
-            round,
-            first_seq,
-            starts_with_barrier: schedule.stages_in || is_staged,
-        };
-        let (members, last_seq) = (&self.group.members, first_seq + schedule.phases() as u64);
-        members.commit(last_seq)?;
-        let runner = match (&mut self.setup.gpus, gpu_resources.as_ref(), &self.setup.proxy_thread) {
-            (Some(gpus), Some(gpu_resources), _) => Runner::Gpu(gpus.own_stream(), gpu_resources),
-            (Some(gpus), None, Some(proxy_thread)) => {
-                proxy_thread.dispatch(schedule.clone(), bindings, terms);
-                let stream_run = on_gpu::Run {
-                    schedule,
-                    bindings,
-                    launches: &mut [],
-                    first_seq,
-                    has_barrier: &|phase| terms.has_barrier(schedule, phase),
-                };
-                return gpus.run_on_stream(stream_run, &request.order, held(caller), caller);
-            }
-            _ => Runner::Host,
-        };
-        Execution { members, schedule, bindings, runner, terms }.run(caller)?;
-        members.complete(last_seq)
+        let stages_gpus = members.has_gpus.load(Relaxed) && !on_gpus;
+        let first = (schedule.stages_in || stages_gpus).then_some(Barrier::Always);
+        // The last phase only copies out of the process's own staging memory.
+        Program::new(schedule, &Work::Steps(&lanes), &Barriers { first, middle: Barrier::Always, last: None })
     }
+}
+
+/// The bytes of a tile, and the number of pipelines. They are the same in every process. A call on GPU memory has no
+/// `pipelines` to choose from.
+fn cut(plan: &Plan, job: &Job, settings: &Settings, each: usize, pipelines: Option<usize>) -> (usize, usize) {
+    let (largest, widening) = (Cluster::TILE_BYTES[usize::from(pipelines.is_none())], plan.widening(job));
+    let worthwhile =
+        job.bytes() / settings.tile_bytes.map_or(Cluster::PIPELINE_BYTES, |tile| tile.min(Cluster::PIPELINE_BYTES));
+    let pipelines = pipelines.unwrap_or(1).min(worthwhile).max(1);
+    let wanted = (largest / widening).min(Tiling::longest_chunk(plan, job).div_ceil(pipelines).next_multiple_of(512));
+    let wanted = wanted.min(Tiling::limit(plan, job));
+    (settings.tile_bytes(wanted, pipelines * each * widening * plan.scratch.iter().max().unwrap_or(&0)), pipelines)
 }
 
 /// The part of a control segment's staging memory that is each rank's, between nodes.

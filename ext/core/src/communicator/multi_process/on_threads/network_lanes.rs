@@ -1,0 +1,132 @@
+//! The backend for a plan's lanes between nodes. A send or a receive holds its lane until UCX has ended it, so the data
+//! needs no slot and no copy. Other lanes go on meanwhile.
+
+use super::{Compute, ThreadRunner};
+use crate::control::Set;
+use crate::control::network::Network;
+use crate::exec::{Backend, Extent};
+use ignis_error::{Error, Result, bail};
+use ignis_plan::Plan;
+use ignis_reduce::{Move, Widths};
+use ignis_sys::gpu::Event;
+use ignis_sys::ucx::{Memory, Ticket};
+use rustc_hash::FxHashMap;
+
+const HAS_SIGNALS: &str = "A plan with signals cannot run between hosts";
+
+/// What a lane waits for.
+enum Pending {
+    Transfer(Ticket),
+    Gpu(Event),
+}
+
+pub struct NetworkLanes<'a> {
+    runner: &'a ThreadRunner<'a>,
+    network: &'a Network,
+    plan: &'a Plan,
+    ucx_worker: usize,
+    /// Tells this run of a plan from those before and after it.
+    serial: u64,
+    pending: FxHashMap<usize, Pending>,
+    pub awaited: Set,
+}
+
+impl<'a> NetworkLanes<'a> {
+    /// `ordinal` says which of the call's plans this is.
+    pub fn new(runner: &'a ThreadRunner<'a>, plan: &'a Plan, ucx_worker: usize, ordinal: u64) -> Result<Self> {
+        let network = runner.members.network().ok_or(Error::Interrupted)?;
+        let serial = (runner.run.round << 12 ^ ordinal) % (1 << 36);
+        Ok(Self { runner, network, plan, ucx_worker, serial, pending: FxHashMap::default(), awaited: 0 })
+    }
+
+    /// Must come before each pass over the lanes. Returns whether UCX has had anything to do. Worker 0 is left out,
+    /// since every wait drives it.
+    pub fn drive(&mut self) -> bool {
+        self.awaited = 0;
+        self.ucx_worker != 0 && self.network.drive(self.ucx_worker)
+    }
+
+    /// On a GPU, returns the event that marks the move's end.
+    ///
+    /// # Safety
+    /// As for [`Backend::try_move`].
+    unsafe fn start_move(&self, work: &Move, widths: Option<Widths>) -> Result<Option<Event>> {
+        self.runner.members.check_not_aborted(self.runner.run.last_seq)?;
+        let Compute::Gpu(stream, gpu_resources) = self.runner.compute else {
+            // SAFETY: the caller's promise.
+            unsafe { work.run_with(widths) };
+            return Ok(None);
+        };
+        let mover = gpu_resources.movers[&work.reduction.map(|reduction| reduction.dtype)];
+        // SAFETY: the caller's promise. The call holds its memory until the stream is idle.
+        unsafe { mover.queue(stream, work, widths)? };
+        stream.record().map(Some)
+    }
+
+    /// # Safety
+    /// As for [`Backend::try_move`].
+    unsafe fn transfer(&mut self, lane: usize, index: usize, extent: Extent, sends: bool) -> Result<bool> {
+        let ThreadRunner { members, compute, run, .. } = *self.runner;
+        let link = self.plan.links[index];
+        let peer = self.plan.lanes[if sends { link.to } else { link.from }].rank / members.each;
+        let ticket = match self.pending.remove(&lane) {
+            Some(Pending::Transfer(ticket)) => ticket,
+            _ if link.piece.is_none() => bail!(Plan, "A link with slots cannot run between hosts"),
+            _ if extent.bytes == 0 => return Ok(true),
+            _ => {
+                // A local process that has aborted the call may have changed the data behind this chunk, and other
+                // nodes cannot tell.
+                members.check_not_aborted(run.last_seq)?;
+                let on_gpu = matches!(compute, Compute::Gpu(..));
+                let memory = Memory { address: extent.address, bytes: extent.bytes, on_gpu };
+                let (label, mut traffic) = (self.serial << 20 | index as u64, self.network.ucx_worker(self.ucx_worker));
+                // SAFETY: the call holds its memory until every lane is done, or it has failed and halted the worker.
+                unsafe { if sends { traffic.send(peer, label, memory) } else { traffic.receive(peer, label, memory) } }
+            }
+        };
+        match self.network.ucx_worker(self.ucx_worker).check(ticket) {
+            Ticket::Done => return Ok(true),
+            // The receiver has all that it needs, and has left before saying so.
+            Ticket::Failed if sends && self.network.finished(run.round) >> peer & 1 == 1 => return Ok(true),
+            // A failed transfer stays pending too, so that the wait finds the cause.
+            ticket => self.pending.insert(lane, Pending::Transfer(ticket)),
+        };
+        self.awaited |= 1 << peer;
+        Ok(false)
+    }
+}
+
+impl Backend for NetworkLanes<'_> {
+    unsafe fn try_move(&mut self, lane: usize, work: &Move, widths: Option<Widths>) -> Result<bool> {
+        let event = match self.pending.remove(&lane) {
+            Some(Pending::Gpu(event)) => Some(event),
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.start_move(work, widths)? },
+        };
+        let Some(event) = event else { return Ok(true) };
+        let is_done = event.is_done()?;
+        if !is_done {
+            self.pending.insert(lane, Pending::Gpu(event));
+            self.awaited |= 1 << self.runner.members.me;
+        }
+        Ok(is_done)
+    }
+
+    fn signal(&mut self, _: usize, _: usize) -> Result<()> {
+        bail!(Plan, "{HAS_SIGNALS}")
+    }
+
+    fn try_wait(&mut self, _: usize, _: usize) -> Result<bool> {
+        bail!(Plan, "{HAS_SIGNALS}")
+    }
+
+    unsafe fn try_send(&mut self, lane: usize, link: usize, source: Extent) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer(lane, link, source, true) }
+    }
+
+    unsafe fn try_recv(&mut self, lane: usize, link: usize, target: Extent) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer(lane, link, target, false) }
+    }
+}
