@@ -1,6 +1,6 @@
-//! Small calls on Buffers, and between processes also barriers and calls on short Strings and Floats. The general call costs
-//! more than the launch or the few cache misses that such a collective takes, so these skip lib/ and the pins. They leave
-//! anything else to the general call, and also anything that they would have to refuse.
+//! Calls on Buffers, and between processes also barriers and calls on Strings and Floats. The general call costs more than the
+//! launch or the few cache misses that a small collective takes, so these skip lib/, and all but long Strings skip the pins. They
+//! leave anything else to the general call, and also anything that they would have to refuse.
 
 mod keywords;
 mod tensors;

@@ -1,11 +1,11 @@
-//! A call whose tensors are all whole Buffers, or all short Strings.
+//! A call whose tensors are all whole Buffers, or all Strings.
 
 use super::Attempt;
 use super::keywords::Keywords;
 use crate::buffer::Buffer;
 use crate::engine::Engine;
 use crate::stream::Stream;
-use crate::tensor::{lock_for_writing, make_writable, overwrite};
+use crate::tensor::{Access, Call, Pins, lock_for_writing, make_writable, overwrite};
 use crate::{gvl, names, work};
 use ignis_core::communicator::{Communicator, Kind, Request};
 use ignis_core::exec::gpu::Order;
@@ -81,7 +81,7 @@ fn on_buffers(
     Some(gvl::call_on(ruby, &hold, |caller| communicator.run(&request, caller).map(drop)))
 }
 
-/// For one host rank among several processes. The call runs on copies.
+/// For one host rank among several processes.
 #[inline(always)]
 fn on_strings(
     ruby: &Ruby,
@@ -96,11 +96,55 @@ fn on_strings(
         Some(output) => Some(RString::from_value(output).filter(|_| output.as_raw() != input.as_raw())?),
         None => None,
     };
-    // A String that cannot be made writable is locked, and another call may be writing it.
-    let is_short_and_free = |&string: &RString| string.len() <= SHORT && make_writable(string).is_ok();
-    [input].iter().chain(&output).all(is_short_and_free).then_some(())?;
     let written = output.or(request.kind.writes_input(communicator.ranks.first, false).then_some(input));
+    let strings = Strings { input, output, written };
+    if strings.all().all(|string| string.len() <= SHORT) {
+        on_copies(ruby, engine, communicator, request, strings)
+    } else {
+        in_place(ruby, communicator, request, strings)
+    }
+}
 
+#[derive(Clone, Copy)]
+struct Strings {
+    input: RString,
+    output: Option<RString>,
+    /// One of the two, unless the call only reads.
+    written: Option<RString>,
+}
+
+impl Strings {
+    fn all(self) -> impl Iterator<Item = RString> {
+        [self.input].into_iter().chain(self.output)
+    }
+}
+
+#[inline(never)]
+fn in_place(ruby: &Ruby, communicator: &Communicator, request: Request, strings: Strings) -> Attempt<()> {
+    let mut pins = Pins::for_call(ruby, Call { is_async: false, has_peers: true });
+    for string in strings.all() {
+        let is_written = strings.written.is_some_and(|written| written.as_raw() == string.as_raw());
+        pins.add(string.as_value(), if is_written { Access::ReadWrite } else { Access::Read }, None).ok()?;
+    }
+    pins.hold().ok()?;
+    let (inputs, outputs) = pins.spans().split_at(1);
+    let request = Request { inputs, outputs, ..request };
+    let outcome = gvl::call_with(ruby, Some(&pins), |caller| communicator.run(&request, caller));
+    // The other processes have their results, so this one's call must not be made again.
+    Some(outcome.and_then(|_| pins.write_back().inspect_err(|_| communicator.give_up())))
+}
+
+#[inline(always)]
+fn on_copies(
+    ruby: &Ruby,
+    engine: &Engine,
+    communicator: &Communicator,
+    request: Request,
+    strings: Strings,
+) -> Attempt<()> {
+    // A String that cannot be made writable is locked, and another call may be writing it.
+    strings.all().try_for_each(make_writable).ok()?;
+    let Strings { input, output, written } = strings;
     let mut copy = engine.string_copy.take();
     let (input, output) = copy_in(&mut copy, input, output);
     let request = Request { inputs: &[input], outputs: output.as_slice(), ..request };
