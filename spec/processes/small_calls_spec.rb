@@ -5,8 +5,8 @@ RSpec.describe "Small calls between processes" do
     context "with #{mode.name}", mode.metadata do
       let(:crew) { standing_crew(3) }
 
-      # On both sides of the lengths up to which Strings are copied, and travel inline.
-      [0, 3, 681, 684, 2046, 2049].each do |count|
+      # On both sides of the lengths up to which Strings are copied, and travel inline. The last takes several windows.
+      [0, 3, 681, 684, 2046, 2049, 30_003].each do |count|
         it "moves and reduces #{count} elements in Strings, each time in others" do
           rows = Array.new(3) { |rank| Array.new(count) { (_1 * 7) + (rank * 100_000) } }
           sums = rows.transpose.map(&:sum)
@@ -38,6 +38,7 @@ RSpec.describe "Small calls between processes" do
         "comm.reduce_scatter(own = 'x' * 12, into: own)" => /Unequal sizes/,
         "comm.all_gather(+'abcd', into: ('x' * 12).freeze)" => /frozen/,
         "comm.reduce_scatter('x' * 12, into: 'x' * 8)" => /Unequal sizes/,
+        "comm.reduce_scatter('x' * 12_000, into: 'x' * 8)" => /Unequal sizes/,
         "comm.broadcast!(+'abcd', root: 3)" => /Invalid GPU index/,
         "comm.broadcast!(+'abcd', root: -1)" => /Invalid GPU index/,
         "comm.all_reduce_value(0.5, dtype: :float32)" => /unknown keyword/,
@@ -53,6 +54,18 @@ RSpec.describe "Small calls between processes" do
         end
       end
     end
+  end
+
+  it "broadcasts long Strings from any rank of processes that have two", Helpers::MODES.first.metadata do
+    expect(crew_of(2).run(<<~RUBY)).to all(eq([true]))
+      C::Communicator.open(host_ranks: 2, rank:, world_size: 2) do |pairs|
+        [70_001, (5 << 20) + 1].product([0, 1, 3]).map do |bytes, root|
+          strings = pairs.local_ranks.map { Random.new(_1).bytes(bytes) }
+          outputs = pairs.broadcast(strings, root:, into: Array.new(2) { "?" * bytes })
+          (outputs + pairs.broadcast!(strings, root:)).map(&:b).uniq == [Random.new(root).bytes(bytes)]
+        end.uniq
+      end
+    RUBY
   end
 
   it "takes at most 64 MiB of address space for each peer", Helpers::MODES.first.metadata do

@@ -17,8 +17,8 @@ use crate::exec::host;
 use crate::memory::Allocation;
 use crate::transport::Import;
 use ignis_error::Result;
-use ignis_plan::Plan;
 use ignis_plan::job::Job;
+use ignis_plan::{Collective, Plan};
 use ignis_sys::Caller;
 use ignis_sys::gpu::{Imported, Retired};
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,6 +28,8 @@ use std::sync::{Arc, Weak};
 pub const GPU_STAGING_BYTES: usize = 96 << 20;
 /// Smaller windows stay in cache, but this one already takes far longer than the barrier after it.
 const SMALLEST_HOST_BUFFER: usize = 192 << 10;
+/// In a broadcast the others are idle until the root has written its first window.
+const SMALLEST_BROADCAST_BUFFER: usize = 16 << 10;
 
 /// Below this much to stage, waking the threads costs more than pipelines gain.
 const PIPELINED_BYTES: usize = 2 << 20;
@@ -155,10 +157,12 @@ impl MultiProcess {
             _ => Division::Shared,
         };
         let is_near = |rank: usize| selector.devices()[rank] == selector.devices()[rank / members.each * members.each];
+        let root = root_of_staged_broadcast(call, planned).filter(|_| route == Route::SharedMemory);
         let buffer_bytes = |whole: usize| match on_gpus {
             true if whole <= GPU_STAGING_BYTES => whole,
             true => GPU_STAGING_BYTES / BUFFERS,
             false if has_gpus => STAGING_BYTES / BUFFERS,
+            false if root.is_some() => (whole / 16).clamp(SMALLEST_BROADCAST_BUFFER, STAGING_BYTES / BUFFERS),
             false => (whole / 8).clamp(SMALLEST_HOST_BUFFER, STAGING_BYTES / BUFFERS),
         };
         let most = self.settings.tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16));
@@ -184,6 +188,7 @@ impl MultiProcess {
                 fuses_below: 0,
                 stages_by_rank: on_gpus,
                 refills_slots: !has_gpus,
+                sole_worker: root,
                 buffer_bytes: &|whole| buffer_bytes(whole).min(most),
                 pipelines: &pipelines,
             },
@@ -267,4 +272,11 @@ impl MultiProcess {
         }
         Ok(all)
     }
+}
+
+/// If no tensor of a direct broadcast can be mapped, it is fastest for the root to stage each window once, for all to read.
+fn root_of_staged_broadcast(call: &Call, planned: &Planned) -> Option<usize> {
+    let [(job, None)] = &planned[..] else { return None };
+    let Collective::Broadcast { root } = job.collective else { return None };
+    job.transfers().flat_map(|transfer| transfer.places).all(|place| !call.is_mappable(place)).then_some(root)
 }

@@ -42,6 +42,8 @@ pub struct Terms<'a> {
     /// Whether the result of a slice goes back to every slot that was a source, rather than to one for all. Between
     /// cores that is far faster: a cache line that several have read is slow to write again.
     pub refills_slots: bool,
+    /// The rank whose process does all the slices, if one does.
+    pub sole_worker: Option<usize>,
     /// The size of a buffer, given what the call would take in one.
     pub buffer_bytes: &'a dyn Fn(usize) -> usize,
     /// The size of a buffer and the number of pipelines, if the call is to run in several. Only a call that stages a
@@ -156,6 +158,8 @@ fn divide(jobs: &[(Job, Option<Arc<Plan>>)], terms: &Terms) -> Vec<VecDeque<Task
             };
             if !sliced {
                 add((terms.division == Division::First).then_some(0), 0..longest);
+            } else if let Some(rank) = terms.sole_worker {
+                add(Some(rank / terms.each), 0..longest);
             } else if job.collective.in_place() {
                 // Small tensors are not cut, and are dealt out round-robin.
                 let slice = longest.div_ceil(terms.processes).next_multiple_of(1024);

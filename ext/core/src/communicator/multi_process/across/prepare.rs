@@ -57,6 +57,7 @@ impl MultiProcess {
             fuses_below: FUSED_BYTES,
             stages_by_rank: true,
             refills_slots: false,
+            sole_worker: None,
             buffer_bytes: &buffer_bytes,
             pipelines: &|_| None,
         };
