@@ -49,6 +49,16 @@ RSpec.describe "Plan files" do
     expect((plans + plans.map { load(_1.to_json) }).flat_map { all_reduced(_1) }).to all(eq(sum_of(rows(2, 1001))))
   end
 
+  it "runs MSCCL++'s ring of one, in which a rank signals itself on one channel and waits on another" do
+    plan = JSON.parse(foreign)
+    plan["gpus"].each do |gpu|
+      gpu["channels"] << { channel_type: "memory", connected_to: [gpu["id"]] * 2 }
+      ops = %w[signal wait].each_with_index.map { |name, id| { name:, channel_type: "memory", channel_ids: [id] } }
+      gpu["threadblocks"] << { id: 1, ops:, channels: [{ channel_type: "memory", channel_ids: [0, 1] }] }
+    end
+    expect(all_reduced(load(plan.to_json))).to all(eq(sum_of(rows(2, 1001))))
+  end
+
   it "is not changed by a BOM, CRLF or UTF-16" do
     [foreign, File.read(stored)].each do |text|
       variants = ["\uFEFF#{text}", text.gsub("\n", "\r\n"), "\uFEFF#{text}".encode("UTF-16LE")]

@@ -195,13 +195,14 @@ fn header(file: &File) -> Result<Header> {
 }
 
 /// The peer and our number of each channel. The nth of one type to a peer pairs with that peer's nth back.
+/// A rank's channels to itself count as one: in a ring of one, it signals on one of them and waits on another.
 fn number_channels(gpu: &Gpu) -> FxHashMap<Way, Vec<(u32, u32)>> {
     let (mut all, mut seen) = (FxHashMap::<_, Vec<_>>::default(), FxHashMap::default());
     for &Channels { channel_type: way, ref connected_to } in &gpu.channels {
         for &peer in connected_to {
             let earlier = seen.entry((way, peer)).or_insert(0);
             all.entry(way).or_default().push((peer, 2 * *earlier + u32::from(way == Way::Port)));
-            *earlier += 1;
+            *earlier += u32::from(peer != gpu.id);
         }
     }
     all
