@@ -3,8 +3,8 @@
 require "csv"
 require_relative "table_columns"
 
-# Reads a CSV file of numbers, however it was saved: with or without a header, a title or a byte order mark,
-# split by commas, semicolons or tabs, with any line ending, and with blank lines anywhere.
+# Reads a CSV file of numbers, however it was saved: with or without a header, a title, a row of sums or a byte
+# order mark, split by commas, semicolons or tabs, with any line ending, and with blank lines anywhere.
 class NumberTable
   class Error < StandardError; end
 

@@ -4,6 +4,7 @@ use super::on_stream::StreamRunner;
 use super::on_threads::{Compute, ThreadRunner};
 use super::prepare::{Agreed, Scheduled, Work};
 use super::program::Run;
+use super::setup::Route;
 use super::{Exported, Made, MultiProcess, Request, gpu_lock};
 use crate::communicator::cache::Slot;
 use crate::exec::host;
@@ -12,6 +13,7 @@ use crate::transport::Import;
 use ignis_error::{Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
+use std::sync::atomic::Ordering::Relaxed;
 
 impl MultiProcess {
     pub(super) fn execute(
@@ -26,7 +28,7 @@ impl MultiProcess {
             bail!(Communicator, "Internal error: a call was agreed on but not prepared; please report it")
         };
         addresses.bind(request);
-        let Scheduled { program, gpu_lock, launches, gpu_resources, staging, .. } = match work {
+        let Scheduled { program, launches, gpu_resources, staging, .. } = match work {
             Work::Inline(jobs) => {
                 // SAFETY: all have agreed on the call, and their payloads stay until this process's next round.
                 let bindings = unsafe { addresses.with_staging(&self.payloads[self.group.round() as usize % 2]) };
@@ -37,7 +39,11 @@ impl MultiProcess {
         };
         // SAFETY: all have agreed on the call, and the request is bound.
         let bindings = unsafe { addresses.bindings() };
-        let _gpu_lock = gpu_lock.is_needed(all_settled).then(|| gpu_lock::take(&mut self.group, caller)).transpose()?;
+        let waits_on_gpus = match self.setup.route {
+            Route::CudaIpc { .. } => self.setup.planner.selector.units() > 1 || program.stages || !all_settled,
+            _ => self.group.members.has_gpus.load(Relaxed) && gpu_resources.is_none(),
+        };
+        let _gpu_lock = waits_on_gpus.then(|| gpu_lock::take(&mut self.group, caller)).transpose()?;
         let first_seq = self.group.take_seqs(program.seqs());
         let last_seq = first_seq + program.seqs() as u64 - 1;
         let run = Run { round: self.group.round(), first_seq, last_seq, all_settled };

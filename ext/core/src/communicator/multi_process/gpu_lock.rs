@@ -17,25 +17,6 @@ static TAKEN: PerProcess<AtomicBool> = PerProcess::new();
 static SIGNATURE: LazyLock<Vec<u8>> =
     LazyLock::new(|| control::signature("the lock on the GPUs", "", &()).unwrap_or_default());
 
-/// Whether a call's GPU work waits for other processes, and so must be queued under the lock.
-#[derive(Clone, Copy)]
-pub enum Need {
-    Always,
-    /// Only if some process's tensors were not ready when the call was agreed on.
-    IfUnsettled,
-    Never,
-}
-
-impl Need {
-    pub fn is_needed(self, all_settled: bool) -> bool {
-        match self {
-            Self::Always => true,
-            Self::IfUnsettled => !all_settled,
-            Self::Never => false,
-        }
-    }
-}
-
 pub struct GpuLock(());
 
 impl Drop for GpuLock {

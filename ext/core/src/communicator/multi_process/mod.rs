@@ -13,6 +13,7 @@ mod gpus;
 mod links;
 mod messages;
 mod offer;
+mod on_node;
 mod on_stream;
 mod on_threads;
 mod prepare;

@@ -56,7 +56,7 @@ pub enum Barrier {
 }
 
 /// What works on each window.
-pub enum Work<'a> {
+pub enum WindowWork<'a> {
     /// The CPU, with those lanes of each plan.
     Steps(&'a dyn Fn(&Plan, &Job) -> Lanes),
     /// A GPU, with one launch a window.
@@ -87,9 +87,11 @@ pub struct Program {
 
 /// A window is copied in during one phase, worked on in the next, and copied out in the third.
 const PHASES_A_WINDOW: usize = 3;
+/// Roughly how many times longer a byte takes between nodes than in memory.
+const NETWORK_SLOWNESS: usize = 8;
 
 impl Program {
-    pub fn new(schedule: Schedule, work: &Work, barriers: &Barriers) -> Self {
+    pub fn new(schedule: Schedule, work: &WindowWork, barriers: &Barriers) -> Self {
         let (windows, stages) = (schedule.windows.len(), schedule.stages());
         let mut dealt: Vec<Vec<_>> = (0..schedule.pipelines).map(|_| vec![]).collect();
         for (number, window) in schedule.windows.into_iter().enumerate() {
@@ -116,7 +118,7 @@ impl Step {
     /// Roughly the bytes of memory that the CPU could read and write in the step's time.
     fn traffic(&self) -> usize {
         match self {
-            Self::Plan(PlanStep { job, lanes: Lanes::BetweenNodes { .. }, .. }) => 8 * job.bytes(),
+            Self::Plan(PlanStep { job, lanes: Lanes::BetweenNodes { .. }, .. }) => NETWORK_SLOWNESS * job.bytes(),
             _ => self.job().map_or(0, Job::traffic),
         }
     }
@@ -135,17 +137,17 @@ struct WindowSteps {
     copy_out: Option<Step>,
 }
 
-fn steps_of(number: usize, window: Window, work: &Work) -> WindowSteps {
+fn steps_of(number: usize, window: Window, work: &WindowWork) -> WindowSteps {
     let work = match work {
-        Work::Steps(lanes_of) => {
+        WindowWork::Steps(lanes_of) => {
             let step = |(job, plan): (Job, Option<Arc<Plan>>)| match plan {
                 Some(plan) => Step::Plan(PlanStep { lanes: lanes_of(&plan, &job), job, plan }),
                 None => Step::Move(job),
             };
             window.work.into_iter().map(step).collect()
         }
-        Work::Launches => vec![Step::Launch(number)],
-        Work::Nothing => vec![],
+        WindowWork::Launches => vec![Step::Launch(number)],
+        WindowWork::Nothing => vec![],
     };
     WindowSteps {
         copy_in: (!window.copies_in.is_idle()).then_some(Step::CopyIn(window.copies_in)),
@@ -156,8 +158,9 @@ fn steps_of(number: usize, window: Window, work: &Work) -> WindowSteps {
 
 /// In each phase a process copies one window out, copies another in, and works on the one between.
 fn in_phases(mut windows: Vec<WindowSteps>, barriers: &Barriers) -> Vec<Step> {
-    let (mut steps, last) = (vec![], windows.len() + PHASES_A_WINDOW - 2);
-    for phase in 0..=last {
+    let mut steps = vec![];
+    let phases = windows.len() + PHASES_A_WINDOW - 1;
+    for phase in 0..phases {
         if let Some(window) = phase.checked_sub(2) {
             steps.extend(windows[window].copy_out.take());
         }
@@ -169,7 +172,7 @@ fn in_phases(mut windows: Vec<WindowSteps>, barriers: &Barriers) -> Vec<Step> {
         }
         let barrier = match phase {
             0 => barriers.first,
-            _ if phase == last => barriers.last,
+            _ if phase == phases - 1 => barriers.last,
             _ => Some(barriers.middle),
         };
         steps.extend(barrier.map(|kind| Step::Barrier { phase: phase as u64, kind }));

@@ -4,7 +4,7 @@ use crate::communicator::multi_process::MultiProcess;
 use crate::communicator::multi_process::offer::Call;
 use crate::communicator::multi_process::on_threads::GpuResources;
 use crate::communicator::multi_process::prepare::{GPU_STAGING_BYTES, Planned};
-use crate::communicator::multi_process::program::{Barrier, Barriers, Lanes, Program, Work};
+use crate::communicator::multi_process::program::{Barrier, Barriers, Lanes, Program, WindowWork};
 use crate::communicator::multi_process::schedule::{self, BUFFERS, Division, Schedule};
 use crate::control::segment::STAGING_BYTES;
 use crate::memory::{self, Device};
@@ -100,7 +100,7 @@ impl MultiProcess {
         let stages_gpus = members.has_gpus.load(Relaxed) && !on_gpus;
         let first = (schedule.stages_in || stages_gpus).then_some(Barrier::Always);
         // The last phase only copies out of the process's own staging memory.
-        Program::new(schedule, &Work::Steps(&lanes), &Barriers { first, middle: Barrier::Always, last: None })
+        Program::new(schedule, &WindowWork::Steps(&lanes), &Barriers { first, middle: Barrier::Always, last: None })
     }
 }
 

@@ -24,7 +24,7 @@ use ignis_sys::gpu::{Event, Stream};
 use network_pipelines::NetworkPipelines;
 use pipelines::Pipelines;
 use rustc_hash::FxHashMap;
-use signals::Signals;
+use signals::SharedSignals;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -85,7 +85,7 @@ struct Cursor<'a> {
     /// The pipeline's number, if the program has several. Each then has barriers of its own, and one thread.
     pipeline: Option<usize>,
     state: State<'a>,
-    signals: Signals<'a>,
+    signals: SharedSignals<'a>,
     plans_begun: u64,
 }
 
@@ -104,7 +104,7 @@ enum State<'a> {
 
 impl<'a> Cursor<'a> {
     fn new(runner: &'a ThreadRunner<'a>, steps: &'a [Step], pipeline: Option<usize>) -> Self {
-        let signals = Signals::new(runner.members);
+        let signals = SharedSignals::new(runner.members);
         Self { runner, steps: steps.iter(), pipeline, state: State::Idle, signals, plans_begun: 0 }
     }
 

@@ -9,8 +9,10 @@ use ignis_plan::{Plan, Progress, Stepper};
 use ignis_reduce::{Move, Widths};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+const LOWERED: &str = "A lowered plan cannot run on shared memory";
+
 /// Each channel's counts so far in the call. They go on from one of its plans to the next.
-pub struct Signals<'a> {
+pub struct SharedSignals<'a> {
     members: &'a Members,
     sent: Vec<u64>,
     taken: Vec<u64>,
@@ -18,7 +20,7 @@ pub struct Signals<'a> {
 
 /// One pass over the lanes.
 struct Pass<'a, 'b> {
-    signals: &'a mut Signals<'b>,
+    signals: &'a mut SharedSignals<'b>,
     plan: &'a Plan,
     signalled: Set,
     awaited: Set,
@@ -31,7 +33,7 @@ pub fn check_fits(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-impl<'a> Signals<'a> {
+impl<'a> SharedSignals<'a> {
     pub fn new(members: &'a Members) -> Self {
         Self { members, sent: vec![], taken: vec![] }
     }
@@ -98,5 +100,3 @@ impl Backend for Pass<'_, '_> {
         bail!(Plan, "{LOWERED}")
     }
 }
-
-const LOWERED: &str = "A lowered plan cannot run on shared memory";
