@@ -102,7 +102,8 @@ impl MultiProcess {
     }
 }
 
-/// If no tensor of a direct broadcast can be mapped, it is fastest for the root to stage each window once, for all to read.
+/// If no tensor of a direct broadcast can be mapped, the root stages each window once, and the others read it while it
+/// writes the next.
 fn root_of_staged_broadcast(call: &Call, planned: &Planned) -> Option<usize> {
     let [(job, None)] = &planned[..] else { return None };
     let Collective::Broadcast { root } = job.collective else { return None };
