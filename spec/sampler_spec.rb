@@ -102,9 +102,23 @@ RSpec.describe C::Sampler do
         end
       end
 
-      it "notices after very many epochs have been planned" do
-        code = "C::Sampler.new(9, comm).then { |shared| 300.times { shared.indices(_1) } }; C::Sampler.new(10 + rank, comm); roll_call"
-        expect(crew.try(code)).to all(have_raised("MismatchError", /10 rows/))
+      it "notices however many Samplers and epochs come first" do
+        epochs = "shared = C::Sampler.new(9, comm); 1500.times { shared.indices(_1) }"
+        samplers = "1500.times { C::Sampler.new(9, comm, seed: _1) }"
+        { "#{epochs}; C::Sampler.new(10 + rank, comm)" => /10 rows/, "#{epochs}; shared.indices(2000 + (rank / 3))" => /Ranks 2 and 3 .* later ones/,
+          "#{samplers}; C::Sampler.new(10 + rank, comm)" => /later ones/,
+          "#{samplers}; C::Sampler.new(10, comm, rank: 0)" => /later ones/ }.each do |code, message|
+          expect(crew.try("#{code}; roll_call")).to all(have_raised("MismatchError", message))
+        end
+        expect(crew.run("#{epochs}; #{samplers}; roll_call")).to all(eq(10))
+      end
+
+      it "lets the ranks take each other's shares, but not the same one" do
+        take = ->(shares) { crew.try("C::Sampler.new(10, comm, rank: #{shares}[rank]).indices(0); roll_call") }
+        [[3, 1, 2, 0], [1, 2, 3, 0]].each { expect(take.call(_1)).to all(eq(10)) }
+        { [1, 0, 0, 0] => "[0, 1]", [1, 2, 1, 2] => "[1, 2]", [0, 1, 2, 2] => "[0, 1, 2]" }.each do |shares, taken|
+          expect(take.call(shares)).to all(have_raised("MismatchError", /10 rows.* only the shares #{Regexp.escape(taken)}.* Leave rank: out/))
+        end
       end
 
       it "lets every rank look at the others' shares" do

@@ -200,6 +200,11 @@ impl<'a> Tiling<'a> {
         Self::chunk_bytes(plan, transfers.iter().copied().max().unwrap_or(0))
     }
 
+    /// The scratch that one chunk takes: a tile, with room for partial results that are wider.
+    pub fn scratch_bytes(&self) -> usize {
+        self.tile_bytes * self.plan.widening(self.job)
+    }
+
     pub fn tiles(&self) -> usize {
         self.ends.last().copied().unwrap_or(0)
     }

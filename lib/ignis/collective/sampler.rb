@@ -25,7 +25,7 @@ module Ignis
         @pad = pad.nil? ? shuffle && !drop_last : pad
         @first_rank = checked_rank(rank)
         @local_id = self.communicator.local_ranks.zip(@lineage.local_ids).to_h[@first_rank]
-        claim("settings")
+        claim("settings", share: rank)
       end
 
       # The number of indices that this rank gets in an epoch.
@@ -35,7 +35,7 @@ module Ignis
       # all ranks, so that an epoch can be resumed on any number of them.
       def indices(epoch, skip: 0)
         rows = order(natural(epoch, "epoch")).drop(natural(skip, "skip"))
-        claim("settings")
+        claim("settings", share: rank)
         claim("start", " at row #{skip}#{" of epoch #{epoch}" if @shuffle}")
         first = rank
         ranks = communicator.size
@@ -90,12 +90,12 @@ module Ignis
       def settings
         shuffling = @shuffle ? "seed: #{@seed}" : "shuffle: false"
         padding = @pad ? "pad: true" : "pad: false"
-        owner = ", the rank: of another process" unless @local_id
-        "a Sampler of #{@count} rows (#{shuffling}, #{@drop_last ? "drop_last: true" : padding}#{owner})"
+        "a Sampler of #{@count} rows (#{shuffling}, #{@drop_last ? "drop_last: true" : padding})"
       end
 
-      def claim(topic, detail = "")
-        communicator.__send__(:claim, @local_id ? rank : communicator.local_ranks.first, topic, settings + detail)
+      def claim(topic, detail = "", share: nil)
+        claimant = @local_id ? rank : communicator.local_ranks.first
+        communicator.__send__(:claim, claimant, share || claimant, topic, settings + detail)
       end
 
       def checked_rank(rank)

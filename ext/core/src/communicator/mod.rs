@@ -29,7 +29,7 @@ pub use results::Made;
 pub use work::Work;
 
 use crate::bootstrap::BootstrapSettings;
-use crate::control::{Group, Members, PendingClaims, Survivors};
+use crate::control::{Claims, Group, Members, PendingClaims, Survivors};
 use crate::exec::gpu;
 use crate::memory::{Device, Span, deferred_free};
 use crate::observe::{Stats, TraceFile};
@@ -334,7 +334,7 @@ impl Shared {
     #[inline]
     fn pick_up_claims(&self, body: &mut Body) -> Result<()> {
         let Some(claims) = self.claims.take() else { return Ok(()) };
-        let Body::MultiProcess(multi) = body else { return claims.compare() };
+        let Body::MultiProcess(multi) = body else { return Claims::compare([claims]) };
         multi.add_claims(claims);
         Ok(())
     }

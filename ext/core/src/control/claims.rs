@@ -1,75 +1,138 @@
-//! Claims: what a rank says about itself between collectives, such as the settings of its data sampler.
+//! Claims: what a rank says about its data samplers between collectives.
 //!
 //! Making a claim waits for no one. It travels with the process's next record, where every process compares the ranks'
 //! claims. A rank may make claims that others do not, so two ranks disagree only if each has one that the other lacks.
 
+use super::{Set, each_of};
 use ignis_error::{Result, bail};
 use ignis_sys::os::process::lock;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// A rank keeps this many claims on one topic between two collectives, and drops later ones.
-const KEPT: usize = 256;
+/// A process keeps this many claims on one topic between two collectives. Of later ones it keeps a checksum.
+const KEPT: usize = 1000;
 
 #[derive(Clone)]
 pub struct Claim {
     pub rank: usize,
+    /// The rank whose share of the data `rank` takes.
+    pub share: usize,
     /// A claim is compared only with those on the same topic.
     pub topic: String,
     pub text: String,
 }
 
-/// By topic, each rank's claims in the order in which it made them.
+/// The ranks that have made a claim, and the shares that they take.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Claimants {
+    ranks: Set,
+    shares: Set,
+}
+
 #[derive(Default, Serialize, Deserialize)]
-pub struct Claims(BTreeMap<String, BTreeMap<usize, Vec<String>>>);
+struct Topic {
+    by_text: BTreeMap<String, Claimants>,
+    /// By rank, for the claims that were not kept. Each is a sum, so their order does not matter.
+    checksums: BTreeMap<usize, u64>,
+}
+
+impl Topic {
+    fn add(&mut self, text: String, new: Claimants, most_kept: usize) {
+        if self.by_text.len() < most_kept || self.by_text.contains_key(&text) {
+            let known = self.by_text.entry(text).or_default();
+            *known = Claimants { ranks: known.ranks | new.ranks, shares: known.shares | new.shares };
+            return;
+        }
+        let digest = Sha256::new_with_prefix(text).chain_update([u8::from(new.ranks == new.shares)]).finalize();
+        each_of(new.ranks).for_each(|rank| self.add_checksum(rank, bytemuck::pod_read_unaligned(&digest[..8])));
+    }
+
+    fn add_checksum(&mut self, rank: usize, checksum: u64) {
+        let sum = self.checksums.entry(rank).or_default();
+        *sum = sum.wrapping_add(checksum);
+    }
+
+    /// No two ranks disagree just if the claims, in order of their number of ranks, each have the ranks of the one before.
+    fn compare_texts(&self) -> Result<()> {
+        let mut claims: Vec<_> = self.by_text.iter().map(|(text, claimants)| (claimants.ranks, text)).collect();
+        claims.sort_by_key(|(ranks, _)| ranks.count_ones());
+        for (&(these, this), &(those, that)) in claims.iter().zip(claims.iter().skip(1)) {
+            if let (Some(one), Some(another)) = (each_of(these & !those).next(), each_of(those & !these).next()) {
+                let ((rank, ours), (other, theirs)) =
+                    if one < another { ((one, this), (another, that)) } else { ((another, that), (one, this)) };
+                bail!(Mismatch, "Rank {rank} has {ours}, but rank {other} has {theirs}. {ADVICE}");
+            }
+        }
+        Ok(())
+    }
+
+    fn compare_shares(&self) -> Result<()> {
+        for (text, &Claimants { ranks, shares }) in &self.by_text {
+            if shares.count_ones() < ranks.count_ones() {
+                let [ranks, shares] = [ranks, shares].map(|set| each_of(set).collect::<Vec<_>>());
+                bail!(
+                    Mismatch,
+                    "Ranks {ranks:?} have {text}, but take only the shares {shares:?}, so rows would be doubled and lost. \
+                     Leave rank: out, or give each rank a different one."
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn compare_checksums(&self) -> Result<()> {
+        for ((rank, ours), (other, theirs)) in self.checksums.iter().zip(self.checksums.iter().skip(1)) {
+            if ours != theirs {
+                bail!(
+                    Mismatch,
+                    "Ranks {rank} and {other} have used over {KEPT} Samplers or epochs since the last collective, and the \
+                     later ones differ. {ADVICE}"
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+const ADVICE: &str = "Give every rank the same. One that is meant for a rank alone needs a communicator of one rank.";
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Claims(BTreeMap<String, Topic>);
 
 impl Claims {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    fn add(&mut self, Claim { rank, topic, text }: Claim) {
-        let texts = self.0.entry(topic).or_default().entry(rank).or_default();
-        if texts.len() < KEPT && !texts.contains(&text) {
-            texts.push(text);
+    fn add(&mut self, Claim { rank, share, topic, text }: Claim) {
+        self.0.entry(topic).or_default().add(text, Claimants { ranks: 1 << rank, shares: 1 << share }, KEPT);
+    }
+
+    /// Adds later claims of the same process.
+    pub fn append(&mut self, later: Self) {
+        self.merge(later, KEPT);
+    }
+
+    fn merge(&mut self, other: Self, most_kept: usize) {
+        for (name, Topic { by_text, checksums }) in other.0 {
+            let topic = self.0.entry(name).or_default();
+            by_text.into_iter().for_each(|(text, claimants)| topic.add(text, claimants, most_kept));
+            checksums.into_iter().for_each(|(rank, checksum)| topic.add_checksum(rank, checksum));
         }
     }
 
-    pub fn merge(&mut self, other: Self) {
-        for (topic, ranks) in other.0 {
-            for (rank, texts) in ranks {
-                texts.into_iter().for_each(|text| self.add(Claim { rank, topic: topic.clone(), text }));
-            }
-        }
+    /// Takes each process's claims, and fails if two ranks disagree.
+    pub fn compare(by_process: impl IntoIterator<Item = Self>) -> Result<()> {
+        let mut all = Self::default();
+        by_process.into_iter().for_each(|claims| all.merge(claims, usize::MAX));
+        all.0
+            .values()
+            .try_for_each(|topic| topic.compare_texts().and(topic.compare_shares()).and(topic.compare_checksums()))
     }
-
-    /// Fails if two ranks disagree.
-    pub fn compare(&self) -> Result<()> {
-        self.0.values().try_for_each(compare_ranks)
-    }
-}
-
-fn compare_ranks(ranks: &BTreeMap<usize, Vec<String>>) -> Result<()> {
-    for (rank, ours) in ranks {
-        for (other, theirs) in ranks.range(rank + 1..) {
-            if let (Some(our), Some(their)) = (first_missing(ours, theirs), first_missing(theirs, ours)) {
-                bail!(
-                    Mismatch,
-                    "Rank {rank} has {our}, but rank {other} has {their}. Give every rank the same. One that is meant for a \
-                     rank alone needs a communicator of one rank."
-                );
-            }
-        }
-    }
-    Ok(())
-}
-
-/// `None` too if `others` are so many that the claim may have been dropped from them.
-fn first_missing<'a>(claims: &'a [String], others: &[String]) -> Option<&'a String> {
-    claims.iter().find(|claim| others.len() < KEPT && !others.contains(claim))
 }
 
 /// The claims that no collective has picked up yet. Any thread may add one, even during a call.
@@ -95,5 +158,41 @@ impl PendingClaims {
         let mut claims = lock(&self.claims);
         self.has_any.store(false, Relaxed);
         Some(std::mem::take(&mut claims))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use std::collections::BTreeSet;
+
+    fn claims_of(rank: usize, texts: impl IntoIterator<Item = usize>) -> Claims {
+        let mut claims = Claims::default();
+        for text in texts {
+            claims.add(Claim { rank, share: rank, topic: "topic".into(), text: text.to_string() });
+        }
+        claims
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(500))]
+
+        #[test]
+        fn ranks_disagree_just_if_each_has_a_claim_that_the_other_lacks(
+            by_rank in prop::collection::vec(prop::collection::btree_set(0..4usize, 0..=4), 1..5)
+        ) {
+            let are_nested = |ours: &BTreeSet<_>, theirs| ours.is_subset(theirs) || ours.is_superset(theirs);
+            let agree = by_rank.iter().all(|ours| by_rank.iter().all(|theirs| are_nested(ours, theirs)));
+            let claims = by_rank.iter().enumerate().map(|(rank, texts)| claims_of(rank, texts.clone()));
+            prop_assert_eq!(Claims::compare(claims).is_ok(), agree);
+        }
+    }
+
+    #[test]
+    fn a_process_sends_few_claims_however_many_it_has_made() {
+        let mut claims = claims_of(0, 0..10 * KEPT);
+        claims.append(claims_of(0, 10 * KEPT..20 * KEPT));
+        assert!(postcard::to_stdvec(&claims).unwrap().len() < 10 * KEPT);
     }
 }

@@ -279,9 +279,9 @@ impl Group {
         };
         let signatures = (0..self.members.count()).map(signature);
         let contents = compare_signatures(self.members.me, self.members.each, signatures.clone())?;
-        let claims = claims_after(signatures);
+        let compared = Claims::compare(signatures.filter_map(claims_after));
         self.claims = Claims::default();
-        claims.compare().map(|()| contents)
+        compared.map(|()| contents)
     }
 }
 
@@ -303,17 +303,10 @@ impl Drop for Group {
     }
 }
 
-/// The claims that follow the signatures.
-fn claims_after<'a>(signatures: impl Iterator<Item = &'a [u8]>) -> Claims {
-    let mut all = Claims::default();
-    for signature in signatures {
-        if let Ok((_, rest)) = postcard::take_from_bytes::<Signature>(signature)
-            && let Ok(claims) = postcard::from_bytes(rest)
-        {
-            all.merge(claims);
-        }
-    }
-    all
+/// The claims that follow a signature, if any do.
+fn claims_after(signature: &[u8]) -> Option<Claims> {
+    let (_, rest) = postcard::take_from_bytes::<Signature>(signature).ok()?;
+    postcard::from_bytes(rest).ok()
 }
 
 /// The contents of all signatures, or the mismatch as process `me` words it.

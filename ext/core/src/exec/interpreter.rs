@@ -8,8 +8,13 @@ use ignis_reduce::{Move, Widths};
 use smallvec::SmallVec;
 
 /// Carries out steps on host memory, on a GPU's stream or over a network. A method that returns false is not ready, and is
-/// called again with the same arguments.
+/// called again with the same arguments, unless the backend resumes the step.
 pub trait Backend {
+    /// Whether the step that a lane has under way has ended. `None` if it has begun none.
+    fn try_resume(&mut self, _lane: usize) -> Result<Option<bool>> {
+        Ok(None)
+    }
+
     /// `widths` is `None` unless some operand is a partial result in float32.
     ///
     /// # Safety
@@ -56,7 +61,7 @@ pub struct Interpreter<'a, B> {
 impl<'a> ChunkMap<'a> {
     /// For an instance that runs every tile, with its chunks of scratch side by side.
     pub fn new(tiling: Tiling<'a>, bindings: Bindings<'a>, scratch: Vec<u64>) -> Self {
-        let scratch_step = tiling.tile_bytes * tiling.plan.widening(tiling.job);
+        let scratch_step = tiling.scratch_bytes();
         Self { tiling, bindings, first_tile: 0, tile_step: 1, scratch, scratch_step }
     }
 
@@ -128,6 +133,9 @@ impl<B: Backend> Interpreter<'_, B> {
 
 impl<B: Backend> Machine for Interpreter<'_, B> {
     fn try_step(&mut self, at: Position, step: &Step) -> Result<bool> {
+        if let Some(has_ended) = self.backend.try_resume(at.lane)? {
+            return Ok(has_ended);
+        }
         match *step {
             Step::Move { ref sources, ref targets, completes } => self.try_move(at, sources, targets, completes),
             Step::Signal(channel) => self.backend.signal(at.lane, channel).map(|()| true),

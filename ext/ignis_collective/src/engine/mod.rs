@@ -115,9 +115,11 @@ impl Engine {
     }
 
     /// A communicator that cannot make calls has no collective to compare claims in.
-    fn claim(&self, rank: usize, topic: String, text: String) -> Result<()> {
+    fn claim(&self, rank: usize, share: usize, topic: String, text: String) -> Result<()> {
         match self.started() {
-            Ok(communicator) if !communicator.has_failed() => Ok(communicator.claim(Claim { rank, topic, text })?),
+            Ok(communicator) if !communicator.has_failed() => {
+                Ok(communicator.claim(Claim { rank, share, topic, text })?)
+            }
             _ => Ok(()),
         }
     }
@@ -216,7 +218,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("abort", method!(Engine::abort, 0))?;
     class.define_method("split", method!(Engine::split, 2))?;
     class.define_method("shrink", method!(Engine::shrink, 1))?;
-    class.define_method("claim", method!(Engine::claim, 3))?;
+    class.define_method("claim", method!(Engine::claim, 4))?;
     class.define_method("ready?", method!(Engine::is_ready, 0))?;
     class.define_method("single_host?", method!(Engine::is_on_one_node, 0))?;
     class.define_method("reproducible?", method!(|this: &Engine| this.reproducible, 0))?;

@@ -32,8 +32,9 @@ module Ignis
 
         def lineage = @lineage ||= Lineage.new(self)
 
-        # Has the next collective raise MismatchError if another rank claims something else on that topic.
-        def claim(rank, topic, text) = @engine.claim(rank, topic, text)
+        # Has the next collective raise MismatchError if another rank claims something else on that topic, or the same
+        # and no +share+ of its own.
+        def claim(rank, share, topic, text) = @engine.claim(rank, share, topic, text)
 
         def sibling(engine, rank, world_size)
           Communicator.allocate.__send__(:adopt, engine, devices, timeout, rank, world_size).__send__(:open_devices)

@@ -61,7 +61,6 @@ const LETTING_GO: Duration = Duration::from_millis(80);
 
 pub struct MultiProcess {
     ranks: Ranks,
-    settings: Settings,
     setup: Setup,
     cache: CallCache<Box<Known>>,
     /// The address of each rank's inline payload, in even and in odd rounds.
@@ -147,7 +146,6 @@ impl MultiProcess {
         let payloads = [0, 1].map(|parity| group.payloads(parity));
         Ok(Self {
             ranks,
-            settings: options.settings,
             setup,
             cache: CallCache::new(),
             payloads,
@@ -166,8 +164,12 @@ impl MultiProcess {
         &self.group.members
     }
 
+    fn settings(&self) -> &Settings {
+        &self.setup.resources.settings
+    }
+
     pub fn add_claims(&mut self, claims: control::Claims) {
-        self.group.claims.merge(claims);
+        self.group.claims.append(claims);
     }
 
     pub fn planner(&mut self) -> &mut Planner {

@@ -41,7 +41,7 @@ impl MultiProcess {
             false if root.is_some() => (whole / 16).clamp(SMALLEST_BROADCAST_BUFFER, STAGING_BYTES / BUFFERS),
             false => (whole / 8).clamp(SMALLEST_HOST_BUFFER, STAGING_BYTES / BUFFERS),
         };
-        let most = self.settings.tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16));
+        let most = self.settings().tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16));
         let pipelines = |whole: usize| {
             // Tiny windows stand in for a long call.
             let (count, least) = if most < SMALLEST_HOST_BUFFER { (2, 4 * most) } else { (1, PIPELINED_BYTES) };
@@ -76,7 +76,7 @@ impl MultiProcess {
         // One job follows another with no barrier, so a chunk of scratch must stay where its channels guard it.
         let tile_bytes =
             schedule.windows.iter().flat_map(|window| &window.work).filter_map(|(job, plan)| {
-                Some(host::plan_tile_bytes(plan.as_ref()?, job, &self.settings, members.each))
+                Some(host::plan_tile_bytes(plan.as_ref()?, job, self.settings(), members.each))
             });
         let lanes = match route {
             Route::SharedMemory => Lanes::OnNode { tile_bytes: tile_bytes.max().unwrap_or(0) },

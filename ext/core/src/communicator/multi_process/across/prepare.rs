@@ -33,7 +33,7 @@ impl MultiProcess {
         let (members, devices) = (&self.group.members, self.setup.planner.selector.devices());
         let mut is_alone = vec![false; members.count()];
         members.nodes().iter().for_each(|processes| is_alone[processes[0]] = processes.len() == 1);
-        let (shares, largest) = (self.settings.isolate != Isolate::Contexts, self.settings.tile_bytes);
+        let (shares, largest) = (self.settings().isolate != Isolate::Contexts, self.settings().tile_bytes);
         let buffer_bytes = |whole: usize| {
             let room = match on_gpus {
                 true => whole.min(GPU_STAGING_BYTES / BUFFERS),
@@ -79,7 +79,7 @@ impl MultiProcess {
                 |plan: &Plan| plan.widening(job) * plan.scratch[self.ranks.first..][..each].iter().sum::<usize>();
             bytes = plan
                 .iter()
-                .map(|plan| chunks(plan) * cut(plan, job, &self.settings, each, None).0)
+                .map(|plan| chunks(plan) * cut(plan, job, &self.setup.resources.settings, each, None).0)
                 .fold(bytes, usize::max);
         }
         let scratch = match &mut self.scratch {
@@ -93,7 +93,7 @@ impl MultiProcess {
         let members = &self.group.members;
         let lanes = |plan: &Plan, job: &Job| {
             let most = (!on_gpus).then_some(self.setup.resources.threads);
-            let (tile_bytes, pipelines) = cut(plan, job, &self.settings, members.each, most);
+            let (tile_bytes, pipelines) = cut(plan, job, self.settings(), members.each, most);
             Lanes::BetweenNodes { tile_bytes, pipelines }
         };
         // A stream may still be copying the last call's results out of its staging memory.

@@ -16,7 +16,7 @@ const HAS_SIGNALS: &str = "A plan with signals cannot run between hosts";
 
 /// What a lane waits for.
 enum Pending {
-    Transfer(Ticket),
+    Transfer { ticket: Ticket, peer: usize, sends: bool },
     Gpu(Event),
 }
 
@@ -46,70 +46,68 @@ impl<'a> NetworkLanes<'a> {
         self.ucx_worker != 0 && self.network.drive(self.ucx_worker)
     }
 
-    /// On a GPU, returns the event that marks the move's end.
-    ///
-    /// # Safety
-    /// As for [`Backend::try_move`].
-    unsafe fn start_move(&self, work: &Move, widths: Option<Widths>) -> Result<Option<Event>> {
-        self.runner.members.check_not_aborted(self.runner.run.last_seq)?;
-        let Compute::Gpu(stream, gpu_resources) = self.runner.compute else {
-            // SAFETY: the caller's promise.
-            unsafe { work.run_with(widths) };
-            return Ok(None);
-        };
-        let mover = gpu_resources.movers[&work.reduction.map(|reduction| reduction.dtype)];
-        // SAFETY: the caller's promise. The call holds its memory until the stream is idle.
-        unsafe { mover.queue(stream, work, widths)? };
-        stream.record().map(Some)
-    }
-
     /// # Safety
     /// As for [`Backend::try_move`].
     unsafe fn transfer(&mut self, lane: usize, index: usize, extent: Extent, sends: bool) -> Result<bool> {
         let ThreadRunner { members, compute, run, .. } = *self.runner;
         let link = self.plan.links[index];
+        if link.piece.is_none() {
+            bail!(Plan, "A link with slots cannot run between hosts");
+        }
+        if extent.bytes == 0 {
+            return Ok(true);
+        }
+        // A local process that has aborted the call may have changed the data behind this chunk, and other nodes
+        // cannot tell.
+        members.check_not_aborted(run.last_seq)?;
         let peer = self.plan.lanes[if sends { link.to } else { link.from }].rank / members.each;
-        let ticket = match self.pending.remove(&lane) {
-            Some(Pending::Transfer(ticket)) => ticket,
-            _ if link.piece.is_none() => bail!(Plan, "A link with slots cannot run between hosts"),
-            _ if extent.bytes == 0 => return Ok(true),
-            _ => {
-                // A local process that has aborted the call may have changed the data behind this chunk, and other
-                // nodes cannot tell.
-                members.check_not_aborted(run.last_seq)?;
-                let on_gpu = matches!(compute, Compute::Gpu(..));
-                let memory = Memory { address: extent.address, bytes: extent.bytes, on_gpu };
-                let (label, mut traffic) = (self.serial << 20 | index as u64, self.network.ucx_worker(self.ucx_worker));
-                // SAFETY: the call holds its memory until every lane is done, or it has failed and halted the worker.
-                unsafe { if sends { traffic.send(peer, label, memory) } else { traffic.receive(peer, label, memory) } }
-            }
+        let on_gpu = matches!(compute, Compute::Gpu(..));
+        let memory = Memory { address: extent.address, bytes: extent.bytes, on_gpu };
+        let (label, mut traffic) = (self.serial << 20 | index as u64, self.network.ucx_worker(self.ucx_worker));
+        // SAFETY: the call holds its memory until every lane is done, or it has failed and halted the worker.
+        let ticket =
+            unsafe { if sends { traffic.send(peer, label, memory) } else { traffic.receive(peer, label, memory) } };
+        drop(traffic);
+        self.poll(lane, Pending::Transfer { ticket, peer, sends })
+    }
+
+    /// Returns whether it has ended. Otherwise the lane goes on waiting for it.
+    fn poll(&mut self, lane: usize, pending: Pending) -> Result<bool> {
+        let (process, pending) = match pending {
+            Pending::Gpu(event) if event.is_done()? => return Ok(true),
+            Pending::Gpu(_) => (self.runner.members.me, pending),
+            Pending::Transfer { ticket, peer, sends } => match self.network.ucx_worker(self.ucx_worker).check(ticket) {
+                Ticket::Done => return Ok(true),
+                // The receiver has all that it needs, and has left before saying so.
+                Ticket::Failed if sends && self.network.finished(self.runner.run.round) >> peer & 1 == 1 => {
+                    return Ok(true);
+                }
+                // A failed transfer stays pending too, so that the wait finds the cause.
+                ticket => (peer, Pending::Transfer { ticket, peer, sends }),
+            },
         };
-        match self.network.ucx_worker(self.ucx_worker).check(ticket) {
-            Ticket::Done => return Ok(true),
-            // The receiver has all that it needs, and has left before saying so.
-            Ticket::Failed if sends && self.network.finished(run.round) >> peer & 1 == 1 => return Ok(true),
-            // A failed transfer stays pending too, so that the wait finds the cause.
-            ticket => self.pending.insert(lane, Pending::Transfer(ticket)),
-        };
-        self.awaited |= 1 << peer;
+        self.pending.insert(lane, pending);
+        self.awaited |= 1 << process;
         Ok(false)
     }
 }
 
 impl Backend for NetworkLanes<'_> {
+    fn try_resume(&mut self, lane: usize) -> Result<Option<bool>> {
+        self.pending.remove(&lane).map(|pending| self.poll(lane, pending)).transpose()
+    }
+
     unsafe fn try_move(&mut self, lane: usize, work: &Move, widths: Option<Widths>) -> Result<bool> {
-        let event = match self.pending.remove(&lane) {
-            Some(Pending::Gpu(event)) => Some(event),
+        self.runner.members.check_not_aborted(self.runner.run.last_seq)?;
+        let Compute::Gpu(stream, gpu_resources) = self.runner.compute else {
             // SAFETY: the caller's promise.
-            _ => unsafe { self.start_move(work, widths)? },
+            unsafe { work.run_with(widths) };
+            return Ok(true);
         };
-        let Some(event) = event else { return Ok(true) };
-        let is_done = event.is_done()?;
-        if !is_done {
-            self.pending.insert(lane, Pending::Gpu(event));
-            self.awaited |= 1 << self.runner.members.me;
-        }
-        Ok(is_done)
+        let mover = gpu_resources.movers[&work.reduction.map(|reduction| reduction.dtype)];
+        // SAFETY: the caller's promise. The call holds its memory until the stream is idle.
+        unsafe { mover.queue(stream, work, widths)? };
+        self.poll(lane, Pending::Gpu(stream.record()?))
     }
 
     fn signal(&mut self, _: usize, _: usize) -> Result<()> {

@@ -57,7 +57,7 @@ impl<'a> NetworkPipelines<'a> {
     pub fn new(runner: &'a ThreadRunner<'a>, tiling: &Tiling<'a>, count: usize, ordinal: u64) -> Result<Self> {
         let (members, plan) = (runner.members, tiling.plan);
         let (starts, held) = plan.pack_scratch(members.count(), |rank| rank / members.each);
-        let chunk_bytes = tiling.tile_bytes * plan.widening(tiling.job);
+        let chunk_bytes = tiling.scratch_bytes();
         let pipeline = |index: usize| {
             let (ucx_worker, base) = match runner.compute {
                 Compute::Gpu(_, gpu) => (runner.resources.gpu_worker, gpu.scratch.address()),
