@@ -238,6 +238,19 @@ RSpec.describe C::DataParallel do
     end
   end
 
+  [nil, :bfloat16].each do |compress|
+    it "never pairs an interrupted step with a later one, with compress: #{compress.inspect}", needs: :torch do
+      means = crew_of(2).run(<<~RUBY).flatten(1)
+        require #{File.join(__dir__, "rank/models").inspect}
+        parallel = C::DataParallel.new(model = Bag.new(a: :float32), comm, compress: #{compress.inspect})
+        steps = { prepare: -> { model.give(a: _1) }, result: proc { gradients(model).flatten.first } }
+        # The lock is let go of in the instant of return.
+        steps_with_every_interruption(except: %i[owned? unlock], **steps) { parallel.sync_gradients }
+      RUBY
+      expect(means).to all(match([1, eq(10).or(be_nil), eq(100).or(be_nil)])).and include([1, 10, 100], [1, nil, nil])
+    end
+  end
+
   it "keeps the buffers of one process's ranks equal, also after it has lost one", needs: :torch do
     healer = C::CommunicatorHealer.new(comm = communicator(3))
     parallel = described_class.new(models = Array.new(3) { Torch::NN::BatchNorm1d.new(1, momentum: 1.0) }, comm)

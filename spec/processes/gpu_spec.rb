@@ -11,6 +11,8 @@ RSpec.describe "GPUs between processes" do
 
       it "follows another library's tensor inside an allocation, and after its address comes back" do
         expect(standing_crew(3).run(<<~RUBY)).to all(eq([[[0, 3, 3, 0], [0, 6, 6, 0], [0, 9, 9, 0]], 1]))
+          # A call's first use may allocate, and take the address.
+          Cuda::Tensor.new([0, 0], comm.device).tap { comm.all_reduce(_1) }.free
           addresses = []
           results = Array.new(3) do |round|
             tensor = Cuda::Tensor.new([0, rank + round, rank + round, 0], comm.device)

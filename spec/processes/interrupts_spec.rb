@@ -1,29 +1,13 @@
 # frozen_string_literal: true
 
 RSpec.describe "An exception from elsewhere in the middle of a call" do
-  # Rank 0's second call is interrupted as the n-th C method within it returns, for every n. Both ranks go on wherever
-  # the manual lets them.
   def sums_with_every_interruption(call)
     crew_of(2).run(<<~RUBY)
-      def interrupted(at, &)
-        trace = TracePoint.new(:c_return) { raise(@has_hit = IOError.new) if _1.method_id != :#{call[/\.(\w+)/, 1]} && (at -= 1).zero? }
-        trace.enable(target_thread: Thread.current, &)
-      end
-      def step(value, at)
-        tensor = buffer([value])
-        result = interrupted(at) { #{call} }
-        result.is_a?(Numeric) ? result : values([result]).flatten.sum
-      rescue IOError, C::MismatchError
-        step(value, 0) if comm.ready?
-      rescue C::PeerLostError
-        nil
-      end
-      (1..).lazy.map do |at|
-        @has_hit = nil
-        sums = [1, 10, 100].map { |value| step(value, rank.zero? && value == 10 ? at : 0) if comm.ready? }
-        @comm = comm.shrink
-        sums if comm.broadcast_object(!@has_hit.nil?)
-      end.take_while(&:itself).to_a
+      # Its adapter runs after the call has ended, as Torch's does.
+      Box = Struct.new(:contents)
+      C.register_adapter(Box, Class.new { def memory(box, _) = box.contents; def written(box) = box.hash }.new)
+      sum = ->(result) { result.is_a?(Numeric) ? result : values([result]).flatten.sum }
+      steps_with_every_interruption(except: [:#{call[/\.(\w+)/, 1]}], prepare: -> { [_1, buffer([_1])] }, result: sum) { |value, tensor| #{call} }
     RUBY
   end
 
@@ -58,7 +42,8 @@ RSpec.describe "An exception from elsewhere in the middle of a call" do
     RUBY
   end
 
-  ["comm.all_reduce_value(value)", "comm.all_reduce(tensor, scale: 1)", "comm.all_gather(tensor)"].each do |call|
+  ["comm.all_reduce_value(value)", "comm.all_reduce(tensor, scale: 1)", "comm.all_gather(tensor)",
+   "comm.all_reduce(Box.new(tensor)) && tensor"].each do |call|
     it "never pairs #{call} with a later call" do
       sums = sums_with_every_interruption(call).flatten(1)
       expect(sums).to all(match([2, eq(20).or(be_nil), eq(200).or(be_nil)]))

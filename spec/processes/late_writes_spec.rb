@@ -35,6 +35,23 @@ RSpec.describe "What a call may write" do
     expect(around_pending_call(before, "[@string, @copy].map { _1.unpack('f*').uniq }")).to eq([[3], [1]])
   end
 
+  { "another thread" => "Thread.new { loop { keep.call.then { sleep 0.001 } } }",
+    "a trap handler" => "trap('USR1', keep); @sender = spawn(\"while kill -USR1 \#{$$}; do sleep 0.002; done\")" }.each do |copier, start|
+    it "leaves the copies of a String alone that #{copier} makes during fills, copies and calls" do
+      expect(crew_of(1).run(<<~RUBY)).to eq([[[], []]])
+        string, twos, threes = [0, 2, 3].map { [_1].pack("l") * (1 << 21) }
+        view, copies = C::Buffer.wrap(string, dtype: :int32), []
+        keep = proc { copies << string.dup.then { [_1, _1.unpack1("l"), _1.unpack1("l", offset: _1.size - 4)] } if copies.size < 30 }
+        #{start}
+        writes = { 1 => -> { view.fill(1) }, 2 => -> { view.copy_from(twos) }, 3 => -> { comm.all_reduce(threes, dtype: :int32, into: view) } }
+        wrong = []
+        writes.each { |value, write| wrong << value if write.call && distinct(string) != [value] } while copies.size < 30
+        Process.wait(@sender) if @sender && Process.kill("TERM", @sender)
+        [wrong, copies.reject { |copy, *ends| ends == [copy.unpack1("l"), copy.unpack1("l", offset: copy.size - 4)] }.map { _1.drop(1) }]
+      RUBY
+    end
+  end
+
   it "lets a later call write a String that an asynchronous one still reads" do
     crew = crew_of(2).tap { _1.run("roll_call") }
     [2, 100_000].product([false, true]) do |count, async|

@@ -1,7 +1,7 @@
 //! `Buffer`: memory from a pool, or a window on another tensor.
 
 use crate::errors::Result;
-use crate::tensor::{Access, Pins};
+use crate::tensor::{Access, Pins, string_of};
 use crate::{gvl, names, pressure};
 use ignis_core::communicator::Made;
 use ignis_core::memory::{self, Allocation, Device, Pool};
@@ -210,6 +210,11 @@ impl Buffer {
         }
     }
 
+    fn binary(ruby: &Ruby, this: Obj<Self>) -> Result<RString> {
+        let pins = Pins::of(ruby, &[(this.as_value(), Access::Read)])?;
+        string_of(ruby, &pins, pins.spans()[0])
+    }
+
     fn fill(ruby: &Ruby, this: Obj<Self>, element: RString) -> Result<()> {
         // SAFETY: the bytes are copied at once.
         let element = unsafe { element.as_slice() }.to_vec();
@@ -217,7 +222,7 @@ impl Buffer {
             bail!(Argument, "A fill takes one element");
         }
         let pins = Pins::of(ruby, &[(this.as_value(), Access::Write)])?;
-        gvl::call_with(ruby, Some(&pins), |caller| tensor::fill(pins.spans()[0], &element, caller))
+        pins.run(|caller| tensor::fill(pins.spans()[0], &element, caller))
     }
 }
 
@@ -231,7 +236,7 @@ fn copy(ruby: &Ruby, target: Value, source: Value) -> Result<()> {
             "Unequal dtypes: cannot copy {from} into {to}. Convert through to_a, or reinterpret with Buffer.wrap."
         );
     }
-    gvl::call_with(ruby, Some(&pins), |caller| tensor::copy(target, source, caller))
+    pins.run(|caller| tensor::copy(target, source, caller))
 }
 
 /// Rounds float32 tensors into one bfloat16 tensor if `narrows`, and otherwise widens it back into them.
@@ -245,7 +250,7 @@ fn convert(ruby: &Ruby, packed: Value, tensors: RArray, narrows: bool) -> Result
     pins.add(packed, of_packed, None)?;
     pins.add_all(tensors, of_tensors, None)?;
     pins.hold()?;
-    gvl::call_with(ruby, Some(&pins), |caller| tensor::convert(direction, pins.spans()[0], &pins.spans()[1..], caller))
+    pins.run(|caller| tensor::convert(direction, pins.spans()[0], &pins.spans()[1..], caller))
 }
 
 /// The seconds that `calls` plain copies take. `tensors` are targets and sources by turns.
@@ -254,7 +259,7 @@ fn time_copies(ruby: &Ruby, tensors: RArray, calls: usize) -> Result<f64> {
     pins.add_all(tensors, Access::Write, None)?;
     pins.hold()?;
     let (pairs, _) = pins.spans().as_chunks();
-    gvl::call_with(ruby, Some(&pins), |caller| caller.once(|| ignis_core::tensor::floor::time_copies(pairs, calls)))
+    pins.run(|caller| caller.once(|| ignis_core::tensor::floor::time_copies(pairs, calls)))
         .map(|time| time.as_secs_f64())
 }
 
@@ -278,6 +283,7 @@ pub fn init(ruby: &Ruby, collective: RModule, native: RModule) -> std::result::R
     class.define_method("device", method!(|ruby: &Ruby, this: &Buffer| names::device_value(ruby, this.device), 0))?;
     class.define_method("address", method!(Buffer::address, 0))?;
     class.define_method("slice", method!(Buffer::slice, 2))?;
+    class.define_method("to_binary", method!(Buffer::binary, 0))?;
     class.define_method("free", method!(Buffer::free, 0))?;
     class.define_method("freed?", method!(Buffer::is_freed, 0))?;
     class.define_private_method("lease", method!(Buffer::lease, 0))?;

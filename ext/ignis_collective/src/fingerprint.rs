@@ -1,7 +1,6 @@
 //! Fingerprints of a model: of the objects that its modules refer to, and of the bytes in its tensors. With cold caches,
 //! the walk over the modules takes 2 us a parameter in Ruby.
 
-use crate::gvl;
 use crate::tensor::{Access, Pins};
 use magnus::rb_sys::{AsRawId, AsRawValue};
 use magnus::{Object, RArray, RClass, RModule, Ruby, function};
@@ -60,7 +59,7 @@ fn checksum(ruby: &Ruby, tensors: RArray) -> crate::errors::Result<u64> {
     let mut pins = Pins::new(ruby);
     pins.add_all(tensors, Access::Read, None)?;
     pins.hold()?;
-    gvl::call_with(ruby, Some(&pins), |caller| ignis_core::tensor::checksum(pins.spans(), caller))
+    pins.run(|caller| ignis_core::tensor::checksum(pins.spans(), caller))
 }
 
 pub fn init(native: RModule) -> Result<(), magnus::Error> {

@@ -1,6 +1,7 @@
 //! Slow work runs without the GVL, and stops for Ruby's interrupts between its steps.
 
 use crate::errors::{Error, Result};
+use crate::pressure;
 use crate::tensor::Pins;
 use ignis_core::memory::Allocation;
 use ignis_error::Error as Core;
@@ -19,6 +20,9 @@ use std::time::{Duration, Instant};
 /// still there to do so. Otherwise it must come back this often and look.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
+/// About how fast a String is copied into pages that are new to the process.
+const COPY_BYTES_A_SECOND: f64 = 1e9;
+
 type Step<'a> = dyn FnMut() -> ignis_error::Result<bool> + Send + 'a;
 
 /// Runs engine code that has no tensors.
@@ -31,16 +35,13 @@ pub fn once<T: Send>(ruby: &Ruby, work: impl FnOnce() -> ignis_error::Result<T> 
     call(ruby, |caller| caller.once(work))
 }
 
+/// Runs engine code on pinned tensors. [`Pins::finish`] must follow, if it writes any.
 pub fn call_with<T>(
     ruby: &Ruby,
     pins: Option<&Pins>,
     work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>,
 ) -> Result<T> {
-    let outcome = RubyCaller { ruby, pins, hold: &Memory::new, memory: None, interrupt: None }.run(work);
-    match pins {
-        Some(pins) => pins.written.report_after(ruby, outcome),
-        None => outcome,
-    }
+    RubyCaller::new(ruby, pins, &Memory::new).run(work)
 }
 
 /// Whether an exception or a signal is pending. Asking costs far less than preparing to handle one.
@@ -59,7 +60,7 @@ pub fn call_on<T>(
     hold: &dyn Fn() -> Memory,
     work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>,
 ) -> Result<T> {
-    RubyCaller { ruby, pins: None, hold, memory: None, interrupt: None }.run(work)
+    RubyCaller::new(ruby, None, hold).run(work)
 }
 
 struct RubyCaller<'a> {
@@ -69,9 +70,15 @@ struct RubyCaller<'a> {
     memory: Option<Memory>,
     /// An exception, a `throw` or a kill, to be resumed once the engine has let go of the tensors.
     interrupt: Option<Error>,
+    /// When the interrupts that have been put off must be handled.
+    interrupts_due: Option<Instant>,
 }
 
-impl RubyCaller<'_> {
+impl<'a> RubyCaller<'a> {
+    fn new(ruby: &'a Ruby, pins: Option<&'a Pins<'a>>, hold: &'a dyn Fn() -> Memory) -> Self {
+        Self { ruby, pins, hold, memory: None, interrupt: None, interrupts_due: None }
+    }
+
     fn run<T>(mut self, work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>) -> Result<T> {
         let outcome = work(&mut self);
         match self.interrupt {
@@ -80,16 +87,27 @@ impl RubyCaller<'_> {
         }
     }
 
-    /// Even if the work `is_done`: Ruby would raise as the call returns, and the program take it for one that never ran.
-    fn handle_interrupts(&self, is_done: bool) -> Result<()> {
-        if let Some(pins) = self.pins.filter(|pins| pins.has_strings_to_detach()) {
-            if is_done && !has_interrupt() {
-                return Ok(());
+    /// Has the engine let go of the tensors, so that `interrupt` can be resumed.
+    fn stop_for(&mut self, interrupt: impl Into<Error>) -> Core {
+        self.interrupt = Some(interrupt.into());
+        Core::Interrupted
+    }
+
+    fn detach_strings(&mut self) -> ignis_error::Result<()> {
+        self.pins.map_or(Ok(()), Pins::detach_strings).map_err(|error| self.stop_for(error))
+    }
+
+    /// A trap handler can run only once the Strings that are being written in place have been copied. So the work first goes
+    /// on, with the GVL, for as long as that copy would take. Returns whether it has ended.
+    fn finish_before_interrupts(&mut self, bytes: usize, step: &mut Step) -> ignis_error::Result<bool> {
+        let copy_time = Duration::from_secs_f64(bytes as f64 / COPY_BYTES_A_SECOND);
+        let due = *self.interrupts_due.get_or_insert_with(|| Instant::now() + copy_time);
+        while Instant::now() < due {
+            if step()? {
+                return Ok(true);
             }
-            pins.detach_strings()?;
         }
-        self.ruby.thread_check_ints()?;
-        self.pins.map_or(Ok(()), Pins::check_strings_unshared)
+        Ok(false)
     }
 }
 
@@ -108,10 +126,12 @@ impl Caller for RubyCaller<'_> {
             let Stepped { is_done, gvl_wait } = without_gvl(step, until)?;
             // A thread that was slow to give the GVL back is busy, and so looks out for signals itself.
             interval = if gvl_wait > SIGNAL_CHECK { 20 * SIGNAL_CHECK } else { SIGNAL_CHECK };
-            if let Err(interrupt) = self.handle_interrupts(is_done) {
-                self.interrupt = Some(interrupt);
-                return Err(Core::Interrupted);
+            let in_place = self.pins.map_or(0, Pins::string_bytes_in_place);
+            if in_place > 0 && (is_done || self.finish_before_interrupts(in_place, step)?) {
+                return Ok(());
             }
+            self.detach_strings()?;
+            self.ruby.thread_check_ints().map_err(|interrupt| self.stop_for(interrupt))?;
             process.check("call")?;
             if is_done {
                 return Ok(());
@@ -127,13 +147,11 @@ impl Caller for RubyCaller<'_> {
     fn collect_garbage(&mut self, shortage: Shortage) -> ignis_error::Result<bool> {
         self.memory.get_or_insert_with(self.hold);
         match shortage {
-            Shortage::Growing => crate::pressure::collect_if_due().map(|()| false).map_err(|interrupt| {
-                self.interrupt = Some(interrupt.into());
-                Core::Interrupted
-            }),
+            Shortage::Growing => pressure::collect_if_due().map(|()| false).map_err(|error| self.stop_for(error)),
             // A finalizer could free a tensor that only the GVL protects.
             Shortage::OutOfMemory if self.pins.is_some_and(Pins::need_gvl) => Ok(false),
             Shortage::OutOfMemory => {
+                self.detach_strings()?;
                 self.ruby.gc_start();
                 Ok(true)
             }

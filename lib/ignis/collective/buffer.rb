@@ -42,11 +42,6 @@ module Ignis
 
       def to_a = Native.decode(to_binary, dtype)
 
-      def to_binary
-        Native.address_of(self) # raises if freed, before a large String is made
-        ("\0".b * nbytes).tap { |binary| Native.copy(binary, self) }
-      end
-
       # A copy on +device+, even if that is where this Buffer is.
       def to(device) = Buffer.empty(size, dtype:, device:).copy_from(self)
 

@@ -40,7 +40,7 @@ module Ignis
         @replicas = Replicas.new(communicator)
         @compressor = Compressor.new
         @drift_check = DriftCheck.new(@replicas)
-        @replicas.exclusively do
+        @replicas.as_one_call do
           @replicas.join(model, root) { check_compress(compress) }
           @replicas.broadcast("DataParallel.new", root, &:parameters_and_buffers)
         end
@@ -53,7 +53,7 @@ module Ignis
       # between processes in that dtype. With +sync_buffers+, every rank gets the root's buffers. With +check+, it
       # raises MismatchError within 100 calls if the ranks' parameters differ by more than rounding.
       def sync_gradients(compress: @compress, sync_buffers: @sync_buffers, check: @check)
-        @replicas.exclusively do
+        @replicas.as_one_call do
           gradients, reports = exchange_reports(compress, sync_buffers, check)
           @replicas.compare("sync_gradients", &:parameters) if differ?(reports, :parameters)
           @drift_check.run(reports.map(&:checksum)) if check
@@ -65,13 +65,13 @@ module Ignis
 
       # Gives every rank the root's buffers, such as BatchNorm's statistics.
       def sync_buffers
-        @replicas.exclusively { @replicas.broadcast("sync_buffers", @replicas.root, &:buffers) }
+        @replicas.as_one_call { @replicas.broadcast("sync_buffers", @replicas.root, &:buffers) }
         self
       end
 
       # Gives every rank the root's parameters and buffers again, as after one rank has loaded them.
       def sync_parameters(root: @replicas.root)
-        @replicas.exclusively { @replicas.broadcast("sync_parameters", root, &:parameters_and_buffers) }
+        @replicas.as_one_call { @replicas.broadcast("sync_parameters", root, &:parameters_and_buffers) }
         self
       end
 

@@ -155,8 +155,7 @@ impl Engine {
         }
         let made = this.note(ruby, gvl::call_with(ruby, Some(&pins), |caller| communicator.run(&request, caller)));
         work::unpin_done(ruby);
-        let made = made?;
-        pins.write_back()?;
+        let made = pins.finish(made)?;
         if is_async {
             return Ok(Work::new(communicator::Work::on_streams(made, &request.order, communicator.status())?)
                 .into_value_with(ruby));

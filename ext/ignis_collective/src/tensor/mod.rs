@@ -14,18 +14,18 @@ mod pointers;
 mod string;
 mod written;
 
-pub use string::{lock_for_writing, make_writable, overwrite};
+pub use string::{lock_for_writing, make_writable, overwrite, string_of};
 pub use written::Written;
 
 use crate::buffer::Buffer;
 use crate::errors::Result;
-use crate::names;
 use crate::roots::Root;
+use crate::{gvl, names};
 use description::{Described, Description, describe};
 use ignis_core::memory::{self, Allocation, Device, Home, Span};
 use ignis_error::bail;
 use ignis_plan::DType;
-use ignis_sys::caller::KeepAlive;
+use ignis_sys::caller::{Caller, KeepAlive};
 use magnus::value::ReprValue;
 use magnus::{Integer, Object, RArray, RModule, RString, Ruby, Value, function};
 use smallvec::SmallVec;
@@ -142,7 +142,7 @@ impl<'a> Pins<'a> {
 
     /// Whether the program may run while the call writes, other than in a trap handler.
     fn lets_ruby_run(&self) -> bool {
-        self.call.is_some_and(|call| call.is_async || !self.ruby.thread_alone())
+        self.call.is_some_and(|call| call.is_async) || !self.ruby.thread_alone()
     }
 
     /// Memory that could not be taken back from other processes after a failure is never given to them.
@@ -290,6 +290,17 @@ impl<'a> Pins<'a> {
     /// Whether some tensor is safe only while no other Ruby code runs.
     pub fn need_gvl(&self) -> bool {
         self.need_gvl
+    }
+
+    /// Runs engine code on the tensors, outside any communicator.
+    pub fn run<T>(&self, work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>) -> Result<T> {
+        self.finish(gvl::call_with(self.ruby, Some(self), work))
+    }
+
+    /// Comes after a call that was waited for. It runs Ruby code, so the `outcome` of a communicator's must have been noted.
+    pub fn finish<T>(&self, outcome: Result<T>) -> Result<T> {
+        let written_back = if outcome.is_ok() { self.write_back() } else { Ok(()) };
+        self.written.report_after(self.ruby, outcome).and_then(|value| written_back.map(|()| value))
     }
 
     /// Gives the results to the tensors whose copies the call has written.

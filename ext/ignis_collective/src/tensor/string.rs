@@ -4,17 +4,17 @@
 //! which other Ruby code may run writes to a working copy, and the String gets the result at the end. In a process with
 //! one thread only a trap handler or a finalizer can run, which is rare, so there the copy is put off until one is due.
 
-use super::locks::{self, Lock, Protocol, State};
+use super::locks::{self, Lock, Protocol};
 use super::{Access, Held, Pins};
 use crate::errors::Result;
+use crate::gvl;
 use crate::roots::Root;
 use ignis_core::memory::{self, Allocation, Device, Span};
 use ignis_core::tensor;
-use ignis_error::bail;
 use ignis_sys::caller::Uninterruptible;
 use magnus::rb_sys::{AsRawValue, FromRawValue, protect};
 use magnus::value::ReprValue;
-use magnus::{RString, TryConvert, Value};
+use magnus::{RString, Ruby, TryConvert, Value};
 use rb_sys::VALUE;
 use std::cell::OnceCell;
 use std::sync::Arc;
@@ -36,9 +36,9 @@ impl Pins<'_> {
     pub(super) fn hold_string(&mut self, object: Value, access: Access) -> Result<Held> {
         let string = RString::try_convert(object)?;
         let locked = locks::state_of(object);
-        // Only a communicator's call takes its turn after earlier ones, and writes a working copy back.
-        let may_share_lock = |state: &State| self.call.is_some() || (state.is_written && state.working_copy.is_none());
-        if access.writes() && (string.is_frozen() || !locked.as_ref().is_some_and(may_share_lock)) {
+        // Only a communicator's call takes its turn after the others that hold the String.
+        let may_share_lock = locked.is_some() && (self.call.is_some() || self.writes_string(object));
+        if access.writes() && (string.is_frozen() || !may_share_lock) {
             make_writable(string)?;
         }
         if string.is_frozen() {
@@ -73,6 +73,10 @@ impl Pins<'_> {
         Ok(held)
     }
 
+    fn writes_string(&self, object: Value) -> bool {
+        self.written_strings.iter().any(|written| written.string.get(self.ruby).as_raw() == object.as_raw())
+    }
+
     fn hold_frozen_string(&mut self, string: RString, access: Access) -> Held {
         if string.len() >= NEVER_EMBEDDED || access == Access::Inspect {
             return Held::of(span_of(string));
@@ -94,9 +98,10 @@ impl Pins<'_> {
         Ok(())
     }
 
-    /// Only a communicator's call writes a working copy back.
-    pub fn has_strings_to_detach(&self) -> bool {
-        self.call.is_some() && self.written_strings.iter().any(|written| written.working_copy.get().is_none())
+    /// How much [`Self::detach_strings`] would copy.
+    pub fn string_bytes_in_place(&self) -> usize {
+        let in_place = self.written_strings.iter().filter(|written| written.working_copy.get().is_none());
+        in_place.filter_map(|written| RString::from_value(written.string.get(self.ruby))).map(RString::len).sum()
     }
 
     /// Must come before Ruby code runs in the middle of a call. Each String that is being written in place moves to new
@@ -113,19 +118,6 @@ impl Pins<'_> {
                 None => detach(RString::try_convert(string)?)?,
             };
             working_copy.get_or_init(|| copy);
-        }
-        Ok(())
-    }
-
-    /// For after Ruby code has run in the middle of a fill or a copy, which writes in place throughout.
-    pub fn check_strings_unshared(&self) -> Result<()> {
-        let is_shared = |written: &Written| {
-            // SAFETY: it is a live String.
-            let flags = unsafe { (*(written.string.get(self.ruby).as_raw() as *const rb_sys::RBasic)).flags };
-            flags & rb_sys::ruby_fl_type::RUBY_ELTS_SHARED as VALUE != 0
-        };
-        if self.written_strings.iter().any(|written| written.working_copy.get().is_none() && is_shared(written)) {
-            bail!(Communicator, "A thread or a trap handler has copied a String while it was being written");
         }
         Ok(())
     }
@@ -177,6 +169,17 @@ fn span_of(string: RString) -> Span {
 pub unsafe fn lock_for_writing<'a>(string: RString) -> Result<Lock<'a>> {
     // SAFETY: the caller's promise.
     unsafe { Lock::new(string.as_value(), true, PROTOCOL) }
+}
+
+/// A new binary String with the bytes of a span. The program cannot have copied it yet, so it needs no working copy.
+pub fn string_of(ruby: &Ruby, pins: &Pins, source: Span) -> Result<RString> {
+    // SAFETY: with no bytes to copy, Ruby only allocates. The result is a live String.
+    let string = unsafe { Value::from_raw(protect(|| rb_sys::rb_str_new(std::ptr::null(), source.bytes() as _))?) };
+    let string = RString::try_convert(string)?;
+    // SAFETY: the String is on the stack for as long as the lock.
+    let _lock = unsafe { lock_for_writing(string)? };
+    let target = span_of(string);
+    gvl::call_with(ruby, Some(pins), |caller| tensor::copy(target, source, caller)).map(|()| string)
 }
 
 /// Gives an unlocked String the bytes of a host span of its size.

@@ -10,8 +10,10 @@ module Ignis
         end
 
         def communicator = @lineage.communicator
-        def exclusively(&) = @lineage.exclusively(&)
         def guarded(&) = communicator.__send__(:guarded, &)
+
+        # Runs several collectives as one. No other thread's come between, and if an interrupt does, the others hear.
+        def as_one_call(&calls) = @lineage.exclusively { guarded { calls.call } }
 
         # Takes this process's models, and agrees with the others on a number for them. Every later call carries it, so
         # that two models of one shape cannot be taken for each other. The block checks the other arguments.
