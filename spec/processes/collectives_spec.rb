@@ -11,13 +11,13 @@ RSpec.describe "Collectives between processes" do
     context "with #{mode.name}", mode.metadata do
       let(:crew) { standing_crew(3) }
 
-      [1, 2].each do |local_ranks|
+      [[1, 1, 1], [2, 2, 2], [1, 3, 2]].each do |local_ranks|
         it "gets random calls right, #{local_ranks} ranks a process, in tiny windows and tiles" do
-          expect(crew.run(<<~RUBY)).to all(eq(3 * local_ranks))
+          expect(crew.run(<<~RUBY)).to all(eq(local_ranks.sum))
             ENV["IGNIS_TILE_BYTES"] = "#{mode.gpus.zero? ? 128 : 1024}"
             @comm = open_communicator(#{local_ranks})
             ENV["IGNIS_TILE_BYTES"] = nil
-            #{mode.gpus.zero? ? 400 : 70}.times { |seed| Trial.new(comm, seed + #{local_ranks}000).run }
+            #{mode.gpus.zero? ? 400 : 70}.times { |seed| Trial.new(comm, seed + #{local_ranks.max}000).run }
             comm.size
           RUBY
         end

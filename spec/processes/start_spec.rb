@@ -115,10 +115,6 @@ RSpec.describe "Starting several processes" do
     end
   end
 
-  it "names unequal numbers of local ranks" do
-    expect(crew_of(2).try("open_communicator(rank + 1)")).to all(have_raised("MismatchError", /has 2 local ranks.*has 1/))
-  end
-
   it "names a port in use" do
     TCPServer.open("127.0.0.1", 0) do |server|
       Thread.new { 2.times { server.accept.write("HTTP/1.1 400 Bad Request\r\n\r\n") } }

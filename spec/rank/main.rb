@@ -20,11 +20,12 @@ def now = Crew.now
 
 ENV["IGNIS_HOST_ID"] = (rank / ENV["SPEC_PER_HOST"].to_i).to_s if ENV["SPEC_PER_HOST"]
 
-# SPEC_GPUS says how many GPUs the ranks are shared out over.
+# +local_ranks+ may be an Array of each process's. SPEC_GPUS says how many GPUs the ranks are shared out over.
 def open_communicator(local_ranks = 1, timeout: 30, **options)
   world_size, gpus = ENV.values_at("WORLD_SIZE", "SPEC_GPUS").map(&:to_i)
-  ids = Array.new(local_ranks) { |index| ((rank * local_ranks) + index) * gpus / (world_size * local_ranks) }
-  C::Communicator.open(**(gpus.zero? ? { host_ranks: local_ranks } : { gpu_ids: ids }), rank:, world_size:, timeout:, **options)
+  counts = local_ranks.is_a?(Array) ? local_ranks : [local_ranks] * [world_size, rank + 1].max
+  ids = Array.new(counts[rank]) { |index| (counts.first(rank).sum + index) * gpus / counts.sum }
+  C::Communicator.open(**(gpus.zero? ? { host_ranks: ids.size } : { gpu_ids: ids }), rank:, world_size:, timeout:, **options)
 end
 
 def comm = @comm ||= open_communicator

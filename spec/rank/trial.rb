@@ -47,7 +47,7 @@ class Trial
 
   # A Buffer, or a view of another library's memory; either perhaps at an odd element.
   def tensor(rank, binary)
-    device = @comm.devices[rank % mine.size]
+    device = @comm.devices[mine.index(rank)]
     padded = data(0, lead = @own.rand(3)) + binary
     whole = @buffers_only || @own.rand(2).zero? ? C::Buffer.from_binary(padded, dtype: @dtype, device:) : foreign(padded, device)
     whole.slice(lead, whole.size - lead)

@@ -8,6 +8,7 @@ mod lru;
 pub mod memory;
 pub mod observe;
 pub mod peer_access;
+pub mod rank_map;
 pub mod settings;
 pub mod sharing;
 pub mod tensor;

@@ -15,7 +15,7 @@ require_relative "communicator/values"
 module Ignis
   module Collective
     # A group of ranks, each on a GPU or in host memory, that reduce and move tensors together. They may be in
-    # one process, or in several that each have as many.
+    # one process, or in several.
     #
     #   Communicator.open(host_ranks: 2) do |comm|
     #     comm.all_reduce(comm.buffers([[1, 2], [3, 4]])).map(&:to_a) # => [[4.0, 6.0], [4.0, 6.0]]
@@ -96,6 +96,7 @@ module Ignis
       # after #destroy! or a failure.
       def initialize!
         @engine.start([rank, world_size, @master, @job, @exits, LauncherEnv.spread?, VERSION])
+        number_ranks
         open_devices
       end
 

@@ -145,12 +145,8 @@ impl Call {
                 cannot_join(attempt)
             );
         }
-        let entry = Entry {
-            job: settings.job.sign(&handshake),
-            world_size: settings.world_size,
-            local_ranks: attempt.local_ranks,
-            pid: std::process::id(),
-        };
+        let entry =
+            Entry { job: settings.job.sign(&handshake), world_size: settings.world_size, pid: std::process::id() };
         self.connection.send(&Message::Proof {
             proof: handshake.sign("guest"),
             version: settings.version.clone(),

@@ -13,6 +13,7 @@ mod token;
 pub use job::Job;
 pub use star::Bootstrap;
 
+use crate::rank_map::RankMap;
 use hmac::Mac;
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
@@ -54,7 +55,6 @@ pub struct BootstrapSettings {
 struct Entry {
     job: SignedJob,
     world_size: usize,
-    local_ranks: usize,
     pid: u32,
 }
 
@@ -92,7 +92,8 @@ impl Bootstrap {
         caller: &mut dyn Caller,
     ) -> Result<Self> {
         let mut master = Master::new(&settings.master)?;
-        let attempt = Attempt::new(Context { settings: settings.clone(), local_ranks, timeout });
+        let rank_map = RankMap::new(std::iter::repeat_n(local_ranks, settings.world_size));
+        let attempt = Attempt::new(Context { settings: settings.clone(), rank_map, timeout });
         if settings.is_spread == Some(true) {
             // Every process is going to need the token, so a fault in its file is reported before any wait.
             caller.once(|| attempt.token.read())?;

@@ -99,7 +99,7 @@ impl Server<'_> {
         }
         let is_awaited = |rank: &usize| match failure {
             Error::PeerLost { ranks, .. } | Error::Timeout { ranks, .. } => {
-                !ranks.contains(&(rank * self.attempt.local_ranks))
+                !ranks.contains(&self.attempt.rank_map.first_of(*rank))
             }
             _ => true,
         };
@@ -193,7 +193,7 @@ impl Server<'_> {
 
     fn admit(&mut self, rank: usize, version: &str, entry: Option<Entry>) -> Result<()> {
         let ours = &self.attempt.settings;
-        let Some(Entry { world_size, local_ranks, pid, .. }) = entry.filter(|_| version == ours.version) else {
+        let Some(Entry { world_size, pid, .. }) = entry.filter(|_| version == ours.version) else {
             bail!(
                 Mismatch,
                 "Rank {rank} runs version {version} of ignis-collective, but rank 0 runs version {}",
@@ -206,13 +206,6 @@ impl Server<'_> {
         }
         if let Some(earlier) = earlier {
             bail!(Mismatch, "Rank {rank} is claimed twice, by the processes {earlier} and {pid}");
-        }
-        if local_ranks != self.attempt.local_ranks {
-            bail!(
-                Mismatch,
-                "Process {rank} has {local_ranks} local ranks, but process 0 has {}. All must have as many.",
-                self.attempt.local_ranks
-            );
         }
         Ok(())
     }

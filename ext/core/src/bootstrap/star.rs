@@ -2,6 +2,7 @@
 
 use super::BootstrapSettings;
 use super::message::{Connection, Message};
+use crate::rank_map::RankMap;
 use crate::transport::wire::Arrival;
 use ignis_error::{Error, Result, name_ranks};
 use ignis_sys::Caller;
@@ -20,13 +21,14 @@ const HEAD_START: Duration = Duration::from_millis(200);
 #[derive(Clone)]
 pub struct Context {
     pub settings: BootstrapSettings,
-    pub local_ranks: usize,
+    /// Until the processes have met, each takes the others to have as many ranks as it has.
+    pub rank_map: RankMap,
     pub timeout: Duration,
 }
 
 impl Context {
     pub fn ranks(&self, processes: &[usize]) -> Vec<usize> {
-        processes.iter().flat_map(|process| process * self.local_ranks..(process + 1) * self.local_ranks).collect()
+        processes.iter().flat_map(|&process| self.rank_map.ranks_of(process)).collect()
     }
 
     pub fn lost(&self, processes: &[usize]) -> Error {

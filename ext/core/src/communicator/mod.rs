@@ -33,6 +33,7 @@ use crate::control::{Claims, Group, Members, PendingClaims, Survivors};
 use crate::exec::gpu;
 use crate::memory::{Device, Span, deferred_free};
 use crate::observe::{Stats, TraceFile};
+use crate::rank_map::RankMap;
 use crate::settings::Settings;
 use crate::topology::Tuning;
 use body::Body;
@@ -71,6 +72,7 @@ impl Options {
 pub struct Communicator {
     shared: Arc<Shared>,
     pub ranks: Ranks,
+    pub rank_map: RankMap,
     options: Options,
     is_on_one_node: bool,
     /// What a shrink has formed but not returned, for want of a quorum.
@@ -97,7 +99,8 @@ impl Communicator {
     /// Without `bootstrap` settings, this process is the only one.
     pub fn new(options: Options, bootstrap: Option<&BootstrapSettings>, caller: &mut dyn Caller) -> Result<Self> {
         let (local, processes) = (options.devices.len(), bootstrap.map_or(1, |bootstrap| bootstrap.world_size));
-        if !(1..=MAX_RANKS).contains(&local.saturating_mul(processes)) || ![0, local].contains(&options.gpus().len()) {
+        if local == 0 || local.saturating_add(processes) > MAX_RANKS + 1 || ![0, local].contains(&options.gpus().len())
+        {
             bail!(
                 Argument,
                 "A communicator takes 1 to {MAX_RANKS} ranks, and a process's are all on GPUs or all on the host"
@@ -116,8 +119,10 @@ impl Communicator {
         caller: &mut dyn Caller,
     ) -> std::result::Result<Self, (Error, Option<Group>)> {
         let (group, local) = (group.filter(|group| group.members.count() > 1), options.devices.len());
-        let (process, processes) = group.as_ref().map_or((0, 1), |group| (group.members.me, group.members.count()));
-        let ranks = Ranks { devices: options.devices.clone(), first: process * local, size: processes * local };
+        let rank_map = group.as_ref().map_or_else(|| RankMap::new([local]), |group| group.members.ranks.clone());
+        let (process, processes) = (group.as_ref().map_or(0, |group| group.members.me), rank_map.processes());
+        let (first, size) = (rank_map.first_of(process), rank_map.size());
+        let ranks = Ranks { devices: options.devices.clone(), first, size, process, processes };
         let is_on_one_node = group.as_ref().is_none_or(|group| group.members.network().is_none());
         let (body, members, status) = match group {
             Some(group) => {
@@ -146,6 +151,7 @@ impl Communicator {
         Ok(Self {
             shared: shared.into(),
             ranks,
+            rank_map,
             options: options.clone(),
             is_on_one_node,
             minority: None.into(),

@@ -32,7 +32,7 @@ impl Observer {
         Self {
             stats: Stats::new().into(),
             log: (level == Level::Debug).then(|| Log::new(level, own.start)),
-            tracks: options.trace.as_ref().map(|file| Tracks::new(file, own.clone(), ranks.size)),
+            tracks: options.trace.as_ref().map(|file| Tracks::new(file, ranks.process, own.clone(), ranks.size)),
             ranks: own,
         }
     }

@@ -15,6 +15,9 @@ pub struct Ranks {
     pub devices: Vec<Device>,
     pub first: usize,
     pub size: usize,
+    /// This process's number, and the number of all.
+    pub process: usize,
+    pub processes: usize,
 }
 
 impl Ranks {

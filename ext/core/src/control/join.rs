@@ -4,9 +4,11 @@ use super::network::{Access, Network, Port};
 use super::segment::OwnSegment;
 use super::{Group, Members, Roster};
 use crate::bootstrap::{Bootstrap, BootstrapSettings};
+use crate::rank_map::RankMap;
 use crate::transport::Peer;
 use crate::transport::descriptor_server::{Contact, DescriptorServer};
-use ignis_error::{Error, Result};
+use ignis_error::{Error, Result, bail};
+use ignis_plan::MAX_RANKS;
 use ignis_sys::Caller;
 use ignis_sys::os::process::variable;
 use ignis_sys::ucx::{Available, Library};
@@ -17,6 +19,7 @@ use std::time::Duration;
 
 #[derive(Serialize, Deserialize)]
 struct Introduction {
+    local_ranks: usize,
     contact: Contact,
     segment_offset: u64,
     host_id: Option<String>,
@@ -28,7 +31,6 @@ impl Group {
     pub fn join(
         settings: &BootstrapSettings,
         local_ranks: usize,
-
         timeout: Duration,
         caller: &mut dyn Caller,
     ) -> Result<Self> {
@@ -36,8 +38,14 @@ impl Group {
         let mut bootstrap = Bootstrap::open(settings, local_ranks, timeout, caller)?;
         let address = bootstrap.addresses().find(|address| !address.is_loopback());
         let (contact, host_id) = (server.contact.clone(), variable("IGNIS_HOST_ID"));
-        let all = bootstrap
-            .gather(&Introduction { contact, segment_offset: own_segment.offset(), host_id, address }, caller)?;
+        let own = Introduction { local_ranks, contact, segment_offset: own_segment.offset(), host_id, address };
+        let all = bootstrap.gather(&own, caller)?;
+        let ranks = RankMap::new(all.iter().map(|other| other.local_ranks));
+        if ranks.size() > MAX_RANKS {
+            let (processes, size) = (ranks.processes(), ranks.size());
+            bail!(Argument, "A communicator takes up to {MAX_RANKS} ranks, but its {processes} processes have {size}");
+        }
+        bootstrap.context.rank_map = ranks.clone();
 
         let mut first_near = me;
         for (process, other) in all[..me].iter().enumerate().filter(|(_, other)| other.host_id == all[me].host_id) {
@@ -58,7 +66,7 @@ impl Group {
                 Port::open(Access { address, devices, peers: all.len() - 1, timeout, link_timeout }, caller)
             });
             let (port, peer_addresses) = exchange(&mut bootstrap, port, |port| port.peer_address.clone(), caller)?;
-            network = Some(Network::start(port, me, local_ranks, nodes.clone(), peer_addresses)?);
+            network = Some(Network::start(port, me, ranks.clone(), nodes.clone(), peer_addresses)?);
         }
         let connect = |(process, other): (usize, &Introduction)| {
             let ranks = bootstrap.context.ranks(&[process]);
@@ -66,8 +74,8 @@ impl Group {
             Ok(peer.transpose()?.map(|peer| (peer, other.segment_offset)))
         };
         let near = all.iter().enumerate().map(connect).collect::<Result<_>>()?;
-        let roster = Roster { near, nodes, origins: (0..all.len()).collect(), network };
-        Members::new(me, local_ranks, timeout, roster, own_segment).map(Self::new)
+        let roster = Roster { ranks, near, nodes, origins: (0..all.len()).collect(), network };
+        Members::new(me, timeout, roster, own_segment).map(Self::new)
     }
 }
 
@@ -84,7 +92,7 @@ fn exchange<T, Told: Serialize + DeserializeOwned>(
     }
     let all = bootstrap.gather(&outcome.as_ref().map(tell).map_err(Error::to_string), caller)?;
     let explain = |(process, told): (usize, std::result::Result<Told, String>)| {
-        let rank = process * bootstrap.context.local_ranks;
+        let rank = bootstrap.context.rank_map.first_of(process);
         told.map_err(|cause| {
             Error::Transport(format!("The job has several hosts, which rank {rank} cannot reach. {cause}"))
         })

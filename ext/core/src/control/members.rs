@@ -3,6 +3,7 @@
 use super::network::{Exit, Network, Running};
 use super::segment::{ControlSegment, Lifecycle, OwnSegment};
 use crate::observe::{Call, Latest};
+use crate::rank_map::RankMap;
 use crate::transport::descriptor_server::{DescriptorRequest, Handle, Reply};
 use crate::transport::{Import, Peer};
 use ignis_error::{Error, Result, name_ranks};
@@ -25,6 +26,7 @@ pub fn each_of(set: Set) -> impl Iterator<Item = usize> {
 
 /// Who is in a new group, by process.
 pub struct Roster {
+    pub ranks: RankMap,
     /// The processes on this node, each with the offset of its control segment.
     pub near: Vec<Option<(Arc<Peer>, u64)>>,
     /// The node of each process.
@@ -36,8 +38,7 @@ pub struct Roster {
 
 pub struct Members {
     pub me: usize,
-    /// The ranks of one process.
-    pub each: usize,
+    pub ranks: RankMap,
     pub timeout: Duration,
     /// Whether the processes outnumber their cores, so that a spin only keeps the awaited one from running.
     pub crowded: AtomicBool,
@@ -58,8 +59,8 @@ pub struct Members {
 }
 
 impl Members {
-    pub fn new(me: usize, each: usize, timeout: Duration, roster: Roster, mut own_segment: OwnSegment) -> Result<Self> {
-        let Roster { near, nodes, origins, network } = roster;
+    pub fn new(me: usize, timeout: Duration, roster: Roster, mut own_segment: OwnSegment) -> Result<Self> {
+        let Roster { ranks, near, nodes, origins, network } = roster;
         let map =
             |(peer, offset): (Arc<Peer>, u64)| peer.map(offset, ControlSegment::BYTES).map(|segment| (peer, segment));
         let near: Vec<_> = near.into_iter().map(|entry| entry.map(map).transpose()).collect::<Result<_>>()?;
@@ -68,7 +69,7 @@ impl Members {
         let (crowded, (has_gpus, has_reported, has_called_abort)) = (true.into(), Default::default());
         Ok(Self {
             me,
-            each,
+            ranks,
             timeout,
             crowded,
             has_gpus,
@@ -166,12 +167,12 @@ impl Members {
         !self.network().map_or(0, |network| network.finished(round))
     }
 
-    pub fn ranks_of(&self, process: usize) -> Range<usize> {
-        process * self.each..(process + 1) * self.each
+    pub fn own_ranks(&self) -> Range<usize> {
+        self.ranks.ranks_of(self.me)
     }
 
     pub(super) fn ranks_in(&self, set: Set) -> Vec<usize> {
-        each_of(set).flat_map(|process| self.ranks_of(process)).collect()
+        each_of(set).flat_map(|process| self.ranks.ranks_of(process)).collect()
     }
 
     /// The processes that have died or left.
@@ -257,12 +258,10 @@ impl Members {
                 _ => None,
             });
         }
-        let (ranks, how) = if died == 0 {
-            (self.ranks_in(gone), "has left the communicator")
-        } else {
-            (self.ranks_in(died), how.as_deref().unwrap_or("has ended"))
-        };
-        let whose = if ranks.len() > self.each { "each of whose processes" } else { "whose process" };
+        let (lost, how) =
+            if died == 0 { (gone, "has left the communicator") } else { (died, how.as_deref().unwrap_or("has ended")) };
+        let ranks = self.ranks_in(lost);
+        let whose = if lost.count_ones() > 1 { "each of whose processes" } else { "whose process" };
         let message = format!("Lost {}, {whose} {how}. Call shrink to go on with the rest.", name_ranks(&ranks));
         self.fail(Error::PeerLost { message, ranks })
     }
@@ -283,7 +282,7 @@ impl Members {
                 answer.filter(|(_, at)| at.elapsed() < Duration::from_secs(1)).map(|(status, _)| status.latest)
             }
         };
-        Latest::list((0..self.count() * self.each).map(|rank| latest(rank / self.each)))
+        Latest::list((0..self.ranks.size()).map(|rank| latest(self.ranks.process_of(rank))))
     }
 
     pub fn time_out(&self, late: Set) -> Error {

@@ -22,6 +22,7 @@ pub use members::{Members, Set, each_of};
 pub use shrink::Survivors;
 pub use wait::Pace;
 
+use crate::rank_map::RankMap;
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use network::ControlMessage;
@@ -92,7 +93,8 @@ impl Group {
             Some(relay) => relay.payload(process),
             None => self.members.segment(process).records[parity].payload.0.address(),
         };
-        (0..self.members.count() * self.members.each).map(|rank| of_process(rank / self.members.each)).collect()
+        let ranks = &self.members.ranks;
+        (0..ranks.size()).map(|rank| of_process(ranks.process_of(rank))).collect()
     }
 
     /// What a process has sent inline in the round that has just ended.
@@ -278,7 +280,7 @@ impl Group {
             }
         };
         let signatures = (0..self.members.count()).map(signature);
-        let contents = compare_signatures(self.members.me, self.members.each, signatures.clone())?;
+        let contents = compare_signatures(self.members.me, &self.members.ranks, signatures.clone())?;
         let compared = Claims::compare(signatures.filter_map(claims_after));
         self.claims = Claims::default();
         compared.map(|()| contents)
@@ -312,7 +314,7 @@ fn claims_after(signature: &[u8]) -> Option<Claims> {
 /// The contents of all signatures, or the mismatch as process `me` words it.
 fn compare_signatures<'a, T: DeserializeOwned>(
     me: usize,
-    each: usize,
+    ranks: &RankMap,
     signatures: impl Iterator<Item = &'a [u8]>,
 ) -> Result<Vec<T>> {
     let unreadable = |_| Error::Mismatch("Another process's signature cannot be read".into());
@@ -320,7 +322,7 @@ fn compare_signatures<'a, T: DeserializeOwned>(
         signatures.map(postcard::from_bytes).collect::<postcard::Result<_>>().map_err(unreadable)?;
     let Signature { subject, detail, .. } = signatures[me];
     let read = |(process, theirs): (usize, &Signature)| {
-        let (mine, other) = (me * each, process * each);
+        let (mine, other) = (ranks.first_of(me), ranks.first_of(process));
         match theirs.content {
             Err(reason) => {
                 bail!(Mismatch, "Rank {mine} asked for {subject}{detail}, but rank {other} refused the call: {reason}")
@@ -344,7 +346,7 @@ mod tests {
     use super::*;
 
     fn count(me: usize, signatures: &[Vec<u8>]) -> Result<Vec<u32>> {
-        compare_signatures(me, 2, signatures.iter().map(Vec::as_slice))
+        compare_signatures(me, &RankMap::new([1, 3, 2]), signatures.iter().map(Vec::as_slice))
     }
 
     #[test]

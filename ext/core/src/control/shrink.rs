@@ -35,7 +35,7 @@ impl Group {
         let first_error =
             if members.gone() == 0 { members.give_up("has called shrink") } else { members.lose(members.gone()) };
         let late = members.any_where(|process| {
-            matches!(&first_error, Error::Timeout { ranks, .. } if ranks.iter().any(|rank| rank / members.each == process))
+            matches!(&first_error, Error::Timeout { ranks, .. } if ranks.iter().any(|&rank| members.ranks.process_of(rank) == process))
         });
         // Nothing of the old group may write to a tensor once the new one has started.
         if !caller.wait(members.timeout, || Ok(!members.is_busy(members.me)))? {

@@ -9,7 +9,9 @@ use ignis_sys::Caller;
 impl Members {
     /// Translates the error of a split-off group that could not start, since its caller knows only this group's ranks.
     pub fn adopt_failure(&self, part: &Self, error: Error) -> Error {
-        let named = |ranks: &[usize]| ranks.iter().fold(0, |set: Set, rank| set | 1 << part.origins[rank / part.each]);
+        let named = |ranks: &[usize]| {
+            ranks.iter().fold(0, |set: Set, &rank| set | 1 << part.origins[part.ranks.process_of(rank)])
+        };
         match &error {
             Error::PeerLost { ranks, .. } => self.lose(named(ranks)),
             Error::Timeout { ranks, .. } => self.time_out(named(ranks)),
@@ -69,13 +71,14 @@ impl Group {
         let members = &*self.members;
         let me = chosen.iter().position(|&process| process == members.me).unwrap_or(0);
         let nodes: Vec<usize> = chosen.iter().map(|&process| members.node_of(process)).collect();
-        let start = |(port, peer_addresses)| Network::start(port, me, members.each, nodes.clone(), peer_addresses);
+        let ranks = members.ranks.of_only(chosen);
+        let start = |(port, peer_addresses)| Network::start(port, me, ranks.clone(), nodes.clone(), peer_addresses);
         let network = links.filter(|_| members.spans_nodes(chosen)).map(start).transpose()?;
         let near = |&process: &usize| {
             members.is_near(process).then(|| (members.peer(process).clone(), segment_offset(process)))
         };
-        let roster = Roster { near: chosen.iter().map(near).collect(), nodes, origins: chosen.into(), network };
-        Members::new(me, members.each, members.timeout, roster, own_segment).map(Self::new)
+        let roster = Roster { ranks, near: chosen.iter().map(near).collect(), nodes, origins: chosen.into(), network };
+        Members::new(me, members.timeout, roster, own_segment).map(Self::new)
     }
 }
 

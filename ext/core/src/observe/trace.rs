@@ -163,9 +163,9 @@ pub struct Tracks {
 }
 
 impl Tracks {
-    pub fn new(file: &Arc<TraceFile>, ranks: Range<usize>, size: usize) -> Self {
+    pub fn new(file: &Arc<TraceFile>, process: usize, ranks: Range<usize>, size: usize) -> Self {
         let (serial, pid) = (file.communicators.fetch_add(1, Ordering::Relaxed), std::process::id());
-        let (first, process) = (serial * ignis_plan::MAX_RANKS + 1, ranks.start / ranks.len());
+        let first = serial * ignis_plan::MAX_RANKS + 1;
         let describe = |tid: usize, name: &str, args: Value| {
             file.add(&json!({ "ph": "M", "pid": pid, "tid": tid, "name": name, "args": args }))
         };

@@ -4,6 +4,7 @@
 
 use super::{Cluster, Distance, Matrix, Path};
 use crate::memory::Device;
+use crate::rank_map::RankMap;
 use crate::settings::Isolate;
 use crate::transport::Transport;
 
@@ -17,8 +18,7 @@ pub struct Selector {
     unit_of: Vec<usize>,
     units: usize,
     order: Vec<usize>,
-    /// The ranks of one process.
-    each: usize,
+    ranks: RankMap,
     /// Whether no process can address another's tensors.
     staged: bool,
     cluster: Option<Cluster>,
@@ -47,7 +47,7 @@ impl Selector {
         let mut order: Vec<usize> = (0..devices.len()).collect();
         order.sort_by_key(|&rank| ring.iter().position(|&id| devices[rank] == Device::Gpu(id)));
         Self {
-            each: devices.len(),
+            ranks: RankMap::new([devices.len()]),
             devices,
             matrix,
             isolate,
@@ -59,9 +59,9 @@ impl Selector {
         }
     }
 
-    /// For ranks that are spread over processes, `each` in one.
-    pub fn across_processes(self, each: usize, staged: bool) -> Self {
-        Self { each, staged, ..self }
+    /// For ranks that are spread over processes.
+    pub fn across_processes(self, ranks: RankMap, staged: bool) -> Self {
+        Self { ranks, staged, ..self }
     }
 
     pub fn across_nodes(self, cluster: Cluster) -> Self {
@@ -78,7 +78,7 @@ impl Selector {
     }
 
     pub fn processes(&self) -> usize {
-        self.devices.len() / self.each
+        self.ranks.processes()
     }
 
     pub fn matrix(&self) -> &Matrix {
@@ -118,7 +118,7 @@ impl Selector {
     }
 
     pub fn transport(&self, from: usize, to: usize) -> Transport {
-        let apart = from / self.each != to / self.each;
+        let apart = self.ranks.process_of(from) != self.ranks.process_of(to);
         match (self.path(from, to), self.devices[from], self.unit_of[from] == self.unit_of[to]) {
             _ if self.cluster.as_ref().is_some_and(|cluster| cluster.are_apart(from, to)) => Transport::Ucx,
             (Some(path), ..) => path.transport(),

@@ -110,6 +110,11 @@ impl Engine {
         })
     }
 
+    /// Each process's number of ranks, once they have met.
+    fn rank_counts(&self) -> Option<Vec<usize>> {
+        Some(self.started().ok()?.rank_map.counts().collect())
+    }
+
     fn is_on_one_node(&self) -> Result<bool> {
         Ok(self.started()?.is_on_one_node())
     }
@@ -183,8 +188,7 @@ impl Engine {
     }
 
     fn derive(&self, ruby: &Ruby, communicator: Communicator) -> Derived {
-        let (rank, world_size) =
-            [communicator.ranks.first, communicator.ranks.size].map(|ranks| ranks / self.devices.len()).into();
+        let (rank, world_size) = (communicator.ranks.process, communicator.ranks.processes);
         let engine = Self::unstarted(ruby, self.devices.clone(), self.timeout, self.reproducible);
         engine.install(communicator);
         (engine, rank, world_size)
@@ -219,6 +223,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("split", method!(Engine::split, 2))?;
     class.define_method("shrink", method!(Engine::shrink, 1))?;
     class.define_method("claim", method!(Engine::claim, 4))?;
+    class.define_method("rank_counts", method!(Engine::rank_counts, 0))?;
     class.define_method("ready?", method!(Engine::is_ready, 0))?;
     class.define_method("single_host?", method!(Engine::is_on_one_node, 0))?;
     class.define_method("reproducible?", method!(|this: &Engine| this.reproducible, 0))?;

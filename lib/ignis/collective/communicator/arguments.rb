@@ -37,10 +37,10 @@ module Ignis
             raise ArgumentError, "rank must be from 0 to world_size - 1, got rank #{rank.inspect} of " \
                                  "world_size #{world_size.inspect}"
           end
-          return if world_size * local_size <= Native::MAX_RANKS
+          return if (least = local_size + world_size - 1) <= Native::MAX_RANKS
 
           raise ArgumentError, "A communicator takes up to #{Native::MAX_RANKS} ranks, but world_size #{world_size} " \
-                               "with #{local_size} a process makes #{world_size * local_size}"
+                               "with #{local_size} in this process makes at least #{least}"
         end
 
         def check_rank(rank)
@@ -58,7 +58,7 @@ module Ignis
         end
 
         # The tensor of a local root, given alone or among one a local rank.
-        def of_root(tensors, root) = Array === tensors ? per_rank(tensors)[root % @local_size] : tensors # rubocop:disable Style/CaseEquality
+        def of_root(tensors, root) = Array === tensors ? per_rank(tensors)[local_index(root)] : tensors # rubocop:disable Style/CaseEquality
 
         # One Array a local rank, from an Array of them or from the only one.
         def lists_per_rank(lists)

@@ -28,6 +28,7 @@ module Ignis
 
         private
 
+        attr_reader :ranks_by_process
         attr_writer :lineage
 
         def lineage = @lineage ||= Lineage.new(self)
@@ -74,10 +75,18 @@ module Ignis
           @rank = rank
           @world_size = world_size
           @local_size = devices.size
-          @size = world_size * @local_size
-          @local_ranks = Array.new(@local_size) { |index| (rank * @local_size) + index }.freeze
+          number_ranks
           @master = @job = @exits = nil
           world_size > 1 ? extend(Native::FastPath, Refusals) : self
+        end
+
+        # Until the processes have met, each takes the others to have as many ranks as it has.
+        def number_ranks
+          counts = @engine.rank_counts || ([@local_size] * world_size)
+          @size = counts.sum
+          all = Array.new(@size, &:itself)
+          @ranks_by_process = counts.map { |count| all.shift(count).freeze }.freeze
+          @local_ranks = @ranks_by_process[rank]
         end
 
         def find_master(master)
@@ -96,7 +105,9 @@ module Ignis
           self
         end
 
-        def local?(rank) = rank / @local_size == @rank
+        def local?(rank) = @local_ranks.include?(rank)
+        def local_index(rank) = rank - @local_ranks.first
+        def process_of(rank) = @ranks_by_process.index { |ranks| ranks.include?(rank) }
       end
       private_constant :Membership
     end

@@ -16,7 +16,7 @@ module Ignis
           Blockless.refuse(__method__) if block_given?
           return broadcast_into(tensor, into, check_rank(root), [dtype, algorithm, stream, async]) if into
 
-          given = local?(check_rank(root)) ? root % @local_size : 0
+          given = local?(check_rank(root)) ? local_index(root) : 0
           @engine.check_may_allocate(stream)
           copies = with_copies(tensor, given, dtype)
           sources = copies.dup.fill(tensor, given, 1)
@@ -91,7 +91,7 @@ module Ignis
         def broadcast_into(tensor, into, root, options)
           inputs = per_rank(into).dup
           outputs = local?(root) ? [of_root(inputs, root)] : NONE
-          inputs[root % @local_size] = of_root(tensor, root) if local?(root)
+          inputs[local_index(root)] = of_root(tensor, root) if local?(root)
           result(@engine.transfer(:broadcast, inputs, outputs, root, nil, *options), options.last) { into }
         end
 

@@ -58,7 +58,7 @@ module Ignis
           case kind
           when :all_gather then [local, local, from]
           when :all_to_all then [local, (local * size) + from, (from * size) + local]
-          when :gather then [root % @local_size, root % @local_size, index]
+          when :gather then [local_index(root), local_index(root), index]
           else [index, nil, index]
           end
         end

@@ -39,7 +39,7 @@ module Ignis
             check_keywords(unknown)
             ["broadcast_object with root #{check_rank(root)}", local?(root) ? JsonValue.dump(object) : ""]
           end
-          JsonValue.load(strings[root / @local_size], symbolize_names)
+          JsonValue.load(strings[process_of(root)], symbolize_names)
         end
 
         # Every process's JSON value, in the order of their ranks.

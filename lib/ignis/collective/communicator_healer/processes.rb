@@ -5,22 +5,20 @@ module Ignis
     class CommunicatorHealer
       # The processes of a communicator, each known by its first number.
       class Processes
-        attr_reader :all
-
         def initialize(communicator)
           @communicator = communicator
-          @each = communicator.devices.size
           @me = communicator.rank
           @members = Array.new(communicator.world_size) { |process| process }
-          @all = active
           @place = communicator.__send__(:meeting_place)
           @is_spread = false
         end
 
-        def active = @members.flat_map { |process| Array.new(@each) { |index| (process * @each) + index } }
+        def all = ranks_by_process.flatten
+        def active = ranks_by_process.values_at(*@members).flatten
 
         def drop(ranks, quorum)
-          staying = @members - ranks.map { |rank| rank / @each }
+          @ranks_by_process = ranks_by_process
+          staying = @members - ranks.map { |rank| process_of(rank) }
           raise HealingError, "No process would be left of the ranks #{active}" if staying.empty?
 
           @is_spread = !@communicator.__send__(:single_host?) if active == all
@@ -39,14 +37,14 @@ module Ignis
         def returning?(rank)
           return false unless all.include?(rank)
 
-          rank / @each == @me ? !@communicator.ready? : @members.include?(@me) && !active.include?(rank)
+          process_of(rank) == @me ? !@communicator.ready? : @members.include?(@me) && !active.include?(rank)
         end
 
         # Only the members know who they are, so their first tells the one that returns. Then all start anew.
         def take_back(rank, timeout)
           raise HealingError, "A communicator from split or shrink has no address to meet at again" unless @place.first
 
-          returning = rank / @each
+          returning = process_of(rank)
           members = @me == returning ? introduce(returning, timeout) : await(returning, timeout)
           return false unless members && (other = meet(members, "rejoin", **@communicator.__send__(:options)))
 
@@ -56,6 +54,10 @@ module Ignis
         end
 
         private
+
+        # Those of the whole communicator. It may not know them yet when its healer is made.
+        def ranks_by_process = @ranks_by_process || @communicator.__send__(:ranks_by_process)
+        def process_of(rank) = ranks_by_process.index { |ranks| ranks.include?(rank) }
 
         def leave(staying)
           @members = staying

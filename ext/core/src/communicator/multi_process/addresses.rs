@@ -100,7 +100,7 @@ impl MultiProcess {
 
         let works = !matches!(self.setup.route, Route::CudaIpc { launches: false, .. });
         for place in schedule.places(works) {
-            let process = place.rank / members.each;
+            let process = members.ranks.process_of(place.rank);
             match place.region {
                 _ if !members.is_near(process) => {}
                 Region::Tensor(number) if process != members.me && addresses.tensors[number] == 0 => {
@@ -114,7 +114,7 @@ impl MultiProcess {
                         Some((_, address)) if process == members.me => address,
                         Some((home, address)) => mapper.map(process, RemoteAddress::new(home, address), 0, caller)?,
                         None => {
-                            let share = place.rank % members.each * staging_share(members.each);
+                            let share = (place.rank - members.ranks.first_of(process)) * staging_share(&members.ranks);
                             members.segment(process).staging.0.address() + share as u64
                         }
                     };

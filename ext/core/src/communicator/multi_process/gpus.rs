@@ -121,7 +121,7 @@ impl Gpus {
     /// # Safety
     /// Both ranges must be valid until the hub has run the copy.
     pub unsafe fn copy(&self, hub: Stream, rank: usize, target: u64, source: u64, bytes: usize) -> Result<()> {
-        let id = self.ids[rank % self.ids.len()];
+        let id = self.ids[rank - self.members.own_ranks().start];
         let side = self
             .streams
             .iter()

@@ -42,7 +42,7 @@ pub fn can_map_each_other(
     let members = group.members.clone();
     let works = match test_own_links(&members, options, gpus, &targets, caller) {
         Err(Error::Timeout { message, ranks }) if ranks.is_empty() => {
-            return Err(Error::Timeout { message, ranks: members.ranks_of(members.me).collect() });
+            return Err(Error::Timeout { message, ranks: members.own_ranks().collect() });
         }
         outcome => outcome?,
     };

@@ -83,23 +83,24 @@ impl MultiProcess {
     pub fn refuse_messages(&mut self, sends: &[Pair], recvs: &[Pair], reason: &str) {
         let reason: String =
             reason.char_indices().take_while(|(at, _)| *at < 180).map(|(_, message)| message).collect();
-        let (each, Self { ranks, queue, .. }) = (self.group.members.each, self);
+        let Self { ranks, queue, group, .. } = self;
         recvs
             .iter()
             .filter(|pair| ranks.holds(pair.to) && !ranks.holds(pair.from) && pair.from < ranks.size)
             .for_each(|&pair| queue.discard(pair));
         for &pair in sends.iter().filter(|pair| ranks.holds(pair.from) && !ranks.holds(pair.to) && pair.to < ranks.size)
         {
-            if queue.reclaim(pair.to / each) {
+            let to = group.members.ranks.process_of(pair.to);
+            if queue.reclaim(to) {
                 queue.post(&Envelope { pair, bytes: 0, dtype: None, content: Err(reason.clone()) }, None, true);
-                queue.publish(1 << (pair.to / each));
+                queue.publish(1 << to);
             }
         }
     }
 
     fn send(&mut self, request: &Request, sends: &[Pair], on_gpus: bool, caller: &mut dyn Caller) -> Result<()> {
         let (members, queue) = (self.group.members.clone(), &mut self.queue);
-        let receivers = sends.iter().fold(0, |set: Set, pair| set | 1 << (pair.to / members.each));
+        let receivers = sends.iter().fold(0, |set: Set, pair| set | 1 << members.ranks.process_of(pair.to));
         if receivers & members.gone() != 0 {
             return Err(members.lose(receivers & members.gone()));
         }
@@ -126,7 +127,7 @@ impl MultiProcess {
         self.stage = Stage::Running;
         let mut messages = vec![];
         for ((&pair, input), copy) in sends.iter().zip(request.inputs).zip(&copies) {
-            let (home, to) = (copy.home().ok_or(Error::Interrupted)?, pair.to / members.each);
+            let (home, to) = (copy.home().ok_or(Error::Interrupted)?, members.ranks.process_of(pair.to));
             if !on_gpus {
                 // SAFETY: the allocation is held.
                 tensor::copy(unsafe { copy.span() }, *input, caller)?;
@@ -183,7 +184,7 @@ impl MultiProcess {
         };
         group.members.drive_until(|| needed.load(Acquire), true, caller, step)?;
         let Some(sender) = each_of(stuck).next() else { return Ok(queue.awaited(recvs) == 0) };
-        let (mine, theirs) = (group.members.me * group.members.each, sender * group.members.each);
+        let [mine, theirs] = [group.members.me, sender].map(|process| group.members.ranks.first_of(process));
         group.refuse(&format!("it waits for a message from rank {theirs}"), caller)?;
         bail!(
             Mismatch,
@@ -227,7 +228,7 @@ impl MultiProcess {
     fn receive(&mut self, request: &Request, recvs: &[Pair], on_gpus: bool, caller: &mut dyn Caller) -> Result<()> {
         let (members, mut messages, mut imports) = (self.group.members.clone(), vec![], vec![]);
         for (&pair, output) in recvs.iter().zip(request.outputs) {
-            let ((number, envelope), from) = (self.queue.take(pair)?, pair.from / members.each);
+            let ((number, envelope), from) = (self.queue.take(pair)?, members.ranks.process_of(pair.from));
             let (id, offset) = envelope.content.map_err(Error::Mismatch)?;
             let source = match id {
                 _ if from == members.me || !members.is_near(from) => offset,

@@ -150,7 +150,7 @@ impl MultiProcess {
             cache: CallCache::new(),
             payloads,
             queue: MessageQueue::new(&members),
-            staging: vec![None; members.each],
+            staging: vec![None; members.own_ranks().len()],
             scratch: None,
             waits: Waits::new(options.trace.is_some()),
             stage: Stage::Agreeing,

@@ -34,7 +34,7 @@ pub fn is_small(request: &Request, ranks: &Ranks, may_inline: bool) -> bool {
 
 fn fits_inline(request: &Request, ranks: &Ranks, may_inline: bool) -> bool {
     may_inline
-        && request.inputs.iter().map(Span::bytes).sum::<usize>() <= inline_bytes(ranks.size / ranks.devices.len())
+        && request.inputs.iter().map(Span::bytes).sum::<usize>() <= inline_bytes(ranks.processes)
         && algorithm(request).is_none_or(|algorithm| algorithm == Method::DIRECT)
 }
 
@@ -171,7 +171,7 @@ impl<'a> Call<'a> {
     pub fn new(kind: Kind<'a>, size: usize, offers: &[Offer]) -> Self {
         let mut call = Self {
             kind,
-            ranks: Ranks { devices: vec![Device::Host; size], first: 0, size },
+            ranks: Ranks { devices: vec![Device::Host; size], first: 0, size, process: 0, processes: 1 },
             spans: vec![],
             input_count: offers.iter().map(|offer| offer.inputs.len()).sum(),
             origins: vec![],

@@ -32,7 +32,7 @@ impl MultiProcess {
             (Route::CudaIpc { .. }, _) if selector.units() == 1 => Division::First,
             _ => Division::Shared,
         };
-        let is_near = |rank: usize| selector.devices()[rank] == selector.devices()[rank / members.each * members.each];
+        let is_near = |rank: usize| selector.devices()[rank] == selector.devices()[members.ranks.first_beside(rank)];
         let root = root_of_staged_broadcast(call, planned).filter(|_| route == Route::SharedMemory);
         let buffer_bytes = |whole: usize| match on_gpus {
             true if whole <= GPU_STAGING_BYTES => whole,
@@ -55,8 +55,7 @@ impl MultiProcess {
             planned,
             &Terms {
                 me: members.me,
-                processes: members.count(),
-                each: members.each,
+                ranks: &members.ranks,
                 division,
                 is_mapped: &|place| route != Route::Staged && call.is_mappable(place),
                 is_near: &is_near,
@@ -74,10 +73,9 @@ impl MultiProcess {
     pub(super) fn program_on_node(&self, schedule: Schedule) -> Program {
         let (members, route) = (&self.group.members, self.setup.route);
         // One job follows another with no barrier, so a chunk of scratch must stay where its channels guard it.
-        let tile_bytes =
-            schedule.windows.iter().flat_map(|window| &window.work).filter_map(|(job, plan)| {
-                Some(host::plan_tile_bytes(plan.as_ref()?, job, self.settings(), members.each))
-            });
+        let tile_bytes = schedule.windows.iter().flat_map(|window| &window.work).filter_map(|(job, plan)| {
+            Some(host::plan_tile_bytes(plan.as_ref()?, job, self.settings(), members.ranks.most()))
+        });
         let lanes = match route {
             Route::SharedMemory => Lanes::OnNode { tile_bytes: tile_bytes.max().unwrap_or(0) },
             _ => Lanes::All,

@@ -88,7 +88,8 @@ impl MessageQueue {
 
     /// Returns the message's number. Its receiver sees it after [`Self::publish`], and reads it once it is filled.
     pub fn post(&mut self, envelope: &Envelope, copy: Option<Arc<Allocation>>, is_filled: bool) -> u64 {
-        let (to, encoded) = (envelope.pair.to / self.members.each, postcard::to_stdvec(envelope).unwrap_or_default());
+        let (to, encoded) =
+            (self.members.ranks.process_of(envelope.pair.to), postcard::to_stdvec(envelope).unwrap_or_default());
         if let Some(network) = network_to(&self.members, to) {
             if network.traffic().send_message(to, &encoded, copy) {
                 network.rest();
@@ -138,7 +139,7 @@ impl MessageQueue {
 
     /// The place of the pair's oldest message among those that have arrived.
     pub fn find(&mut self, pair: Pair) -> Option<usize> {
-        let from = pair.from / self.members.each;
+        let from = self.members.ranks.process_of(pair.from);
         self.collect(from);
         let peer_queue = &mut self.peers[from];
         let oldest = peer_queue.arrived.iter().position(|(_, envelope)| envelope.pair == pair)?;
@@ -153,18 +154,18 @@ impl MessageQueue {
 
     /// Drops the pair's next message, now or when it comes.
     pub fn discard(&mut self, pair: Pair) {
-        self.peers[pair.from / self.members.each].unwanted.push(pair);
+        self.peers[self.members.ranks.process_of(pair.from)].unwanted.push(pair);
         self.find(pair);
     }
 
     pub fn peek(&mut self, pair: Pair) -> Option<&Envelope> {
-        self.find(pair).map(|index| &self.peers[pair.from / self.members.each].arrived[index].1)
+        self.find(pair).map(|index| &self.peers[self.members.ranks.process_of(pair.from)].arrived[index].1)
     }
 
     pub fn take(&mut self, pair: Pair) -> Result<(u64, Envelope)> {
         let index = self.find(pair);
         index
-            .and_then(|index| self.peers[pair.from / self.members.each].arrived.remove(index))
+            .and_then(|index| self.peers[self.members.ranks.process_of(pair.from)].arrived.remove(index))
             .map_or_else(|| nothing_sent(pair), Ok)
     }
 
@@ -183,9 +184,9 @@ impl MessageQueue {
 
     /// The other processes from which one of these messages has yet to come.
     pub fn awaited(&mut self, recvs: &[Pair]) -> Set {
-        let each = self.members.each;
-        let missing =
-            recvs.iter().filter(|&&pair| self.find(pair).is_none()).fold(0, |set, pair| set | 1 << (pair.from / each));
+        let missing = recvs.iter().fold(0, |set, &pair| {
+            set | Set::from(self.find(pair).is_none()) << self.members.ranks.process_of(pair.from)
+        });
         missing & !(1 << self.members.me)
     }
 }

@@ -3,6 +3,7 @@
 //! A call is cut into windows that fit in a staging buffer. A window is copied in, worked on and copied out in three
 //! phases of a program. So three buffers go round, and a call of any size takes a fixed amount of staging memory.
 
+use crate::rank_map::RankMap;
 use ignis_plan::job::{Job, Place, Region};
 use ignis_plan::{Collective, Plan};
 use smallvec::SmallVec;
@@ -25,9 +26,7 @@ pub enum Division {
 
 pub struct Terms<'a> {
     pub me: usize,
-    pub processes: usize,
-    /// The ranks of one process.
-    pub each: usize,
+    pub ranks: &'a RankMap,
     pub division: Division,
     /// Whether every process can address the place where it is.
     pub is_mapped: &'a dyn Fn(&Place) -> bool,
@@ -81,7 +80,7 @@ struct Task {
 
 impl Schedule {
     pub fn new(jobs: &[(Job, Option<Arc<Plan>>)], terms: &Terms) -> Self {
-        let (mut queues, size) = (divide(jobs, terms), terms.processes * terms.each);
+        let (mut queues, size) = (divide(jobs, terms), terms.ranks.size());
         let mut packer = Packer { jobs, terms, start: 0, used: vec![0; size], stages_in: false };
         let (mut needs, mut most_slots, mut stages_all) = (vec![0; size], 0, true);
         for task in queues.iter().flatten() {
@@ -139,7 +138,7 @@ pub fn moves_like<'a>(moves: &'a mut Vec<Job>, like: &Job, targets: usize) -> &'
 /// A queue for each process that takes slices, or one for all.
 fn divide(jobs: &[(Job, Option<Arc<Plan>>)], terms: &Terms) -> Vec<VecDeque<Task>> {
     let sliced = terms.division == Division::Slices;
-    let mut queues = vec![VecDeque::new(); if sliced { terms.processes } else { 1 }];
+    let mut queues = vec![VecDeque::new(); if sliced { terms.ranks.processes() } else { 1 }];
     for (index, (job, plan)) in jobs.iter().enumerate() {
         let group = plan.as_ref().map_or(1, |plan| plan.parts());
         for first in (0..job.transfers().len()).step_by(group) {
@@ -159,19 +158,19 @@ fn divide(jobs: &[(Job, Option<Arc<Plan>>)], terms: &Terms) -> Vec<VecDeque<Task
             if !sliced {
                 add((terms.division == Division::First).then_some(0), 0..longest);
             } else if let Some(rank) = terms.sole_worker {
-                add(Some(rank / terms.each), 0..longest);
+                add(Some(terms.ranks.process_of(rank)), 0..longest);
             } else if job.collective.in_place() {
                 // Small tensors are not cut, and are dealt out round-robin.
-                let slice = longest.div_ceil(terms.processes).next_multiple_of(1024);
-                for slice_index in 0..terms.processes {
+                let slice = longest.div_ceil(terms.ranks.processes()).next_multiple_of(1024);
+                for slice_index in 0..terms.ranks.processes() {
                     add(
-                        Some((first + slice_index) % terms.processes),
+                        Some((first + slice_index) % terms.ranks.processes()),
                         (slice_index * slice).min(longest)..((slice_index + 1) * slice).min(longest),
                     );
                 }
             } else {
                 // That is the sender in a gather of any kind, and otherwise the receiver.
-                add(Some(first % job.ranks / terms.each), 0..longest);
+                add(Some(terms.ranks.process_of(first % job.ranks)), 0..longest);
             }
         }
     }
@@ -194,20 +193,20 @@ struct Packer<'a> {
 
 impl Packer<'_> {
     fn is_staged(&self, task: &Task, place: &Place) -> bool {
-        let is_own = task.worker == Some(place.rank / self.terms.each) && (self.terms.is_near)(place.rank);
+        let is_own = task.worker == Some(self.terms.ranks.process_of(place.rank)) && (self.terms.is_near)(place.rank);
         task.is_fused || !(is_own || (self.terms.stays)(place.rank) || (self.terms.is_mapped)(place))
     }
 
     fn is_mine(&self, place: &Place) -> bool {
-        place.rank / self.terms.each == self.terms.me
+        self.terms.ranks.process_of(place.rank) == self.terms.me
     }
 
     /// The rank whose staging memory stands in for a place. A slice's is all with its worker.
     fn holder(&self, task: &Task, place: &Place) -> usize {
-        match (task.worker, self.terms.each) {
-            (Some(worker), each) if self.terms.division == Division::Slices => worker * each,
+        match task.worker {
+            Some(worker) if self.terms.division == Division::Slices => self.terms.ranks.first_of(worker),
             _ if self.terms.stages_by_rank => place.rank,
-            (_, each) => place.rank / each * each,
+            _ => self.terms.ranks.first_beside(place.rank),
         }
     }
 

@@ -9,6 +9,7 @@ use crate::control::Group;
 use crate::exec::gpu;
 use crate::memory::{Allocation, Device};
 use crate::observe::Log;
+use crate::rank_map::RankMap;
 use crate::settings::{Isolate, Settings};
 use crate::topology::Selector;
 use crate::transport::Import;
@@ -69,14 +70,14 @@ impl Setup {
         let (members, ids) = (group.members.clone(), options.gpus());
         let distinct = DeviceManager::new(&ids).ids().to_vec();
         let profiles = group.gather("initialize!", &Profile::of(options, &ids)?, caller)?;
-        check_choices(&profiles, members.each)?;
+        check_choices(&profiles, &members.ranks)?;
         let nearby: Vec<&Profile> =
             profiles.iter().filter(|other| other.machine == profiles[members.me].machine).collect();
         let cores = usable_cores(&nearby);
         members.crowded.store(nearby.len() > cores, Relaxed);
         members.has_gpus.store(profiles.iter().any(|profile| !profile.gpus.is_empty()), Relaxed);
 
-        let (devices, bus_ids) = number_devices(&profiles, members.each);
+        let (devices, bus_ids) = number_devices(&profiles, &members.ranks);
         if members.network().is_some() {
             // With GPUs, the caller's thread waits while another works.
             let threads = (cores / nearby.len()).saturating_sub(usize::from(!ids.is_empty()));
@@ -85,7 +86,7 @@ impl Setup {
         let matrix = links::discover(group, options, &devices, &bus_ids, caller)?;
         let on_host = devices.iter().filter(|&&device| device == Device::Host).count();
         let selector = Selector::new(devices, matrix, options.settings.isolate);
-        let (size, first_rank) = (selector.devices().len(), members.me * members.each);
+        let (size, first_rank) = (selector.devices().len(), members.own_ranks().start);
 
         let obstacles = [
             (options.settings.isolate == Isolate::Contexts, "IGNIS_ISOLATE is contexts"),
@@ -100,12 +101,13 @@ impl Setup {
             Route::SharedMemory
         } else if can_map_each_other(group, options, &distinct, caller)? {
             let launcher = |rank: usize| {
-                selector.unit_of().iter().position(|&unit| unit == selector.unit_of()[rank]).unwrap_or(0) / members.each
+                let first_sharer = selector.unit_of().iter().position(|&unit| unit == selector.unit_of()[rank]);
+                members.ranks.process_of(first_sharer.unwrap_or(0))
             };
-            let launches = members.ranks_of(members.me).any(|rank| launcher(rank) == members.me);
+            let launches = members.own_ranks().any(|rank| launcher(rank) == members.me);
             Route::CudaIpc {
                 launches,
-                has_kernel_barriers: (0..size).all(|rank| launcher(rank) == rank / members.each),
+                has_kernel_barriers: (0..size).all(|rank| launcher(rank) == members.ranks.process_of(rank)),
             }
         } else {
             Route::Staged
@@ -115,7 +117,7 @@ impl Setup {
         group.gather("initialize!", &(), caller)?;
         let staged = route == Route::Staged;
         let (selector, log) =
-            (selector.across_processes(members.each, staged), Log::new(options.settings.log, first_rank));
+            (selector.across_processes(members.ranks.clone(), staged), Log::new(options.settings.log, first_rank));
         let planner = Planner::new(selector, options.reproducible || staged, options.tuning.as_deref(), log);
         planner
             .log_start(members.count(), obstacle.or(Some("peer access between their GPUs is missing or fails a test")));
@@ -148,7 +150,7 @@ pub fn open_gpus(
     let engine = if let Route::CudaIpc { launches, .. } = route {
         let layout = gpu::Layout {
             unit_of: selector.unit_of(),
-            first_rank: members.me * members.each,
+            first_rank: members.own_ranks().start,
             gpus: &ids,
             all_mapped: true,
         };
@@ -197,7 +199,7 @@ impl Profile {
     }
 }
 
-fn check_choices(profiles: &[Profile], each: usize) -> Result<()> {
+fn check_choices(profiles: &[Profile], ranks: &RankMap) -> Result<()> {
     for (process, profile) in profiles.iter().enumerate() {
         if let Some(((name, first), (_, theirs))) =
             profiles[0].choices.iter().zip(&profile.choices).find(|(first, theirs)| first != theirs)
@@ -205,7 +207,7 @@ fn check_choices(profiles: &[Profile], each: usize) -> Result<()> {
             bail!(
                 Mismatch,
                 "{name} must be the same in all processes, but is {first} for rank 0 and {theirs} for rank {}",
-                process * each
+                ranks.first_of(process)
             );
         }
     }
@@ -221,9 +223,11 @@ fn usable_cores(profiles: &[&Profile]) -> usize {
 }
 
 /// Every rank's device, with GPUs numbered as they first appear, and those GPUs' bus ids.
-fn number_devices(profiles: &[Profile], each: usize) -> (Vec<Device>, Vec<&str>) {
+fn number_devices<'a>(profiles: &'a [Profile], ranks: &RankMap) -> (Vec<Device>, Vec<&'a str>) {
     let (mut devices, mut known) = (vec![], Vec::<&(String, String)>::new());
-    for gpu in profiles.iter().flat_map(|profile| (0..each).map(|rank| profile.gpus.get(rank))) {
+    for gpu in
+        profiles.iter().zip(ranks.counts()).flat_map(|(profile, count)| (0..count).map(|rank| profile.gpus.get(rank)))
+    {
         known.extend(gpu.filter(|gpu| !known.contains(gpu)));
         devices.push(known.iter().position(|&known| Some(known) == gpu).map_or(Device::Host, Device::Gpu));
     }

@@ -18,6 +18,7 @@ pub use progress_thread::ASKING_INTERVAL;
 pub use traffic::Traffic;
 
 use super::{Members, Set};
+use crate::rank_map::RankMap;
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 use ignis_sys::os::poll::Waker;
@@ -106,7 +107,7 @@ pub struct Network {
     pub access: Access,
     pub activity: Activity,
     me: usize,
-    each: usize,
+    ranks: RankMap,
     nodes: Vec<usize>,
     peer_addresses: Vec<PeerAddress>,
     first_worker: SharedWorker,
@@ -145,11 +146,11 @@ impl Drop for Running {
 }
 
 impl Network {
-    /// `nodes` has the same number for processes on the same node, and `each` is the ranks of one.
+    /// `nodes` has the same number for processes on the same node.
     pub fn start(
         port: Port,
         me: usize,
-        each: usize,
+        ranks: RankMap,
         nodes: Vec<usize>,
         peer_addresses: Vec<PeerAddress>,
     ) -> Result<Running> {
@@ -166,7 +167,7 @@ impl Network {
             access,
             activity,
             me,
-            each,
+            ranks,
             nodes,
             first_worker,
             data_workers: OnceLock::new(),

@@ -70,7 +70,7 @@ module Ignis
           def each_local(&) = @comm.local_ranks.map(&)
 
           def allocate(rank, size)
-            device = @comm.devices[rank % @comm.devices.size]
+            device = @comm.devices[@comm.local_ranks.index(rank) || 0]
             options = { dtype: @job.dtype, device: }
             @owned << (@foreign ? Foreign.new(@lead + size, **options) : Buffer.empty(@lead + size, **options))
             whole = @foreign ? @owned.last.buffer : @owned.last

@@ -8,6 +8,7 @@ use crate::communicator::multi_process::program::{Barrier, Barriers, Lanes, Prog
 use crate::communicator::multi_process::schedule::{self, BUFFERS, Division, Schedule};
 use crate::control::segment::STAGING_BYTES;
 use crate::memory::{self, Device};
+use crate::rank_map::RankMap;
 use crate::settings::{Isolate, Settings};
 use crate::topology::Cluster;
 use ignis_error::Result;
@@ -37,7 +38,7 @@ impl MultiProcess {
         let buffer_bytes = |whole: usize| {
             let room = match on_gpus {
                 true => whole.min(GPU_STAGING_BYTES / BUFFERS),
-                false => (whole / 4).max(SMALLEST_BUFFER).min(staging_share(members.each) / BUFFERS / 4096 * 4096),
+                false => (whole / 4).max(SMALLEST_BUFFER).min(staging_share(&members.ranks) / BUFFERS / 4096 * 4096),
             };
             room.min(largest.map_or(usize::MAX, |tile| tile.saturating_mul(16)))
         };
@@ -46,13 +47,14 @@ impl MultiProcess {
         let maps_buffers = on_gpus || (shares && !members.has_gpus.load(Relaxed));
         let terms = schedule::Terms {
             me: members.me,
-            processes: members.count(),
-            each: members.each,
+            ranks: &members.ranks,
             division: Division::Shared,
             is_mapped: &|place| maps_buffers && call.is_mappable(place),
             is_near: &|_| false,
             stays: &|rank| {
-                !stages_foreign && is_alone[rank / members.each] && (on_gpus || devices[rank] == Device::Host)
+                !stages_foreign
+                    && is_alone[members.ranks.process_of(rank)]
+                    && (on_gpus || devices[rank] == Device::Host)
             },
             fuses_below: FUSED_BYTES,
             stages_by_rank: true,
@@ -70,16 +72,15 @@ impl MultiProcess {
         schedule: &Schedule,
         caller: &mut dyn Caller,
     ) -> Result<Option<GpuResources>> {
-        let (Some(gpus), each) = (&mut self.setup.gpus, self.group.members.each) else { return Ok(None) };
+        let (Some(gpus), members) = (&mut self.setup.gpus, &self.group.members) else { return Ok(None) };
         let (mut movers, mut bytes) = (FxHashMap::default(), 0);
         for (job, plan) in schedule.windows.iter().flat_map(|window| &window.work) {
             let dtype = job.reduction.map(|reduction| reduction.dtype);
             movers.insert(dtype, gpus.engine.mover(dtype, caller)?);
-            let chunks =
-                |plan: &Plan| plan.widening(job) * plan.scratch[self.ranks.first..][..each].iter().sum::<usize>();
+            let chunks = |plan: &Plan| plan.widening(job) * plan.scratch[members.own_ranks()].iter().sum::<usize>();
             bytes = plan
                 .iter()
-                .map(|plan| chunks(plan) * cut(plan, job, &self.setup.resources.settings, each, None).0)
+                .map(|plan| chunks(plan) * cut(plan, job, &self.setup.resources.settings, &members.ranks, None).0)
                 .fold(bytes, usize::max);
         }
         let scratch = match &mut self.scratch {
@@ -93,7 +94,7 @@ impl MultiProcess {
         let members = &self.group.members;
         let lanes = |plan: &Plan, job: &Job| {
             let most = (!on_gpus).then_some(self.setup.resources.threads);
-            let (tile_bytes, pipelines) = cut(plan, job, self.settings(), members.each, most);
+            let (tile_bytes, pipelines) = cut(plan, job, self.settings(), &members.ranks, most);
             Lanes::BetweenNodes { tile_bytes, pipelines }
         };
         // A stream may still be copying the last call's results out of its staging memory.
@@ -106,17 +107,20 @@ impl MultiProcess {
 
 /// The bytes of a tile, and the number of pipelines. They are the same in every process. A call on GPU memory has no
 /// `pipelines` to choose from.
-fn cut(plan: &Plan, job: &Job, settings: &Settings, each: usize, pipelines: Option<usize>) -> (usize, usize) {
+fn cut(plan: &Plan, job: &Job, settings: &Settings, ranks: &RankMap, pipelines: Option<usize>) -> (usize, usize) {
     let (largest, widening) = (Cluster::TILE_BYTES[usize::from(pipelines.is_none())], plan.widening(job));
     let worthwhile =
         job.bytes() / settings.tile_bytes.map_or(Cluster::PIPELINE_BYTES, |tile| tile.min(Cluster::PIPELINE_BYTES));
     let pipelines = pipelines.unwrap_or(1).min(worthwhile).max(1);
     let wanted = (largest / widening).min(Tiling::longest_chunk(plan, job).div_ceil(pipelines).next_multiple_of(512));
     let wanted = wanted.min(Tiling::limit(plan, job));
-    (settings.tile_bytes(wanted, pipelines * each * widening * plan.scratch.iter().max().unwrap_or(&0)), pipelines)
+    (
+        settings.tile_bytes(wanted, pipelines * ranks.most() * widening * plan.scratch.iter().max().unwrap_or(&0)),
+        pipelines,
+    )
 }
 
 /// The part of a control segment's staging memory that is each rank's, between nodes.
-pub fn staging_share(each: usize) -> usize {
-    STAGING_BYTES / each / 4096 * 4096
+pub fn staging_share(ranks: &RankMap) -> usize {
+    STAGING_BYTES / ranks.most() / 4096 * 4096
 }

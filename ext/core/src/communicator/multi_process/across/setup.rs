@@ -34,13 +34,13 @@ impl Setup {
         let data_workers = DataWorkers::open(group, options, threads, is_tcp, caller)?;
         let gpu_direct = data_workers.takes_gpu_memory && can_map_each_other(group, options, &distinct, caller)?;
 
-        let (route, ranks_of) = (Route::Nodes { gpu_direct }, |process: &usize| members.ranks_of(*process));
+        let (route, ranks_of) = (Route::Nodes { gpu_direct }, |process: &usize| members.ranks.ranks_of(*process));
         let nodes = members.nodes().iter().map(|processes| processes.iter().flat_map(ranks_of).collect()).collect();
         let fabric =
             if is_tcp { Fabric { threads: data_workers.pipelines.max(1), ..Fabric::TCP } } else { Fabric::RDMA };
         let (has_gpus, isolated) = (members.has_gpus.load(Relaxed), settings.isolate == Isolate::Contexts);
         let selector = Selector::new(devices, Matrix::default(), Isolate::Off)
-            .across_processes(members.each, isolated || (has_gpus && !gpu_direct))
+            .across_processes(members.ranks.clone(), isolated || (has_gpus && !gpu_direct))
             .across_nodes(Cluster { nodes, fabric });
         let gpus = open_gpus(group, options, route, &selector, &distinct, caller)?;
         let resources =
@@ -53,12 +53,12 @@ impl Setup {
             selector,
             options.reproducible,
             options.tuning.as_deref(),
-            Log::new(settings.log, members.me * members.each),
+            Log::new(settings.log, members.own_ranks().start),
         );
         planner.ucx =
             Some(UcxReport { version: Library::get()?.version.clone(), transports, takes_gpu_memory: gpu_direct });
         let may_inline = !has_gpus && !isolated;
-        planner.inline_bytes = if may_inline { offer::inline_bytes(members.count()) / members.each } else { 0 };
+        planner.inline_bytes = if may_inline { offer::inline_bytes(members.count()) / members.ranks.most() } else { 0 };
         planner.log_start(
             members.count(),
             Some(if isolated { "IGNIS_ISOLATE is contexts" } else { "UCX is not given GPU memory" }),

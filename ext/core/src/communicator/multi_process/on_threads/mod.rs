@@ -179,12 +179,12 @@ impl<'a> Cursor<'a> {
                 State::Idle
             }
             Lanes::OnNode { tile_bytes } => {
-                let (starts, _) = plan.pack_scratch(members.count(), |rank| rank / members.each);
+                let (starts, _) = plan.pack_scratch(members.count(), |rank| members.ranks.process_of(rank));
                 let scratch = starts.iter().enumerate().map(|(rank, start)| {
-                    members.segment(rank / members.each).scratch.0.address() + (start * tile_bytes) as u64
+                    members.segment(members.ranks.process_of(rank)).scratch.0.address() + (start * tile_bytes) as u64
                 });
                 let chunks = ChunkMap::new(Tiling::new(plan, job, tile_bytes), bindings, scratch.collect());
-                State::OnNode(Stepper::new(plan, chunks.tiles()).only(members.ranks_of(members.me)), chunks)
+                State::OnNode(Stepper::new(plan, chunks.tiles()).only(members.own_ranks()), chunks)
             }
             Lanes::BetweenNodes { tile_bytes, pipelines } => {
                 let tiling = Tiling::new(plan, job, tile_bytes);

@@ -60,7 +60,7 @@ impl<'a> NetworkLanes<'a> {
         // A local process that has aborted the call may have changed the data behind this chunk, and other nodes
         // cannot tell.
         members.check_not_aborted(run.last_seq)?;
-        let peer = self.plan.lanes[if sends { link.to } else { link.from }].rank / members.each;
+        let peer = members.ranks.process_of(self.plan.lanes[if sends { link.to } else { link.from }].rank);
         let on_gpu = matches!(compute, Compute::Gpu(..));
         let memory = Memory { address: extent.address, bytes: extent.bytes, on_gpu };
         let (label, mut traffic) = (self.serial << 20 | index as u64, self.network.ucx_worker(self.ucx_worker));

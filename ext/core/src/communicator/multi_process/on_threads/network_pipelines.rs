@@ -56,7 +56,7 @@ impl<'a> NetworkPipelines<'a> {
     /// `ordinal` says which of the call's plans this is.
     pub fn new(runner: &'a ThreadRunner<'a>, tiling: &Tiling<'a>, count: usize, ordinal: u64) -> Result<Self> {
         let (members, plan) = (runner.members, tiling.plan);
-        let (starts, held) = plan.pack_scratch(members.count(), |rank| rank / members.each);
+        let (starts, held) = plan.pack_scratch(members.count(), |rank| members.ranks.process_of(rank));
         let chunk_bytes = tiling.scratch_bytes();
         let pipeline = |index: usize| {
             let (ucx_worker, base) = match runner.compute {
@@ -66,7 +66,7 @@ impl<'a> NetworkPipelines<'a> {
             let scratch = starts.iter().map(|start| base + ((index * held[members.me] + start) * chunk_bytes) as u64);
             let chunks = ChunkMap::new(tiling.clone(), runner.bindings, scratch.collect());
             let chunks = ChunkMap { first_tile: index, tile_step: count, ..chunks };
-            let stepper = Stepper::new(plan, chunks.tiles()).only(members.ranks_of(members.me)).with_lead(LEAD);
+            let stepper = Stepper::new(plan, chunks.tiles()).only(members.own_ranks()).with_lead(LEAD);
             let lanes = NetworkLanes::new(runner, plan, ucx_worker, ordinal)?;
             Ok(Pipeline { stepper, chunks, lanes, is_lively: false, has_moved: false }.into())
         };

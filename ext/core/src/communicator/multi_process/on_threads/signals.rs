@@ -63,7 +63,7 @@ impl<'a> SharedSignals<'a> {
 
 impl Pass<'_, '_> {
     fn process_of(&self, lane: usize) -> usize {
-        self.plan.lanes[lane].rank / self.signals.members.each
+        self.signals.members.ranks.process_of(self.plan.lanes[lane].rank)
     }
 }
 

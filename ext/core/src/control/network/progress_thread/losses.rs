@@ -93,7 +93,7 @@ impl ProgressThread<'_> {
         if let Some((peer, cause)) =
             network.ucx_workers().find_map(|ucx_worker| lock(&ucx_worker.traffic).unusable.clone())
         {
-            let [from, to] = [network.me, peer].map(|process| name_ranks(&[process * network.each]));
+            let [from, to] = [network.me, peer].map(|process| name_ranks(&[network.ranks.first_of(process)]));
             network.learn(
                 network.me,
                 ControlMessage::FirstError(Error::Transport(format!("There is no way from {from} to {to}. {cause}"))),
