@@ -32,7 +32,7 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
 
   { nvswitch: "mapped", none: "staged" }.each do |machine, route|
     it "runs the specs between processes on the #{route} route, with a GPU each" do
-      files = %w[collectives faults gpu point_to_point split unequal_ranks work].map { "spec/processes/#{_1}_spec.rb" }
+      files = %w[collectives faults gpu group point_to_point split unequal_ranks work].map { "spec/processes/#{_1}_spec.rb" }
       expect(run_specs(machine, *files, "--example", "with a GPU each", skips: true)).to eq([])
     end
   end

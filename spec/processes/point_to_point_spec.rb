@@ -20,6 +20,16 @@ RSpec.describe "Messages between processes" do
         crew.outcomes(of: [0])
       end
 
+      it "keeps messages of any size whole, however far the receiver lags" do
+        expect(crew.run(<<~RUBY, on: [0, 1]).last).to eq(0)
+          random = Random.new(5)
+          Array.new(40) { Array.new(random.rand(1..20)) { [random.rand(100), [0, 1, 1024, 1025].sample(random:)] } }.sum do |burst|
+            burst.each { |number, size| comm.send(buffer([number] * size), dest_rank: 1) } if rank == 0
+            rank == 0 ? 0 : burst.count { |number, size| comm.recv(buffer([-1] * size), src_rank: 0).to_a != [number] * size }
+          end
+        RUBY
+      end
+
       it "matches each pair of ranks by itself" do
         expect(crew.run(<<~RUBY).map(&:last)).to eq([[[1], [0]], [[1], [0]], [[1], [0]]])
           @comm = open_communicator(2)

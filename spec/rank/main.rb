@@ -11,6 +11,7 @@ require_relative "../support/reference"
 
 C = Ignis::Collective
 Warning[:experimental] = false # IO::Buffer
+require_relative "group_trial"
 require_relative "interruptions"
 require_relative "plan_trial"
 require_relative "resources"

@@ -23,16 +23,23 @@ class Trial
 
   def run
     # The first round's results are kept, so that the second's tensors have other addresses.
-    Array.new(@rounds) { |round| check_round(round) }
-    @foreign.each(&:free)
+    Array.new(@rounds) { |round| check(*make_round(round)) }
+    free
   end
 
   private
 
-  def check_round(round)
+  def free = @foreign.each(&:free)
+  def gives_outputs? = @own.rand(2).zero?
+
+  # Makes the call. Returns its results, and what they should be.
+  def make_round(round)
     @round = round
     @own = Random.new(@own_seed)
-    found, expected = __send__(@call)
+    __send__(@call)
+  end
+
+  def check(found, expected)
     wrong = found.size != expected.size || found.zip(expected).any? { |tensor, binary| tensor.to_binary != binary }
     wrong ? raise("wrong result of #{@call} by #{@algorithm}, #{@op} of #{@counts.first} #{@dtype}") : found
   end
@@ -134,13 +141,13 @@ class Trial
   end
 
   def gather
-    into = everyone.map { junk(mine.include?(@root) ? @root : mine.first, @counts[_1]) } if @own.rand(2).zero?
+    into = everyone.map { junk(mine.include?(@root) ? @root : mine.first, @counts[_1]) } if gives_outputs?
     [make(:gather, inputs { @counts[_1] }, root: @root, into:) || [], mine.include?(@root) ? ragged : []]
   end
 
   def scatter
     parts = ragged.map { tensor(@root, _1) } if mine.include?(@root)
-    into = mine.map { junk(_1, @counts[_1]) } if @own.rand(2).zero?
+    into = mine.map { junk(_1, @counts[_1]) } if gives_outputs?
     [make(:scatter, parts, root: @root, into:), ragged.values_at(*mine)]
   end
 

@@ -37,7 +37,7 @@ RSpec.shared_examples "point-to-point calls" do
   it "treats one recv after a send_recv as a barrier, and raises for any other with nothing pending" do
     comm.send_recv(tensors[0], src_rank: 0, dst_buffer: tensors[2], dst_rank: 2, size: 8)
     expect { comm.recv(tensors[1], src_rank: 0, dst_rank: 1) }.to raise_error(C::CommunicatorError, /Nothing has been sent/)
-    expect([comm.recv(tensors[2], src_rank: 0, size: 8), tensors[2].to_a]).to eq([nil, [1, 2]])
+    expect([comm.recv(tensors[2], src_rank: 0, size: 8), tensors[2].to_a]).to eq([tensors[2], [1, 2]])
     expect { comm.recv(tensors[2], src_rank: 0, dst_rank: 2) }.to raise_error(C::CommunicatorError)
   end
 

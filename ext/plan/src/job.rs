@@ -82,6 +82,18 @@ impl Job {
         Self { bytes: SmallVec::new(), places: SmallVec::new(), ..*self }
     }
 
+    /// Whether the two could be one job.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let key = |job: &Self| (job.collective, job.placement, job.shape, job.reduction);
+        key(self) == key(other)
+    }
+
+    /// Takes on the transfers of a job that is like it.
+    pub fn append(&mut self, other: Self) {
+        self.bytes.extend(other.bytes);
+        self.places.extend(other.places);
+    }
+
     pub fn push(&mut self, bytes: usize, places: impl IntoIterator<Item = Place>) {
         self.bytes.push(bytes);
         self.places.extend(places);

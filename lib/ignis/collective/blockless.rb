@@ -5,7 +5,7 @@ module Ignis
     # Has the public methods that take no block refuse one. Ruby would ignore it, and the program would end as if its
     # block had run.
     module Blockless
-      TAKE_BLOCKS = %i[open from_env capture define send on_change on_failure on_recovery on_pre_heal
+      TAKE_BLOCKS = %i[open from_env capture define group send on_change on_failure on_recovery on_pre_heal
                        on_post_heal].freeze
       # Wrapping these would cost them time, so they check for themselves.
       CHECK_THEMSELVES = %i[all_reduce all_reduce_async all_reduce_many reduce reduce_scatter broadcast broadcast!

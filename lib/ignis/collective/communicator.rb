@@ -3,6 +3,7 @@
 require_relative "job_identity"
 require_relative "launcher_env"
 require_relative "communicator/arguments"
+require_relative "communicator/groups"
 require_relative "communicator/lineage"
 require_relative "communicator/membership"
 require_relative "communicator/refusals"
@@ -30,6 +31,7 @@ module Ignis
       include Reductions
       include Moves
       include PointToPoint
+      include Groups
       include Values
 
       REDUCTION_OPS = %i[sum prod min max avg].freeze
@@ -130,6 +132,7 @@ module Ignis
       # +timeout+ replaces the communicator's, for this call alone.
       def barrier(timeout: nil, stream: nil, algorithm: :auto, async: false)
         Blockless.refuse(__method__) if block_given?
+        refuse_in_group("barrier")
         seconds = timeout.nil? ? @timeout : check_timeout(timeout)
         result(@engine.barrier(seconds.to_f, algorithm, stream, async), async) { nil }
       end
@@ -178,10 +181,11 @@ module Ignis
       def single_host? = world_size == 1 || @engine.single_host?
 
       # Runs the part of a collective that comes before the engine. With other processes, they hear if it raises.
-      def guarded = yield
+      def guarded(_pairs = nil) = yield
 
       # Every process's String. The block gives the name of the call, and this one's.
       def gather_strings
+        refuse_in_group("A call on plain values, or of DataParallel,")
         subject, string = yield
         raise ArgumentError, "Expected a String, got #{string.class}" unless string.is_a?(String)
 

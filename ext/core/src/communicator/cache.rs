@@ -5,6 +5,7 @@
 //! are all addresses of a call whose tensors overlap, since only the full checks can tell whether they may.
 
 use super::Method;
+use super::group::Grouped;
 use super::request::{Kind, Request};
 use crate::memory::{Device, Home, Span};
 use ignis_plan::{DType, Op, Scale};
@@ -31,6 +32,7 @@ struct Options {
     algorithm: Option<Method>,
     makes_outputs: bool,
     labels: Option<Arc<[String]>>,
+    grouped: Option<Arc<[Grouped]>>,
     inputs: usize,
     variant: bool,
 }
@@ -108,6 +110,7 @@ impl<T> CallCache<T> {
             algorithm: request.algorithm.clone(),
             makes_outputs: request.makes_outputs,
             labels: request.labels.clone(),
+            grouped: request.grouped.clone(),
             inputs: request.inputs.len(),
             variant,
         };

@@ -53,6 +53,7 @@ pub fn identify<'a>(request: &Request<'a>, ranks: &Ranks) -> Result<(Tensors<'a>
         Kind::Scatter { root } => (held(root) * size, local),
         Kind::SendRecv(pair) => (held(pair.from), held(pair.to)),
         Kind::Exchange { sends, recvs } => (sends.len(), recvs.len()),
+        Kind::Group => bail!(Argument, "A group's tensors belong to its calls"),
     };
     let check_rank = |rank: usize| {
         if rank < size { Ok(()) } else { bail!(Argument, "Invalid GPU index: {rank}. Valid: 0-{}", size - 1) }

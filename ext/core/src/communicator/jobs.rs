@@ -8,11 +8,27 @@ use ignis_plan::DType;
 use ignis_plan::job::Job;
 use smallvec::{SmallVec, smallvec};
 
-/// One job, unless an all-reduce mixes dtypes.
+/// One job, unless an all-reduce mixes dtypes or a group mixes calls.
 pub type Jobs = SmallVec<[Job; 1]>;
 
-/// Any kind but an exchange, which the mailbox matches up.
-pub fn build<'a>(request: &Request, ranks: usize, inputs: &'a [Tensor<'a>], outputs: &'a [Tensor<'a>]) -> Result<Jobs> {
+/// Any kind but an exchange, which the mailbox matches up. The calls of a group that are alike share a job.
+pub fn build(request: &Request, ranks: &Ranks) -> Result<Jobs> {
+    let (mut jobs, mut next_input, mut next_output) = (Jobs::new(), 0.., request.inputs.len()..);
+    for call in request.calls() {
+        let (mut inputs, mut outputs) = identify(&call, ranks)?;
+        let numbered = inputs.iter_mut().zip(&mut next_input).chain(outputs.iter_mut().zip(&mut next_output));
+        numbered.for_each(|(tensor, number)| tensor.number = number);
+        for job in of_call(&call, ranks.size, &inputs, &outputs)? {
+            match jobs.iter_mut().find(|known| known.is_like(&job)) {
+                Some(known) => known.append(job),
+                None => jobs.push(job),
+            }
+        }
+    }
+    Ok(jobs)
+}
+
+fn of_call<'a>(request: &Request, ranks: usize, inputs: &'a [Tensor<'a>], outputs: &'a [Tensor<'a>]) -> Result<Jobs> {
     let (collective, mut footprint) = (request.kind.collective(), Footprint::default());
     if collective.in_place() {
         add_replaceable(&mut footprint, inputs, outputs);

@@ -5,6 +5,7 @@ mod cache;
 mod cancellation;
 mod checks;
 mod ending;
+mod group;
 mod jobs;
 mod mailbox;
 mod method;
@@ -12,6 +13,7 @@ mod multi_process;
 mod observer;
 mod planner;
 mod queue;
+mod ranges;
 mod reasons;
 mod request;
 mod results;
@@ -22,6 +24,7 @@ mod work;
 mod tests;
 
 pub use crate::control::Claim;
+pub use group::CallGroup;
 pub use method::Method;
 pub use planner::{Explanation, Planner, UcxReport};
 pub use request::{Kind, Pair, Pairs, Ranks, Request, shard_range};
@@ -198,8 +201,13 @@ impl Communicator {
     /// Fails the group, for a call that the other processes are going to wait for in vain. The exception that ends
     /// that call tells the program.
     pub fn give_up(&self) {
+        self.give_up_because("was interrupted in a call");
+    }
+
+    /// `reason` completes "Lost rank 2, whose process ...".
+    pub fn give_up_because(&self, reason: &str) {
         if let Some(members) = self.shared.members.upgrade() {
-            members.give_up("was interrupted in a call");
+            members.give_up(reason);
             self.acknowledge_failure();
         }
     }
@@ -245,6 +253,25 @@ impl Communicator {
 
     pub fn run(&self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
         self.call(Some(request), caller, |body, caller| self.shared.run(body, request, caller))
+    }
+
+    /// A mismatch of the collectives changes nothing, and leaves no message behind.
+    pub fn run_group(&self, group: &CallGroup, caller: &mut dyn Caller) -> Result<()> {
+        match (group.collectives(), group.exchange()) {
+            (None, None) => Ok(()),
+            (Some(only), None) | (None, Some(only)) => self.run(&only, caller).map(drop),
+            (Some(collectives), Some(exchange)) if self.ranks.are_all() => {
+                jobs::build(&collectives, &self.ranks)?;
+                self.run(&exchange, caller).and_then(|_| self.run(&collectives, caller)).map(drop)
+            }
+            (Some(collectives), Some(exchange)) => {
+                self.run(&collectives, caller)?;
+                // The other processes have their results, so this one's group must not be made again.
+                self.run(&exchange, caller)
+                    .map(drop)
+                    .inspect_err(|error| self.give_up_because(&format!("has failed: {error}")))
+            }
+        }
     }
 
     /// Queues a call, unless this process can already tell that it is wrong. The tensors must stay where they are

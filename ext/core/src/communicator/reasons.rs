@@ -59,7 +59,8 @@ impl Planner {
             return Ok(());
         }
         let reduction = job.reduction.unwrap_or(Reduction { dtype: DType::UInt8, op: Op::Sum, scale: None });
-        let transports = self.explain(kind, bytes, Some(chosen), reduction.partial())?.transports;
+        let explained = if kind == Kind::Group { job.collective.into() } else { kind };
+        let transports = self.explain(explained, bytes, Some(chosen), reduction.partial())?.transports;
         let transports: Vec<String> = transports.iter().map(|transport| format!(":{transport}")).collect();
         let why = self.why_chosen(job, asked)?;
         let over = transports.join(" and ");

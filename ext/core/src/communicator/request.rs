@@ -1,6 +1,7 @@
 //! What a caller asks for.
 
 use super::Method;
+use super::group::Grouped;
 use crate::exec::gpu::Order;
 use crate::memory::{Device, Span};
 use crate::observe::Call;
@@ -67,6 +68,8 @@ pub enum Kind<'a> {
     SendRecv(Pair),
     /// An input for each send, and an output for each receive.
     Exchange { sends: &'a [Pair], recvs: &'a [Pair] },
+    /// The tensors of the request's `grouped` collectives.
+    Group,
 }
 
 #[derive(Clone)]
@@ -78,6 +81,7 @@ pub struct Request<'a> {
     pub makes_outputs: bool,
     /// What the caller wants to learn of each input wherever an output is made from it.
     pub labels: Option<Arc<[String]>>,
+    pub grouped: Option<Arc<[Grouped]>>,
     pub op: Op,
     pub scale: Option<Scale>,
     pub dtype: Option<DType>,
@@ -95,6 +99,7 @@ impl<'a> Request<'a> {
             outputs: &[],
             makes_outputs: false,
             labels: None,
+            grouped: None,
             op: Op::Sum,
             scale: None,
             dtype: None,
@@ -106,6 +111,19 @@ impl<'a> Request<'a> {
     /// The inputs, and then the outputs.
     pub fn tensors(&self) -> impl Iterator<Item = &'a Span> + Clone + use<'a> {
         self.inputs.iter().chain(self.outputs)
+    }
+
+    /// The collectives of a group, or else the request itself.
+    pub fn calls(&self) -> Vec<Self> {
+        let Some(grouped) = &self.grouped else { return vec![self.clone()] };
+        let (mut inputs, mut outputs) = (self.inputs, self.outputs);
+        let call = |call: &Grouped| Self {
+            outputs: outputs.split_off(..call.outputs).unwrap_or_default(),
+            op: call.op,
+            scale: call.scale,
+            ..Self::new(call.kind, inputs.split_off(..call.inputs).unwrap_or_default())
+        };
+        grouped.iter().map(call).collect()
     }
 
     pub fn placement(&self) -> Placement {
@@ -153,12 +171,17 @@ impl<'a> Request<'a> {
 
     /// The tensors that the call writes. `first` is this process's first rank.
     pub fn written(&self, first: usize) -> impl Iterator<Item = &Span> {
-        let inputs = self
-            .inputs
+        let own = self.grouped.is_none().then_some((self.kind, self.inputs.len(), self.outputs.len()));
+        let grouped =
+            self.grouped.iter().flat_map(|calls| calls.iter()).map(|call| (call.kind, call.inputs, call.outputs));
+        let are_written = own.into_iter().chain(grouped).flat_map(move |(kind, inputs, outputs)| {
+            (first..first + inputs).map(move |rank| kind.writes_input(rank, outputs > 0))
+        });
+        self.inputs
             .iter()
-            .enumerate()
-            .filter(move |(index, _)| self.kind.writes_input(first + index, !self.outputs.is_empty()));
-        inputs.map(|(_, input)| input).chain(self.outputs)
+            .zip(are_written)
+            .filter_map(|(input, is_written)| is_written.then_some(input))
+            .chain(self.outputs)
     }
 }
 
@@ -181,6 +204,7 @@ impl Kind<'_> {
             Self::Exchange { recvs: [], .. } => Call::Send,
             Self::Exchange { sends: [], .. } => Call::Recv,
             Self::Exchange { .. } => Call::Exchange,
+            Self::Group => Call::Group,
         }
     }
 
@@ -216,6 +240,7 @@ impl Kind<'_> {
             Self::Gather { root } => Kind::Gather { root },
             Self::Scatter { root } => Kind::Scatter { root },
             Self::SendRecv(pair) => Kind::SendRecv(pair),
+            Self::Group => Kind::Group,
             Self::Exchange { .. } => return None,
         })
     }
@@ -231,6 +256,19 @@ impl Kind<'_> {
             Self::Broadcast { root } => rank != root,
             Self::Reduce { root } => rank == root && !has_outputs,
             _ => false,
+        }
+    }
+}
+
+impl From<Collective> for Kind<'_> {
+    fn from(collective: Collective) -> Self {
+        match collective {
+            Collective::AllReduce => Self::AllReduce,
+            Collective::Broadcast { root } => Self::Broadcast { root },
+            Collective::Reduce { root } => Self::Reduce { root },
+            Collective::AllGather => Self::AllGather,
+            Collective::ReduceScatter => Self::ReduceScatter,
+            Collective::AllToAll => Self::AllToAll,
         }
     }
 }

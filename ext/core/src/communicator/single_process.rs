@@ -181,13 +181,13 @@ impl SingleProcess {
         caller: &mut dyn Caller,
     ) -> Result<Box<Ready>> {
         request.check_method(self.ranks.size)?;
-        let (inputs, outputs) = checks::identify(request, &self.ranks)?;
         let jobs = if let Kind::Exchange { .. } = request.kind {
+            let (inputs, outputs) = checks::identify(request, &self.ranks)?;
             let job;
             (job, *delivery) = self.mailbox.match_up(request, &self.ranks.devices, (&inputs, &outputs), caller)?;
             smallvec![job]
         } else {
-            jobs::build(request, self.ranks.size, &inputs, &outputs)?
+            jobs::build(request, &self.ranks)?
         };
         let mut ready = Box::new(Ready { jobs, plans: SmallVec::new(), gpu: gpu::Prepared::default() });
         ready.gpu.is_pooled = request.tensors().all(|span| span.home.is_some());

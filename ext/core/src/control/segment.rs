@@ -20,6 +20,10 @@ pub const PAYLOAD_BYTES: usize = 8 << 10;
 const SIGNATURE_BYTES: usize = 4 << 20;
 /// The messages that may be on their way from one process to another.
 pub const RING_ENTRIES: usize = 1024;
+/// A short message on the host lies in one of its ring's slots, which the messages take in turn.
+pub const SLOTS: usize = 8;
+pub const SLOT_BYTES: usize = 4 << 10;
+pub const ENVELOPE_BYTES: usize = 228;
 pub const PIPELINES: usize = 8;
 pub const CHANNELS: usize = 1 << 16;
 pub const STAGING_BYTES: usize = 12 << 20;
@@ -99,17 +103,17 @@ pub struct Payload(pub Bytes<PAYLOAD_BYTES>);
 
 pub const MOST_SIGNATURE_BYTES: usize = Text::<SIGNATURE_BYTES>::ROOM;
 
-/// One entry of a message ring. `filled` and `taken` hold its number, counted from 1.
+/// One entry of a message ring. Its words come to hold its number, counted from 1.
 #[repr(C, align(128))]
 pub struct Message {
+    pub posted: AtomicU64,
     pub filled: AtomicU64,
     pub taken: AtomicU64,
-    pub envelope: Text<236>,
+    pub envelope: Text<ENVELOPE_BYTES>,
 }
 
 #[repr(C)]
 pub struct MessageRing {
-    pub posted: Padded<AtomicU64>,
     messages: [Message; RING_ENTRIES],
 }
 
@@ -165,6 +169,7 @@ pub struct ControlSegment {
     pub pipelines: [Padded<AtomicU64>; PIPELINES],
     /// The signals of a plan that this process's lanes wait for.
     pub signals: [AtomicU64; CHANNELS],
+    slots: [[Pages<SLOT_BYTES>; SLOTS]; MAX_RANKS],
     pub scratch: Pages<SCRATCH_BUDGET>,
     pub staging: Pages<STAGING_BYTES>,
 }
@@ -174,6 +179,11 @@ pub struct Pages<const N: usize>(pub Bytes<N>);
 
 impl ControlSegment {
     pub const BYTES: usize = size_of::<Self>().next_multiple_of(64 << 10);
+
+    /// The address of the slot for that message to a process.
+    pub fn slot(&self, to: usize, number: u64) -> u64 {
+        self.slots[to][number as usize % SLOTS].0.address()
+    }
 
     /// How much of a segment's start a GPU must be able to address.
     pub fn head_bytes(processes: usize) -> usize {

@@ -94,6 +94,10 @@ impl Span {
         })
     }
 
+    pub fn with_dtype(self, dtype: Option<DType>) -> Self {
+        Self { dtype, ..self }
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
         self.address.max(other.address) < (self.address + self.bytes as u64).min(other.address + other.bytes as u64)
     }

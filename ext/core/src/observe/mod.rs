@@ -16,5 +16,5 @@ named!(Call {
     AllReduce => "all_reduce", Broadcast => "broadcast", Reduce => "reduce", AllGather => "all_gather",
     ReduceScatter => "reduce_scatter", AllToAll => "all_to_all", Gather => "gather", Scatter => "scatter",
     SendRecv => "send_recv", Send => "send", Recv => "recv", Exchange => "exchange", Barrier => "barrier",
-    Values => "values",
+    Values => "values", Group => "group",
 });

@@ -36,40 +36,80 @@ static KINDS: Symbols<Shape> = Symbols::new(|| {
 
 const ALLOCATES: &str = "it must allocate its result. Give it tensors to write to, with into: or broadcast!.";
 
+/// A call's root, or the pairs of ranks that it sends and receives between.
+#[derive(Default)]
+pub(super) struct Ranks {
+    root: usize,
+    sends: Vec<Pair>,
+    recvs: Vec<Pair>,
+}
+
+impl Ranks {
+    #[inline]
+    pub fn read(ranks: Value) -> Result<Self> {
+        Ok(match RArray::from_value(ranks) {
+            Some(lists) => Self { root: 0, sends: pairs(lists.entry(0)?), recvs: pairs(lists.entry(1)?) },
+            None => Self { root: names::natural(ranks, "root")?, ..Self::default() },
+        })
+    }
+
+    #[inline]
+    pub fn kind(&self, ruby: &Ruby, name: Value) -> Result<Kind<'_>> {
+        Ok(KINDS.expect(ruby, name, "collective")?(self.root, &self.sends, &self.recvs))
+    }
+}
+
 /// The Ruby values of one call.
-struct Tensors<'a> {
-    kind: Kind<'a>,
-    inputs: RArray,
-    outputs: Option<RArray>,
-    size: Option<usize>,
-    streams: Value,
+pub(super) struct Tensors<'a> {
+    pub kind: Kind<'a>,
+    pub inputs: RArray,
+    pub outputs: Option<RArray>,
+    pub size: Option<usize>,
 }
 
 impl Tensors<'_> {
-    /// Also returns how many of the spans are inputs.
-    fn pin(&self, ruby: &Ruby, communicator: &Communicator, pins: &mut Pins) -> Result<(Order, usize)> {
-        let ranks = &communicator.ranks;
-        let order = stream::order(ruby, self.streams, &ranks.devices, communicator.status(), pins)?;
-        let count = self.inputs.len();
+    /// Returns how many inputs and outputs it has added. `first` is the process's first rank.
+    pub fn add_to(&self, pins: &mut Pins, first: usize) -> Result<[usize; 2]> {
+        let (start, count) = (pins.spans().len(), self.inputs.len());
         let has_outputs = self.outputs.is_some_and(|outputs| !outputs.is_empty());
         for index in 0..count {
-            let access =
-                match (self.kind.writes_input(ranks.first + index, has_outputs), self.kind.collective().folds()) {
-                    (false, _) => Access::Read,
-                    (true, false) => Access::Write,
-                    (true, true) => Access::ReadWrite,
-                };
+            let access = match (self.kind.writes_input(first + index, has_outputs), self.kind.collective().folds()) {
+                (false, _) => Access::Read,
+                (true, false) => Access::Write,
+                (true, true) => Access::ReadWrite,
+            };
             pins.add(self.inputs.entry(index as isize)?, access, self.size)?;
         }
         if let Some(outputs) = self.outputs {
             pins.add_all(outputs, Access::Write, self.size)?;
         }
-        pins.hold()?;
-        if order.capture.is_some() {
-            pins.allocations().iter().for_each(|allocation| allocation.fix_address());
-        }
-        Ok((order, count))
+        Ok([count, pins.spans().len() - start - count])
     }
+}
+
+/// Holds the streams, and the tensors that `add` gives. Those that cannot wait in a queue are held only once it is empty.
+#[inline]
+pub(super) fn pin<T>(
+    ruby: &Ruby,
+    communicator: &Communicator,
+    streams: Value,
+    is_async: bool,
+    add: impl Fn(&mut Pins) -> Result<T>,
+) -> Result<(Pins<'static>, Order, T)> {
+    work::unpin_done(ruby);
+    let mut pins = Pins::for_call(work::lasting(ruby), Call { is_async, has_peers: !communicator.ranks.are_all() });
+    let order = stream::order(ruby, streams, &communicator.ranks.devices, communicator.status(), &mut pins)?;
+    let added = add(&mut pins)?;
+    pins.hold()?;
+    if pins.are_fragile() && communicator.is_busy() {
+        drop(pins);
+        gvl::call(ruby, |caller| communicator.await_queue(caller))?;
+        return pin(ruby, communicator, streams, is_async, add);
+    }
+    if order.capture.is_some() {
+        pins.allocations().iter().for_each(|allocation| allocation.fix_address());
+    }
+    Ok((pins, order, added))
 }
 
 impl Engine {
@@ -92,8 +132,8 @@ impl Engine {
         let kind = KINDS.expect(ruby, kind, "collective")?(names::natural(root, "root")?, &[], &[]);
         let mut request = options(ruby, kind, dtype, algorithm)?;
         (request.op, request.scale) = (names::op(ruby, op)?, read_scale(ruby, scale)?);
-        let tensors = Tensors { kind, inputs, outputs: Some(outputs), size: None, streams };
-        Self::run(ruby, this, request, &tensors, is_async.to_bool())
+        let tensors = Tensors { kind, inputs, outputs: Some(outputs), size: None };
+        Self::run(ruby, this, request, &tensors, streams, is_async.to_bool())
     }
 
     /// Without an Array of `outputs`, the call makes them; a String there has a line to label each input.
@@ -114,32 +154,28 @@ impl Engine {
         is_async: Value,
     ) -> Result<Value> {
         let size = names::optional_natural(size, "A size in bytes")?;
-        let (root, (sends, recvs)) = match RArray::from_value(ranks) {
-            Some(lists) => (0, (pairs(lists.entry(0)?), pairs(lists.entry(1)?))),
-            None => (names::natural(ranks, "root")?, Default::default()),
-        };
-        let kind = KINDS.expect(ruby, kind, "collective")?(root, &sends, &recvs);
+        let ranks = Ranks::read(ranks)?;
+        let kind = ranks.kind(ruby, kind)?;
         let mut request = options(ruby, kind, dtype, algorithm)?;
         if let Some(labels) = RString::from_value(outputs) {
             request.labels = Some(labels.to_string()?.split('\n').take(inputs.len()).map(String::from).collect());
         }
-        let tensors = Tensors { kind, inputs, outputs: RArray::from_value(outputs), size, streams };
-        Self::run(ruby, this, request, &tensors, is_async.to_bool())
+        let tensors = Tensors { kind, inputs, outputs: RArray::from_value(outputs), size };
+        Self::run(ruby, this, request, &tensors, streams, is_async.to_bool())
     }
 
     #[inline]
-    fn run(ruby: &Ruby, this: &Self, options: Request, tensors: &Tensors, is_async: bool) -> Result<Value> {
+    fn run(
+        ruby: &Ruby,
+        this: &Self,
+        options: Request,
+        tensors: &Tensors,
+        streams: Value,
+        is_async: bool,
+    ) -> Result<Value> {
         let (_guard, communicator) = this.lock_for_call(ruby)?;
-        work::unpin_done(ruby);
-        let call = Call { is_async, has_peers: !communicator.ranks.are_all() };
-        let mut pins = Pins::for_call(work::lasting(ruby), call);
-        let (mut order, mut input_count) = tensors.pin(ruby, &communicator, &mut pins)?;
-        if pins.are_fragile() && communicator.is_busy() {
-            pins = Pins::for_call(work::lasting(ruby), call);
-            gvl::call(ruby, |caller| communicator.await_queue(caller))?;
-            work::unpin_done(ruby);
-            (order, input_count) = tensors.pin(ruby, &communicator, &mut pins)?;
-        }
+        let (pins, order, [input_count, _]) =
+            pin(ruby, &communicator, streams, is_async, |pins| tensors.add_to(pins, communicator.ranks.first))?;
         let (inputs, outputs) = pins.spans().split_at(input_count);
         let request = Request { inputs, outputs, makes_outputs: tensors.outputs.is_none(), order, ..options };
         let obstacle = is_async.then_some("async: true gives a Work that the host waits for. Leave it out.");
@@ -276,7 +312,7 @@ fn options<'a>(ruby: &Ruby, kind: Kind<'a>, dtype: Value, algorithm: Value) -> R
     Ok(Request { dtype, algorithm, ..Request::new(kind, &[]) })
 }
 
-fn read_scale(ruby: &Ruby, scale: Value) -> Result<Option<Scale>> {
+pub(super) fn read_scale(ruby: &Ruby, scale: Value) -> Result<Option<Scale>> {
     if scale.is_nil() {
         return Ok(None);
     }

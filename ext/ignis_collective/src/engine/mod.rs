@@ -2,6 +2,7 @@
 
 mod calls;
 mod fast_path;
+mod group;
 mod outcome;
 
 use crate::bootstrap::{self, Place};
@@ -34,6 +35,8 @@ pub struct Engine {
     /// Ends a start, during which there is no communicator to abort.
     aborted: AtomicBool,
     has_peers: Cell<bool>,
+    /// The `group` blocks that are running. Meanwhile all calls go through lib/, which knows whose they are.
+    open_groups: Cell<usize>,
     /// Kept, so that its address is the same in every call.
     string_copy: Cell<Vec<u8>>,
     /// The counts since the last start, which outlast its communicator.
@@ -66,6 +69,7 @@ impl Engine {
                 call_lock,
                 aborted: false.into(),
                 has_peers: false.into(),
+                open_groups: 0.into(),
                 string_copy: Cell::default(),
                 stats: RefCell::default(),
                 communicator: None.into(),
@@ -99,6 +103,13 @@ impl Engine {
 
     fn take_lock(&self, ruby: &Ruby) -> Result<(CallGuard, Arc<Communicator>)> {
         Ok((self.call_lock.take(ruby)?, self.started()?))
+    }
+
+    /// For the fast path. `None` if the call would have to wait for its turn, or may belong to a group.
+    #[inline(always)]
+    fn try_lock(&self, ruby: &Ruby) -> Option<(CallGuard, Arc<Communicator>)> {
+        (self.open_groups.get() == 0).then_some(())?;
+        Some((self.call_lock.try_take(ruby)?, self.started().ok()?))
     }
 
     /// For a call that the other processes are going to wait for, even if this wait is interrupted.
@@ -231,6 +242,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("reset_stats", method!(|this: &Engine| this.stats.borrow().reset(), 0))?;
     calls::init(class, native)?;
     fast_path::init(class, native)?;
+    group::init(class)?;
     outcome::init(class)?;
     // Finds the class by name while `Native` is still public.
     _ = <Engine as TypedData>::class(ruby);

@@ -87,7 +87,7 @@ module Ignis
 
         # For a lone rank, whose result is its input. A broadcast checks and orders the call, and writes nothing.
         def alone(inputs, op, (dtype, algorithm, stream, async), &)
-          result(@engine.reduce(:broadcast, inputs, NONE, 0, op, nil, dtype, algorithm, stream, async), async, &)
+          result(recipient.reduce(:broadcast, inputs, NONE, 0, op, nil, dtype, algorithm, stream, async), async, &)
         end
       end
       private_constant :Arguments

@@ -10,6 +10,7 @@ module Ignis
         # A new communicator of the processes that give the same +color+, in the order of +key+ and then of
         # their ranks. Every process calls it, and its local ranks stay together. Returns nil for no +color+.
         def split(color:, key: 0)
+          refuse_in_group("split")
           unless [color.nil? ? 0 : color, key].all? { |number| number.is_a?(Integer) && INT64.cover?(number) }
             raise ArgumentError, "color must be a 64-bit Integer or nil, and key an Integer; got #{[color, key]}"
           end
@@ -63,6 +64,7 @@ module Ignis
 
         def adopt(engine, devices, timeout, rank, world_size)
           @engine = engine
+          engine.open_groups = (@open_groups ||= {}).size
           @devices = devices
           @gpu_ids = devices.grep(Integer).freeze
           @timeout = timeout

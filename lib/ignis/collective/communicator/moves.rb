@@ -20,7 +20,7 @@ module Ignis
           @engine.check_may_allocate(stream)
           copies = with_copies(tensor, given, dtype)
           sources = copies.dup.fill(tensor, given, 1)
-          outcome = @engine.transfer(:broadcast, sources, NONE, root, nil, dtype, algorithm, stream, async)
+          outcome = recipient.transfer(:broadcast, sources, NONE, root, nil, dtype, algorithm, stream, async)
           result(outcome, async) { size == 1 ? sources : copies }
         end
 
@@ -28,7 +28,7 @@ module Ignis
         def broadcast!(tensors, root: 0, dtype: nil, algorithm: :auto, stream: nil, async: false)
           Blockless.refuse(__method__) if block_given?
           inputs = per_rank(tensors)
-          outcome = @engine.transfer(:broadcast, inputs, NONE, check_rank(root), nil, dtype, algorithm, stream, async)
+          outcome = recipient.transfer(:broadcast, inputs, NONE, check_rank(root), nil, dtype, algorithm, stream, async)
           result(outcome, async) { tensors }
         end
 
@@ -38,7 +38,7 @@ module Ignis
           Blockless.refuse(__method__) if block_given?
           inputs = per_rank(tensors)
           options = [dtype, algorithm, stream, async]
-          return result(@engine.transfer(:all_gather, inputs, per_rank(into), 0, nil, *options), async) { into } if into
+          return gather_into(inputs, into, options) if into
           return alone(inputs, :sum, options) { shaped_like(tensors, [inputs]) } if returns_input?(inputs, algorithm)
 
           copying(:all_gather, inputs, 0, nil, options) { |made| shaped_like(tensors, made.each_slice(size).to_a) }
@@ -54,7 +54,7 @@ module Ignis
           inputs = flatten_pairs(send)
           options = [dtype, algorithm, stream, async]
           if (outputs = recv || into)
-            outcome = @engine.transfer(:all_to_all, inputs, flatten_pairs(outputs), 0, chunk_size, *options)
+            outcome = recipient.transfer(:all_to_all, inputs, flatten_pairs(outputs), 0, chunk_size, *options)
             result(outcome, async) { into }
           else
             bare = bare_list?(send)
@@ -71,7 +71,7 @@ module Ignis
           return copying(:gather, inputs, check_rank(root), nil, options) { |made| made if local?(root) } unless into
 
           outputs = local?(check_rank(root)) ? exactly(size, into) : NONE
-          result(@engine.transfer(:gather, inputs, outputs, root, nil, *options), async) { into if local?(root) }
+          result(recipient.transfer(:gather, inputs, outputs, root, nil, *options), async) { into if local?(root) }
         end
 
         # Gives each rank a copy of its one of +parts+, which are on the root's device and may differ in size.
@@ -82,7 +82,7 @@ module Ignis
           options = [dtype, algorithm, stream, async]
           return copying(:scatter, inputs, root, nil, options, &:itself) unless into
 
-          result(@engine.transfer(:scatter, inputs, per_rank(into), root, nil, *options), async) { into }
+          result(recipient.transfer(:scatter, inputs, per_rank(into), root, nil, *options), async) { into }
         end
 
         private
@@ -92,7 +92,11 @@ module Ignis
           inputs = per_rank(into).dup
           outputs = local?(root) ? [of_root(inputs, root)] : NONE
           inputs[local_index(root)] = of_root(tensor, root) if local?(root)
-          result(@engine.transfer(:broadcast, inputs, outputs, root, nil, *options), options.last) { into }
+          result(recipient.transfer(:broadcast, inputs, outputs, root, nil, *options), options.last) { into }
+        end
+
+        def gather_into(inputs, into, options)
+          result(recipient.transfer(:all_gather, inputs, per_rank(into), 0, nil, *options), options.last) { into }
         end
 
         def with_copies(tensor, given, dtype)

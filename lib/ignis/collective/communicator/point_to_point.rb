@@ -21,12 +21,12 @@ module Ignis
 
         # Fills +buffer+ with the oldest message from +src_rank+ to +dst_rank+, by default the first local rank.
         # With none pending from a rank of this process, it is a barrier if #send_recv has just filled +buffer+,
-        # and otherwise raises.
+        # and otherwise raises. Returns +buffer+.
         def recv(buffer, src_rank:, dst_rank: nil, size: nil, dtype: nil, algorithm: :auto, stream: nil, async: false)
           Blockless.refuse(__method__) if block_given?
           pairs = [NONE, [pair(src_rank, dst_rank || local_ranks.first)]]
-          outcome = @engine.transfer(:exchange, NONE, [buffer], pairs, size, dtype, algorithm, stream, async)
-          result(outcome, async) { nil }
+          outcome = recipient.transfer(:exchange, NONE, [buffer], pairs, size, dtype, algorithm, stream, async)
+          result(outcome, async) { buffer }
         end
 
         # Sends +tensor+ to rank +to+ and receives +into+ from rank +from+, at once. Returns +into+. The first
@@ -37,7 +37,7 @@ module Ignis
           inputs, targets, outputs, sources = [tensor, to, into, from].map(&listed)
           sends = targets.zip(local_ranks).map { |target, rank| pair(rank, target) }
           recvs = sources.zip(local_ranks).map { |source, rank| pair(source, rank) }
-          outcome = @engine.transfer(:exchange, inputs, outputs, [sends, recvs], nil, dtype, algorithm, stream, async)
+          outcome = recipient.transfer(:exchange, inputs, outputs, [sends, recvs], nil, dtype, algorithm, stream, async)
           result(outcome, async) { into }
         end
 
@@ -49,7 +49,7 @@ module Ignis
           pairs = [[pair(src_rank, dst_rank)], NONE]
           inputs = local?(src_rank) ? [buffer] : NONE
           outputs = local?(dst_rank) ? [dst_buffer] : NONE
-          outcome = @engine.transfer(:send_recv, inputs, outputs, pairs, size, dtype, algorithm, stream, async)
+          outcome = recipient.transfer(:send_recv, inputs, outputs, pairs, size, dtype, algorithm, stream, async)
           result(outcome, async) { nil }
         end
 
@@ -59,7 +59,7 @@ module Ignis
                         async: false)
           Blockless.refuse(:send) if block_given?
           pairs = [[pair(src_rank || local_ranks.first, dest_rank)], NONE]
-          outcome = @engine.transfer(:exchange, [tensor], NONE, pairs, size, dtype, algorithm, stream, async)
+          outcome = recipient.transfer(:exchange, [tensor], NONE, pairs, size, dtype, algorithm, stream, async)
           result(outcome, async) { nil }
         end
 

@@ -37,7 +37,7 @@ module Ignis
           all = lists_per_rank(lists)
           inputs = all.flat_map { |list| exactly(all.first.size, list) }
           outputs = into ? lists_per_rank(into).flat_map { |list| exactly(all.first.size, list) } : NONE
-          outcome = @engine.reduce(:all_reduce, inputs, outputs, 0, op, scale, dtype, algorithm, stream, async)
+          outcome = recipient.reduce(:all_reduce, inputs, outputs, 0, op, scale, dtype, algorithm, stream, async)
           result(outcome, async) { into || lists }
         end
 
@@ -49,7 +49,7 @@ module Ignis
           inputs = per_rank(tensors)
           reduced = of_root(into || inputs, root) if local?(check_rank(root))
           outputs = into && local?(root) ? [reduced] : NONE
-          outcome = @engine.reduce(:reduce, inputs, outputs, root, op, scale, dtype, algorithm, stream, async)
+          outcome = recipient.reduce(:reduce, inputs, outputs, root, op, scale, dtype, algorithm, stream, async)
           result(outcome, async) { reduced }
         end
 
@@ -64,7 +64,7 @@ module Ignis
           end
 
           shards = into ? per_rank(into) : new_shards(inputs, dtype, stream)
-          outcome = @engine.reduce(:reduce_scatter, inputs, shards, 0, op, scale, dtype, algorithm, stream, async)
+          outcome = recipient.reduce(:reduce_scatter, inputs, shards, 0, op, scale, dtype, algorithm, stream, async)
           result(outcome, async) { into || shaped_like(tensors, shards) }
         end
 
@@ -72,7 +72,7 @@ module Ignis
 
         # +options+ are the op, scale, dtype, algorithm, stream and async.
         def reduce_all(tensors, into, options)
-          outcome = @engine.reduce(:all_reduce, per_rank(tensors), into ? per_rank(into) : NONE, 0, *options)
+          outcome = recipient.reduce(:all_reduce, per_rank(tensors), into ? per_rank(into) : NONE, 0, *options)
           result(outcome, options.last) { into || tensors }
         end
 

@@ -31,7 +31,10 @@ module Ignis
 
         # +pairs+ are the ranks between which the call is to send and to receive, unless it is a collective.
         # A call that cannot take its turn is left for another thread to make, so the others are told nothing.
-        def guarded(pairs = nil)
+        # One in a group is not made yet.
+        def guarded(pairs = nil, &) = open_group ? yield : guard(pairs, &)
+
+        def guard(pairs)
           out_of_turn = @engine.begin_call
           raise CommunicatorError, out_of_turn if out_of_turn
 

@@ -2,7 +2,8 @@
 
 use super::MultiProcess;
 use super::across::staging_share;
-use super::offer::{Call, RemoteAddress};
+use super::call::Call;
+use super::offer::RemoteAddress;
 use super::prepare::GPU_STAGING_BYTES;
 use super::schedule::Schedule;
 use super::setup::Route;

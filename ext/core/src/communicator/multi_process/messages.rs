@@ -1,7 +1,8 @@
 //! Sends and receives between processes. A send leaves a message and does not wait; the receiver maps its copy and
 //! reads it. No other process takes part.
 
-use super::queue::Envelope;
+use super::offer::RemoteAddress;
+use super::queue::{Content, Envelope, numbered};
 use super::setup::Route;
 use super::{MultiProcess, Stage};
 use crate::communicator::cancellation::{LastWait, cancelled};
@@ -9,12 +10,14 @@ use crate::communicator::jobs;
 use crate::communicator::mailbox::nothing_sent;
 use crate::communicator::request::{Kind, Pair, Request};
 use crate::control::{Pace, Set, each_of};
-use crate::memory::{self, Device, Home, Span};
+use crate::memory::{self, Allocation, Device, Home, Span};
 use crate::tensor;
 use crate::transport::descriptor_server::DescriptorRequest;
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
+use smallvec::SmallVec;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 impl MultiProcess {
@@ -36,7 +39,7 @@ impl MultiProcess {
             return Err(refusal);
         }
         let mut filled = std::mem::take(&mut self.queue.filled);
-        let confirms = filled.confirms(request, |pair| self.queue.find(pair).is_some());
+        let confirms = filled.confirms(request, |pair| self.queue.peek(pair, 0).is_some());
         self.queue.filled = filled;
         let on_gpus = matches!(self.setup.route, Route::CudaIpc { .. });
         if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| request.order.waits() || !on_gpus || confirms) {
@@ -45,10 +48,11 @@ impl MultiProcess {
         if confirms {
             return Ok(());
         }
-        if let Some(&pair) = recvs
-            .iter()
-            .find(|&&pair| self.ranks.holds(pair.from) && !sends.contains(&pair) && self.queue.find(pair).is_none())
-        {
+        let is_unsent = |&(pair, nth): &(Pair, usize)| {
+            let earlier = || nth.checked_sub(sends.iter().filter(|&&sent| sent == pair).count());
+            self.ranks.holds(pair.from) && earlier().is_some_and(|nth| self.queue.peek(pair, nth).is_none())
+        };
+        if let Some((pair, _)) = numbered(recvs).find(is_unsent) {
             return nothing_sent(pair);
         }
         if !sends.is_empty() {
@@ -91,7 +95,7 @@ impl MultiProcess {
         for &pair in sends.iter().filter(|pair| ranks.holds(pair.from) && !ranks.holds(pair.to) && pair.to < ranks.size)
         {
             let to = group.members.ranks.process_of(pair.to);
-            if queue.reclaim(to) {
+            if queue.reclaim(to, 1) {
                 queue.post(&Envelope { pair, bytes: 0, dtype: None, content: Err(reason.clone()) }, None, true);
                 queue.publish(1 << to);
             }
@@ -104,44 +108,46 @@ impl MultiProcess {
         if receivers & members.gone() != 0 {
             return Err(members.lose(receivers & members.gone()));
         }
-        if receivers >> members.me & 1 == 1 && !queue.reclaim(members.me) {
+        if receivers >> members.me & 1 == 1 && !queue.reclaim(members.me, sends.len()) {
             bail!(Communicator, "Too many messages are pending between this process's own ranks. Receive some first.");
         }
         members.drive_until(
             || receivers,
             true,
             caller,
-            || Ok(Pace::until_none_of(members.any_where(|to| receivers >> to & 1 == 1 && !queue.reclaim(to)))),
+            || {
+                Ok(Pace::until_none_of(
+                    members.any_where(|to| receivers >> to & 1 == 1 && !queue.reclaim(to, sends.len())),
+                ))
+            },
         )?;
 
+        // A message that has a slot needs no memory of its own.
         let allocate = |(pair, input): (&Pair, &Span)| {
-            memory::allocate_collecting(
-                if on_gpus { self.ranks.device_of(pair.from) } else { Device::Host },
-                input.bytes(),
-                caller,
-            )
+            let has_slot = self.queue.has_slot(members.ranks.process_of(pair.to), input.bytes(), sends.len());
+            let device = if on_gpus { self.ranks.device_of(pair.from) } else { Device::Host };
+            (!has_slot).then(|| memory::allocate_collecting(device, input.bytes(), caller)).transpose()
         };
-        let copies = sends.iter().zip(request.inputs).map(allocate).collect::<Result<Vec<_>>>();
+        let copies = sends.iter().zip(request.inputs).map(allocate).collect::<Result<SmallVec<[_; 2]>>>();
         let copies =
             copies.inspect_err(|refusal| self.refuse_messages(sends, request.pairs().1, &refusal.to_string()))?;
         self.stage = Stage::Running;
-        let mut messages = vec![];
+        let mut messages = SmallVec::<[(usize, u64); 2]>::new();
         for ((&pair, input), copy) in sends.iter().zip(request.inputs).zip(&copies) {
-            let (home, to) = (copy.home().ok_or(Error::Interrupted)?, members.ranks.process_of(pair.to));
+            let to = members.ranks.process_of(pair.to);
+            let content = Ok(self.place(to, copy.as_ref(), on_gpus, caller)?);
             if !on_gpus {
-                // SAFETY: the allocation is held.
-                tensor::copy(unsafe { copy.span() }, *input, caller)?;
-            } else if to != members.me && self.queue.is_new_to(to, home.id) {
-                members.await_reply(to, DescriptorRequest::push(&members.peer(to).contact, home.id)?, caller)?;
+                let address = copy.as_ref().map_or_else(|| self.queue.next_slot(to), |copy| copy.address());
+                // SAFETY: the allocation is held, or the slot is free and large enough.
+                tensor::copy(unsafe { Span::new(address, input.bytes(), Device::Host) }, *input, caller)?;
             }
-            let content = Ok((home.id, if to == members.me { copy.address() } else { home.offset_of(copy.address()) }));
             let envelope = Envelope { pair, bytes: input.bytes(), dtype: input.dtype.or(request.dtype), content };
-            messages.push((to, self.queue.post(&envelope, Some(copy.clone()), !on_gpus)));
+            messages.push((to, self.queue.post(&envelope, copy.clone(), !on_gpus)));
         }
         if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_gpus) {
             gpus.on_stream(&request.order, Box::new((caller.keep_alive(), copies.clone())), caller, |gpus, hub, _| {
-                for (((pair, input), copy), (to, number)) in sends.iter().zip(request.inputs).zip(&copies).zip(messages)
-                {
+                let sent = sends.iter().zip(request.inputs).zip(copies.iter().flatten());
+                for (((pair, input), copy), (to, number)) in sent.zip(messages) {
                     // SAFETY: the tensor, the copy and the control segments are held until the call is over.
                     unsafe {
                         gpus.copy(hub, pair.from, copy.address(), input.address(), input.bytes())?;
@@ -157,6 +163,25 @@ impl MultiProcess {
         }
         self.stage = Stage::Exchanging;
         Ok(())
+    }
+
+    /// Where process `to` will find a message's copy. It is given a GPU's slab now, since this process may end first.
+    fn place(
+        &mut self,
+        to: usize,
+        copy: Option<&Arc<Allocation>>,
+        on_gpus: bool,
+        caller: &mut dyn Caller,
+    ) -> Result<Content> {
+        let (Some(copy), members) = (copy, &self.group.members) else { return Ok(Content::Slot) };
+        if to == members.me {
+            return Ok(Content::Local(copy.address()));
+        }
+        let home = copy.home().ok_or(Error::Interrupted)?;
+        if on_gpus && self.queue.is_new_to(to, home.id) {
+            members.await_reply(to, DescriptorRequest::push(&members.peer(to).contact, home.id)?, caller)?;
+        }
+        Ok(Content::Remote(RemoteAddress::new(home, copy.address())))
     }
 
     /// Waits for the call's messages from other processes, or until `gives_way` returns true. Returns whether they have
@@ -193,8 +218,8 @@ impl MultiProcess {
     }
 
     fn check_messages(&mut self, request: &Request, recvs: &[Pair]) -> Result<()> {
-        for (&pair, output) in recvs.iter().zip(request.outputs) {
-            let Some(Envelope { bytes, dtype, content, .. }) = self.queue.peek(pair).cloned() else {
+        for ((pair, nth), output) in numbered(recvs).zip(request.outputs) {
+            let Some(Envelope { bytes, dtype, content, .. }) = self.queue.peek(pair, nth).cloned() else {
                 return nothing_sent(pair);
             };
             let Pair { from, to } = pair;
@@ -226,15 +251,17 @@ impl MultiProcess {
     }
 
     fn receive(&mut self, request: &Request, recvs: &[Pair], on_gpus: bool, caller: &mut dyn Caller) -> Result<()> {
-        let (members, mut messages, mut imports) = (self.group.members.clone(), vec![], vec![]);
+        let (members, mut messages, mut imports) = (&self.group.members, vec![], vec![]);
         for (&pair, output) in recvs.iter().zip(request.outputs) {
             let ((number, envelope), from) = (self.queue.take(pair)?, members.ranks.process_of(pair.from));
-            let (id, offset) = envelope.content.map_err(Error::Mismatch)?;
-            let source = match id {
-                _ if from == members.me || !members.is_near(from) => offset,
-                Home::ARENA => members.peer(from).view(offset, envelope.bytes)?,
-                _ => {
-                    imports.push(members.import(from, id, &self.setup.distinct, caller)?);
+            let source = match envelope.content.map_err(Error::Mismatch)? {
+                Content::Slot => members.segment(from).slot(members.me, number),
+                Content::Local(address) => address,
+                Content::Remote(RemoteAddress { home: Home::ARENA, offset }) => {
+                    members.peer(from).view(offset, envelope.bytes)?
+                }
+                Content::Remote(RemoteAddress { home, offset }) => {
+                    imports.push(members.import(from, home, &self.setup.distinct, caller)?);
                     imports[imports.len() - 1].address() + offset
                 }
             };

@@ -6,6 +6,7 @@
 
 mod across;
 mod addresses;
+mod call;
 mod execute;
 mod exposed;
 mod gpu_lock;
@@ -37,11 +38,12 @@ use crate::memory::{self, Allocation, deferred_free};
 use crate::observe::Waits;
 use crate::settings::Settings;
 use crate::transport::Import;
+use call::Call;
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
 use ignis_sys::os::process::Process;
-use offer::{Call, Offer};
+use offer::Offer;
 use prepare::{Agreed, Work};
 use queue::MessageQueue;
 use setup::{Route, Setup};
@@ -354,7 +356,7 @@ impl MultiProcess {
             .during(FOR_OTHERS, || self.group.agree(call_id, settled, &known.signature, write_payload, caller))?;
         let all_settled = self.setup.route == Route::SharedMemory || self.group.all_settled();
         if !is_repeat {
-            let call = Call::new(request.kind, self.ranks.size, &self.group.contents()?);
+            let call = Call::new(request, self.ranks.size, &self.group.contents()?);
             if call.lacks_outputs {
                 let made = call.make_outputs(request, &self.ranks, caller)?;
                 let outputs = if request.makes_outputs { &made.spans() } else { request.outputs };

@@ -1,7 +1,7 @@
 //! Chooses the windows and the barriers of a call whose processes are all on one node.
 
 use super::MultiProcess;
-use super::offer::Call;
+use super::call::Call;
 use super::prepare::{GPU_STAGING_BYTES, Planned};
 use super::program::{Barrier, Barriers, Lanes, Program, WindowWork};
 use super::schedule::{BUFFERS, Division, Schedule, Terms};

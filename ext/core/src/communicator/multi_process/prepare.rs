@@ -1,7 +1,7 @@
 //! Makes a call that all have agreed on ready to run. All processes do so together, or none does.
 
 use super::addresses::Addresses;
-use super::offer::Call;
+use super::call::Call;
 use super::on_threads::GpuResources;
 use super::program::Program;
 use super::schedule::Schedule;

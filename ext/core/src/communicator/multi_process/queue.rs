@@ -1,21 +1,22 @@
-//! The queues of messages between this process and the others. A message is a copy in its sender's memory, and an
-//! envelope in its sender's control segment that says where. To another node both are sent, and the copy is in the
+//! The queues of messages between this process and the others. A message is a copy in its sender's memory or in a slot,
+//! and an envelope in its sender's control segment that says where. To another node both are sent, and the copy is in the
 //! receiver's memory.
 
+use super::offer::RemoteAddress;
 use crate::communicator::mailbox::{Filled, nothing_sent};
 use crate::communicator::request::Pair;
 use crate::control::network::{Message, Network};
-use crate::control::segment::RING_ENTRIES;
+use crate::control::segment::{ENVELOPE_BYTES, RING_ENTRIES, SLOT_BYTES, SLOTS};
 use crate::control::{Members, Set, each_of};
-use crate::memory::{Allocation, Home, deferred_free};
+use crate::memory::{Allocation, deferred_free};
 use ignis_error::Result;
-use ignis_plan::{DType, MAX_RANKS};
+use ignis_plan::DType;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// With more than this on its way to one process, a send waits for that one to catch up.
 const MOST_PENDING_BYTES: usize = 256 << 20;
@@ -25,16 +26,27 @@ pub struct Envelope {
     pub pair: Pair,
     pub bytes: usize,
     pub dtype: Option<DType>,
-    /// The copy's home and its offset there, or why the send was refused.
-    pub content: std::result::Result<(NonZeroU64, u64), String>,
+    /// Where the copy is, or why the send was refused.
+    pub content: std::result::Result<Content, String>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Content {
+    Slot,
+    /// In the memory of another process on this node.
+    Remote(RemoteAddress),
+    /// At that address in the receiver's own process.
+    Local(u64),
 }
 
 /// The messages between this process and one other, or itself.
 #[derive(Default)]
 struct PeerQueue {
     posted: u64,
-    /// The copies of the last messages, from the oldest that has not been taken.
+    published: u64,
+    /// The copies of the last messages, from the oldest that is not known to have been taken, and their bytes.
     untaken: VecDeque<Option<Arc<Allocation>>>,
+    untaken_bytes: usize,
     /// Our GPU slabs that the other process has been given.
     given: FxHashSet<NonZeroU64>,
     seen: u64,
@@ -60,21 +72,36 @@ impl MessageQueue {
         }
     }
 
-    /// Frees the copies that have been taken. Returns whether there is room for a call's messages.
-    pub fn reclaim(&mut self, to: usize) -> bool {
+    /// Frees the copies that have been taken. Returns whether there is room for `count` more.
+    pub fn reclaim(&mut self, to: usize, count: usize) -> bool {
         if let Some(network) = network_to(&self.members, to) {
             let (messages, bytes) = network.traffic().messages_pending(to);
-            return messages + MAX_RANKS <= RING_ENTRIES && bytes <= MOST_PENDING_BYTES;
+            return messages + count <= RING_ENTRIES && bytes <= MOST_PENDING_BYTES;
         }
         let (peer_queue, ring) = (&mut self.peers[to], &self.members.mine().rings[to]);
+        // Each look is a cache miss, so it is put off while there is nothing to free and a slot to spare.
+        if peer_queue.untaken_bytes == 0 && peer_queue.untaken.len() < SLOTS {
+            return true;
+        }
         let oldest = |peer_queue: &PeerQueue| peer_queue.posted + 1 - peer_queue.untaken.len() as u64;
         while !peer_queue.untaken.is_empty()
             && ring.message(oldest(peer_queue)).taken.load(Acquire) == oldest(peer_queue)
         {
-            peer_queue.untaken.pop_front();
+            peer_queue.untaken_bytes -= peer_queue.untaken.pop_front().flatten().map_or(0, |copy| copy.footprint());
         }
-        let bytes = || peer_queue.untaken.iter().flatten().map(|copy| copy.bytes()).sum::<usize>();
-        peer_queue.untaken.len() + MAX_RANKS <= RING_ENTRIES && (to == self.members.me || bytes() <= MOST_PENDING_BYTES)
+        peer_queue.untaken.len() + count <= RING_ENTRIES
+            && (to == self.members.me || peer_queue.untaken_bytes <= MOST_PENDING_BYTES)
+    }
+
+    /// Whether a message of that size has a slot, if it is among the next `count` to that process.
+    pub fn has_slot(&self, to: usize, bytes: usize, count: usize) -> bool {
+        let is_on_host = self.members.is_near(to) && !self.members.has_gpus.load(Relaxed);
+        is_on_host && bytes <= SLOT_BYTES && self.peers[to].untaken.len() + count <= SLOTS
+    }
+
+    /// The address of the slot for the next message to that process.
+    pub fn next_slot(&self, to: usize) -> u64 {
+        self.members.mine().slot(to, self.peers[to].posted + 1)
     }
 
     /// Whether that process has yet to be given this slab of ours.
@@ -83,89 +110,99 @@ impl MessageQueue {
     }
 
     pub fn reclaim_all(&mut self) {
-        (0..self.peers.len()).for_each(|to| _ = !self.peers[to].untaken.is_empty() && self.reclaim(to));
+        (0..self.peers.len()).for_each(|to| _ = !self.peers[to].untaken.is_empty() && self.reclaim(to, 0));
     }
 
     /// Returns the message's number. Its receiver sees it after [`Self::publish`], and reads it once it is filled.
     pub fn post(&mut self, envelope: &Envelope, copy: Option<Arc<Allocation>>, is_filled: bool) -> u64 {
-        let (to, encoded) =
-            (self.members.ranks.process_of(envelope.pair.to), postcard::to_stdvec(envelope).unwrap_or_default());
+        let (to, mut room) = (self.members.ranks.process_of(envelope.pair.to), [0; ENVELOPE_BYTES]);
+        let encoded = postcard::to_slice(envelope, &mut room).unwrap_or_default();
         if let Some(network) = network_to(&self.members, to) {
-            if network.traffic().send_message(to, &encoded, copy) {
+            if network.traffic().send_message(to, encoded, copy) {
                 network.rest();
             }
             return 0;
         }
         let (peer_queue, ring) = (&mut self.peers[to], &self.members.mine().rings[to]);
         peer_queue.posted += 1;
+        peer_queue.untaken_bytes += copy.as_ref().map_or(0, |copy| copy.footprint());
         peer_queue.untaken.push_back(copy);
         // SAFETY: the message that had this place has been taken.
-        unsafe { ring.message(peer_queue.posted).envelope.set(&encoded) };
+        unsafe { ring.message(peer_queue.posted).envelope.set(encoded) };
         if is_filled {
             ring.message(peer_queue.posted).filled.store(peer_queue.posted, Release);
         }
         peer_queue.posted
     }
 
-    pub fn publish(&self, receivers: Set) {
-        each_of(receivers).for_each(|to| self.members.mine().rings[to].posted.store(self.peers[to].posted, Release));
+    pub fn publish(&mut self, receivers: Set) {
+        for to in each_of(receivers) {
+            let (peer_queue, ring) = (&mut self.peers[to], &self.members.mine().rings[to]);
+            let new = std::mem::replace(&mut peer_queue.published, peer_queue.posted) + 1..=peer_queue.posted;
+            new.for_each(|number| ring.message(number).posted.store(number, Release));
+        }
         self.members.wake(receivers);
     }
 
-    fn collect(&mut self, from: usize) {
+    /// Takes in the next message from that process. `None` if there is none.
+    fn collect(&mut self, from: usize) -> Option<()> {
         let peer_queue = &mut self.peers[from];
-        let Some(network) = network_to(&self.members, from) else {
-            let ring = &self.members.segment(from).rings[self.members.me];
-            while peer_queue.seen < ring.posted.load(Acquire) {
-                peer_queue.seen += 1;
-                // SAFETY: a message stays as it is until it has been taken.
-                let envelope = postcard::from_bytes(unsafe { ring.message(peer_queue.seen).envelope.get() });
-                peer_queue.arrived.extend(envelope.ok().map(|envelope| (peer_queue.seen, envelope)));
-            }
-            return;
+        let number = peer_queue.seen + 1;
+        let envelope = if let Some(network) = network_to(&self.members, from) {
+            let message = network.traffic().collect_message(from)?;
+            let mut envelope = postcard::from_bytes::<Envelope>(&message.envelope).ok()?;
+            envelope.content = envelope.content.and_then(|_| match &message.content {
+                Ok(copy) => Ok(Content::Local(copy.address())),
+                Err(error) => Err(format!("its message has found no room here. {error}")),
+            });
+            peer_queue.fetched.insert(number, message);
+            envelope
+        } else {
+            let message = self.members.segment(from).rings[self.members.me].message(number);
+            (message.posted.load(Acquire) == number).then_some(())?;
+            // SAFETY: a message stays as it is until it has been taken.
+            postcard::from_bytes(unsafe { message.envelope.get() }).ok()?
         };
-        for message in std::iter::from_fn(|| network.traffic().collect_message(from)) {
-            let Ok(mut envelope) = postcard::from_bytes::<Envelope>(&message.envelope) else { continue };
-            match (&mut envelope.content, &message.content) {
-                (Err(_), _) => {}
-                (Ok(place), Ok(copy)) => *place = (Home::ARENA, copy.address()),
-                (content, Err(error)) => *content = Err(format!("its message has found no room here. {error}")),
-            }
-            peer_queue.seen += 1;
-            peer_queue.arrived.push_back((peer_queue.seen, envelope));
-            peer_queue.fetched.insert(peer_queue.seen, message);
-        }
+        peer_queue.seen = number;
+        peer_queue.arrived.push_back((number, envelope));
+        Some(())
     }
 
-    /// The place of the pair's oldest message among those that have arrived.
-    pub fn find(&mut self, pair: Pair) -> Option<usize> {
-        let from = self.members.ranks.process_of(pair.from);
-        self.collect(from);
-        let peer_queue = &mut self.peers[from];
-        let oldest = peer_queue.arrived.iter().position(|(_, envelope)| envelope.pair == pair)?;
-        let Some(index) = peer_queue.unwanted.iter().position(|&unwanted| unwanted == pair) else {
-            return Some(oldest);
-        };
-        peer_queue.unwanted.swap_remove(index);
-        let (number, _) = peer_queue.arrived.remove(oldest)?;
-        self.acknowledge(from, number);
-        self.find(pair)
+    /// The place of the pair's `nth` oldest message among those that have arrived, counted from 0.
+    fn find(&mut self, pair: Pair, mut nth: usize) -> Option<usize> {
+        let (from, mut place) = (self.members.ranks.process_of(pair.from), 0);
+        loop {
+            let peer_queue = &mut self.peers[from];
+            match peer_queue.arrived.get(place) {
+                None => self.collect(from)?,
+                Some((_, envelope)) if envelope.pair != pair => place += 1,
+                Some(&(number, _)) => match peer_queue.unwanted.iter().position(|&unwanted| unwanted == pair) {
+                    Some(index) => {
+                        peer_queue.unwanted.swap_remove(index);
+                        peer_queue.arrived.remove(place);
+                        self.acknowledge(from, number);
+                    }
+                    None if nth == 0 => return Some(place),
+                    None => (nth, place) = (nth - 1, place + 1),
+                },
+            }
+        }
     }
 
     /// Drops the pair's next message, now or when it comes.
     pub fn discard(&mut self, pair: Pair) {
         self.peers[self.members.ranks.process_of(pair.from)].unwanted.push(pair);
-        self.find(pair);
+        self.find(pair, 0);
     }
 
-    pub fn peek(&mut self, pair: Pair) -> Option<&Envelope> {
-        self.find(pair).map(|index| &self.peers[self.members.ranks.process_of(pair.from)].arrived[index].1)
+    pub fn peek(&mut self, pair: Pair, nth: usize) -> Option<&Envelope> {
+        self.find(pair, nth).map(|place| &self.peers[self.members.ranks.process_of(pair.from)].arrived[place].1)
     }
 
     pub fn take(&mut self, pair: Pair) -> Result<(u64, Envelope)> {
-        let index = self.find(pair);
-        index
-            .and_then(|index| self.peers[self.members.ranks.process_of(pair.from)].arrived.remove(index))
+        let place = self.find(pair, 0);
+        place
+            .and_then(|place| self.peers[self.members.ranks.process_of(pair.from)].arrived.remove(place))
             .map_or_else(|| nothing_sent(pair), Ok)
     }
 
@@ -179,16 +216,22 @@ impl MessageQueue {
                 .for_each(|message| network.traffic().take_message(from, message));
         }
         self.members.segment(from).rings[self.members.me].message(number).taken.store(number, Release);
-        self.members.wake(1 << from);
+        // With no fence, a sender that is just falling asleep for lack of room may miss this, and wake only after its nap.
+        self.members.segment(from).doorbell.wake();
     }
 
     /// The other processes from which one of these messages has yet to come.
     pub fn awaited(&mut self, recvs: &[Pair]) -> Set {
-        let missing = recvs.iter().fold(0, |set, &pair| {
-            set | Set::from(self.find(pair).is_none()) << self.members.ranks.process_of(pair.from)
+        let missing = numbered(recvs).fold(0, |set, (pair, nth)| {
+            set | Set::from(self.find(pair, nth).is_none()) << self.members.ranks.process_of(pair.from)
         });
         missing & !(1 << self.members.me)
     }
+}
+
+/// Each pair, with how often it has come before. A group may have several messages of one pair.
+pub fn numbered(pairs: &[Pair]) -> impl Iterator<Item = (Pair, usize)> {
+    pairs.iter().enumerate().map(|(index, pair)| (*pair, pairs[..index].iter().filter(|&other| other == pair).count()))
 }
 
 fn network_to(members: &Members, process: usize) -> Option<&Network> {
@@ -203,7 +246,7 @@ impl Drop for MessageQueue {
             .peers
             .drain(..)
             .enumerate()
-            .filter(|(to, peer_queue)| *to != self.members.me && !peer_queue.untaken.is_empty())
+            .filter(|(to, peer_queue)| *to != self.members.me && peer_queue.untaken_bytes > 0)
         {
             let members = self.members.clone();
             let is_done = move || members.segment(to).lifecycle.left.load(Acquire) || members.peer(to).is_torn_down();

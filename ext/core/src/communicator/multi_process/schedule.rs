@@ -127,9 +127,9 @@ impl Schedule {
 
 /// The job among `moves` that folds as `like` does, and into that many targets.
 pub fn moves_like<'a>(moves: &'a mut Vec<Job>, like: &Job, targets: usize) -> &'a mut Job {
-    let known = moves.iter().position(|job| job.reduction == like.reduction && job.shape.targets == targets);
-    let index = known.unwrap_or_else(|| {
-        moves.push(Job::of_moves(like.shape.sources, targets, like.ranks, like.reduction));
+    let wanted = Job::of_moves(like.shape.sources, targets, like.ranks, like.reduction);
+    let index = moves.iter().position(|job| job.is_like(&wanted)).unwrap_or_else(|| {
+        moves.push(wanted);
         moves.len() - 1
     });
     &mut moves[index]
@@ -288,7 +288,7 @@ impl Packer<'_> {
             return;
         }
         if !sliced {
-            if window.work.last().is_none_or(|(last, _)| last.reduction != job.reduction) {
+            if window.work.last().is_none_or(|(last, _)| !last.is_like(job)) {
                 window.work.push((job.emptied(), plan.clone()));
             }
             let Some((last, _)) = window.work.last_mut() else { return };

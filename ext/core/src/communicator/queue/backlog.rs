@@ -4,11 +4,10 @@
 //! Otherwise a rank that starts a receive early would hold up the very calls that its sender waits for.
 
 use super::task::Task;
+use crate::communicator::ranges::Ranges;
 use crate::communicator::work::Work;
 use crate::memory::Span;
-use iset::IntervalMap;
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 
 pub struct Entry {
@@ -16,33 +15,6 @@ pub struct Entry {
     pub work: Arc<Work>,
     /// From [`super::errors::next_number`].
     pub number: u64,
-}
-
-/// Ranges of addresses, each with how often it has been added.
-#[derive(Default)]
-pub struct Ranges(IntervalMap<u64, usize>);
-
-fn ranges_of(spans: &[Span]) -> impl Iterator<Item = Range<u64>> {
-    spans.iter().filter(|span| span.bytes() > 0).map(|span| span.address()..span.address() + span.bytes() as u64)
-}
-
-impl Ranges {
-    pub fn add(&mut self, spans: &[Span]) {
-        ranges_of(spans).for_each(|range| *self.0.entry(range).or_insert(0) += 1);
-    }
-
-    fn remove(&mut self, spans: &[Span]) {
-        for range in ranges_of(spans) {
-            match self.0.get_mut(range.clone()) {
-                Some(count) if *count > 1 => *count -= 1,
-                _ => _ = self.0.remove(range),
-            }
-        }
-    }
-
-    pub fn overlap(&self, tensors: [&[Span]; 2]) -> bool {
-        tensors.into_iter().flat_map(ranges_of).any(|range| self.0.has_overlap(range))
-    }
 }
 
 #[derive(Default)]
@@ -76,11 +48,13 @@ impl Backlog {
 
     /// Whether only receives are left, and a call on these tensors may overtake them.
     pub fn lets_pass(&self, tensors: [&[Span]; 2]) -> bool {
-        self.rest.is_empty() && !self.awaited.overlap(tensors)
+        self.rest.is_empty() && !self.awaited.overlap(tensors.into_iter().flatten())
     }
 
     pub fn has_overtaker(&self) -> bool {
-        self.rest.front().is_some_and(|Entry { task, .. }| !task.receives() && !self.awaited.overlap(task.tensors()))
+        self.rest.front().is_some_and(|Entry { task, .. }| {
+            !task.receives() && !self.awaited.overlap(task.tensors().into_iter().flatten())
+        })
     }
 
     pub fn pop_overtaker(&mut self) -> Option<Entry> {

@@ -8,12 +8,13 @@ pub use errors::{Errors, Raised};
 pub use task::{Stored, Task};
 
 use super::cancellation::{LastWait, cancelled};
+use super::ranges::Ranges;
 use super::request::{Pairs, Request};
 use super::results::Made;
 use super::work::Work;
 use super::{Body, Shared};
 use crate::memory::Span;
-use backlog::{Backlog, Entry, Ranges};
+use backlog::{Backlog, Entry};
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 use ignis_sys::caller::{KeepAlive, Uninterruptible};
@@ -207,7 +208,11 @@ impl Shared {
         let mut state = lock(&self.queue.state);
         state.is_one_way = task.is_one_way();
         // A later receive would get the message that was meant for the cancelled one.
-        if state.unwritten.as_ref().is_some_and(|unwritten| task.receives() || unwritten.overlap(task.tensors())) {
+        if state
+            .unwritten
+            .as_ref()
+            .is_some_and(|unwritten| task.receives() || unwritten.overlap(task.tensors().into_iter().flatten()))
+        {
             return Some(cancelled());
         }
         if task.is_call() && !self.has_failed() { self.errors.take_before(number) } else { None }

@@ -69,10 +69,11 @@ impl Stored {
         } else {
             None
         };
-        let Request { makes_outputs, labels, op, scale, dtype, algorithm, order, .. } = request.clone();
+        let Request { makes_outputs, labels, grouped, op, scale, dtype, algorithm, order, .. } = request.clone();
         let kind = request.kind.owned().unwrap_or(Kind::AllToAll);
+        let (inputs, outputs) = (&[], &[]);
         let bare =
-            Request { kind, inputs: &[], outputs: &[], makes_outputs, labels, op, scale, dtype, algorithm, order };
+            Request { kind, inputs, outputs, makes_outputs, labels, grouped, op, scale, dtype, algorithm, order };
         Self {
             request: bare,
             pairs,

@@ -94,7 +94,7 @@ fn all_reduce_value(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Re
 fn barrier(ruby: &Ruby, owner: Value, arguments: &[Value]) -> Result<Value> {
     or_general(ruby, owner, arguments, |engine| {
         arguments.is_empty().then_some(())?;
-        let (_guard, communicator) = (engine.call_lock.try_take(ruby)?, engine.started().ok()?);
+        let (_guard, communicator) = engine.try_lock(ruby)?;
         communicator.check_capture(&Order::default(), None).ok()?;
         let outcome = gvl::call(ruby, |caller| communicator.barrier(engine.timeout, caller));
         work::unpin_done(ruby);

@@ -24,7 +24,7 @@ const CACHE_LINE: usize = 64;
 /// Returns what the call returns: the keyword `into`, or else the tensors that were `given`.
 #[inline(always)]
 pub fn attempt(ruby: &Ruby, engine: &Engine, kind: Kind, given: Value, keywords: Keywords) -> Attempt<Value> {
-    let (_guard, communicator) = (engine.call_lock.try_take(ruby)?, engine.started().ok()?);
+    let (_guard, communicator) = engine.try_lock(ruby)?;
     let is_busy = communicator.is_busy();
     work::unpin_done(ruby);
     let Keywords { op, dtype, algorithm, stream, into, .. } = keywords;

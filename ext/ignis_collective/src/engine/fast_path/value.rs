@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 pub fn attempt(ruby: &Ruby, owner: Value, engine: &Engine, given: Value, op: Op) -> Attempt<Value> {
     let float = Float::from_value(given).filter(|_| engine.devices.len() == 1)?.to_f64();
-    let (guard, communicator) = (engine.call_lock.try_take(ruby)?, engine.started().ok()?);
+    let (guard, communicator) = engine.try_lock(ruby)?;
     let (subject, line) = (values::subject(op), values::encode_float(float));
     let gathered = gvl::call(ruby, |caller| communicator.gather_bytes(&subject, line.as_bytes(), caller));
     work::unpin_done(ruby);

@@ -1,7 +1,7 @@
 //! Prepares a call that spans nodes.
 
 use crate::communicator::multi_process::MultiProcess;
-use crate::communicator::multi_process::offer::Call;
+use crate::communicator::multi_process::call::Call;
 use crate::communicator::multi_process::on_threads::GpuResources;
 use crate::communicator::multi_process::prepare::{GPU_STAGING_BYTES, Planned};
 use crate::communicator::multi_process::program::{Barrier, Barriers, Lanes, Program, WindowWork};

@@ -1,0 +1,114 @@
+//! A group: calls that are made together. Its collectives become one request, which takes one agreement and runs as one
+//! program. Its sends and receives become one exchange.
+
+use super::jobs;
+use super::ranges::Ranges;
+use super::request::{Kind, Pairs, Ranks, Request};
+use crate::control::segment::RING_ENTRIES;
+use crate::exec::gpu::Order;
+use crate::memory::Span;
+use ignis_error::{Error, Result, bail};
+use ignis_plan::{DType, Op, Scale};
+use std::sync::Arc;
+
+/// The most sends between processes, and the most receives. The rest of a ring is for messages whose receipt is still to come.
+const MOST_MESSAGES: usize = RING_ENTRIES / 2;
+
+/// One collective of a group. Its tensors follow those of the one before, among the inputs and among the outputs.
+#[derive(Clone, Copy, PartialEq, Hash)]
+pub struct Grouped {
+    pub kind: Kind<'static>,
+    pub op: Op,
+    pub scale: Option<Scale>,
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
+/// The tensors of several calls, with the dtype that each call gives to plain bytes.
+#[derive(Default)]
+struct Tensors {
+    inputs: Vec<Span>,
+    outputs: Vec<Span>,
+}
+
+impl Tensors {
+    fn add(&mut self, call: &Request) {
+        let plain = call.dtype.or(call.kind.collective().folds().then_some(DType::Float32));
+        for (all, spans) in [(&mut self.inputs, call.inputs), (&mut self.outputs, call.outputs)] {
+            all.extend(spans.iter().map(|span| span.with_dtype(span.dtype.or(plain))));
+        }
+    }
+
+    fn request<'a>(&'a self, kind: Kind<'a>, order: &Order) -> Request<'a> {
+        Request { outputs: &self.outputs, order: order.clone(), ..Request::new(kind, &self.inputs) }
+    }
+}
+
+pub struct CallGroup {
+    collectives: (Arc<[Grouped]>, Tensors),
+    messages: (Pairs, Tensors),
+    order: Order,
+}
+
+impl CallGroup {
+    /// Checks all that one process can tell of the calls.
+    pub fn new(calls: &[Request], order: Order, ranks: &Ranks) -> Result<Self> {
+        let (mut grouped, mut tensors, mut messages) = (vec![], Tensors::default(), <(Pairs, Tensors)>::default());
+        let mut footprint = Footprint::default();
+        for (index, call) in calls.iter().enumerate() {
+            jobs::check_own(call, ranks).and_then(|()| footprint.add(call, ranks)).map_err(|error| match error {
+                Error::Argument(fault) => {
+                    Error::Argument(format!("Call {} of the group, {}: {fault}", index + 1, call.kind.name()))
+                }
+                other => other,
+            })?;
+            if let Some(kind) = call.kind.owned().filter(|kind| kind.is_collective()) {
+                let (inputs, outputs) = (call.inputs.len(), call.outputs.len());
+                grouped.push(Grouped { kind, op: call.op, scale: call.scale, inputs, outputs });
+                tensors.add(call);
+            } else {
+                let ([sends, recvs], tensors) = &mut messages;
+                sends.extend(call.pairs().0);
+                recvs.extend(call.pairs().1);
+                tensors.add(call);
+            }
+        }
+        if !ranks.are_all() && messages.0.iter().any(|pairs| pairs.len() > MOST_MESSAGES) {
+            bail!(Argument, "Between processes, a group takes up to {MOST_MESSAGES} sends and as many receives");
+        }
+        Ok(Self { collectives: (grouped.into(), tensors), messages, order })
+    }
+
+    pub fn collectives(&self) -> Option<Request<'_>> {
+        let (grouped, tensors) = &self.collectives;
+        (!grouped.is_empty())
+            .then(|| Request { grouped: Some(grouped.clone()), ..tensors.request(Kind::Group, &self.order) })
+    }
+
+    pub fn exchange(&self) -> Option<Request<'_>> {
+        let ([sends, recvs], tensors) = &self.messages;
+        (sends.len() + recvs.len() > 0).then(|| tensors.request(Kind::Exchange { sends, recvs }, &self.order))
+    }
+}
+
+/// The memory of a group's calls so far.
+#[derive(Default)]
+struct Footprint {
+    used: Ranges,
+    written: Ranges,
+}
+
+impl Footprint {
+    fn add(&mut self, call: &Request, ranks: &Ranks) -> Result<()> {
+        if self.used.overlap(call.written(ranks.first)) || self.written.overlap(call.tensors()) {
+            bail!(
+                Argument,
+                "It shares memory with an earlier call, and one of the two writes there. A group's calls run side by side, so \
+                 make the later one after the group."
+            );
+        }
+        self.used.add(call.tensors());
+        self.written.add(call.written(ranks.first));
+        Ok(())
+    }
+}

@@ -1,0 +1,54 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    class Communicator
+      # The calls of one group. It takes them as the engine does, and keeps them until the group ends.
+      class CallList
+        Call = Struct.new(:kind, :inputs, :outputs, :ranks, :nbytes, :op, :scale, :dtype)
+        MESSAGES = %i[exchange send_recv].freeze
+
+        # The one that all the calls have.
+        attr_reader :stream
+
+        def initialize
+          @calls = []
+        end
+
+        def reduce(kind, inputs, outputs, root, *options)
+          op, scale, dtype, *rest = options
+          add(Call.new(kind, inputs.dup, outputs.dup, root, nil, op, scale, dtype), *rest)
+        end
+
+        def transfer(kind, inputs, outputs, ranks, *options)
+          nbytes, dtype, *rest = options
+          add(Call.new(kind, inputs.dup, outputs.dup, ranks, nbytes, :sum, nil, dtype), *rest)
+        end
+
+        def to_a = @calls.map(&:to_a)
+
+        # The pairs of ranks to tell if the group is refused, as Refusals takes them. Nil if it has a collective.
+        def pairs
+          return unless @calls.all? { |call| MESSAGES.include?(call.kind) }
+
+          sends = @calls.flat_map { |call| call.inputs.empty? ? [] : call.ranks.first }
+          recvs = @calls.flat_map { |call| call.kind == :send_recv ? call.ranks.first : call.ranks.last }
+          [sends, sends.empty? ? [] : recvs]
+        end
+
+        private
+
+        def add(call, algorithm, stream, async)
+          raise ArgumentError, "A call in a group takes no async:. Its result is ready when the group returns." if async
+          raise ArgumentError, "A call in a group takes no algorithm:. The group chooses." unless algorithm == :auto
+          raise ArgumentError, "All calls in a group must have the same stream:" if @calls.any? && stream != @stream
+
+          @stream = stream
+          @calls << call
+          nil
+        end
+      end
+      private_constant :CallList
+    end
+  end
+end
