@@ -113,7 +113,7 @@ RSpec.describe "Collectives across hosts", :hosts do
   it "holds a sender back while too much lies at its receiver" do
     crew = crew_on([0, 1]).tap { _1.run("roll_call; @t = C::Buffer.zeros(25 << 20); nil") }
     crew.start("Array.new(4) { comm.send(@t.fill(_1), dest_rank: 1) || now }", on: [0])
-    started, found = crew.run("sleep 1.5; [now, Array.new(4) { comm.recv(@t, src_rank: 0) || @t.slice(999, 1).to_a }]", on: [1]).first
+    started, found = crew.run("sleep 1.5; [now, Array.new(4) { comm.recv(@t, src_rank: 0).slice(999, 1).to_a }]", on: [1]).first
     expect([found, crew.outcomes(of: [0]).first.last > started]).to eq([[[0], [1], [2], [3]], true])
   end
 end

@@ -54,7 +54,7 @@ RSpec.describe "Faults across hosts", :hosts do
     crew.signal("STOP", 1)
     crew.start("comm.send(@t.fill(7), dest_rank: 1); exit", on: [0])
     sleep(2.5).then { crew.signal("CONT", 1) }
-    expect(crew.run("comm.recv(@t, src_rank: 0) || @t.to_a.uniq", on: [1])).to eq([[7]])
+    expect(crew.run("comm.recv(@t, src_rank: 0).to_a.uniq", on: [1])).to eq([[7]])
   end
 
   it "shrinks past processes that die during the shrink" do

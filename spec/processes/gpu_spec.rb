@@ -97,7 +97,7 @@ RSpec.describe "GPUs between processes" do
         crew = warmed(crew_of(3))
         crew.start("Cuda.holding(@stream.handle, comm.device) { comm.send(@tensor, dest_rank: 1, stream: @stream); sleep }", on: [0])
         crew.run("comm.recv(@tensor, src_rank: 0, stream: @stream); comm.send(@tensor, dest_rank: 2, stream: @stream)", on: [1])
-        crew.run("comm.recv(@tensor, src_rank: 1, stream: @stream)", on: [2])
+        crew.run("comm.recv(@tensor, src_rank: 1, stream: @stream); nil", on: [2])
         crew.signal("KILL", 0)
         expect(crew.try("@stream.synchronize; nil", on: [1, 2])).to all(have_raised("PeerLostError", ranks: [0]))
       end

@@ -15,7 +15,7 @@ RSpec.describe "Messages between processes" do
 
       it "keeps the order of more messages than can be pending" do
         crew.start("tensor = buffer([0]); 1100.times { comm.send(tensor.fill(_1), dest_rank: 2) }", on: [0])
-        expect(crew.run("sleep 0.2; tensor = buffer([0]); Array.new(1100) { comm.recv(tensor, src_rank: 0) || tensor.to_a.first }", on: [2]))
+        expect(crew.run("sleep 0.2; tensor = buffer([0]); Array.new(1100) { comm.recv(tensor, src_rank: 0).to_a.first }", on: [2]))
           .to eq([[*0...1100]])
         crew.outcomes(of: [0])
       end

@@ -8,7 +8,7 @@ RSpec.shared_examples "point-to-point calls" do
     expect(comm.send(tensors[0], dest_rank: 2)).to be_nil
     comm.send(tensors[1], dest_rank: 2, src_rank: 1)
     comm.send(tensors[0].fill(9), dest_rank: 2)
-    received = [0, 0, 1].map { |src_rank| comm.recv(tensors[2], src_rank:, dst_rank: 2) || tensors[2].to_a }
+    received = [0, 0, 1].map { |src_rank| comm.recv(tensors[2], src_rank:, dst_rank: 2).to_a }
     expect(received).to eq([[1, 2], [9, 9], [3, 4]])
   end
 
