@@ -61,7 +61,7 @@ pub struct Slot(usize);
 /// A call that the cache does not have.
 pub struct Miss {
     hash: u64,
-    options: Options,
+    options: Box<Options>,
 }
 
 pub struct CallCache<T> {
@@ -124,7 +124,9 @@ impl<T> CallCache<T> {
         self.make_key(request, keeps_address);
         let hash = FxBuildHasher.hash_one((&options, &self.key));
         let is_same = |slot: &Slot| self.entry(*slot).options == options && *self.entry(*slot).tensors == *self.key;
-        let Some(slot) = self.by_hash.get(&hash).copied().filter(is_same) else { return Err(Miss { hash, options }) };
+        let Some(slot) = self.by_hash.get(&hash).copied().filter(is_same) else {
+            return Err(Miss { hash, options: options.into() });
+        };
         self.last_spans.clear();
         self.last_spans.extend(request.tensors());
         self.last_slot = Some(slot);
@@ -172,7 +174,7 @@ impl<T> CallCache<T> {
         }
 
         let slot = Slot(self.evicted + self.entries.len());
-        self.entries.push_back(Entry { hash, options, tensors: self.key[..].into(), bytes, prepared });
+        self.entries.push_back(Entry { hash, options: *options, tensors: self.key[..].into(), bytes, prepared });
         self.by_hash.insert(hash, slot);
         self.bytes += bytes;
         self.last_slot = None;

@@ -120,7 +120,7 @@ impl Communicator {
         group: Option<Group>,
         options: &Options,
         caller: &mut dyn Caller,
-    ) -> std::result::Result<Self, (Error, Option<Group>)> {
+    ) -> std::result::Result<Self, (Error, Option<Box<Group>>)> {
         let (group, local) = (group.filter(|group| group.members.count() > 1), options.devices.len());
         let rank_map = group.as_ref().map_or_else(|| RankMap::new([local]), |group| group.members.ranks.clone());
         let (process, processes) = (group.as_ref().map_or(0, |group| group.members.me), rank_map.processes());
@@ -130,7 +130,7 @@ impl Communicator {
         let (body, members, status) = match group {
             Some(group) => {
                 let multi = MultiProcess::new(group, options, ranks.clone(), caller)
-                    .map_err(|failure| (failure.0, Some(failure.1)))?;
+                    .map_err(|failure| (failure.0, Some(failure.1.into())))?;
                 let (members, status) = (Arc::downgrade(multi.members()), multi.status().cloned());
                 (Body::MultiProcess(multi.into()), members, status)
             }
@@ -336,7 +336,7 @@ impl Communicator {
                 _ => body.single_process().map(|_| None),
             }
         })?;
-        let blame = |(error, part): (Error, Option<Group>)| match self.shared.members.upgrade().zip(part) {
+        let blame = |(error, part): (Error, Option<Box<Group>>)| match self.shared.members.upgrade().zip(part) {
             Some((whole, part)) => whole.adopt_failure(&part.members, error),
             None => error,
         };
