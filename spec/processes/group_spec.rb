@@ -79,7 +79,7 @@ RSpec.describe "A group between processes" do
 
     it "fails the communicator if a message fails after its collectives have run", :bad_input do
       message = "comm.send(buffer([1, 2]), dest_rank: 1) if rank == 0; comm.recv(@received, src_rank: 0) if rank == 1"
-      expect(crew.try("comm.group { comm.all_reduce(@sum); #{message} }")[1]).to have_raised("MismatchError", /Unequal sizes/)
+      expect(crew.try("comm.group { comm.all_reduce(@sum); #{message} }")[1]).to have_raised("CommunicatorError", /collectives have run.*Unequal sizes/)
       expect(crew.run("comm.ready?")).to all(be(false))
     end
   end

@@ -58,13 +58,14 @@ RSpec.describe "ignis-collective run on a terminal" do
     source = <<~RUBY
       require "io/console"
       trap("INT") { exit!(130) }
-      sleep if rank == 1
+      ($stdout.syswrite("trapping" + $/); sleep) if rank == 1
       $stdin.echo = false
       trap("WINCH") { $stdout.syswrite($stdout.winsize.inspect + $/) }
       p $stdout.winsize
       sleep
     RUBY
     ending = on_terminal(source) do |terminal|
+      see(/trapping/)
       see(/\[30, 100\]/).then { terminal.winsize = [40, 120] }
       see(/\[40, 120\]/).then { terminal.write("\C-c") }
     end

@@ -3,7 +3,7 @@
 
 use super::jobs;
 use super::ranges::Ranges;
-use super::request::{Kind, Pairs, Ranks, Request};
+use super::request::{Kind, Pair, Pairs, Ranks, Request};
 use crate::control::segment::RING_ENTRIES;
 use crate::exec::gpu::Order;
 use crate::memory::Span;
@@ -45,15 +45,21 @@ impl Tensors {
 }
 
 pub struct CallGroup {
-    collectives: (Arc<[Grouped]>, Tensors),
-    messages: (Pairs, Tensors),
+    grouped: Arc<[Grouped]>,
+    of_collectives: Tensors,
+    sends: Vec<Pair>,
+    recvs: Vec<Pair>,
+    of_messages: Tensors,
     order: Order,
 }
 
 impl CallGroup {
     /// Checks all that one process can tell of the calls.
     pub fn new(calls: &[Request], order: Order, ranks: &Ranks) -> Result<Self> {
-        let (mut grouped, mut tensors, mut messages) = (vec![], Tensors::default(), <(Pairs, Tensors)>::default());
+        let mut grouped = vec![];
+        let mut of_collectives = Tensors::default();
+        let mut of_messages = Tensors::default();
+        let [mut sends, mut recvs] = Pairs::default();
         let mut footprint = Footprint::default();
         for (index, call) in calls.iter().enumerate() {
             jobs::check_own(call, ranks).and_then(|()| footprint.add(call, ranks)).map_err(|error| match error {
@@ -65,29 +71,27 @@ impl CallGroup {
             if let Some(kind) = call.kind.owned().filter(|kind| kind.is_collective()) {
                 let (inputs, outputs) = (call.inputs.len(), call.outputs.len());
                 grouped.push(Grouped { kind, op: call.op, scale: call.scale, inputs, outputs });
-                tensors.add(call);
+                of_collectives.add(call);
             } else {
-                let ([sends, recvs], tensors) = &mut messages;
                 sends.extend(call.pairs().0);
                 recvs.extend(call.pairs().1);
-                tensors.add(call);
+                of_messages.add(call);
             }
         }
-        if !ranks.are_all() && messages.0.iter().any(|pairs| pairs.len() > MOST_MESSAGES) {
+        if !ranks.are_all() && sends.len().max(recvs.len()) > MOST_MESSAGES {
             bail!(Argument, "Between processes, a group takes up to {MOST_MESSAGES} sends and as many receives");
         }
-        Ok(Self { collectives: (grouped.into(), tensors), messages, order })
+        Ok(Self { grouped: grouped.into(), of_collectives, sends, recvs, of_messages, order })
     }
 
     pub fn collectives(&self) -> Option<Request<'_>> {
-        let (grouped, tensors) = &self.collectives;
-        (!grouped.is_empty())
-            .then(|| Request { grouped: Some(grouped.clone()), ..tensors.request(Kind::Group, &self.order) })
+        let request = self.of_collectives.request(Kind::Group, &self.order);
+        (!self.grouped.is_empty()).then(|| Request { grouped: Some(self.grouped.clone()), ..request })
     }
 
     pub fn exchange(&self) -> Option<Request<'_>> {
-        let ([sends, recvs], tensors) = &self.messages;
-        (sends.len() + recvs.len() > 0).then(|| tensors.request(Kind::Exchange { sends, recvs }, &self.order))
+        let Self { sends, recvs, of_messages, order, .. } = self;
+        (sends.len() + recvs.len() > 0).then(|| of_messages.request(Kind::Exchange { sends, recvs }, order))
     }
 }
 

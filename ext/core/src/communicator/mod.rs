@@ -205,7 +205,7 @@ impl Communicator {
     }
 
     /// `reason` completes "Lost rank 2, whose process ...".
-    pub fn give_up_because(&self, reason: &str) {
+    fn give_up_because(&self, reason: &str) {
         if let Some(members) = self.shared.members.upgrade() {
             members.give_up(reason);
             self.acknowledge_failure();
@@ -266,11 +266,19 @@ impl Communicator {
             }
             (Some(collectives), Some(exchange)) => {
                 self.run(&collectives, caller)?;
-                // The other processes have their results, so this one's group must not be made again.
-                self.run(&exchange, caller)
-                    .map(drop)
-                    .inspect_err(|error| self.give_up_because(&format!("has failed: {error}")))
+                self.run(&exchange, caller).map(drop).map_err(|error| self.fail_half_done_group(error))
             }
+        }
+    }
+
+    /// The other processes have their collectives' results, so this one's group must not be made again.
+    fn fail_half_done_group(&self, error: Error) -> Error {
+        self.give_up_because(&format!("has failed: {error}"));
+        match error {
+            Error::Argument(fault) | Error::Mismatch(fault) => {
+                Error::Communicator(format!("A group's collectives have run, but its messages have failed. {fault}"))
+            }
+            other => other,
         }
     }
 
