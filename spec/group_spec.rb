@@ -23,6 +23,13 @@ RSpec.describe "A group in one process" do
     expect(values([sums, copies])).to eq([[[6], [6]], [[5], [5]]])
   end
 
+  it "refuses a capture within it, which would stay empty", Helpers::GPU_MODES.first.metadata do
+    comm = communicator(2)
+    tensors = comm.buffers([[1], [2]])
+    stream = C::Stream.new(device: comm.device)
+    expect { comm.group { stream.capture { comm.all_reduce(tensors, stream:) } } }.to raise_error(C::CaptureError, /whole group/)
+  end
+
   context "with two host ranks" do
     let(:comm) { communicator(2) }
     let(:tensors) { comm.buffers([[1], [2]]) }
@@ -71,6 +78,19 @@ RSpec.describe "A group in one process" do
     it "changes nothing if a receive has no send" do
       expect { comm.group { comm.all_reduce(tensors) && comm.recv(+"abcd", src_rank: 1) } }.to raise_error(C::CommunicatorError, /Nothing/)
       expect(values(tensors)).to eq([[1], [2]])
+    end
+
+    it "is over wherever an interrupt lands" do
+      own = comm
+      given = tensors
+      (1..).each do |at|
+        events = 0
+        trace = TracePoint.new(:line, :c_return, :return, :b_return) { |_| raise IOError if (events += 1) == at }
+        trace.enable(target_thread: Thread.current) { own.group { own.all_reduce(given, op: :max) } }
+        break expect(at).to be > 50
+      rescue IOError
+        expect(values(comm.all_reduce(comm.buffers([[1], [2]])))).to eq([[3], [3]])
+      end
     end
 
     it "raises if its block is left early, or missing", :bad_input do

@@ -77,9 +77,23 @@ RSpec.describe "A group between processes" do
       expect(crew.run("[@sum.to_a, roll_call(comm.shrink)]")).to all(eq([[1], 6]))
     end
 
+    it "fails the communicator if an error is rescued in its block, since the group would lack that call in one process", :bad_input do
+      outcomes = crew.try("comm.group { outcome { comm.broadcast!(@sum, root: rank == 0 ? 9 : 0) }; comm.all_reduce(@received) }")
+      expect(outcomes).to all(have_raised("PeerLostError", ranks: [0]))
+    end
+
+    it "drops the message of a send_recv that its receiver refuses", :bad_input do
+      code = ->(number, into) { "comm.group { comm.send_recv(buffer([#{number}]), src_rank: 0, dst_buffer: #{into}, dst_rank: 1) }" }
+      { "'abcd'.freeze" => "FrozenError", "buffer([0, 0])" => "MismatchError" }.each do |into, error|
+        expect(crew.try(code.call(7, into), on: [0, 1])).to match([nil, have_raised(error)])
+        expect(crew.run("#{code.call(8, "@received")}; @received.to_a", on: [0, 1]).last).to eq([8])
+      end
+    end
+
     it "fails the communicator if a message fails after its collectives have run", :bad_input do
       message = "comm.send(buffer([1, 2]), dest_rank: 1) if rank == 0; comm.recv(@received, src_rank: 0) if rank == 1"
-      expect(crew.try("comm.group { comm.all_reduce(@sum); #{message} }")[1]).to have_raised("CommunicatorError", /collectives have run.*Unequal sizes/)
+      expect(crew.try("comm.group { comm.all_reduce(@sum); #{message} }")[1])
+        .to have_raised("CommunicatorError", /collectives have run.*Unequal sizes/)
       expect(crew.run("comm.ready?")).to all(be(false))
     end
   end

@@ -87,6 +87,19 @@ RSpec.describe "Messages between processes" do
         expect(crew.run("[pass(buffer([3 - rank])), swap(buffer([0]))]", on: [0, 1])).to eq([[[3], [6]], [[3], [5]]])
       end
 
+      it "fails the communicator if an exchange has sent its message to a process that makes a collective" do
+        crew.start("comm.barrier", on: [1, 2])
+        expect(crew.try("comm.exchange(buffer([1]), to: 1, into: buffer([0]), from: 1)", on: [0])).to all(have_raised("MismatchError", /message/))
+        expect(crew.outcomes(of: [1, 2])).to all(have_raised("PeerLostError", /asked for a message from rank 1/, ranks: [0]))
+      end
+
+      it "fails a send and its receive once each for the error of a dropped Work" do
+        crew.run("work = comm.all_reduce(buffer([0] * (1 + rank)), async: true); sleep 0.01 until work.done?")
+        step = "rank == 0 ? comm.send(buffer([step]), dest_rank: 1) : comm.recv(buffer([0]), src_rank: 0).to_a"
+        expect(crew.run("[1, 2, 3].map { |step| outcome { #{step} } }", on: [0, 1]).last).to match([have_raised("MismatchError"), [2], [3]])
+        crew.try("comm.destroy!", on: [2])
+      end
+
       it "delivers a message whose sender has exited, and then names the sender" do
         pair = crew_of(2).tap { _1.run("roll_call") }
         pair.start("comm.send(C::Buffer.empty(1 << 21, device: comm.device).fill(7), dest_rank: 1); exit", on: [0])

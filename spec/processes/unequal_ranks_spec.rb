@@ -26,6 +26,11 @@ RSpec.describe "Processes with unequal numbers of ranks" do
         expect(shares.flatten(1)).to eq(Array.new(6) { [_1, _1 + 6] })
       end
 
+      it "notices Samplers that are given the process's number for a rank" do
+        expect(crew.try("comm.local_ranks.each { C::Sampler.new(12, comm, rank: comm.rank) }; comm.barrier"))
+          .to all(have_raised("MismatchError", /only the shares \[0, 1, 2\]/))
+      end
+
       it "splits them" do
         found = crew.run("comm.split(color: rank / 2, key: -rank).then { [_1.size, _1.local_ranks, #{sum_of_ranks}.call(_1)] }")
         expect(found).to eq([[3, [1, 2], [3]], [3, [0], [3]], [3, [0, 1, 2], [12]]])

@@ -6,7 +6,7 @@ use super::results::Made;
 use super::single_process::SingleProcess;
 use crate::control::Group;
 use crate::observe::{Call, Waits};
-use ignis_error::{Result, bail};
+use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use std::time::Duration;
 
@@ -77,6 +77,17 @@ impl Body {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Refuses a call that is to raise an earlier one's error. Without a `request`, it is a collective on no tensors.
+    pub fn refuse_for(&mut self, error: &Error, request: Option<&Request>, caller: &mut dyn Caller) {
+        // That error is the one to raise. A failure here shows at the next call.
+        _ = self.refuse(&error.to_string(), request.and_then(Request::refused_pairs).as_ref(), caller);
+        if let (Self::MultiProcess(multi), Some(request)) = (self, request)
+            && !request.is_mutual()
+        {
+            multi.forget_refusals(request.pairs().1);
+        }
     }
 
     pub fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {

@@ -75,7 +75,6 @@ impl Options {
 pub struct Communicator {
     shared: Arc<Shared>,
     pub ranks: Ranks,
-    pub rank_map: RankMap,
     options: Options,
     is_on_one_node: bool,
     /// What a shrink has formed but not returned, for want of a quorum.
@@ -90,6 +89,7 @@ struct Shared {
     errors: Errors,
     observer: Observer,
     claims: PendingClaims,
+    rank_map: RankMap,
     members: Weak<Members>,
     status: Option<Arc<gpu::Status>>,
     aborted: AtomicBool,
@@ -146,6 +146,7 @@ impl Communicator {
             errors: Errors::default(),
             observer: Observer::new(options, &ranks),
             claims: PendingClaims::default(),
+            rank_map,
             members,
             status,
             aborted: false.into(),
@@ -154,7 +155,6 @@ impl Communicator {
         Ok(Self {
             shared: shared.into(),
             ranks,
-            rank_map,
             options: options.clone(),
             is_on_one_node,
             minority: None.into(),
@@ -165,6 +165,10 @@ impl Communicator {
     /// Where a call that has already returned reports a failure.
     pub fn status(&self) -> Option<&Arc<gpu::Status>> {
         self.shared.status.as_ref()
+    }
+
+    pub fn rank_map(&self) -> &RankMap {
+        &self.shared.rank_map
     }
 
     pub fn is_on_one_node(&self) -> bool {
@@ -240,7 +244,7 @@ impl Communicator {
             request.map_or(NO_TENSORS, |request| (!request.receives()).then_some([request.inputs, request.outputs]));
         let outcome = self.after_queue(tensors, caller, |body, caller| match self.shared.errors.take() {
             Some(error) if !self.has_failed() => {
-                _ = body.refuse(&error.to_string(), request.and_then(Request::refused_pairs).as_ref(), caller);
+                body.refuse_for(&error, request, caller);
                 Err(error)
             }
             _ => act(body, caller),
@@ -375,7 +379,7 @@ impl Shared {
     #[inline]
     fn pick_up_claims(&self, body: &mut Body) -> Result<()> {
         let Some(claims) = self.claims.take() else { return Ok(()) };
-        let Body::MultiProcess(multi) = body else { return Claims::compare([claims]) };
+        let Body::MultiProcess(multi) = body else { return Claims::compare([claims], &self.rank_map) };
         multi.add_claims(claims);
         Ok(())
     }

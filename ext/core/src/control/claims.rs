@@ -4,6 +4,7 @@
 //! claims. A rank may make claims that others do not, so two ranks disagree only if each has one that the other lacks.
 
 use super::{Set, each_of};
+use crate::rank_map::RankMap;
 use ignis_error::{Result, bail};
 use ignis_sys::os::process::lock;
 use serde::{Deserialize, Serialize};
@@ -64,20 +65,27 @@ impl Topic {
             if let (Some(one), Some(another)) = (each_of(these & !those).next(), each_of(those & !these).next()) {
                 let ((rank, ours), (other, theirs)) =
                     if one < another { ((one, this), (another, that)) } else { ((another, that), (one, this)) };
-                bail!(Mismatch, "Rank {rank} has {ours}, but rank {other} has {theirs}. {ADVICE}");
+                bail!(
+                    Mismatch,
+                    "Rank {rank} has {ours}, but rank {other} has {theirs}. Give every rank the same. One that is meant for a \
+                     rank alone needs a communicator of one rank."
+                );
             }
         }
         Ok(())
     }
 
-    fn compare_shares(&self) -> Result<()> {
+    /// A process with several ranks cannot say which of them takes another process's share, and claims it for its first.
+    fn compare_shares(&self, rank_map: &RankMap) -> Result<()> {
         for (text, &Claimants { ranks, shares }) in &self.by_text {
-            if shares.count_ones() < ranks.count_ones() {
+            let processes = each_of(ranks).fold(0, |set: Set, rank| set | 1 << rank_map.process_of(rank));
+            let must_cover_all = shares != ranks && processes.count_ones() as usize == rank_map.processes();
+            if shares.count_ones() < if must_cover_all { rank_map.size() as u32 } else { ranks.count_ones() } {
                 let [ranks, shares] = [ranks, shares].map(|set| each_of(set).collect::<Vec<_>>());
                 bail!(
                     Mismatch,
                     "Ranks {ranks:?} have {text}, but take only the shares {shares:?}, so rows would be doubled and lost. \
-                     Leave rank: out, or give each rank a different one."
+                     Leave rank: out, or give each of local_ranks a Sampler with its own."
                 );
             }
         }
@@ -90,15 +98,13 @@ impl Topic {
                 bail!(
                     Mismatch,
                     "Ranks {rank} and {other} have used over {KEPT} Samplers or epochs since the last collective, and the \
-                     later ones differ. {ADVICE}"
+                     later ones differ. Give every rank the same, or put a barrier after those that one has alone."
                 );
             }
         }
         Ok(())
     }
 }
-
-const ADVICE: &str = "Give every rank the same. One that is meant for a rank alone needs a communicator of one rank.";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Claims(BTreeMap<String, Topic>);
@@ -126,12 +132,12 @@ impl Claims {
     }
 
     /// Takes each process's claims, and fails if two ranks disagree.
-    pub fn compare(by_process: impl IntoIterator<Item = Self>) -> Result<()> {
+    pub fn compare(by_process: impl IntoIterator<Item = Self>, rank_map: &RankMap) -> Result<()> {
         let mut all = Self::default();
         by_process.into_iter().for_each(|claims| all.merge(claims, usize::MAX));
-        all.0
-            .values()
-            .try_for_each(|topic| topic.compare_texts().and(topic.compare_shares()).and(topic.compare_checksums()))
+        all.0.values().try_for_each(|topic| {
+            topic.compare_checksums().and(topic.compare_texts()).and(topic.compare_shares(rank_map))
+        })
     }
 }
 
@@ -185,7 +191,7 @@ mod tests {
             let are_nested = |ours: &BTreeSet<_>, theirs| ours.is_subset(theirs) || ours.is_superset(theirs);
             let agree = by_rank.iter().all(|ours| by_rank.iter().all(|theirs| are_nested(ours, theirs)));
             let claims = by_rank.iter().enumerate().map(|(rank, texts)| claims_of(rank, texts.clone()));
-            prop_assert_eq!(Claims::compare(claims).is_ok(), agree);
+            prop_assert_eq!(Claims::compare(claims, &RankMap::new([1; 4])).is_ok(), agree);
         }
     }
 

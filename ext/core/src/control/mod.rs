@@ -281,7 +281,7 @@ impl Group {
         };
         let signatures = (0..self.members.count()).map(signature);
         let contents = compare_signatures(self.members.me, &self.members.ranks, signatures.clone())?;
-        let compared = Claims::compare(signatures.filter_map(claims_after));
+        let compared = Claims::compare(signatures.filter_map(claims_after), &self.members.ranks);
         self.claims = Claims::default();
         compared.map(|()| contents)
     }

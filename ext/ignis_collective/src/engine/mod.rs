@@ -19,7 +19,10 @@ use ignis_sys::Caller;
 use ignis_sys::caller::Abortable;
 use ignis_sys::os::process::Process;
 use magnus::typed_data::Obj;
-use magnus::{DataTypeFunctions, Module, Object, RArray, RModule, Ruby, Symbol, TypedData, function, gc, method};
+use magnus::value::Opaque;
+use magnus::{
+    DataTypeFunctions, Module, Object, RArray, RModule, Ruby, Symbol, TypedData, Value, function, gc, method,
+};
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -35,8 +38,8 @@ pub struct Engine {
     /// Ends a start, during which there is no communicator to abort.
     aborted: AtomicBool,
     has_peers: Cell<bool>,
-    /// The `group` blocks that are running. Meanwhile all calls go through lib/, which knows whose they are.
-    open_groups: Cell<usize>,
+    /// What collects the calls of each `group` block that is running. Meanwhile all calls go through lib/.
+    open_groups: RefCell<Vec<Opaque<Value>>>,
     /// Kept, so that its address is the same in every call.
     string_copy: Cell<Vec<u8>>,
     /// The counts since the last start, which outlast its communicator.
@@ -48,6 +51,7 @@ pub struct Engine {
 impl DataTypeFunctions for Engine {
     fn mark(&self, marker: &gc::Marker) {
         self.call_lock.mark(marker);
+        self.open_groups.borrow().iter().for_each(|&calls| marker.mark(calls));
     }
 }
 
@@ -69,7 +73,7 @@ impl Engine {
                 call_lock,
                 aborted: false.into(),
                 has_peers: false.into(),
-                open_groups: 0.into(),
+                open_groups: RefCell::default(),
                 string_copy: Cell::default(),
                 stats: RefCell::default(),
                 communicator: None.into(),
@@ -108,7 +112,7 @@ impl Engine {
     /// For the fast path. `None` if the call would have to wait for its turn, or may belong to a group.
     #[inline(always)]
     fn try_lock(&self, ruby: &Ruby) -> Option<(CallGuard, Arc<Communicator>)> {
-        (self.open_groups.get() == 0).then_some(())?;
+        self.open_groups.borrow().is_empty().then_some(())?;
         Some((self.call_lock.try_take(ruby)?, self.started().ok()?))
     }
 
@@ -123,7 +127,7 @@ impl Engine {
 
     /// Each process's number of ranks, once they have met.
     fn rank_counts(&self) -> Option<Vec<usize>> {
-        Some(self.started().ok()?.rank_map.counts().collect())
+        Some(self.started().ok()?.rank_map().counts().collect())
     }
 
     fn is_on_one_node(&self) -> Result<bool> {

@@ -13,7 +13,12 @@ module Ignis
 
         def initialize
           @calls = []
+          @owner = caller_identity
+          @capture = CapturedTensors.current
         end
+
+        # Whether it is the group of the code that is running.
+        def callers? = @owner == caller_identity
 
         def reduce(kind, inputs, outputs, root, *options)
           op, scale, dtype, *rest = options
@@ -33,15 +38,21 @@ module Ignis
 
           sends = @calls.flat_map { |call| call.inputs.empty? ? [] : call.ranks.first }
           recvs = @calls.flat_map { |call| call.kind == :send_recv ? call.ranks.first : call.ranks.last }
-          [sends, sends.empty? ? [] : recvs]
+          [sends, @calls.any? { |call| call.kind == :send_recv || !call.inputs.empty? } ? recvs : []]
         end
 
         private
+
+        # A trap handler runs in the main thread's fiber, but knows nothing of its group.
+        def caller_identity = [Fiber.current, TrapSafe.in_handler?]
 
         def add(call, algorithm, stream, async)
           raise ArgumentError, "A call in a group takes no async:. Its result is ready when the group returns." if async
           raise ArgumentError, "A call in a group takes no algorithm:. The group chooses." unless algorithm == :auto
           raise ArgumentError, "All calls in a group must have the same stream:" if @calls.any? && stream != @stream
+          unless CapturedTensors.current.equal?(@capture)
+            raise CaptureError, "A group's calls are made after a capture within it has ended. Capture the whole group."
+          end
 
           @stream = stream
           @calls << call

@@ -64,7 +64,6 @@ module Ignis
 
         def adopt(engine, devices, timeout, rank, world_size)
           @engine = engine
-          engine.open_groups = (@open_groups ||= {}).size
           @devices = devices
           @gpu_ids = devices.grep(Integer).freeze
           @timeout = timeout

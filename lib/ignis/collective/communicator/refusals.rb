@@ -31,8 +31,16 @@ module Ignis
 
         # +pairs+ are the ranks between which the call is to send and to receive, unless it is a collective.
         # A call that cannot take its turn is left for another thread to make, so the others are told nothing.
-        # One in a group is not made yet.
-        def guarded(pairs = nil, &) = open_group ? yield : guard(pairs, &)
+        def guarded(pairs = nil, &) = open_group ? guard_in_group(&) : guard(pairs, &)
+
+        # The call is not made yet. If the program rescued its error, the group would lack it here alone.
+        def guard_in_group
+          result = yield
+          is_collected = true
+          result
+        ensure
+          @engine.give_up unless is_collected
+        end
 
         def guard(pairs)
           out_of_turn = @engine.begin_call

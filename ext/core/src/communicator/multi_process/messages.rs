@@ -2,7 +2,7 @@
 //! reads it. No other process takes part.
 
 use super::offer::RemoteAddress;
-use super::queue::{Content, Envelope, numbered};
+use super::queue::{Content, Envelope, Unwanted, numbered};
 use super::setup::Route;
 use super::{MultiProcess, Stage};
 use crate::communicator::cancellation::{LastWait, cancelled};
@@ -91,7 +91,7 @@ impl MultiProcess {
         recvs
             .iter()
             .filter(|pair| ranks.holds(pair.to) && !ranks.holds(pair.from) && pair.from < ranks.size)
-            .for_each(|&pair| queue.discard(pair));
+            .for_each(|&pair| queue.discard(pair, Unwanted::Always));
         for &pair in sends.iter().filter(|pair| ranks.holds(pair.from) && !ranks.holds(pair.to) && pair.to < ranks.size)
         {
             let to = group.members.ranks.process_of(pair.to);
@@ -99,6 +99,14 @@ impl MultiProcess {
                 queue.post(&Envelope { pair, bytes: 0, dtype: None, content: Err(reason.clone()) }, None, true);
                 queue.publish(1 << to);
             }
+        }
+    }
+
+    /// For receives that raise an earlier call's error instead of running. If the senders do the same, their refusals must
+    /// not fail the next receives too.
+    pub fn forget_refusals(&mut self, recvs: &[Pair]) {
+        for &pair in recvs.iter().filter(|pair| pair.from < self.ranks.size && !self.ranks.holds(pair.from)) {
+            self.queue.discard(pair, Unwanted::IfRefusal);
         }
     }
 
@@ -111,16 +119,15 @@ impl MultiProcess {
         if receivers >> members.me & 1 == 1 && !queue.reclaim(members.me, sends.len()) {
             bail!(Communicator, "Too many messages are pending between this process's own ranks. Receive some first.");
         }
-        members.drive_until(
-            || receivers,
-            true,
-            caller,
-            || {
-                Ok(Pace::until_none_of(
-                    members.any_where(|to| receivers >> to & 1 == 1 && !queue.reclaim(to, sends.len())),
-                ))
-            },
-        )?;
+        let await_room = || {
+            let full = members.any_where(|to| receivers >> to & 1 == 1 && !queue.reclaim(to, sends.len()));
+            if full != 0 {
+                // The receiver may be waiting for room in the same way.
+                queue.drop_unwanted();
+            }
+            Ok(Pace::until_none_of(full))
+        };
+        members.drive_until(|| receivers, true, caller, await_room)?;
 
         // A message that has a slot needs no memory of its own.
         let allocate = |(pair, input): (&Pair, &Span)| {
@@ -192,7 +199,8 @@ impl MultiProcess {
         gives_way: Option<&(dyn Fn() -> bool + Sync)>,
         caller: &mut dyn Caller,
     ) -> Result<bool> {
-        let (Self { group, queue, .. }, (_, recvs)) = (self, request.pairs());
+        let Self { group, queue, stage, .. } = self;
+        let (_, recvs) = request.pairs();
         let (needed, mut stuck) = (std::sync::atomic::AtomicU64::new(0), 0);
         let is_cancellable = gives_way.is_none() && !request.is_mutual();
         let last_wait = LastWait::default();
@@ -210,7 +218,12 @@ impl MultiProcess {
         group.members.drive_until(|| needed.load(Acquire), true, caller, step)?;
         let Some(sender) = each_of(stuck).next() else { return Ok(queue.awaited(recvs) == 0) };
         let [mine, theirs] = [group.members.me, sender].map(|process| group.members.ranks.first_of(process));
-        group.refuse(&format!("it waits for a message from rank {theirs}"), caller)?;
+        if request.inputs.is_empty() {
+            group.refuse(&format!("it waits for a message from rank {theirs}"), caller)?;
+        } else {
+            // The call's own messages have gone out, and a later receive would take them for those of the next call.
+            *stage = Stage::Running;
+        }
         bail!(
             Mismatch,
             "Rank {mine} asked for a message from rank {theirs}, but rank {theirs} for a collective without sending it"
@@ -225,7 +238,7 @@ impl MultiProcess {
             let Pair { from, to } = pair;
             let fault = match (content, dtype.zip(output.dtype.or(request.dtype))) {
                 (Err(reason), _) => {
-                    recvs.iter().for_each(|&pair| self.queue.discard(pair));
+                    recvs.iter().for_each(|&pair| self.queue.discard(pair, Unwanted::Always));
                     bail!(
                         Mismatch,
                         "Rank {to} asked for a message, but rank {from} refused the call that sends it: {reason}"
@@ -240,7 +253,7 @@ impl MultiProcess {
                 }
                 _ => continue,
             };
-            recvs.iter().filter(|_| request.is_mutual()).for_each(|&pair| self.queue.discard(pair));
+            recvs.iter().filter(|_| request.is_mutual()).for_each(|&pair| self.queue.discard(pair, Unwanted::Always));
             let message = format!(
                 "{fault}. The message {}.",
                 if request.is_mutual() { "has been dropped" } else { "is still pending" }

@@ -39,6 +39,12 @@ pub enum Content {
     Local(u64),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Unwanted {
+    Always,
+    IfRefusal,
+}
+
 /// The messages between this process and one other, or itself.
 #[derive(Default)]
 struct PeerQueue {
@@ -53,8 +59,8 @@ struct PeerQueue {
     arrived: VecDeque<(u64, Envelope)>,
     /// The messages from another node, by their numbers, until they are acknowledged.
     fetched: FxHashMap<u64, Message>,
-    /// The pairs whose next message is to be dropped.
-    unwanted: Vec<Pair>,
+    /// The pairs whose next message is to be dropped, in order.
+    unwanted: Vec<(Pair, Unwanted)>,
 }
 
 pub struct MessageQueue {
@@ -176,11 +182,13 @@ impl MessageQueue {
             match peer_queue.arrived.get(place) {
                 None => self.collect(from)?,
                 Some((_, envelope)) if envelope.pair != pair => place += 1,
-                Some(&(number, _)) => match peer_queue.unwanted.iter().position(|&unwanted| unwanted == pair) {
+                Some((number, envelope)) => match peer_queue.unwanted.iter().position(|unwanted| unwanted.0 == pair) {
                     Some(index) => {
-                        peer_queue.unwanted.swap_remove(index);
-                        peer_queue.arrived.remove(place);
-                        self.acknowledge(from, number);
+                        let number = *number;
+                        if peer_queue.unwanted.remove(index).1 == Unwanted::Always || envelope.content.is_err() {
+                            peer_queue.arrived.remove(place);
+                            self.acknowledge(from, number);
+                        }
                     }
                     None if nth == 0 => return Some(place),
                     None => (nth, place) = (nth - 1, place + 1),
@@ -190,9 +198,15 @@ impl MessageQueue {
     }
 
     /// Drops the pair's next message, now or when it comes.
-    pub fn discard(&mut self, pair: Pair) {
-        self.peers[self.members.ranks.process_of(pair.from)].unwanted.push(pair);
+    pub fn discard(&mut self, pair: Pair, when: Unwanted) {
+        self.peers[self.members.ranks.process_of(pair.from)].unwanted.push((pair, when));
         self.find(pair, 0);
+    }
+
+    /// Drops the unwanted messages that have come, which makes room at their senders.
+    pub fn drop_unwanted(&mut self) {
+        let pairs: FxHashSet<Pair> = self.peers.iter().flat_map(|peer| &peer.unwanted).map(|&(pair, _)| pair).collect();
+        pairs.into_iter().for_each(|pair| _ = self.find(pair, 0));
     }
 
     pub fn peek(&mut self, pair: Pair, nth: usize) -> Option<&Envelope> {

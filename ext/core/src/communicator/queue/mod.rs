@@ -9,7 +9,7 @@ pub use task::{Stored, Task};
 
 use super::cancellation::{LastWait, cancelled};
 use super::ranges::Ranges;
-use super::request::{Pairs, Request};
+use super::request::Request;
 use super::results::Made;
 use super::work::Work;
 use super::{Body, Shared};
@@ -177,17 +177,19 @@ impl Shared {
 
     fn perform(&self, task: &Task, number: u64) -> Result<Made> {
         let obstacle = self.begin(task, number);
-        let refuse = |reason: &str, pairs: Option<&Pairs>| {
-            self.with_body(&mut Uninterruptible, |body, caller| body.refuse(reason, pairs, caller))
-        };
         match (task, obstacle) {
-            (Task::Refusal(reason, pairs), _) => refuse(reason, pairs.as_ref()).map(|()| Made::default()),
+            (Task::Refusal(reason, pairs), _) => self
+                .with_body(&mut Uninterruptible, |body, caller| body.refuse(reason, pairs.as_ref(), caller))
+                .map(|()| Made::default()),
             (Task::Claim(claim), _) => {
                 self.claims.add(claim.clone());
                 Ok(Made::default())
             }
             (_, Some(error)) => {
-                _ = refuse(&error.to_string(), task.request().and_then(|request| request.refused_pairs()).as_ref());
+                _ = self.with_body(&mut Uninterruptible, |body, caller| {
+                    body.refuse_for(&error, task.request().as_ref(), caller);
+                    Ok(())
+                });
                 Err(error)
             }
             (Task::Barrier(timeout), None) => self

@@ -53,7 +53,7 @@ impl Task {
     }
 }
 
-/// A request that owns its lists.
+/// A request that owns its lists. A group's is never queued.
 pub struct Stored {
     request: Request<'static>,
     pairs: Option<Pairs>,
@@ -69,11 +69,9 @@ impl Stored {
         } else {
             None
         };
-        let Request { makes_outputs, labels, grouped, op, scale, dtype, algorithm, order, .. } = request.clone();
+        let Request { makes_outputs, labels, op, scale, dtype, algorithm, order, .. } = request.clone();
         let kind = request.kind.owned().unwrap_or(Kind::AllToAll);
-        let (inputs, outputs) = (&[], &[]);
-        let bare =
-            Request { kind, inputs, outputs, makes_outputs, labels, grouped, op, scale, dtype, algorithm, order };
+        let bare = Request { makes_outputs, labels, op, scale, dtype, algorithm, order, ..Request::new(kind, &[]) };
         Self {
             request: bare,
             pairs,
