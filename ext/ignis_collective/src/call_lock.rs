@@ -43,11 +43,7 @@ impl CallLock {
         if !mutex.is_locked() && !queue.is_locked() {
             return Ok(false);
         }
-        // Ruby refuses a trap handler even a lock that is free.
-        match ruby.mutex_new().synchronize::<_, _, bool>(|| false) {
-            Err(error) if error.is_kind_of(ruby.exception_thread_error()) => Ok(true),
-            outcome => Ok(outcome.and_then(|_| mutex.funcall("owned?", ()))?),
-        }
+        Ok(is_in_trap_handler(ruby)? || mutex.funcall("owned?", ())?)
     }
 
     pub fn take(&self, ruby: &Ruby) -> Result<CallGuard> {
@@ -65,6 +61,15 @@ impl CallLock {
 impl Drop for CallGuard {
     fn drop(&mut self) {
         _ = self.0.unlock();
+    }
+}
+
+/// Ruby refuses a trap handler even a lock that is free.
+pub fn is_in_trap_handler(ruby: &Ruby) -> Result<bool> {
+    let mutex = ruby.mutex_new();
+    match mutex.lock().and_then(|()| mutex.unlock()) {
+        Err(error) if error.is_kind_of(ruby.exception_thread_error()) => Ok(true),
+        outcome => Ok(outcome.map(|()| false)?),
     }
 }
 

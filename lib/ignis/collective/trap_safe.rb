@@ -12,13 +12,6 @@ module Ignis
           Thread.new { require name }.tap { |thread| thread.report_on_exception = false }.value
         end
 
-        # Ruby refuses a trap handler even a lock that is free.
-        def in_handler?
-          Thread::Mutex.new.synchronize { false }
-        rescue ThreadError
-          true
-        end
-
         # Mutex#synchronize. +subject+ names what the lock guards.
         def synchronize(lock, subject)
           raise Error, "A trap handler or callback cannot use the #{subject} that it has interrupted" if lock.owned?

@@ -2,22 +2,47 @@
 
 use super::Engine;
 use super::calls::{Ranks, Tensors, pin, read_scale};
+use crate::call_lock::is_in_trap_handler;
 use crate::errors::Result;
 use crate::{gvl, names, work};
 use ignis_core::communicator::{CallGroup, Request};
 use ignis_error::bail;
 use magnus::error::{ErrorType, Tag};
-use magnus::rb_sys::AsRawValue;
-use magnus::{Module, RArray, RClass, Ruby, TryConvert, Value, method};
+use magnus::rb_sys::{AsRawValue, FromRawValue};
+use magnus::value::Opaque;
+use magnus::{Module, RArray, RClass, Ruby, TryConvert, Value, gc, method};
 
 /// A call's kind, inputs, outputs, ranks, size, op, scale and dtype, as `reduce` and `transfer` take them.
 type Call = (Value, RArray, RArray, Value, Value, Value, Value, Value);
 
+/// A `group` block that is running.
+pub struct Open {
+    /// What collects its calls, in lib/.
+    calls: Opaque<Value>,
+    fiber: Opaque<Value>,
+    /// A trap handler runs in the main thread's fiber, but knows nothing of its group.
+    is_in_trap_handler: bool,
+}
+
+impl Open {
+    pub fn mark(&self, marker: &gc::Marker) {
+        marker.mark(self.calls);
+        marker.mark(self.fiber);
+    }
+}
+
+fn current_fiber(_: &Ruby) -> Value {
+    // SAFETY: this thread has the GVL.
+    unsafe { Value::from_raw(rb_sys::rb_fiber_current()) }
+}
+
 /// Yields, with `calls` among the open groups. Ruby's `ensure` could be interrupted, and leave the group open for good.
 fn collect(ruby: &Ruby, this: &Engine, calls: Value) -> Result<Value> {
-    this.open_groups.borrow_mut().push(calls.into());
+    let open =
+        Open { calls: calls.into(), fiber: current_fiber(ruby).into(), is_in_trap_handler: is_in_trap_handler(ruby)? };
+    this.open_groups.borrow_mut().push(open);
     let outcome = ruby.yield_values(());
-    this.open_groups.borrow_mut().retain(|&open| ruby.get_inner(open).as_raw() != calls.as_raw());
+    this.open_groups.borrow_mut().retain(|open| ruby.get_inner(open.calls).as_raw() != calls.as_raw());
     let error = match outcome {
         Ok(value) => return Ok(value),
         Err(error) => error,
@@ -32,10 +57,15 @@ fn collect(ruby: &Ruby, this: &Engine, calls: Value) -> Result<Value> {
     Err(error.into())
 }
 
-/// `None` if there are none.
-fn open_groups(ruby: &Ruby, this: &Engine) -> Option<RArray> {
-    let groups = this.open_groups.borrow().clone();
-    (!groups.is_empty()).then(|| ruby.ary_from_iter(groups))
+/// What collects the calls of the code that is running, if it is in a group.
+fn open_group(ruby: &Ruby, this: &Engine) -> Result<Option<Value>> {
+    if this.open_groups.borrow().is_empty() {
+        return Ok(None);
+    }
+    let (fiber, is_in_trap_handler) = (current_fiber(ruby).as_raw(), is_in_trap_handler(ruby)?);
+    let is_own =
+        |open: &&Open| ruby.get_inner(open.fiber).as_raw() == fiber && open.is_in_trap_handler == is_in_trap_handler;
+    Ok(this.open_groups.borrow().iter().find(is_own).map(|open| ruby.get_inner(open.calls)))
 }
 
 fn run(ruby: &Ruby, this: &Engine, calls: RArray, streams: Value) -> Result<()> {
@@ -71,5 +101,5 @@ fn run(ruby: &Ruby, this: &Engine, calls: RArray, streams: Value) -> Result<()> 
 pub fn init(class: RClass) -> std::result::Result<(), magnus::Error> {
     class.define_method("run_group", method!(run, 2))?;
     class.define_method("collect_group", method!(collect, 1))?;
-    class.define_method("open_groups", method!(open_groups, 0))
+    class.define_method("open_group", method!(open_group, 0))
 }

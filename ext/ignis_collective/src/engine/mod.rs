@@ -19,10 +19,7 @@ use ignis_sys::Caller;
 use ignis_sys::caller::Abortable;
 use ignis_sys::os::process::Process;
 use magnus::typed_data::Obj;
-use magnus::value::Opaque;
-use magnus::{
-    DataTypeFunctions, Module, Object, RArray, RModule, Ruby, Symbol, TypedData, Value, function, gc, method,
-};
+use magnus::{DataTypeFunctions, Module, Object, RArray, RModule, Ruby, Symbol, TypedData, function, gc, method};
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -38,8 +35,8 @@ pub struct Engine {
     /// Ends a start, during which there is no communicator to abort.
     aborted: AtomicBool,
     has_peers: Cell<bool>,
-    /// What collects the calls of each `group` block that is running. Meanwhile all calls go through lib/.
-    open_groups: RefCell<Vec<Opaque<Value>>>,
+    /// The `group` blocks that are running. Meanwhile all calls go through lib/.
+    open_groups: RefCell<Vec<group::Open>>,
     /// Kept, so that its address is the same in every call.
     string_copy: Cell<Vec<u8>>,
     /// The counts since the last start, which outlast its communicator.
@@ -51,7 +48,7 @@ pub struct Engine {
 impl DataTypeFunctions for Engine {
     fn mark(&self, marker: &gc::Marker) {
         self.call_lock.mark(marker);
-        self.open_groups.borrow().iter().for_each(|&calls| marker.mark(calls));
+        self.open_groups.borrow().iter().for_each(|group| group.mark(marker));
     }
 }
 

@@ -13,12 +13,8 @@ module Ignis
 
         def initialize
           @calls = []
-          @owner = caller_identity
           @capture = CapturedTensors.current
         end
-
-        # Whether it is the group of the code that is running.
-        def callers? = @owner == caller_identity
 
         def reduce(kind, inputs, outputs, root, *options)
           op, scale, dtype, *rest = options
@@ -42,9 +38,6 @@ module Ignis
         end
 
         private
-
-        # A trap handler runs in the main thread's fiber, but knows nothing of its group.
-        def caller_identity = [Fiber.current, TrapSafe.in_handler?]
 
         def add(call, algorithm, stream, async)
           raise ArgumentError, "A call in a group takes no async:. Its result is ready when the group returns." if async

@@ -30,7 +30,7 @@ module Ignis
         # What takes a call on tensors: the caller's group, or else the engine.
         def recipient = open_group || @engine
 
-        def open_group = @engine.open_groups&.find(&:callers?)
+        def open_group = @engine.open_group
 
         def refuse_in_group(call, advice = "Make it before or after.")
           raise ArgumentError, "#{call} cannot be in a group, where no result is ready yet. #{advice}" if open_group
