@@ -80,7 +80,8 @@ RSpec.describe "A group in one process" do
       expect(values(tensors)).to eq([[1], [2]])
     end
 
-    it "is over wherever an interrupt lands" do
+    # Slow ones run without the type checker, whose own code the interrupts would hit.
+    it "is over wherever an interrupt lands", :slow do
       own = comm
       given = tensors
       (1..).each do |at|
