@@ -97,7 +97,7 @@ RSpec.describe C::Sampler do
       it "notices any setting that decides the shares, and the epoch" do
         ["(10, comm, seed: rank)", "(10, comm, shuffle: rank.odd?)", "(10, comm, drop_last: rank.odd?)", "(10, comm, pad: rank.odd?)",
          "(10, comm).batches(rank / 3, 2)", "(10, comm, shuffle: false).indices(0, skip: rank)",
-         "(10, comm).batches(0, 2 + rank)", "(10, comm, rank: 0)"].each do |rest|
+         "(10, comm).batches(0, 2 + rank)", "(10, comm, rank: 0).indices(0)"].each do |rest|
           expect(crew.try("C::Sampler.new(50, comm); C::Sampler.new#{rest}; roll_call")).to all(have_raised("MismatchError", /10 rows/))
         end
       end
@@ -107,7 +107,7 @@ RSpec.describe C::Sampler do
         samplers = "1500.times { C::Sampler.new(9, comm, seed: _1) }"
         { "#{epochs}; C::Sampler.new(10 + rank, comm)" => /10 rows/, "#{epochs}; shared.indices(2000 + (rank / 3))" => /Ranks 2 and 3 .* later ones/,
           "#{samplers}; C::Sampler.new(10 + rank, comm)" => /later ones/,
-          "#{samplers}; C::Sampler.new(10, comm, rank: 0)" => /later ones/ }.each do |code, message|
+          "#{epochs}; C::Sampler.new(10, comm, rank: 0).indices(0)" => /later ones/ }.each do |code, message|
           expect(crew.try("#{code}; roll_call")).to all(have_raised("MismatchError", message))
         end
         expect(crew.run("#{epochs}; #{samplers}; roll_call")).to all(eq(10))
@@ -119,6 +119,11 @@ RSpec.describe C::Sampler do
         { [1, 0, 0, 0] => "[0, 1]", [1, 2, 1, 2] => "[1, 2]", [0, 1, 2, 2] => "[0, 1, 2]" }.each do |shares, taken|
           expect(take.call(shares)).to all(have_raised("MismatchError", /10 rows.* only the shares #{Regexp.escape(taken)}.* Leave rank: out/))
         end
+      end
+
+      it "notices a share that all take beside a right Sampler, but lets all ask for its size" do
+        expect(crew.try("C::Sampler.new(10, comm); C::Sampler.new(10, comm, rank: 0).indices(0); roll_call")).to all(have_raised("MismatchError"))
+        expect(crew.run("[C::Sampler.new(10, comm, rank: 0).size, roll_call]")).to all(eq([3, 10]))
       end
 
       it "lets every rank look at the others' shares" do

@@ -77,9 +77,29 @@ RSpec.describe "A group between processes" do
       expect(crew.run("[@sum.to_a, roll_call(comm.shrink)]")).to all(eq([[1], 6]))
     end
 
-    it "fails the communicator if an error is rescued in its block, since the group would lack that call in one process", :bad_input do
-      outcomes = crew.try("comm.group { outcome { comm.broadcast!(@sum, root: rank == 0 ? 9 : 0) }; comm.all_reduce(@received) }")
-      expect(outcomes).to all(have_raised("PeerLostError", ranks: [0]))
+    { "a collective" => "comm.broadcast!(@sum, root: 9)", "a receive" => "comm.recv(@sum, src_rank: 9)",
+      "an inner group" => "comm.group { raise IOError }" }.each do |what, call|
+      it "fails the communicator if the error of #{what} is rescued in its block, since the group would lack a call", :bad_input do
+        outcomes = crew.try("comm.group { outcome { #{call} } if rank == 0; comm.all_reduce(@received) }")
+        expect(outcomes).to all(have_raised("PeerLostError", ranks: [0]))
+      end
+    end
+
+    it "is never dropped from a ready communicator by an interrupt after its block" do
+      expect(crew.run(<<~RUBY).first).to include(6).and all(eq(6).or(have_raised("PeerLostError")))
+        Array.new(40) do |at|
+          tensor, returns = buffer([1]), nil
+          trace = TracePoint.new(:c_return) { |_| raise IOError if rank == 0 && returns && (returns += 1) == at + 1 }
+          outcome { trace.enable { comm.group { comm.all_reduce(tensor).then { returns = 0 } } } }
+          outcome { roll_call }.tap { @comm = comm.shrink }
+        end
+      RUBY
+    end
+
+    it "drops its messages if it fails, even if it only receives", :bad_input do
+      crew.run("[7, 8].each { comm.send(buffer([_1]), dest_rank: 1) }", on: [0])
+      expect(crew.try("comm.group { comm.recv(buffer([0, 0]), src_rank: 0) }", on: [1])).to all(have_raised("MismatchError", /dropped/))
+      expect(crew.run("comm.group { comm.recv(@received, src_rank: 0) }.to_a", on: [1])).to eq([[8]])
     end
 
     it "drops the message of a send_recv that its receiver refuses", :bad_input do

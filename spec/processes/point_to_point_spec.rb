@@ -93,6 +93,11 @@ RSpec.describe "Messages between processes" do
         expect(crew.outcomes(of: [1, 2])).to all(have_raised("PeerLostError", /asked for a message from rank 1/, ranks: [0]))
       end
 
+      it "fails the communicator if an exchange has a valid and an invalid rank", :bad_input do
+        outcomes = crew.try("comm.exchange(buffer([1]), to: rank + 1, into: buffer([0]), from: (rank - 1) % 3).to_a")
+        expect(outcomes.values_at(0, 2)).to match([have_raised("PeerLostError", ranks: [2]), have_raised("ArgumentError")])
+      end
+
       it "fails a send and its receive once each for the error of a dropped Work" do
         crew.run("work = comm.all_reduce(buffer([0] * (1 + rank)), async: true); sleep 0.01 until work.done?")
         step = "rank == 0 ? comm.send(buffer([step]), dest_rank: 1) : comm.recv(buffer([0]), src_rank: 0).to_a"

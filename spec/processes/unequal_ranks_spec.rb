@@ -27,7 +27,7 @@ RSpec.describe "Processes with unequal numbers of ranks" do
       end
 
       it "notices Samplers that are given the process's number for a rank" do
-        expect(crew.try("comm.local_ranks.each { C::Sampler.new(12, comm, rank: comm.rank) }; comm.barrier"))
+        expect(crew.try("comm.local_ranks.each { C::Sampler.new(12, comm, rank: comm.rank).indices(0) }; comm.barrier"))
           .to all(have_raised("MismatchError", /only the shares \[0, 1, 2\]/))
       end
 

@@ -25,7 +25,7 @@ module Ignis
         @pad = pad.nil? ? shuffle && !drop_last : pad
         @first_rank = checked_rank(rank)
         @local_id = self.communicator.local_ranks.zip(@lineage.local_ids).to_h[@first_rank]
-        claim("settings", share: rank)
+        claim("settings")
       end
 
       # The number of indices that this rank gets in an epoch.
@@ -35,8 +35,8 @@ module Ignis
       # all ranks, so that an epoch can be resumed on any number of them.
       def indices(epoch, skip: 0)
         rows = order(natural(epoch, "epoch")).drop(natural(skip, "skip"))
-        claim("settings", share: rank)
-        claim("start", " at row #{skip}#{" of epoch #{epoch}" if @shuffle}")
+        claim("settings")
+        claim("start", " at row #{skip}#{" of epoch #{epoch}" if @shuffle}", share: rank)
         first = rank
         ranks = communicator.size
         Array.new(share_size(rows.size, first)) { |index| rows[(first + (index * ranks)) % rows.size] }

@@ -50,7 +50,6 @@ pub struct CallGroup {
     sends: Vec<Pair>,
     recvs: Vec<Pair>,
     of_messages: Tensors,
-    has_send_recv: bool,
     order: Order,
 }
 
@@ -82,8 +81,7 @@ impl CallGroup {
         if !ranks.are_all() && sends.len().max(recvs.len()) > MOST_MESSAGES {
             bail!(Argument, "Between processes, a group takes up to {MOST_MESSAGES} sends and as many receives");
         }
-        let has_send_recv = calls.iter().any(|call| matches!(call.kind, Kind::SendRecv(_)));
-        Ok(Self { grouped: grouped.into(), of_collectives, sends, recvs, of_messages, has_send_recv, order })
+        Ok(Self { grouped: grouped.into(), of_collectives, sends, recvs, of_messages, order })
     }
 
     pub fn collectives(&self) -> Option<Request<'_>> {
@@ -94,7 +92,7 @@ impl CallGroup {
     pub fn exchange(&self) -> Option<Request<'_>> {
         let Self { sends, recvs, of_messages, order, .. } = self;
         let request = of_messages.request(Kind::Exchange { sends, recvs }, order);
-        (sends.len() + recvs.len() > 0).then_some(Request { has_send_recv: self.has_send_recv, ..request })
+        (sends.len() + recvs.len() > 0).then_some(Request { is_of_group: true, ..request })
     }
 }
 

@@ -82,8 +82,8 @@ pub struct Request<'a> {
     /// What the caller wants to learn of each input wherever an output is made from it.
     pub labels: Option<Arc<[String]>>,
     pub grouped: Option<Arc<[Grouped]>>,
-    /// Whether an exchange stands for a group that has a `send_recv`.
-    pub has_send_recv: bool,
+    /// Whether an exchange stands for a group's messages. It is then mutual, even if it only receives.
+    pub is_of_group: bool,
     pub op: Op,
     pub scale: Option<Scale>,
     pub dtype: Option<DType>,
@@ -102,7 +102,7 @@ impl<'a> Request<'a> {
             makes_outputs: false,
             labels: None,
             grouped: None,
-            has_send_recv: false,
+            is_of_group: false,
             op: Op::Sum,
             scale: None,
             dtype: None,
@@ -163,7 +163,7 @@ impl<'a> Request<'a> {
 
     /// Whether the senders make the same call. If it fails here, their messages must not be left for the next one.
     pub fn is_mutual(&self) -> bool {
-        self.has_send_recv || !matches!(self.kind, Kind::Exchange { sends: [], .. })
+        self.is_of_group || !matches!(self.kind, Kind::Exchange { sends: [], .. })
     }
 
     /// If the call is refused: the messages whose receivers must be told, and those to drop. `None` for a collective.

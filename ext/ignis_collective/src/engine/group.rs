@@ -42,7 +42,12 @@ fn collect(ruby: &Ruby, this: &Engine, calls: Value) -> Result<Value> {
         Open { calls: calls.into(), fiber: current_fiber(ruby).into(), is_in_trap_handler: is_in_trap_handler(ruby)? };
     this.open_groups.borrow_mut().push(open);
     let outcome = ruby.yield_values(());
-    this.open_groups.borrow_mut().retain(|open| ruby.get_inner(open.calls).as_raw() != calls.as_raw());
+    // A group within a group has the same `calls`.
+    let place =
+        this.open_groups.borrow().iter().rposition(|open| ruby.get_inner(open.calls).as_raw() == calls.as_raw());
+    if let Some(place) = place {
+        this.open_groups.borrow_mut().remove(place);
+    }
     let error = match outcome {
         Ok(value) => return Ok(value),
         Err(error) => error,

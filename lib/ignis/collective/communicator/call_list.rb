@@ -34,7 +34,7 @@ module Ignis
 
           sends = @calls.flat_map { |call| call.inputs.empty? ? [] : call.ranks.first }
           recvs = @calls.flat_map { |call| call.kind == :send_recv ? call.ranks.first : call.ranks.last }
-          [sends, @calls.any? { |call| call.kind == :send_recv || !call.inputs.empty? } ? recvs : []]
+          [sends, recvs]
         end
 
         private

@@ -17,15 +17,25 @@ module Ignis
         #   end
         def group(&block)
           raise ArgumentError, "group needs a block with its calls" unless block
-          return yield if open_group
 
-          calls = CallList.new
-          value = @engine.collect_group(calls, &block)
-          guarded(calls.pairs) { @engine.run_group(calls.to_a, calls.stream) }
-          value
+          outer = open_group
+          outer ? @engine.collect_group(outer, &block) : make_group(CallList.new, block)
         end
 
         private
+
+        # An interrupt between the block's end and the calls must not drop them, and leave the communicator ready.
+        def make_group(calls, block)
+          is_guarded = false
+          value = @engine.collect_group(calls, &block)
+          guarded(calls.pairs) do
+            is_guarded = true
+            @engine.run_group(calls.to_a, calls.stream)
+          end
+          value
+        ensure
+          @engine.give_up unless is_guarded
+        end
 
         # What takes a call on tensors: the caller's group, or else the engine.
         def recipient = open_group || @engine

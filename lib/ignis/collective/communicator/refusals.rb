@@ -19,6 +19,9 @@ module Ignis
           guarded([sends, recvs.map(&:reverse)]) { super }
         end
 
+        # No other process waits for a receive.
+        def recv(...) = open_group ? guard_in_group { super } : super
+
         def send_recv(*, **options) = guarded([[options.values_at(:src_rank, :dst_rank)]] * 2) { super }
 
         private
@@ -67,9 +70,13 @@ module Ignis
           end
         end
 
+        # If only some of the ranks are valid, telling those alone would leave the others a message ahead or behind.
         def refuse(error, pairs)
+          valid = pairs&.map { |list| list.select { |pair| ranks?(pair) } }
+          return false if valid != pairs && valid.any?(&:any?)
+
           reason = error.message.to_s.encode(Encoding::UTF_8, invalid: :replace, undef: :replace).scrub
-          @engine.refuse(reason, pairs&.map { |list| list.select { |pair| ranks?(pair) } })
+          @engine.refuse(reason, valid)
           true
         end
 
