@@ -98,6 +98,44 @@ RSpec.describe "Messages between processes" do
         expect(outcomes.values_at(0, 2)).to match([have_raised("PeerLostError", ranks: [2]), have_raised("ArgumentError")])
       end
 
+      context "when both ends refuse", :bad_input do
+        let(:pair) { crew_of(2) }
+        let(:ambiguous) { have_raised("MismatchError", /both refused/).or(have_raised("PeerLostError")) }
+
+        it "gives no earlier step's message to ranks that have skipped the receive after a refused send" do
+          step = "comm.send(step == 1 ? Object.new : buffer([step]), dest_rank: 1 - rank); comm.recv(buffer([0]), src_rank: 1 - rank).to_a"
+          expect(pair.run("[1, 2, 3].map { |step| outcome { #{step} } }")).to all(match([have_raised("ArgumentError"), ambiguous, have_raised(/Error/)]))
+        end
+
+        it "gives no earlier step's message to a rank that has skipped its refused receive" do
+          step = "tensor = step == 1 ? Object.new : buffer([step]); rank == 0 ? comm.send(tensor, dest_rank: 1) : comm.recv(tensor, src_rank: 0).to_a"
+          expect(pair.run("[1, 2, 3].map { |step| outcome { #{step} } }").last).to match([have_raised("ArgumentError"), ambiguous, have_raised(/Error/)])
+        end
+
+        it "goes on if each makes its receive all the same" do
+          step = "outcome { comm.send(step.odd? ? Object.new : buffer([step]), dest_rank: 1 - rank) }
+                  outcome { comm.recv(buffer([0]), src_rank: 1 - rank).to_a }"
+          refused = have_raised("MismatchError", /refused the call/)
+          expect(pair.run("[1, 2, 3, 4].map { |step| #{step} }")).to all(match([refused, [2], refused, [4]]))
+        end
+      end
+
+      it "pairs no later collective with one that a refused exchange has met", :bad_input do
+        pair = crew_of(2)
+        pair.start("comm.all_reduce(buffer([1])).to_a", on: [1])
+        pair.try("comm.exchange(Object.new, to: 1, into: buffer([0]), from: 1)", on: [0])
+        expect(pair.try("comm.all_reduce(buffer([20])).to_a", on: [0])).to all(have_raised("MismatchError", /message from rank 1/))
+        expect(pair.outcomes(of: [1])).to all(have_raised("PeerLostError", ranks: [0]))
+      end
+
+      it "pairs no later exchange with one that a refused collective has met", :bad_input do
+        pair = crew_of(2)
+        pair.start("outcome { comm.all_reduce(Object.new) }; comm.exchange(buffer([20]), to: 1, into: buffer([0]), from: 1)", on: [0])
+        expect(pair.try("comm.exchange(buffer([1]), to: 0, into: buffer([0]), from: 0).to_a", on: [1]))
+          .to all(have_raised("MismatchError", /first for a collective that it refused/))
+        expect(pair.run("comm.ready?", on: [1])).to eq([false])
+      end
+
       it "fails a send and its receive once each for the error of a dropped Work" do
         crew.run("work = comm.all_reduce(buffer([0] * (1 + rank)), async: true); sleep 0.01 until work.done?")
         step = "rank == 0 ? comm.send(buffer([step]), dest_rank: 1) : comm.recv(buffer([0]), src_rank: 0).to_a"

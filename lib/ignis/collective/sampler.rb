@@ -35,9 +35,9 @@ module Ignis
       # all ranks, so that an epoch can be resumed on any number of them.
       def indices(epoch, skip: 0)
         rows = order(natural(epoch, "epoch")).drop(natural(skip, "skip"))
-        claim("settings")
-        claim("start", " at row #{skip}#{" of epoch #{epoch}" if @shuffle}", share: rank)
         first = rank
+        claim("settings")
+        claim("start", " at row #{skip}#{" of epoch #{epoch}" if @shuffle}", share: first)
         ranks = communicator.size
         Array.new(share_size(rows.size, first)) { |index| rows[(first + (index * ranks)) % rows.size] }
       end

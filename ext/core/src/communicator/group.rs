@@ -8,7 +8,7 @@ use crate::control::segment::RING_ENTRIES;
 use crate::exec::gpu::Order;
 use crate::memory::Span;
 use ignis_error::{Error, Result, bail};
-use ignis_plan::{DType, Op, Scale};
+use ignis_plan::{Op, Scale};
 use std::sync::Arc;
 
 /// The most sends between processes, and the most receives. The rest of a ring is for messages whose receipt is still to come.
@@ -26,16 +26,15 @@ pub struct Grouped {
 
 /// The tensors of several calls, with the dtype that each call gives to plain bytes.
 #[derive(Default)]
-struct Tensors {
+struct Spans {
     inputs: Vec<Span>,
     outputs: Vec<Span>,
 }
 
-impl Tensors {
+impl Spans {
     fn add(&mut self, call: &Request) {
-        let plain = call.dtype.or(call.kind.collective().folds().then_some(DType::Float32));
         for (all, spans) in [(&mut self.inputs, call.inputs), (&mut self.outputs, call.outputs)] {
-            all.extend(spans.iter().map(|span| span.with_dtype(span.dtype.or(plain))));
+            all.extend(spans.iter().map(|span| span.with_dtype(span.dtype.or(call.plain_dtype()))));
         }
     }
 
@@ -46,10 +45,10 @@ impl Tensors {
 
 pub struct CallGroup {
     grouped: Arc<[Grouped]>,
-    of_collectives: Tensors,
+    of_collectives: Spans,
     sends: Vec<Pair>,
     recvs: Vec<Pair>,
-    of_messages: Tensors,
+    of_messages: Spans,
     order: Order,
 }
 
@@ -57,12 +56,12 @@ impl CallGroup {
     /// Checks all that one process can tell of the calls.
     pub fn new(calls: &[Request], order: Order, ranks: &Ranks) -> Result<Self> {
         let mut grouped = vec![];
-        let mut of_collectives = Tensors::default();
-        let mut of_messages = Tensors::default();
+        let mut of_collectives = Spans::default();
+        let mut of_messages = Spans::default();
         let [mut sends, mut recvs] = Pairs::default();
-        let mut footprint = Footprint::default();
+        let mut accesses = Accesses::default();
         for (index, call) in calls.iter().enumerate() {
-            jobs::check_own(call, ranks).and_then(|()| footprint.add(call, ranks)).map_err(|error| match error {
+            jobs::check_own(call, ranks).and_then(|()| accesses.add(call, ranks)).map_err(|error| match error {
                 Error::Argument(fault) => {
                     Error::Argument(format!("Call {} of the group, {}: {fault}", index + 1, call.kind.name()))
                 }
@@ -98,12 +97,12 @@ impl CallGroup {
 
 /// The memory of a group's calls so far.
 #[derive(Default)]
-struct Footprint {
+struct Accesses {
     used: Ranges,
     written: Ranges,
 }
 
-impl Footprint {
+impl Accesses {
     fn add(&mut self, call: &Request, ranks: &Ranks) -> Result<()> {
         if self.used.overlap(call.written(ranks.first)) || self.written.overlap(call.tensors()) {
             bail!(

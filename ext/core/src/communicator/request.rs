@@ -137,6 +137,11 @@ impl<'a> Request<'a> {
         }
     }
 
+    /// The dtype that the call gives to plain bytes.
+    pub fn plain_dtype(&self) -> Option<DType> {
+        self.dtype.or(self.kind.collective().folds().then_some(DType::Float32))
+    }
+
     pub fn reduction(&self, dtype: DType) -> Result<Reduction> {
         Reduction::new(dtype, self.op, self.scale)
     }

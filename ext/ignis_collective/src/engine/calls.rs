@@ -11,6 +11,7 @@ use ignis_core::communicator::{self, Communicator, Kind, Method, Pair, Request, 
 use ignis_core::exec::gpu::Order;
 use ignis_error::bail;
 use ignis_plan::{Reduction, Scale};
+use ignis_sys::Caller;
 use magnus::value::ReprValue;
 use magnus::{
     IntoValue, Module, Object, RArray, RClass, RModule, RString, Ruby, Symbol, TryConvert, Value, function, method,
@@ -38,13 +39,13 @@ const ALLOCATES: &str = "it must allocate its result. Give it tensors to write t
 
 /// A call's root, or the pairs of ranks that it sends and receives between.
 #[derive(Default)]
-pub(super) struct Ranks {
+pub(super) struct Parties {
     root: usize,
     sends: Vec<Pair>,
     recvs: Vec<Pair>,
 }
 
-impl Ranks {
+impl Parties {
     #[inline]
     pub fn read(ranks: Value) -> Result<Self> {
         Ok(match RArray::from_value(ranks) {
@@ -113,6 +114,19 @@ pub(super) fn pin<T>(
 }
 
 impl Engine {
+    /// Makes a blocking call, notes its outcome, and lets go of the asynchronous calls that have ended before it.
+    #[inline]
+    pub(super) fn call_and_note<T>(
+        &self,
+        ruby: &Ruby,
+        pins: Option<&Pins>,
+        call: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>,
+    ) -> Result<T> {
+        let outcome = self.note(ruby, gvl::call_with(ruby, pins, call));
+        work::unpin_done(ruby);
+        outcome
+    }
+
     /// Returns nil, or with `is_async` a `Work`.
     #[allow(clippy::too_many_arguments)]
     fn reduce(
@@ -154,8 +168,8 @@ impl Engine {
         is_async: Value,
     ) -> Result<Value> {
         let size = names::optional_natural(size, "A size in bytes")?;
-        let ranks = Ranks::read(ranks)?;
-        let kind = ranks.kind(ruby, kind)?;
+        let parties = Parties::read(ranks)?;
+        let kind = parties.kind(ruby, kind)?;
         let mut request = options(ruby, kind, dtype, algorithm)?;
         if let Some(labels) = RString::from_value(outputs) {
             request.labels = Some(labels.to_string()?.split('\n').take(inputs.len()).map(String::from).collect());
@@ -189,9 +203,7 @@ impl Engine {
             written.report(ruby)?;
             return Ok(work.into_value_with(ruby));
         }
-        let made = this.note(ruby, gvl::call_with(ruby, Some(&pins), |caller| communicator.run(&request, caller)));
-        work::unpin_done(ruby);
-        let made = pins.finish(made)?;
+        let made = pins.finish(this.call_and_note(ruby, Some(&pins), |caller| communicator.run(&request, caller)))?;
         if is_async {
             return Ok(Work::new(communicator::Work::on_streams(made, &request.order, communicator.status())?)
                 .into_value_with(ruby));
@@ -218,9 +230,7 @@ impl Engine {
             let work = communicator.start_barrier(duration(seconds), work)?;
             return this.note(ruby, Ok(Some(Work::pinning(key, work, communicator, Pins::new(work::lasting(ruby))))));
         }
-        let outcome = gvl::call(ruby, |caller| communicator.barrier(duration(seconds), caller));
-        work::unpin_done(ruby);
-        this.note(ruby, outcome.map(|()| None))
+        this.call_and_note(ruby, None, |caller| communicator.barrier(duration(seconds), caller)).map(|()| None)
     }
 
     /// For a call whose results lib/ is about to allocate.
@@ -256,9 +266,8 @@ impl Engine {
         // SAFETY: the bytes are copied at once.
         let bytes = unsafe { string.as_slice() }.to_vec();
         let (_guard, communicator) = this.lock_for_call(ruby)?;
-        let all = this.note(ruby, gvl::call(ruby, |caller| communicator.gather_bytes(&subject, &bytes, caller)));
-        work::unpin_done(ruby);
-        Ok(ruby.ary_from_iter(all?.iter().map(|bytes| ruby.str_from_slice(bytes))))
+        let all = this.call_and_note(ruby, None, |caller| communicator.gather_bytes(&subject, &bytes, caller))?;
+        Ok(ruby.ary_from_iter(all.iter().map(|bytes| ruby.str_from_slice(bytes))))
     }
 
     /// The algorithm unless it is a plan, the transports and the predicted microseconds.

@@ -1,10 +1,10 @@
 //! A `group` block, and the calls that lib/ collects in it.
 
 use super::Engine;
-use super::calls::{Ranks, Tensors, pin, read_scale};
+use super::calls::{Parties, Tensors, pin, read_scale};
 use crate::call_lock::is_in_trap_handler;
 use crate::errors::Result;
-use crate::{gvl, names, work};
+use crate::names;
 use ignis_core::communicator::{CallGroup, Request};
 use ignis_error::bail;
 use magnus::error::{ErrorType, Tag};
@@ -75,12 +75,12 @@ fn open_group(ruby: &Ruby, this: &Engine) -> Result<Option<Value>> {
 
 fn run(ruby: &Ruby, this: &Engine, calls: RArray, streams: Value) -> Result<()> {
     let call = |index: usize| Call::try_convert(calls.entry(index as isize)?);
-    let ranks = (0..calls.len()).map(|index| Ranks::read(call(index)?.3)).collect::<Result<Vec<_>>>()?;
+    let parties = (0..calls.len()).map(|index| Parties::read(call(index)?.3)).collect::<Result<Vec<_>>>()?;
     let mut requests = vec![];
-    for (index, ranks) in ranks.iter().enumerate() {
+    for (index, parties) in parties.iter().enumerate() {
         let (kind, .., op, scale, dtype) = call(index)?;
         let (op, scale, dtype) = (names::op(ruby, op)?, read_scale(ruby, scale)?, names::optional_dtype(ruby, dtype)?);
-        requests.push(Request { op, scale, dtype, ..Request::new(ranks.kind(ruby, kind)?, &[]) });
+        requests.push(Request { op, scale, dtype, ..Request::new(parties.kind(ruby, kind)?, &[]) });
     }
 
     let (_guard, communicator) = this.lock_for_call(ruby)?;
@@ -98,9 +98,7 @@ fn run(ruby: &Ruby, this: &Engine, calls: RArray, streams: Value) -> Result<()> 
     }
     communicator.check_capture(&order, None)?;
     let group = CallGroup::new(&requests, order, &communicator.ranks)?;
-    let outcome = this.note(ruby, gvl::call_with(ruby, Some(&pins), |caller| communicator.run_group(&group, caller)));
-    work::unpin_done(ruby);
-    pins.finish(outcome)
+    pins.finish(this.call_and_note(ruby, Some(&pins), |caller| communicator.run_group(&group, caller)))
 }
 
 pub fn init(class: RClass) -> std::result::Result<(), magnus::Error> {

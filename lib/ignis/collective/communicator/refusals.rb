@@ -19,8 +19,8 @@ module Ignis
           guarded([sends, recvs.map(&:reverse)]) { super }
         end
 
-        # No other process waits for a receive.
-        def recv(...) = open_group ? guard_in_group { super } : super
+        # No other process waits for a receive, and its message stays pending.
+        def recv(...) = guarded([[], []]) { super }
 
         def send_recv(*, **options) = guarded([[options.values_at(:src_rank, :dst_rank)]] * 2) { super }
 

@@ -32,7 +32,7 @@ module Ignis
         # Runs a call that returns copies of tensors, and yields them. +options+ are its dtype, algorithm, stream and
         # async. +nbytes+ takes only so much of each tensor.
         def copying(kind, inputs, root, nbytes, options, &finish)
-          refuse_in_group("#{kind} without into:", "Give it tensors to write to.")
+          refuse_in_group("#{kind} without into:", "Give it tensors to write to.") if open_group
           makers = inputs.map { |input| Adapters.maker_of(input) } unless inputs.all?(Buffer)
           makers = nil if makers&.none?
           return copying_apart(kind, inputs, [root, nbytes, makers], options, &finish) if world_size > 1

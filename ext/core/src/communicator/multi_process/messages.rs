@@ -2,7 +2,7 @@
 //! reads it. No other process takes part.
 
 use super::offer::RemoteAddress;
-use super::queue::{Content, Envelope, Unwanted, numbered};
+use super::queue::{Content, Envelope, MessageQueue, Unwanted, numbered};
 use super::setup::Route;
 use super::{MultiProcess, Stage};
 use crate::communicator::cancellation::{LastWait, cancelled};
@@ -18,6 +18,7 @@ use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
 use smallvec::SmallVec;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 impl MultiProcess {
@@ -57,12 +58,14 @@ impl MultiProcess {
         }
         if !sends.is_empty() {
             self.send(request, sends, on_gpus, caller)?;
+            self.pairing.note_send();
         }
         if !recvs.is_empty() {
             self.await_messages(request, None, caller)?;
             self.check_messages(request, recvs)?;
             self.stage = Stage::Running;
             self.receive(request, recvs, on_gpus, caller)?;
+            self.pairing.note_delivery(recvs);
         }
         self.queue.filled.record(request);
         Ok(())
@@ -87,7 +90,11 @@ impl MultiProcess {
     pub fn refuse_messages(&mut self, sends: &[Pair], recvs: &[Pair], reason: &str) {
         let reason: String =
             reason.char_indices().take_while(|(at, _)| *at < 180).map(|(_, message)| message).collect();
-        let Self { ranks, queue, group, .. } = self;
+        let Self { ranks, queue, group, pairing, .. } = self;
+        let round = group.round();
+        if recvs.is_empty() {
+            pairing.note_refusal(round, sends.is_empty());
+        }
         recvs
             .iter()
             .filter(|pair| ranks.holds(pair.to) && !ranks.holds(pair.from) && pair.from < ranks.size)
@@ -96,7 +103,7 @@ impl MultiProcess {
         {
             let to = group.members.ranks.process_of(pair.to);
             if queue.reclaim(to, 1) {
-                queue.post(&Envelope { pair, bytes: 0, dtype: None, content: Err(reason.clone()) }, None, true);
+                queue.post(&Envelope { pair, round, bytes: 0, dtype: None, content: Err(reason.clone()) }, None, true);
                 queue.publish(1 << to);
             }
         }
@@ -148,7 +155,8 @@ impl MultiProcess {
                 // SAFETY: the allocation is held, or the slot is free and large enough.
                 tensor::copy(unsafe { Span::new(address, input.bytes(), Device::Host) }, *input, caller)?;
             }
-            let envelope = Envelope { pair, bytes: input.bytes(), dtype: input.dtype.or(request.dtype), content };
+            let (round, dtype) = (self.group.round(), input.dtype.or(request.dtype));
+            let envelope = Envelope { pair, round, bytes: input.bytes(), dtype, content };
             messages.push((to, self.queue.post(&envelope, copy.clone(), !on_gpus)));
         }
         if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_gpus) {
@@ -199,14 +207,51 @@ impl MultiProcess {
         gives_way: Option<&(dyn Fn() -> bool + Sync)>,
         caller: &mut dyn Caller,
     ) -> Result<bool> {
-        let Self { group, queue, stage, .. } = self;
         let (_, recvs) = request.pairs();
-        let (needed, mut stuck) = (std::sync::atomic::AtomicU64::new(0), 0);
         let is_cancellable = gives_way.is_none() && !request.is_mutual();
+        let Some(sender) = self.await_senders(|queue| queue.awaited(recvs), gives_way, is_cancellable, caller)? else {
+            return Ok(self.queue.awaited(recvs) == 0);
+        };
+        if request.inputs.is_empty() {
+            let theirs = self.members().ranks.first_of(sender);
+            self.group.refuse(&format!("it waits for a message from rank {theirs}"), caller)?;
+        } else {
+            // The call's own messages have gone out, and a later receive would take them for those of the next call.
+            self.stage = Stage::Running;
+        }
+        Err(self.collective_instead(sender))
+    }
+
+    /// Before a collective: waits for the messages of the exchanges that this process has refused. A sender that has made a
+    /// collective instead would take this one for it.
+    #[cold]
+    pub(super) fn await_unwanted(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        let Some(sender) = self.await_senders(MessageQueue::drop_unwanted, None, false, caller)? else { return Ok(()) };
+        self.stage = Stage::Running;
+        Err(self.collective_instead(sender))
+    }
+
+    fn collective_instead(&self, sender: usize) -> Error {
+        let (mine, theirs) = (self.ranks.first, self.members().ranks.first_of(sender));
+        Error::Mismatch(format!(
+            "Rank {mine} asked for a message from rank {theirs}, but rank {theirs} for a collective without sending it"
+        ))
+    }
+
+    /// Waits until `awaited` names no process, or `gives_way`. Without that, it returns one that waits in a later collective.
+    fn await_senders(
+        &mut self,
+        awaited: impl Fn(&mut MessageQueue) -> Set + Sync,
+        gives_way: Option<&(dyn Fn() -> bool + Sync)>,
+        is_cancellable: bool,
+        caller: &mut dyn Caller,
+    ) -> Result<Option<usize>> {
+        let Self { group, queue, .. } = self;
+        let (needed, mut stuck) = (AtomicU64::new(0), 0);
         let last_wait = LastWait::default();
         let step = || {
             // The records are read first, so that a message that was sent before its sender's record is seen.
-            let (ahead, awaited) = (if gives_way.is_some() { 0 } else { group.waiting_ahead() }, queue.awaited(recvs));
+            let (ahead, awaited) = (if gives_way.is_some() { 0 } else { group.waiting_ahead() }, awaited(queue));
             needed.store(awaited, Release);
             stuck = ahead & awaited;
             if awaited != 0 && is_cancellable && group.members.is_destroy_waiting.load(Acquire) && last_wait.is_over() {
@@ -216,28 +261,33 @@ impl MultiProcess {
             Ok(if stops { Pace::Done } else { Pace::until_none_of(awaited) })
         };
         group.members.drive_until(|| needed.load(Acquire), true, caller, step)?;
-        let Some(sender) = each_of(stuck).next() else { return Ok(queue.awaited(recvs) == 0) };
-        let [mine, theirs] = [group.members.me, sender].map(|process| group.members.ranks.first_of(process));
-        if request.inputs.is_empty() {
-            group.refuse(&format!("it waits for a message from rank {theirs}"), caller)?;
-        } else {
-            // The call's own messages have gone out, and a later receive would take them for those of the next call.
-            *stage = Stage::Running;
-        }
-        bail!(
-            Mismatch,
-            "Rank {mine} asked for a message from rank {theirs}, but rank {theirs} for a collective without sending it"
-        )
+        Ok(each_of(stuck).next())
     }
 
     fn check_messages(&mut self, request: &Request, recvs: &[Pair]) -> Result<()> {
         for ((pair, nth), output) in numbered(recvs).zip(request.outputs) {
-            let Some(Envelope { bytes, dtype, content, .. }) = self.queue.peek(pair, nth).cloned() else {
+            let Some(Envelope { round, bytes, dtype, content, .. }) = self.queue.peek(pair, nth).cloned() else {
                 return nothing_sent(pair);
             };
             let Pair { from, to } = pair;
             let fault = match (content, dtype.zip(output.dtype.or(request.dtype))) {
+                _ if round > self.group.round() && !request.inputs.is_empty() => {
+                    self.stage = Stage::Running;
+                    bail!(
+                        Mismatch,
+                        "Rank {to} asked for an exchange, but rank {from} first for a collective that it refused"
+                    )
+                }
+                (Err(reason), _) if self.pairing.may_be_skipped(pair, round) => {
+                    self.stage = Stage::Running;
+                    bail!(
+                        Mismatch,
+                        "Ranks {from} and {to} have both refused a message, and can no longer tell which send goes with which \
+                         receive. Call shrink to go on. Rank {from}'s reason: {reason}"
+                    )
+                }
                 (Err(reason), _) => {
+                    self.pairing.note_delivery(recvs);
                     recvs.iter().for_each(|&pair| self.queue.discard(pair, Unwanted::Always));
                     bail!(
                         Mismatch,

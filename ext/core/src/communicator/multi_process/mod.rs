@@ -17,6 +17,7 @@ mod offer;
 mod on_node;
 mod on_stream;
 mod on_threads;
+mod pairing;
 mod prepare;
 mod program;
 mod queue;
@@ -44,6 +45,7 @@ use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
 use ignis_sys::os::process::Process;
 use offer::Offer;
+use pairing::Pairing;
 use prepare::{Agreed, Work};
 use queue::MessageQueue;
 use setup::{Route, Setup};
@@ -68,6 +70,7 @@ pub struct MultiProcess {
     /// The address of each rank's inline payload, in even and in odd rounds.
     payloads: [Vec<u64>; 2],
     queue: MessageQueue,
+    pairing: Pairing,
     /// Each local rank's staging memory on its GPU.
     staging: Vec<Option<Arc<Allocation>>>,
     /// Scratch on the process's GPU, for plans between nodes.
@@ -152,6 +155,7 @@ impl MultiProcess {
             cache: CallCache::new(),
             payloads,
             queue: MessageQueue::new(&members),
+            pairing: Pairing::default(),
             staging: vec![None; members.own_ranks().len()],
             scratch: None,
             waits: Waits::new(options.trace.is_some()),
@@ -290,7 +294,13 @@ impl MultiProcess {
             None => self.stage = stage,
         }
         let first_error = self.group.members.first_error().filter(|_| stage != Stage::Salvaging);
-        let error = match first_error.map_or_else(|| call(self, caller), Err) {
+        let run = || {
+            if stage == Stage::Agreeing && self.queue.has_unwanted() {
+                self.await_unwanted(caller)?;
+            }
+            call(self, caller)
+        };
+        let error = match first_error.map_or_else(run, Err) {
             Ok(value) => return Ok(value),
             // A trap handler has forked during the wait, and the child must not speak for its parent.
             Err(error) if !self.process.is_current() => return Err(error),

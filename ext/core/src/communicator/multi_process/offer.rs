@@ -82,13 +82,12 @@ impl Offer {
     pub fn new(request: &Request, ranks: &Ranks, may_inline: bool, waits: bool) -> Result<Self> {
         let calls = request.calls();
         calls.iter().try_for_each(|call| jobs::check_own(call, ranks))?;
-        let plain = request.dtype.or(request.kind.collective().folds().then_some(DType::Float32));
         let hides_buffers = is_small(request, ranks, may_inline);
         let describe = |spans: &[Span]| {
             let item = |span: &Span| Item {
                 address: span.address() % (1 << PROCESS_SHIFT),
                 bytes: span.bytes(),
-                dtype: span.dtype.or(plain),
+                dtype: span.dtype.or(request.plain_dtype()),
                 remote: span.home.filter(|_| !hides_buffers).map(|home| RemoteAddress::new(home, span.address())),
             };
             spans.iter().map(item).collect()

@@ -24,6 +24,8 @@ const MOST_PENDING_BYTES: usize = 256 << 20;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Envelope {
     pub pair: Pair,
+    /// The sender's last agreement round.
+    pub round: u64,
     pub bytes: usize,
     pub dtype: Option<DType>,
     /// Where the copy is, or why the send was refused.
@@ -66,6 +68,8 @@ struct PeerQueue {
 pub struct MessageQueue {
     members: Arc<Members>,
     peers: Vec<PeerQueue>,
+    /// Spares each collective a look at every peer's `unwanted`.
+    has_unwanted: bool,
     pub filled: Filled,
 }
 
@@ -74,6 +78,7 @@ impl MessageQueue {
         Self {
             members: members.clone(),
             peers: (0..members.count()).map(|_| PeerQueue::default()).collect(),
+            has_unwanted: false,
             filled: Filled::default(),
         }
     }
@@ -200,13 +205,22 @@ impl MessageQueue {
     /// Drops the pair's next message, now or when it comes.
     pub fn discard(&mut self, pair: Pair, when: Unwanted) {
         self.peers[self.members.ranks.process_of(pair.from)].unwanted.push((pair, when));
+        self.has_unwanted = true;
         self.find(pair, 0);
     }
 
-    /// Drops the unwanted messages that have come, which makes room at their senders.
-    pub fn drop_unwanted(&mut self) {
+    pub fn has_unwanted(&self) -> bool {
+        self.has_unwanted
+    }
+
+    /// Drops the unwanted messages that have come, which makes room at their senders. Returns the processes that still owe one.
+    pub fn drop_unwanted(&mut self) -> Set {
         let pairs: FxHashSet<Pair> = self.peers.iter().flat_map(|peer| &peer.unwanted).map(|&(pair, _)| pair).collect();
         pairs.into_iter().for_each(|pair| _ = self.find(pair, 0));
+        let owes = |from: usize| self.peers[from].unwanted.iter().any(|&(_, when)| when == Unwanted::Always);
+        let owing = self.members.any_where(owes) & !(1 << self.members.me);
+        self.has_unwanted = owing != 0;
+        owing
     }
 
     pub fn peek(&mut self, pair: Pair, nth: usize) -> Option<&Envelope> {
