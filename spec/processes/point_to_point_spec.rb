@@ -100,16 +100,18 @@ RSpec.describe "Messages between processes" do
 
       context "when both ends refuse", :bad_input do
         let(:pair) { crew_of(2) }
-        let(:ambiguous) { have_raised("MismatchError", /both refused/).or(have_raised("PeerLostError")) }
+        let(:only_errors) do
+          [have_raised("ArgumentError"), have_raised("MismatchError", /both refused/).or(have_raised("PeerLostError")), have_raised(/Error/)]
+        end
 
         it "gives no earlier step's message to ranks that have skipped the receive after a refused send" do
           step = "comm.send(step == 1 ? Object.new : buffer([step]), dest_rank: 1 - rank); comm.recv(buffer([0]), src_rank: 1 - rank).to_a"
-          expect(pair.run("[1, 2, 3].map { |step| outcome { #{step} } }")).to all(match([have_raised("ArgumentError"), ambiguous, have_raised(/Error/)]))
+          expect(pair.run("[1, 2, 3].map { |step| outcome { #{step} } }")).to all(match(only_errors))
         end
 
         it "gives no earlier step's message to a rank that has skipped its refused receive" do
           step = "tensor = step == 1 ? Object.new : buffer([step]); rank == 0 ? comm.send(tensor, dest_rank: 1) : comm.recv(tensor, src_rank: 0).to_a"
-          expect(pair.run("[1, 2, 3].map { |step| outcome { #{step} } }").last).to match([have_raised("ArgumentError"), ambiguous, have_raised(/Error/)])
+          expect(pair.run("[1, 2, 3].map { |step| outcome { #{step} } }").last).to match(only_errors)
         end
 
         it "goes on if each makes its receive all the same" do
