@@ -1,5 +1,6 @@
 # frozen_string_literal: true
 
+require "delegate"
 require "pathname"
 
 RSpec.describe C::Sampler do
@@ -102,6 +103,11 @@ RSpec.describe C::Sampler do
         end
       end
 
+      it "notices ranks that resume at different epochs, though all have looked at the first" do
+        resume = "sampler = C::Sampler.new(10, comm); sampler.batches(0, 2).size; sampler.batches(rank / 3, 2); roll_call"
+        expect(crew.try(resume)).to all(have_raised("MismatchError", /epoch 0.*epoch 1/))
+      end
+
       it "notices however many Samplers and epochs come first" do
         epochs = "shared = C::Sampler.new(9, comm); 1500.times { shared.indices(_1) }"
         samplers = "1500.times { C::Sampler.new(9, comm, seed: _1) }"
@@ -171,6 +177,7 @@ RSpec.describe C::Sampler do
     comm = communicator(1)
     pair = Struct.new(:inputs, :labels)
     { { inputs: [1, 2, 3], labels: [4, 5, 6] } => /Hash counts its keys/, pair.new([1], [2]) => /counts its members/,
+      SimpleDelegator.new({ inputs: [1] }) => /Hash counts its keys/,
       "rows.csv" => /String counts its characters/, Pathname(__FILE__) => /Pathname counts its bytes/ }.each do |dataset, message|
       expect { described_class.new(dataset, comm) }.to raise_error(ArgumentError, message)
     end

@@ -101,7 +101,7 @@ RSpec.describe "Messages between processes" do
       context "when both ends refuse", :bad_input do
         let(:pair) { crew_of(2) }
         let(:only_errors) do
-          [have_raised("ArgumentError"), have_raised("MismatchError", /both refused/).or(have_raised("PeerLostError")), have_raised(/Error/)]
+          [have_raised("ArgumentError"), have_raised("MismatchError", /was skipped/).or(have_raised("PeerLostError")), have_raised(/Error/)]
         end
 
         it "gives no earlier step's message to ranks that have skipped the receive after a refused send" do
@@ -120,6 +120,40 @@ RSpec.describe "Messages between processes" do
           refused = have_raised("MismatchError", /refused the call/)
           expect(pair.run("[1, 2, 3, 4].map { |step| #{step} }")).to all(match([refused, [2], refused, [4]]))
         end
+      end
+
+      context "when a program skips the rest of a step after an error", :bad_input do
+        # In each, rank 0 sends the step's number, and rank 1 returns what it has received. +bad+ spoils a tensor in the first step.
+        { "a refused receive, before a barrier" => ["put; comm.barrier", "begin; get(bad); ensure; comm.barrier; end"],
+          "a refused send, before a barrier" => ["begin; put; get; ensure; comm.barrier; end", "begin; put(bad); get; ensure; comm.barrier; end"],
+          "a refused collective between the two ends" => ["put; roll_call", "comm.all_reduce(bad || buffer([1])); get"],
+          "a refused group with the receive" => ["put; comm.group { roll_call }", "comm.group { comm.all_reduce(bad || buffer([1])); get }"],
+          "a refused group of sends" => ["comm.group { put(bad); put }", "get; get"],
+          "the first of two sends to a group" => ["put(bad); put", "comm.group { get; get }"],
+          "a Work that only the receiver has dropped" => ["outcome { spoil&.wait }; put", "spoil; get"] }.each do |what, (sender, receiver)|
+          it "gives no other step's message after #{what}" do
+            pair = crew_of(2)
+            results = pair.run(<<~RUBY).last
+              def bad = (Object.new if @step == 1)
+              def put(tensor = nil) = comm.send(tensor || buffer([@step]), dest_rank: 1 - rank)
+              def get(tensor = nil) = comm.recv(tensor || buffer([0]), src_rank: 1 - rank)
+              def spoil = (comm.all_reduce(buffer([0] * (1 + rank)), async: true) if @step == 1)
+              def roll_call = comm.all_reduce(buffer([1]))
+              (1..3).map { |step| outcome { @step = step; if rank.zero? then #{sender}; nil else (#{receiver}).to_a end } }
+                    .tap { comm.abort! if rank == 1 }
+            RUBY
+            expect(results).to all(have_raised(/Error/)).and include(have_raised(/Error/, /was skipped/))
+          end
+        end
+      end
+
+      it "keeps a message through a collective that is refused and made again", :bad_input do
+        expect(crew.run(<<~RUBY)).to eq([[2], [0], [1]])
+          comm.send(buffer([rank]), dest_rank: (rank + 1) % 3)
+          outcome { comm.all_reduce(rank.zero? ? Object.new : buffer([1])) }
+          roll_call
+          comm.recv(buffer([9]), src_rank: (rank - 1) % 3).to_a
+        RUBY
       end
 
       it "pairs no later collective with one that a refused exchange has met", :bad_input do

@@ -60,6 +60,38 @@ RSpec.describe C::Work do
     expect(%w[@work.wait @work.value roll_call].flat_map { crew.try(_1, on: [0]) }).to all(have_raised("PeerLostError", ranks: [1]))
   end
 
+  it "raises an error once, though a later Work that was never waited for has failed with it" do
+    expect(crew_of(2).run(<<~RUBY)).to all(match([have_raised("MismatchError"), [[2], [4]], [[4], [8]]]))
+      Array.new(3) do |step|
+        works = [1, 2].map { comm.all_reduce(buffer([step * _1] * (step.zero? ? 1 + rank : 1)), async: true) }
+        outcome { values(works.map(&:value)) }
+      end
+    RUBY
+  end
+
+  it "keeps a process that has dropped a failed Work in a shrink, and raises its error in all afterwards" do
+    expect(crew_of(2).run(<<~RUBY)).to all(match([have_raised("MismatchError", /earlier asynchronous/), 3]))
+      work = comm.all_reduce(buffer([0] * (1 + rank)), async: true)
+      outcome { work.wait } if rank.zero?
+      @comm = comm.shrink
+      [outcome { roll_call }, roll_call]
+    RUBY
+  end
+
+  it "keeps such a process in a heal!" do
+    expect(crew_of(2).run(<<~RUBY)).to all(eq([true, 3]))
+      work = comm.all_reduce(buffer([0] * (1 + rank)), async: true)
+      outcome { work.wait } if rank.zero?
+      [C::CommunicatorHealer.new(comm).heal!, roll_call]
+    RUBY
+  end
+
+  it "lets destroy! cancel a receive whose sender has left first" do
+    crew = crew_of(2).tap { _1.run("@work = comm.recv(buffer([0]), src_rank: 0, async: true) if rank == 1; roll_call") }
+    crew.run("comm.destroy!; nil", on: [0])
+    expect(crew.run("sleep 0.01 until @work.done?; [comm.destroy!, outcome { @work.wait }].last.name", on: [1])).to eq(["PeerLostError"])
+  end
+
   it "lets a process exit with a call that can never end", needs: :ffi do
     crew = crew_of(2).tap { _1.run("roll_call") }
     crew.start("comm.all_reduce(FFI::MemoryPointer.new(1 << 20), async: true); exit", on: [0])

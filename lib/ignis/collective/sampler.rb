@@ -37,7 +37,9 @@ module Ignis
         rows = order(natural(epoch, "epoch")).drop(natural(skip, "skip"))
         first = rank
         claim("settings")
-        claim("start", " at row #{skip}#{" of epoch #{epoch}" if @shuffle}", share: first)
+        start = " at row #{skip}#{" of epoch #{epoch}" if @shuffle}"
+        claim("start", start, share: first)
+        claim("start, the last of #{settings}", start, replaces: true)
         ranks = communicator.size
         Array.new(share_size(rows.size, first)) { |index| rows[(first + (index * ranks)) % rows.size] }
       end
@@ -93,9 +95,9 @@ module Ignis
         "a Sampler of #{@count} rows (#{shuffling}, #{@drop_last ? "drop_last: true" : padding})"
       end
 
-      def claim(topic, detail = "", share: nil)
+      def claim(topic, detail = "", share: nil, replaces: false)
         claimant = @local_id ? rank : communicator.local_ranks.first
-        communicator.__send__(:claim, claimant, share || claimant, topic, settings + detail)
+        communicator.__send__(:claim, claimant, share || claimant, topic, settings + detail, replaces)
       end
 
       def checked_rank(rank)

@@ -35,7 +35,13 @@ impl Communicator {
                 Err((Error::PeerLost { .. } | Error::Timeout { .. }, Some(failed))) => {
                     survivors = Some(failed.shrink(caller)?);
                 }
-                outcome => break outcome.map_err(|(error, _)| error).inspect(|_| deferred_free::sweep()),
+                Err((error, _)) => return Err(error),
+                Ok(rest) => {
+                    deferred_free::sweep();
+                    // Raised here, it would leave this process out of the others' shrink.
+                    rest.shared.errors.adopt_from(&self.shared.errors);
+                    return Ok(rest);
+                }
             }
         }
     }
@@ -49,9 +55,6 @@ impl Communicator {
             }
             self.dismiss_raised_failure();
             self.acknowledge_failure();
-            if let Some(error) = self.shared.errors.take().filter(|_| !self.has_failed()) {
-                return Err(error);
-            }
             let finished = body.finish(caller);
             let group = body.end("has ended in a shrink. Use the one that it returned, if it did");
             if finished == Err(Error::Interrupted) { Err(Error::Interrupted) } else { Ok(group) }

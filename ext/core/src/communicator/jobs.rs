@@ -11,7 +11,7 @@ use smallvec::{SmallVec, smallvec};
 /// One job, unless an all-reduce mixes dtypes or a group mixes calls.
 pub type Jobs = SmallVec<[Job; 1]>;
 
-/// Any kind but an exchange, which the mailbox matches up. The calls of a group that are alike share a job.
+/// Any kind but an exchange, which depends on the pending messages. The calls of a group that are alike share a job.
 pub fn build(request: &Request, ranks: &Ranks) -> Result<Jobs> {
     let (mut jobs, mut next_input, mut next_output) = (Jobs::new(), 0.., request.inputs.len()..);
     for call in request.calls() {

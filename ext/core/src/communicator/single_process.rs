@@ -1,8 +1,8 @@
 //! A communicator whose ranks are all in this process.
 
 use super::cache::{CallCache, Slot};
+use super::delivery::{Delivery, LocalQueue};
 use super::jobs::{self, Jobs};
-use super::mailbox::{Delivery, Mailbox};
 use super::planner::{Planner, Reach};
 use super::request::{Kind, Ranks, Request};
 use super::results::{self, Made};
@@ -25,7 +25,7 @@ pub struct SingleProcess {
     ranks: Ranks,
     settings: Settings,
     pub planner: Planner,
-    mailbox: Mailbox,
+    queue: LocalQueue,
     cache: CallCache<Box<Ready>>,
     /// `None` for host ranks.
     gpu: Option<gpu::Engine>,
@@ -79,7 +79,7 @@ impl SingleProcess {
             .transpose()?;
         let planner = Planner::new(selector, reproducible, options.tuning.as_deref(), Log::new(settings.log, 0));
         planner.log_start(1, None);
-        Ok(Self { ranks, settings, planner, mailbox: Mailbox::default(), cache: CallCache::new(), gpu, failure: None })
+        Ok(Self { ranks, settings, planner, queue: LocalQueue::new(), cache: CallCache::new(), gpu, failure: None })
     }
 
     pub fn status(&self) -> Option<&Arc<gpu::Status>> {
@@ -110,7 +110,7 @@ impl SingleProcess {
     }
 
     fn run_into(&mut self, request: &Request, made: &[Arc<Allocation>], caller: &mut dyn Caller) -> Result<()> {
-        if self.mailbox.confirms(request) {
+        if self.queue.confirms(request) {
             return self.barrier(self.status().map_or(Duration::MAX, |status| status.timeout), caller);
         }
         let mut delivery = Delivery::default();
@@ -135,13 +135,14 @@ impl SingleProcess {
             }
         };
         self.note(outcome)?;
-        self.mailbox.record(request, delivery);
+        delivery.commit(&mut self.queue);
+        self.queue.record(request);
         Ok(())
     }
 
     /// Adds a call to a graph. Nothing runs, so an error leaves the communicator usable.
     fn record(&mut self, request: &Request, capture: Capture, caller: &mut dyn Caller) -> Result<()> {
-        if matches!(request.kind, Kind::Exchange { sends, recvs } if !self.mailbox.is_bypassed(sends, recvs)) {
+        if matches!(request.kind, Kind::Exchange { sends, recvs } if !Delivery::bypasses(&self.queue, sends, recvs)) {
             bail!(
                 Capture,
                 "This call cannot be captured: the host keeps each message until it is received. Use send_recv."
@@ -184,7 +185,8 @@ impl SingleProcess {
         let jobs = if let Kind::Exchange { .. } = request.kind {
             let (inputs, outputs) = checks::identify(request, &self.ranks)?;
             let job;
-            (job, *delivery) = self.mailbox.match_up(request, &self.ranks.devices, (&inputs, &outputs), caller)?;
+            (job, *delivery) =
+                Delivery::match_up(&self.queue, request, &self.ranks.devices, (&inputs, &outputs), caller)?;
             smallvec![job]
         } else {
             jobs::build(request, &self.ranks)?

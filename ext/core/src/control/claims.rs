@@ -25,6 +25,8 @@ pub struct Claim {
     /// A claim is compared only with those on the same topic.
     pub topic: String,
     pub text: String,
+    /// Whether it takes the place of the rank's earlier claims on the topic.
+    pub replaces: bool,
 }
 
 /// The ranks that have made a claim, and the shares that they take.
@@ -36,6 +38,7 @@ struct Claimants {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Topic {
+    keeps_only_latest: bool,
     by_text: BTreeMap<String, Claimants>,
     /// By rank, for the claims that were not kept. Each is a sum, so their order does not matter.
     checksums: BTreeMap<usize, u64>,
@@ -43,6 +46,12 @@ struct Topic {
 
 impl Topic {
     fn add(&mut self, text: String, new: Claimants, most_kept: usize) {
+        if self.keeps_only_latest {
+            self.by_text.retain(|_, known| {
+                *known = Claimants { ranks: known.ranks & !new.ranks, shares: known.shares & !new.ranks };
+                known.ranks != 0
+            });
+        }
         if self.by_text.len() < most_kept || self.by_text.contains_key(&text) {
             let known = self.by_text.entry(text).or_default();
             *known = Claimants { ranks: known.ranks | new.ranks, shares: known.shares | new.shares };
@@ -114,8 +123,16 @@ impl Claims {
         self.0.is_empty()
     }
 
-    fn add(&mut self, Claim { rank, share, topic, text }: Claim) {
-        self.0.entry(topic).or_default().add(text, Claimants { ranks: 1 << rank, shares: 1 << share }, KEPT);
+    fn add(&mut self, Claim { rank, share, topic, text, replaces }: Claim) {
+        if let Some(topic) = self.topic(topic, replaces, KEPT) {
+            topic.add(text, Claimants { ranks: 1 << rank, shares: 1 << share }, KEPT);
+        }
+    }
+
+    /// `None` for one too many of those that keep only the latest claim. There may be any number of them.
+    fn topic(&mut self, name: String, keeps_only_latest: bool, most_kept: usize) -> Option<&mut Topic> {
+        let has_room = !keeps_only_latest || self.0.len() < most_kept || self.0.contains_key(&name);
+        has_room.then(|| self.0.entry(name).or_insert_with(|| Topic { keeps_only_latest, ..Topic::default() }))
     }
 
     /// Adds later claims of the same process.
@@ -124,8 +141,8 @@ impl Claims {
     }
 
     fn merge(&mut self, other: Self, most_kept: usize) {
-        for (name, Topic { by_text, checksums }) in other.0 {
-            let topic = self.0.entry(name).or_default();
+        for (name, Topic { keeps_only_latest, by_text, checksums }) in other.0 {
+            let Some(topic) = self.topic(name, keeps_only_latest, most_kept) else { continue };
             by_text.into_iter().for_each(|(text, claimants)| topic.add(text, claimants, most_kept));
             checksums.into_iter().for_each(|(rank, checksum)| topic.add_checksum(rank, checksum));
         }
@@ -176,7 +193,7 @@ mod tests {
     fn claims_of(rank: usize, texts: impl IntoIterator<Item = usize>) -> Claims {
         let mut claims = Claims::default();
         for text in texts {
-            claims.add(Claim { rank, share: rank, topic: "topic".into(), text: text.to_string() });
+            claims.add(Claim { rank, share: rank, topic: "topic".into(), text: text.to_string(), replaces: false });
         }
         claims
     }

@@ -132,10 +132,10 @@ impl Engine {
     }
 
     /// A communicator that cannot make calls has no collective to compare claims in.
-    fn claim(&self, rank: usize, share: usize, topic: String, text: String) -> Result<()> {
+    fn claim(&self, rank: usize, share: usize, topic: String, text: String, replaces: bool) -> Result<()> {
         match self.started() {
             Ok(communicator) if !communicator.has_failed() => {
-                Ok(communicator.claim(Claim { rank, share, topic, text })?)
+                Ok(communicator.claim(Claim { rank, share, topic, text, replaces })?)
             }
             _ => Ok(()),
         }
@@ -234,7 +234,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("abort", method!(Engine::abort, 0))?;
     class.define_method("split", method!(Engine::split, 2))?;
     class.define_method("shrink", method!(Engine::shrink, 1))?;
-    class.define_method("claim", method!(Engine::claim, 4))?;
+    class.define_method("claim", method!(Engine::claim, 5))?;
     class.define_method("rank_counts", method!(Engine::rank_counts, 0))?;
     class.define_method("ready?", method!(Engine::is_ready, 0))?;
     class.define_method("single_host?", method!(Engine::is_on_one_node, 0))?;

@@ -35,8 +35,8 @@ module Ignis
         def lineage = @lineage ||= Lineage.new(self)
 
         # Has the next collective raise MismatchError if another rank claims something else on that topic, or the same
-        # and no +share+ of its own.
-        def claim(rank, share, topic, text) = @engine.claim(rank, share, topic, text)
+        # and no +share+ of its own. A claim that +replaces+ takes the place of the rank's earlier ones on the topic.
+        def claim(rank, share, topic, text, replaces) = @engine.claim(rank, share, topic, text, replaces)
 
         def sibling(engine, rank, world_size)
           Communicator.allocate.__send__(:adopt, engine, devices, timeout, rank, world_size).__send__(:open_devices)

@@ -26,7 +26,7 @@ module Ignis
 
           begin
             @communicator.__send__(:become, @communicator.shrink(quorum:))
-            @members = @communicator.all_gather_object(@me)
+            @members = gather_members
           rescue PeerLostError
             retry
           end
@@ -58,6 +58,13 @@ module Ignis
         # Those of the whole communicator. It may not know them yet when its healer is made.
         def ranks_by_process = @ranks_by_process || @communicator.__send__(:ranks_by_process)
         def process_of(rank) = ranks_by_process.index { |ranks| ranks.include?(rank) }
+
+        # The first call after a shrink raises the error of a dropped Work. Healing gives up the calls so far anyway.
+        def gather_members
+          @communicator.all_gather_object(@me)
+        rescue MismatchError
+          @communicator.all_gather_object(@me)
+        end
 
         def leave(staying)
           @members = staying

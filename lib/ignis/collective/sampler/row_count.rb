@@ -29,11 +29,15 @@ module Ignis
 
           # A subclass with a +size+ of its own is trusted, and so is a Hash from indices to rows.
           def check_counts_rows(dataset, name)
+            return check_counts_rows(dataset.__getobj__, name) if forwards?(dataset, name)
+
             unit = MISLEADING[Kernel.instance_method(:method).bind_call(dataset, name).owner.name]
             return if unit.nil? || (dataset.is_a?(Hash) && dataset.size.times.all? { |index| dataset.key?(index) })
 
             raise ArgumentError, "The size of a #{dataset.class} counts its #{unit}. Pass the rows, or their number."
           end
+
+          def forwards?(dataset, name) = dataset.respond_to?(:__getobj__) && !dataset.class.method_defined?(name)
         end
       end
       private_constant :RowCount

@@ -2,12 +2,13 @@
 //! reads it. No other process takes part.
 
 use super::offer::RemoteAddress;
-use super::queue::{Content, Envelope, MessageQueue, Unwanted, numbered};
+use super::pairing::{Failed, Oldest};
+use super::rings::{Arrival, Content, Envelope, Refusal, Rings, Unwanted};
 use super::setup::Route;
 use super::{MultiProcess, Stage};
 use crate::communicator::cancellation::{LastWait, cancelled};
 use crate::communicator::jobs;
-use crate::communicator::mailbox::nothing_sent;
+use crate::communicator::message_queue::{Message, count_of, nothing_sent, numbered};
 use crate::communicator::request::{Kind, Pair, Request};
 use crate::control::{Pace, Set, each_of};
 use crate::memory::{self, Allocation, Device, Home, Span};
@@ -29,7 +30,7 @@ impl MultiProcess {
             && self.group.members.first_error().is_some()
             && !matches!(self.setup.route, Route::CudaIpc { .. })
             && jobs::check_own(request, &self.ranks).is_ok()
-            && self.queue.awaited(request.pairs().1) == 0;
+            && self.rings.awaited(request.pairs().1) == 0;
         if is_salvage { Stage::Salvaging } else { Stage::Exchanging }
     }
 
@@ -39,9 +40,10 @@ impl MultiProcess {
             self.refuse_messages(sends, if request.is_mutual() { recvs } else { &[] }, &refusal.to_string());
             return Err(refusal);
         }
-        let mut filled = std::mem::take(&mut self.queue.filled);
-        let confirms = filled.confirms(request, |pair| self.queue.peek(pair, 0).is_some());
-        self.queue.filled = filled;
+        if let ([], [pair]) = (sends, recvs) {
+            self.rings.collect_for(*pair, 1);
+        }
+        let confirms = self.rings.queue.confirms(request);
         let on_gpus = matches!(self.setup.route, Route::CudaIpc { .. });
         if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| request.order.waits() || !on_gpus || confirms) {
             gpus.settle(&request.order, caller)?;
@@ -50,15 +52,15 @@ impl MultiProcess {
             return Ok(());
         }
         let is_unsent = |&(pair, nth): &(Pair, usize)| {
-            let earlier = || nth.checked_sub(sends.iter().filter(|&&sent| sent == pair).count());
-            self.ranks.holds(pair.from) && earlier().is_some_and(|nth| self.queue.peek(pair, nth).is_none())
+            let needed = (nth + 1).saturating_sub(count_of(pair, sends));
+            self.ranks.holds(pair.from) && !self.rings.collect_for(pair, needed)
         };
         if let Some((pair, _)) = numbered(recvs).find(is_unsent) {
             return nothing_sent(pair);
         }
         if !sends.is_empty() {
             self.send(request, sends, on_gpus, caller)?;
-            self.pairing.note_send();
+            self.pairing.note_send(self.group.round());
         }
         if !recvs.is_empty() {
             self.await_messages(request, None, caller)?;
@@ -67,7 +69,7 @@ impl MultiProcess {
             self.receive(request, recvs, on_gpus, caller)?;
             self.pairing.note_delivery(recvs);
         }
-        self.queue.filled.record(request);
+        self.rings.queue.record(request);
         Ok(())
     }
 
@@ -90,21 +92,25 @@ impl MultiProcess {
     pub fn refuse_messages(&mut self, sends: &[Pair], recvs: &[Pair], reason: &str) {
         let reason: String =
             reason.char_indices().take_while(|(at, _)| *at < 180).map(|(_, message)| message).collect();
-        let Self { ranks, queue, group, pairing, .. } = self;
+        let Self { ranks, rings, group, pairing, .. } = self;
         let round = group.round();
-        if recvs.is_empty() {
-            pairing.note_refusal(round, sends.is_empty());
-        }
-        recvs
-            .iter()
-            .filter(|pair| ranks.holds(pair.to) && !ranks.holds(pair.from) && pair.from < ranks.size)
-            .for_each(|&pair| queue.discard(pair, Unwanted::Always));
-        for &pair in sends.iter().filter(|pair| ranks.holds(pair.from) && !ranks.holds(pair.to) && pair.to < ranks.size)
-        {
-            let to = group.members.ranks.process_of(pair.to);
-            if queue.reclaim(to, 1) {
-                queue.post(&Envelope { pair, round, bytes: 0, dtype: None, content: Err(reason.clone()) }, None, true);
-                queue.publish(1 << to);
+        let failed = match (sends, recvs) {
+            ([], []) => Failed::Receive,
+            (_, []) => Failed::Send,
+            _ => Failed::Exchange,
+        };
+        pairing.note_error(failed, round);
+        let comes_from_peer = |pair: &&Pair| ranks.holds(pair.to) && !ranks.holds(pair.from) && pair.from < ranks.size;
+        recvs.iter().filter(comes_from_peer).for_each(|&pair| rings.discard(pair, Unwanted::Always));
+        let goes_to_peer = |pair: &&Pair| ranks.holds(pair.from) && !ranks.holds(pair.to) && pair.to < ranks.size;
+        let receiver = |pair: &Pair| group.members.ranks.process_of(pair.to);
+        for &pair in sends.iter().filter(goes_to_peer) {
+            let to = receiver(&pair);
+            let messages = sends.iter().filter(goes_to_peer).filter(|other| receiver(other) == to).count();
+            if rings.reclaim(to, 1) {
+                let content = Err(Refusal { reason: reason.clone(), messages });
+                rings.post(&Envelope { pair, round, bytes: 0, dtype: None, content }, None, true);
+                rings.publish(1 << to);
             }
         }
     }
@@ -113,24 +119,24 @@ impl MultiProcess {
     /// not fail the next receives too.
     pub fn forget_refusals(&mut self, recvs: &[Pair]) {
         for &pair in recvs.iter().filter(|pair| pair.from < self.ranks.size && !self.ranks.holds(pair.from)) {
-            self.queue.discard(pair, Unwanted::IfRefusal);
+            self.rings.discard(pair, Unwanted::IfRefusal);
         }
     }
 
     fn send(&mut self, request: &Request, sends: &[Pair], on_gpus: bool, caller: &mut dyn Caller) -> Result<()> {
-        let (members, queue) = (self.group.members.clone(), &mut self.queue);
+        let (members, rings) = (self.group.members.clone(), &mut self.rings);
         let receivers = sends.iter().fold(0, |set: Set, pair| set | 1 << members.ranks.process_of(pair.to));
         if receivers & members.gone() != 0 {
             return Err(members.lose(receivers & members.gone()));
         }
-        if receivers >> members.me & 1 == 1 && !queue.reclaim(members.me, sends.len()) {
+        if receivers >> members.me & 1 == 1 && !rings.reclaim(members.me, sends.len()) {
             bail!(Communicator, "Too many messages are pending between this process's own ranks. Receive some first.");
         }
         let await_room = || {
-            let full = members.any_where(|to| receivers >> to & 1 == 1 && !queue.reclaim(to, sends.len()));
+            let full = members.any_where(|to| receivers >> to & 1 == 1 && !rings.reclaim(to, sends.len()));
             if full != 0 {
                 // The receiver may be waiting for room in the same way.
-                queue.drop_unwanted();
+                rings.drop_unwanted();
             }
             Ok(Pace::until_none_of(full))
         };
@@ -138,7 +144,7 @@ impl MultiProcess {
 
         // A message that has a slot needs no memory of its own.
         let allocate = |(pair, input): (&Pair, &Span)| {
-            let has_slot = self.queue.has_slot(members.ranks.process_of(pair.to), input.bytes(), sends.len());
+            let has_slot = self.rings.has_slot(members.ranks.process_of(pair.to), input.bytes(), sends.len());
             let device = if on_gpus { self.ranks.device_of(pair.from) } else { Device::Host };
             (!has_slot).then(|| memory::allocate_collecting(device, input.bytes(), caller)).transpose()
         };
@@ -151,13 +157,13 @@ impl MultiProcess {
             let to = members.ranks.process_of(pair.to);
             let content = Ok(self.place(to, copy.as_ref(), on_gpus, caller)?);
             if !on_gpus {
-                let address = copy.as_ref().map_or_else(|| self.queue.next_slot(to), |copy| copy.address());
+                let address = copy.as_ref().map_or_else(|| self.rings.next_slot(to), |copy| copy.address());
                 // SAFETY: the allocation is held, or the slot is free and large enough.
                 tensor::copy(unsafe { Span::new(address, input.bytes(), Device::Host) }, *input, caller)?;
             }
             let (round, dtype) = (self.group.round(), input.dtype.or(request.dtype));
             let envelope = Envelope { pair, round, bytes: input.bytes(), dtype, content };
-            messages.push((to, self.queue.post(&envelope, copy.clone(), !on_gpus)));
+            messages.push((to, self.rings.post(&envelope, copy.clone(), !on_gpus)));
         }
         if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_gpus) {
             gpus.on_stream(&request.order, Box::new((caller.keep_alive(), copies.clone())), caller, |gpus, hub, _| {
@@ -170,11 +176,11 @@ impl MultiProcess {
                     }
                 }
                 // Published last: a receiver's stream must never wait for work that has yet to be queued.
-                self.queue.publish(receivers);
+                self.rings.publish(receivers);
                 Ok(())
             })?;
         } else {
-            self.queue.publish(receivers);
+            self.rings.publish(receivers);
         }
         self.stage = Stage::Exchanging;
         Ok(())
@@ -193,7 +199,7 @@ impl MultiProcess {
             return Ok(Content::Local(copy.address()));
         }
         let home = copy.home().ok_or(Error::Interrupted)?;
-        if on_gpus && self.queue.is_new_to(to, home.id) {
+        if on_gpus && self.rings.is_new_to(to, home.id) {
             members.await_reply(to, DescriptorRequest::push(&members.peer(to).contact, home.id)?, caller)?;
         }
         Ok(Content::Remote(RemoteAddress::new(home, copy.address())))
@@ -209,8 +215,8 @@ impl MultiProcess {
     ) -> Result<bool> {
         let (_, recvs) = request.pairs();
         let is_cancellable = gives_way.is_none() && !request.is_mutual();
-        let Some(sender) = self.await_senders(|queue| queue.awaited(recvs), gives_way, is_cancellable, caller)? else {
-            return Ok(self.queue.awaited(recvs) == 0);
+        let Some(sender) = self.await_senders(|rings| rings.awaited(recvs), gives_way, is_cancellable, caller)? else {
+            return Ok(self.rings.awaited(recvs) == 0);
         };
         if request.inputs.is_empty() {
             let theirs = self.members().ranks.first_of(sender);
@@ -226,7 +232,7 @@ impl MultiProcess {
     /// collective instead would take this one for it.
     #[cold]
     pub(super) fn await_unwanted(&mut self, caller: &mut dyn Caller) -> Result<()> {
-        let Some(sender) = self.await_senders(MessageQueue::drop_unwanted, None, false, caller)? else { return Ok(()) };
+        let Some(sender) = self.await_senders(Rings::drop_unwanted, None, false, caller)? else { return Ok(()) };
         self.stage = Stage::Running;
         Err(self.collective_instead(sender))
     }
@@ -241,17 +247,17 @@ impl MultiProcess {
     /// Waits until `awaited` names no process, or `gives_way`. Without that, it returns one that waits in a later collective.
     fn await_senders(
         &mut self,
-        awaited: impl Fn(&mut MessageQueue) -> Set + Sync,
+        awaited: impl Fn(&mut Rings) -> Set + Sync,
         gives_way: Option<&(dyn Fn() -> bool + Sync)>,
         is_cancellable: bool,
         caller: &mut dyn Caller,
     ) -> Result<Option<usize>> {
-        let Self { group, queue, .. } = self;
+        let Self { group, rings, .. } = self;
         let (needed, mut stuck) = (AtomicU64::new(0), 0);
         let last_wait = LastWait::default();
         let step = || {
             // The records are read first, so that a message that was sent before its sender's record is seen.
-            let (ahead, awaited) = (if gives_way.is_some() { 0 } else { group.waiting_ahead() }, awaited(queue));
+            let (ahead, awaited) = (if gives_way.is_some() { 0 } else { group.waiting_ahead() }, awaited(rings));
             needed.store(awaited, Release);
             stuck = ahead & awaited;
             if awaited != 0 && is_cancellable && group.members.is_destroy_waiting.load(Acquire) && last_wait.is_over() {
@@ -264,51 +270,60 @@ impl MultiProcess {
         Ok(each_of(stuck).next())
     }
 
+    /// Fails unless each message that has come is the one for its output.
     fn check_messages(&mut self, request: &Request, recvs: &[Pair]) -> Result<()> {
         for ((pair, nth), output) in numbered(recvs).zip(request.outputs) {
-            let Some(Envelope { round, bytes, dtype, content, .. }) = self.queue.peek(pair, nth).cloned() else {
-                return nothing_sent(pair);
+            self.check_pairing(request, pair, nth).inspect_err(|_| self.stage = Stage::Running)?;
+            let Some(message) = self.rings.queue.peek(pair, nth) else { return nothing_sent(pair) };
+            let (Pair { from, to }, is_mutual) = (pair, request.is_mutual());
+            let misfit = || message.misfit(pair, output.bytes(), output.dtype.or(request.dtype));
+            let (fault, drops) = if let Err(Refusal { reason, .. }) = &message.content.content {
+                (
+                    format!("Rank {to} asked for a message, but rank {from} refused the call that sends it: {reason}"),
+                    true,
+                )
+            } else if let Some(fault) = misfit() {
+                let fate = if is_mutual { "has been dropped" } else { "is still pending" };
+                (format!("{fault}. The message {fate}."), is_mutual)
+            } else {
+                continue;
             };
-            let Pair { from, to } = pair;
-            let fault = match (content, dtype.zip(output.dtype.or(request.dtype))) {
-                _ if round > self.group.round() && !request.inputs.is_empty() => {
-                    self.stage = Stage::Running;
-                    bail!(
-                        Mismatch,
-                        "Rank {to} asked for an exchange, but rank {from} first for a collective that it refused"
-                    )
-                }
-                (Err(reason), _) if self.pairing.may_be_skipped(pair, round) => {
-                    self.stage = Stage::Running;
-                    bail!(
-                        Mismatch,
-                        "Ranks {from} and {to} have both refused a message, and can no longer tell which send goes with which \
-                         receive. Call shrink to go on. Rank {from}'s reason: {reason}"
-                    )
-                }
-                (Err(reason), _) => {
-                    self.pairing.note_delivery(recvs);
-                    recvs.iter().for_each(|&pair| self.queue.discard(pair, Unwanted::Always));
-                    bail!(
-                        Mismatch,
-                        "Rank {to} asked for a message, but rank {from} refused the call that sends it: {reason}"
-                    )
-                }
-                _ if bytes != output.bytes() => format!(
-                    "Unequal sizes: rank {from} sent {bytes} bytes, but rank {to}'s output has {}",
-                    output.bytes()
-                ),
-                (_, Some((sent, held))) if sent != held => {
-                    format!("Unequal dtypes: rank {from} sent {sent}, but rank {to}'s output is {held}")
-                }
-                _ => continue,
-            };
-            recvs.iter().filter(|_| request.is_mutual()).for_each(|&pair| self.queue.discard(pair, Unwanted::Always));
-            let message = format!(
-                "{fault}. The message {}.",
-                if request.is_mutual() { "has been dropped" } else { "is still pending" }
+            if drops {
+                recvs.iter().for_each(|&pair| self.rings.discard(pair, Unwanted::Always));
+            }
+            self.pairing.note_error(if drops { Failed::Exchange } else { Failed::Receive }, self.group.round());
+            return Err(if self.ranks.holds(from) { Error::Argument(fault) } else { Error::Mismatch(fault) });
+        }
+        Ok(())
+    }
+
+    /// Fails if an earlier error may have put the two ends of the pair's `nth` message out of step.
+    fn check_pairing(&mut self, request: &Request, pair: Pair, nth: usize) -> Result<()> {
+        let (Pair { from, to }, now) = (pair, self.group.round());
+        let is_watched = nth == 0 && self.pairing.watches(pair);
+        if is_watched {
+            self.rings.collect_for(pair, usize::MAX);
+        }
+        let arrival = |nth| self.rings.queue.peek(pair, nth).map(|message| &message.content);
+        let Some(Arrival { round, content, was_missed, .. }) = arrival(nth) else { return Ok(()) };
+        if *round > now && !request.inputs.is_empty() {
+            bail!(Mismatch, "Rank {to} asked for an exchange, but rank {from} first for a collective that it refused");
+        }
+        let oldest = || {
+            let newest_round = arrival(self.rings.queue.count(pair) - 1).map_or(0, |newest| newest.round);
+            Oldest { round: *round, newest_round, is_refusal: content.is_err() }
+        };
+        let sender = |pair: &Pair| self.members().ranks.process_of(pair.from);
+        let expected = || request.pairs().1.iter().filter(|other| sender(other) == sender(&pair)).count();
+        let differs_in_number = content.as_ref().is_err_and(|refusal| refusal.messages != expected());
+        if *was_missed || differs_in_number || (is_watched && self.pairing.may_have_skipped(oldest(), now)) {
+            let cause =
+                content.as_ref().err().map_or(String::new(), |it| format!(" Rank {from} refused: {}", it.reason));
+            bail!(
+                Mismatch,
+                "After an earlier error, rank {to} cannot tell whether rank {from}'s next message is for this receive or for \
+                 one that was skipped. Call shrink to go on.{cause}"
             );
-            return Err(if self.ranks.holds(from) { Error::Argument(message) } else { Error::Mismatch(message) });
         }
         Ok(())
     }
@@ -316,12 +331,17 @@ impl MultiProcess {
     fn receive(&mut self, request: &Request, recvs: &[Pair], on_gpus: bool, caller: &mut dyn Caller) -> Result<()> {
         let (members, mut messages, mut imports) = (&self.group.members, vec![], vec![]);
         for (&pair, output) in recvs.iter().zip(request.outputs) {
-            let ((number, envelope), from) = (self.queue.take(pair)?, members.ranks.process_of(pair.from));
-            let source = match envelope.content.map_err(Error::Mismatch)? {
+            let Some(Message { bytes, content: Arrival { number, content: Ok(content), .. }, .. }) =
+                self.rings.queue.take(pair)
+            else {
+                return nothing_sent(pair);
+            };
+            let from = members.ranks.process_of(pair.from);
+            let source = match content {
                 Content::Slot => members.segment(from).slot(members.me, number),
                 Content::Local(address) => address,
                 Content::Remote(RemoteAddress { home: Home::ARENA, offset }) => {
-                    members.peer(from).view(offset, envelope.bytes)?
+                    members.peer(from).view(offset, bytes)?
                 }
                 Content::Remote(RemoteAddress { home, offset }) => {
                     imports.push(members.import(from, home, &self.setup.distinct, caller)?);
@@ -332,8 +352,8 @@ impl MultiProcess {
                 messages.push((from, number, source));
             } else {
                 // SAFETY: the sender keeps its copy until the message is acknowledged.
-                tensor::copy(*output, unsafe { Span::new(source, envelope.bytes, Device::Host) }, caller)?;
-                self.queue.acknowledge(from, number);
+                tensor::copy(*output, unsafe { Span::new(source, bytes, Device::Host) }, caller)?;
+                self.rings.acknowledge(from, number);
             }
         }
         let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_gpus) else { return Ok(()) };

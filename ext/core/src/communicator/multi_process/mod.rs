@@ -20,7 +20,7 @@ mod on_threads;
 mod pairing;
 mod prepare;
 mod program;
-mod queue;
+mod rings;
 mod schedule;
 mod setup;
 mod watchdog;
@@ -45,9 +45,9 @@ use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
 use ignis_sys::os::process::Process;
 use offer::Offer;
-use pairing::Pairing;
+use pairing::{Failed, Pairing};
 use prepare::{Agreed, Work};
-use queue::MessageQueue;
+use rings::Rings;
 use setup::{Route, Setup};
 use std::cell::LazyCell;
 use std::sync::atomic::Ordering::SeqCst;
@@ -69,7 +69,7 @@ pub struct MultiProcess {
     cache: CallCache<Box<Known>>,
     /// The address of each rank's inline payload, in even and in odd rounds.
     payloads: [Vec<u64>; 2],
-    queue: MessageQueue,
+    rings: Rings,
     pairing: Pairing,
     /// Each local rank's staging memory on its GPU.
     staging: Vec<Option<Arc<Allocation>>>,
@@ -154,7 +154,7 @@ impl MultiProcess {
             setup,
             cache: CallCache::new(),
             payloads,
-            queue: MessageQueue::new(&members),
+            rings: Rings::new(&members),
             pairing: Pairing::default(),
             staging: vec![None; members.own_ranks().len()],
             scratch: None,
@@ -223,14 +223,17 @@ impl MultiProcess {
             }
             let agree = || this.group.agree_within(timeout, BARRIER, true, &BARRIER_SIGNATURE, |_| 0, caller);
             let agreed = this.waits.during(FOR_OTHERS, agree);
-            this.queue.reclaim_all();
+            this.rings.reclaim_all();
             if agreed? { Ok(()) } else { this.group.contents::<()>().map(drop) }
         })
     }
 
     /// Refuses the next collective, in which this process has found a fault.
     pub fn refuse(&mut self, reason: &str, caller: &mut dyn Caller) -> Result<()> {
-        self.attempt(Stage::Running, caller, |this, caller| this.group.refuse(reason, caller))
+        let before = self.group.round();
+        self.attempt(Stage::Running, caller, |this, caller| this.group.refuse(reason, caller))?;
+        self.pairing.note_error(Failed::Collective(before), self.group.round());
+        Ok(())
     }
 
     pub fn gather_bytes(&mut self, subject: &str, bytes: &[u8], caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
@@ -294,8 +297,9 @@ impl MultiProcess {
             None => self.stage = stage,
         }
         let first_error = self.group.members.first_error().filter(|_| stage != Stage::Salvaging);
+        let before = self.group.round();
         let run = || {
-            if stage == Stage::Agreeing && self.queue.has_unwanted() {
+            if stage == Stage::Agreeing && self.rings.has_unwanted() {
                 self.await_unwanted(caller)?;
             }
             call(self, caller)
@@ -310,8 +314,11 @@ impl MultiProcess {
         if is_fatal || self.stage == Stage::Running || self.group.members.has_called_abort() {
             return Err(self.fail(error, caller));
         }
-        if self.stage == Stage::Agreeing && !matches!(error, Error::Mismatch(_)) {
-            _ = self.refuse(&error.to_string(), caller);
+        if self.stage == Stage::Agreeing {
+            if !matches!(error, Error::Mismatch(_)) {
+                _ = self.refuse(&error.to_string(), caller);
+            }
+            self.pairing.note_error(Failed::Collective(before), self.group.round());
         }
         Err(error)
     }
@@ -392,7 +399,7 @@ impl MultiProcess {
             report(&self.group.members, error);
             drop(Exported(self.group.members.clone(), Some(Box::new(made.clone()))));
         }
-        self.queue.filled.record(request);
+        self.rings.queue.record(request);
         outcome.map(|()| Made::default())
     }
 }

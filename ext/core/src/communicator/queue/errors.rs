@@ -63,25 +63,50 @@ impl Errors {
             lock(&self.fatal).get_or_insert_with(|| error.clone());
             return self.fatal_raised.clone();
         }
+        if let Some(heir) = lock(&self.failures).iter().find(|failure| failure.call == call) {
+            return heir.raised.clone();
+        }
         let raised = Raised::default();
-        lock(&self.failures).push(Failure { error: error.clone(), call, raised: raised.clone() });
-        self.has_failures.store(true, Release);
+        self.add(Failure { error: error.clone(), call, raised: raised.clone() });
         raised
+    }
+
+    fn add(&self, failure: Failure) {
+        lock(&self.failures).push(failure);
+        self.has_failures.store(true, Release);
     }
 
     /// The error for a blocking call that is made now, if it must fail.
     #[inline]
     pub fn take(&self) -> Option<Error> {
-        if self.has_failures.load(Acquire) { self.take_before(next_number()) } else { None }
+        if self.has_failures.load(Acquire) {
+            self.take_before(next_number()).map(|failure| failure.error)
+        } else {
+            None
+        }
     }
 
-    /// The error for the call with that number, if it must fail. It then stands for the earlier ones.
+    /// The error for the asynchronous call with that number, if it must fail. It is raised once either call's Work has raised it.
+    pub fn inherit(&self, call: u64) -> Option<Error> {
+        let Failure { error, raised, .. } = self.take_before(call)?;
+        self.add(Failure { error: error.clone(), call, raised });
+        Some(error)
+    }
+
+    /// Has the next call raise an error that an earlier communicator's program has not seen.
+    pub fn adopt_from(&self, earlier: &Self) {
+        if let Some(error) = earlier.take() {
+            self.record(&error, next_number(), false);
+        }
+    }
+
     #[cold]
-    pub fn take_before(&self, call: u64) -> Option<Error> {
+    fn take_before(&self, call: u64) -> Option<Failure> {
         let mut failures = lock(&self.failures);
         let earlier: Vec<Failure> = failures.extract_if(.., |failure| failure.call < call).collect();
         self.has_failures.store(!failures.is_empty(), Release);
-        earlier.into_iter().find(|failure| !failure.raised.is_before(call)).map(|failure| as_earlier(failure.error))
+        let failure = earlier.into_iter().find(|failure| !failure.raised.is_before(call))?;
+        Some(Failure { error: as_earlier(failure.error), ..failure })
     }
 
     /// Any error that has not been raised, at the communicator's end.

@@ -165,6 +165,8 @@ impl Shared {
                 lock(&self.queue.state).unwritten.get_or_insert_default().add(task.tensors()[1]);
                 None
             }
+            // Later calls fail by themselves, and `destroy!` would have cancelled the receive anyway.
+            Err(Error::PeerLost { .. }) if task.receive_buffers().is_some() => None,
             Err(error) if task.is_call() && !self.aborted.load(Acquire) => {
                 Some(self.errors.record(error, number, self.has_failed()))
             }
@@ -217,7 +219,7 @@ impl Shared {
         {
             return Some(cancelled());
         }
-        if task.is_call() && !self.has_failed() { self.errors.take_before(number) } else { None }
+        if task.is_call() && !self.has_failed() { self.errors.inherit(number) } else { None }
     }
 
     /// Runs the calls that may overtake the receive meanwhile.

@@ -1,15 +1,14 @@
-//! The queues of messages between this process and the others. A message is a copy in its sender's memory or in a slot,
-//! and an envelope in its sender's control segment that says where. To another node both are sent, and the copy is in the
+//! Carries messages between this process and the others. A message is a copy in its sender's memory or in a slot, and an
+//! envelope that says where, in a ring of its sender's control segment. To another node both are sent, and the copy is in the
 //! receiver's memory.
 
 use super::offer::RemoteAddress;
-use crate::communicator::mailbox::{Filled, nothing_sent};
+use crate::communicator::message_queue::{Message, MessageQueue, numbered};
 use crate::communicator::request::Pair;
-use crate::control::network::{Message, Network};
+use crate::control::network::{self, Network};
 use crate::control::segment::{ENVELOPE_BYTES, RING_ENTRIES, SLOT_BYTES, SLOTS};
 use crate::control::{Members, Set, each_of};
 use crate::memory::{Allocation, deferred_free};
-use ignis_error::Result;
 use ignis_plan::DType;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
@@ -21,15 +20,31 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 /// With more than this on its way to one process, a send waits for that one to catch up.
 const MOST_PENDING_BYTES: usize = 256 << 20;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Envelope {
     pub pair: Pair,
     /// The sender's last agreement round.
     pub round: u64,
     pub bytes: usize,
     pub dtype: Option<DType>,
-    /// Where the copy is, or why the send was refused.
-    pub content: std::result::Result<Content, String>,
+    pub content: Result<Content, Refusal>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Refusal {
+    pub reason: String,
+    /// How many messages the refused call had for the receiver's process.
+    pub messages: usize,
+}
+
+/// A message in the queue.
+pub struct Arrival {
+    /// Its number in its sender's ring.
+    pub number: u64,
+    pub round: u64,
+    pub content: Result<Content, Refusal>,
+    /// Whether its receive has raised an earlier call's error instead.
+    pub was_missed: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -49,7 +64,7 @@ pub enum Unwanted {
 
 /// The messages between this process and one other, or itself.
 #[derive(Default)]
-struct PeerQueue {
+struct Ring {
     posted: u64,
     published: u64,
     /// The copies of the last messages, from the oldest that is not known to have been taken, and their bytes.
@@ -58,28 +73,27 @@ struct PeerQueue {
     /// Our GPU slabs that the other process has been given.
     given: FxHashSet<NonZeroU64>,
     seen: u64,
-    arrived: VecDeque<(u64, Envelope)>,
     /// The messages from another node, by their numbers, until they are acknowledged.
-    fetched: FxHashMap<u64, Message>,
+    fetched: FxHashMap<u64, network::Message>,
     /// The pairs whose next message is to be dropped, in order.
     unwanted: Vec<(Pair, Unwanted)>,
 }
 
-pub struct MessageQueue {
+pub struct Rings {
     members: Arc<Members>,
-    peers: Vec<PeerQueue>,
+    peers: Vec<Ring>,
     /// Spares each collective a look at every peer's `unwanted`.
     has_unwanted: bool,
-    pub filled: Filled,
+    pub queue: MessageQueue<Arrival>,
 }
 
-impl MessageQueue {
+impl Rings {
     pub fn new(members: &Arc<Members>) -> Self {
         Self {
             members: members.clone(),
-            peers: (0..members.count()).map(|_| PeerQueue::default()).collect(),
+            peers: (0..members.count()).map(|_| Ring::default()).collect(),
             has_unwanted: false,
-            filled: Filled::default(),
+            queue: MessageQueue::new(),
         }
     }
 
@@ -89,19 +103,17 @@ impl MessageQueue {
             let (messages, bytes) = network.traffic().messages_pending(to);
             return messages + count <= RING_ENTRIES && bytes <= MOST_PENDING_BYTES;
         }
-        let (peer_queue, ring) = (&mut self.peers[to], &self.members.mine().rings[to]);
+        let (ring, entries) = (&mut self.peers[to], &self.members.mine().rings[to]);
         // Each look is a cache miss, so it is put off while there is nothing to free and a slot to spare.
-        if peer_queue.untaken_bytes == 0 && peer_queue.untaken.len() < SLOTS {
+        if ring.untaken_bytes == 0 && ring.untaken.len() < SLOTS {
             return true;
         }
-        let oldest = |peer_queue: &PeerQueue| peer_queue.posted + 1 - peer_queue.untaken.len() as u64;
-        while !peer_queue.untaken.is_empty()
-            && ring.message(oldest(peer_queue)).taken.load(Acquire) == oldest(peer_queue)
-        {
-            peer_queue.untaken_bytes -= peer_queue.untaken.pop_front().flatten().map_or(0, |copy| copy.footprint());
+        let oldest = |ring: &Ring| ring.posted + 1 - ring.untaken.len() as u64;
+        while !ring.untaken.is_empty() && entries.message(oldest(ring)).taken.load(Acquire) == oldest(ring) {
+            ring.untaken_bytes -= ring.untaken.pop_front().flatten().map_or(0, |copy| copy.footprint());
         }
-        peer_queue.untaken.len() + count <= RING_ENTRIES
-            && (to == self.members.me || peer_queue.untaken_bytes <= MOST_PENDING_BYTES)
+        ring.untaken.len() + count <= RING_ENTRIES
+            && (to == self.members.me || ring.untaken_bytes <= MOST_PENDING_BYTES)
     }
 
     /// Whether a message of that size has a slot, if it is among the next `count` to that process.
@@ -134,39 +146,41 @@ impl MessageQueue {
             }
             return 0;
         }
-        let (peer_queue, ring) = (&mut self.peers[to], &self.members.mine().rings[to]);
-        peer_queue.posted += 1;
-        peer_queue.untaken_bytes += copy.as_ref().map_or(0, |copy| copy.footprint());
-        peer_queue.untaken.push_back(copy);
+        let (ring, entries) = (&mut self.peers[to], &self.members.mine().rings[to]);
+        ring.posted += 1;
+        ring.untaken_bytes += copy.as_ref().map_or(0, |copy| copy.footprint());
+        ring.untaken.push_back(copy);
         // SAFETY: the message that had this place has been taken.
-        unsafe { ring.message(peer_queue.posted).envelope.set(encoded) };
+        unsafe { entries.message(ring.posted).envelope.set(encoded) };
         if is_filled {
-            ring.message(peer_queue.posted).filled.store(peer_queue.posted, Release);
+            entries.message(ring.posted).filled.store(ring.posted, Release);
         }
-        peer_queue.posted
+        ring.posted
     }
 
     pub fn publish(&mut self, receivers: Set) {
         for to in each_of(receivers) {
-            let (peer_queue, ring) = (&mut self.peers[to], &self.members.mine().rings[to]);
-            let new = std::mem::replace(&mut peer_queue.published, peer_queue.posted) + 1..=peer_queue.posted;
-            new.for_each(|number| ring.message(number).posted.store(number, Release));
+            let (ring, entries) = (&mut self.peers[to], &self.members.mine().rings[to]);
+            let new = std::mem::replace(&mut ring.published, ring.posted) + 1..=ring.posted;
+            new.for_each(|number| entries.message(number).posted.store(number, Release));
         }
         self.members.wake(receivers);
     }
 
     /// Takes in the next message from that process. `None` if there is none.
     fn collect(&mut self, from: usize) -> Option<()> {
-        let peer_queue = &mut self.peers[from];
-        let number = peer_queue.seen + 1;
+        let ring = &mut self.peers[from];
+        let number = ring.seen + 1;
         let envelope = if let Some(network) = network_to(&self.members, from) {
             let message = network.traffic().collect_message(from)?;
             let mut envelope = postcard::from_bytes::<Envelope>(&message.envelope).ok()?;
             envelope.content = envelope.content.and_then(|_| match &message.content {
                 Ok(copy) => Ok(Content::Local(copy.address())),
-                Err(error) => Err(format!("its message has found no room here. {error}")),
+                Err(error) => {
+                    Err(Refusal { reason: format!("its message has found no room here. {error}"), messages: 1 })
+                }
             });
-            peer_queue.fetched.insert(number, message);
+            ring.fetched.insert(number, message);
             envelope
         } else {
             let message = self.members.segment(from).rings[self.members.me].message(number);
@@ -174,39 +188,44 @@ impl MessageQueue {
             // SAFETY: a message stays as it is until it has been taken.
             postcard::from_bytes(unsafe { message.envelope.get() }).ok()?
         };
-        peer_queue.seen = number;
-        peer_queue.arrived.push_back((number, envelope));
+        ring.seen = number;
+        let Envelope { pair, round, bytes, dtype, content } = envelope;
+        let place = ring.unwanted.iter().position(|&(unwanted, _)| unwanted == pair);
+        match place.map(|place| ring.unwanted.remove(place).1) {
+            Some(when) if when == Unwanted::Always || content.is_err() => self.acknowledge(from, number),
+            when => {
+                let content = Arrival { number, round, content, was_missed: when.is_some() };
+                self.queue.push(pair, Message { bytes, dtype, content });
+            }
+        }
         Some(())
     }
 
-    /// The place of the pair's `nth` oldest message among those that have arrived, counted from 0.
-    fn find(&mut self, pair: Pair, mut nth: usize) -> Option<usize> {
-        let (from, mut place) = (self.members.ranks.process_of(pair.from), 0);
-        loop {
-            let peer_queue = &mut self.peers[from];
-            match peer_queue.arrived.get(place) {
-                None => self.collect(from)?,
-                Some((_, envelope)) if envelope.pair != pair => place += 1,
-                Some((number, envelope)) => match peer_queue.unwanted.iter().position(|unwanted| unwanted.0 == pair) {
-                    Some(index) => {
-                        let number = *number;
-                        if peer_queue.unwanted.remove(index).1 == Unwanted::Always || envelope.content.is_err() {
-                            peer_queue.arrived.remove(place);
-                            self.acknowledge(from, number);
-                        }
-                    }
-                    None if nth == 0 => return Some(place),
-                    None => (nth, place) = (nth - 1, place + 1),
-                },
+    /// Takes in messages until the pair has `count` pending. Returns whether it has.
+    pub fn collect_for(&mut self, pair: Pair, count: usize) -> bool {
+        let from = self.members.ranks.process_of(pair.from);
+        while self.queue.count(pair) < count {
+            if self.collect(from).is_none() {
+                return false;
             }
         }
+        true
     }
 
     /// Drops the pair's next message, now or when it comes.
     pub fn discard(&mut self, pair: Pair, when: Unwanted) {
-        self.peers[self.members.ranks.process_of(pair.from)].unwanted.push((pair, when));
-        self.has_unwanted = true;
-        self.find(pair, 0);
+        let from = self.members.ranks.process_of(pair.from);
+        let Some(Message { content: oldest, .. }) = self.queue.oldest_mut(pair) else {
+            self.peers[from].unwanted.push((pair, when));
+            self.has_unwanted = true;
+            self.collect_for(pair, 1);
+            return;
+        };
+        if when == Unwanted::IfRefusal && oldest.content.is_ok() {
+            oldest.was_missed = true;
+        } else if let Some(message) = self.queue.take(pair) {
+            self.acknowledge(from, message.content.number);
+        }
     }
 
     pub fn has_unwanted(&self) -> bool {
@@ -216,22 +235,11 @@ impl MessageQueue {
     /// Drops the unwanted messages that have come, which makes room at their senders. Returns the processes that still owe one.
     pub fn drop_unwanted(&mut self) -> Set {
         let pairs: FxHashSet<Pair> = self.peers.iter().flat_map(|peer| &peer.unwanted).map(|&(pair, _)| pair).collect();
-        pairs.into_iter().for_each(|pair| _ = self.find(pair, 0));
+        pairs.into_iter().for_each(|pair| _ = self.collect_for(pair, 1));
         let owes = |from: usize| self.peers[from].unwanted.iter().any(|&(_, when)| when == Unwanted::Always);
         let owing = self.members.any_where(owes) & !(1 << self.members.me);
         self.has_unwanted = owing != 0;
         owing
-    }
-
-    pub fn peek(&mut self, pair: Pair, nth: usize) -> Option<&Envelope> {
-        self.find(pair, nth).map(|place| &self.peers[self.members.ranks.process_of(pair.from)].arrived[place].1)
-    }
-
-    pub fn take(&mut self, pair: Pair) -> Result<(u64, Envelope)> {
-        let place = self.find(pair, 0);
-        place
-            .and_then(|place| self.peers[self.members.ranks.process_of(pair.from)].arrived.remove(place))
-            .map_or_else(|| nothing_sent(pair), Ok)
     }
 
     /// Lets the sender have its copy back.
@@ -251,34 +259,26 @@ impl MessageQueue {
     /// The other processes from which one of these messages has yet to come.
     pub fn awaited(&mut self, recvs: &[Pair]) -> Set {
         let missing = numbered(recvs).fold(0, |set, (pair, nth)| {
-            set | Set::from(self.find(pair, nth).is_none()) << self.members.ranks.process_of(pair.from)
+            set | Set::from(!self.collect_for(pair, nth + 1)) << self.members.ranks.process_of(pair.from)
         });
         missing & !(1 << self.members.me)
     }
-}
-
-/// Each pair, with how often it has come before. A group may have several messages of one pair.
-pub fn numbered(pairs: &[Pair]) -> impl Iterator<Item = (Pair, usize)> {
-    pairs.iter().enumerate().map(|(index, pair)| (*pair, pairs[..index].iter().filter(|&other| other == pair).count()))
 }
 
 fn network_to(members: &Members, process: usize) -> Option<&Network> {
     members.network().filter(|_| !members.is_near(process))
 }
 
-impl Drop for MessageQueue {
+impl Drop for Rings {
     /// A message outlives its sender's communicator.
     fn drop(&mut self) {
         self.reclaim_all();
-        for (to, peer_queue) in self
-            .peers
-            .drain(..)
-            .enumerate()
-            .filter(|(to, peer_queue)| *to != self.members.me && peer_queue.untaken_bytes > 0)
+        for (to, ring) in
+            self.peers.drain(..).enumerate().filter(|(to, ring)| *to != self.members.me && ring.untaken_bytes > 0)
         {
             let members = self.members.clone();
             let is_done = move || members.segment(to).lifecycle.left.load(Acquire) || members.peer(to).is_torn_down();
-            deferred_free::hold_until(is_done, Box::new(peer_queue.untaken));
+            deferred_free::hold_until(is_done, Box::new(ring.untaken));
         }
     }
 }
