@@ -2,7 +2,7 @@
 
 RSpec.describe "The engine's modules" do
   # From the bottom up, as docs/architecture.md lists them.
-  layers = %w[lru rank_map threads observe settings memory transport topology exec peer_access tensor sharing bootstrap control communicator]
+  layers = %w[lru threads observe settings memory ipc topology exec peer_access tensor sharing bootstrap control transport communicator]
   source = File.join(ROOT, "ext/core/src")
 
   before { skip "the precompiled gem has no Rust source" unless Dir.exist?(source) }

@@ -131,13 +131,14 @@ RSpec.describe "GPUs between processes" do
     expect(crew.run("@comm = C::Communicator.from_env; 30.times { Trial.new(comm, _1).run }; roll_call")).to eq([3, 3])
   end
 
-  it "mixes processes on a GPU with processes on the host", gpus: 1 do
-    expect(crew_of(3).run(<<~RUBY)).to all(eq(6))
-      [0, 1].each do |on_host|
-        @comm = C::Communicator.from_env(device: rank == on_host ? :cpu : 0)
+  it "mixes processes on a GPU with processes on the host, and maps the pairs that are alike", gpus: 1 do
+    expect(crew_of(3).run(<<~RUBY)).to all(eq([%i[cuda_ipc host_staged], %i[cuda_ipc host_staged], %i[shared_memory host_staged]]))
+      [[0], [1], [0, 2]].map do |on_host|
+        @comm = C::Communicator.from_env(device: on_host.include?(rank) ? :cpu : 0)
         40.times { Trial.new(comm, _1, largest: 900_000).run }
+        8.times { GroupTrial.new(comm, _1).run }
+        comm.explain(:all_reduce, bytes: 4)[:transports]
       end
-      roll_call
     RUBY
   end
 end

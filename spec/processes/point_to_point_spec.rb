@@ -166,7 +166,7 @@ RSpec.describe "Messages between processes" do
 
       it "pairs no later exchange with one that a refused collective has met", :bad_input do
         pair = crew_of(2)
-        pair.start("outcome { comm.all_reduce(Object.new) }; comm.exchange(buffer([20]), to: 1, into: buffer([0]), from: 1)", on: [0])
+        pair.start("outcome { comm.all_reduce(Object.new) }; comm.exchange(buffer([20]), to: 1, into: buffer([0]), from: 1).to_a", on: [0])
         expect(pair.try("comm.exchange(buffer([1]), to: 0, into: buffer([0]), from: 0).to_a", on: [1]))
           .to all(have_raised("MismatchError", /first for a collective that it refused/))
         expect(pair.run("comm.ready?", on: [1])).to eq([false])

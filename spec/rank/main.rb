@@ -15,6 +15,7 @@ require_relative "group_trial"
 require_relative "interruptions"
 require_relative "plan_trial"
 require_relative "resources"
+require_relative "scheduler"
 
 def rank = ENV.fetch("RANK").to_i
 def now = Crew.now

@@ -56,13 +56,19 @@ RSpec.describe "The machine #{machine}", mode: Helpers::Mode.new("every GPU", gp
     RUBY
   end
 
-  # Between processes, one pair without peer access has all staged.
   { "all its GPUs" => nil, "one GPU" => "CUDA_VISIBLE_DEVICES", "one GPU, and NVML too," => "NVIDIA_VISIBLE_DEVICES" }.each do |sight, variable|
     it "explains the links and gets random calls right when each process sees #{sight} and uses one" do
       crew = crew_of(gpus) { { "LOCAL_RANK" => _1.to_s, **(variable ? { variable => _1.to_s } : {}) } }
       found = crew.run("@comm = C::Communicator.from_env(timeout: 30); 12.times { Trial.new(comm, _1 + #{sight.size * 12}).run }; #{explain}")
-      expect(found).to all(eq(transports.include?(:host_staged) ? [:host_staged] : transports))
+      expect(found).to all(match_array(transports))
     end
+  end
+
+  it "has each process's kernel reach the Buffers on just those GPUs that its own has peer access to" do
+    crew = crew_of(gpus).tap { _1.run("@tensor = buffer([rank] * 50_000); comm.barrier") }
+    launches = StandIn.logged { expect(crew.run("comm.all_reduce(@tensor, algorithm: :direct).to_a.uniq")).to all(eq([[*0...gpus].sum])) }
+    reach = Array.new(gpus) { |gpu| "device=#{gpu} touched=#{[*0...gpus].select { _1 == gpu || transport.call(gpu, _1) != :host_staged }.join}" }
+    expect(launches.grep(/\Alaunch kernel=(direct|aligned)/).map { _1[/device=.*/] }.uniq).to match_array(reach)
   end
 
   it "explains the link between two processes, for a pair of each kind" do

@@ -1,11 +1,15 @@
-//! The lock that lets threads share a communicator.
+//! The lock that lets threads and fibers share a communicator.
 
 use crate::errors::Result;
+use crate::gvl;
 use ignis_error::bail;
 use magnus::value::{Opaque, ReprValue};
 use magnus::{Mutex, Ruby, gc};
+use std::cell::Cell;
+use std::thread::{self, ThreadId};
 
-pub const CANNOT_WAIT: &str = "The communicator is in the middle of a call, and a trap handler or a tensor's own method cannot wait for that. Use a new Thread.";
+const CANNOT_WAIT: &str = "The communicator is in the middle of a call, and a trap handler or a tensor's own method cannot wait for that. Use a new Thread.";
+const WOULD_BLOCK: &str = "Another fiber of this thread is in the middle of a call, and could never end it while this one waits. Make this call in Fiber.schedule too.";
 
 pub struct CallLock {
     /// Ruby's own, so that waiting for it can be interrupted and lets other fibers run.
@@ -13,15 +17,23 @@ pub struct CallLock {
     /// Held by the next thread while it waits. Ruby's locks are not fair: without this, a thread that calls in a loop
     /// would starve the others.
     queue: Opaque<Mutex>,
+    /// The thread whose call may let other fibers run. It stays set if that thread ends during the call, since Ruby then
+    /// unlocks, and never resumes the fiber.
+    scheduling_thread: Cell<Option<ThreadId>>,
 }
 
-pub struct CallGuard(Mutex);
+pub struct CallGuard<'a> {
+    mutex: Mutex,
+    scheduling_thread: &'a Cell<Option<ThreadId>>,
+    /// Whether the call before was left unfinished for good.
+    pub follows_abandoned_call: bool,
+}
 
 impl CallLock {
     /// Until `build` has put the locks where they are marked, only the stack keeps them alive.
     pub fn make<T>(ruby: &Ruby, build: impl FnOnce(Self) -> T) -> T {
         let (lock, queue) = (ruby.mutex_new(), ruby.mutex_new());
-        let built = build(Self { lock: lock.into(), queue: queue.into() });
+        let built = build(Self { lock: lock.into(), queue: queue.into(), scheduling_thread: None.into() });
         std::hint::black_box((lock, queue));
         built
     }
@@ -31,36 +43,55 @@ impl CallLock {
         marker.mark(self.queue);
     }
 
-    /// `None` if another thread holds the lock or waits for it.
-    pub fn try_take(&self, ruby: &Ruby) -> Option<CallGuard> {
+    /// `None` if another thread holds the lock or waits for it, or if fibers are involved.
+    pub fn try_take(&self, ruby: &Ruby) -> Option<CallGuard<'_>> {
         let mutex = ruby.get_inner(self.lock);
-        (!ruby.get_inner(self.queue).is_locked() && mutex.trylock()).then(|| CallGuard(mutex))
+        let is_plain = self.scheduling_thread.get().is_none() && gvl::fiber_scheduler(ruby).is_none();
+        (is_plain && !ruby.get_inner(self.queue).is_locked() && mutex.trylock()).then(|| self.guard(mutex, None))
     }
 
-    /// Whether [`Self::take`] would fail now, because it would have to wait and may not.
-    pub fn is_out_of_reach(&self, ruby: &Ruby) -> Result<bool> {
+    /// Why [`Self::take`] would fail now, if it would have to wait and may not.
+    pub fn obstacle(&self, ruby: &Ruby) -> Result<Option<&'static str>> {
         let (mutex, queue) = (ruby.get_inner(self.lock), ruby.get_inner(self.queue));
         if !mutex.is_locked() && !queue.is_locked() {
-            return Ok(false);
+            return Ok(None);
         }
-        Ok(is_in_trap_handler(ruby)? || mutex.funcall("owned?", ())?)
+        if is_in_trap_handler(ruby)? || mutex.funcall("owned?", ())? {
+            return Ok(Some(CANNOT_WAIT));
+        }
+        Ok(self.would_block_holder(ruby).then_some(WOULD_BLOCK))
     }
 
-    pub fn take(&self, ruby: &Ruby) -> Result<CallGuard> {
+    pub fn take(&self, ruby: &Ruby) -> Result<CallGuard<'_>> {
         if let Some(lock) = self.try_take(ruby) {
             return Ok(lock);
+        }
+        if self.would_block_holder(ruby) {
+            bail!(Communicator, "{WOULD_BLOCK}");
         }
         let (mutex, queue) = (ruby.get_inner(self.lock), ruby.get_inner(self.queue));
         acquire(ruby, queue)?;
         let taken = acquire(ruby, mutex);
         _ = queue.unlock();
-        taken.map(|()| CallGuard(mutex))
+        taken.map(|()| self.guard(mutex, gvl::fiber_scheduler(ruby).map(|_| thread::current().id())))
+    }
+
+    fn would_block_holder(&self, ruby: &Ruby) -> bool {
+        self.scheduling_thread.get() == Some(thread::current().id())
+            && ruby.get_inner(self.lock).is_locked()
+            && gvl::fiber_scheduler(ruby).is_none()
+    }
+
+    fn guard(&self, mutex: Mutex, thread: Option<ThreadId>) -> CallGuard<'_> {
+        let follows_abandoned_call = self.scheduling_thread.replace(thread).is_some();
+        CallGuard { mutex, scheduling_thread: &self.scheduling_thread, follows_abandoned_call }
     }
 }
 
-impl Drop for CallGuard {
+impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
-        _ = self.0.unlock();
+        self.scheduling_thread.set(None);
+        _ = self.mutex.unlock();
     }
 }
 

@@ -1,4 +1,5 @@
-//! Slow work runs without the GVL, and stops for Ruby's interrupts between its steps.
+//! Slow work runs without the GVL, and stops between its steps for Ruby's interrupts. A communicator's also stops for other
+//! fibers, whose calls lib/ keeps in order.
 
 use crate::errors::{Error, Result};
 use crate::pressure;
@@ -6,10 +7,11 @@ use crate::tensor::Pins;
 use ignis_core::memory::Allocation;
 use ignis_error::Error as Core;
 use ignis_sys::Caller;
-use ignis_sys::caller::{KeepAlive, Shortage};
+use ignis_sys::caller::{KeepAlive, NAP, Shortage};
 use ignis_sys::os::process::Process;
-use magnus::Ruby;
-use magnus::rb_sys::AsRawValue;
+use magnus::rb_sys::{AsRawValue, FromRawValue};
+use magnus::value::ReprValue;
+use magnus::{Ruby, Value};
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -19,6 +21,9 @@ use std::time::{Duration, Instant};
 /// Ruby 3.1 wakes the main thread for a signal only if it was alone when it let go of the GVL, or another thread is
 /// still there to do so. Otherwise it must come back this often and look.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+
+/// Under a fiber scheduler, the thread's other fibers run this often.
+const FIBER_SLICE: Duration = Duration::from_millis(1);
 
 /// About how fast a String is copied into pages that are new to the process.
 const COPY_BYTES_A_SECOND: f64 = 1e9;
@@ -42,6 +47,22 @@ pub fn call_with<T>(
     work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>,
 ) -> Result<T> {
     RubyCaller::new(ruby, pins, &Memory::new).run(work)
+}
+
+/// As [`call_with`], for a communicator's call, which may have to wait.
+pub fn call_among_fibers<T>(
+    ruby: &Ruby,
+    pins: Option<&Pins>,
+    work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>,
+) -> Result<T> {
+    RubyCaller { lets_fibers_run: true, ..RubyCaller::new(ruby, pins, &Memory::new) }.run(work)
+}
+
+/// The thread's fiber scheduler, unless the current fiber is a blocking one.
+#[inline]
+pub fn fiber_scheduler(_: &Ruby) -> Option<Value> {
+    // SAFETY: this thread has the GVL, and keeps its scheduler alive.
+    Some(unsafe { Value::from_raw(rb_sys::rb_fiber_scheduler_current()) }).filter(|scheduler| !scheduler.is_nil())
 }
 
 /// Whether an exception or a signal is pending. Asking costs far less than preparing to handle one.
@@ -72,11 +93,12 @@ struct RubyCaller<'a> {
     interrupt: Option<Error>,
     /// When the interrupts that have been put off must be handled.
     interrupts_due: Option<Instant>,
+    lets_fibers_run: bool,
 }
 
 impl<'a> RubyCaller<'a> {
     fn new(ruby: &'a Ruby, pins: Option<&'a Pins<'a>>, hold: &'a dyn Fn() -> Memory) -> Self {
-        Self { ruby, pins, hold, memory: None, interrupt: None, interrupts_due: None }
+        Self { ruby, pins, hold, memory: None, interrupt: None, interrupts_due: None, lets_fibers_run: false }
     }
 
     fn run<T>(mut self, work: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>) -> Result<T> {
@@ -91,6 +113,10 @@ impl<'a> RubyCaller<'a> {
     fn stop_for(&mut self, interrupt: impl Into<Error>) -> Core {
         self.interrupt = Some(interrupt.into());
         Core::Interrupted
+    }
+
+    fn scheduler(&self) -> Option<Value> {
+        if self.lets_fibers_run { fiber_scheduler(self.ruby) } else { None }
     }
 
     fn detach_strings(&mut self) -> ignis_error::Result<()> {
@@ -122,7 +148,8 @@ impl Caller for RubyCaller<'_> {
         loop {
             let may_miss_signals =
                 !self.ruby.thread_alone() && self.ruby.thread_current().as_raw() == self.ruby.thread_main().as_raw();
-            let until = may_miss_signals.then(|| Instant::now() + interval);
+            let slice = self.scheduler().map(|_| FIBER_SLICE).or(may_miss_signals.then_some(interval));
+            let until = slice.map(|slice| Instant::now() + slice);
             let Stepped { is_done, gvl_wait } = without_gvl(step, until)?;
             // A thread that was slow to give the GVL back is busy, and so looks out for signals itself.
             interval = if gvl_wait > SIGNAL_CHECK { 20 * SIGNAL_CHECK } else { SIGNAL_CHECK };
@@ -132,11 +159,18 @@ impl Caller for RubyCaller<'_> {
             }
             self.detach_strings()?;
             self.ruby.thread_check_ints().map_err(|interrupt| self.stop_for(interrupt))?;
+            if let Some(scheduler) = self.scheduler().filter(|_| !is_done) {
+                scheduler.funcall::<_, _, Value>("kernel_sleep", (0,)).map_err(|interrupt| self.stop_for(interrupt))?;
+            }
             process.check("call")?;
             if is_done {
                 return Ok(());
             }
         }
+    }
+
+    fn longest_nap(&self) -> Duration {
+        if self.scheduler().is_some() { FIBER_SLICE } else { NAP }
     }
 
     fn keep_alive(&mut self) -> KeepAlive {

@@ -34,7 +34,7 @@ impl Matrix {
     fn path(ruby: &Ruby, this: &Self, from: usize, to: usize) -> Option<Path> {
         let path = this.0.path(from, to)?;
         Some((
-            ruby.to_symbol(path.transport().name()),
+            ruby.to_symbol(path.interconnect().name()),
             path.performance_rank(),
             path.p2p,
             path.native_atomics,
@@ -45,8 +45,10 @@ impl Matrix {
     /// The cost model's time for an all-reduce of that many bytes on those GPUs.
     fn predict(ruby: &Ruby, this: &Self, ids: Vec<usize>, algorithm: Value, bytes: Value) -> Result<f64> {
         let (matrix, devices) = (this.0.subset(DeviceManager::new(&ids).ids())?, ids.iter().map(|&id| Device::Gpu(id)));
-        let (selector, bytes) =
-            (Selector::new(devices.collect(), matrix, Isolate::Off), names::natural(bytes, "A size")?);
+        let (selector, bytes) = (
+            Selector::new(devices.collect(), matrix, Isolate::Off, ignis_core::transport::connect),
+            names::natural(bytes, "A size")?,
+        );
         let algorithm = names::ALGORITHMS.expect(ruby, algorithm, "algorithm")?.unwrap_or(Algorithm::Direct);
         if !(1..=MAX_RANKS).contains(&ids.len()) {
             bail!(Argument, "A communicator takes 1 to {MAX_RANKS} ranks");

@@ -121,7 +121,7 @@ impl Work {
 
     fn wait(ruby: &Ruby, this: &Self) -> Result<()> {
         this.1.check("Work")?;
-        let outcome = gvl::call(ruby, |caller| this.0.wait(caller).map(drop));
+        let outcome = gvl::call_among_fibers(ruby, None, |caller| this.0.wait(caller).map(drop));
         let outcome = outcome.and_then(|()| this.report_if_done(ruby));
         unpin_done(ruby);
         outcome

@@ -3,17 +3,26 @@
 
 use crate::{Chunk, Collective, Piece, Placement, Plan, Reduction, Shape};
 use smallvec::SmallVec;
+use std::fmt;
+
+/// Where staging memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Memory {
+    /// In shared memory, which every process of the node can address, and its GPUs too.
+    Host,
+    Gpu,
+}
 
 /// Memory whose address an executor is given along with the job.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Region {
     /// For a transfer of no bytes.
     #[default]
     Nowhere,
     /// By its number in the call: the inputs first, and then the outputs.
     Tensor(usize),
-    /// The staging memory of the place's rank.
-    Staging,
+    /// A staging memory of the place's rank.
+    Staging(Memory),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,6 +40,16 @@ impl Place {
 
     pub fn plus(self, offset: usize) -> Self {
         Self { offset: self.offset + offset, ..self }
+    }
+
+    pub fn is_staging(&self) -> bool {
+        matches!(self.region, Region::Staging(_))
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "byte {} of rank {}'s {:?}", self.offset, self.rank, self.region)
     }
 }
 
@@ -98,6 +117,12 @@ impl Job {
         self.bytes.push(bytes);
         self.places.extend(places);
         assert_eq!(self.places.len(), self.bytes.len() * self.shape.width());
+    }
+
+    /// Moves the first `count` transfers to the end.
+    pub fn rotate(&mut self, count: usize) {
+        self.bytes.rotate_left(count);
+        self.places.rotate_left(count * self.shape.width());
     }
 
     /// Has the last transfer go on into these places, if they follow it at the next multiple of `alignment`.

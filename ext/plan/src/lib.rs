@@ -16,6 +16,8 @@ mod dtype;
 pub mod job;
 mod lower;
 mod out_of_place;
+mod rank_map;
+pub mod staging;
 mod stepper;
 mod verify;
 
@@ -27,6 +29,7 @@ pub use builder::Builder;
 pub use collective::{Collective, Piece, Placement, Shape};
 pub use dtype::{DType, Op, Reduction, Scale};
 pub use lower::lower;
+pub use rank_map::RankMap;
 pub use stepper::{Machine, Position, Progress, Signals, Stepper};
 pub use verify::{Proof, verify};
 

@@ -16,10 +16,18 @@ pub enum Shortage {
     OutOfMemory,
 }
 
+/// The longest that a death or an interrupt goes unseen.
+pub const NAP: Duration = Duration::from_millis(10);
+
 pub trait Caller {
     /// Calls `step` until it returns true. Other threads of the program may run meanwhile, and the caller
     /// may give up between two steps with [`Error::Interrupted`].
     fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()>;
+
+    /// How long one step may sleep.
+    fn longest_nap(&self) -> Duration {
+        NAP
+    }
 
     /// What keeps the call's tensors alive, for GPU work that outlasts the call.
     fn keep_alive(&mut self) -> KeepAlive;
@@ -51,12 +59,13 @@ impl dyn Caller + '_ {
             return Ok(true);
         }
         let start = crate::os::clock::Instant::now();
+        let longest_nap = self.longest_nap().min(Duration::from_millis(2));
         let mut done = false;
         self.drive(&mut || {
             done = ready()?;
             let waited = start.elapsed();
             if !done && waited > EAGER {
-                std::thread::sleep((waited / 200).min(Duration::from_millis(2)));
+                std::thread::sleep((waited / 200).min(longest_nap));
             }
             Ok(done || waited > timeout)
         })?;
@@ -99,6 +108,10 @@ pub struct Abortable<'a> {
 impl Caller for Abortable<'_> {
     fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()> {
         self.caller.drive(&mut || if self.aborted.load(Ordering::Relaxed) { Err(Error::aborted()) } else { step() })
+    }
+
+    fn longest_nap(&self) -> Duration {
+        self.caller.longest_nap()
     }
 
     fn keep_alive(&mut self) -> KeepAlive {

@@ -97,7 +97,8 @@ module Ignis
       # Meets the other processes, and sets up the devices and the links between them. May be repeated, also
       # after #destroy! or a failure.
       def initialize!
-        @engine.start([rank, world_size, @master, @job, @exits, LauncherEnv.spread?, VERSION])
+        place = [rank, world_size, @master, @job, @exits, LauncherEnv.spread?, VERSION]
+        FiberTurns.take([@master, rank]) { @engine.start(place) }
         number_ranks
         open_devices
       end

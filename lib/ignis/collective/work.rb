@@ -7,9 +7,10 @@ module Ignis
     class Work
       private_class_method :new
 
-      # The block turns the Buffers that the call has made into its value.
-      def initialize(native, &result)
+      # The block turns the Buffers that the call has made into its value. A waiting fiber keeps its turn on +turns+.
+      def initialize(native, turns, &result)
         @native = native
+        @turns = turns
         @result = result
         @values = []
         @lock = Mutex.new
@@ -20,7 +21,7 @@ module Ignis
 
       # Waits for the call, and raises if it has failed. If this wait is interrupted, the call goes on.
       def wait
-        @native.wait
+        FiberTurns.keep(@turns) { @native.wait }
         self
       end
 

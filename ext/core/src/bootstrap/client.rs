@@ -4,7 +4,7 @@ use super::local_key::Inbox;
 use super::master::Master;
 use super::message::{Connection, Handshake, Message, Nonce};
 use super::{ANY_RANK, Attempt, Entry, job};
-use crate::transport::wire::Arrival;
+use crate::ipc::wire::Arrival;
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::os::process::random_bytes;

@@ -9,7 +9,7 @@ use ignis_error::Error;
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
-pub type Connection = crate::transport::wire::Connection<Message>;
+pub type Connection = crate::ipc::wire::Connection<Message>;
 pub type Nonce = [u8; 16];
 
 /// The first five variants must never change: through them, any two versions learn that they differ.

@@ -13,9 +13,9 @@ mod token;
 pub use job::Job;
 pub use star::Bootstrap;
 
-use crate::rank_map::RankMap;
 use hmac::Mac;
 use ignis_error::{Error, Result, bail};
+use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::socket::await_any;

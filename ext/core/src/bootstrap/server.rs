@@ -3,7 +3,7 @@
 use super::master::Master;
 use super::message::{Connection, Handshake, Message, Nonce};
 use super::{ANY_RANK, Attempt, Entry, local_key};
-use crate::transport::wire::Arrival;
+use crate::ipc::wire::Arrival;
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::os::clock::Instant;

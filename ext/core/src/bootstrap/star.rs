@@ -2,9 +2,9 @@
 
 use super::BootstrapSettings;
 use super::message::{Connection, Message};
-use crate::rank_map::RankMap;
-use crate::transport::wire::Arrival;
+use crate::ipc::wire::Arrival;
 use ignis_error::{Error, Result, name_ranks};
+use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::socket::await_any;

@@ -4,8 +4,8 @@ use super::Method;
 use super::request::Kind;
 use crate::lru::Lru;
 use crate::observe::Log;
-use crate::topology::{Cluster, Cost, Selector, Tuning, Winners, fastest};
-use crate::transport::Transport;
+use crate::topology::{Cluster, Cost, Link, Selector, Tuning, Winners, fastest};
+use crate::transport;
 use ignis_error::{Error, Result, bail};
 use ignis_plan::cost::Demand;
 use ignis_plan::job::Job;
@@ -25,7 +25,8 @@ const MOST_EFFORT: usize = 1 << 30;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Explanation {
     pub algorithm: Method,
-    pub transports: Vec<Transport>,
+    /// The names of the links that carry the call's bytes.
+    pub transports: Vec<&'static str>,
     pub predicted_us: f64,
     pub ucx: Option<UcxReport>,
 }
@@ -194,7 +195,7 @@ impl Planner {
                 }
                 reach == Reach::All
                     || unit_of[from] == unit_of[to]
-                    || (reach == Reach::Links && selector.transport(from, to).is_mapped())
+                    || (reach == Reach::Links && selector.link(from, to).is_mapped)
             };
             let mut plan = lower(&draft(selector, collective, &recipe.method, partials), &mapped);
             is_custom.then(|| check_size(&plan)).transpose()?;
@@ -235,13 +236,12 @@ impl Planner {
             _ => Demand::of(&draft(&self.selector, collective, &algorithm, Partials::Exact))?,
         };
         let pairs = || (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
-        let is_used = |transport: &Transport| {
+        let is_used = |link: &&Link| {
             pairs().any(|(from, to)| {
-                (ranks == 1 || from != to && demand.flow[from][to] > 0.0)
-                    && self.selector.transport(from, to) == *transport
+                (ranks == 1 || from != to && demand.flow[from][to] > 0.0) && self.selector.link(from, to) == *link
             })
         };
-        let transports = Transport::ALL.iter().copied().filter(is_used).collect();
+        let transports = transport::all_links().filter(is_used).map(|link| link.name).collect();
         let is_inline =
             kind.is_collective() && bytes <= self.inline_bytes && asked.is_none_or(|asked| *asked == Method::DIRECT);
         let predicted_us = match self.selector.cluster().filter(|_| is_inline) {

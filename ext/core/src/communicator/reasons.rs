@@ -5,14 +5,14 @@ use super::planner::Planner;
 use super::request::Kind;
 use crate::memory::Device;
 use crate::observe::Level;
-use crate::transport::Transport;
+use crate::transport::{self, pinned};
 use ignis_error::Result;
 use ignis_plan::job::Job;
 use ignis_plan::{Collective, DType, Op, Reduction};
 
 impl Planner {
-    /// `route` adds what the processes have found out about each other.
-    pub fn log_start(&self, processes: usize, route: Option<&str>) {
+    /// `why_staged` is what the processes have found out about the links that they cannot map.
+    pub fn log_start(&self, processes: usize, why_staged: Option<&str>) {
         if !self.log.is_on() {
             return;
         }
@@ -27,15 +27,15 @@ impl Planner {
             let (nodes, over) = (cluster.nodes.len(), ucx.transports.join(", "));
             self.log.say(Level::Info, format_args!("{nodes} hosts, joined by UCX {} over {over}", ucx.version));
         }
-        let links = (0..devices.len()).flat_map(|from| (0..devices.len()).map(move |to| (from, to)));
-        for &transport in Transport::ALL {
+        let pairs = (0..devices.len()).flat_map(|from| (0..devices.len()).map(move |to| (from, to)));
+        for link in transport::all_links() {
             if let Some((from, to)) =
-                links.clone().find(|&(from, to)| from != to && self.selector.transport(from, to) == transport)
+                pairs.clone().find(|&(from, to)| from != to && self.selector.link(from, to) == link)
             {
-                let why = route.filter(|_| transport == Transport::HostStaged).unwrap_or(why(transport));
+                let why = why_staged.filter(|_| pinned::LINKS.contains(link)).unwrap_or(link.reason);
                 self.log.say(
                     Level::Info,
-                    format_args!("transport :{transport}, as from rank {from} to {to}, because {why}"),
+                    format_args!("transport :{}, as from rank {from} to {to}, because {why}", link.name),
                 );
             }
         }
@@ -87,21 +87,5 @@ impl Planner {
             }
         }
         .into())
-    }
-}
-
-fn why(transport: Transport) -> &'static str {
-    match transport {
-        Transport::HostMemory => "they are in one process's memory",
-        Transport::DeviceMemory => "they share a GPU in one process",
-        Transport::SharedMemory => "their processes are on one host",
-        Transport::CudaIpc => "their processes share a GPU and can map each other's Buffers",
-        Transport::Nvlink => "their GPUs have peer access over NVLink",
-        Transport::PcieP2p => "their GPUs have peer access over PCIe, and no NVLink",
-        Transport::IsolatedP2p => "IGNIS_ISOLATE=streams treats them as GPUs with peer access",
-        Transport::Ucx => "their processes cannot share memory, or differ in IGNIS_HOST_ID",
-        Transport::HostStaged => {
-            "their GPUs lack peer access or are on different sockets, or IGNIS_ISOLATE is contexts"
-        }
     }
 }

@@ -13,6 +13,7 @@ use crate::observe::Log;
 use crate::peer_access;
 use crate::settings::Settings;
 use crate::topology::{Matrix, Selector};
+use crate::transport;
 use ignis_error::{Error, Result, bail};
 use ignis_plan::Plan;
 use ignis_sys::Caller;
@@ -71,7 +72,7 @@ impl SingleProcess {
             }
             outcome => outcome,
         })?;
-        let selector = Selector::new(devices.clone(), matrix, settings.isolate);
+        let selector = Selector::new(devices.clone(), matrix, settings.isolate, transport::connect);
         let layout =
             gpu::Layout { unit_of: selector.unit_of(), first_rank: 0, gpus, all_mapped: selector.all_mapped() };
         let gpu = (!gpus.is_empty())

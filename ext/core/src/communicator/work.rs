@@ -67,7 +67,8 @@ impl Work {
             status.report()?;
         }
         if lock(&self.outcome).is_none() {
-            caller.drive(&mut || Ok(self.await_end(Duration::from_millis(10))))?;
+            let nap = caller.longest_nap();
+            caller.drive(&mut || Ok(self.await_end(nap)))?;
         }
         let outcome = lock(&self.outcome).clone().unwrap_or(Err(ignis_error::Error::Interrupted));
         if let Some(raised) = self.raised.get() {

@@ -4,8 +4,8 @@
 //! claims. A rank may make claims that others do not, so two ranks disagree only if each has one that the other lacks.
 
 use super::{Set, each_of};
-use crate::rank_map::RankMap;
 use ignis_error::{Result, bail};
+use ignis_plan::RankMap;
 use ignis_sys::os::process::lock;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};

@@ -1,14 +1,15 @@
 //! Makes a group of the processes that the bootstrap has found: finds out which share a node, and connects them.
 
-use super::network::{Access, Network, Port};
+use super::Group;
+use super::network::{Access, Port};
+use super::roster::{Member, Roster, Seat};
 use super::segment::OwnSegment;
-use super::{Group, Members, Roster};
 use crate::bootstrap::{Bootstrap, BootstrapSettings};
-use crate::rank_map::RankMap;
-use crate::transport::Peer;
-use crate::transport::descriptor_server::{Contact, DescriptorServer};
+use crate::ipc::Peer;
+use crate::ipc::descriptor_server::{Contact, DescriptorServer};
 use ignis_error::{Error, Result, bail};
 use ignis_plan::MAX_RANKS;
+use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::os::process::variable;
 use ignis_sys::ucx::{Available, Library};
@@ -45,7 +46,7 @@ impl Group {
             let (processes, size) = (ranks.processes(), ranks.size());
             bail!(Argument, "A communicator takes up to {MAX_RANKS} ranks, but its {processes} processes have {size}");
         }
-        bootstrap.context.rank_map = ranks.clone();
+        bootstrap.context.rank_map = ranks;
 
         let mut first_near = me;
         for (process, other) in all[..me].iter().enumerate().filter(|(_, other)| other.host_id == all[me].host_id) {
@@ -55,27 +56,34 @@ impl Group {
             }
         }
         let nodes = bootstrap.gather(&first_near, caller)?;
-        let mut network = None;
+        let (mut port, mut addresses) = (None, vec![]);
         if nodes.iter().any(|&node| node != nodes[0]) {
             // A process that has reached rank 0 over loopback is on its machine, and has its address.
             let address = address.or(all[0].address).unwrap_or(Ipv4Addr::LOCALHOST.into());
             let available = Library::get().and_then(|library| caller.once(|| Available::find(library, address)));
             let (available, have_rdma) = exchange(&mut bootstrap, available, Available::has_rdma, caller)?;
-            let port = available.choose(!have_rdma.contains(&false)).and_then(|devices| {
+            let opened = available.choose(!have_rdma.contains(&false)).and_then(|devices| {
                 let link_timeout = settings.link_timeout;
                 Port::open(Access { address, devices, peers: all.len() - 1, timeout, link_timeout }, caller)
             });
-            let (port, peer_addresses) = exchange(&mut bootstrap, port, |port| port.peer_address.clone(), caller)?;
-            network = Some(Network::start(port, me, ranks.clone(), nodes.clone(), peer_addresses)?);
+            let own;
+            (own, addresses) = exchange(&mut bootstrap, opened, |port| port.peer_address.clone(), caller)?;
+            port = Some(own);
         }
-        let connect = |(process, other): (usize, &Introduction)| {
+        let member = |(process, other): (usize, &Introduction)| {
             let ranks = bootstrap.context.ranks(&[process]);
             let peer = (nodes[process] == nodes[me]).then(|| Peer::connect(&other.contact, &ranks, timeout, caller));
-            Ok(peer.transpose()?.map(|peer| (peer, other.segment_offset)))
+            let seat = Seat { segment_offset: other.segment_offset, address: addresses.get(process).cloned() };
+            Ok(Member {
+                ranks: other.local_ranks,
+                node: nodes[process],
+                origin: process,
+                peer: peer.transpose()?,
+                seat,
+            })
         };
-        let near = all.iter().enumerate().map(connect).collect::<Result<_>>()?;
-        let roster = Roster { ranks, near, nodes, origins: (0..all.len()).collect(), network };
-        Members::new(me, timeout, roster, own_segment).map(Self::new)
+        let members = all.iter().enumerate().map(member).collect::<Result<_>>()?;
+        Self::form(Roster { members, me, timeout }, own_segment, port)
     }
 }
 

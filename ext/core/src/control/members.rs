@@ -1,12 +1,13 @@
 //! The processes of a group, whether they are alive, and the first error, with which the whole group fails.
 
 use super::network::{Exit, Network, Running};
+use super::roster::{Member, Roster};
 use super::segment::{ControlSegment, Lifecycle, OwnSegment};
+use crate::ipc::descriptor_server::{DescriptorRequest, Handle, Reply};
+use crate::ipc::{Import, Peer};
 use crate::observe::{Call, Latest};
-use crate::rank_map::RankMap;
-use crate::transport::descriptor_server::{DescriptorRequest, Handle, Reply};
-use crate::transport::{Import, Peer};
 use ignis_error::{Error, Result, name_ranks};
+use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::os::mapping::Mapping;
 use std::num::NonZeroU64;
@@ -22,18 +23,6 @@ pub type Set = u64;
 pub fn each_of(set: Set) -> impl Iterator<Item = usize> {
     let rests = std::iter::successors(Some(set), |rest| Some(rest & rest.wrapping_sub(1)));
     rests.take_while(|&rest| rest != 0).map(|rest| rest.trailing_zeros() as usize)
-}
-
-/// Who is in a new group, by process.
-pub struct Roster {
-    pub ranks: RankMap,
-    /// The processes on this node, each with the offset of its control segment.
-    pub near: Vec<Option<(Arc<Peer>, u64)>>,
-    /// The node of each process.
-    pub nodes: Vec<usize>,
-    /// Each process's number in the group that this one comes from.
-    pub origins: Vec<usize>,
-    pub network: Option<Running>,
 }
 
 pub struct Members {
@@ -59,25 +48,26 @@ pub struct Members {
 }
 
 impl Members {
-    pub fn new(me: usize, timeout: Duration, roster: Roster, mut own_segment: OwnSegment) -> Result<Self> {
-        let Roster { ranks, near, nodes, origins, network } = roster;
-        let map =
-            |(peer, offset): (Arc<Peer>, u64)| peer.map(offset, ControlSegment::BYTES).map(|segment| (peer, segment));
-        let near: Vec<_> = near.into_iter().map(|entry| entry.map(map).transpose()).collect::<Result<_>>()?;
+    pub(super) fn new(roster: Roster, mut own_segment: OwnSegment, network: Option<Running>) -> Result<Self> {
+        let map = |Member { peer, seat, .. }: &Member| {
+            let Some(peer) = peer else { return Ok(None) };
+            Ok(Some((peer.clone(), peer.map(seat.segment_offset, ControlSegment::BYTES)?)))
+        };
+        let near = roster.members.iter().map(map).collect::<Result<Vec<_>>>()?;
         let users = near.iter().enumerate().filter_map(|(process, entry)| Some((process, entry.as_ref()?.0.clone())));
         let here = own_segment.users.insert(users.collect()).iter().fold(0, |set, (process, _)| set | 1 << process);
         let (crowded, (has_gpus, has_reported, has_called_abort)) = (true.into(), Default::default());
         Ok(Self {
-            me,
-            ranks,
-            timeout,
+            me: roster.me,
+            ranks: roster.ranks(),
+            timeout: roster.timeout,
             crowded,
             has_gpus,
             is_destroy_waiting: false.into(),
             near,
             here,
-            nodes,
-            origins,
+            nodes: roster.nodes(),
+            origins: roster.members.iter().map(|member| member.origin).collect(),
             network,
             has_reported,
             has_called_abort,
@@ -101,6 +91,10 @@ impl Members {
 
     pub(super) fn node_of(&self, process: usize) -> usize {
         self.nodes[process]
+    }
+
+    pub fn share_a_node(&self, one: usize, other: usize) -> bool {
+        self.nodes[one] == self.nodes[other]
     }
 
     /// The processes of each node.
@@ -149,7 +143,17 @@ impl Members {
 
     /// The other processes on any node for which `test` holds.
     pub fn any_where(&self, mut test: impl FnMut(usize) -> bool) -> Set {
-        (0..self.count()).fold(0, |set, process| set | Set::from(process != self.me && test(process)) << process)
+        self.all_where(|process| process != self.me && test(process))
+    }
+
+    /// The processes for which `test` holds, this one included.
+    pub fn all_where(&self, mut test: impl FnMut(usize) -> bool) -> Set {
+        (0..self.count()).fold(0, |set, process| set | Set::from(test(process)) << process)
+    }
+
+    /// The processes on this node, this one included.
+    pub fn near(&self) -> Set {
+        self.here
     }
 
     /// The other processes on this node.

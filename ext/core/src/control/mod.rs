@@ -10,6 +10,7 @@ mod join;
 mod members;
 pub mod network;
 mod relay;
+mod roster;
 pub mod segment;
 mod shrink;
 mod split;
@@ -17,13 +18,12 @@ mod stall_detector;
 mod wait;
 
 pub use claims::{Claim, Claims, PendingClaims};
-use members::Roster;
 pub use members::{Members, Set, each_of};
 pub use shrink::Survivors;
 pub use wait::Pace;
 
-use crate::rank_map::RankMap;
 use ignis_error::{Error, Result, bail};
+use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use network::ControlMessage;
 use relay::Relay;
@@ -67,7 +67,7 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn new(members: Members) -> Self {
+    fn new(members: Members) -> Self {
         let (relay, members) = (members.network().map(|_| Relay::new(&members).into()), Arc::new(members));
         members.network().into_iter().for_each(|network| _ = network.members.set(Arc::downgrade(&members)));
         Self { members, round: 0, owes_wait: false, issued_seqs: 0, relay, claims: Claims::default() }

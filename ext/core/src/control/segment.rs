@@ -2,8 +2,8 @@
 //! only the pages that are touched take memory.
 
 use crate::SCRATCH_BUDGET;
+use crate::ipc::Peer;
 use crate::memory::{arena, deferred_free};
-use crate::transport::Peer;
 use ignis_error::Result;
 use ignis_plan::MAX_RANKS;
 use ignis_reduce::copy_bytes;

@@ -1,6 +1,7 @@
 //! Decides which processes of a group that has failed go on together.
 
 use super::network::{ControlMessage, Exit, Network, Port, Successor};
+use super::roster::Seat;
 use super::segment::OwnSegment;
 use super::{Group, Members, Set, each_of};
 use ignis_error::{Error, Result, bail, name_ranks};
@@ -57,18 +58,10 @@ impl Group {
             own_segment.discard();
             bail!(Communicator, "The other processes have shrunk without this one, which came too late");
         }
-        let chosen: Vec<usize> = each_of(survivors).collect();
-        let Some((network, port)) = members.network().zip(port) else {
-            // On one node there is one decision for all, so no second group can form.
-            let segment_offset = |process| members.segment(process).lifecycle.successor.load(Acquire) - 1;
-            return Ok(Survivors { group: self.of(&chosen, segment_offset, own_segment, None)?, lack_of_quorum: None });
-        };
-        let lack_of_quorum = shrink.check_quorum(network, survivors).err();
-        let successors = network.state().successors.clone();
-        let peer_addresses = chosen.iter().map(|process| successors[process].peer_address.clone()).collect();
-        let group =
-            self.of(&chosen, |process| successors[&process].segment_offset, own_segment, Some((port, peer_addresses)))?;
-        Ok(Survivors { group, lack_of_quorum })
+        // On one node there is one decision for all, so no second group can form.
+        let lack_of_quorum = members.network().and_then(|network| shrink.check_quorum(network, survivors).err());
+        let roster = members.roster_of(&Vec::from_iter(each_of(survivors)), |process| shrink.seat_of(process));
+        Ok(Survivors { group: Self::form(roster, own_segment, port)?, lack_of_quorum })
     }
 }
 
@@ -79,6 +72,16 @@ fn outnumber(survivors: Set, rivals: Set) -> bool {
 }
 
 impl Shrink<'_> {
+    /// For a survivor.
+    fn seat_of(&self, process: usize) -> Seat {
+        let Some(network) = self.members.network() else {
+            let segment_offset = self.members.segment(process).lifecycle.successor.load(Acquire) - 1;
+            return Seat { segment_offset, address: None };
+        };
+        let successor = &network.state().successors[&process];
+        Seat { segment_offset: successor.segment_offset, address: Some(successor.peer_address.clone()) }
+    }
+
     fn check_quorum(&self, network: &Network, survivors: Set) -> Result<()> {
         let (members, state) = (self.members, network.state());
         // A process that has ended a shrink of its own leaves this group too, but lives on.

@@ -16,8 +16,6 @@ const BRIEF: Duration = Duration::from_micros(100);
 /// Waking takes some tens of microseconds, which is noise only in a wait longer than this.
 const AWAKE: Duration = Duration::from_millis(3);
 const AWAKE_IF_CROWDED: Duration = Duration::from_micros(200);
-/// The longest that a death or an interrupt goes unseen.
-const NAP: Duration = Duration::from_millis(10);
 /// A waiter that has been silent for this long has been stopped.
 const HEARTBEAT: Duration = Duration::from_millis(250);
 
@@ -71,6 +69,7 @@ impl Members {
         }
         let (mut since, [awaited, said_at]) = (None, &*self.mine().awaits);
         let (network, mut stall_detector) = (self.network(), StallDetector::default());
+        let longest_nap = caller.longest_nap();
         let outcome = caller.drive(&mut || {
             // Read before the step, which then sees whatever a process did before it left.
             let (first_error, gone) = (self.first_error(), self.gone());
@@ -109,7 +108,7 @@ impl Members {
             if waited > if crowded { AWAKE_IF_CROWDED } else { AWAKE } {
                 awaited.store(late, Relaxed);
                 said_at.store(clock::system_time().as_micros() as u64, Release);
-                let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(NAP) } else { NAP };
+                let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(longest_nap) } else { longest_nap };
                 let mut last = Ok(Pace::Waiting(late));
                 network.into_iter().for_each(|network| network.rest());
                 self.mine().doorbell.sleep(nap, || {

@@ -6,14 +6,14 @@ use ignis_plan::job::{Place, Region};
 #[derive(Clone, Copy)]
 pub struct Bindings<'a> {
     tensors: &'a [u64],
-    /// By rank.
-    staging: &'a [u64],
+    /// By rank and by [`ignis_plan::job::Memory`].
+    staging: &'a [[u64; 2]],
 }
 
 impl<'a> Bindings<'a> {
     /// # Safety
     /// Every place that a job touches through these must be valid memory until the job has run, and a target writable.
-    pub unsafe fn new(tensors: &'a [u64], staging: &'a [u64]) -> Self {
+    pub unsafe fn new(tensors: &'a [u64], staging: &'a [[u64; 2]]) -> Self {
         Self { tensors, staging }
     }
 
@@ -22,7 +22,7 @@ impl<'a> Bindings<'a> {
         let start = match place.region {
             Region::Nowhere => 0,
             Region::Tensor(number) => self.tensors[number],
-            Region::Staging => self.staging[place.rank],
+            Region::Staging(memory) => self.staging[place.rank][memory as usize],
         };
         start + place.offset as u64
     }
@@ -35,7 +35,7 @@ impl<'a> Bindings<'a> {
 
 pub struct OwnedBindings {
     tensors: Vec<u64>,
-    staging: Vec<u64>,
+    staging: Vec<[u64; 2]>,
 }
 
 impl OwnedBindings {

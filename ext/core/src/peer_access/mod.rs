@@ -2,9 +2,9 @@
 
 mod probe;
 
+use crate::ipc::Import;
+use crate::ipc::descriptor_server::{Contact, DescriptorServer, Offer};
 use crate::memory::{Kind, Pool};
-use crate::transport::Import;
-use crate::transport::descriptor_server::{Contact, DescriptorServer, Offer};
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::gpu::{Context, DeviceManager, Driver, Export, Imported, Retired, Slab};
@@ -150,7 +150,7 @@ impl RemoteTarget {
             return Ok(());
         }
         if let Some(id) = self.id {
-            let (file, bytes) = crate::transport::descriptor_server::request_descriptor(owner, id, caller)?;
+            let (file, bytes) = crate::ipc::descriptor_server::request_descriptor(owner, id, caller)?;
             let map = || Imported::new(Context::primary(from)?, &[Export::Descriptor(file.as_fd())], bytes, &[from]);
             let works = match caller.once(map) {
                 Err(Error::Device(_)) => false,

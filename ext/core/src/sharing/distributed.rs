@@ -3,10 +3,10 @@
 //!
 //! On one node a shard is a file descriptor, and between nodes a fabric handle.
 
+use crate::ipc::descriptor_server::{ANSWER_TIMEOUT, Contact, DescriptorServer, Offer, request_descriptor};
 use crate::memory::{Allocation, Device, Span};
 use crate::peer_access::RemoteTarget;
 use crate::tensor;
-use crate::transport::descriptor_server::{ANSWER_TIMEOUT, Contact, DescriptorServer, Offer, request_descriptor};
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::gpu::{self, Context, Export, FabricHandle, Imported, Registered, Retired, Sharing};

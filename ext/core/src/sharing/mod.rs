@@ -2,10 +2,10 @@
 
 pub mod distributed;
 
+use crate::ipc::descriptor_server::{ANSWER_TIMEOUT, Contact, DescriptorServer, request_descriptor};
 use crate::memory::{self, Allocation, Device, Home, Span};
 use crate::peer_access::RemoteTarget;
 use crate::sharing::distributed::AfterQueuedWork;
-use crate::transport::descriptor_server::{ANSWER_TIMEOUT, Contact, DescriptorServer, request_descriptor};
 use ignis_error::{Error, Result, bail};
 use ignis_plan::DType;
 use ignis_sys::Caller;

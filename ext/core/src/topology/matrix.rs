@@ -1,6 +1,6 @@
 //! The path between each pair of GPUs.
 
-use crate::transport::Transport;
+use ignis_plan::named;
 use serde::{Deserialize, Serialize};
 
 /// What lies between two GPUs, nearest first. The names in comments are `nvidia-smi`'s.
@@ -20,6 +20,8 @@ pub enum Distance {
     System,
 }
 
+named!(Interconnect { Nvlink => "nvlink", PcieP2p => "pcie_p2p", HostStaged => "host_staged" });
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Path {
     pub distance: Distance,
@@ -29,32 +31,36 @@ pub struct Path {
 
 impl Path {
     /// Peer access across sockets is slower than staging, where it works at all.
-    pub fn transport(self) -> Transport {
+    pub fn interconnect(self) -> Interconnect {
         match self.distance {
-            _ if !self.p2p => Transport::HostStaged,
-            Distance::Nvlink(_) => Transport::Nvlink,
-            Distance::System => Transport::HostStaged,
-            _ => Transport::PcieP2p,
+            _ if !self.p2p => Interconnect::HostStaged,
+            Distance::Nvlink(_) => Interconnect::Nvlink,
+            Distance::System => Interconnect::HostStaged,
+            _ => Interconnect::PcieP2p,
         }
+    }
+
+    pub fn is_mapped(self) -> bool {
+        self.interconnect() != Interconnect::HostStaged
     }
 
     /// Nominal gigabytes a second. NVLink's figure counts both directions, as its data sheets do.
     pub fn bandwidth_gbps(self) -> f64 {
-        match (self.transport(), self.distance) {
-            (Transport::Nvlink, Distance::Nvlink(links)) => 50.0 * f64::from(links),
-            (Transport::PcieP2p, _) => 32.0,
+        match (self.interconnect(), self.distance) {
+            (Interconnect::Nvlink, Distance::Nvlink(links)) => 50.0 * f64::from(links),
+            (Interconnect::PcieP2p, _) => 32.0,
             _ => 12.0,
         }
     }
 
     pub fn one_way_gbps(self) -> f64 {
-        self.bandwidth_gbps() / if self.transport() == Transport::Nvlink { 2.0 } else { 1.0 }
+        self.bandwidth_gbps() / if self.interconnect() == Interconnect::Nvlink { 2.0 } else { 1.0 }
     }
 
     pub fn latency_us(self) -> f64 {
-        match self.transport() {
-            Transport::Nvlink => 1.0,
-            Transport::PcieP2p => 5.0,
+        match self.interconnect() {
+            Interconnect::Nvlink => 1.0,
+            Interconnect::PcieP2p => 5.0,
             _ => 20.0,
         }
     }
@@ -99,7 +105,7 @@ impl Matrix {
         let mut matrix = self.clone();
         let count = self.ids.len();
         for (one, other) in (0..count).flat_map(|one| (0..one).map(move |other| (one, other))) {
-            let is_used = self.paths[one * count + other].is_some_and(|path| path.transport().is_mapped());
+            let is_used = self.paths[one * count + other].is_some_and(|path| path.is_mapped());
             if is_used && !connect(self.ids[one], self.ids[other])? {
                 for index in [one * count + other, other * count + one] {
                     matrix.paths[index] = self.paths[index].map(|path| Path { p2p: false, ..path });

@@ -1,7 +1,8 @@
-//! How the GPUs are wired, and what follows from that: ring order, transports and the choice of algorithm.
+//! How the GPUs are wired, and what follows from that: ring order, links and the choice of algorithm.
 
 mod cluster;
 mod discovery;
+mod link;
 mod matrix;
 mod model;
 mod parse;
@@ -14,7 +15,8 @@ mod tests;
 
 pub use cluster::{Cluster, Fabric};
 pub use discovery::Wiring;
-pub use matrix::{Distance, Matrix, Path};
+pub use link::{Connect, Ends, Link};
+pub use matrix::{Distance, Interconnect, Matrix, Path};
 pub use model::{Cost, fastest};
 pub use selector::Selector;
 pub use tuning::{Tuning, Winners};

@@ -1,10 +1,9 @@
 //! The cost model: a plan's time is its chain of hops, plus its bytes over the busiest resource.
 
 use super::cluster::Chain;
-use super::{Distance, Path, Selector};
+use super::{Distance, Interconnect, Path, Selector};
 use crate::memory::Device;
 use crate::threads;
-use crate::transport::Transport;
 use ignis_plan::Algorithm;
 use ignis_plan::cost::Demand;
 use ignis_sys::gpu;
@@ -69,7 +68,7 @@ impl Selector {
                         self.charge_link(source, target, path, charge);
                     }
                     // A staged byte is also written to a slot and read from it.
-                    (device, ..) if self.transport(from, to) == Transport::HostStaged => {
+                    (device, ..) if !self.link(from, to).is_mapped => {
                         charge(Resource::Memory(device), memory_gbps(device) / 5.0)
                     }
                     (device, ..) => charge(Resource::Memory(device), memory_gbps(device)),
@@ -90,14 +89,14 @@ impl Selector {
 
     fn charge_link(&self, source: usize, target: usize, path: Path, mut charge: impl FnMut(Resource, f64)) {
         let gbps = path.one_way_gbps();
-        if path.transport() == Transport::Nvlink {
+        if path.interconnect() == Interconnect::Nvlink {
             charge(Resource::Nvlink(source, target), gbps);
             charge(Resource::NvlinkPort(source, true), gbps.max(NVLINK_PORT_GBPS));
             charge(Resource::NvlinkPort(target, false), gbps.max(NVLINK_PORT_GBPS));
             return;
         }
         // Staged bytes go all the way up to host memory, however near the two GPUs are.
-        let staged = path.transport() == Transport::HostStaged;
+        let staged = !path.is_mapped();
         for (gpu, outward) in [(source, true), (target, false)] {
             charge(Resource::Uplink(0, gpu, outward), gbps);
             for (level, within) in [(1, Distance::Switches), (2, Distance::Node)] {

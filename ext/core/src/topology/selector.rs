@@ -1,12 +1,11 @@
-//! Places ranks on launch units, and picks the transport between each pair.
+//! Places ranks on launch units, and has a link chosen for each pair.
 //!
 //! A launch unit is what one launch covers: the ranks of one GPU, unless `IGNIS_ISOLATE` splits them.
 
-use super::{Cluster, Distance, Matrix, Path};
+use super::{Cluster, Connect, Distance, Ends, Link, Matrix, Path};
 use crate::memory::Device;
-use crate::rank_map::RankMap;
 use crate::settings::Isolate;
-use crate::transport::Transport;
+use ignis_plan::RankMap;
 
 /// The driver has eight hardware queues unless told otherwise, and a context takes half a gigabyte.
 const MOST_ISOLATED: usize = 8;
@@ -19,14 +18,15 @@ pub struct Selector {
     units: usize,
     order: Vec<usize>,
     ranks: RankMap,
-    /// Whether no process can address another's tensors.
-    staged: bool,
+    /// For each process, a bit for every process that it may map.
+    mapped: Vec<u64>,
+    connect: Connect,
     cluster: Option<Cluster>,
 }
 
 impl Selector {
-    /// `devices` has one entry a rank, all GPUs of the matrix or all the host.
-    pub fn new(devices: Vec<Device>, matrix: Matrix, isolate: Isolate) -> Self {
+    /// `devices` has one entry a rank.
+    pub fn new(devices: Vec<Device>, matrix: Matrix, isolate: Isolate, connect: Connect) -> Self {
         let mut keys = vec![];
         let unit_of = devices.iter().enumerate().map(|(rank, &device)| {
             let count = |devices: &[Device]| devices.iter().filter(|&&other| other == device).count();
@@ -54,14 +54,15 @@ impl Selector {
             unit_of,
             units: keys.len(),
             order,
-            staged: false,
+            mapped: vec![1],
+            connect,
             cluster: None,
         }
     }
 
-    /// For ranks that are spread over processes.
-    pub fn across_processes(self, ranks: RankMap, staged: bool) -> Self {
-        Self { ranks, staged, ..self }
+    /// For ranks that are spread over processes. `mapped` has, for each process, a bit for every one that it can map.
+    pub fn across_processes(self, ranks: RankMap, mapped: Vec<u64>) -> Self {
+        Self { ranks, mapped, ..self }
     }
 
     pub fn across_nodes(self, cluster: Cluster) -> Self {
@@ -102,12 +103,15 @@ impl Selector {
         self.cluster.is_none() && self.devices.iter().all(|&device| device == self.devices[0])
     }
 
+    fn may_map(&self, from: usize, to: usize) -> bool {
+        from == to || self.mapped[self.ranks.process_of(from)] >> self.ranks.process_of(to) & 1 == 1
+    }
+
     /// The path between two ranks' GPUs, or `None` if no bytes leave the device.
     pub(super) fn path(&self, from: usize, to: usize) -> Option<Path> {
         let (Device::Gpu(source), Device::Gpu(target)) = (self.devices[from], self.devices[to]) else { return None };
         let path = self.matrix.path(source, target);
-        if (self.isolate == Isolate::Contexts && self.unit_of[from] != self.unit_of[to]) || (self.staged && from != to)
-        {
+        if (self.isolate == Isolate::Contexts && self.unit_of[from] != self.unit_of[to]) || !self.may_map(from, to) {
             return Some(Path {
                 distance: path.map_or(Distance::Switch, |path| path.distance),
                 p2p: false,
@@ -117,22 +121,18 @@ impl Selector {
         path
     }
 
-    pub fn transport(&self, from: usize, to: usize) -> Transport {
-        let apart = self.ranks.process_of(from) != self.ranks.process_of(to);
-        match (self.path(from, to), self.devices[from], self.unit_of[from] == self.unit_of[to]) {
-            _ if self.cluster.as_ref().is_some_and(|cluster| cluster.are_apart(from, to)) => Transport::Ucx,
-            (Some(path), ..) => path.transport(),
-            _ if self.staged && from != to => Transport::HostStaged,
-            (None, Device::Host, true) if apart => Transport::SharedMemory,
-            (None, Device::Gpu(_), true) if apart => Transport::CudaIpc,
-            (None, Device::Host, true) => Transport::HostMemory,
-            (None, Device::Host, false) => Transport::HostStaged,
-            (None, Device::Gpu(_), true) => Transport::DeviceMemory,
-            (None, Device::Gpu(_), false) => Transport::IsolatedP2p,
-        }
+    pub fn link(&self, from: usize, to: usize) -> &'static Link {
+        (self.connect)(&Ends {
+            devices: [self.devices[from], self.devices[to]],
+            in_one_unit: self.unit_of[from] == self.unit_of[to],
+            in_one_process: self.ranks.process_of(from) == self.ranks.process_of(to),
+            on_one_node: self.cluster.as_ref().is_none_or(|cluster| !cluster.are_apart(from, to)),
+            path: self.path(from, to),
+            may_map: self.may_map(from, to),
+        })
     }
 
     pub fn all_mapped(&self) -> bool {
-        (0..self.devices.len()).all(|from| (0..self.devices.len()).all(|to| self.transport(from, to).is_mapped()))
+        (0..self.devices.len()).all(|from| (0..self.devices.len()).all(|to| self.link(from, to).is_mapped))
     }
 }

@@ -2,7 +2,7 @@ use super::*;
 use crate::communicator::{Explanation, Kind, Method, Planner};
 use crate::memory::Device;
 use crate::settings::Isolate;
-use crate::transport::Transport;
+use crate::transport;
 use ignis_plan::cost::Demand;
 use ignis_plan::{Algorithm, DType, Op, Reduction};
 use proptest::prelude::*;
@@ -25,7 +25,12 @@ fn crossings(matrix: &Matrix, distance: Distance) -> usize {
 }
 
 fn selector(text: &str, p2p: bool, ids: &[usize], isolate: Isolate) -> Selector {
-    Selector::new(ids.iter().map(|&id| Device::Gpu(id)).collect(), Matrix::parse(text, p2p).unwrap(), isolate)
+    Selector::new(
+        ids.iter().map(|&id| Device::Gpu(id)).collect(),
+        Matrix::parse(text, p2p).unwrap(),
+        isolate,
+        transport::connect,
+    )
 }
 
 fn explain(text: &str, p2p: bool, reproducible: bool, bytes: usize, dtype: DType) -> Explanation {
@@ -61,16 +66,13 @@ fn a_ring_of_32_visits_each_of_four_islands_once() {
 }
 
 #[test]
-fn picks_each_pair_its_transport() {
+fn picks_each_pair_its_link() {
     let mixed = selector(TWO_SOCKETS, true, &[0, 0, 2, 1], Isolate::Off);
-    assert_eq!(
-        [1, 2, 3].map(|to| mixed.transport(0, to)),
-        [Transport::DeviceMemory, Transport::PcieP2p, Transport::HostStaged]
-    );
+    assert_eq!([1, 2, 3].map(|to| mixed.link(0, to).name), ["device_memory", "pcie_p2p", "host_staged"]);
     assert_eq!(mixed.unit_of(), [0, 0, 1, 2]);
-    assert_eq!(selector(NVSWITCH, true, &[0, 7], Isolate::Off).transport(0, 1), Transport::Nvlink);
-    assert_eq!(selector(NVSWITCH, true, &[0, 7], Isolate::Contexts).transport(0, 1), Transport::HostStaged);
-    assert_eq!(selector(WORKSTATION, false, &[0, 1], Isolate::Off).transport(0, 1), Transport::HostStaged);
+    assert_eq!(selector(NVSWITCH, true, &[0, 7], Isolate::Off).link(0, 1).name, "nvlink");
+    assert_eq!(selector(NVSWITCH, true, &[0, 7], Isolate::Contexts).link(0, 1).name, "host_staged");
+    assert_eq!(selector(WORKSTATION, false, &[0, 1], Isolate::Off).link(0, 1).name, "host_staged");
 }
 
 #[test]
@@ -87,7 +89,7 @@ fn ranks_of_one_gpu_are_neighbours_in_the_ring() {
 #[test]
 fn nvswitch_goes_direct_at_about_its_link_rate() {
     let large = explain(NVSWITCH, true, false, 1 << 30, DType::Float32);
-    assert_eq!((large.algorithm, large.transports), (Method::DIRECT, vec![Transport::Nvlink]));
+    assert_eq!((large.algorithm, large.transports), (Method::DIRECT, vec!["nvlink"]));
     let wire_us = 2.0 * 7.0 / 8.0 * f64::from(1 << 30) / 450e3;
     assert!((1.0..1.05).contains(&(large.predicted_us / wire_us)), "{}", large.predicted_us);
 }
@@ -107,7 +109,7 @@ fn a_ring_is_never_chosen_at_the_cost_of_precision_or_reproducibility() {
 #[test]
 fn staging_is_predicted_slower_than_peer_access() {
     let [staged, mapped] = [false, true].map(|p2p| explain(WORKSTATION, p2p, false, 1 << 26, DType::Float32));
-    assert_eq!(staged.transports, [Transport::HostStaged]);
+    assert_eq!(staged.transports, ["host_staged"]);
     assert!(staged.predicted_us > 2.0 * mapped.predicted_us);
 }
 

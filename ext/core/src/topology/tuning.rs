@@ -71,7 +71,7 @@ impl Selector {
             processes: self.processes(),
             nodes: self.cluster().map_or(1, |cluster| cluster.nodes.len()),
             gpus: BTreeSet::from_iter(gpus).len(),
-            transports: pairs.map(|(from, to)| self.transport(from, to).name().into()).collect(),
+            transports: pairs.map(|(from, to)| self.link(from, to).name.into()).collect(),
         }
     }
 }

@@ -104,7 +104,7 @@ pub(super) fn pin<T>(
     pins.hold()?;
     if pins.are_fragile() && communicator.is_busy() {
         drop(pins);
-        gvl::call(ruby, |caller| communicator.await_queue(caller))?;
+        gvl::call_among_fibers(ruby, None, |caller| communicator.await_queue(caller))?;
         return pin(ruby, communicator, streams, is_async, add);
     }
     if order.capture.is_some() {
@@ -122,7 +122,7 @@ impl Engine {
         pins: Option<&Pins>,
         call: impl FnOnce(&mut dyn Caller) -> ignis_error::Result<T>,
     ) -> Result<T> {
-        let outcome = self.note(ruby, gvl::call_with(ruby, pins, call));
+        let outcome = self.note(ruby, gvl::call_among_fibers(ruby, pins, call));
         work::unpin_done(ruby);
         outcome
     }
@@ -292,8 +292,7 @@ impl Engine {
                 planner.explain(shape(0, &neighbours, &[]), bytes, algorithm.as_ref(), reduction)
             })
         })?;
-        let transports =
-            ruby.ary_from_iter(explanation.transports.iter().map(|transport| ruby.to_symbol(transport.name())));
+        let transports = ruby.ary_from_iter(explanation.transports.iter().map(|name| ruby.to_symbol(name)));
         Ok((
             match explanation.algorithm {
                 Method::BuiltIn(algorithm) => Some(ruby.to_symbol(algorithm.name())),

@@ -102,19 +102,33 @@ impl Engine {
         Ok(communicator.clone())
     }
 
-    fn take_lock(&self, ruby: &Ruby) -> Result<(CallGuard, Arc<Communicator>)> {
-        Ok((self.call_lock.take(ruby)?, self.started()?))
+    /// An abandoned call keeps the inside of its communicator locked, so that one is aborted and let go.
+    fn take_turn(&self, ruby: &Ruby) -> Result<CallGuard<'_>> {
+        let guard = self.call_lock.take(ruby)?;
+        if guard.follows_abandoned_call && self.started().is_ok() {
+            self.abort();
+            self.communicator.take();
+            bail!(
+                Communicator,
+                "A thread has ended while one of its fibers waited in a call. Call initialize! to start afresh."
+            );
+        }
+        Ok(guard)
     }
 
-    /// For the fast path. `None` if the call would have to wait for its turn, or may belong to a group.
+    fn take_lock(&self, ruby: &Ruby) -> Result<(CallGuard<'_>, Arc<Communicator>)> {
+        Ok((self.take_turn(ruby)?, self.started()?))
+    }
+
+    /// For the fast path. `None` if the call would have to wait for its turn, may belong to a group, or is under a fiber scheduler.
     #[inline(always)]
-    fn try_lock(&self, ruby: &Ruby) -> Option<(CallGuard, Arc<Communicator>)> {
+    fn try_lock(&self, ruby: &Ruby) -> Option<(CallGuard<'_>, Arc<Communicator>)> {
         self.open_groups.borrow().is_empty().then_some(())?;
         Some((self.call_lock.try_take(ruby)?, self.started().ok()?))
     }
 
     /// For a call that the other processes are going to wait for, even if this wait is interrupted.
-    fn lock_for_call(&self, ruby: &Ruby) -> Result<(CallGuard, Arc<Communicator>)> {
+    fn lock_for_call(&self, ruby: &Ruby) -> Result<(CallGuard<'_>, Arc<Communicator>)> {
         self.take_lock(ruby).inspect_err(|error| {
             if let Error::Ruby(_) = error {
                 self.give_up()
@@ -146,7 +160,7 @@ impl Engine {
     }
 
     fn start(ruby: &Ruby, this: &Self, place: Place) -> Result<()> {
-        let _guard = this.call_lock.take(ruby)?;
+        let _guard = this.take_turn(ruby)?;
         if this.communicator.borrow().is_some() && !this.started()?.has_failed() {
             return Ok(());
         }
@@ -169,22 +183,23 @@ impl Engine {
         let start = |caller: &mut dyn Caller| {
             Communicator::new(options, invitation.as_ref(), &mut Abortable { caller, aborted: &this.aborted })
         };
-        this.install(gvl::call(ruby, start)?);
+        this.install(gvl::call_among_fibers(ruby, None, start)?);
         Ok(())
     }
 
     fn stop(ruby: &Ruby, this: &Self) -> Result<()> {
         let _guard = match this.started() {
-            Ok(communicator) => communicator.cancelling_receives(|| this.call_lock.take(ruby))?,
-            Err(_) => this.call_lock.take(ruby)?,
+            Ok(communicator) => communicator.cancelling_receives(|| this.take_turn(ruby))?,
+            Err(_) => this.take_turn(ruby)?,
         };
         this.end(ruby)
     }
 
     fn end(&self, ruby: &Ruby) -> Result<()> {
         // It stays in place meanwhile, so that another thread can abort it.
-        let outcome =
-            self.started().map_or(Ok(()), |communicator| gvl::call(ruby, |caller| communicator.destroy(caller)));
+        let outcome = self
+            .started()
+            .map_or(Ok(()), |communicator| gvl::call_among_fibers(ruby, None, |caller| communicator.destroy(caller)));
         self.communicator.take();
         work::unpin_done(ruby);
         outcome
@@ -208,13 +223,14 @@ impl Engine {
 
     fn split(ruby: &Ruby, this: &Self, color: Option<i64>, key: i64) -> Result<Option<Derived>> {
         let (_guard, communicator) = this.lock_for_call(ruby)?;
-        let part = this.note(ruby, gvl::call(ruby, |caller| communicator.split(color, key, caller)))?;
+        let part =
+            this.note(ruby, gvl::call_among_fibers(ruby, None, |caller| communicator.split(color, key, caller)))?;
         Ok(part.map(|part| this.derive(ruby, part)))
     }
 
     fn shrink(ruby: &Ruby, this: &Self, needs_quorum: bool) -> Result<Derived> {
         let (_guard, communicator) = this.take_lock(ruby)?;
-        let rest = gvl::call(ruby, |caller| communicator.shrink(needs_quorum, caller));
+        let rest = gvl::call_among_fibers(ruby, None, |caller| communicator.shrink(needs_quorum, caller));
         work::unpin_done(ruby);
         Ok(this.derive(ruby, rest?))
     }

@@ -4,7 +4,6 @@
 //! reached the other processes, or it could no longer keep their calls paired with this one's.
 
 use super::Engine;
-use crate::call_lock::CANNOT_WAIT;
 use crate::errors::Result;
 use magnus::value::{LazyId, ReprValue};
 use magnus::{Module, RClass, Ruby, Symbol, Value, method};
@@ -31,8 +30,8 @@ impl Engine {
 
     /// Returns why the call cannot be made, if it cannot take its turn. It may be inside another, whose outcome must stay.
     fn begin_call(ruby: &Ruby, this: &Self) -> Result<Option<&'static str>> {
-        if this.call_lock.is_out_of_reach(ruby)? {
-            return Ok(Some(CANNOT_WAIT));
+        if let Some(obstacle) = this.call_lock.obstacle(ruby)? {
+            return Ok(Some(obstacle));
         }
         ruby.thread_current().local_aset(*LAST_CALL, ruby.qnil().as_value())?;
         Ok(None)

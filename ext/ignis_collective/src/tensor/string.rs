@@ -2,7 +2,7 @@
 //!
 //! A copy of a String shares its bytes until Ruby sees one of the two change, and no lock prevents that. So a call during
 //! which other Ruby code may run writes to a working copy, and the String gets the result at the end. In a process with
-//! one thread only a trap handler or a finalizer can run, which is rare, so there the copy is put off until one is due.
+//! one thread only a trap handler, a finalizer or another fiber can run, which is rare, so there the copy is put off until one is due.
 
 use super::locks::{self, Lock, Protocol};
 use super::{Access, Held, Pins};

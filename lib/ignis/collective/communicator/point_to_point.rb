@@ -26,7 +26,8 @@ module Ignis
           Blockless.refuse(__method__) if block_given?
           pairs = [NONE, [pair(src_rank, dst_rank || local_ranks.first)]]
           outcome = recipient.transfer(:exchange, NONE, [buffer], pairs, size, dtype, algorithm, stream, async)
-          result(outcome, async) { buffer }
+          # The message may be the answer to one that another fiber has yet to send, so this Work keeps no turn.
+          result(outcome, async, nil) { buffer }
         end
 
         # Sends +tensor+ to rank +to+ and receives +into+ from rank +from+, at once. Returns +into+. The first

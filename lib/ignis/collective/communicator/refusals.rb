@@ -34,7 +34,22 @@ module Ignis
 
         # +pairs+ are the ranks between which the call is to send and to receive, unless it is a collective.
         # A call that cannot take its turn is left for another thread to make, so the others are told nothing.
-        def guarded(pairs = nil, &) = open_group ? guard_in_group(&) : guard(pairs, &)
+        def guarded(pairs = nil, &call)
+          return guard_in_group(&call) if open_group
+
+          Fiber.current_scheduler ? guard_in_turn(pairs, call) : guard(pairs, &call)
+        end
+
+        # A fiber that is interrupted before its turn has no place in the order at which it could refuse.
+        def guard_in_turn(pairs, call)
+          has_turn = false
+          FiberTurns.take(@engine) do
+            has_turn = true
+            guard(pairs, &call)
+          end
+        ensure
+          @engine.give_up unless has_turn
+        end
 
         # The call is not made yet. If the program rescued its error, the group would lack it here alone.
         def guard_in_group

@@ -3,27 +3,24 @@
 use super::MultiProcess;
 use super::across::staging_share;
 use super::call::Call;
-use super::offer::RemoteAddress;
 use super::prepare::GPU_STAGING_BYTES;
-use super::schedule::Schedule;
-use super::setup::Route;
 use crate::communicator::request::Request;
-use crate::control::Members;
 use crate::exec::Bindings;
+use crate::ipc::Import;
 use crate::memory::{self, Home};
-use crate::transport::Import;
+use crate::transport::{self, PeerMemory, RemoteAddress};
 use ignis_error::Result;
-use ignis_plan::job::Region;
+use ignis_plan::job::{Memory, Region};
+use ignis_plan::staging::Schedule;
 use ignis_sys::Caller;
 use rustc_hash::FxHashMap;
-use std::collections::hash_map::Entry;
-use std::num::NonZeroU64;
+use std::sync::Arc;
 
 /// The addresses of a prepared call's regions. One that this process never touches is 0.
 pub struct Addresses {
     tensors: Vec<u64>,
-    /// By rank.
-    pub staging: Vec<u64>,
+    /// By rank and by [`Memory`].
+    pub staging: Vec<[u64; 2]>,
     /// Each of this process's tensors: its number in the whole call, and in the process's request.
     own: Vec<(usize, usize)>,
 }
@@ -56,80 +53,67 @@ impl Addresses {
 
     /// # Safety
     /// As for [`Self::bindings`], and `staging` must have what the job needs of each rank.
-    pub unsafe fn with_staging<'a>(&'a self, staging: &'a [u64]) -> Bindings<'a> {
+    pub unsafe fn with_staging<'a>(&'a self, staging: &'a [[u64; 2]]) -> Bindings<'a> {
         // SAFETY: the caller's promise. A peer's Buffer is in that peer's key, so the call id vouches for it.
         unsafe { Bindings::new(&self.tensors, staging) }
     }
 }
 
-/// Maps other processes' memory, and keeps the GPU slabs that this takes.
-struct Mapper<'a> {
-    members: &'a Members,
-    gpus: &'a [usize],
-    imports: FxHashMap<(usize, NonZeroU64), Import>,
-}
-
-impl Mapper<'_> {
-    fn map(&mut self, process: usize, remote: RemoteAddress, bytes: usize, caller: &mut dyn Caller) -> Result<u64> {
-        if remote.home == Home::ARENA {
-            return self.members.peer(process).view(remote.offset, bytes);
-        }
-        let import = match self.imports.entry((process, remote.home)) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(self.members.import(process, remote.home, self.gpus, caller)?),
-        };
-        Ok(import.address() + remote.offset)
-    }
-}
-
 impl MultiProcess {
-    /// Maps what the schedule touches of other processes' memory. Also returns the GPU slabs that this takes. With
-    /// `on_gpus`, staging memory is the GPUs' own.
+    /// Maps what this process's share touches of other processes' memory. Also returns the GPU slabs that this takes.
     pub(super) fn map_schedule(
         &mut self,
         call: &Call,
         request: &Request,
         schedule: &Schedule,
-        on_gpus: bool,
         caller: &mut dyn Caller,
     ) -> Result<(Addresses, Vec<Import>)> {
-        let on_gpu_staging = if on_gpus && schedule.stages() { self.share_staging(schedule, caller)? } else { vec![] };
-        let members = &*self.group.members;
-        let mut mapper = Mapper { members, gpus: &self.setup.distinct, imports: FxHashMap::default() };
+        let gpu_staging = if schedule.uses(Memory::Gpu) { self.share_staging(schedule, caller)? } else { vec![] };
+        let (members, gpus) = (&*self.group.members, &self.setup.distinct);
+        let mut imports = FxHashMap::default();
+        let mut map = |process: usize, remote: RemoteAddress, bytes: usize| -> Result<u64> {
+            let mapped = transport::map(members, &PeerMemory { process, remote, bytes, gpus }, caller)?;
+            imports.extend(mapped.import.map(|import| (Arc::as_ptr(&import), import)));
+            Ok(mapped.address)
+        };
         let mut addresses = Addresses::new(call, members.me, request);
-        addresses.staging = vec![0; self.ranks.size];
+        addresses.staging = vec![[0; 2]; self.ranks.size];
+        let host_share = staging_share(&members.ranks);
 
-        let works = !matches!(self.setup.route, Route::CudaIpc { launches: false, .. });
-        for place in schedule.places(works) {
+        for place in schedule.shares[0].places(self.setup.links.works()) {
             let process = members.ranks.process_of(place.rank);
+            let [on_host, on_gpu] = &mut addresses.staging[place.rank];
             match place.region {
                 _ if !members.is_near(process) => {}
                 Region::Tensor(number) if process != members.me && addresses.tensors[number] == 0 => {
                     let origin = call.origins[number];
                     if let Some(remote) = origin.remote {
-                        addresses.tensors[number] = mapper.map(process, remote, origin.bytes, caller)?;
+                        addresses.tensors[number] = map(process, remote, origin.bytes)?;
                     }
                 }
-                Region::Staging if addresses.staging[place.rank] == 0 => {
-                    addresses.staging[place.rank] = match on_gpu_staging.get(place.rank).copied().flatten() {
-                        Some((_, address)) if process == members.me => address,
-                        Some((home, address)) => mapper.map(process, RemoteAddress::new(home, address), 0, caller)?,
-                        None => {
-                            let share = (place.rank - members.ranks.first_of(process)) * staging_share(&members.ranks);
-                            members.segment(process).staging.0.address() + share as u64
-                        }
-                    };
+                Region::Staging(Memory::Host) => {
+                    let share = (place.rank - members.ranks.first_of(process)) * host_share;
+                    *on_host = members.segment(process).staging.0.address() + share as u64;
+                }
+                Region::Staging(Memory::Gpu) if *on_gpu == 0 => {
+                    if let Some((home, address)) = gpu_staging[place.rank] {
+                        *on_gpu = if process == members.me {
+                            address
+                        } else {
+                            map(process, RemoteAddress::new(home, address), 0)?
+                        };
+                    }
                 }
                 _ => {}
             }
         }
-        Ok((addresses, mapper.imports.into_values().collect()))
+        Ok((addresses, imports.into_values().collect()))
     }
 
-    /// Grows each local rank's staging memory to what the call needs. Returns where every rank's is.
+    /// Grows each local rank's staging memory on its GPU to what the call needs. Returns where every rank's is.
     fn share_staging(&mut self, schedule: &Schedule, caller: &mut dyn Caller) -> Result<Vec<Option<(Home, u64)>>> {
         let needs = &schedule.staging_bytes[self.ranks.first..];
-        for ((memory, &bytes), &device) in self.staging.iter_mut().zip(needs).zip(&self.ranks.devices) {
+        for ((memory, &[_, bytes]), &device) in self.staging.iter_mut().zip(needs).zip(&self.ranks.devices) {
             if memory.as_ref().map_or(0, |memory| memory.bytes()) < bytes {
                 *memory = Some(memory::allocate(
                     device,

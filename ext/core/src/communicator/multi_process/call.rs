@@ -1,15 +1,15 @@
 //! The whole call that all the processes' signatures make up.
 
-use super::offer::{Item, Offer, PROCESS_SHIFT, RemoteAddress};
+use super::offer::{Item, Offer, PROCESS_SHIFT};
 use crate::communicator::checks::identify;
 use crate::communicator::group::Grouped;
 use crate::communicator::jobs::{self, Jobs};
 use crate::communicator::request::{Kind, Ranks, Request};
 use crate::communicator::results;
 use crate::memory::{Device, Span};
+use crate::transport::RemoteAddress;
 use ignis_error::{Error, Result};
-use ignis_plan::job::{Job, Place, Region};
-use smallvec::SmallVec;
+use ignis_plan::job::{Place, Region};
 
 /// Where one of a call's tensors is.
 #[derive(Clone, Copy)]
@@ -20,7 +20,7 @@ pub struct Origin {
     pub bytes: usize,
     pub remote: Option<RemoteAddress>,
     /// Where an input starts in its process's inline payload.
-    payload_offset: usize,
+    pub payload_offset: usize,
 }
 
 /// A process's tensors in one collective, each with where it is.
@@ -127,28 +127,5 @@ impl Call {
                 Ok(Default::default())
             })
         })?
-    }
-
-    /// What this process does in an inline call: it fills its own targets from everyone's payloads, which take the place
-    /// of staging memory.
-    pub fn inline_moves(&self, jobs: &[Job], ranks: &Ranks) -> Vec<Job> {
-        let in_payload = |place: &Place| match place.region {
-            Region::Tensor(number) => {
-                Place { region: Region::Staging, ..place.plus(self.origins[number].payload_offset) }
-            }
-            _ => *place,
-        };
-        let mut moves = vec![];
-        for job in jobs {
-            for transfer in job.transfers().filter(|transfer| transfer.bytes > 0) {
-                let sources = transfer.places[..job.shape.sources].iter().map(in_payload);
-                let targets = transfer.places[job.shape.target_columns()].iter().copied();
-                let own: SmallVec<[Place; 4]> = targets.filter(|place| ranks.holds(place.rank)).collect();
-                if !own.is_empty() {
-                    super::schedule::moves_like(&mut moves, job, own.len()).push(transfer.bytes, sources.chain(own));
-                }
-            }
-        }
-        moves
     }
 }

@@ -4,12 +4,11 @@ use super::on_stream::StreamRunner;
 use super::on_threads::{Compute, ThreadRunner};
 use super::prepare::{Agreed, Scheduled, Work};
 use super::program::Run;
-use super::setup::Route;
 use super::{Exported, Made, MultiProcess, Request, gpu_lock};
 use crate::communicator::cache::Slot;
 use crate::exec::host;
+use crate::ipc::Import;
 use crate::memory::deferred_free;
-use crate::transport::Import;
 use ignis_error::{Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
@@ -39,9 +38,9 @@ impl MultiProcess {
         };
         // SAFETY: all have agreed on the call, and the request is bound.
         let bindings = unsafe { addresses.bindings() };
-        let waits_on_gpus = match self.setup.route {
-            Route::CudaIpc { .. } => self.setup.planner.selector.units() > 1 || program.stages || !all_settled,
-            _ => self.group.members.has_gpus.load(Relaxed) && gpu_resources.is_none(),
+        let waits_on_gpus = match self.setup.links.joint_launch {
+            Some(_) => self.setup.planner.selector.units() > 1 || program.stages || !all_settled,
+            None => self.group.members.has_gpus.load(Relaxed) && gpu_resources.is_none(),
         };
         let _gpu_lock = waits_on_gpus.then(|| gpu_lock::take(&mut self.group, caller)).transpose()?;
         let first_seq = self.group.take_seqs(program.seqs());

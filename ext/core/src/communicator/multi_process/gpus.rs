@@ -1,11 +1,12 @@
 //! This process's GPUs in a communicator of several processes: their streams, and the order of the calls on them.
 
 use super::watchdog::Watchdog;
-use crate::control::segment::{ControlSegment, STAGING_BYTES};
+use crate::control::segment::ControlSegment;
 use crate::control::{Members, each_of};
 use crate::exec::gpu::{self, Order};
+use crate::ipc::Import;
 use crate::memory::in_flight::{self, Completion};
-use crate::transport::Import;
+use crate::transport::pinned;
 use ignis_error::Result;
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
@@ -25,15 +26,14 @@ pub struct Lasting {
 impl Lasting {
     /// Lets the GPUs address the control segments' counters, and if `staging` their staging memory too.
     pub fn new(members: &Arc<Members>, gpu: usize, staging: bool) -> Result<Self> {
-        let (context, mut registered) = (Context::primary(gpu)?, vec![]);
-        for segment in each_of(members.others() | 1 << members.me).map(|process| members.segment(process)) {
-            let head = (std::ptr::from_ref(segment) as u64, ControlSegment::head_bytes(members.count()));
-            for (address, bytes) in
-                [Some(head), staging.then(|| (segment.staging.0.address(), STAGING_BYTES))].into_iter().flatten()
-            {
-                // SAFETY: `members` keeps the control segments mapped, and is dropped last.
-                registered.push(unsafe { Registered::new(context, address, bytes)? });
-            }
+        let (context, head_bytes) = (Context::primary(gpu)?, ControlSegment::head_bytes(members.count()));
+        let heads = each_of(members.near()).map(|process| std::ptr::from_ref(members.segment(process)) as u64);
+        // SAFETY: `members` keeps the control segments mapped, and is dropped last.
+        let mut registered =
+            heads.map(|head| unsafe { Registered::new(context, head, head_bytes) }).collect::<Result<Vec<_>>>()?;
+        if staging {
+            // SAFETY: as above.
+            registered.extend(unsafe { pinned::pin_staging(members, context)? });
         }
         Ok(Self { imports: Mutex::default(), _segments: Retired::new((registered, members.clone())) })
     }

@@ -1,15 +1,106 @@
-//! The links between the GPUs of several processes: how they are wired, and whether they work.
+//! Which of a communicator's processes can address each other's memory, and what follows from that for its calls.
 
 use crate::communicator::Options;
-use crate::control::{Group, Members, each_of};
+use crate::control::{Group, Members, Set};
 use crate::memory::Device;
-use crate::peer_access::{self, RemoteTarget};
-use crate::topology::{Matrix, Wiring};
-use ignis_error::{Error, Result};
+use crate::topology::{Matrix, Selector, Wiring};
+use ignis_error::Result;
+use ignis_plan::job::Memory;
 use ignis_sys::Caller;
-use ignis_sys::gpu::{DeviceManager, Driver};
+use ignis_sys::gpu::Driver;
 
-/// `devices` are those of all ranks, with GPUs numbered as in `bus_ids`.
+pub struct Links {
+    /// For each process, those whose Buffers it can address. Its own bit is for the links between its own ranks.
+    mapped: Vec<Set>,
+    on_gpus: Set,
+    /// The processes to and from which a message stays on the GPUs.
+    gpu_messages: Set,
+    /// Whether all processes are on the host of one node, and map each other.
+    pub share_host_memory: bool,
+    /// If all are on the GPUs of one node and map each other, one launch spans them.
+    pub joint_launch: Option<JointLaunch>,
+    /// Between nodes, whether UCX is given GPU memory. The GPUs of each node then map each other.
+    pub ucx_takes_gpu_memory: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct JointLaunch {
+    /// False if an earlier process launches for all of this one's GPUs.
+    pub is_launcher: bool,
+    /// Whether no GPU is shared between processes, so that kernels may wait for each other.
+    pub has_kernel_barriers: bool,
+}
+
+impl Links {
+    pub fn on_one_node(members: &Members, selector: &Selector, mapped: Vec<Set>) -> Self {
+        let (on_gpus, everyone) = (processes_on_gpus(members, selector), members.near());
+        let all_mapped = mapped.iter().all(|&set| set == everyone);
+        Self {
+            on_gpus,
+            gpu_messages: mapped[members.me] & on_gpus,
+            share_host_memory: all_mapped && on_gpus == 0,
+            joint_launch: (all_mapped && on_gpus == everyone).then(|| JointLaunch::new(members, selector)),
+            ucx_takes_gpu_memory: false,
+            mapped,
+        }
+    }
+
+    pub fn across_nodes(members: &Members, selector: &Selector, mapped: Vec<Set>, ucx_takes_gpu_memory: bool) -> Self {
+        let on_gpus = processes_on_gpus(members, selector);
+        Self { mapped, on_gpus, gpu_messages: 0, share_host_memory: false, joint_launch: None, ucx_takes_gpu_memory }
+    }
+
+    /// Whether each of two processes can address the other's Buffers.
+    pub fn maps(&self, one: usize, other: usize) -> bool {
+        self.mapped[one] >> other & 1 == 1
+    }
+
+    /// The processes that can address the Buffers of that one.
+    pub fn mappers_of(&self, process: usize) -> Set {
+        self.mapped[process]
+    }
+
+    /// Where one process stages a tensor for another.
+    pub fn staging_between(&self, one: usize, other: usize) -> Memory {
+        if (self.mapped[one] & self.on_gpus) >> other & 1 == 1 { Memory::Gpu } else { Memory::Host }
+    }
+
+    pub fn keeps_messages_on_gpus(&self, peer: usize) -> bool {
+        self.gpu_messages >> peer & 1 == 1
+    }
+
+    /// Whether this process does any of a call's work itself.
+    pub fn works(&self) -> bool {
+        self.joint_launch.is_none_or(|joint| joint.is_launcher)
+    }
+}
+
+impl JointLaunch {
+    fn new(members: &Members, selector: &Selector) -> Self {
+        let unit_of = selector.unit_of();
+        let launcher = |rank: usize| {
+            members.ranks.process_of(unit_of.iter().position(|&unit| unit == unit_of[rank]).unwrap_or(rank))
+        };
+        Self {
+            is_launcher: members.own_ranks().any(|rank| launcher(rank) == members.me),
+            has_kernel_barriers: (0..unit_of.len()).all(|rank| launcher(rank) == members.ranks.process_of(rank)),
+        }
+    }
+}
+
+fn processes_on_gpus(members: &Members, selector: &Selector) -> Set {
+    members.all_where(|process| selector.devices()[members.ranks.first_of(process)] != Device::Host)
+}
+
+/// The processes with which all of this one's ranks would have mapped links, if those pass their tests.
+pub fn advertised(members: &Members, selector: &Selector) -> Set {
+    members.all_where(|process| {
+        let maps = |own: usize| members.ranks.ranks_of(process).all(|rank| selector.link(own, rank).is_mapped);
+        members.own_ranks().all(maps)
+    })
+}
+
+/// How the GPUs of all processes are wired. `devices` are those of all ranks, with GPUs numbered as in `bus_ids`.
 pub fn discover(
     group: &mut Group,
     options: &Options,
@@ -28,58 +119,4 @@ pub fn discover(
         wirings[number] = wiring;
     }
     Matrix::of_wirings(&wirings, !options.settings.no_peer_access)
-}
-
-/// Whether every GPU of each node can address the memory of all the others there. `gpus` are this process's, each once.
-pub fn can_map_each_other(
-    group: &mut Group,
-    options: &Options,
-    gpus: &[usize],
-    caller: &mut dyn Caller,
-) -> Result<bool> {
-    let own = caller.once(|| gpus.iter().map(|&gpu| RemoteTarget::of(gpu)).collect::<Result<Vec<_>>>())?;
-    let targets = group.gather("initialize!", &own, caller)?;
-    let members = group.members.clone();
-    let works = match test_own_links(&members, options, gpus, &targets, caller) {
-        Err(Error::Timeout { message, ranks }) if ranks.is_empty() => {
-            return Err(Error::Timeout { message, ranks: members.own_ranks().collect() });
-        }
-        outcome => outcome?,
-    };
-    Ok(group.gather("initialize!", &works, caller)?.into_iter().all(|works| works))
-}
-
-/// Tests the links from this process's GPUs. `targets` are those of each process.
-fn test_own_links(
-    members: &Members,
-    options: &Options,
-    gpus: &[usize],
-    targets: &[Vec<RemoteTarget>],
-    caller: &mut dyn Caller,
-) -> Result<bool> {
-    let mut near = each_of(members.others() | 1 << members.me).flat_map(|process| &targets[process]);
-    if options.settings.no_peer_access && near.any(|target| target.uuid != targets[members.me][0].uuid) {
-        return Ok(false);
-    }
-    for (one, other) in DeviceManager::new(gpus).pairs().filter(|(one, other)| one < other) {
-        if !peer_access::connect(one, other, options.timeout, caller)? {
-            return Ok(false);
-        }
-    }
-    for process in each_of(members.others()) {
-        for target in &targets[process] {
-            let Some(id) = target.id else { return Ok(false) };
-            let mapping = match members.import(process, id, gpus, caller) {
-                Err(Error::Device(_) | Error::Transport(_)) => return Ok(false),
-                outcome => outcome?,
-            };
-            for &gpu in gpus {
-                // SAFETY: the mapping has just been made for these GPUs.
-                if !unsafe { target.test(gpu, mapping.clone(), options.timeout, caller)? } {
-                    return Ok(false);
-                }
-            }
-        }
-    }
-    Ok(true)
 }

@@ -1,19 +1,18 @@
 //! Sends and receives between processes. A send leaves a message and does not wait; the receiver maps its copy and
 //! reads it. No other process takes part.
 
-use super::offer::RemoteAddress;
 use super::pairing::{Failed, Oldest};
 use super::rings::{Arrival, Content, Envelope, Refusal, Rings, Unwanted};
-use super::setup::Route;
 use super::{MultiProcess, Stage};
 use crate::communicator::cancellation::{LastWait, cancelled};
 use crate::communicator::jobs;
 use crate::communicator::message_queue::{Message, count_of, nothing_sent, numbered};
 use crate::communicator::request::{Kind, Pair, Request};
 use crate::control::{Pace, Set, each_of};
-use crate::memory::{self, Allocation, Device, Home, Span};
+use crate::ipc::descriptor_server::DescriptorRequest;
+use crate::memory::{self, Allocation, Device, Span};
 use crate::tensor;
-use crate::transport::descriptor_server::DescriptorRequest;
+use crate::transport::{self, PeerMemory, RemoteAddress};
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
@@ -22,16 +21,33 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+/// A message that a stream copies from or to a local rank's tensor.
+struct OnStream {
+    rank: usize,
+    tensor: Span,
+    peer: usize,
+    /// Its number in its sender's ring, and the address of its copy.
+    number: u64,
+    copy: u64,
+}
+
 impl MultiProcess {
     /// A message outlives its sender, even one that has failed the group as it left. But a stream whose flags a failure
     /// has forced sends whatever it has, so a message in GPU memory cannot be trusted then.
     pub(super) fn stage_of_exchange(&mut self, request: &Request) -> Stage {
         let is_salvage = !request.is_mutual()
             && self.group.members.first_error().is_some()
-            && !matches!(self.setup.route, Route::CudaIpc { .. })
             && jobs::check_own(request, &self.ranks).is_ok()
+            && !self.peers_of(request).any(|peer| self.setup.links.keeps_messages_on_gpus(peer))
             && self.rings.awaited(request.pairs().1) == 0;
         if is_salvage { Stage::Salvaging } else { Stage::Exchanging }
+    }
+
+    /// The process at the other end of each of the call's messages.
+    fn peers_of(&self, request: &Request) -> impl Iterator<Item = usize> {
+        let (sends, recvs) = request.pairs();
+        let ranks = sends.iter().map(|pair| pair.to).chain(recvs.iter().map(|pair| pair.from));
+        ranks.map(|rank| self.members().ranks.process_of(rank))
     }
 
     pub(super) fn exchange(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<()> {
@@ -44,8 +60,10 @@ impl MultiProcess {
             self.rings.collect_for(*pair, 1);
         }
         let confirms = self.rings.queue.confirms(request);
-        let on_gpus = matches!(self.setup.route, Route::CudaIpc { .. });
-        if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| request.order.waits() || !on_gpus || confirms) {
+        let stays_on_gpus = self.peers_of(request).all(|peer| self.setup.links.keeps_messages_on_gpus(peer));
+        if let Some(gpus) = &mut self.setup.gpus
+            && (request.order.waits() || !stays_on_gpus || confirms)
+        {
             gpus.settle(&request.order, caller)?;
         }
         if confirms {
@@ -59,14 +77,14 @@ impl MultiProcess {
             return nothing_sent(pair);
         }
         if !sends.is_empty() {
-            self.send(request, sends, on_gpus, caller)?;
+            self.send(request, sends, caller)?;
             self.pairing.note_send(self.group.round());
         }
         if !recvs.is_empty() {
             self.await_messages(request, None, caller)?;
             self.check_messages(request, recvs)?;
             self.stage = Stage::Running;
-            self.receive(request, recvs, on_gpus, caller)?;
+            self.receive(request, recvs, caller)?;
             self.pairing.note_delivery(recvs);
         }
         self.rings.queue.record(request);
@@ -123,7 +141,7 @@ impl MultiProcess {
         }
     }
 
-    fn send(&mut self, request: &Request, sends: &[Pair], on_gpus: bool, caller: &mut dyn Caller) -> Result<()> {
+    fn send(&mut self, request: &Request, sends: &[Pair], caller: &mut dyn Caller) -> Result<()> {
         let (members, rings) = (self.group.members.clone(), &mut self.rings);
         let receivers = sends.iter().fold(0, |set: Set, pair| set | 1 << members.ranks.process_of(pair.to));
         if receivers & members.gone() != 0 {
@@ -144,7 +162,9 @@ impl MultiProcess {
 
         // A message that has a slot needs no memory of its own.
         let allocate = |(pair, input): (&Pair, &Span)| {
-            let has_slot = self.rings.has_slot(members.ranks.process_of(pair.to), input.bytes(), sends.len());
+            let to = members.ranks.process_of(pair.to);
+            let has_slot = self.rings.has_slot(to, input.bytes(), sends.len());
+            let on_gpus = self.setup.links.keeps_messages_on_gpus(to);
             let device = if on_gpus { self.ranks.device_of(pair.from) } else { Device::Host };
             (!has_slot).then(|| memory::allocate_collecting(device, input.bytes(), caller)).transpose()
         };
@@ -152,27 +172,32 @@ impl MultiProcess {
         let copies =
             copies.inspect_err(|refusal| self.refuse_messages(sends, request.pairs().1, &refusal.to_string()))?;
         self.stage = Stage::Running;
-        let mut messages = SmallVec::<[(usize, u64); 2]>::new();
+        let mut on_stream = vec![];
         for ((&pair, input), copy) in sends.iter().zip(request.inputs).zip(&copies) {
             let to = members.ranks.process_of(pair.to);
+            let on_gpus = self.setup.links.keeps_messages_on_gpus(to);
             let content = Ok(self.place(to, copy.as_ref(), on_gpus, caller)?);
+            let address = copy.as_ref().map_or_else(|| self.rings.next_slot(to), |copy| copy.address());
             if !on_gpus {
-                let address = copy.as_ref().map_or_else(|| self.rings.next_slot(to), |copy| copy.address());
                 // SAFETY: the allocation is held, or the slot is free and large enough.
                 tensor::copy(unsafe { Span::new(address, input.bytes(), Device::Host) }, *input, caller)?;
             }
             let (round, dtype) = (self.group.round(), input.dtype.or(request.dtype));
             let envelope = Envelope { pair, round, bytes: input.bytes(), dtype, content };
-            messages.push((to, self.rings.post(&envelope, copy.clone(), !on_gpus)));
+            let number = self.rings.post(&envelope, copy.clone(), !on_gpus);
+            if on_gpus {
+                on_stream.push(OnStream { rank: pair.from, tensor: *input, peer: to, number, copy: address });
+            }
         }
-        if let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_gpus) {
+        if let Some(gpus) = &mut self.setup.gpus
+            && !on_stream.is_empty()
+        {
             gpus.on_stream(&request.order, Box::new((caller.keep_alive(), copies.clone())), caller, |gpus, hub, _| {
-                let sent = sends.iter().zip(request.inputs).zip(copies.iter().flatten());
-                for (((pair, input), copy), (to, number)) in sent.zip(messages) {
+                for OnStream { rank, tensor, peer, number, copy } in on_stream {
                     // SAFETY: the tensor, the copy and the control segments are held until the call is over.
                     unsafe {
-                        gpus.copy(hub, pair.from, copy.address(), input.address(), input.bytes())?;
-                        hub.write(&members.mine().rings[to].message(number).filled, number)?;
+                        gpus.copy(hub, rank, copy, tensor.address(), tensor.bytes())?;
+                        hub.write(&members.mine().rings[peer].message(number).filled, number)?;
                     }
                 }
                 // Published last: a receiver's stream must never wait for work that has yet to be queued.
@@ -328,8 +353,8 @@ impl MultiProcess {
         Ok(())
     }
 
-    fn receive(&mut self, request: &Request, recvs: &[Pair], on_gpus: bool, caller: &mut dyn Caller) -> Result<()> {
-        let (members, mut messages, mut imports) = (&self.group.members, vec![], vec![]);
+    fn receive(&mut self, request: &Request, recvs: &[Pair], caller: &mut dyn Caller) -> Result<()> {
+        let (members, mut on_stream, mut imports) = (&self.group.members, vec![], vec![]);
         for (&pair, output) in recvs.iter().zip(request.outputs) {
             let Some(Message { bytes, content: Arrival { number, content: Ok(content), .. }, .. }) =
                 self.rings.queue.take(pair)
@@ -340,27 +365,26 @@ impl MultiProcess {
             let source = match content {
                 Content::Slot => members.segment(from).slot(members.me, number),
                 Content::Local(address) => address,
-                Content::Remote(RemoteAddress { home: Home::ARENA, offset }) => {
-                    members.peer(from).view(offset, bytes)?
-                }
-                Content::Remote(RemoteAddress { home, offset }) => {
-                    imports.push(members.import(from, home, &self.setup.distinct, caller)?);
-                    imports[imports.len() - 1].address() + offset
+                Content::Remote(remote) => {
+                    let memory = PeerMemory { process: from, remote, bytes, gpus: &self.setup.distinct };
+                    let mapped = transport::map(members, &memory, caller)?;
+                    imports.extend(mapped.import);
+                    mapped.address
                 }
             };
-            if on_gpus {
-                messages.push((from, number, source));
+            if self.setup.links.keeps_messages_on_gpus(from) {
+                on_stream.push(OnStream { rank: pair.to, tensor: *output, peer: from, number, copy: source });
             } else {
                 // SAFETY: the sender keeps its copy until the message is acknowledged.
                 tensor::copy(*output, unsafe { Span::new(source, bytes, Device::Host) }, caller)?;
                 self.rings.acknowledge(from, number);
             }
         }
-        let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_gpus) else { return Ok(()) };
+        let Some(gpus) = self.setup.gpus.as_mut().filter(|_| !on_stream.is_empty()) else { return Ok(()) };
         gpus.watchdog.is_receiving.store(true, Release);
         let held: KeepAlive = Box::new((caller.keep_alive(), imports));
         gpus.on_stream(&request.order, held, caller, |gpus, hub, _| {
-            for ((pair, output), (from, number, source)) in recvs.iter().zip(request.outputs).zip(messages) {
+            for OnStream { rank, tensor, peer: from, number, copy } in on_stream {
                 let message = members.segment(from).rings[members.me].message(number);
                 // SAFETY: the tensor, the mapping and the control segments are held until the call is over.
                 unsafe {
@@ -368,7 +392,7 @@ impl MultiProcess {
                         gpus.watchdog.expect_message(from, number);
                         hub.wait_until(&message.filled, number)?;
                     }
-                    gpus.copy(hub, pair.to, output.address(), source, output.bytes())?;
+                    gpus.copy(hub, rank, tensor.address(), copy, tensor.bytes())?;
                     hub.write(&message.taken, number)?;
                 }
             }

@@ -20,8 +20,8 @@ mod on_threads;
 mod pairing;
 mod prepare;
 mod program;
+mod proof;
 mod rings;
-mod schedule;
 mod setup;
 mod watchdog;
 
@@ -35,10 +35,10 @@ use super::request::{Ranks, Request};
 use super::results::Made;
 use crate::control::{self, Group, Members};
 use crate::exec::gpu;
+use crate::ipc::Import;
 use crate::memory::{self, Allocation, deferred_free};
 use crate::observe::Waits;
 use crate::settings::Settings;
-use crate::transport::Import;
 use call::Call;
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
@@ -48,7 +48,7 @@ use offer::Offer;
 use pairing::{Failed, Pairing};
 use prepare::{Agreed, Work};
 use rings::Rings;
-use setup::{Route, Setup};
+use setup::Setup;
 use std::cell::LazyCell;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, LazyLock, Weak};
@@ -67,8 +67,8 @@ pub struct MultiProcess {
     ranks: Ranks,
     setup: Setup,
     cache: CallCache<Box<Known>>,
-    /// The address of each rank's inline payload, in even and in odd rounds.
-    payloads: [Vec<u64>; 2],
+    /// Each rank's inline payload as its staging memory, in even and in odd rounds.
+    payloads: [Vec<[u64; 2]>; 2],
     rings: Rings,
     pairing: Pairing,
     /// Each local rank's staging memory on its GPU.
@@ -148,7 +148,7 @@ impl MultiProcess {
                 return Err((error, group).into());
             }
         };
-        let payloads = [0, 1].map(|parity| group.payloads(parity));
+        let payloads = [0, 1].map(|parity| group.payloads(parity).into_iter().map(|address| [address, 0]).collect());
         Ok(Self {
             ranks,
             setup,
@@ -210,7 +210,7 @@ impl MultiProcess {
         // A dead process's kernels may still run, but its threads do not.
         let may_write =
             |process| members.is_busy(process) && (self.setup.gpus.is_some() || !members.peer(process).is_dead());
-        if self.setup.route != Route::Staged && members.others_where(may_write) != 0 {
+        if members.others_where(may_write) & self.setup.links.mappers_of(members.me) != 0 {
             request.written(self.ranks.first).for_each(memory::revoke);
         }
     }
@@ -346,7 +346,7 @@ impl MultiProcess {
     fn find_or_check(&mut self, request: &Request) -> Result<Slot> {
         let Some(kind) = request.kind.owned() else { bail!(Argument, "An exchange is not a collective") };
         // This decides whether UCX is given GPU memory.
-        let waits = request.order.waits() && self.setup.route == Route::Nodes { gpu_direct: true };
+        let waits = request.order.waits() && self.setup.links.ucx_takes_gpu_memory;
         let is_small = LazyCell::new(|| offer::is_small(request, &self.ranks, self.setup.may_inline));
         self.cache.find(kind, request, waits, |span| span.home.is_some() && !*is_small).or_else(|miss| {
             let offer = Offer::new(request, &self.ranks, self.setup.may_inline, waits)?;
@@ -371,7 +371,7 @@ impl MultiProcess {
         let is_repeat = self
             .waits
             .during(FOR_OTHERS, || self.group.agree(call_id, settled, &known.signature, write_payload, caller))?;
-        let all_settled = self.setup.route == Route::SharedMemory || self.group.all_settled();
+        let all_settled = self.setup.links.share_host_memory || self.group.all_settled();
         if !is_repeat {
             let call = Call::new(request, self.ranks.size, &self.group.contents()?);
             if call.lacks_outputs {

@@ -5,13 +5,13 @@ use crate::communicator::jobs;
 use crate::communicator::request::{Kind, Ranks, Request};
 use crate::control;
 use crate::control::segment::PAYLOAD_BYTES;
-use crate::memory::{Home, Span};
+use crate::memory::Span;
+use crate::transport::RemoteAddress;
 use ignis_error::Result;
 use ignis_plan::DType;
 use ignis_reduce::copy_bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt::Write;
-use std::num::NonZeroU64;
 
 /// Addresses carry their process above this bit, so that those of two processes never seem to overlap.
 pub const PROCESS_SHIFT: u32 = 57;
@@ -33,19 +33,6 @@ fn fits_inline(request: &Request, ranks: &Ranks, may_inline: bool) -> bool {
     may_inline
         && request.inputs.iter().map(Span::bytes).sum::<usize>() <= inline_bytes(ranks.processes)
         && algorithm(request).is_none_or(|algorithm| algorithm == Method::DIRECT)
-}
-
-/// Where a Buffer is in its own process, for a peer to map it.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct RemoteAddress {
-    pub home: NonZeroU64,
-    pub offset: u64,
-}
-
-impl RemoteAddress {
-    pub fn new(home: Home, address: u64) -> Self {
-        Self { home: home.id, offset: home.offset_of(address) }
-    }
 }
 
 #[derive(Serialize, Deserialize)]

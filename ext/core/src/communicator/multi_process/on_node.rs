@@ -2,13 +2,15 @@
 
 use super::MultiProcess;
 use super::call::Call;
-use super::prepare::{GPU_STAGING_BYTES, Planned};
-use super::program::{Barrier, Barriers, Lanes, Program, WindowWork};
-use super::schedule::{BUFFERS, Division, Schedule, Terms};
-use super::setup::Route;
+use super::prepare::GPU_STAGING_BYTES;
+use super::program::{Lanes, Program, WindowWork};
 use crate::control::segment::{PIPELINES, STAGING_BYTES};
 use crate::exec::host;
+use ignis_error::Result;
 use ignis_plan::Collective;
+use ignis_plan::job::Place;
+use ignis_plan::staging::{BUFFERS, Barrier, Barriers, Division, Planned, Schedule, Terms};
+use ignis_sys::Caller;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Smaller windows stay in cache, but this one already takes far longer than the barrier after it.
@@ -22,18 +24,16 @@ const PIPELINED_BYTES: usize = 2 << 20;
 const MOST_WINDOWS: usize = 4096;
 
 impl MultiProcess {
-    pub(super) fn schedule_on_node(&self, call: &Call, planned: &Planned) -> Schedule {
-        let (members, selector, route) = (&self.group.members, &self.setup.planner.selector, self.setup.route);
-        let on_gpus = matches!(route, Route::CudaIpc { .. });
-        let has_gpus = members.has_gpus.load(Relaxed);
-        let division = match (route, planned.iter().any(|(_, plan)| plan.is_some())) {
-            (Route::SharedMemory | Route::Staged, false) => Division::Slices,
-            (Route::Staged, true) => Division::First,
-            (Route::CudaIpc { .. }, _) if selector.units() == 1 => Division::First,
-            _ => Division::Shared,
-        };
-        let is_near = |rank: usize| selector.devices()[rank] == selector.devices()[members.ranks.first_beside(rank)];
-        let root = root_of_staged_broadcast(call, planned).filter(|_| route == Route::SharedMemory);
+    pub(super) fn schedule_on_node(
+        &self,
+        call: &Call,
+        planned: &[Planned],
+        caller: &mut dyn Caller,
+    ) -> Result<Schedule> {
+        let (members, links) = (&self.group.members, &self.setup.links);
+        let (on_gpus, has_gpus) = (links.joint_launch.is_some(), members.has_gpus.load(Relaxed));
+        let division = self.division(planned);
+        let root = root_of_staged_broadcast(call, planned).filter(|_| links.share_host_memory);
         let buffer_bytes = |whole: usize| match on_gpus {
             true if whole <= GPU_STAGING_BYTES => whole,
             true => GPU_STAGING_BYTES / BUFFERS,
@@ -48,62 +48,79 @@ impl MultiProcess {
             let count = self.setup.resources.threads.clamp(count, PIPELINES);
             let wanted = SMALLEST_HOST_BUFFER.max(members.count() * (16 << 10)).max(whole / MOST_WINDOWS);
             let room = wanted.min(most).min(STAGING_BYTES / (BUFFERS * count) / 4096 * 4096);
-            (route == Route::SharedMemory && division == Division::Slices && count > 1 && whole >= least)
+            (links.share_host_memory && division == Division::Slices && count > 1 && whole >= least)
                 .then_some((room, count))
         };
-        Schedule::new(
-            planned,
-            &Terms {
-                me: members.me,
-                ranks: &members.ranks,
-                division,
-                is_mapped: &|place| route != Route::Staged && call.is_mappable(place),
-                is_near: &is_near,
-                stays: &|_| false,
-                fuses_below: 0,
-                stages_by_rank: on_gpus,
-                refills_slots: !has_gpus,
-                sole_worker: root,
-                buffer_bytes: &|whole| buffer_bytes(whole).min(most),
-                pipelines: &pipelines,
-            },
-        )
+        let terms = Terms {
+            ranks: &members.ranks,
+            division,
+            is_direct: &|worker, place| self.is_direct(call, worker, place),
+            memory: &|worker, rank| links.staging_between(worker.unwrap_or(0), members.ranks.process_of(rank)),
+            fuses_below: 0,
+            stages_by_rank: on_gpus,
+            refills_slots: !has_gpus,
+            sole_worker: root,
+            buffer_bytes: &|whole| buffer_bytes(whole).min(most),
+            pipelines: &pipelines,
+            barriers: &|stages_in| self.barriers(stages_in),
+        };
+        self.proved_schedule(call, planned, &terms, (STAGING_BYTES, has_gpus), caller)
+    }
+
+    /// Processes can work jointly only if all map each other. Of those that share one GPU, the first launches for all.
+    fn division(&self, planned: &[Planned]) -> Division {
+        let links = &self.setup.links;
+        match links.joint_launch {
+            Some(_) if self.setup.planner.selector.units() == 1 => Division::First,
+            Some(_) => Division::Joint,
+            None if planned.iter().all(|(_, plan)| plan.is_none()) => Division::Slices,
+            None if links.share_host_memory => Division::Joint,
+            None => Division::First,
+        }
+    }
+
+    /// A process works on the device of its first rank. There it can address any tensor of its own, and over a mapped link a Buffer.
+    fn is_direct(&self, call: &Call, worker: Option<usize>, place: &Place) -> bool {
+        let (ranks, devices) = (&self.group.members.ranks, self.setup.planner.selector.devices());
+        let owner = ranks.process_of(place.rank);
+        let is_own = worker == Some(owner) && devices[place.rank] == devices[ranks.first_of(owner)];
+        is_own || (call.is_mappable(place) && worker.is_none_or(|worker| self.setup.links.maps(worker, owner)))
+    }
+
+    fn barriers(&self, stages_in: bool) -> Barriers {
+        let joint_launch = self.setup.links.joint_launch;
+        if joint_launch.is_some_and(|joint| joint.has_kernel_barriers) {
+            return Barriers { first: None, middle: Barrier::InKernels, last: None };
+        }
+        Barriers {
+            first: Some(if stages_in { Barrier::Always } else { Barrier::IfUnsettled }),
+            middle: Barrier::Always,
+            // A stream may still be reading a peer's staging memory when that peer starts its next call.
+            last: (joint_launch.is_none() && self.group.members.has_gpus.load(Relaxed)).then_some(Barrier::Always),
+        }
     }
 
     pub(super) fn program_on_node(&self, schedule: Schedule) -> Program {
-        let (members, route) = (&self.group.members, self.setup.route);
+        let (members, links) = (&self.group.members, &self.setup.links);
         // One job follows another with no barrier, so a chunk of scratch must stay where its channels guard it.
-        let tile_bytes = schedule.windows.iter().flat_map(|window| &window.work).filter_map(|(job, plan)| {
+        let tile_bytes = schedule.shares[0].work().flatten().filter_map(|(job, plan)| {
             Some(host::plan_tile_bytes(plan.as_ref()?, job, self.settings(), members.ranks.most()))
         });
-        let lanes = match route {
-            Route::SharedMemory => Lanes::OnNode { tile_bytes: tile_bytes.max().unwrap_or(0) },
-            _ => Lanes::All,
+        let tile_bytes = tile_bytes.max().unwrap_or(0);
+        let lanes = if links.share_host_memory { Lanes::OnNode { tile_bytes } } else { Lanes::All };
+        let work = match self.setup.gpus {
+            None => WindowWork::Steps(&move |_, _| lanes),
+            Some(_) if links.works() => WindowWork::Launches,
+            Some(_) => WindowWork::Nothing,
         };
-        let work = match route {
-            _ if self.setup.gpus.is_none() => WindowWork::Steps(&move |_, _| lanes),
-            Route::CudaIpc { launches: false, .. } => WindowWork::Nothing,
-            _ => WindowWork::Launches,
-        };
-        let barriers = match route {
-            Route::CudaIpc { has_kernel_barriers: true, .. } => {
-                Barriers { first: None, middle: Barrier::InKernels, last: None }
-            }
-            _ => Barriers {
-                first: Some(if schedule.stages_in { Barrier::Always } else { Barrier::IfUnsettled }),
-                middle: Barrier::Always,
-                // A stream may still be reading a peer's staging memory when that peer starts its next call.
-                last: (route == Route::Staged && members.has_gpus.load(Relaxed)).then_some(Barrier::Always),
-            },
-        };
-        Program::new(schedule, &work, &barriers)
+        Program::new(schedule, &work)
     }
 }
 
 /// If no tensor of a direct broadcast can be mapped, the root stages each window once, and the others read it while it
 /// writes the next.
-fn root_of_staged_broadcast(call: &Call, planned: &Planned) -> Option<usize> {
-    let [(job, None)] = &planned[..] else { return None };
+fn root_of_staged_broadcast(call: &Call, planned: &[Planned]) -> Option<usize> {
+    let [(job, None)] = planned else { return None };
     let Collective::Broadcast { root } = job.collective else { return None };
     job.transfers().flat_map(|transfer| transfer.places).all(|place| !call.is_mappable(place)).then_some(root)
 }

@@ -4,12 +4,13 @@
 //! own waits, and the first process launches for all. Processes with a GPU each have their barriers inside the kernels.
 
 use super::gpus::Gpus;
-use super::program::{Barrier, Program, Run, Step};
+use super::program::{Program, Run, Step};
 use crate::control::{Members, each_of};
 use crate::exec::Bindings;
 use crate::exec::gpu::{self, Order};
 use ignis_error::Result;
 use ignis_plan::job::Job;
+use ignis_plan::staging::Barrier;
 use ignis_sys::Caller;
 use ignis_sys::caller::{KeepAlive, Uninterruptible};
 use ignis_sys::gpu::Stream;

@@ -1,21 +1,21 @@
 //! Makes a call that all have agreed on ready to run. All processes do so together, or none does.
 
+use super::MultiProcess;
 use super::addresses::Addresses;
 use super::call::Call;
 use super::on_threads::GpuResources;
 use super::program::Program;
-use super::schedule::Schedule;
-use super::setup::{Others, Route};
-use super::{MultiProcess, on_threads};
+use super::setup::Others;
 use crate::communicator::Method;
 use crate::communicator::planner::Reach;
 use crate::communicator::request::Request;
 use crate::exec::gpu::{self, Peers};
+use crate::ipc::Import;
 use crate::memory::Allocation;
-use crate::transport::Import;
+use crate::transport::shared_memory;
 use ignis_error::Result;
-use ignis_plan::Plan;
-use ignis_plan::job::Job;
+use ignis_plan::job::{Job, Memory};
+use ignis_plan::staging::{Planned, Schedule};
 use ignis_sys::Caller;
 use ignis_sys::gpu::{Imported, Retired};
 use std::sync::{Arc, Weak};
@@ -47,8 +47,6 @@ pub struct Scheduled {
     pub imports: Vec<Weak<Retired<Imported>>>,
 }
 
-pub type Planned = Vec<(Job, Option<Arc<Plan>>)>;
-
 impl MultiProcess {
     /// Also returns the mappings that the work needs.
     pub(super) fn prepare(
@@ -66,32 +64,12 @@ impl MultiProcess {
                 let chosen = planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
                 planner.log_choice(request.kind, job, asked, &chosen, note)?;
             }
-            let work = Work::Inline(call.inline_moves(&jobs, &self.ranks));
+            let work = Work::Inline(self.proved_inline_moves(call, &jobs)?);
             return Ok((Agreed { call_id, work, addresses: Addresses::new(call, members.me, request) }, vec![]));
         }
         let planned =
-            jobs.iter().map(|job| self.plan(call, job, &jobs, request, caller)).collect::<Result<Planned>>()?;
-        let (on_gpus, schedule) = match self.setup.route {
-            Route::Nodes { gpu_direct } => {
-                (gpu_direct && call.all_wait, self.schedule_across(call, &planned, gpu_direct && call.all_wait))
-            }
-            route => (matches!(route, Route::CudaIpc { .. }), self.schedule_on_node(call, &planned)),
-        };
-        let outcome = self.map_schedule(call, request, &schedule, on_gpus, caller).and_then(|(addresses, imports)| {
-            let staging =
-                if on_gpus && schedule.stages() { self.staging.iter().flatten().cloned().collect() } else { vec![] };
-            let (mut gpu_resources, mut launches) = (None, vec![]);
-            match self.setup.route {
-                Route::Nodes { .. } if on_gpus => gpu_resources = self.load_gpu_resources(&schedule, caller)?,
-                Route::Nodes { .. } => {}
-                _ => launches = self.prepare_launches(&schedule, &addresses, caller)?,
-            }
-            let weak = imports.iter().map(Arc::downgrade).collect();
-            let program = match self.setup.route {
-                Route::Nodes { .. } => self.program_across(schedule, on_gpus),
-                _ => self.program_on_node(schedule),
-            };
-            let work = Scheduled { program: program.into(), gpu_resources, launches, staging, imports: weak };
+            jobs.iter().map(|job| self.plan(call, job, &jobs, request, caller)).collect::<Result<Vec<_>>>()?;
+        let outcome = self.schedule(call, request, &planned, caller).and_then(|(work, addresses, imports)| {
             // A process that has failed above refuses this round, so all go ahead or none does.
             self.group.gather(request.kind.name(), &(), caller)?;
             Ok((Agreed { call_id, work: Work::Scheduled(work), addresses }, imports))
@@ -102,6 +80,31 @@ impl MultiProcess {
         outcome
     }
 
+    fn schedule(
+        &mut self,
+        call: &Call,
+        request: &Request,
+        planned: &[Planned],
+        caller: &mut dyn Caller,
+    ) -> Result<(Scheduled, Addresses, Vec<Import>)> {
+        let is_across = self.group.members.network().is_some();
+        let gives_ucx_gpu_memory = self.setup.links.ucx_takes_gpu_memory && call.all_wait;
+        let schedule = match is_across {
+            true => self.schedule_across(call, planned, gives_ucx_gpu_memory, caller)?,
+            false => self.schedule_on_node(call, planned, caller)?,
+        };
+        let (addresses, imports) = self.map_schedule(call, request, &schedule, caller)?;
+        let staging =
+            if schedule.uses(Memory::Gpu) { self.staging.iter().flatten().cloned().collect() } else { vec![] };
+        let gpu_resources = if gives_ucx_gpu_memory { self.load_gpu_resources(&schedule, caller)? } else { None };
+        let (launches, program) = match is_across {
+            true => (vec![], self.program_across(schedule, gives_ucx_gpu_memory)),
+            false => (self.prepare_launches(&schedule, &addresses, caller)?, self.program_on_node(schedule)),
+        };
+        let weak = imports.iter().map(Arc::downgrade).collect();
+        Ok((Scheduled { program: program.into(), gpu_resources, launches, staging, imports: weak }, addresses, imports))
+    }
+
     fn plan(
         &mut self,
         call: &Call,
@@ -109,7 +112,7 @@ impl MultiProcess {
         all: &[Job],
         request: &Request,
         caller: &mut dyn Caller,
-    ) -> Result<(Job, Option<Arc<Plan>>)> {
+    ) -> Result<Planned> {
         let (planner, asked) = (&mut self.setup.planner, request.algorithm.as_ref());
         let mut method = planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
         let is_across = planner.selector.cluster().is_some();
@@ -125,9 +128,11 @@ impl MultiProcess {
         };
         planner.log_choice(request.kind, job, asked, &method, note)?;
         let plan = planner.plan(job, method, Reach::All, planner.partials(asked, job, all), caller)?;
-        plan.iter()
-            .filter(|_| self.setup.route == Route::SharedMemory)
-            .try_for_each(|plan| on_threads::check_fits(plan))?;
+        if let Some(plan) = &plan
+            && self.setup.links.share_host_memory
+        {
+            shared_memory::check_fits(plan)?;
+        }
         Ok((if is_across { job.in_plan_order() } else { job.clone() }, plan))
     }
 
@@ -139,30 +144,22 @@ impl MultiProcess {
     ) -> Result<Vec<gpu::Prepared>> {
         let (Some(gpus), mut all) = (&mut self.setup.gpus, vec![]) else { return Ok(vec![]) };
         let mut staging = addresses.staging.clone();
-        if self.setup.route == Route::Staged {
-            // The kernels work in the control segments, which a GPU may have at other addresses than the host.
-            for address in staging.iter_mut().filter(|address| **address != 0) {
-                *address = gpus.own_stream().context.address_of(*address)?;
-            }
+        // A GPU may have the control segments at other addresses than the host.
+        for [on_host, _] in staging.iter_mut().filter(|[on_host, _]| *on_host != 0) {
+            *on_host = gpus.own_stream().context.address_of(*on_host)?;
         }
         // SAFETY: a launch is run only in a call on these very tensors, since their addresses are in its key.
         let bindings = unsafe { addresses.with_staging(&staging) };
-        let (mut others, mut alone, launches);
-        let peers: &mut dyn Peers = match self.setup.route {
-            Route::CudaIpc { launches: own, .. } if self.setup.planner.selector.units() > 1 => {
-                launches = own;
-                others =
-                    Others { group: &mut self.group, lasting: &gpus.lasting, devices: &self.setup.distinct, launches };
-                &mut others
+        let launches = self.setup.links.works();
+        let peers: &mut dyn Peers = match self.setup.links.joint_launch {
+            Some(_) if self.setup.planner.selector.units() > 1 => {
+                &mut Others { group: &mut self.group, lasting: &gpus.lasting, devices: &self.setup.distinct, launches }
             }
-            route => {
-                (alone, launches) = (gpu::Alone, !matches!(route, Route::CudaIpc { launches: false, .. }));
-                &mut alone
-            }
+            _ => &mut gpu::Alone,
         };
-        for window in &schedule.windows {
+        for work in schedule.shares[0].work() {
             let mut prepared = gpu::Prepared::default();
-            for (job, plan) in &window.work {
+            for (job, plan) in work {
                 gpus.engine.prepare(&mut prepared, (job, bindings), plan.as_ref(), true, peers, caller)?;
             }
             all.extend(launches.then_some(prepared));

@@ -1,10 +1,10 @@
 //! A program is one process's share of a prepared call, as flat steps. It has no addresses. Either of two runners carries it
 //! out: `on_threads`, or `on_stream`.
 
-use super::schedule::{Schedule, Window};
 use crate::exec::host::BRIEF_TRAFFIC;
 use ignis_plan::Plan;
-use ignis_plan::job::{Job, Place};
+use ignis_plan::job::{Job, Memory, Place};
+use ignis_plan::staging::{self, Barrier, PHASES_A_WINDOW, Schedule};
 use std::sync::Arc;
 
 pub enum Step {
@@ -39,20 +39,11 @@ pub enum Lanes {
     OnNode {
         tile_bytes: usize,
     },
-    /// Those of its own ranks, with sends and receives through UCX. The tiles are dealt out to the pipelines.
+    /// Those of its own ranks, with sends and receives. The tiles are dealt out to the pipelines.
     BetweenNodes {
         tile_bytes: usize,
         pipelines: usize,
     },
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Barrier {
-    Always,
-    /// Only if some process's tensors were not ready when the call was agreed on.
-    IfUnsettled,
-    /// The launches wait for each other, so the runner need not.
-    InKernels,
 }
 
 /// What works on each window.
@@ -63,15 +54,6 @@ pub enum WindowWork<'a> {
     Launches,
     /// Another process launches for this one.
     Nothing,
-}
-
-/// The barriers that end a pipeline's phases.
-pub struct Barriers {
-    /// After the first phase, which only copies in.
-    pub first: Option<Barrier>,
-    pub middle: Barrier,
-    /// After the last phase, which only copies out.
-    pub last: Option<Barrier>,
 }
 
 pub struct Program {
@@ -85,19 +67,15 @@ pub struct Program {
     pub is_brief: bool,
 }
 
-/// A window is copied in during one phase, worked on in the next, and copied out in the third.
-const PHASES_A_WINDOW: usize = 3;
 /// Roughly how many times longer a byte takes between nodes than in memory.
 const NETWORK_SLOWNESS: usize = 8;
 
 impl Program {
-    pub fn new(schedule: Schedule, work: &WindowWork, barriers: &Barriers) -> Self {
-        let (windows, stages) = (schedule.windows.len(), schedule.stages());
-        let mut dealt: Vec<Vec<_>> = (0..schedule.pipelines).map(|_| vec![]).collect();
-        for (number, window) in schedule.windows.into_iter().enumerate() {
-            dealt[number % schedule.pipelines].push(steps_of(number, window, work));
-        }
-        let pipelines: Vec<_> = dealt.into_iter().map(|windows| in_phases(windows, barriers)).collect();
+    /// This process's share must be the schedule's first.
+    pub fn new(mut schedule: Schedule, work: &WindowWork) -> Self {
+        let (windows, stages) = (schedule.windows, schedule.uses(Memory::Host) || schedule.uses(Memory::Gpu));
+        let own = schedule.shares.swap_remove(0);
+        let pipelines = Vec::from_iter(own.pipelines.into_iter().map(|steps| lower(steps, work)));
         let is_brief = pipelines.iter().flatten().map(Step::traffic).sum::<usize>() < BRIEF_TRAFFIC;
         Self { pipelines, windows, stages, is_brief }
     }
@@ -131,53 +109,24 @@ impl Step {
     }
 }
 
-struct WindowSteps {
-    copy_in: Option<Step>,
-    work: Vec<Step>,
-    copy_out: Option<Step>,
-}
-
-fn steps_of(number: usize, window: Window, work: &WindowWork) -> WindowSteps {
-    let work = match work {
-        WindowWork::Steps(lanes_of) => {
-            let step = |(job, plan): (Job, Option<Arc<Plan>>)| match plan {
-                Some(plan) => Step::Plan(PlanStep { lanes: lanes_of(&plan, &job), job, plan }),
-                None => Step::Move(job),
-            };
-            window.work.into_iter().map(step).collect()
+fn lower(steps: Vec<staging::Step>, work: &WindowWork) -> Vec<Step> {
+    let (mut lowered, mut launches) = (vec![], 0..);
+    for step in steps {
+        match (step, work) {
+            (staging::Step::CopyIn(job), _) => lowered.push(Step::CopyIn(job)),
+            (staging::Step::CopyOut(job), _) => lowered.push(Step::CopyOut(job)),
+            (staging::Step::Barrier { phase, kind }, _) => lowered.push(Step::Barrier { phase, kind }),
+            (staging::Step::Work { jobs, .. }, WindowWork::Steps(lanes_of)) => {
+                lowered.extend(jobs.iter().cloned().map(|(job, plan)| match plan {
+                    Some(plan) => Step::Plan(PlanStep { lanes: lanes_of(&plan, &job), job, plan }),
+                    None => Step::Move(job),
+                }))
+            }
+            (staging::Step::Work { .. }, WindowWork::Launches) => lowered.extend(launches.next().map(Step::Launch)),
+            (staging::Step::Work { .. }, WindowWork::Nothing) => {}
         }
-        WindowWork::Launches => vec![Step::Launch(number)],
-        WindowWork::Nothing => vec![],
-    };
-    WindowSteps {
-        copy_in: (!window.copies_in.is_idle()).then_some(Step::CopyIn(window.copies_in)),
-        work,
-        copy_out: (!window.copies_out.is_idle()).then_some(Step::CopyOut(window.copies_out)),
     }
-}
-
-/// In each phase a process copies one window out, copies another in, and works on the one between.
-fn in_phases(mut windows: Vec<WindowSteps>, barriers: &Barriers) -> Vec<Step> {
-    let mut steps = vec![];
-    let phases = windows.len() + PHASES_A_WINDOW - 1;
-    for phase in 0..phases {
-        if let Some(window) = phase.checked_sub(2) {
-            steps.extend(windows[window].copy_out.take());
-        }
-        if let Some(window) = windows.get_mut(phase) {
-            steps.extend(window.copy_in.take());
-        }
-        if let Some(window) = phase.checked_sub(1).and_then(|window| windows.get_mut(window)) {
-            steps.append(&mut window.work);
-        }
-        let barrier = match phase {
-            0 => barriers.first,
-            _ if phase == phases - 1 => barriers.last,
-            _ => Some(barriers.middle),
-        };
-        steps.extend(barrier.map(|kind| Step::Barrier { phase: phase as u64, kind }));
-    }
-    steps
+    lowered
 }
 
 /// One run of a program.

@@ -2,13 +2,13 @@
 //! envelope that says where, in a ring of its sender's control segment. To another node both are sent, and the copy is in the
 //! receiver's memory.
 
-use super::offer::RemoteAddress;
 use crate::communicator::message_queue::{Message, MessageQueue, numbered};
 use crate::communicator::request::Pair;
 use crate::control::network::{self, Network};
 use crate::control::segment::{ENVELOPE_BYTES, RING_ENTRIES, SLOT_BYTES, SLOTS};
 use crate::control::{Members, Set, each_of};
 use crate::memory::{Allocation, deferred_free};
+use crate::transport::RemoteAddress;
 use ignis_plan::DType;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};

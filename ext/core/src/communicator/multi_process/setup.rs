@@ -1,20 +1,21 @@
-//! What the processes find out about each other when a communicator starts, and the route that follows.
+//! What the processes find out about each other when a communicator starts, and the links that follow.
 
 use super::gpus::{Gpus, Lasting};
-use super::links::{self, can_map_each_other};
+use super::links::{self, Links};
 use super::on_threads::{ProxyThread, Resources};
 use crate::communicator::Options;
 use crate::communicator::planner::Planner;
-use crate::control::Group;
+use crate::control::{Group, Members, Set};
 use crate::exec::gpu;
+use crate::ipc::Import;
+use crate::ipc::descriptor_server::DescriptorServer;
 use crate::memory::{Allocation, Device};
 use crate::observe::Log;
-use crate::rank_map::RankMap;
 use crate::settings::{Isolate, Settings};
 use crate::topology::Selector;
-use crate::transport::Import;
-use crate::transport::descriptor_server::DescriptorServer;
+use crate::transport::{self, Transport, peer_access};
 use ignis_error::{Result, bail};
+use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::gpu::{DeviceManager, Driver};
 use ignis_sys::os::identity;
@@ -22,24 +23,6 @@ use ignis_sys::os::process::lock;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-
-/// How the processes' tensors reach each other.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Route {
-    SharedMemory,
-    /// Every GPU can map the others' Buffers. A process `launches` unless an earlier one does for all its GPUs,
-    /// and `has_kernel_barriers` says that no GPU is shared between processes.
-    CudaIpc {
-        launches: bool,
-        has_kernel_barriers: bool,
-    },
-    /// Every tensor goes through the control segments' staging memory, on the host.
-    Staged,
-    /// Some are on other nodes. With `gpu_direct`, UCX takes GPU memory, and the GPUs of a node map each other's.
-    Nodes {
-        gpu_direct: bool,
-    },
-}
 
 #[derive(Serialize, Deserialize)]
 struct Profile {
@@ -54,7 +37,7 @@ struct Profile {
 }
 
 pub struct Setup {
-    pub route: Route,
+    pub links: Links,
     pub planner: Planner,
     pub gpus: Option<Gpus>,
     pub proxy_thread: Option<ProxyThread>,
@@ -84,70 +67,60 @@ impl Setup {
             return Self::across_nodes(group, options, (devices, distinct), threads, caller);
         }
         let matrix = links::discover(group, options, &devices, &bus_ids, caller)?;
-        let on_host = devices.iter().filter(|&&device| device == Device::Host).count();
-        let selector = Selector::new(devices, matrix, options.settings.isolate);
-        let (size, first_rank) = (selector.devices().len(), members.own_ranks().start);
-
-        let obstacles = [
-            (options.settings.isolate == Isolate::Contexts, "IGNIS_ISOLATE is contexts"),
-            ((1..size).contains(&on_host), "some processes are on GPUs and some on the host"),
-            (options.settings.no_peer_access && bus_ids.len() > 1, "IGNIS_P2P is off"),
-            (!selector.all_mapped(), "some GPUs lack peer access or are on different sockets"),
-        ];
-        let obstacle = obstacles.into_iter().find_map(|(holds, obstacle)| holds.then_some(obstacle));
-        let route = if obstacle.is_some() {
-            Route::Staged
-        } else if on_host == size {
-            Route::SharedMemory
-        } else if can_map_each_other(group, options, &distinct, caller)? {
-            let launcher = |rank: usize| {
-                let first_sharer = selector.unit_of().iter().position(|&unit| unit == selector.unit_of()[rank]);
-                members.ranks.process_of(first_sharer.unwrap_or(0))
-            };
-            let launches = members.own_ranks().any(|rank| launcher(rank) == members.me);
-            Route::CudaIpc {
-                launches,
-                has_kernel_barriers: (0..size).all(|rank| launcher(rank) == members.ranks.process_of(rank)),
-            }
-        } else {
-            Route::Staged
-        };
-
-        let gpus = open_gpus(group, options, route, &selector, &distinct, caller)?;
+        let selector = Selector::new(devices, matrix, options.settings.isolate, transport::connect)
+            .across_processes(members.ranks.clone(), vec![Set::MAX; members.count()]);
+        let why_staged = why_staged(&selector, &options.settings, bus_ids.len());
+        let is_isolated = options.settings.isolate == Isolate::Contexts;
+        let advertised = if is_isolated { 0 } else { links::advertised(&members, &selector) };
+        let mapped = peer_access::test_links(group, &distinct, advertised, caller)?;
+        let selector = selector.across_processes(members.ranks.clone(), mapped.clone());
+        let links = Links::on_one_node(&members, &selector, mapped);
+        let gpus = open_gpus(group, options, &links, &selector, &distinct, caller)?;
         group.gather("initialize!", &(), caller)?;
-        let staged = route == Route::Staged;
-        let (selector, log) =
-            (selector.across_processes(members.ranks.clone(), staged), Log::new(options.settings.log, first_rank));
-        let planner = Planner::new(selector, options.reproducible || staged, options.tuning.as_deref(), log);
-        planner
-            .log_start(members.count(), obstacle.or(Some("peer access between their GPUs is missing or fails a test")));
+
         let threads = profiles.iter().map(|profile| profile.threads).fold(cores / profiles.len(), usize::min).max(1);
-        Ok(Self {
-            route,
-            planner,
-            gpus,
-            proxy_thread: None,
-            resources: Resources { settings: options.settings, threads, gpu_worker: 0 },
-            may_inline: route == Route::SharedMemory,
-            distinct,
-        })
+        let transports = transports_to_peers(&members, &selector);
+        let resources = Resources { settings: options.settings, threads, gpu_worker: 0, transports };
+        // Where some links are staged, one process runs the whole of any plan, so only the direct algorithm is worth choosing.
+        let is_direct_only = options.reproducible || !(links.share_host_memory || links.joint_launch.is_some());
+        let log = Log::new(options.settings.log, members.own_ranks().start);
+        let planner = Planner::new(selector, is_direct_only, options.tuning.as_deref(), log);
+        planner.log_start(members.count(), Some(why_staged));
+        Ok(Self { may_inline: links.share_host_memory, links, planner, gpus, proxy_thread: None, resources, distinct })
     }
+}
+
+/// For the log, which shows it only if some link is staged.
+fn why_staged(selector: &Selector, settings: &Settings, gpus: usize) -> &'static str {
+    let causes = [
+        (settings.isolate == Isolate::Contexts, "IGNIS_ISOLATE is contexts"),
+        (gpus > 0 && selector.devices().contains(&Device::Host), "some processes are on GPUs and some on the host"),
+        (settings.no_peer_access && gpus > 1, "IGNIS_P2P is off"),
+        (!selector.all_mapped(), "some GPUs lack peer access or are on different sockets"),
+    ];
+    let cause = causes.into_iter().find_map(|(holds, cause)| holds.then_some(cause));
+    cause.unwrap_or("peer access between their GPUs is missing or fails a test")
+}
+
+pub fn transports_to_peers(members: &Members, selector: &Selector) -> Vec<&'static dyn Transport> {
+    let link = |process: usize| selector.link(members.own_ranks().start, members.ranks.first_of(process));
+    (0..members.count()).map(|process| transport::of(link(process))).collect()
 }
 
 /// `None` for a process on the host.
 pub fn open_gpus(
     group: &mut Group,
     options: &Options,
-    route: Route,
+    links: &Links,
     selector: &Selector,
     distinct: &[usize],
     caller: &mut dyn Caller,
 ) -> Result<Option<Gpus>> {
     let (members, ids) = (group.members.clone(), options.gpus());
     let Some(&first) = ids.first() else { return Ok(None) };
-    let lasting = Arc::new(caller.once(|| Lasting::new(&members, first, !matches!(route, Route::CudaIpc { .. })))?);
+    let lasting = Arc::new(caller.once(|| Lasting::new(&members, first, links.joint_launch.is_none()))?);
     let (settings, timeout) = (Settings { isolate: Isolate::Off, ..options.settings }, options.timeout);
-    let engine = if let Route::CudaIpc { launches, .. } = route {
+    let engine = if links.joint_launch.is_some() {
         let layout = gpu::Layout {
             unit_of: selector.unit_of(),
             first_rank: members.own_ranks().start,
@@ -158,7 +131,7 @@ pub fn open_gpus(
             &layout,
             settings,
             timeout,
-            &mut Others { group, lasting: &lasting, devices: distinct, launches },
+            &mut Others { group, lasting: &lasting, devices: distinct, launches: links.works() },
             caller,
         )?
     } else {

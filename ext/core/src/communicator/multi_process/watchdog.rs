@@ -116,7 +116,7 @@ impl Watchdog {
 
     fn slowest(&self) -> Set {
         let (members, progress) = (&self.members, |process| self.members.segment(process).progress.load(Acquire));
-        let near = || each_of(members.others() | 1 << members.me);
+        let near = || each_of(members.near());
         let least = near().map(progress).min().unwrap_or(0);
         near().filter(|&process| progress(process) <= least).fold(0, |set, process| set | 1 << process)
     }

@@ -107,10 +107,11 @@ impl Shared {
         }
         let may_pass =
             |state: &State| state.is_parked && tensors.is_some_and(|tensors| state.backlog.lets_pass(tensors));
+        let nap = caller.longest_nap();
         caller.drive(&mut || {
-            let waited = queue.changed.wait_timeout_while(lock(&queue.state), Duration::from_millis(10), |state| {
-                !queue.is_empty() && !may_pass(state)
-            });
+            let waited = queue
+                .changed
+                .wait_timeout_while(lock(&queue.state), nap, |state| !queue.is_empty() && !may_pass(state));
             let mut state = waited.unwrap_or_else(PoisonError::into_inner).0;
             state.is_passed = may_pass(&state);
             pass = state.is_passed.then(|| Pass(queue));

@@ -4,7 +4,7 @@
 //! for a process that is stopped.
 
 use super::ControlMessage;
-use crate::transport::wire::Connection;
+use crate::ipc::wire::Connection;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::process::ParentOnly;
 use ignis_sys::os::socket::{start_connecting, watch_for_silence};

@@ -18,8 +18,8 @@ pub use progress_thread::ASKING_INTERVAL;
 pub use traffic::Traffic;
 
 use super::{Members, Set};
-use crate::rank_map::RankMap;
 use ignis_error::{Error, Result};
+use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::os::poll::Waker;
 use ignis_sys::os::process::{PerProcess, Process, lock, random_bytes, spawn};

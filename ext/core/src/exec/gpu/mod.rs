@@ -8,6 +8,7 @@ mod default_streams;
 mod direct;
 mod executor;
 mod fences;
+mod host_staged;
 mod kernels;
 mod launch;
 mod mover;
@@ -139,8 +140,7 @@ impl Engine {
         }
         for span in spans.filter(|span| span.home.is_none() && span.bytes() > 0) {
             let Device::Gpu(id) = span.device() else { continue };
-            let has_access =
-                |device| selector.matrix().path(device, id).is_none_or(|path| path.transport().is_mapped());
+            let has_access = |device| selector.matrix().path(device, id).is_none_or(|path| path.is_mapped());
             for unit in units.iter().filter(|unit| has_access(unit.context.device)) {
                 if !unit.context.reaches(span.address())? {
                     return Ok(false);

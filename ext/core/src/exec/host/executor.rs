@@ -1,11 +1,11 @@
 //! Runs any plan on host memory. Each thread runs an instance of the whole plan on tiles of its own.
 
 use super::{BRIEF_TRAFFIC, WAVE_TRAFFIC};
+use crate::exec::Slots;
 use crate::exec::{Backend, Bindings, ChunkMap, Extent};
 use crate::memory::{Kind, Pool};
 use crate::settings::Settings;
 use crate::threads;
-use crate::transport::Slots;
 use ignis_error::{Result, bail};
 use ignis_plan::job::{Job, Tiling};
 use ignis_plan::{Plan, Progress, Signals, Stepper};

@@ -5,6 +5,5 @@
 
 mod prepare;
 mod setup;
-mod workers;
 
 pub use prepare::staging_share;

@@ -3,17 +3,17 @@
 use crate::communicator::multi_process::MultiProcess;
 use crate::communicator::multi_process::call::Call;
 use crate::communicator::multi_process::on_threads::GpuResources;
-use crate::communicator::multi_process::prepare::{GPU_STAGING_BYTES, Planned};
-use crate::communicator::multi_process::program::{Barrier, Barriers, Lanes, Program, WindowWork};
-use crate::communicator::multi_process::schedule::{self, BUFFERS, Division, Schedule};
+use crate::communicator::multi_process::prepare::GPU_STAGING_BYTES;
+use crate::communicator::multi_process::program::{Lanes, Program, WindowWork};
 use crate::control::segment::STAGING_BYTES;
 use crate::memory::{self, Device};
-use crate::rank_map::RankMap;
-use crate::settings::{Isolate, Settings};
+use crate::settings::Settings;
 use crate::topology::Cluster;
 use ignis_error::Result;
 use ignis_plan::Plan;
-use ignis_plan::job::{Job, Tiling};
+use ignis_plan::RankMap;
+use ignis_plan::job::{Job, Memory, Place, Tiling};
+use ignis_plan::staging::{BUFFERS, Barrier, Barriers, Division, Planned, Schedule, Terms};
 use ignis_sys::Caller;
 use rustc_hash::FxHashMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,13 +28,14 @@ impl MultiProcess {
     pub(in crate::communicator::multi_process) fn schedule_across(
         &self,
         call: &Call,
-        planned: &Planned,
+        planned: &[Planned],
         on_gpus: bool,
-    ) -> Schedule {
+        caller: &mut dyn Caller,
+    ) -> Result<Schedule> {
         let (members, devices) = (&self.group.members, self.setup.planner.selector.devices());
         let mut is_alone = vec![false; members.count()];
         members.nodes().iter().for_each(|processes| is_alone[processes[0]] = processes.len() == 1);
-        let (shares, largest) = (self.settings().isolate != Isolate::Contexts, self.settings().tile_bytes);
+        let largest = self.settings().tile_bytes;
         let buffer_bytes = |whole: usize| {
             let room = match on_gpus {
                 true => whole.min(GPU_STAGING_BYTES / BUFFERS),
@@ -44,26 +45,33 @@ impl MultiProcess {
         };
         // UCX would keep the registration of another library's memory, whose pages can change without its knowledge.
         let stages_foreign = members.network().is_some_and(|network| network.access.devices.uses_rdma);
-        let maps_buffers = on_gpus || (shares && !members.has_gpus.load(Relaxed));
-        let terms = schedule::Terms {
-            me: members.me,
+        let has_streams = members.has_gpus.load(Relaxed) && !on_gpus;
+        let is_direct = |_, place: &Place| {
+            let owner = members.ranks.process_of(place.rank);
+            let stays = !stages_foreign && is_alone[owner] && (on_gpus || devices[place.rank] == Device::Host);
+            stays || (!has_streams && self.setup.links.maps(owner, owner) && call.is_mappable(place))
+        };
+        let barriers = |stages_in: bool| Barriers {
+            // A stream may still be copying the last call's results out of its staging memory.
+            first: (stages_in || has_streams).then_some(Barrier::Always),
+            middle: Barrier::Always,
+            // The last phase only copies out of the process's own staging memory.
+            last: None,
+        };
+        let terms = Terms {
             ranks: &members.ranks,
-            division: Division::Shared,
-            is_mapped: &|place| maps_buffers && call.is_mappable(place),
-            is_near: &|_| false,
-            stays: &|rank| {
-                !stages_foreign
-                    && is_alone[members.ranks.process_of(rank)]
-                    && (on_gpus || devices[rank] == Device::Host)
-            },
+            division: Division::Joint,
+            is_direct: &is_direct,
+            memory: &|_, _| if on_gpus { Memory::Gpu } else { Memory::Host },
             fuses_below: FUSED_BYTES,
             stages_by_rank: true,
             refills_slots: false,
             sole_worker: None,
             buffer_bytes: &buffer_bytes,
             pipelines: &|_| None,
+            barriers: &barriers,
         };
-        Schedule::new(planned, &terms)
+        self.proved_schedule(call, planned, &terms, (staging_share(&members.ranks), has_streams), caller)
     }
 
     /// Loads the kernels and finds the scratch for a call on GPU memory.
@@ -74,7 +82,7 @@ impl MultiProcess {
     ) -> Result<Option<GpuResources>> {
         let (Some(gpus), members) = (&mut self.setup.gpus, &self.group.members) else { return Ok(None) };
         let (mut movers, mut bytes) = (FxHashMap::default(), 0);
-        for (job, plan) in schedule.windows.iter().flat_map(|window| &window.work) {
+        for (job, plan) in schedule.shares[0].work().flatten() {
             let dtype = job.reduction.map(|reduction| reduction.dtype);
             movers.insert(dtype, gpus.engine.mover(dtype, caller)?);
             let chunks = |plan: &Plan| plan.widening(job) * plan.scratch[members.own_ranks()].iter().sum::<usize>();
@@ -97,11 +105,7 @@ impl MultiProcess {
             let (tile_bytes, pipelines) = cut(plan, job, self.settings(), &members.ranks, most);
             Lanes::BetweenNodes { tile_bytes, pipelines }
         };
-        // A stream may still be copying the last call's results out of its staging memory.
-        let stages_gpus = members.has_gpus.load(Relaxed) && !on_gpus;
-        let first = (schedule.stages_in || stages_gpus).then_some(Barrier::Always);
-        // The last phase only copies out of the process's own staging memory.
-        Program::new(schedule, &WindowWork::Steps(&lanes), &Barriers { first, middle: Barrier::Always, last: None })
+        Program::new(schedule, &WindowWork::Steps(&lanes))
     }
 }
 

@@ -1,17 +1,18 @@
 //! The start of a communicator that spans nodes.
 
-use super::workers::DataWorkers;
 use crate::communicator::Options;
-use crate::communicator::multi_process::links::can_map_each_other;
+use crate::communicator::multi_process::links::Links;
 use crate::communicator::multi_process::offer;
 use crate::communicator::multi_process::on_threads::{ProxyThread, Resources};
-use crate::communicator::multi_process::setup::{Route, Setup, open_gpus};
+use crate::communicator::multi_process::setup::{Setup, open_gpus, transports_to_peers};
 use crate::communicator::planner::{Planner, UcxReport};
-use crate::control::Group;
+use crate::control::{Group, Members, Set};
 use crate::memory::Device;
 use crate::observe::Log;
 use crate::settings::Isolate;
 use crate::topology::{Cluster, Fabric, Matrix, Selector};
+use crate::transport::ucx::DataWorkers;
+use crate::transport::{self, peer_access};
 use ignis_error::Result;
 use ignis_sys::Caller;
 use ignis_sys::ucx::Library;
@@ -31,22 +32,34 @@ impl Setup {
         let own = members.network().map(|network| network.traffic().transports()).unwrap_or_default();
         let transports = Vec::from_iter(BTreeSet::from_iter(group.gather("initialize!", &own, caller)?.concat()));
         let is_tcp = transports.iter().all(|name| name.starts_with("tcp/"));
-        let data_workers = DataWorkers::open(group, options, threads, is_tcp, caller)?;
-        let gpu_direct = data_workers.takes_gpu_memory && can_map_each_other(group, options, &distinct, caller)?;
+        let data_workers = DataWorkers::open(group, &settings, &options.gpus(), threads, is_tcp, caller)?;
+        let node_mates = |process: usize| members.all_where(|other| members.share_a_node(process, other));
+        let by_node = Vec::from_iter((0..members.count()).map(node_mates));
+        let gpu_direct = data_workers.takes_gpu_memory && {
+            let advertised = if may_map_node(&members, &devices, options) { members.near() } else { 0 };
+            peer_access::test_links(group, &distinct, advertised, caller)? == by_node
+        };
 
-        let (route, ranks_of) = (Route::Nodes { gpu_direct }, |process: &usize| members.ranks.ranks_of(*process));
+        let ranks_of = |process: &usize| members.ranks.ranks_of(*process);
         let nodes = members.nodes().iter().map(|processes| processes.iter().flat_map(ranks_of).collect()).collect();
         let fabric =
             if is_tcp { Fabric { threads: data_workers.pipelines.max(1), ..Fabric::TCP } } else { Fabric::RDMA };
         let (has_gpus, isolated) = (members.has_gpus.load(Relaxed), settings.isolate == Isolate::Contexts);
-        let selector = Selector::new(devices, Matrix::default(), Isolate::Off)
-            .across_processes(members.ranks.clone(), isolated || (has_gpus && !gpu_direct))
+        // A node leader's lanes reach all tensors of its node, so those are all mapped or all staged.
+        let mapped: Vec<Set> = if isolated || (has_gpus && !gpu_direct) { vec![0; members.count()] } else { by_node };
+        let selector = Selector::new(devices, Matrix::default(), Isolate::Off, transport::connect)
+            .across_processes(members.ranks.clone(), mapped.clone())
             .across_nodes(Cluster { nodes, fabric });
-        let gpus = open_gpus(group, options, route, &selector, &distinct, caller)?;
-        let resources =
-            Resources { settings, threads: data_workers.pipelines.max(1), gpu_worker: data_workers.for_gpu() };
+        let links = Links::across_nodes(&members, &selector, mapped, gpu_direct);
+        let gpus = open_gpus(group, options, &links, &selector, &distinct, caller)?;
+        let resources = Resources {
+            settings,
+            threads: data_workers.pipelines.max(1),
+            gpu_worker: data_workers.for_gpu(),
+            transports: transports_to_peers(&members, &selector),
+        };
         let proxy_thread =
-            gpus.as_ref().map(|gpus| ProxyThread::start(&members, resources, &gpus.watchdog)).transpose()?;
+            gpus.as_ref().map(|gpus| ProxyThread::start(&members, resources.clone(), &gpus.watchdog)).transpose()?;
         group.gather("initialize!", &(), caller)?;
 
         let mut planner = Planner::new(
@@ -63,6 +76,12 @@ impl Setup {
             members.count(),
             Some(if isolated { "IGNIS_ISOLATE is contexts" } else { "UCX is not given GPU memory" }),
         );
-        Ok(Self { route, planner, gpus, proxy_thread, resources, may_inline, distinct })
+        Ok(Self { links, planner, gpus, proxy_thread, resources, may_inline, distinct })
     }
+}
+
+/// With `IGNIS_P2P=off`, only if all ranks of this node share one GPU.
+fn may_map_node(members: &Members, devices: &[Device], options: &Options) -> bool {
+    let mut near = (0..devices.len()).filter(|&rank| members.is_near(members.ranks.process_of(rank)));
+    !options.settings.no_peer_access || near.all(|rank| devices[rank] == devices[members.own_ranks().start])
 }

@@ -4,10 +4,8 @@ mod network_lanes;
 mod network_pipelines;
 mod pipelines;
 mod proxy_thread;
-mod signals;
 
 pub use proxy_thread::ProxyThread;
-pub use signals::check_fits;
 
 use super::program::{Lanes, PlanStep, Program, Run, Step};
 use crate::control::{Members, Pace, Set};
@@ -15,6 +13,8 @@ use crate::exec::host::{self, Direct};
 use crate::exec::{Bindings, ChunkMap, gpu};
 use crate::memory::Allocation;
 use crate::settings::Settings;
+use crate::transport::Transport;
+use crate::transport::shared_memory::SharedSignals;
 use ignis_error::{Result, bail};
 use ignis_plan::job::{Job, Tiling};
 use ignis_plan::{DType, Stepper};
@@ -24,7 +24,6 @@ use ignis_sys::gpu::{Event, Stream};
 use network_pipelines::NetworkPipelines;
 use pipelines::Pipelines;
 use rustc_hash::FxHashMap;
-use signals::SharedSignals;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -45,13 +44,15 @@ pub struct GpuResources {
 }
 
 /// What stays the same for all of a communicator's calls.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Resources {
     pub settings: Settings,
     /// The most threads that may share one move, or the pipelines of a call. It is the same in every process.
     pub threads: usize,
     /// Between nodes, the number of the UCX worker that takes GPU memory, if there is one.
     pub gpu_worker: usize,
+    /// The transport to each process.
+    pub transports: Vec<&'static dyn Transport>,
 }
 
 pub struct ThreadRunner<'a> {
@@ -188,7 +189,7 @@ impl<'a> Cursor<'a> {
             }
             Lanes::BetweenNodes { tile_bytes, pipelines } => {
                 let tiling = Tiling::new(plan, job, tile_bytes);
-                State::BetweenNodes(NetworkPipelines::new(self.runner, &tiling, pipelines, self.plans_begun)?)
+                State::BetweenNodes(NetworkPipelines::new(self.runner, &tiling, pipelines, self.plans_begun))
             }
         })
     }

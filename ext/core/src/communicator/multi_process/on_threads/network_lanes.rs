@@ -1,15 +1,14 @@
-//! The backend for a plan's lanes between nodes. A send or a receive holds its lane until UCX has ended it, so the data
-//! needs no slot and no copy. Other lanes go on meanwhile.
+//! The backend for a plan's lanes between nodes. A send or a receive holds its lane until its transport has ended it, so the
+//! data needs no slot and no copy. Other lanes go on meanwhile.
 
 use super::{Compute, ThreadRunner};
 use crate::control::Set;
-use crate::control::network::Network;
 use crate::exec::{Backend, Extent};
-use ignis_error::{Error, Result, bail};
+use crate::transport::{self, Memory, Ticket, Transfer};
+use ignis_error::{Result, bail};
 use ignis_plan::Plan;
 use ignis_reduce::{Move, Widths};
 use ignis_sys::gpu::Event;
-use ignis_sys::ucx::{Memory, Ticket};
 use rustc_hash::FxHashMap;
 
 const HAS_SIGNALS: &str = "A plan with signals cannot run between hosts";
@@ -22,9 +21,8 @@ enum Pending {
 
 pub struct NetworkLanes<'a> {
     runner: &'a ThreadRunner<'a>,
-    network: &'a Network,
     plan: &'a Plan,
-    ucx_worker: usize,
+    worker: usize,
     /// Tells this run of a plan from those before and after it.
     serial: u64,
     pending: FxHashMap<usize, Pending>,
@@ -33,23 +31,21 @@ pub struct NetworkLanes<'a> {
 
 impl<'a> NetworkLanes<'a> {
     /// `ordinal` says which of the call's plans this is.
-    pub fn new(runner: &'a ThreadRunner<'a>, plan: &'a Plan, ucx_worker: usize, ordinal: u64) -> Result<Self> {
-        let network = runner.members.network().ok_or(Error::Interrupted)?;
+    pub fn new(runner: &'a ThreadRunner<'a>, plan: &'a Plan, worker: usize, ordinal: u64) -> Self {
         let serial = (runner.run.round << 12 ^ ordinal) % (1 << 36);
-        Ok(Self { runner, network, plan, ucx_worker, serial, pending: FxHashMap::default(), awaited: 0 })
+        Self { runner, plan, worker, serial, pending: FxHashMap::default(), awaited: 0 }
     }
 
-    /// Must come before each pass over the lanes. Returns whether UCX has had anything to do. Worker 0 is left out,
-    /// since every wait drives it.
+    /// Must come before each pass over the lanes. Returns whether the transports have had anything to do.
     pub fn drive(&mut self) -> bool {
         self.awaited = 0;
-        self.ucx_worker != 0 && self.network.drive(self.ucx_worker)
+        transport::progress(self.runner.members, self.worker)
     }
 
     /// # Safety
     /// As for [`Backend::try_move`].
     unsafe fn transfer(&mut self, lane: usize, index: usize, extent: Extent, sends: bool) -> Result<bool> {
-        let ThreadRunner { members, compute, run, .. } = *self.runner;
+        let ThreadRunner { members, resources, compute, run, .. } = *self.runner;
         let link = self.plan.links[index];
         if link.piece.is_none() {
             bail!(Plan, "A link with slots cannot run between hosts");
@@ -63,28 +59,29 @@ impl<'a> NetworkLanes<'a> {
         let peer = members.ranks.process_of(self.plan.lanes[if sends { link.to } else { link.from }].rank);
         let on_gpu = matches!(compute, Compute::Gpu(..));
         let memory = Memory { address: extent.address, bytes: extent.bytes, on_gpu };
-        let (label, mut traffic) = (self.serial << 20 | index as u64, self.network.ucx_worker(self.ucx_worker));
-        // SAFETY: the call holds its memory until every lane is done, or it has failed and halted the worker.
-        let ticket =
-            unsafe { if sends { traffic.send(peer, label, memory) } else { traffic.receive(peer, label, memory) } };
-        drop(traffic);
+        let transfer = Transfer { peer, sends, worker: self.worker, label: self.serial << 20 | index as u64, memory };
+        // SAFETY: the call holds its memory until every lane is done, or it has failed the group.
+        let ticket = unsafe { resources.transports[peer].start(members, &transfer) };
         self.poll(lane, Pending::Transfer { ticket, peer, sends })
     }
 
     /// Returns whether it has ended. Otherwise the lane goes on waiting for it.
     fn poll(&mut self, lane: usize, pending: Pending) -> Result<bool> {
+        let ThreadRunner { members, resources, run, .. } = *self.runner;
         let (process, pending) = match pending {
             Pending::Gpu(event) if event.is_done()? => return Ok(true),
-            Pending::Gpu(_) => (self.runner.members.me, pending),
-            Pending::Transfer { ticket, peer, sends } => match self.network.ucx_worker(self.ucx_worker).check(ticket) {
-                Ticket::Done => return Ok(true),
-                // The receiver has all that it needs, and has left before saying so.
-                Ticket::Failed if sends && self.network.finished(self.runner.run.round) >> peer & 1 == 1 => {
-                    return Ok(true);
+            Pending::Gpu(_) => (members.me, pending),
+            Pending::Transfer { ticket, peer, sends } => {
+                match resources.transports[peer].poll(members, self.worker, ticket) {
+                    Ticket::Done => return Ok(true),
+                    // The receiver has all that it needs, and has left before saying so.
+                    Ticket::Failed if sends && members.needed_in(run.round) >> peer & 1 == 0 => {
+                        return Ok(true);
+                    }
+                    // A failed transfer stays pending too, so that the wait finds the cause.
+                    ticket => (peer, Pending::Transfer { ticket, peer, sends }),
                 }
-                // A failed transfer stays pending too, so that the wait finds the cause.
-                ticket => (peer, Pending::Transfer { ticket, peer, sends }),
-            },
+            }
         };
         self.pending.insert(lane, pending);
         self.awaited |= 1 << process;

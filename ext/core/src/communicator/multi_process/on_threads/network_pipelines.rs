@@ -54,7 +54,7 @@ impl Pipeline<'_> {
 
 impl<'a> NetworkPipelines<'a> {
     /// `ordinal` says which of the call's plans this is.
-    pub fn new(runner: &'a ThreadRunner<'a>, tiling: &Tiling<'a>, count: usize, ordinal: u64) -> Result<Self> {
+    pub fn new(runner: &'a ThreadRunner<'a>, tiling: &Tiling<'a>, count: usize, ordinal: u64) -> Self {
         let (members, plan) = (runner.members, tiling.plan);
         let (starts, held) = plan.pack_scratch(members.count(), |rank| members.ranks.process_of(rank));
         let chunk_bytes = tiling.scratch_bytes();
@@ -67,10 +67,10 @@ impl<'a> NetworkPipelines<'a> {
             let chunks = ChunkMap::new(tiling.clone(), runner.bindings, scratch.collect());
             let chunks = ChunkMap { first_tile: index, tile_step: count, ..chunks };
             let stepper = Stepper::new(plan, chunks.tiles()).only(members.own_ranks()).with_lead(LEAD);
-            let lanes = NetworkLanes::new(runner, plan, ucx_worker, ordinal)?;
-            Ok(Pipeline { stepper, chunks, lanes, is_lively: false, has_moved: false }.into())
+            let lanes = NetworkLanes::new(runner, plan, ucx_worker, ordinal);
+            Pipeline { stepper, chunks, lanes, is_lively: false, has_moved: false }.into()
         };
-        Ok(Self { all: (0..count).map(pipeline).collect::<Result<_>>()?, are_lively: true })
+        Self { all: (0..count).map(pipeline).collect(), are_lively: true }
     }
 
     pub fn step(&mut self) -> Result<Pace> {

@@ -4,7 +4,7 @@ use super::{ASKING_INTERVAL, ProgressThread, TICK};
 use crate::control::Set;
 use crate::control::network::connection::ControlConnection;
 use crate::control::network::{ControlMessage, Exit};
-use crate::transport::wire::Arrival;
+use crate::ipc::wire::Arrival;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::process::lock;
 use ignis_sys::os::socket::await_any;

@@ -10,7 +10,7 @@ use super::connection::ControlConnection;
 use super::control_message::PeerStatus;
 use super::{ControlMessage, Exit, Network};
 use crate::control::{Set, each_of};
-use crate::transport::wire::Arrival;
+use crate::ipc::wire::Arrival;
 use ignis_plan::MAX_RANKS;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::poll::{Interest, poll};

@@ -1,7 +1,7 @@
 //! Between GPUs without peer access: out to a pinned slot on the sender's stream, and in from it on the
 //! receiver's. Events order the two, so nothing spins and the host does not wait.
 
-use super::Slots;
+use crate::exec::Slots;
 use ignis_error::Result;
 use ignis_sys::gpu::{Event, Stream};
 

@@ -1,9 +1,8 @@
 //! The UCX workers that a communicator has besides its first, for the data of plans.
 
-use crate::communicator::Options;
 use crate::control::Group;
 use crate::control::network::Access;
-use crate::settings::Isolate;
+use crate::settings::{Isolate, Settings};
 use crate::threads::team;
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
@@ -20,23 +19,23 @@ pub struct DataWorkers {
 }
 
 impl DataWorkers {
-    /// `threads` is what this process has to spare for TCP.
+    /// `gpus` are those of this process's ranks, and `threads` is what it has to spare for TCP.
     pub fn open(
         group: &mut Group,
-        options: &Options,
+        settings: &Settings,
+        gpus: &[usize],
         threads: usize,
         is_tcp: bool,
         caller: &mut dyn Caller,
     ) -> Result<Self> {
-        let (members, library, settings) = (group.members.clone(), Library::get()?, options.settings);
+        let (members, library) = (group.members.clone(), Library::get()?);
         let network = members.network().ok_or(Error::Interrupted)?;
         let Access { devices, peers, .. } = &network.access;
         let open = |gpu: Option<usize>| Worker::new(library, devices, *peers, gpu.map(Context::primary).transpose()?);
         // Over TCP, UCX stages GPU memory itself, and far more slowly. Before 1.19 it serves one GPU a process.
-        let (ids, wants_gpu) =
-            (options.gpus(), settings.gpu_direct.unwrap_or(!is_tcp) && settings.isolate != Isolate::Contexts);
+        let wants_gpu = settings.gpu_direct.unwrap_or(!is_tcp) && settings.isolate != Isolate::Contexts;
         let wants_gpu = wants_gpu && (is_tcp || library.forgets_slabs);
-        let gpu = ids.first().copied().filter(|first| wants_gpu && ids.iter().all(|id| id == first));
+        let gpu = gpus.first().copied().filter(|first| wants_gpu && gpus.iter().all(|id| id == first));
         let for_gpu = gpu.map(|id| caller.once(|| open(Some(id)))).transpose()?.filter(Worker::takes_gpu_memory);
 
         // Tiny tiles stand in for a long call.

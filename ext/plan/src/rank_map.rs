@@ -20,11 +20,6 @@ impl RankMap {
         Self { by_process: by_process.into(), by_rank: by_rank.into() }
     }
 
-    /// For a group of just those processes, in that order.
-    pub fn of_only(&self, processes: &[usize]) -> Self {
-        Self::new(processes.iter().map(|&process| self.ranks_of(process).len()))
-    }
-
     pub fn processes(&self) -> usize {
         self.by_process.len()
     }

@@ -1,0 +1,37 @@
+//! Between any two ranks of a node, through host memory that their GPUs have pinned. Between processes that is the staging memory
+//! of the control segments. Within one, it is the slots of a lowered plan.
+
+use super::Transport;
+use crate::control::segment::STAGING_BYTES;
+use crate::control::{Members, each_of};
+use crate::topology::{Ends, Link};
+use ignis_error::Result;
+use ignis_sys::gpu::{Context, Registered};
+
+pub static LINKS: [Link; 1] = [Link {
+    name: "host_staged",
+    is_mapped: false,
+    reason: "their GPUs lack peer access or are on different sockets, or IGNIS_ISOLATE is contexts",
+}];
+
+pub struct Pinned;
+
+impl Transport for Pinned {
+    fn links(&self) -> &'static [Link] {
+        &LINKS
+    }
+
+    fn connect(&self, ends: &Ends) -> Option<&'static Link> {
+        ends.on_one_node.then_some(&LINKS[0])
+    }
+}
+
+/// Lets this process's GPUs address the staging memory of every process on the node.
+///
+/// # Safety
+/// `members` must outlive the result.
+pub unsafe fn pin_staging(members: &Members, context: &'static Context) -> Result<Vec<Registered>> {
+    let addresses = each_of(members.near()).map(|process| members.segment(process).staging.0.address());
+    // SAFETY: the caller's promise.
+    addresses.map(|address| unsafe { Registered::new(context, address, STAGING_BYTES) }).collect()
+}

@@ -1,0 +1,41 @@
+//! Between nodes, by UCX's tagged sends and receives. They need no slot and no copy.
+
+mod workers;
+
+pub use workers::DataWorkers;
+
+use super::{Ticket, Transfer, Transport};
+use crate::control::Members;
+use crate::topology::{Ends, Link};
+
+pub static LINKS: [Link; 1] =
+    [Link { name: "ucx", is_mapped: false, reason: "their processes cannot share memory, or differ in IGNIS_HOST_ID" }];
+
+pub struct Ucx;
+
+impl Transport for Ucx {
+    fn links(&self) -> &'static [Link] {
+        &LINKS
+    }
+
+    fn connect(&self, _: &Ends) -> Option<&'static Link> {
+        Some(&LINKS[0])
+    }
+
+    unsafe fn start(&self, members: &Members, &Transfer { peer, sends, worker, label, memory }: &Transfer) -> Ticket {
+        let Some(mut traffic) = members.network().map(|network| network.ucx_worker(worker)) else {
+            return Ticket::Failed;
+        };
+        // SAFETY: the caller's promise. A failure halts the worker.
+        unsafe { if sends { traffic.send(peer, label, memory) } else { traffic.receive(peer, label, memory) } }
+    }
+
+    fn poll(&self, members: &Members, worker: usize, ticket: Ticket) -> Ticket {
+        members.network().map_or(Ticket::Failed, |network| network.ucx_worker(worker).check(ticket))
+    }
+
+    /// Worker 0 is left out, since every wait drives it.
+    fn progress(&self, members: &Members, worker: usize) -> bool {
+        worker != 0 && members.network().is_some_and(|network| network.drive(worker))
+    }
+}

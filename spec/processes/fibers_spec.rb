@@ -1,0 +1,95 @@
+# frozen_string_literal: true
+
+RSpec.describe "A wait under a fiber scheduler" do
+  [*Helpers::MODES.values_at(0, 2), Helpers::HOST_MODES.first].each do |mode|
+    context "with #{mode.name}", mode.metadata do
+      let(:crew) { standing_crew(2) }
+
+      { "a collective" => "comm.all_reduce(buffer([rank + 1])).to_a.first",
+        "a Work" => "comm.all_reduce(buffer([rank + 1]), async: true).value.to_a.first",
+        "a value" => "comm.all_reduce_value(rank + 1.0)",
+        "a split" => "comm.split(color: 0).then { |part| roll_call(part).tap { part.destroy! } }",
+        "a receive" => "comm.exchange(buffer([3]), to: 1 - rank, into: buffer([0]), from: 1 - rank).to_a.first" }.each do |what, call|
+        it "for #{what} lets another fiber do what the other process is waiting for" do
+          expect(crew.run(<<~RUBY)).to all(eq([3, 3]))
+            other = comm.split(color: 0)
+            calls = [proc { #{call} }, proc { roll_call(other) }]
+            (rank.zero? ? Scheduler.run(*calls) : calls.reverse.map(&:call)).tap { other.destroy! }
+          RUBY
+        end
+      end
+    end
+  end
+
+  context "with host ranks", Helpers::MODES.first.metadata do
+    let(:crew) { standing_crew(2) }
+
+    before { crew.run("roll_call") }
+
+    # Rank 1 is late for every call, without yielding. So only rank 0 ever waits.
+    { "one after the other" => ["", ""], "that wait for their Works" => [", async: true).value.then(&:itself", ""],
+      "that give way after each call" => ["", "sleep 0"] }.each do |what, (async, pause)|
+      it "pairs the calls of three fibers #{what} as if no wait had let another run" do
+        expect(crew.run(<<~RUBY)).to all(eq([[0, 2, 4], [20, 22, 24], [40, 42, 44]]))
+          call = proc do |number|
+            IO.select(nil, nil, nil, 0.02) if rank == 1
+            comm.all_reduce(buffer([number])#{async}).to_a.first.tap { #{pause} }
+          end
+          Scheduler.run(*[0, 10, 20].map { |first| proc { (first..first + 2).map(&call) } })
+        RUBY
+      end
+    end
+
+    it "lets a fiber send while another waits for the Work of a receive" do
+      crew.start("comm.send(comm.recv(buffer([0]), src_rank: 0), dest_rank: 0)", on: [1])
+      jobs = "proc { comm.recv(buffer([0]), src_rank: 1, async: true).value.to_a }, proc { comm.send(buffer([7]), dest_rank: 1) }"
+      expect(crew.run("Scheduler.run(#{jobs})", on: [0]) + crew.outcomes(of: [1])).to eq([[[7], nil], nil])
+    end
+
+    it "lets two fibers of one thread be the two processes of a communicator" do
+      expect(crew.run(<<~RUBY, on: [0])).to eq([[3, 3]])
+        join = proc { |rank| C::Communicator.open(host_ranks: 1, rank:, world_size: 2, timeout: 30) { _1.all_reduce_value(rank + 1) } }
+        Scheduler.run(proc { join.call(0) }, proc { join.call(1) })
+      RUBY
+    end
+
+    it "does not write to a copy that another fiber makes of its String" do
+      expect(crew.run(<<~RUBY)).to eq([[[3], [1]], [[3], [2]]])
+        string = [rank + 1].pack("l") * 100_000
+        other, copy = comm.split(color: 0), nil
+        calls = [proc { comm.all_reduce(string, dtype: :int32) }, proc { (copy = string.dup) && other.barrier }]
+        rank.zero? ? Scheduler.run(*calls) : calls.reverse.each(&:call)
+        [distinct(string), distinct(copy)].tap { other.destroy! }
+      RUBY
+    end
+
+    { "in its call" => 0, "while it waits for its turn" => 1 }.each do |moment, victim|
+      it "fails the communicator if the scheduler raises in a fiber #{moment}", :bad_input do
+        expect(crew.run(<<~RUBY, on: [0]).first[victim]).to have_raised("IOError")
+          fibers = []
+          Scheduler.run(*[proc { fibers << Fiber.current; comm.barrier }] * 2, proc { Fiber.scheduler.interrupt(fibers[#{victim}], IOError) })
+        RUBY
+        expect(crew.try("roll_call", on: [1])).to all(have_raised("PeerLostError", /interrupted/, ranks: [0]))
+      end
+    end
+
+    it "refuses the call of a blocking fiber, which could never get its turn", :bad_input do
+      crew.start("Scheduler.run(proc { roll_call }) { report(outcome { comm.barrier }) }", on: [0])
+      expect(crew.outcomes(of: [0])).to all(have_raised("CommunicatorError", /Fiber.schedule/))
+      expect(crew.run("roll_call", on: [1]) + crew.outcomes(of: [0])).to eq([3, [3]])
+    end
+
+    it "fails the communicator if its thread ends and never resumes it", :bad_input do
+      crew.run(<<~RUBY, on: [0])
+        Thread.new do
+          Fiber.set_scheduler(Class.new(Scheduler) { def close = nil }.new)
+          Fiber.schedule { comm.all_reduce(buffer([1] * 100_000)) }
+        end.join
+        GC.start
+      RUBY
+      expect(crew.try("comm.barrier", on: [0])).to all(have_raised("CommunicatorError", /thread has ended/))
+      expect(crew.try("roll_call", on: [1])).to all(have_raised("PeerLostError", ranks: [0]))
+      expect(crew.run("comm.initialize!; roll_call")).to all(eq(3))
+    end
+  end
+end
