@@ -92,7 +92,7 @@ RSpec.describe "GPUs between processes" do
       end
 
       it "never passes on what a receive on a stream has failed to get", :kills do
-        is_staged = mode.per_host || standing_crew(3).run("comm.explain(:all_reduce, bytes: 4)[:transports]").first == [:host_staged]
+        is_staged = mode.per_host || standing_crew(3).run("comm.explain(:all_reduce, bytes: 4)[:transports]").first.include?(:host_staged)
         skip "a staged message waits for its stream" if is_staged
         crew = warmed(crew_of(3))
         crew.start("Cuda.holding(@stream.handle, comm.device) { comm.send(@tensor, dest_rank: 1, stream: @stream); sleep }", on: [0])
