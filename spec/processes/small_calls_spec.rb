@@ -6,7 +6,7 @@ RSpec.describe "Small calls between processes" do
       let(:crew) { standing_crew(3) }
 
       # On both sides of the lengths up to which Strings are copied, and travel inline. The last takes several windows.
-      [0, 3, 681, 684, 2046, 2049, 30_003].each do |count|
+      [0, 3, 681, 684, 2046, 2049, 65_535, 65_538].each do |count|
         it "moves and reduces #{count} elements in Strings, each time in others" do
           rows = Array.new(3) { |rank| Array.new(count) { (_1 * 7) + (rank * 100_000) } }
           sums = rows.transpose.map(&:sum)

@@ -4,7 +4,7 @@
 //! recursive doubling, and each publishes the result in its control segment for the rest of its node.
 
 use super::network::Network;
-use super::segment::PAYLOAD_BYTES;
+use super::segment::RELAYED_BYTES;
 use super::{Members, Pace, each_of};
 use ignis_error::{Error, Result};
 use ignis_reduce::copy_bytes;
@@ -70,16 +70,16 @@ impl Relay {
         let hops =
             leaders.iter().position(|&leader| leader == members.me).map_or(vec![], |index| hops(&leaders, index));
         let (records, payloads) =
-            (vec![RelayedRecord::default(); members.count()], vec![0; members.count() * PAYLOAD_BYTES / 16]);
+            (vec![RelayedRecord::default(); members.count()], vec![0; members.count() * RELAYED_BYTES / 16]);
         Self { hops, done: 0, encoded: vec![], records, refusal: None, payloads }
     }
 
     pub fn payload(&self, process: usize) -> u64 {
-        (self.payloads.as_ptr() as usize + process * PAYLOAD_BYTES) as u64
+        (self.payloads.as_ptr() as usize + process * RELAYED_BYTES) as u64
     }
 
     pub fn inline_payload(&self, process: usize) -> &[u8] {
-        &bytemuck::cast_slice(&self.payloads)[process * PAYLOAD_BYTES..][..self.records[process].payload_bytes]
+        &bytemuck::cast_slice(&self.payloads)[process * RELAYED_BYTES..][..self.records[process].payload_bytes]
     }
 
     pub fn signature(&self, process: usize) -> &[u8] {
@@ -166,12 +166,12 @@ impl Relay {
             let (Head { process, call_id, settled, payload, signature }, after) =
                 postcard::take_from_bytes(rest).map_err(|_| garbled())?;
             let (content, after) =
-                after.split_at_checked(payload).filter(|_| payload <= PAYLOAD_BYTES).ok_or_else(garbled)?;
+                after.split_at_checked(payload).filter(|_| payload <= RELAYED_BYTES).ok_or_else(garbled)?;
             let start = self.encoded.len() - after.len();
             rest = after.get(signature..).ok_or_else(garbled)?;
             *self.records.get_mut(process).ok_or_else(garbled)? =
                 RelayedRecord { call_id, settled, payload_bytes: payload, signature: start..start + signature };
-            places[process * PAYLOAD_BYTES..][..payload].copy_from_slice(content);
+            places[process * RELAYED_BYTES..][..payload].copy_from_slice(content);
         }
         Ok(Pace::Done)
     }

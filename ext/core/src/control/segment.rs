@@ -16,7 +16,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// The most input that a process can put in its record, as an inline payload.
-pub const PAYLOAD_BYTES: usize = 8 << 10;
+pub const PAYLOAD_BYTES: usize = 256 << 10;
+/// The most of that which is relayed between nodes.
+pub const RELAYED_BYTES: usize = 8 << 10;
 const SIGNATURE_BYTES: usize = 4 << 20;
 /// The messages that may be on their way from one process to another.
 pub const RING_ENTRIES: usize = 1024;

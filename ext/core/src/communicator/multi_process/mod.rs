@@ -347,9 +347,9 @@ impl MultiProcess {
         let Some(kind) = request.kind.owned() else { bail!(Argument, "An exchange is not a collective") };
         // This decides whether UCX is given GPU memory.
         let waits = request.order.waits() && self.setup.links.ucx_takes_gpu_memory;
-        let is_small = LazyCell::new(|| offer::is_small(request, &self.ranks, self.setup.may_inline));
+        let is_small = LazyCell::new(|| self.setup.inlining.is_small(request, &self.ranks));
         self.cache.find(kind, request, waits, |span| span.home.is_some() && !*is_small).or_else(|miss| {
-            let offer = Offer::new(request, &self.ranks, self.setup.may_inline, waits)?;
+            let offer = Offer::new(request, &self.ranks, self.setup.inlining, waits)?;
             let signature = offer.signature(request, self.ranks.devices.len())?;
             Ok(self.cache.insert(miss, Known { signature, is_inline: offer.is_inline, agreed: None }.into()))
         })
@@ -365,9 +365,11 @@ impl MultiProcess {
 
         let known = self.cache.get(slot);
         let (call_id, mut imports) = known.revive();
-        // SAFETY: the inputs fit inline, and the address is the next record's payload.
-        let write_payload =
-            |payload| unsafe { offer::write_payload(if known.is_inline { request.inputs } else { &[] }, payload) };
+        let write_payload = |payload| match known.is_inline {
+            // SAFETY: the inputs fit inline, and the address is the next record's payload.
+            true => unsafe { offer::write_payload(request, self.ranks.first, payload) },
+            false => 0,
+        };
         let is_repeat = self
             .waits
             .during(FOR_OTHERS, || self.group.agree(call_id, settled, &known.signature, write_payload, caller))?;

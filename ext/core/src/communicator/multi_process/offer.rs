@@ -4,7 +4,7 @@ use crate::communicator::Method;
 use crate::communicator::jobs;
 use crate::communicator::request::{Kind, Ranks, Request};
 use crate::control;
-use crate::control::segment::PAYLOAD_BYTES;
+use crate::control::segment::{PAYLOAD_BYTES, RELAYED_BYTES};
 use crate::memory::Span;
 use crate::transport::RemoteAddress;
 use ignis_error::Result;
@@ -15,24 +15,45 @@ use std::fmt::Write;
 
 /// Addresses carry their process above this bit, so that those of two processes never seem to overlap.
 pub const PROCESS_SHIFT: u32 = 57;
-/// Each process reads all the payloads. Above this much, it is faster for each to take a slice.
-const MOST_INLINE_BYTES: usize = 32 << 10;
+/// In an all-reduce each process reads all the payloads. Above this much, it is faster for each to take a slice.
+const MOST_FOLDED_BYTES: usize = 32 << 10;
 
-/// The most input that one process can send as an inline payload.
+/// Which inputs can travel with the agreement, as inline payloads.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Inlining {
+    Never,
+    /// Short ones.
+    Relayed,
+    /// Longer ones too, if they would be staged anyway and no process reads more than it would then. That saves the barriers,
+    /// and lets the root of a broadcast copy its next input in while the others still copy the last one out.
+    InSharedMemory,
+}
+
+/// The most input that one process can send as an inline payload in any call.
 pub fn inline_bytes(processes: usize) -> usize {
-    PAYLOAD_BYTES.min(MOST_INLINE_BYTES / processes)
+    RELAYED_BYTES.min(MOST_FOLDED_BYTES / processes)
 }
 
-/// Whether the call's tensors are so small that staging a Buffer costs no more than finding it in its process.
-pub fn is_small(request: &Request, ranks: &Ranks, may_inline: bool) -> bool {
-    fits_inline(request, ranks, may_inline)
-        && request.outputs.iter().map(Span::bytes).sum::<usize>() <= MOST_INLINE_BYTES
+impl Inlining {
+    /// Whether the call's tensors are so small that staging a Buffer costs no more than finding it in its process.
+    pub fn is_small(self, request: &Request, ranks: &Ranks) -> bool {
+        self.takes(request, ranks)
+            && total_bytes(request.inputs) <= inline_bytes(ranks.processes)
+            && total_bytes(request.outputs) <= MOST_FOLDED_BYTES
+    }
+
+    fn takes(self, request: &Request, ranks: &Ranks) -> bool {
+        let takes_long = self == Self::InSharedMemory
+            && !matches!(request.kind, Kind::AllReduce | Kind::Reduce { .. } | Kind::Group)
+            && request.inputs.iter().all(|input| input.home.is_none());
+        self != Self::Never
+            && total_bytes(request.inputs) <= if takes_long { PAYLOAD_BYTES } else { inline_bytes(ranks.processes) }
+            && algorithm(request).is_none_or(|algorithm| algorithm == Method::DIRECT)
+    }
 }
 
-fn fits_inline(request: &Request, ranks: &Ranks, may_inline: bool) -> bool {
-    may_inline
-        && request.inputs.iter().map(Span::bytes).sum::<usize>() <= inline_bytes(ranks.processes)
-        && algorithm(request).is_none_or(|algorithm| algorithm == Method::DIRECT)
+fn total_bytes(spans: &[Span]) -> usize {
+    spans.iter().map(Span::bytes).sum()
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,10 +87,10 @@ pub struct Offer {
 }
 
 impl Offer {
-    pub fn new(request: &Request, ranks: &Ranks, may_inline: bool, waits: bool) -> Result<Self> {
+    pub fn new(request: &Request, ranks: &Ranks, inlining: Inlining, waits: bool) -> Result<Self> {
         let calls = request.calls();
         calls.iter().try_for_each(|call| jobs::check_own(call, ranks))?;
-        let hides_buffers = is_small(request, ranks, may_inline);
+        let hides_buffers = inlining.is_small(request, ranks);
         let describe = |spans: &[Span]| {
             let item = |span: &Span| Item {
                 address: span.address() % (1 << PROCESS_SHIFT),
@@ -86,7 +107,7 @@ impl Offer {
         Ok(Self {
             calls: calls.iter().map(items).collect(),
             labels: request.labels.as_deref().unwrap_or_default().to_vec(),
-            is_inline: fits_inline(request, ranks, may_inline),
+            is_inline: inlining.takes(request, ranks),
             waits,
         })
     }
@@ -132,14 +153,16 @@ fn algorithm(request: &Request) -> Option<Method> {
     }
 }
 
-/// Copies the inputs to a payload, and returns their length.
+/// Copies the inputs to a payload, end to end, and returns their length. `first_rank` is this process's.
 ///
 /// # Safety
 /// The inputs must fit inline, and `payload` be that of this process's next record.
-pub unsafe fn write_payload(inputs: &[Span], payload: u64) -> usize {
-    inputs.iter().fold(0, |length, input| {
-        // SAFETY: the caller's promise.
-        unsafe { copy_bytes(payload + length as u64, input.address(), input.bytes()) };
+pub unsafe fn write_payload(request: &Request, first_rank: usize, payload: u64) -> usize {
+    request.inputs.iter().zip(first_rank..).fold(0, |length, (input, rank)| {
+        if !matches!(request.kind, Kind::Broadcast { root } if root != rank) {
+            // SAFETY: the caller's promise.
+            unsafe { copy_bytes(payload + length as u64, input.address(), input.bytes()) };
+        }
         length + input.bytes()
     })
 }

@@ -2,6 +2,7 @@
 
 use super::gpus::{Gpus, Lasting};
 use super::links::{self, Links};
+use super::offer::Inlining;
 use super::on_threads::{ProxyThread, Resources};
 use crate::communicator::Options;
 use crate::communicator::planner::Planner;
@@ -42,8 +43,7 @@ pub struct Setup {
     pub gpus: Option<Gpus>,
     pub proxy_thread: Option<ProxyThread>,
     pub resources: Resources,
-    /// Whether this process's small inputs can travel as inline payloads.
-    pub may_inline: bool,
+    pub inlining: Inlining,
     /// This process's GPUs, each once.
     pub distinct: Vec<usize>,
 }
@@ -86,7 +86,8 @@ impl Setup {
         let log = Log::new(options.settings.log, members.own_ranks().start);
         let planner = Planner::new(selector, is_direct_only, options.tuning.as_deref(), log);
         planner.log_start(members.count(), Some(why_staged));
-        Ok(Self { may_inline: links.share_host_memory, links, planner, gpus, proxy_thread: None, resources, distinct })
+        let inlining = if links.share_host_memory { Inlining::InSharedMemory } else { Inlining::Never };
+        Ok(Self { inlining, links, planner, gpus, proxy_thread: None, resources, distinct })
     }
 }
 

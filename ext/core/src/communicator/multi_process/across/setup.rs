@@ -2,7 +2,7 @@
 
 use crate::communicator::Options;
 use crate::communicator::multi_process::links::Links;
-use crate::communicator::multi_process::offer;
+use crate::communicator::multi_process::offer::{self, Inlining};
 use crate::communicator::multi_process::on_threads::{ProxyThread, Resources};
 use crate::communicator::multi_process::setup::{Setup, open_gpus, transports_to_peers};
 use crate::communicator::planner::{Planner, UcxReport};
@@ -76,7 +76,8 @@ impl Setup {
             members.count(),
             Some(if isolated { "IGNIS_ISOLATE is contexts" } else { "UCX is not given GPU memory" }),
         );
-        Ok(Self { links, planner, gpus, proxy_thread, resources, may_inline, distinct })
+        let inlining = if may_inline { Inlining::Relayed } else { Inlining::Never };
+        Ok(Self { links, planner, gpus, proxy_thread, resources, inlining, distinct })
     }
 }
 
