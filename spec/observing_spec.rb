@@ -55,7 +55,7 @@ RSpec.describe "Seeing what happens" do
       Dir.mktmpdir do |folder|
         File.write(path = File.join(folder, "job.rb"), script)
         log = ruby(File.join(ROOT, "exe/ignis-collective"), "run", "-n", "2", path, env: { "IGNIS_LOG" => "info" })[1]
-        expect(log.lines.grep(/rank 1: /)).to match([/2 processes/, /:shared_memory.*one host/, /8 bytes.*travel with/, /1048576 bytes.*are staged/])
+        expect(log.lines.grep(/rank 1: /)).to match([/2 processes/, /:shared_memory.*one node/, /8 bytes.*travel with/, /1048576 bytes.*are staged/])
       end
     end
 

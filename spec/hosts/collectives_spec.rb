@@ -82,7 +82,7 @@ RSpec.describe "Collectives across hosts", :hosts do
       it "refuses a DistributedBuffer in every process, for want of fabric handles, and goes on" do
         %i[gpu host].each do |location|
           outcomes = crew.try("C::DistributedBuffer.new(1 << 20, env: C::DistributedEnv.new(comm), location: :#{location})")
-          expect(outcomes).to all(have_raised("TransportError", /across hosts needs fabric handles.*IMEX/))
+          expect(outcomes).to all(have_raised("TransportError", /across nodes needs fabric handles.*IMEX/))
         end
         expect(crew.run("roll_call")).to all(eq(6))
       end

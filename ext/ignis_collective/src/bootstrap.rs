@@ -61,7 +61,7 @@ fn adopt_orphans(is_on: bool) -> Result<()> {
 }
 
 /// The launchers of one job, each in the place of a rank.
-#[magnus::wrap(class = "Ignis::Collective::Native::Meeting", free_immediately)]
+#[magnus::wrap(class = "Ignis::Collective::Native::Bootstrap", free_immediately)]
 struct Bootstrap(RefCell<Option<bootstrap::Bootstrap>>);
 
 impl Bootstrap {
@@ -86,13 +86,16 @@ impl Bootstrap {
         })
     }
 
-    fn tell(&self, news: String) {
-        self.0.borrow_mut().iter_mut().for_each(|bootstrap| bootstrap.tell(news.as_bytes()));
+    fn tell(&self, message: String) {
+        self.0.borrow_mut().iter_mut().for_each(|bootstrap| bootstrap.tell(message.as_bytes()));
     }
 
     fn hear(&self) -> Vec<(usize, Option<String>)> {
         let heard = self.0.borrow_mut().as_mut().map(bootstrap::Bootstrap::hear).unwrap_or_default();
-        heard.into_iter().map(|(from, news)| (from, news.map(|news| String::from_utf8_lossy(&news).into()))).collect()
+        heard
+            .into_iter()
+            .map(|(from, message)| (from, message.map(|message| String::from_utf8_lossy(&message).into())))
+            .collect()
     }
 }
 
@@ -101,7 +104,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     native.define_singleton_method("derive_token", function!(derive_token, 1))?;
     native.define_singleton_method("memory_file", function!(memory_file, 0))?;
     native.define_singleton_method("adopt_orphans", function!(adopt_orphans, 1))?;
-    let class = native.define_class("Meeting", ruby.class_object())?;
+    let class = native.define_class("Bootstrap", ruby.class_object())?;
     class.define_singleton_method("open", function!(Bootstrap::open, 4))?;
     class.define_method("tell", method!(Bootstrap::tell, 1))?;
     class.define_method("hear", method!(Bootstrap::hear, 0))?;

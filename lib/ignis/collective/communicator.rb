@@ -139,7 +139,7 @@ module Ignis
       end
 
       # How a call would run: its +:algorithm+, its +:transports+ and the cost model's +:predicted_us+.
-      # Between hosts, +:ucx+ has its +:version+, +:transports+ and +:gpu_direct+. +bytes+ is the size of one rank's
+      # Between nodes, +:ucx+ has its +:version+, +:transports+ and +:gpu_direct+. +bytes+ is the size of one rank's
       # input.
       def explain(collective, bytes:, dtype: :float32, op: :sum, algorithm: :auto)
         collective = { all_reduce_many: :all_reduce, broadcast!: :broadcast }.fetch(collective, collective)

@@ -161,10 +161,10 @@ impl Attempt {
             Listening::At(listeners) => Ok(Role::Server(listeners)),
             Listening::InUse if rank == 0 => Ok(Role::Displaced),
             Listening::NotHere(cause) if rank == 0 => {
-                Err(format!("{cause}. The master address must be one of rank 0's host"))
+                Err(format!("{cause}. The master address must be one of rank 0's machine"))
             }
             _ if master.call().is_some() => Ok(Role::Client),
-            _ => Err("nothing listens there. The master address must be one of the job's hosts'".into()),
+            _ => Err("nothing listens there. The master address must be one of the job's nodes'".into()),
         }
     }
 

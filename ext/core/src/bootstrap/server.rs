@@ -155,7 +155,7 @@ impl Server<'_> {
             }
             (_, Some(_)) => {
                 self.hint = ". A process called, but did not prove that it has the same token. Copy the token file \
-                             from this host, or set IGNIS_TOKEN to the same secret on every host."
+                             from this host, or set IGNIS_TOKEN to the same secret on every node."
                     .into();
             }
             _ => {}

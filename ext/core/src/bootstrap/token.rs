@@ -9,7 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 const FILE: &str = ".ignis-collective/token";
-const ALTERNATIVE: &str = "set IGNIS_TOKEN to the same secret on every host";
+const ALTERNATIVE: &str = "set IGNIS_TOKEN to the same secret on every node";
 
 #[derive(Clone)]
 pub enum Token {
@@ -40,7 +40,7 @@ impl Token {
     pub fn advice(&self) -> String {
         match self {
             Self::File(Some(path)) => format!(
-                "If the hosts do not share a home folder, copy ~/{FILE} from rank 0's host to {}, or {ALTERNATIVE}.",
+                "If the nodes do not share a home folder, copy ~/{FILE} from rank 0's machine to {}, or {ALTERNATIVE}.",
                 path.display()
             ),
             _ => "IGNIS_TOKEN must be the same in every process.".into(),
@@ -58,7 +58,7 @@ fn read_or_make(path: &Path) -> Result<Vec<u8>> {
     };
     if !path.exists() {
         make(path, &hex(&random_bytes()?), &hex(&random_bytes()?))
-            .map_err(|error| fault(&format!("cannot be made: {error}"), "Copy it from another host"))?;
+            .map_err(|error| fault(&format!("cannot be made: {error}"), "Copy it from another node"))?;
     }
     let unreadable = |error: std::io::Error| fault(&format!("cannot be read: {error}"), "Mend it");
     let metadata = fs::metadata(path).map_err(unreadable)?;

@@ -25,7 +25,7 @@ impl Planner {
         self.log.say(Level::Info, format_args!("{ranks} in {processes}, on {}", distinct.join(", ")));
         if let Some((cluster, ucx)) = self.selector.cluster().zip(self.ucx.as_ref()) {
             let (nodes, over) = (cluster.nodes.len(), ucx.transports.join(", "));
-            self.log.say(Level::Info, format_args!("{nodes} hosts, joined by UCX {} over {over}", ucx.version));
+            self.log.say(Level::Info, format_args!("{nodes} nodes, joined by UCX {} over {over}", ucx.version));
         }
         let pairs = (0..devices.len()).flat_map(|from| (0..devices.len()).map(move |to| (from, to)));
         for link in transport::all_links() {

@@ -102,7 +102,7 @@ fn exchange<T, Told: Serialize + DeserializeOwned>(
     let explain = |(process, told): (usize, std::result::Result<Told, String>)| {
         let rank = bootstrap.context.rank_map.first_of(process);
         told.map_err(|cause| {
-            Error::Transport(format!("The job has several hosts, which rank {rank} cannot reach. {cause}"))
+            Error::Transport(format!("The job has several nodes, which rank {rank} cannot reach. {cause}"))
         })
     };
     let all = all.into_iter().enumerate().map(explain).collect::<Result<_>>()?;

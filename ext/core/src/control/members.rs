@@ -110,7 +110,7 @@ impl Members {
     }
 
     fn neighbour(&self, process: usize) -> &(Arc<Peer>, Mapping) {
-        self.near[process].as_ref().expect("the process is on this host")
+        self.near[process].as_ref().expect("the process is on this node")
     }
 
     /// The process must be on this node.

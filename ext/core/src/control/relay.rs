@@ -160,7 +160,7 @@ impl Relay {
 
     fn unpack(&mut self) -> Result<Pace> {
         let (garbled, mut rest) =
-            (|| Error::Transport("The agreement records from another host are garbled".into()), &self.encoded[..]);
+            (|| Error::Transport("The agreement records from another node are garbled".into()), &self.encoded[..]);
         let places: &mut [u8] = bytemuck::cast_slice_mut(&mut self.payloads);
         for _ in 0..self.records.len() {
             let (Head { process, call_id, settled, payload, signature }, after) =

@@ -68,7 +68,7 @@ pub struct Span {
 impl Span {
     /// # Safety
     /// The bytes must lie on `device`, and stay valid until every call that is given the span has returned
-    /// and dropped its [`Caller::keep_alive`](ignis_sys::Caller::keepsake). They must be writable if a call writes them.
+    /// and dropped its [`Caller::keep_alive`](ignis_sys::Caller::keep_alive). They must be writable if a call writes them.
     pub unsafe fn new(address: u64, bytes: usize, device: Device) -> Self {
         Self { address, bytes, device, dtype: None, home: None }
     }

@@ -35,7 +35,7 @@ enum Fetched {
 fn lacks_fabric(error: Error) -> Error {
     let Error::Device(cause) = error else { return error };
     Error::Transport(format!(
-        "A DistributedBuffer across hosts needs fabric handles (multi-node NVLink) and a running IMEX service, and this host lacks them: {cause}"
+        "A DistributedBuffer across nodes needs fabric handles (multi-node NVLink) and a running IMEX service, and this node lacks them: {cause}"
     ))
 }
 
@@ -174,7 +174,7 @@ fn fetch(ticket: &[u8], bytes: usize, device: Device, caller: &mut dyn Caller) -
     if !DescriptorServer::get()?.reaches(&contact, ANSWER_TIMEOUT, caller)? {
         bail!(
             Transport,
-            "The process {pid}, which holds a shard, has ended, or is another user's or on another host though the env says single_host?"
+            "The process {pid}, which holds a shard, has ended, or is another user's or on another node though the env says single_host?"
         );
     }
     if let (Device::Gpu(gpu), Some(target)) = (device, target) {

@@ -91,7 +91,7 @@ pub fn import(encoded: &[u8], gpu: Option<usize>, caller: &mut dyn Caller) -> Re
         return Ok((Shared::Own(address, bytes), dtype));
     }
     if !DescriptorServer::get()?.reaches(&owner, ANSWER_TIMEOUT, caller)? {
-        bail!(Transport, "The process {}, whose handle this is, has ended or is on another host", owner.pid);
+        bail!(Transport, "The process {}, whose handle this is, has ended or is on another node", owner.pid);
     }
     let context = || match gpu {
         Some(id) => Context::primary(id),

@@ -164,9 +164,8 @@ impl Engine {
         if this.communicator.borrow().is_some() && !this.started()?.has_failed() {
             return Ok(());
         }
-        let (world_size, invitation) =
-            (place.1, bootstrap::settings(place)?.filter(|invitation| invitation.world_size > 1));
-        if world_size > 1 && invitation.is_none() {
+        let (world_size, bootstrap) = (place.1, bootstrap::settings(place)?.filter(|settings| settings.world_size > 1));
+        if world_size > 1 && bootstrap.is_none() {
             bail!(Communicator, "A communicator that split or shrink has made cannot be initialized again");
         }
         if let Ok(failed) = this.started() {
@@ -181,7 +180,7 @@ impl Engine {
             Options { devices, timeout: this.timeout, reproducible: this.reproducible, settings, trace, tuning };
         this.aborted.store(false, Ordering::Relaxed);
         let start = |caller: &mut dyn Caller| {
-            Communicator::new(options, invitation.as_ref(), &mut Abortable { caller, aborted: &this.aborted })
+            Communicator::new(options, bootstrap.as_ref(), &mut Abortable { caller, aborted: &this.aborted })
         };
         this.install(gvl::call_among_fibers(ruby, None, start)?);
         Ok(())

@@ -74,15 +74,15 @@ module Ignis
 
         # The others hear from the first member well within each of the communicator's timeouts.
         def await(returning, timeout)
-          errand = Thread.new { introduce(returning, timeout) } if @communicator.rank.zero?
-          errand&.report_on_exception = false
+          introduction = Thread.new { introduce(returning, timeout) } if @communicator.rank.zero?
+          introduction&.report_on_exception = false
           pause = [@communicator.timeout / 4.0, 0.5].min
           loop do
-            news = @communicator.broadcast_object(errand&.join(pause) && [errand.value])
-            break news.first if news
+            answer = @communicator.broadcast_object(introduction&.join(pause) && [introduction.value])
+            break answer.first if answer
           end
         ensure
-          errand.kill.join if errand&.alive?
+          introduction.kill.join if introduction&.alive?
         end
 
         # Whoever is first in the pair listens, and must be on the master's host.

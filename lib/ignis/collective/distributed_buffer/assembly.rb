@@ -51,7 +51,7 @@ module Ignis
           "#{bytes} #{location} #{granule || 0}"
         end
 
-        # Between hosts, shards are shared through fabric handles, and only GPUs can make or address those.
+        # Between nodes, shards are shared through fabric handles, and only GPUs can make or address those.
         def fabric(location) = (location unless @env.single_host?)
 
         def device_for(location)
@@ -81,7 +81,7 @@ module Ignis
         def lack_gpus
           raise ArgumentError, "No process has a GPU as its local_device. Use location: :host." if @env.single_host?
 
-          raise TransportError, "A DistributedBuffer across hosts needs fabric handles and IMEX, and so GPUs. " \
+          raise TransportError, "A DistributedBuffer across nodes needs fabric handles and IMEX, and so GPUs. " \
                                 "No process has one as its local_device."
         end
 

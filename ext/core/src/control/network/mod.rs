@@ -72,7 +72,7 @@ impl Port {
                 let listener = listen_at(&address.into())?;
                 Ok::<_, std::io::Error>((listener.local_addr()?.as_socket().unwrap_or(address), listener))
             };
-            let (conn, listener) = listen().map_err(Error::system("Listening for other hosts"))?;
+            let (conn, listener) = listen().map_err(Error::system("Listening for other nodes"))?;
             let peer_address =
                 PeerAddress { conn, key: u128::from_ne_bytes(random_bytes()?), worker: worker.address()? };
             Ok(Self { peer_address, access, listener, worker })
@@ -206,7 +206,7 @@ impl Network {
     }
 
     pub fn ucx_worker(&self, index: usize) -> MutexGuard<'_, Traffic> {
-        lock(&self.ucx_workers().nth(index).expect("the rail has been added").traffic)
+        lock(&self.ucx_workers().nth(index).expect("the worker has been added").traffic)
     }
 
     pub fn traffic(&self) -> MutexGuard<'_, Traffic> {

@@ -11,7 +11,7 @@ use crate::topology::{Ends, Link};
 use ignis_error::Result;
 use ignis_sys::Caller;
 
-static LINKS: [Link; 1] = [Link { name: "shared_memory", is_mapped: true, reason: "their processes are on one host" }];
+static LINKS: [Link; 1] = [Link { name: "shared_memory", is_mapped: true, reason: "their processes are on one node" }];
 
 pub struct SharedMemory;
 

@@ -21,7 +21,7 @@ module Ignis
             @name = name
             @max_restarts = max_restarts
             @restarts = 0
-            @news = Hash.new { |all, attempt| all[attempt] = [] }
+            @messages = Hash.new { |all, attempt| all[attempt] = [] }
             @gone = []
             @counts = introduce(count, [node_rank, nnodes, (@master if nnodes > 1), identity], timeout)
             @world_size = @counts.sum
@@ -46,11 +46,11 @@ module Ignis
 
           # The ranks of other nodes that have exited in this attempt. Those of a launcher that has gone all have.
           def exits
-            news.filter_map { |_, word| Integer(word, exception: false) } + @gone.flat_map { ranks_of(_1).to_a }
+            messages.filter_map { |_, word| Integer(word, exception: false) } + @gone.flat_map { ranks_of(_1).to_a }
           end
 
           # Only if the job is going to be restarted for it.
-          def failed_elsewhere? = news.any? { |_, word| word == "failing" }
+          def failed_elsewhere? = messages.any? { |_, word| word == "failing" }
 
           # Ends an attempt, and waits for the other nodes to. Returns whether all go on to another.
           def restart?(succeeded, was_ended)
@@ -62,20 +62,20 @@ module Ignis
             (is_whole && (!succeeded || outcomes.value?("failed"))).tap { |again| @restarts += 1 if again }
           end
 
-          def close = [@port, @meeting].each { |held| held&.close }
+          def close = [@port, @bootstrap].each { |held| held&.close }
 
           private
 
           def may_restart? = restarts < max_restarts
-          def tell(word) = @meeting.tell("#{restarts} #{word}")
-          def outcomes = news.select { |_, word| %w[succeeded failed].include?(word) }.to_h
+          def tell(word) = @bootstrap.tell("#{restarts} #{word}")
+          def outcomes = messages.select { |_, word| %w[succeeded failed].include?(word) }.to_h
 
           # What each node has said in this attempt. One may be an attempt ahead.
-          def news
-            @meeting.hear.each do |node, text|
-              text ? text.split.then { |attempt, word| @news[attempt.to_i] << [node, word] } : @gone |= [node]
+          def messages
+            @bootstrap.hear.each do |node, text|
+              text ? text.split.then { |attempt, word| @messages[attempt.to_i] << [node, word] } : @gone |= [node]
             end
-            @news[restarts]
+            @messages[restarts]
           end
 
           # Returns each node's number of ranks.
@@ -96,7 +96,7 @@ module Ignis
           # Every node's word.
           def meet((node_rank, nnodes, master, identity), timeout, word)
             place = [node_rank || 0, nnodes, master, identity, nil, true, VERSION]
-            @meeting, @node_rank, words = Native::Meeting.open(place, node_rank.nil?, timeout.to_f, word)
+            @bootstrap, @node_rank, words = Native::Bootstrap.open(place, node_rank.nil?, timeout.to_f, word)
             words
           rescue Error => e
             message = e.message.gsub(/(?<=\A| )[Rr]ank(?=s? )/, "Rank" => "Node", "rank" => "node")

@@ -11,7 +11,7 @@ use ignis_reduce::{Move, Widths};
 use ignis_sys::gpu::Event;
 use rustc_hash::FxHashMap;
 
-const HAS_SIGNALS: &str = "A plan with signals cannot run between hosts";
+const HAS_SIGNALS: &str = "A plan with signals cannot run between nodes";
 
 /// What a lane waits for.
 enum Pending {
@@ -48,7 +48,7 @@ impl<'a> NetworkLanes<'a> {
         let ThreadRunner { members, resources, compute, run, .. } = *self.runner;
         let link = self.plan.links[index];
         if link.piece.is_none() {
-            bail!(Plan, "A link with slots cannot run between hosts");
+            bail!(Plan, "A link with slots cannot run between nodes");
         }
         if extent.bytes == 0 {
             return Ok(true);
