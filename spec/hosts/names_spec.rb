@@ -50,6 +50,6 @@ RSpec.describe "The master's name", :slow do
     resolve(1)
     nodes = [node(0, master: "localhost:29500", timeout: 1), node(1, master: "#{network.address(0)}:29500", timeout: 1), node(1, timeout: 1)]
     expect(nodes.map(&:result))
-      .to match([[/loopback address, which other hosts cannot reach/, 1], [/not localhost/, 1], [/"first" does not resolve/, 1]])
+      .to match([[/loopback address, which other nodes cannot reach/, 1], [/not localhost/, 1], [/"first" does not resolve/, 1]])
   end
 end

@@ -201,7 +201,7 @@ impl Attempt {
     /// For a timeout's message.
     fn loopback_hint(&self, master: &Master) -> &'static str {
         if master.means_loopback() && self.settings.is_spread != Some(false) {
-            ". That is a loopback address, which other hosts cannot reach: give every host rank 0's name or network address"
+            ". That is a loopback address, which other nodes cannot reach: give every host rank 0's name or network address"
         } else {
             ""
         }
