@@ -123,5 +123,6 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     DType::ALL.iter().try_for_each(|dtype| sizes.aset(ruby.to_symbol(dtype.name()), dtype.bytes()))?;
     sizes.freeze();
     native.const_set("ELEMENT_SIZES", sizes)?;
+    native.const_set("ALGORITHMS", ruby.ary_from_iter(Algorithm::ALL.iter().map(|it| ruby.to_symbol(it.name()))))?;
     native.const_set("MAX_RANKS", MAX_RANKS)
 }

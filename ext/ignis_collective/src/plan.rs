@@ -6,7 +6,7 @@ use ignis_core::communicator::Method;
 use ignis_core::topology::Tuning;
 use ignis_error::bail;
 use ignis_plan::custom::{Custom, Event, Lines, MOST_BYTES};
-use ignis_plan::{Collective, MAX_RANKS};
+use ignis_plan::{Algorithm, Collective, MAX_RANKS};
 use magnus::rb_sys::{AsRawId, AsRawValue, FromRawValue};
 use magnus::value::LazyId;
 use magnus::{DataTypeFunctions, Module, Object, RModule, RObject, RString, Ruby, TypedData, Value, function, method};
@@ -39,7 +39,8 @@ impl Plan {
 
     fn builtin(ruby: &Ruby, collective: String, algorithm: Value, ranks: usize, root: usize) -> Result<Self> {
         let Some(Some(algorithm)) = names::ALGORITHMS.find(ruby, algorithm) else {
-            bail!(Plan, "The built-in plans are :direct, :ring, :tree and :double_binary_tree")
+            let names = Vec::from_iter(Algorithm::ALL.iter().map(|algorithm| format!(":{algorithm}")));
+            bail!(Plan, "The built-in plans are {}", names.join(", "))
         };
         let collective = Collective::named(&collective, root)?;
         gvl::once(ruby, || Custom::builtin(collective, algorithm, ranks)).map(|plan| Self(plan.into()))

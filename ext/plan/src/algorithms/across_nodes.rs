@@ -5,7 +5,7 @@
 //! `:direct` folds at the owner alone, in rank order, and only its result comes down through the leaders.
 
 use super::route::{self, Route, Tree};
-use super::{Algorithm, double_binary_tree, ring, tree};
+use super::{Algorithm, Trunk};
 use crate::{Builder, Collective, Plan, Step};
 use smallvec::smallvec;
 
@@ -27,48 +27,28 @@ pub fn plan(algorithm: Algorithm, collective: Collective, nodes: &[Vec<usize>], 
         return all_pairs(ranks, &is_near);
     }
 
-    let (shifts, all) = (nodes.iter().map(Vec::len).fold(1, usize::max).min(MOST_SHIFTS), Vec::from_iter(0..count));
-    let chunks = match (algorithm, collective) {
-        (Algorithm::Direct, Collective::AllReduce) => ranks,
-        (Algorithm::Ring, Collective::AllReduce) => count * shifts,
-        (Algorithm::Ring, _) if collective.in_place() => shifts,
-        (Algorithm::DoubleBinaryTree, _) if collective.in_place() => 2 * shifts,
-        (Algorithm::DoubleBinaryTree, _) => 2,
-        _ => 1,
-    };
+    let (pattern, is_direct, all) = (algorithm.pattern(), algorithm == Algorithm::Direct, Vec::from_iter(0..count));
+    // `:tree` is for short calls, which more pieces would only slow.
+    let rotates = collective.in_place() && !matches!(algorithm, Algorithm::Direct | Algorithm::Tree);
+    let shifts = if rotates { nodes.iter().map(Vec::len).fold(1, usize::max).min(MOST_SHIFTS) } else { 1 };
+    let has_own_pieces = is_direct && collective == Collective::AllReduce;
+    let chunks = if has_own_pieces { ranks } else { pattern.turns(collective, count) * shifts };
     let mut builder = Builder::new(collective, ranks, chunks);
     builder.widens = widens;
     let routes = builder.pieces().enumerate().map(|(number, piece)| {
-        let owner = route::fixed_root(collective, piece);
-        let (shift, turn) =
-            if collective.in_place() { (piece.index % shifts, piece.index / shifts) } else { (0, piece.index) };
-        let (trunk, top) = match algorithm {
-            Algorithm::Tree => (tree::edges(&all), 0),
-            Algorithm::DoubleBinaryTree => double_binary_tree::edges(&all, turn),
-            _ => (vec![], turn % count),
-        };
-        let owner = match algorithm {
-            Algorithm::Direct if collective == Collective::AllReduce => piece.index,
-            _ => owner.unwrap_or(nodes[top][shift % nodes[top].len()]),
-        };
-        let (home, place) = seats[owner];
-        let place = if collective.in_place() && algorithm != Algorithm::Direct { shift } else { place };
+        let owner = if has_own_pieces { Some(piece.index) } else { route::fixed_root(collective, piece) };
+        let (shift, turn) = (piece.index % shifts, piece.index / shifts);
+        let Trunk { home, up, down, fills_links } = pattern.trunk(&all, turn, owner.map(|owner| seats[owner].0));
+        let owner = owner.unwrap_or(nodes[home][shift % nodes[home].len()]);
+        let place = if collective.in_place() && !is_direct { shift } else { seats[owner].1 };
         let leader = |node: usize| if node == home { owner } else { nodes[node][place % nodes[node].len()] };
         let grow = |trunk: &[(usize, usize)]| {
             let leaves = (0..ranks).map(|rank| (rank, leader(seats[rank].0))).filter(|(rank, above)| rank != above);
             Tree::new(ranks, trunk.iter().map(|&(one, other)| (leader(one), leader(other))).chain(leaves), owner)
         };
-        let (up, down) = match algorithm {
-            Algorithm::Direct => {
-                // Each owner starts with another peer, so that they do not all queue at one.
-                let sources = (1..ranks).map(|step| ((owner + step) % ranks, owner));
-                let star: Vec<_> = (1..count).map(|step| ((home + step) % count, home)).collect();
-                (Tree::new(ranks, sources, owner), grow(&star))
-            }
-            Algorithm::Ring => ring::edges(&all, home).map(|chain| grow(&chain)).into(),
-            _ => (grow(&trunk), grow(&trunk)),
-        };
-        let has_two_lanes = count <= SHORT_RING || !matches!(algorithm, Algorithm::Ring | Algorithm::Direct);
+        let from_all = || Tree::new(ranks, (1..ranks).map(|step| ((owner + step) % ranks, owner)), owner);
+        let (up, down) = (if is_direct { from_all() } else { grow(&up) }, grow(&down));
+        let has_two_lanes = count <= SHORT_RING || !fills_links;
         Route { piece, up, down, lanes: [2 * number, 2 * number + usize::from(has_two_lanes)] }
     });
     let routes = routes.collect();
