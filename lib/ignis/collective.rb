@@ -4,7 +4,7 @@ require_relative "collective/version"
 require_relative "collective/errors"
 require_relative "collective/blockless"
 require_relative "collective/trap_safe"
-require_relative "collective/fiber_turns"
+require_relative "collective/fiber_races"
 require_relative "collective/device_names"
 
 # A precompiled gem has an extension for each Ruby. RubyGems may install one that it has built apart from lib/.

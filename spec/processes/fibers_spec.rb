@@ -26,18 +26,38 @@ RSpec.describe "A wait under a fiber scheduler" do
 
     before { crew.run("roll_call") }
 
-    # Rank 1 is late for every call, without yielding. So only rank 0 ever waits.
-    { "one after the other" => ["", ""], "that wait for their Works" => [", async: true).value.then(&:itself", ""],
-      "that give way after each call" => ["", "sleep 0"] }.each do |what, (async, pause)|
-      it "pairs the calls of three fibers #{what} as if no wait had let another run" do
-        expect(crew.run(<<~RUBY)).to all(eq([[0, 2, 4], [20, 22, 24], [40, 42, 44]]))
-          call = proc do |number|
-            IO.select(nil, nil, nil, 0.02) if rank == 1
-            comm.all_reduce(buffer([number])#{async}).to_a.first.tap { #{pause} }
-          end
-          Scheduler.run(*[0, 10, 20].map { |first| proc { (first..first + 2).map(&call) } })
-        RUBY
+    # Rank 1 stays away, so rank 0's first fiber waits.
+    { "a collective" => ["comm.barrier", "roll_call"],
+      "the Work of a collective" => ["comm.barrier(async: true).wait", "comm.all_reduce_value(1.0)"],
+      "a collective, for a group" => ["comm.barrier", "comm.group { comm.all_reduce(buffer([1])) }"],
+      "a message from the same rank" => ["comm.recv(buffer([0]), src_rank: 1, async: true).wait", "comm.recv(buffer([0]), src_rank: 1)"] }
+      .each do |what, (first, second)|
+      it "refuses a call that could change places with another fiber's wait for #{what}", :bad_input do
+        expect(crew.run("[*Scheduler.run(proc { #{first} }, proc { #{second} }), comm.ready?]", on: [0]).first)
+          .to match([have_raised(/Error/, /another of its fibers/), have_raised("CommunicatorError", /another of its fibers.*split/), false])
+        expect(crew.try("roll_call", on: [1])).to all(have_raised("PeerLostError", /another of its fibers/, ranks: [0]))
       end
+    end
+
+    it "refuses such a call in a blocking fiber too", :bad_input do
+      crew.start("Scheduler.run(proc { comm.barrier(async: true).wait }) { report(outcome { roll_call }) }", on: [0])
+      expect(crew.outcomes(of: [0, 0]).first).to have_raised("CommunicatorError", /another of its fibers/)
+    end
+
+    it "refuses to start two communicators at one address at once", :bad_input do
+      crew.start("Scheduler.run(proc { roll_call(open_communicator) }, proc { report(outcome { open_communicator }) })", on: [0])
+      expect(crew.outcomes(of: [0])).to all(have_raised("CommunicatorError", /Another fiber is starting/))
+      expect(crew.run("roll_call(open_communicator)", on: [1]) + crew.outcomes(of: [0])).to match([3, [3, anything]])
+    end
+
+    it "keeps the order of calls that several fibers make in blocking fibers" do
+      expect(crew.run(<<~RUBY)).to all(eq([[0, 2], [20, 22], [40, 42]]))
+        call = proc do |number|
+          sleep 0.02 if rank == 1
+          comm.all_reduce_value(number)
+        end
+        Scheduler.run(*[0, 10, 20].map { |first| proc { Fiber.new(blocking: true) { [first, first + 1].map(&call) }.resume } })
+      RUBY
     end
 
     it "lets a fiber send while another waits for the Work of a receive" do
@@ -63,18 +83,15 @@ RSpec.describe "A wait under a fiber scheduler" do
       RUBY
     end
 
-    { "in its call" => 0, "while it waits for its turn" => 1 }.each do |moment, victim|
-      it "fails the communicator if the scheduler raises in a fiber #{moment}", :bad_input do
-        expect(crew.run(<<~RUBY, on: [0]).first[victim]).to have_raised("IOError")
-          fibers = []
-          Scheduler.run(*[proc { fibers << Fiber.current; comm.barrier }] * 2, proc { Fiber.scheduler.interrupt(fibers[#{victim}], IOError) })
-        RUBY
-        expect(crew.try("roll_call", on: [1])).to all(have_raised("PeerLostError", /interrupted/, ranks: [0]))
-      end
+    it "fails the communicator if the scheduler raises in its fiber", :bad_input do
+      expect(crew.run(<<~RUBY, on: [0])).to match([have_raised("IOError")])
+        Scheduler.run(proc { @fiber = Fiber.current; comm.barrier }, proc { Fiber.scheduler.interrupt(@fiber, IOError) }).first
+      RUBY
+      expect(crew.try("roll_call", on: [1])).to all(have_raised("PeerLostError", /interrupted/, ranks: [0]))
     end
 
-    it "refuses the call of a blocking fiber, which could never get its turn", :bad_input do
-      crew.start("Scheduler.run(proc { roll_call }) { report(outcome { comm.barrier }) }", on: [0])
+    it "refuses a blocking fiber's wait for its turn, which could never come", :bad_input do
+      crew.start("Scheduler.run(proc { roll_call }) { report(outcome { comm.send(buffer([1]), dest_rank: 1) }) }", on: [0])
       expect(crew.outcomes(of: [0])).to all(have_raised("CommunicatorError", /Fiber.schedule/))
       expect(crew.run("roll_call", on: [1]) + crew.outcomes(of: [0])).to eq([3, [3]])
     end

@@ -46,7 +46,7 @@ impl CallLock {
     /// `None` if another thread holds the lock or waits for it, or if fibers are involved.
     pub fn try_take(&self, ruby: &Ruby) -> Option<CallGuard<'_>> {
         let mutex = ruby.get_inner(self.lock);
-        let is_plain = self.scheduling_thread.get().is_none() && gvl::fiber_scheduler(ruby).is_none();
+        let is_plain = self.scheduling_thread.get().is_none() && !gvl::has_fiber_scheduler(ruby);
         (is_plain && !ruby.get_inner(self.queue).is_locked() && mutex.trylock()).then(|| self.guard(mutex, None))
     }
 

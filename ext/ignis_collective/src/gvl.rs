@@ -1,5 +1,5 @@
 //! Slow work runs without the GVL, and stops between its steps for Ruby's interrupts. A communicator's also stops for other
-//! fibers, whose calls lib/ keeps in order.
+//! fibers, and lib/ refuses their calls if those could change places.
 
 use crate::errors::{Error, Result};
 use crate::pressure;
@@ -59,10 +59,16 @@ pub fn call_among_fibers<T>(
 }
 
 /// The thread's fiber scheduler, unless the current fiber is a blocking one.
-#[inline]
 pub fn fiber_scheduler(_: &Ruby) -> Option<Value> {
     // SAFETY: this thread has the GVL, and keeps its scheduler alive.
     Some(unsafe { Value::from_raw(rb_sys::rb_fiber_scheduler_current()) }).filter(|scheduler| !scheduler.is_nil())
+}
+
+/// Whether the thread has a fiber scheduler, even if the current fiber is a blocking one.
+#[inline]
+pub fn has_fiber_scheduler(_: &Ruby) -> bool {
+    // SAFETY: this thread has the GVL.
+    !unsafe { Value::from_raw(rb_sys::rb_fiber_scheduler_get()) }.is_nil()
 }
 
 /// Whether an exception or a signal is pending. Asking costs far less than preparing to handle one.

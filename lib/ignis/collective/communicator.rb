@@ -97,8 +97,12 @@ module Ignis
       # Meets the other processes, and sets up the devices and the links between them. May be repeated, also
       # after #destroy! or a failure.
       def initialize!
+        if FiberRaces.race?(@master, [[rank]])
+          raise CommunicatorError, "Another fiber is starting a communicator at #{@master}, and the processes could " \
+                                   "mix the two up. Make them one after the other."
+        end
         place = [rank, world_size, @master, @job, @exits, LauncherEnv.spread?, VERSION]
-        FiberTurns.take([@master, rank]) { @engine.start(place) }
+        FiberRaces.watch(@master, @master ? [[rank]] : []) { @engine.start(place) }
         number_ranks
         open_devices
       end
@@ -182,7 +186,7 @@ module Ignis
       def single_host? = world_size == 1 || @engine.single_host?
 
       # Runs the part of a collective that comes before the engine. With other processes, they hear if it raises.
-      def guarded(_pairs = nil) = yield
+      def guarded(_pairs = nil, _channels = nil) = yield
 
       # Every process's String. The block gives the name of the call, and this one's.
       def gather_strings

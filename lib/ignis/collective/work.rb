@@ -7,10 +7,11 @@ module Ignis
     class Work
       private_class_method :new
 
-      # The block turns the Buffers that the call has made into its value. A waiting fiber keeps its turn on +turns+.
-      def initialize(native, turns, &result)
+      # The block turns the Buffers that the call has made into its value. +channels+ are as in FiberRaces.
+      def initialize(native, engine, channels, &result)
         @native = native
-        @turns = turns
+        @engine = engine
+        @channels = channels
         @result = result
         @values = []
         @lock = Mutex.new
@@ -21,7 +22,7 @@ module Ignis
 
       # Waits for the call, and raises if it has failed. If this wait is interrupted, the call goes on.
       def wait
-        FiberTurns.keep(@turns) { @native.wait }
+        FiberRaces.watch(@engine, @channels) { @native.wait }
         self
       end
 

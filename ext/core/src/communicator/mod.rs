@@ -210,7 +210,7 @@ impl Communicator {
     }
 
     /// `reason` completes "Lost rank 2, whose process ...".
-    fn give_up_because(&self, reason: &str) {
+    pub fn give_up_because(&self, reason: &str) {
         if let Some(members) = self.shared.members.upgrade() {
             members.give_up(reason);
             self.acknowledge_failure();

@@ -208,6 +208,10 @@ impl Engine {
         self.started().into_iter().for_each(|communicator| communicator.give_up());
     }
 
+    fn give_up_because(&self, reason: String) {
+        self.started().into_iter().for_each(|communicator| communicator.give_up_because(&reason));
+    }
+
     fn abort(&self) {
         self.aborted.store(true, Ordering::Relaxed);
         self.started().into_iter().for_each(|communicator| communicator.abort());
@@ -246,6 +250,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("start", method!(Engine::start, 1))?;
     class.define_method("stop", method!(Engine::stop, 0))?;
     class.define_method("give_up", method!(Engine::give_up, 0))?;
+    class.define_method("give_up_because", method!(Engine::give_up_because, 1))?;
     class.define_method("abort", method!(Engine::abort, 0))?;
     class.define_method("split", method!(Engine::split, 2))?;
     class.define_method("shrink", method!(Engine::shrink, 1))?;

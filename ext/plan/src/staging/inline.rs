@@ -32,6 +32,6 @@ pub fn inline_shares(jobs: &[Job], ranks: &RankMap, me: usize, payload_offset: i
     let agreement = Step::Barrier { phase: 0, kind: Barrier::Always };
     let share = |copies| Share { pipelines: vec![vec![Step::CopyIn(copies), agreement.clone()]] };
     let mut shares = Vec::from_iter(copies_in.into_iter().map(share));
-    shares[me].pipelines[0].push(Step::Work { jobs: moves.into(), is_joint: false });
+    shares[me].pipelines[0].push(Step::Work { jobs: moves.into(), is_shared: false });
     shares
 }

@@ -32,14 +32,14 @@ pub type Planned = (Job, Option<Arc<Plan>>);
 pub enum Division {
     /// Each process folds and copies slices of its own.
     Slices,
-    /// All processes work on each window jointly, and their lanes or launch units divide it.
-    Joint,
+    /// All processes work on each window together, and their lanes or launch units divide it.
+    Shared,
     /// The first process does it all.
     First,
 }
 
 /// How a call is to be staged. It must be the same in every process. A worker is the process that folds and copies some bytes,
-/// or `None` for all of them jointly.
+/// or `None` for all of them together.
 pub struct Terms<'a> {
     pub ranks: &'a RankMap,
     pub division: Division,

@@ -33,7 +33,7 @@ pub struct Packer<'a> {
     /// The processes whose shares are wanted, and a draft for each.
     processes: Range<usize>,
     drafts: Vec<Draft>,
-    joint_work: Vec<Planned>,
+    shared_work: Vec<Planned>,
     /// Where the window's buffer is in every staging memory, and how much of it is filled in each.
     buffer: Range<usize>,
     filled: Vec<[usize; 2]>,
@@ -50,7 +50,7 @@ impl<'a> Packer<'a> {
             terms,
             processes,
             drafts: vec![],
-            joint_work: vec![],
+            shared_work: vec![],
             buffer: 0..0,
             filled: zeros.clone(),
             staging_bytes: zeros,
@@ -90,13 +90,13 @@ impl<'a> Packer<'a> {
             self.take(queue);
         }
 
-        let is_joint = self.terms.division == Division::Joint;
-        let joint_work: Arc<[Planned]> = std::mem::take(&mut self.joint_work).into();
+        let is_shared = self.terms.division == Division::Shared;
+        let shared_work: Arc<[Planned]> = std::mem::take(&mut self.shared_work).into();
         self.drafts.drain(..).map(move |Draft { mut copies_in, mut copies_out, before_own, work }| {
             // Each process visits the workers in another order, so that they do not all draw on one core at once.
             copies_in.rotate(before_own[0]);
             copies_out.rotate(before_own[1]);
-            Window { copies_in, work: if is_joint { joint_work.clone() } else { work.into() }, is_joint, copies_out }
+            Window { copies_in, work: if is_shared { shared_work.clone() } else { work.into() }, is_shared, copies_out }
         })
     }
 
@@ -168,7 +168,7 @@ impl<'a> Packer<'a> {
         let work = match task.worker.map(|worker| self.draft_of(worker)) {
             Some(Some(draft)) => &mut draft.work,
             Some(None) => return,
-            None => &mut self.joint_work,
+            None => &mut self.shared_work,
         };
         if is_sliced {
             let sources = &places[..job.shape.sources];

@@ -11,7 +11,7 @@ pub const PHASES_A_WINDOW: usize = 3;
 pub struct Window {
     pub copies_in: Job,
     pub work: Arc<[Planned]>,
-    pub is_joint: bool,
+    pub is_shared: bool,
     pub copies_out: Job,
 }
 
@@ -21,8 +21,8 @@ pub enum Step {
     CopyIn(Job),
     /// From staging memory to the process's tensors.
     CopyOut(Job),
-    /// One window's jobs. Joint ones are a step of every process.
-    Work { jobs: Arc<[Planned]>, is_joint: bool },
+    /// One window's jobs. Shared ones are a step of every process.
+    Work { jobs: Arc<[Planned]>, is_shared: bool },
     /// Ends the phase with that number.
     Barrier { phase: u64, kind: Barrier },
 }
@@ -92,9 +92,9 @@ fn in_phases(windows: Vec<Window>, barriers: &Barriers) -> Vec<Step> {
     for phase in 0..phases {
         steps.extend(next_copies_out.take().filter(|copies| !copies.is_idle()).map(Step::CopyOut));
         let due = next_work.take();
-        if let Some(Window { copies_in, work, is_joint, copies_out }) = windows.next() {
+        if let Some(Window { copies_in, work, is_shared, copies_out }) = windows.next() {
             steps.extend((!copies_in.is_idle()).then_some(Step::CopyIn(copies_in)));
-            next_work = Some((Step::Work { jobs: work, is_joint }, copies_out));
+            next_work = Some((Step::Work { jobs: work, is_shared }, copies_out));
         }
         if let Some((work, copies_out)) = due {
             steps.push(work);

@@ -34,7 +34,7 @@ pub fn divide(jobs: &[Planned], terms: &Terms) -> Vec<VecDeque<Task>> {
                 }
             };
             match (terms.division, terms.sole_worker) {
-                (Division::Joint, _) => add(None, 0..longest),
+                (Division::Shared, _) => add(None, 0..longest),
                 (Division::First, _) => add(Some(0), 0..longest),
                 (Division::Slices, Some(rank)) => add(Some(terms.ranks.process_of(rank)), 0..longest),
                 (Division::Slices, None) if job.collective.in_place() => {

@@ -26,7 +26,7 @@ struct Case {
 
 fn cases() -> impl Strategy<Value = Case> {
     let shape = (prop::collection::vec(1..3usize, 1..5), 0..7usize, prop::collection::vec(0..1500usize, 1..4));
-    let division = prop::sample::select(&[Division::Slices, Division::Slices, Division::Joint, Division::First][..]);
+    let division = prop::sample::select(&[Division::Slices, Division::Slices, Division::Shared, Division::First][..]);
     (shape, division, any::<(u64, u64, bool, bool)>(), 128..2048usize, 1..4usize).prop_map(
         |((counts, collective, lengths), division, (maps, buffers, has_streams, is_fused), buffer_bytes, pipelines)| {
             Case {
@@ -34,12 +34,12 @@ fn cases() -> impl Strategy<Value = Case> {
                 collective,
                 lengths,
                 division,
-                maps: if division == Division::Joint { u64::MAX } else { maps },
+                maps: if division == Division::Shared { u64::MAX } else { maps },
                 buffers,
                 buffer_bytes,
                 pipelines: if has_streams || division != Division::Slices { 1 } else { pipelines },
                 has_streams,
-                is_fused: is_fused && division == Division::Joint,
+                is_fused: is_fused && division == Division::Shared,
             }
         },
     )
@@ -96,7 +96,7 @@ impl Case {
         let ranks = self.ranks();
         let everyone = |worker: Option<usize>| worker.map_or(0..ranks.processes(), |worker| worker..worker + 1);
         let barriers = |stages_in: bool| match self.division {
-            Division::Joint if self.has_streams => Barriers { first: None, middle: Barrier::InKernels, last: None },
+            Division::Shared if self.has_streams => Barriers { first: None, middle: Barrier::InKernels, last: None },
             _ => Barriers {
                 first: Some(if stages_in { Barrier::Always } else { Barrier::IfUnsettled }),
                 middle: Barrier::Always,
@@ -112,7 +112,7 @@ impl Case {
                 false => Memory::Host,
             },
             fuses_below: if self.is_fused { 700 } else { 0 },
-            stages_by_rank: self.division == Division::Joint,
+            stages_by_rank: self.division == Division::Shared,
             refills_slots: !self.has_streams,
             sole_worker: None,
             buffer_bytes: &|_| self.buffer_bytes,
@@ -146,7 +146,7 @@ impl Case {
         let job = self.planned().0;
         expected.run(&job);
         for pipeline in 0..shares[0].pipelines.len() {
-            let in_kernels = self.division == Division::Joint && self.has_streams;
+            let in_kernels = self.division == Division::Shared && self.has_streams;
             let ends_phase = |step: &Step| match step {
                 Step::Work { .. } => in_kernels,
                 step => matches!(step, Step::Barrier { .. }) && !in_kernels,
@@ -156,9 +156,9 @@ impl Case {
             let phases = Vec::from_iter(phases);
             for phase in 0..phases.iter().map(Vec::len).max().unwrap() {
                 let steps = |process: usize| phases[process].get(phase).copied().unwrap_or_default();
-                let is_joint = |step: &&Step| matches!(step, Step::Work { is_joint: true, .. });
-                let own = order.iter().flat_map(|&process| steps(process)).filter(|step| !is_joint(step));
-                own.chain(steps(0).iter().filter(is_joint)).flat_map(Step::jobs).for_each(|job| found.run(job));
+                let is_shared = |step: &&Step| matches!(step, Step::Work { is_shared: true, .. });
+                let own = order.iter().flat_map(|&process| steps(process)).filter(|step| !is_shared(step));
+                own.chain(steps(0).iter().filter(is_shared)).flat_map(Step::jobs).for_each(|job| found.run(job));
             }
         }
         let mut bytes = job

@@ -83,7 +83,9 @@ module Ignis
         def shaped_like(tensors, results) = tensors.is_a?(Array) ? results : results.first
 
         # What the block makes of the Buffers that a call has made: now, or once its Work is done.
-        def result(outcome, async, turns = @engine, &) = async ? Work.__send__(:new, outcome, turns, &) : yield(outcome)
+        def result(outcome, async, channels = FiberRaces::COLLECTIVES, &)
+          async ? Work.__send__(:new, outcome, @engine, channels, &) : yield(outcome)
+        end
 
         # For a lone rank, whose result is its input. A broadcast checks and orders the call, and writes nothing.
         def alone(inputs, op, (dtype, algorithm, stream, async), &)

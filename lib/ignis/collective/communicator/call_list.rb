@@ -29,15 +29,21 @@ module Ignis
         def to_a = @calls.map(&:to_a)
 
         # The pairs of ranks to tell if the group is refused, as Refusals takes them. Nil if it has a collective.
-        def pairs
-          return unless @calls.all? { |call| MESSAGES.include?(call.kind) }
+        def pairs = (message_pairs if only_messages?)
 
-          sends = @calls.flat_map { |call| call.inputs.empty? ? [] : call.ranks.first }
-          recvs = @calls.flat_map { |call| call.kind == :send_recv ? call.ranks.first : call.ranks.last }
-          [sends, recvs]
-        end
+        # As FiberRaces takes them.
+        def channels = only_messages? ? message_pairs : message_pairs + FiberRaces::COLLECTIVES
 
         private
+
+        def only_messages? = @calls.all? { |call| MESSAGES.include?(call.kind) }
+
+        def message_pairs
+          messages = @calls.select { |call| MESSAGES.include?(call.kind) }
+          sends = messages.flat_map { |call| call.inputs.empty? ? [] : call.ranks.first }
+          recvs = messages.flat_map { |call| call.kind == :send_recv ? call.ranks.first : call.ranks.last }
+          [sends, recvs]
+        end
 
         def add(call, algorithm, stream, async)
           raise ArgumentError, "A call in a group takes no async:. Its result is ready when the group returns." if async

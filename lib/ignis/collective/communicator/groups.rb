@@ -28,7 +28,7 @@ module Ignis
         def make_group(calls, block)
           is_guarded = false
           value = @engine.collect_group(calls, &block)
-          guarded(calls.pairs) do
+          guarded(calls.pairs, calls.channels) do
             is_guarded = true
             @engine.run_group(calls.to_a, calls.stream)
           end

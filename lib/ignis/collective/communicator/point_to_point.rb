@@ -26,8 +26,7 @@ module Ignis
           Blockless.refuse(__method__) if block_given?
           pairs = [NONE, [pair(src_rank, dst_rank || local_ranks.first)]]
           outcome = recipient.transfer(:exchange, NONE, [buffer], pairs, size, dtype, algorithm, stream, async)
-          # The message may be the answer to one that another fiber has yet to send, so this Work keeps no turn.
-          result(outcome, async, nil) { buffer }
+          result(outcome, async, pairs) { buffer }
         end
 
         # Sends +tensor+ to rank +to+ and receives +into+ from rank +from+, at once. Returns +into+. The first
@@ -39,7 +38,7 @@ module Ignis
           sends = targets.zip(local_ranks).map { |target, rank| pair(rank, target) }
           recvs = sources.zip(local_ranks).map { |source, rank| pair(source, rank) }
           outcome = recipient.transfer(:exchange, inputs, outputs, [sends, recvs], nil, dtype, algorithm, stream, async)
-          result(outcome, async) { into }
+          result(outcome, async, [sends, recvs]) { into }
         end
 
         # Copies +buffer+ on +src_rank+ to +dst_buffer+ on +dst_rank+. The processes of both call it, and the buffer
@@ -51,7 +50,7 @@ module Ignis
           inputs = local?(src_rank) ? [buffer] : NONE
           outputs = local?(dst_rank) ? [dst_buffer] : NONE
           outcome = recipient.transfer(:send_recv, inputs, outputs, pairs, size, dtype, algorithm, stream, async)
-          result(outcome, async) { nil }
+          result(outcome, async, pairs) { nil }
         end
 
         private
@@ -61,7 +60,7 @@ module Ignis
           Blockless.refuse(:send) if block_given?
           pairs = [[pair(src_rank || local_ranks.first, dest_rank)], NONE]
           outcome = recipient.transfer(:exchange, [tensor], NONE, pairs, size, dtype, algorithm, stream, async)
-          result(outcome, async) { nil }
+          result(outcome, async, pairs) { nil }
         end
 
         def names_method?(first, options)

@@ -7,6 +7,9 @@ module Ignis
       # take this process's next call for it. Each method is wrapped, since a wrong keyword raises before its
       # body starts. Only a communicator of several processes has this module.
       module Refusals
+        RACE = "has made a call while another of its fibers was waiting in one, so their order could differ between " \
+               "the processes. Let one fiber finish first, or give each a communicator by split."
+
         %i[all_reduce all_reduce_async all_reduce_many reduce reduce_scatter broadcast broadcast! all_gather all_to_all
            gather scatter barrier split all_reduce_value broadcast_object all_gather_object].each do |name|
           module_eval <<~RUBY, __FILE__, __LINE__ + 1
@@ -20,7 +23,9 @@ module Ignis
         end
 
         # No other process waits for a receive, and its message stays pending.
-        def recv(...) = guarded([[], []]) { super }
+        def recv(*, **options)
+          guarded([[], []], [[[options[:src_rank], options[:dst_rank] || local_ranks.first]]]) { super }
+        end
 
         def send_recv(*, **options) = guarded([[options.values_at(:src_rank, :dst_rank)]] * 2) { super }
 
@@ -34,21 +39,19 @@ module Ignis
 
         # +pairs+ are the ranks between which the call is to send and to receive, unless it is a collective.
         # A call that cannot take its turn is left for another thread to make, so the others are told nothing.
-        def guarded(pairs = nil, &call)
+        def guarded(pairs = nil, channels = pairs || FiberRaces::COLLECTIVES, &call)
           return guard_in_group(&call) if open_group
 
-          Fiber.current_scheduler ? guard_in_turn(pairs, call) : guard(pairs, &call)
+          Fiber.scheduler ? guard_among_fibers(pairs, channels, call) : guard(pairs, &call)
         end
 
-        # A fiber that is interrupted before its turn has no place in the order at which it could refuse.
-        def guard_in_turn(pairs, call)
-          has_turn = false
-          FiberTurns.take(@engine) do
-            has_turn = true
-            guard(pairs, &call)
+        # A process in which the first fiber has not had to wait makes this call, so it cannot just be left out.
+        def guard_among_fibers(pairs, channels, call)
+          if FiberRaces.race?(@engine, channels)
+            @engine.give_up_because(RACE)
+            raise CommunicatorError, "This process #{RACE} Call shrink or initialize! to go on."
           end
-        ensure
-          @engine.give_up unless has_turn
+          FiberRaces.watch(@engine, channels) { guard(pairs, &call) }
         end
 
         # The call is not made yet. If the program rescued its error, the group would lack it here alone.

@@ -38,7 +38,7 @@ impl MultiProcess {
         };
         // SAFETY: all have agreed on the call, and the request is bound.
         let bindings = unsafe { addresses.bindings() };
-        let waits_on_gpus = match self.setup.links.joint_launch {
+        let waits_on_gpus = match self.setup.links.shared_launch {
             Some(_) => self.setup.planner.selector.units() > 1 || program.stages || !all_settled,
             None => self.group.members.has_gpus.load(Relaxed) && gpu_resources.is_none(),
         };

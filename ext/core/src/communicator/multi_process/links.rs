@@ -18,13 +18,13 @@ pub struct Links {
     /// Whether all processes are on the host of one node, and map each other.
     pub share_host_memory: bool,
     /// If all are on the GPUs of one node and map each other, one launch spans them.
-    pub joint_launch: Option<JointLaunch>,
+    pub shared_launch: Option<SharedLaunch>,
     /// Between nodes, whether UCX is given GPU memory. The GPUs of each node then map each other.
     pub ucx_takes_gpu_memory: bool,
 }
 
 #[derive(Clone, Copy)]
-pub struct JointLaunch {
+pub struct SharedLaunch {
     /// False if an earlier process launches for all of this one's GPUs.
     pub is_launcher: bool,
     /// Whether no GPU is shared between processes, so that kernels may wait for each other.
@@ -39,7 +39,7 @@ impl Links {
             on_gpus,
             gpu_messages: mapped[members.me] & on_gpus,
             share_host_memory: all_mapped && on_gpus == 0,
-            joint_launch: (all_mapped && on_gpus == everyone).then(|| JointLaunch::new(members, selector)),
+            shared_launch: (all_mapped && on_gpus == everyone).then(|| SharedLaunch::new(members, selector)),
             ucx_takes_gpu_memory: false,
             mapped,
         }
@@ -47,7 +47,7 @@ impl Links {
 
     pub fn across_nodes(members: &Members, selector: &Selector, mapped: Vec<Set>, ucx_takes_gpu_memory: bool) -> Self {
         let on_gpus = processes_on_gpus(members, selector);
-        Self { mapped, on_gpus, gpu_messages: 0, share_host_memory: false, joint_launch: None, ucx_takes_gpu_memory }
+        Self { mapped, on_gpus, gpu_messages: 0, share_host_memory: false, shared_launch: None, ucx_takes_gpu_memory }
     }
 
     /// Whether each of two processes can address the other's Buffers.
@@ -71,11 +71,11 @@ impl Links {
 
     /// Whether this process does any of a call's work itself.
     pub fn works(&self) -> bool {
-        self.joint_launch.is_none_or(|joint| joint.is_launcher)
+        self.shared_launch.is_none_or(|shared| shared.is_launcher)
     }
 }
 
-impl JointLaunch {
+impl SharedLaunch {
     fn new(members: &Members, selector: &Selector) -> Self {
         let unit_of = selector.unit_of();
         let launcher = |rank: usize| {

@@ -31,7 +31,7 @@ impl MultiProcess {
         caller: &mut dyn Caller,
     ) -> Result<Schedule> {
         let (members, links) = (&self.group.members, &self.setup.links);
-        let (on_gpus, has_gpus) = (links.joint_launch.is_some(), members.has_gpus.load(Relaxed));
+        let (on_gpus, has_gpus) = (links.shared_launch.is_some(), members.has_gpus.load(Relaxed));
         let division = self.division(planned);
         let root = root_of_staged_broadcast(call, planned).filter(|_| links.share_host_memory);
         let buffer_bytes = |whole: usize| match on_gpus {
@@ -67,14 +67,14 @@ impl MultiProcess {
         self.proved_schedule(call, planned, &terms, (STAGING_BYTES, has_gpus), caller)
     }
 
-    /// Processes can work jointly only if all map each other. Of those that share one GPU, the first launches for all.
+    /// Processes can work together only if all map each other. Of those that share one GPU, the first launches for all.
     fn division(&self, planned: &[Planned]) -> Division {
         let links = &self.setup.links;
-        match links.joint_launch {
+        match links.shared_launch {
             Some(_) if self.setup.planner.selector.units() == 1 => Division::First,
-            Some(_) => Division::Joint,
+            Some(_) => Division::Shared,
             None if planned.iter().all(|(_, plan)| plan.is_none()) => Division::Slices,
-            None if links.share_host_memory => Division::Joint,
+            None if links.share_host_memory => Division::Shared,
             None => Division::First,
         }
     }
@@ -88,15 +88,15 @@ impl MultiProcess {
     }
 
     fn barriers(&self, stages_in: bool) -> Barriers {
-        let joint_launch = self.setup.links.joint_launch;
-        if joint_launch.is_some_and(|joint| joint.has_kernel_barriers) {
+        let shared_launch = self.setup.links.shared_launch;
+        if shared_launch.is_some_and(|shared| shared.has_kernel_barriers) {
             return Barriers { first: None, middle: Barrier::InKernels, last: None };
         }
         Barriers {
             first: Some(if stages_in { Barrier::Always } else { Barrier::IfUnsettled }),
             middle: Barrier::Always,
             // A stream may still be reading a peer's staging memory when that peer starts its next call.
-            last: (joint_launch.is_none() && self.group.members.has_gpus.load(Relaxed)).then_some(Barrier::Always),
+            last: (shared_launch.is_none() && self.group.members.has_gpus.load(Relaxed)).then_some(Barrier::Always),
         }
     }
 

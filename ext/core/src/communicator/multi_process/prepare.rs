@@ -151,7 +151,7 @@ impl MultiProcess {
         // SAFETY: a launch is run only in a call on these very tensors, since their addresses are in its key.
         let bindings = unsafe { addresses.with_staging(&staging) };
         let launches = self.setup.links.works();
-        let peers: &mut dyn Peers = match self.setup.links.joint_launch {
+        let peers: &mut dyn Peers = match self.setup.links.shared_launch {
             Some(_) if self.setup.planner.selector.units() > 1 => {
                 &mut Others { group: &mut self.group, lasting: &gpus.lasting, devices: &self.setup.distinct, launches }
             }

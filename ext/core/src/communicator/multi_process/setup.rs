@@ -82,7 +82,7 @@ impl Setup {
         let transports = transports_to_peers(&members, &selector);
         let resources = Resources { settings: options.settings, threads, gpu_worker: 0, transports };
         // Where some links are staged, one process runs the whole of any plan, so only the direct algorithm is worth choosing.
-        let is_direct_only = options.reproducible || !(links.share_host_memory || links.joint_launch.is_some());
+        let is_direct_only = options.reproducible || !(links.share_host_memory || links.shared_launch.is_some());
         let log = Log::new(options.settings.log, members.own_ranks().start);
         let planner = Planner::new(selector, is_direct_only, options.tuning.as_deref(), log);
         planner.log_start(members.count(), Some(why_staged));
@@ -119,9 +119,9 @@ pub fn open_gpus(
 ) -> Result<Option<Gpus>> {
     let (members, ids) = (group.members.clone(), options.gpus());
     let Some(&first) = ids.first() else { return Ok(None) };
-    let lasting = Arc::new(caller.once(|| Lasting::new(&members, first, links.joint_launch.is_none()))?);
+    let lasting = Arc::new(caller.once(|| Lasting::new(&members, first, links.shared_launch.is_none()))?);
     let (settings, timeout) = (Settings { isolate: Isolate::Off, ..options.settings }, options.timeout);
-    let engine = if links.joint_launch.is_some() {
+    let engine = if links.shared_launch.is_some() {
         let layout = gpu::Layout {
             unit_of: selector.unit_of(),
             first_rank: members.own_ranks().start,

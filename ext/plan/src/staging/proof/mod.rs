@@ -5,7 +5,7 @@
 //! result that this run gives. Tensors cannot race, even where an output is an input: no byte is read twice, and each is
 //! written once, with a value that comes from those reads.
 //!
-//! A joint job counts as one step. If it has a plan, [`crate::verify`] has proved the order within it.
+//! A shared job counts as one step. If it has a plan, [`crate::verify`] has proved the order within it.
 
 mod memory;
 mod tensors;
@@ -37,7 +37,7 @@ pub fn prove(jobs: &[&Job], shares: &[Share], setting: &Setting, targets: Range<
         setting,
         tensors: Tensors::new(jobs),
         staging: StagingMemory::new(setting.capacity),
-        reached_jointly: FxHashSet::default(),
+        reached_by_all: FxHashSet::default(),
         starts_in_peers_staging: false,
         ends_in_staging: false,
         transfers: 0,
@@ -91,7 +91,7 @@ struct Run<'a> {
     setting: &'a Setting<'a>,
     tensors: Tensors<'a>,
     staging: StagingMemory<'a>,
-    reached_jointly: FxHashSet<(usize, Region)>,
+    reached_by_all: FxHashSet<(usize, Region)>,
     /// What the first and the last epochs do.
     starts_in_peers_staging: bool,
     ends_in_staging: bool,
@@ -107,20 +107,20 @@ impl Run<'_> {
             bail!(Plan, "The processes deadlock, since they have different barriers");
         }
         for epoch in 0..=barriers.len() {
-            let joint_jobs = |process: usize| {
+            let shared_jobs = |process: usize| {
                 all[process].steps[epoch].iter().filter_map(|step| match step {
-                    Step::Work { jobs, is_joint: true } => Some(jobs.as_ptr()),
+                    Step::Work { jobs, is_shared: true } => Some(jobs.as_ptr()),
                     _ => None,
                 })
             };
             for (process, epochs) in all.iter().enumerate() {
-                if !joint_jobs(process).eq(joint_jobs(0)) {
-                    bail!(Plan, "Processes 0 and {process} have different joint work in epoch {epoch}");
+                if !shared_jobs(process).eq(shared_jobs(0)) {
+                    bail!(Plan, "Processes 0 and {process} have different shared work in epoch {epoch}");
                 }
                 for (index, step) in epochs.steps[epoch].iter().enumerate() {
                     let actor = match step {
-                        Step::Work { is_joint: true, .. } if process > 0 => continue,
-                        Step::Work { is_joint: true, .. } => Actor::Several,
+                        Step::Work { is_shared: true, .. } if process > 0 => continue,
+                        Step::Work { is_shared: true, .. } => Actor::Several,
                         _ => Actor::Process(process),
                     };
                     let access = Access { pipeline, epoch, actor, step: index, transfer: 0 };
@@ -148,7 +148,7 @@ impl Run<'_> {
     fn check_reach(&mut self, actor: Actor, place: &Place) -> Result<()> {
         let mut processes = match actor {
             Actor::Process(process) => process..process + 1,
-            Actor::Several if self.reached_jointly.insert((place.rank, place.region)) => {
+            Actor::Several if self.reached_by_all.insert((place.rank, place.region)) => {
                 0..self.setting.ranks.processes()
             }
             Actor::Several => 0..0,

@@ -60,7 +60,7 @@ impl MultiProcess {
         };
         let terms = Terms {
             ranks: &members.ranks,
-            division: Division::Joint,
+            division: Division::Shared,
             is_direct: &is_direct,
             memory: &|_, _| if on_gpus { Memory::Gpu } else { Memory::Host },
             fuses_below: FUSED_BYTES,
