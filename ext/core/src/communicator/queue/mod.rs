@@ -169,7 +169,8 @@ impl Shared {
             // Later calls fail by themselves, and `destroy!` would have cancelled the receive anyway.
             Err(Error::PeerLost { .. }) if task.receive_buffers().is_some() => None,
             Err(error) if task.is_call() && !self.aborted.load(Acquire) => {
-                Some(self.errors.record(error, number, self.has_failed()))
+                // A peer may have failed the group since, which does not make this call's error the cause.
+                Some(self.errors.record(error, number, self.failed.load(Acquire)))
             }
             _ => None,
         };
