@@ -21,6 +21,14 @@ RSpec.describe "A group between processes" do
         end
       end
 
+      it "needs into: for a gather only at the root" do
+        expect(crew.run(<<~RUBY)).to eq([nil, [[0], [1], [2]], nil])
+          own, into = buffer([rank]), (Array.new(3) { buffer([9]) } if rank == 1)
+          comm.group { comm.gather(own, root: 1, into:) }
+          into && values(into)
+        RUBY
+      end
+
       it "passes messages round a ring in any order, beside a collective" do
         expect(crew.run(<<~RUBY)).to eq([[[2], [3]], [[0], [3]], [[1], [3]]])
           sent, received, sum = [rank, 9, rank].map { buffer([_1]) }

@@ -68,10 +68,12 @@ module Ignis
           Blockless.refuse(__method__) if block_given?
           inputs = per_rank(tensors)
           options = [dtype, algorithm, stream, async]
-          return copying(:gather, inputs, check_rank(root), nil, options) { |made| made if local?(root) } unless into
+          is_root = local?(check_rank(root))
+          into ||= NONE if open_group && !is_root
+          return copying(:gather, inputs, root, nil, options) { |made| made if is_root } unless into
 
-          outputs = local?(check_rank(root)) ? exactly(size, into) : NONE
-          result(recipient.transfer(:gather, inputs, outputs, root, nil, *options), async) { into if local?(root) }
+          outputs = is_root ? exactly(size, into) : NONE
+          result(recipient.transfer(:gather, inputs, outputs, root, nil, *options), async) { into if is_root }
         end
 
         # Gives each rank a copy of its one of +parts+, which are on the root's device and may differ in size.
