@@ -32,7 +32,7 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
 
   { nvswitch: "all links mapped", none: "all links staged", broken: "links of both kinds" }.each do |machine, links|
     it "runs the specs between processes with a GPU each and #{links}", release: machine == :broken do
-      files = %w[collectives faults gpu group point_to_point split unequal_ranks work].map { "spec/processes/#{_1}_spec.rb" }
+      files = %w[collectives faults fibers gpu group point_to_point split unequal_ranks work].map { "spec/processes/#{_1}_spec.rb" }
       expect(run_specs(machine, *files, "--example", "with a GPU each", skips: true)).to eq([])
     end
   end

@@ -21,6 +21,38 @@ RSpec.describe "A wait under a fiber scheduler" do
     end
   end
 
+  context "with a GPU each", Helpers::A_GPU_EACH.metadata do
+    { "fibers" => "Scheduler.run(*jobs)", "threads" => "jobs.map { Thread.new(&_1) }.map(&:value)" }.each do |what, run_all|
+      it "lets four #{what} use a communicator each" do
+        expect(crew_of(3).run(<<~RUBY)).to all(eq([[3], [12], [102], [1002]]))
+          jobs = [1, 10, 100, 1000].map do |first|
+            part, tensor = comm.split(color: 0), buffer([first + rank] * 3000)
+            proc do
+              30.times do |round|
+                sleep(0.001 * ((round + rank) % 4))
+                part.all_reduce(tensor, op: :max)
+              end
+              tensor.to_a.uniq
+            end
+          end
+          #{run_all}
+        RUBY
+      end
+    end
+
+    # Rank 1's fiber pauses in the call's agreement. Rank 0 comes later, so its own gets as far as locking the GPUs.
+    it "refuses a blocking fiber's call while a paused one has locked the GPUs", :bad_input do
+      crew = crew_of(2)
+      crew.run("@other = comm.split(color: 0); @first, @second = [comm, @other].map { _1.all_reduce(buffer([1])) }; nil")
+      calls = "Scheduler.run(proc { comm.all_reduce(@first).to_a }) { %s; report(outcome { @other.all_reduce(@second) }) }"
+      crew.start(format(calls, "report(:paused)"), on: [1])
+      crew.outcomes(of: [1])
+      crew.start(format(calls, "nil"), on: [0])
+      expect(crew.outcomes).to match([have_raised("CommunicatorError", /Fiber.schedule/), have_raised("PeerLostError", ranks: [0])])
+      expect(crew.outcomes).to all(eq([[4]]))
+    end
+  end
+
   context "with host ranks", Helpers::MODES.first.metadata do
     let(:crew) { standing_crew(2) }
 
@@ -39,6 +71,18 @@ RSpec.describe "A wait under a fiber scheduler" do
       end
     end
 
+    # Rank 1 sums the first fiber's tensor with that of rank 0's second fiber, which nothing can tell at that point.
+    { "a message" => ["comm.recv(buffer([0]), src_rank: 1, async: true).wait", "comm.send(buffer([1]), dest_rank: 0)"],
+      "another communicator" => ["@other.barrier", "@other.barrier"] }.each do |what, (early, late)|
+      it "fails the communicator if a fiber comes to it after being overtaken in a wait for #{what}", :bad_input do
+        crew.run("@other = comm.split(color: 0); nil")
+        crew.start("Scheduler.run(proc { #{early}; roll_call }, proc { roll_call }).first", on: [0])
+        crew.run("roll_call; #{late}", on: [1])
+        expect(crew.outcomes(of: [0])).to all(have_raised("CommunicatorError", /overtook.*discard their results/))
+        expect(crew.try("roll_call", on: [1])).to all(have_raised("PeerLostError", /overtook/, ranks: [0]))
+      end
+    end
+
     it "refuses such a call in a blocking fiber too", :bad_input do
       crew.start("Scheduler.run(proc { comm.barrier(async: true).wait }) { report(outcome { roll_call }) }", on: [0])
       expect(crew.outcomes(of: [0, 0]).first).to have_raised("CommunicatorError", /another of its fibers/)
@@ -46,7 +90,7 @@ RSpec.describe "A wait under a fiber scheduler" do
 
     it "refuses to start two communicators at one address at once", :bad_input do
       crew.start("Scheduler.run(proc { roll_call(open_communicator) }, proc { report(outcome { open_communicator }) })", on: [0])
-      expect(crew.outcomes(of: [0])).to all(have_raised("CommunicatorError", /Another fiber is starting/))
+      expect(crew.outcomes(of: [0])).to all(have_raised("CommunicatorError", /Another fiber has started/))
       expect(crew.run("roll_call(open_communicator)", on: [1]) + crew.outcomes(of: [0])).to match([3, [3, anything]])
     end
 

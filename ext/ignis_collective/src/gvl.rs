@@ -1,7 +1,7 @@
 //! Slow work runs without the GVL, and stops between its steps for Ruby's interrupts. A communicator's also stops for other
 //! fibers, and lib/ refuses their calls if those could change places.
 
-use crate::errors::{Error, Result};
+use crate::errors::{self, Error, Result};
 use crate::pressure;
 use crate::tensor::Pins;
 use ignis_core::memory::Allocation;
@@ -11,7 +11,7 @@ use ignis_sys::caller::{KeepAlive, NAP, Shortage};
 use ignis_sys::os::process::Process;
 use magnus::rb_sys::{AsRawValue, FromRawValue};
 use magnus::value::ReprValue;
-use magnus::{Ruby, Value};
+use magnus::{Module, RModule, Ruby, Value};
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -165,8 +165,8 @@ impl Caller for RubyCaller<'_> {
             }
             self.detach_strings()?;
             self.ruby.thread_check_ints().map_err(|interrupt| self.stop_for(interrupt))?;
-            if let Some(scheduler) = self.scheduler().filter(|_| !is_done) {
-                scheduler.funcall::<_, _, Value>("kernel_sleep", (0,)).map_err(|interrupt| self.stop_for(interrupt))?;
+            if !is_done {
+                self.let_fibers_run()?;
             }
             process.check("call")?;
             if is_done {
@@ -177,6 +177,19 @@ impl Caller for RubyCaller<'_> {
 
     fn longest_nap(&self) -> Duration {
         if self.scheduler().is_some() { FIBER_SLICE } else { NAP }
+    }
+
+    fn let_fibers_run(&mut self) -> ignis_error::Result<bool> {
+        if self.scheduler().is_none() || self.pins.is_some_and(Pins::need_gvl) {
+            return Ok(false);
+        }
+        self.memory.get_or_insert_with(self.hold);
+        self.detach_strings()?;
+        let (process, races) = (Process::current(), errors::namespace(self.ruby).const_get::<_, RModule>("FiberRaces"));
+        races
+            .and_then(|races| races.funcall::<_, _, Value>("pause", ()))
+            .map_err(|interrupt| self.stop_for(interrupt))?;
+        process.check("call").map(|()| true)
     }
 
     fn keep_alive(&mut self) -> KeepAlive {

@@ -29,6 +29,11 @@ pub trait Caller {
         NAP
     }
 
+    /// Lets the other fibers of the thread run. Returns false if the caller cannot do that.
+    fn let_fibers_run(&mut self) -> Result<bool> {
+        Ok(false)
+    }
+
     /// What keeps the call's tensors alive, for GPU work that outlasts the call.
     fn keep_alive(&mut self) -> KeepAlive;
 
@@ -112,6 +117,10 @@ impl Caller for Abortable<'_> {
 
     fn longest_nap(&self) -> Duration {
         self.caller.longest_nap()
+    }
+
+    fn let_fibers_run(&mut self) -> Result<bool> {
+        self.caller.let_fibers_run()
     }
 
     fn keep_alive(&mut self) -> KeepAlive {

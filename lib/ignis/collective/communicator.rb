@@ -97,12 +97,13 @@ module Ignis
       # Meets the other processes, and sets up the devices and the links between them. May be repeated, also
       # after #destroy! or a failure.
       def initialize!
-        if FiberRaces.race?(@master, [[rank]])
-          raise CommunicatorError, "Another fiber is starting a communicator at #{@master}, and the processes could " \
-                                   "mix the two up. Make them one after the other."
+        channels = @master ? [[rank]] : []
+        if FiberRaces.begin_call(@master, channels)
+          raise CommunicatorError, "Another fiber has started a communicator at #{@master} during a wait, and the " \
+                                   "processes could mix the two up. Make both in one fiber."
         end
         place = [rank, world_size, @master, @job, @exits, LauncherEnv.spread?, VERSION]
-        FiberRaces.watch(@master, @master ? [[rank]] : []) { @engine.start(place) }
+        FiberRaces.watch(@master, channels) { @engine.start(place) }
         number_ranks
         open_devices
       end

@@ -7,8 +7,13 @@ module Ignis
       # take this process's next call for it. Each method is wrapped, since a wrong keyword raises before its
       # body starts. Only a communicator of several processes has this module.
       module Refusals
-        RACE = "has made a call while another of its fibers was waiting in one, so their order could differ between " \
-               "the processes. Let one fiber finish first, or give each a communicator by split."
+        RACES = {
+          waiting: "has made a call while another of its fibers was waiting in one, so their order could differ " \
+                   "between the processes. Let one fiber finish first, or give each a communicator by split.",
+          overtaken: "has made a call in a fiber that another of its fibers overtook during a wait. The processes " \
+                     "may have paired different calls since that wait, so discard their results. Give each fiber " \
+                     "a communicator by split."
+        }.freeze
 
         %i[all_reduce all_reduce_async all_reduce_many reduce reduce_scatter broadcast broadcast! all_gather all_to_all
            gather scatter barrier split all_reduce_value broadcast_object all_gather_object].each do |name|
@@ -47,9 +52,9 @@ module Ignis
 
         # A process in which the first fiber has not had to wait makes this call, so it cannot just be left out.
         def guard_among_fibers(pairs, channels, call)
-          if FiberRaces.race?(@engine, channels)
-            @engine.give_up_because(RACE)
-            raise CommunicatorError, "This process #{RACE} Call shrink or initialize! to go on."
+          if (race = RACES[FiberRaces.begin_call(@engine, channels)])
+            @engine.give_up_because(race)
+            raise CommunicatorError, "This process #{race} Call shrink or initialize! to go on."
           end
           FiberRaces.watch(@engine, channels) { guard(pairs, &call) }
         end

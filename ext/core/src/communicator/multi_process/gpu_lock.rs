@@ -2,45 +2,104 @@
 //!
 //! If two processes queued two calls in opposite orders, each GPU would wait in the first for a call that is stuck
 //! behind the other's. So a call is queued only while all its processes hold their locks at once. If one cannot get its
-//! lock, all release theirs and try again.
+//! lock, all release theirs and try again with a ticket. The earliest ticket has the first right to the lock in every
+//! process, so two calls cannot keep each other out for ever.
 
 use crate::control::{self, Group};
-use ignis_error::Result;
+use ignis_error::{Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::os::clock::Instant;
-use ignis_sys::os::process::{PerProcess, random_bytes};
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use ignis_sys::os::process::{PerProcess, lock, random_bytes};
+use std::collections::BTreeMap;
+use std::sync::{LazyLock, Mutex};
+use std::thread::{self, ThreadId};
+use std::time::UNIX_EPOCH;
 
-static TAKEN: PerProcess<AtomicBool> = PerProcess::new();
-static SIGNATURE: LazyLock<Vec<u8>> =
-    LazyLock::new(|| control::signature("the lock on the GPUs", "", &()).unwrap_or_default());
+const SUBJECT: &str = "the lock on the GPUs";
+
+static STATE: PerProcess<Mutex<State>> = PerProcess::new();
+static SIGNATURE: LazyLock<Vec<u8>> = LazyLock::new(|| control::signature(SUBJECT, "", &()).unwrap_or_default());
+
+#[derive(Default)]
+struct State {
+    holder: Option<ThreadId>,
+    waiters: BTreeMap<Vec<u8>, ThreadId>,
+}
+
+impl State {
+    /// The threads of the calls that come before one with this ticket. One that has none comes last.
+    fn ahead_of(&self, ticket: Option<&Ticket>) -> impl Iterator<Item = ThreadId> {
+        let earlier = self.waiters.iter().take_while(move |(other, _)| ticket.is_none_or(|own| **other < own.0));
+        self.holder.into_iter().chain(earlier.map(|(_, thread)| *thread))
+    }
+}
+
+/// A call's place in the queue, which is the same in all its processes: a time, and random bytes to break ties.
+struct Ticket(Vec<u8>);
+
+impl Ticket {
+    fn draw(group: &mut Group, caller: &mut dyn Caller) -> Result<Self> {
+        let own = [&UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_be_bytes()[..], &random_bytes()?].concat();
+        let shared = group.gather_bytes(SUBJECT, &own, caller)?.swap_remove(0);
+        lock(STATE.get()).waiters.insert(shared.clone(), thread::current().id());
+        Ok(Self(shared))
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        lock(STATE.get()).waiters.remove(&self.0);
+    }
+}
 
 pub struct GpuLock(());
 
 impl Drop for GpuLock {
     fn drop(&mut self) {
-        TAKEN.get().store(false, Ordering::Release);
+        lock(STATE.get()).holder = None;
     }
 }
 
 /// Returns once every process of the group holds its lock. The call must have been agreed on.
 pub fn take(group: &mut Group, caller: &mut dyn Caller) -> Result<GpuLock> {
-    let mut first_miss = None;
+    if let Some(guard) = try_together(group, None, caller)? {
+        return Ok(guard);
+    }
+    let (ticket, first_miss) = (Ticket::draw(group, caller)?, Instant::now());
     loop {
-        let guard = (!TAKEN.get().swap(true, Ordering::Acquire)).then(|| GpuLock(()));
-        if let (true, Some(guard)) = (group.agree(guard.is_some().into(), true, &SIGNATURE, |_| 0, caller)?, guard) {
+        let this_thread = thread::current().id();
+        if !caller.let_fibers_run()? && lock(STATE.get()).ahead_of(Some(&ticket)).any(|other| other == this_thread) {
+            bail!(
+                Communicator,
+                "This thread is in the middle of another communicator's call on the GPU, which cannot end while this one \
+                 waits. Under a fiber scheduler, make this call in Fiber.schedule too."
+            );
+        }
+        if let Some(guard) = try_together(group, Some(&ticket), caller)? {
             return Ok(guard);
         }
-        let waited = first_miss.get_or_insert_with(Instant::now).elapsed();
-        if waited > group.members.timeout {
+        if first_miss.elapsed() > group.members.timeout {
             return Err(group.members.time_out(1 << group.members.me));
         }
-        let pause = Duration::from_micros(random_bytes()?[0].into()) + (waited / 16).min(Duration::from_millis(10));
+        let pause = (first_miss.elapsed() / 16).min(caller.longest_nap());
         caller.once(|| {
-            std::thread::sleep(pause);
+            thread::sleep(pause);
             Ok(())
         })?;
     }
+}
+
+fn try_together(group: &mut Group, ticket: Option<&Ticket>, caller: &mut dyn Caller) -> Result<Option<GpuLock>> {
+    let guard = try_here(ticket);
+    let all_have_it = group.agree(guard.is_some().into(), true, &SIGNATURE, |_| 0, caller)?;
+    Ok(guard.filter(|_| all_have_it))
+}
+
+fn try_here(ticket: Option<&Ticket>) -> Option<GpuLock> {
+    let mut state = lock(STATE.get());
+    let is_next = state.ahead_of(ticket).next().is_none();
+    is_next.then(|| {
+        state.holder = Some(thread::current().id());
+        GpuLock(())
+    })
 }
