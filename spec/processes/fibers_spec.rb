@@ -129,7 +129,7 @@ RSpec.describe "A wait under a fiber scheduler" do
 
     it "fails the communicator if the scheduler raises in its fiber", :bad_input do
       expect(crew.try(<<~RUBY, on: [0])).to match([have_raised("IOError")])
-        Scheduler.run(proc { @fiber = Fiber.current; comm.barrier }, proc { Fiber.scheduler.interrupt(@fiber, IOError) }).first
+        Scheduler.run(proc { @fiber = Fiber.current; comm.barrier }, proc { Fiber.scheduler.fiber_interrupt(@fiber, IOError) }).first
       RUBY
       expect(crew.try("roll_call", on: [1])).to all(have_raised("PeerLostError", /interrupted/, ranks: [0]))
     end

@@ -24,7 +24,7 @@ class Scheduler
   def unblock(_blocker, fiber) = (@wake_times[fiber] = [@wake_times[fiber], now].min if @wake_times[fiber])
   def io_wait(_io, events, _timeout) = kernel_sleep(0.001).then { events }
 
-  def interrupt(fiber, error)
+  def fiber_interrupt(fiber, error)
     @wake_times.delete(fiber)
     fiber.raise(error)
   end
