@@ -46,6 +46,18 @@ RSpec.describe "Loading" do
     RUBY
   end
 
+  { "Stream" => "C::Stream.new(device: :cpu).device",
+    "Buffer" => "C::Buffer.from([1]).device",
+    "Work" => "C::Communicator.open(host_ranks: 2) { _1.all_reduce(_1.buffers([[1], [2]]), async: true).value.first.device }" }
+    .each do |name, use|
+    it "lets two threads make the process's first #{name} at once, even if Ruby switches while one looks a class up", Helpers::MODES.first.metadata do
+      expect(crew_of(1).run(<<~RUBY)).to eq([%i[cpu cpu]])
+        TracePoint.new(:c_return) { sleep 0.05 if _1.method_id == :const_get }.enable
+        Array.new(2) { Thread.new { #{use} } }.map(&:value)
+      RUBY
+    end
+  end
+
   it "keeps its internals private" do
     expect(C.constants).to match_array(
       %i[ALGORITHMS Algorithms ArrayOps Buffer CaptureError Communicator CommunicatorError CommunicatorHealer DTYPES DataParallel

@@ -2,13 +2,14 @@
 
 use crate::errors::Result;
 use crate::gvl;
+use crate::wrapper;
 use ignis_core::bootstrap::{self, ANY_RANK, BootstrapSettings, Job};
 use ignis_core::settings::link_timeout;
 use ignis_error::Error;
 use ignis_sys::os::mapping::anonymous_file;
 use ignis_sys::os::process;
 use ignis_sys::ucx::{self, Library};
-use magnus::{Module, Object, RModule, Ruby, TypedData, function, method};
+use magnus::{Module, Object, RModule, Ruby, function, method};
 use std::cell::RefCell;
 use std::os::fd::IntoRawFd;
 use std::time::Duration;
@@ -104,12 +105,10 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     native.define_singleton_method("derive_token", function!(derive_token, 1))?;
     native.define_singleton_method("memory_file", function!(memory_file, 0))?;
     native.define_singleton_method("adopt_orphans", function!(adopt_orphans, 1))?;
-    let class = native.define_class("Bootstrap", ruby.class_object())?;
+    let class = wrapper::define::<Bootstrap>(ruby, native, "Bootstrap")?;
     class.define_singleton_method("open", function!(Bootstrap::open, 4))?;
     class.define_method("tell", method!(Bootstrap::tell, 1))?;
     class.define_method("hear", method!(Bootstrap::hear, 0))?;
     class.define_method("close", method!(|this: &Bootstrap| drop(this.0.take()), 0))?;
-    // Finds the class by name while `Native` is still public.
-    _ = <Bootstrap as TypedData>::class(ruby);
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use crate::errors::Result;
 use crate::tensor::{Access, Pins, string_of};
-use crate::{gvl, names, pressure};
+use crate::{gvl, names, pressure, wrapper};
 use ignis_core::communicator::Made;
 use ignis_core::memory::{self, Allocation, Device, Pool};
 use ignis_core::tensor;
@@ -13,8 +13,8 @@ use ignis_sys::os::process::Process;
 use magnus::typed_data::Obj;
 use magnus::value::{Opaque, ReprValue};
 use magnus::{
-    Class, DataTypeFunctions, IntoValue, Module, Object, RArray, RModule, RString, Ruby, Symbol, TypedData, Value,
-    function, gc, method,
+    DataTypeFunctions, IntoValue, Module, Object, RArray, RModule, RString, Ruby, Symbol, TypedData, Value, function,
+    gc, method,
 };
 use std::cell::{Cell, Ref, RefCell};
 use std::sync::Arc;
@@ -56,7 +56,7 @@ struct Lease(#[allow(dead_code)] Vec<Arc<Allocation>>);
 
 impl Buffer {
     pub fn from_value(value: &Value) -> Option<&Self> {
-        names::wrapped(value)
+        wrapper::contents(value)
     }
 
     pub fn check_usable(&self) -> Result<()> {
@@ -264,7 +264,7 @@ fn time_copies(ruby: &Ruby, tensors: RArray, calls: usize) -> Result<f64> {
 }
 
 pub fn init(ruby: &Ruby, collective: RModule, native: RModule) -> std::result::Result<(), magnus::Error> {
-    native.define_class("Lease", ruby.class_object())?;
+    wrapper::define::<Lease>(ruby, native, "Lease")?;
     native.define_singleton_method("allocate_buffer", function!(Buffer::allocate, 3))?;
     native.define_singleton_method("borrow", function!(Buffer::borrow, 4))?;
     native.define_singleton_method("address_of", function!(Buffer::present_address, 1))?;
@@ -272,8 +272,7 @@ pub fn init(ruby: &Ruby, collective: RModule, native: RModule) -> std::result::R
     native.define_singleton_method("time_copies", function!(time_copies, 2))?;
     native.define_singleton_method("convert", function!(convert, 3))?;
 
-    let class = collective.define_class("Buffer", ruby.class_object())?;
-    class.undef_default_alloc_func();
+    let class = wrapper::define::<Buffer>(ruby, collective, "Buffer")?;
     class.define_method("nbytes", method!(|this: &Buffer| this.bytes, 0))?;
     class.define_method("size", method!(|this: &Buffer| this.bytes / this.dtype.bytes(), 0))?;
     class.define_method(
@@ -288,7 +287,5 @@ pub fn init(ruby: &Ruby, collective: RModule, native: RModule) -> std::result::R
     class.define_method("freed?", method!(Buffer::is_freed, 0))?;
     class.define_private_method("lease", method!(Buffer::lease, 0))?;
     class.define_private_method("fill_with", method!(Buffer::fill, 1))?;
-    // Finds the classes by name while `Native` is still public.
-    _ = (<Buffer as TypedData>::class(ruby), <Lease as TypedData>::class(ruby));
     Ok(())
 }

@@ -2,11 +2,11 @@
 
 use crate::buffer::Buffer;
 use crate::errors::Result;
-use crate::{gvl, names};
+use crate::{gvl, names, wrapper};
 use ignis_core::sharing::distributed;
 use ignis_plan::DType;
 use ignis_sys::gpu::Sharing;
-use magnus::{Module, Object, RArray, RModule, RString, Ruby, Symbol, TypedData, Value, function, method};
+use magnus::{Module, Object, RArray, RModule, RString, Ruby, Symbol, Value, function, method};
 use std::cell::Cell;
 
 #[magnus::wrap(class = "Ignis::Collective::Native::Shard", free_immediately)]
@@ -45,13 +45,11 @@ fn assemble(ruby: &Ruby, tickets: RArray, each: usize, device: Value, gpu: Optio
 }
 
 pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
-    let class = native.define_class("Shard", ruby.class_object())?;
+    let class = wrapper::define::<Shard>(ruby, native, "Shard")?;
     class.define_singleton_method("new", function!(Shard::new, 4))?;
     class.define_singleton_method("granularity", function!(granularity, 2))?;
     class.define_singleton_method("assemble", function!(assemble, 4))?;
     class.define_method("ticket", method!(|ruby: &Ruby, this: &Shard| ruby.str_from_slice(&this.ticket), 0))?;
     class.define_method("withdraw", method!(|this: &Shard| drop(this.shard.take()), 0))?;
-    // Finds the class by name while `Native` is still public.
-    _ = <Shard as TypedData>::class(ruby);
     Ok(())
 }

@@ -3,13 +3,13 @@
 use crate::errors::Result;
 use crate::stream::{self, Stream};
 use crate::tensor::Pins;
-use crate::{gvl, names};
+use crate::{gvl, wrapper};
 use ignis_core::exec::gpu::{DefaultStreams, Order, Status};
 use ignis_core::memory::Device;
 use ignis_error::bail;
 use ignis_sys::gpu::{self, Context, Retired};
 use ignis_sys::os::process::Process;
-use magnus::{Module, RModule, Ruby, TypedData, Value, method};
+use magnus::{Module, RModule, Ruby, Value, method};
 use std::cell::RefCell;
 use std::sync::Arc;
 
@@ -36,7 +36,7 @@ impl Graph {
         let Some(graph) = this.graph.borrow().clone() else { bail!(Argument, "The Graph has been destroyed") };
         for status in &this.statuses {
             status.report()?;
-            names::wrapped::<Stream>(&on).into_iter().for_each(|stream| stream.watch(status));
+            wrapper::contents::<Stream>(&on).into_iter().for_each(|stream| stream.watch(status));
         }
         let default = gpu::Stream::default_of(Context::primary(this.gpu)?);
         let stream = order.streams.first().copied().unwrap_or(default);
@@ -47,11 +47,9 @@ impl Graph {
 }
 
 pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
-    let class = native.define_class("Graph", ruby.class_object())?;
+    let class = wrapper::define::<Graph>(ruby, native, "Graph")?;
     class.define_method("launch", method!(Graph::launch, 1))?;
     class.define_method("destroy", method!(|this: &Graph| drop(this.graph.take()), 0))?;
     class.define_method("destroyed?", method!(|this: &Graph| this.graph.borrow().is_none(), 0))?;
-    // Finds the class by name while `Native` is still public.
-    _ = <Graph as TypedData>::class(ruby);
     Ok(())
 }

@@ -21,6 +21,7 @@ mod stream;
 mod tensor;
 mod values;
 mod work;
+mod wrapper;
 
 use magnus::{Module, Ruby};
 

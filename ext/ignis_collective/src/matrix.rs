@@ -1,7 +1,7 @@
 //! `Native::Matrix`: the paths behind `Topology::Matrix`.
 
 use crate::errors::Result;
-use crate::{gvl, names};
+use crate::{gvl, names, wrapper};
 use ignis_core::memory::Device;
 use ignis_core::settings::{Isolate, is_peer_access_off};
 use ignis_core::topology::{self, Selector};
@@ -9,7 +9,7 @@ use ignis_error::bail;
 use ignis_plan::cost::Demand;
 use ignis_plan::{Algorithm, Collective, MAX_RANKS};
 use ignis_sys::gpu::DeviceManager;
-use magnus::{Module, Object, RArray, RModule, Ruby, Symbol, TypedData, Value, function, method};
+use magnus::{Module, Object, RArray, RModule, Ruby, Symbol, Value, function, method};
 
 #[magnus::wrap(class = "Ignis::Collective::Native::Matrix", free_immediately)]
 pub struct Matrix(topology::Matrix);
@@ -63,7 +63,7 @@ impl Matrix {
 }
 
 pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
-    let class = native.define_class("Matrix", ruby.class_object())?;
+    let class = wrapper::define::<Matrix>(ruby, native, "Matrix")?;
     class.define_singleton_method("discover", function!(Matrix::discover, 1))?;
     class.define_singleton_method("parse", function!(Matrix::parse, 2))?;
     class.define_method("ids", method!(|this: &Matrix| this.0.ids().to_vec(), 0))?;
@@ -71,7 +71,5 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("path", method!(Matrix::path, 2))?;
     class.define_method("predict", method!(Matrix::predict, 3))?;
     class.define_method("ring_order", method!(Matrix::ring_order, 0))?;
-    // Finds the class by name while `Native` is still public.
-    _ = <Matrix as TypedData>::class(ruby);
     Ok(())
 }

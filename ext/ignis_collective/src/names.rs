@@ -9,7 +9,7 @@ use ignis_plan::{Algorithm, DType, MAX_RANKS, Op};
 use ignis_sys::gpu::Driver;
 use magnus::rb_sys::AsRawValue;
 use magnus::value::ReprValue;
-use magnus::{Fixnum, IntoValue, Module, RModule, Ruby, Symbol, TypedData, Value};
+use magnus::{Fixnum, IntoValue, Module, RModule, Ruby, Symbol, Value};
 use std::sync::OnceLock;
 
 /// Finds a Symbol by identity, so that a call compares no strings.
@@ -57,16 +57,6 @@ pub static ALGORITHMS: Symbols<Option<Algorithm>> = Symbols::new(|| {
         .collect()
 });
 static HOST: Symbols<Device> = Symbols::new(|| vec![("cpu", Device::Host)]);
-
-/// What an object of ours wraps. Unlike magnus's conversion, this sets up no exception handler.
-pub fn wrapped<T: TypedData>(value: &Value) -> Option<&T> {
-    // SAFETY: a `DataType` is an `rb_data_type_t`, and an object of that type wraps a `T`. The reference to the
-    // value keeps it on the stack, where the GC sees it.
-    unsafe {
-        let is_ours = rb_sys::rb_typeddata_is_kind_of(value.as_raw(), std::ptr::from_ref(T::data_type()).cast()) != 0;
-        is_ours.then(|| &*rb_sys::RTYPEDDATA_GET_DATA(value.as_raw()).cast::<T>())
-    }
-}
 
 pub fn dtype(ruby: &Ruby, value: Value) -> Result<DType> {
     DTYPES.expect(ruby, value, "dtype")

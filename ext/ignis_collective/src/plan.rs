@@ -1,7 +1,7 @@
 //! `Native::Plan`: the proved plan behind `Plan`.
 
 use crate::errors::Result;
-use crate::{gvl, names};
+use crate::{gvl, names, wrapper};
 use ignis_core::communicator::Method;
 use ignis_core::topology::Tuning;
 use ignis_error::bail;
@@ -28,7 +28,7 @@ impl Plan {
         let (object, id) = (RObject::from_value(value)?, LazyId::get_inner_with(&PROVED, ruby));
         // SAFETY: reading an instance variable cannot raise.
         let proved = unsafe { Value::from_raw(rb_sys::rb_ivar_get(object.as_raw(), id.as_raw())) };
-        names::wrapped::<Self>(&proved).map(|plan| plan.0.clone())
+        wrapper::contents::<Self>(&proved).map(|plan| plan.0.clone())
     }
 
     fn read(ruby: &Ruby, text: RString, origin: String, lines: Option<Lines>) -> Result<Self> {
@@ -88,7 +88,7 @@ fn tuning_fault(ruby: &Ruby, path: String) -> Result<Option<String>> {
 }
 
 pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
-    let class = native.define_class("Plan", ruby.class_object())?;
+    let class = wrapper::define::<Plan>(ruby, native, "Plan")?;
     class.const_set("MOST_BYTES", MOST_BYTES)?;
     class.define_singleton_method("read", function!(Plan::read, 3))?;
     class.define_singleton_method("builtin", function!(Plan::builtin, 4))?;
@@ -98,7 +98,5 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("timeline", method!(Plan::timeline, 0))?;
     native.define_singleton_method("tree_parents", function!(tree_parents, 3))?;
     native.define_singleton_method("tuning_fault", function!(tuning_fault, 1))?;
-    // Finds the class by name while `Native` is still public.
-    _ = <Plan as TypedData>::class(ruby);
     Ok(())
 }

@@ -1,8 +1,9 @@
 //! Ruby objects that only Rust refers to. They are kept alive, and kept from moving.
 
+use crate::wrapper;
 use ignis_sys::os::process::{PerProcess, lock};
 use magnus::rb_sys::{AsRawValue, FromRawValue};
-use magnus::{DataTypeFunctions, Module, RModule, Ruby, TypedData, Value, gc};
+use magnus::{DataTypeFunctions, RModule, Ruby, TypedData, Value, gc};
 use rb_sys::VALUE;
 use rustc_hash::FxHashMap;
 use std::collections::hash_map::Entry;
@@ -60,7 +61,7 @@ impl DataTypeFunctions for Roots {
 }
 
 pub fn init(ruby: &Ruby, native: RModule) -> Result<(), magnus::Error> {
-    native.define_class("Roots", ruby.class_object())?;
+    wrapper::define::<Roots>(ruby, native, "Roots")?;
     ruby.gc_register_mark_object(ruby.obj_wrap(Roots(0)));
     Ok(())
 }

@@ -3,7 +3,7 @@
 use crate::errors::{Result, namespace};
 use crate::graph::Graph;
 use crate::tensor::Pins;
-use crate::{gvl, names};
+use crate::{gvl, names, wrapper};
 use ignis_core::exec::gpu::{Order, Status};
 use ignis_core::memory::{Device, in_flight};
 use ignis_error::bail;
@@ -11,7 +11,7 @@ use ignis_sys::gpu::{self, Context, OwnedStream, Retired};
 use ignis_sys::os::process::Process;
 use magnus::typed_data::Obj;
 use magnus::value::ReprValue;
-use magnus::{Class, Module, Object, RArray, RModule, Ruby, Value, function, method};
+use magnus::{Module, Object, RArray, RModule, Ruby, Value, function, method};
 use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -153,7 +153,7 @@ pub fn order(
     for (rank, &device) in devices.iter().enumerate().take(count) {
         let object = list.map_or(Ok(streams), |list| list.entry(rank as isize))?;
         pins.root(object);
-        let stream = if let Some(ours) = names::wrapped::<Stream>(&object) {
+        let stream = if let Some(ours) = wrapper::contents::<Stream>(&object) {
             ours.note_captured(devices);
             ours.for_call(rank, device, status)?
         } else {
@@ -176,8 +176,7 @@ pub fn order(
 }
 
 pub fn init(ruby: &Ruby, collective: RModule) -> std::result::Result<(), magnus::Error> {
-    let class = collective.define_class("Stream", ruby.class_object())?;
-    class.undef_default_alloc_func();
+    let class = wrapper::define::<Stream>(ruby, collective, "Stream")?;
     class.define_singleton_method("create", function!(Stream::create, 1))?;
     class.define_method("device", method!(|ruby: &Ruby, this: &Stream| names::device_value(ruby, this.device), 0))?;
     class.define_method(

@@ -5,9 +5,10 @@ use crate::buffer::Buffer;
 use crate::errors::Result;
 use crate::gvl;
 use crate::tensor::{Pins, Written};
+use crate::wrapper;
 use ignis_core::communicator::{self, Communicator};
 use ignis_sys::os::process::{PerProcess, Process, lock};
-use magnus::{Module, Object, RArray, RModule, Ruby, TypedData, function, method};
+use magnus::{Module, Object, RArray, RModule, Ruby, function, method};
 use rustc_hash::FxHashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -137,11 +138,9 @@ impl Work {
 
 pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
     native.define_singleton_method("halt", function!(halt_all, 0))?;
-    let class = native.define_class("Work", ruby.class_object())?;
+    let class = wrapper::define::<Work>(ruby, native, "Work")?;
     class.define_method("done?", method!(Work::is_done, 0))?;
     class.define_method("wait", method!(Work::wait, 0))?;
     class.define_method("take", method!(Work::take, 0))?;
-    // Finds the class by name while `Native` is still public.
-    _ = <Work as TypedData>::class(ruby);
     Ok(())
 }

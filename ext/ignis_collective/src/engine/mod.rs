@@ -8,7 +8,7 @@ mod outcome;
 use crate::bootstrap::{self, Place};
 use crate::call_lock::{CallGuard, CallLock};
 use crate::errors::{Error, Result};
-use crate::{gvl, names, work};
+use crate::{gvl, names, work, wrapper};
 use ignis_core::communicator::{Claim, Communicator, Options};
 use ignis_core::memory::Device;
 use ignis_core::observe::{Call, Stats, TraceFile};
@@ -245,7 +245,7 @@ fn duration(seconds: f64) -> Duration {
 }
 
 pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
-    let class = native.define_class("Engine", ruby.class_object())?;
+    let class = wrapper::define::<Engine>(ruby, native, "Engine")?;
     class.define_singleton_method("new", function!(Engine::new, 3))?;
     class.define_method("start", method!(Engine::start, 1))?;
     class.define_method("stop", method!(Engine::stop, 0))?;
@@ -265,7 +265,5 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     fast_path::init(class, native)?;
     group::init(class)?;
     outcome::init(class)?;
-    // Finds the class by name while `Native` is still public.
-    _ = <Engine as TypedData>::class(ruby);
     Ok(())
 }

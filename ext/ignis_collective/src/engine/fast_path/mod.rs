@@ -8,7 +8,7 @@ mod value;
 
 use super::Engine;
 use crate::errors::Result;
-use crate::{gvl, names, work};
+use crate::{gvl, work, wrapper};
 use ignis_core::communicator::{Kind, Pair};
 use ignis_core::exec::gpu::Order;
 use keywords::{Keyword, Keywords};
@@ -130,7 +130,7 @@ fn or_general(
     let engine = unsafe {
         Value::from_raw(rb_sys::rb_ivar_get(communicator.as_raw(), LazyId::get_inner_with(&ENGINE, ruby).as_raw()))
     };
-    if let Some(engine) = names::wrapped::<Engine>(&engine).filter(|_| !ruby.block_given())
+    if let Some(engine) = wrapper::contents::<Engine>(&engine).filter(|_| !ruby.block_given())
         && let Some(outcome) = attempt(engine)
     {
         let result = outcome?;

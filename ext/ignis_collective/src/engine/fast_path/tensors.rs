@@ -6,7 +6,7 @@ use crate::buffer::Buffer;
 use crate::engine::Engine;
 use crate::stream::Stream;
 use crate::tensor::{Access, Call, Pins, lock_for_writing, make_writable, overwrite};
-use crate::{gvl, names, work};
+use crate::{gvl, work, wrapper};
 use ignis_core::communicator::{Communicator, Kind, Request};
 use ignis_core::exec::gpu::Order;
 use ignis_core::memory::{Device, Span};
@@ -32,7 +32,7 @@ pub fn attempt(ruby: &Ruby, engine: &Engine, kind: Kind, given: Value, keywords:
         (per_rank(engine, &given)?, into.as_ref().map_or(Some(&[][..]), |into| per_rank(engine, into))?);
     let mut request = Request { op, dtype, algorithm, ..Request::new(kind, &[]) };
     if let Some(stream) = &stream {
-        let stream = names::wrapped::<Stream>(stream)?.for_call(0, engine.devices[0], communicator.status()).ok()?;
+        let stream = wrapper::contents::<Stream>(stream)?.for_call(0, engine.devices[0], communicator.status()).ok()?;
         request.order = Order::on(stream.into_iter().collect()).ok().filter(|order| order.capture.is_none())?;
     }
     communicator.check_capture(&request.order, None).ok().filter(|()| !is_busy)?;
