@@ -40,16 +40,28 @@ RSpec.describe "A wait under a fiber scheduler" do
       end
     end
 
-    # Rank 1's fiber pauses in the call's agreement. Rank 0 comes later, so its own gets as far as locking the GPUs.
-    it "refuses a blocking fiber's call while a paused one has locked the GPUs", :bad_input do
-      crew = crew_of(2)
-      crew.run("@other = comm.split(color: 0); @first, @second = [comm, @other].map { _1.all_reduce(buffer([1])) }; nil")
-      calls = "Scheduler.run(proc { comm.all_reduce(@first).to_a }) { %s; report(outcome { @other.all_reduce(@second) }) }"
-      crew.start(format(calls, "report(:paused)"), on: [1])
-      crew.outcomes(of: [1])
-      crew.start(format(calls, "nil"), on: [0])
-      expect(crew.outcomes).to match([have_raised("CommunicatorError", /Fiber.schedule/), have_raised("PeerLostError", ranks: [0])])
-      expect(crew.outcomes).to all(eq([[4]]))
+    context "when a paused fiber has locked the GPUs", :bad_input do
+      let(:crew) { crew_of(2) }
+
+      # Rank 1's fiber pauses in the call's agreement. Rank 0 comes later, so its own gets as far as locking the GPUs.
+      def meanwhile(code)
+        crew.run("@other = open_communicator(timeout: 3); @first, @second = [comm, @other].map { _1.all_reduce(buffer([1])) }; nil")
+        calls = "Scheduler.run(proc { comm.all_reduce(@first).to_a }) { %s; report(#{code}) }"
+        crew.start(format(calls, "report(:paused)"), on: [1])
+        crew.outcomes(of: [1])
+        crew.start(format(calls, "nil"), on: [0])
+        crew.outcomes.tap { expect(crew.outcomes).to all(eq([[4]])) }
+      end
+
+      it "refuses a blocking fiber's call" do
+        expect(meanwhile("outcome { @other.all_reduce(@second) }"))
+          .to match([have_raised("CommunicatorError", /Fiber.schedule/), have_raised("PeerLostError", ranks: [0])])
+      end
+
+      it "blames none of its ranks if another thread's call times out" do
+        expect(meanwhile("Thread.new { outcome { @other.all_reduce(@second) } }.value"))
+          .to all(have_raised("TimeoutError", /another communicator's call keeps their GPUs/, ranks: []))
+      end
     end
   end
 
@@ -101,6 +113,21 @@ RSpec.describe "A wait under a fiber scheduler" do
           comm.all_reduce_value(number)
         end
         Scheduler.run(*[0, 10, 20].map { |first| proc { Fiber.new(blocking: true) { [first, first + 1].map(&call) }.resume } })
+      RUBY
+    end
+
+    it "lets each step start a fiber on the communicator that the last step's fiber used" do
+      expect(crew.run(<<~RUBY)).to all(eq([[[3, 3, 3]] * 3]))
+        other = comm.split(color: 0)
+        step = proc do
+          sums = []
+          Fiber.schedule { 2.times { sums << (sleep(0.01) && roll_call(other)) } }
+          sleep 0.05 if rank == 1
+          own = roll_call
+          sleep 0.001 until sums.size == 2
+          [own, *sums]
+        end
+        Scheduler.run(proc { Array.new(3, &step) }).tap { other.destroy! }
       RUBY
     end
 

@@ -6,14 +6,14 @@
 //! process, so two calls cannot keep each other out for ever.
 
 use crate::control::{self, Group};
-use ignis_error::{Result, bail};
+use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::process::{PerProcess, lock, random_bytes};
 use std::collections::BTreeMap;
 use std::sync::{LazyLock, Mutex};
 use std::thread::{self, ThreadId};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 const SUBJECT: &str = "the lock on the GPUs";
 
@@ -23,7 +23,7 @@ static SIGNATURE: LazyLock<Vec<u8>> = LazyLock::new(|| control::signature(SUBJEC
 #[derive(Default)]
 struct State {
     holder: Option<ThreadId>,
-    waiters: BTreeMap<Vec<u8>, ThreadId>,
+    waiters: BTreeMap<Priority, ThreadId>,
 }
 
 impl State {
@@ -34,14 +34,17 @@ impl State {
     }
 }
 
-/// A call's place in the queue, which is the same in all its processes: a time, and random bytes to break ties.
-struct Ticket(Vec<u8>);
+/// A time, and random bytes to break ties.
+type Priority = (Duration, [u8; 16]);
+
+/// A call's place in the queue, which is the same in all its processes.
+struct Ticket(Priority);
 
 impl Ticket {
     fn draw(group: &mut Group, caller: &mut dyn Caller) -> Result<Self> {
-        let own = [&UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_be_bytes()[..], &random_bytes()?].concat();
-        let shared = group.gather_bytes(SUBJECT, &own, caller)?.swap_remove(0);
-        lock(STATE.get()).waiters.insert(shared.clone(), thread::current().id());
+        let own = (UNIX_EPOCH.elapsed().unwrap_or_default(), random_bytes()?);
+        let shared = group.gather(SUBJECT, &own, caller)?[0];
+        lock(STATE.get()).waiters.insert(shared, thread::current().id());
         Ok(Self(shared))
     }
 }
@@ -79,7 +82,7 @@ pub fn take(group: &mut Group, caller: &mut dyn Caller) -> Result<GpuLock> {
             return Ok(guard);
         }
         if first_miss.elapsed() > group.members.timeout {
-            return Err(group.members.time_out(1 << group.members.me));
+            return Err(group.members.fail(held_up(group.members.timeout)));
         }
         let pause = (first_miss.elapsed() / 16).min(caller.longest_nap());
         caller.once(|| {
@@ -87,6 +90,16 @@ pub fn take(group: &mut Group, caller: &mut dyn Caller) -> Result<GpuLock> {
             Ok(())
         })?;
     }
+}
+
+/// No rank of this call is to blame, so the error names none.
+fn held_up(timeout: Duration) -> Error {
+    let message = format!(
+        "Timed out after {} s: every rank has arrived, but another communicator's call keeps their GPUs, and may be \
+         waiting for a rank of its own. Raise timeout: if that is only slowness.",
+        timeout.as_secs_f64()
+    );
+    Error::Timeout { message, ranks: vec![] }
 }
 
 fn try_together(group: &mut Group, ticket: Option<&Ticket>, caller: &mut dyn Caller) -> Result<Option<GpuLock>> {
