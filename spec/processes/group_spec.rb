@@ -85,11 +85,12 @@ RSpec.describe "A group between processes" do
       expect(crew.run("[@sum.to_a, roll_call(comm.shrink)]")).to all(eq([[1], 6]))
     end
 
-    { "a collective" => "comm.broadcast!(@sum, root: 9)", "a receive" => "comm.recv(@sum, src_rank: 9)",
-      "an inner group" => "comm.group { raise IOError }" }.each do |what, call|
+    { "a collective" => ["comm.broadcast!(@sum, root: 9)", /refused a call in a group.*9/],
+      "a receive" => ["comm.recv(@sum, src_rank: 9)", /refused a call in a group.*9/],
+      "an inner group" => ["comm.group { raise IOError }", /left a group/] }.each do |what, (call, cause)|
       it "fails the communicator if the error of #{what} is rescued in its block, since the group would lack a call", :bad_input do
         outcomes = crew.try("comm.group { outcome { #{call} } if rank == 0; comm.all_reduce(@received) }")
-        expect(outcomes).to all(have_raised("PeerLostError", ranks: [0]))
+        expect(outcomes).to all(have_raised("PeerLostError", cause, ranks: [0]))
       end
     end
 

@@ -53,7 +53,7 @@ fn collect(ruby: &Ruby, this: &Engine, calls: Value) -> Result<Value> {
         Err(error) => error,
     };
     // Nobody can tell which calls the other processes wait for.
-    this.give_up();
+    this.give_up_because("has left a group's block before its end".into());
     if let ErrorType::Jump(Tag::Break | Tag::Return) = error.error_type() {
         // SAFETY: this cancels the jump, which is not resumed.
         unsafe { rb_sys::rb_set_errinfo(ruby.qnil().as_raw()) };

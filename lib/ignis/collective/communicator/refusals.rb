@@ -9,10 +9,10 @@ module Ignis
       module Refusals
         RACES = {
           waiting: "has made a call while another of its fibers was waiting in one, so their order could differ " \
-                   "between the processes. Let one fiber finish first, or give each a communicator by split.",
+                   "between the processes. Before the fibers start, give each a communicator by split.",
           overtaken: "has made a call in a fiber that another of its fibers overtook during a wait. The processes " \
-                     "may have paired different calls since that wait, so discard their results. Give each fiber " \
-                     "a communicator by split."
+                     "may have paired different calls since that wait, so discard their results. Before the " \
+                     "fibers start, give each a communicator by split, and use it in no other."
         }.freeze
 
         %i[all_reduce all_reduce_async all_reduce_many reduce reduce_scatter broadcast broadcast! all_gather all_to_all
@@ -64,6 +64,9 @@ module Ignis
           result = yield
           is_collected = true
           result
+        rescue StandardError, ScriptError => e
+          @engine.give_up_because("has refused a call in a group: #{reason_for(e)}")
+          raise
         ensure
           @engine.give_up unless is_collected
         end
@@ -98,10 +101,11 @@ module Ignis
           valid = pairs&.map { |list| list.select { |pair| ranks?(pair) } }
           return false if valid != pairs && valid.any?(&:any?)
 
-          reason = error.message.to_s.encode(Encoding::UTF_8, invalid: :replace, undef: :replace).scrub
-          @engine.refuse(reason, valid)
+          @engine.refuse(reason_for(error), valid)
           true
         end
+
+        def reason_for(error) = error.message.to_s.encode(Encoding::UTF_8, invalid: :replace, undef: :replace).scrub
 
         def ranks?(pair) = pair.all? { |rank| rank.is_a?(Integer) && rank.between?(0, size - 1) }
       end
