@@ -7,4 +7,4 @@ mod transfer;
 
 pub use checksum::checksum;
 pub use compress::convert;
-pub use transfer::{copy, fill};
+pub use transfer::{copy, copy_as_team, fill};

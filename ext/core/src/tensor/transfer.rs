@@ -4,6 +4,7 @@
 use crate::exec::{Bindings, host};
 use crate::memory::{self, Device, Kind, Pool, Span};
 use crate::peer_access;
+use crate::threads::team;
 use ignis_error::{Result, bail};
 use ignis_plan::job::{Job, Place};
 use ignis_reduce::copy_bytes;
@@ -12,6 +13,8 @@ use ignis_sys::gpu::{Context, Stream};
 
 /// On the host, making a job of a copy this short would take a good part of its time.
 const SHORT_COPY_BYTES: usize = 16 << 10;
+/// A copy this long is worth all the cores, and a chance to interrupt it.
+const LONG_COPY_BYTES: usize = 16 << 20;
 
 pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
     if source.bytes() != target.bytes() {
@@ -62,6 +65,25 @@ pub fn copy(target: Span, source: Span, caller: &mut dyn Caller) -> Result<()> {
         done += bytes;
         stream.block().map(|()| done == source.bytes())
     })
+}
+
+/// As [`copy`], to or from memory that another process uses. Its cache lines come from another core, which is so slow that
+/// up to that many `threads` pay off early.
+pub fn copy_as_team(target: Span, source: Span, threads: usize, caller: &mut dyn Caller) -> Result<()> {
+    let (bytes, threads) = (source.bytes(), threads.min(team::LARGEST));
+    let is_plain = || target.bytes() == bytes && !source.overlaps(&target);
+    let is_on_host = || [source.device(), target.device()] == [Device::Host; 2];
+    if !((team::WORTHWHILE_BYTES..LONG_COPY_BYTES).contains(&bytes) && threads > 1 && is_on_host() && is_plain()) {
+        return copy(target, source, caller);
+    }
+    let start_of = |share: usize| (bytes * share / threads).next_multiple_of(4096).min(bytes);
+    let copy_share = |share| {
+        let (start, end) = (start_of(share), start_of(share + 1));
+        // SAFETY: the spans are valid for this call and do not overlap, and the share lies within them.
+        unsafe { copy_bytes(target.address() + start as u64, source.address() + start as u64, end - start) };
+        Ok(())
+    };
+    caller.once(|| team::together(threads, copy_share))
 }
 
 /// The driver's own copy would take any link that another library has enabled, working or not.
@@ -122,4 +144,23 @@ pub(super) fn idle_stream<const N: usize>(devices: [Device; N], caller: &mut dyn
         }
     }
     Ok(last)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ignis_sys::caller::Uninterruptible;
+
+    #[test]
+    fn a_team_copies_every_byte_and_no_more() {
+        let source = Vec::from_iter((0..team::WORTHWHILE_BYTES + 4099).map(|index| (index % 251) as u8));
+        for threads in 1..=team::LARGEST + 1 {
+            let mut target = vec![255; source.len() + 2];
+            let addresses = [target[1..].as_mut_ptr() as u64, source.as_ptr() as u64];
+            // SAFETY: both vectors outlive the copy.
+            let [to, from] = addresses.map(|address| unsafe { Span::new(address, source.len(), Device::Host) });
+            copy_as_team(to, from, threads, &mut Uninterruptible).unwrap();
+            assert!(target == [&[255], &source[..], &[255]].concat(), "on {threads} threads");
+        }
+    }
 }

@@ -9,8 +9,11 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-/// With the caller's.
-pub const SIZE: usize = 4;
+/// The threads of a team, with the caller's. All of them come to stay awake, so each larger number of items has its own team.
+pub const SMALLEST: usize = 4;
+pub const LARGEST: usize = 8;
+/// Waking a team takes about as long as it saves in copying this much from one core to another.
+pub const WORTHWHILE_BYTES: usize = 512 << 10;
 const AWAKE: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
@@ -19,15 +22,17 @@ struct Team {
     last_used: Mutex<Option<Instant>>,
 }
 
-static TEAM: PerProcess<Team> = PerProcess::new();
+static TEAMS: PerProcess<[Team; LARGEST - SMALLEST + 1]> = PerProcess::new();
 
 thread_local!(static IS_LINGERING: Cell<bool> = const { Cell::new(false) });
 
 /// Does the items at once as far as the team is free, the first on this thread.
 pub fn together(items: usize, work: impl Fn(usize) -> Result<()> + Send + Sync) -> Result<()> {
-    let builder = || rayon::ThreadPoolBuilder::new().num_threads(SIZE - 1).thread_name(|_| "ignis-pipeline".into());
+    let size = items.clamp(SMALLEST, LARGEST);
+    let team = &TEAMS.get()[size - SMALLEST];
+    let builder = || rayon::ThreadPoolBuilder::new().num_threads(size - 1).thread_name(|_| "ignis-pipeline".into());
     let start = || ignis_sys::os::process::without_signals(|| builder().build().ok());
-    let Some(pool) = TEAM.get().pool.get_or_init(start) else { return (0..items).try_for_each(work) };
+    let Some(pool) = team.pool.get_or_init(start) else { return (0..items).try_for_each(work) };
     let (mut outcomes, work, unfinished) = (vec![Ok(()); items], &work, &AtomicUsize::new(items - 1));
     pool.in_place_scope(|scope| {
         let (first, others) = outcomes.split_at_mut(1);
@@ -35,8 +40,8 @@ pub fn together(items: usize, work: impl Fn(usize) -> Result<()> + Send + Sync) 
             scope.spawn(move |_| {
                 *outcome = work(index);
                 unfinished.fetch_sub(1, Release);
-                *lock(&TEAM.get().last_used) = Some(Instant::now());
-                rayon::spawn(linger);
+                *lock(&team.last_used) = Some(Instant::now());
+                rayon::spawn(|| linger(team));
             });
         }
         first[0] = work(0);
@@ -50,11 +55,11 @@ pub fn together(items: usize, work: impl Fn(usize) -> Result<()> + Send + Sync) 
 }
 
 /// Takes the pool's work as it comes, until there has been none for a while.
-fn linger() {
+fn linger(team: &Team) {
     if IS_LINGERING.replace(true) {
         return;
     }
-    while lock(&TEAM.get().last_used).is_some_and(|time| time.elapsed() < AWAKE) {
+    while lock(&team.last_used).is_some_and(|time| time.elapsed() < AWAKE) {
         for _ in 0..16 {
             if rayon::yield_now() != Some(rayon::Yield::Executed) {
                 std::thread::yield_now();

@@ -180,7 +180,8 @@ impl MultiProcess {
             let address = copy.as_ref().map_or_else(|| self.rings.next_slot(to), |copy| copy.address());
             if !on_gpus {
                 // SAFETY: the allocation is held, or the slot is free and large enough.
-                tensor::copy(unsafe { Span::new(address, input.bytes(), Device::Host) }, *input, caller)?;
+                let copy = unsafe { Span::new(address, input.bytes(), Device::Host) };
+                tensor::copy_as_team(copy, *input, self.setup.resources.threads, caller)?;
             }
             let (round, dtype) = (self.group.round(), input.dtype.or(request.dtype));
             let envelope = Envelope { pair, round, bytes: input.bytes(), dtype, content };
@@ -376,7 +377,8 @@ impl MultiProcess {
                 on_stream.push(OnStream { rank: pair.to, tensor: *output, peer: from, number, copy: source });
             } else {
                 // SAFETY: the sender keeps its copy until the message is acknowledged.
-                tensor::copy(*output, unsafe { Span::new(source, bytes, Device::Host) }, caller)?;
+                let copy = unsafe { Span::new(source, bytes, Device::Host) };
+                tensor::copy_as_team(*output, copy, self.setup.resources.threads, caller)?;
                 self.rings.acknowledge(from, number);
             }
         }

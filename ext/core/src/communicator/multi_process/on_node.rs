@@ -6,6 +6,7 @@ use super::prepare::GPU_STAGING_BYTES;
 use super::program::{Lanes, Program, WindowWork};
 use crate::control::segment::{PIPELINES, STAGING_BYTES};
 use crate::exec::host;
+use crate::threads::team;
 use ignis_error::Result;
 use ignis_plan::Collective;
 use ignis_plan::job::Place;
@@ -18,8 +19,8 @@ const SMALLEST_HOST_BUFFER: usize = 192 << 10;
 /// In a broadcast the others are idle until the root has written its first window.
 const SMALLEST_BROADCAST_BUFFER: usize = 16 << 10;
 
-/// Below this much to stage, waking the threads costs more than pipelines gain.
-const PIPELINED_BYTES: usize = 2 << 20;
+/// With two windows, a pipeline fills the second while the other processes read the first.
+const FEWEST_WINDOWS_A_PIPELINE: usize = 2;
 /// Beyond this many, pipelines take larger windows, since each window is prepared and kept.
 const MOST_WINDOWS: usize = 4096;
 
@@ -44,9 +45,10 @@ impl MultiProcess {
         let most = self.settings().tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16));
         let pipelines = |whole: usize| {
             // Tiny windows stand in for a long call.
-            let (count, least) = if most < SMALLEST_HOST_BUFFER { (2, 4 * most) } else { (1, PIPELINED_BYTES) };
+            let (count, least) = if most < SMALLEST_HOST_BUFFER { (2, 4 * most) } else { (1, team::WORTHWHILE_BYTES) };
             let count = self.setup.resources.threads.clamp(count, PIPELINES);
             let wanted = SMALLEST_HOST_BUFFER.max(members.count() * (16 << 10)).max(whole / MOST_WINDOWS);
+            let wanted = wanted.min((whole / (FEWEST_WINDOWS_A_PIPELINE * count)).next_multiple_of(4096));
             let room = wanted.min(most).min(STAGING_BYTES / (BUFFERS * count) / 4096 * 4096);
             (links.share_host_memory && division == Division::Slices && count > 1 && whole >= least)
                 .then_some((room, count))

@@ -40,7 +40,7 @@ impl DataWorkers {
 
         // Tiny tiles stand in for a long call.
         let least = if settings.tile_bytes.is_some() { 2 } else { 0 };
-        let wish = (if is_tcp { threads.clamp(least, team::SIZE) } else { 0 }, for_gpu.is_some());
+        let wish = (if is_tcp { threads.clamp(least, team::SMALLEST) } else { 0 }, for_gpu.is_some());
         let wishes = group.gather("initialize!", &wish, caller)?;
         let pipelines = wishes.iter().map(|wish| wish.0).min().filter(|&count| count > 1).unwrap_or(0);
         let data_workers = Self { pipelines, takes_gpu_memory: wishes.iter().all(|wish| wish.1) };

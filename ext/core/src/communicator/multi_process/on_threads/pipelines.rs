@@ -7,7 +7,7 @@
 use super::{Cursor, ThreadRunner};
 use crate::communicator::multi_process::program::Program;
 use crate::control::{Pace, Set};
-use crate::threads;
+use crate::threads::team;
 use ignis_error::Result;
 use ignis_sys::Caller;
 use std::sync::Mutex;
@@ -46,17 +46,17 @@ impl<'a> Pipelines<'a> {
     }
 
     pub fn run(&self, caller: &mut dyn Caller) -> Result<()> {
-        let threads = self.runner.resources.threads.min(self.all.len());
+        let mut is_first = true;
         self.runner.members.drive_until(
             || Set::MAX,
             false,
             caller,
             || {
-                // The thread pool is woken only once the other processes are under way.
-                let moved = self.advance_any(0)?;
-                if threads > 1 && moved {
+                // The other processes have just agreed. After a stall, the team is woken only once they are under way again.
+                let moved = std::mem::take(&mut is_first) || self.advance_any(0)?;
+                if moved {
                     let end = Instant::now() + WAVE;
-                    threads::each(threads, 0..threads, |own| self.work(own, end))?;
+                    team::together(self.all.len(), |own| self.work(own, end))?;
                 }
                 let late = self.all.iter().fold(0, |set, pipeline| set | pipeline.late.load(Relaxed));
                 Ok(match (self.is_done(), moved) {
