@@ -4,6 +4,7 @@
 use crate::SCRATCH_BUDGET;
 use crate::ipc::Peer;
 use crate::memory::{arena, deferred_free};
+use crate::threads::team;
 use ignis_error::Result;
 use ignis_plan::MAX_RANKS;
 use ignis_reduce::copy_bytes;
@@ -26,7 +27,7 @@ pub const RING_ENTRIES: usize = 1024;
 pub const SLOTS: usize = 8;
 pub const SLOT_BYTES: usize = 4 << 10;
 pub const ENVELOPE_BYTES: usize = 228;
-pub const PIPELINES: usize = 8;
+pub const PIPELINES: usize = team::LARGEST;
 pub const CHANNELS: usize = 1 << 16;
 pub const STAGING_BYTES: usize = 12 << 20;
 

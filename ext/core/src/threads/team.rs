@@ -9,8 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-/// The threads of a team, with the caller's. All of them come to stay awake, so each larger number of items has its own team.
-pub const SMALLEST: usize = 4;
+/// The most threads of a team, with the caller's.
 pub const LARGEST: usize = 8;
 /// Waking a team takes about as long as it saves in copying this much from one core to another.
 pub const WORTHWHILE_BYTES: usize = 512 << 10;
@@ -22,15 +21,15 @@ struct Team {
     last_used: Mutex<Option<Instant>>,
 }
 
-static TEAMS: PerProcess<[Team; LARGEST - SMALLEST + 1]> = PerProcess::new();
+/// One of each size from 2 up, since a thread to spare would come to stay awake too.
+static TEAMS: PerProcess<[Team; LARGEST - 1]> = PerProcess::new();
 
 thread_local!(static IS_LINGERING: Cell<bool> = const { Cell::new(false) });
 
-/// Does the items at once as far as the team is free, the first on this thread.
+/// Does 2 to [`LARGEST`] items at once as far as the team is free, the first on this thread.
 pub fn together(items: usize, work: impl Fn(usize) -> Result<()> + Send + Sync) -> Result<()> {
-    let size = items.clamp(SMALLEST, LARGEST);
-    let team = &TEAMS.get()[size - SMALLEST];
-    let builder = || rayon::ThreadPoolBuilder::new().num_threads(size - 1).thread_name(|_| "ignis-pipeline".into());
+    let team = &TEAMS.get()[items - 2];
+    let builder = || rayon::ThreadPoolBuilder::new().num_threads(items - 1).thread_name(|_| "ignis-pipeline".into());
     let start = || ignis_sys::os::process::without_signals(|| builder().build().ok());
     let Some(pool) = team.pool.get_or_init(start) else { return (0..items).try_for_each(work) };
     let (mut outcomes, work, unfinished) = (vec![Ok(()); items], &work, &AtomicUsize::new(items - 1));

@@ -3,11 +3,12 @@
 use crate::control::Group;
 use crate::control::network::Access;
 use crate::settings::{Isolate, Settings};
-use crate::threads::team;
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 use ignis_sys::gpu::Context;
 use ignis_sys::ucx::{Library, Worker};
+
+const MOST_PIPELINES: usize = 4;
 
 /// Worker 0 is the group's own, and each pipeline has one after it. The last may be one for GPU memory. No other calls
 /// the CUDA driver, where a stream that is blocked in a staged call could hold it up.
@@ -40,7 +41,7 @@ impl DataWorkers {
 
         // Tiny tiles stand in for a long call.
         let least = if settings.tile_bytes.is_some() { 2 } else { 0 };
-        let wish = (if is_tcp { threads.clamp(least, team::SMALLEST) } else { 0 }, for_gpu.is_some());
+        let wish = (if is_tcp { threads.clamp(least, MOST_PIPELINES) } else { 0 }, for_gpu.is_some());
         let wishes = group.gather("initialize!", &wish, caller)?;
         let pipelines = wishes.iter().map(|wish| wish.0).min().filter(|&count| count > 1).unwrap_or(0);
         let data_workers = Self { pipelines, takes_gpu_memory: wishes.iter().all(|wish| wish.1) };
