@@ -119,6 +119,26 @@ RSpec.describe "ignis-collective run" do
     end
   end
 
+  it "names a rank that exits while another is halfway through its handshake, and not that other one" do
+    source = <<~RUBY
+      puts $$
+      sleep 0.01 until File.exist?(File.join(__dir__, "go_\#{rank}"))
+      p((C::Communicator.from_env(device: :cpu) rescue [$!.class, $!.ranks])) if rank < 2
+    RUBY
+    while_running(source, 3) do |_, pids, out|
+      pids = pids.sort_by { File.read("/proc/#{_1}/environ")[/\bRANK=\d/] }
+      # One rank runs at a time: 0 listens, 1 says hello, 0 answers, 2 exits, and 1 sends its proof.
+      [0, 1, 0, 2, 1].each do |rank|
+        FileUtils.touch(File.join(folder, "go_#{rank}"))
+        Process.kill("CONT", pids[rank])
+        sleep 0.3
+        Process.kill("STOP", pids[rank]) if rank < 2 && alive?(pids[rank])
+      end
+      pids.each { Process.kill("CONT", _1) if alive?(_1) }
+      expect(out.read).to eq("[Ignis::Collective::PeerLostError, [2]]\n" * 2)
+    end
+  end
+
   it "forwards signals" do
     # The signal may come while `puts` still holds the output's lock, which `syswrite` does not need.
     source = '%w[USR1 TERM].each { |name| trap(name) { $stdout.syswrite(name + $/); exit if name == "TERM" } }; puts $$; sleep'

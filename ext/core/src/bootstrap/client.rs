@@ -15,6 +15,7 @@ struct Call {
     connection: Connection,
     nonce: Nonce,
     inbox: Option<Inbox>,
+    has_sent_proof: bool,
 }
 
 struct Client<'a> {
@@ -50,8 +51,8 @@ impl Client<'_> {
         if self.all_have_come {
             return Ok(true);
         }
-        // Once this process is in, rank 0 says who is lost.
-        if self.missing.is_none() {
+        // Once the proof is sent, rank 0 says who is lost. If this process left by itself, rank 0 would blame it.
+        if !self.call.as_ref().is_some_and(|call| call.has_sent_proof) {
             self.attempt.check_exits()?;
         }
         if self.attempt.is_overdue() {
@@ -70,7 +71,7 @@ impl Client<'_> {
         let inbox = self.attempt.local_key_host.as_ref().and_then(|host_id| Inbox::open(&nonce, host_id));
         let mut connection = Connection::new(socket);
         connection.send(&Message::Hello(nonce));
-        self.call = Some(Call { connection, nonce, inbox });
+        self.call = Some(Call { connection, nonce, inbox, has_sent_proof: false });
         Ok(())
     }
 
@@ -153,6 +154,7 @@ impl Call {
             rank: settings.rank,
             entry: postcard::to_stdvec(&entry).unwrap_or_default(),
         });
+        self.has_sent_proof = true;
         Ok(())
     }
 }
