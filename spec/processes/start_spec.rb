@@ -136,6 +136,28 @@ RSpec.describe "Starting several processes" do
     expect(crew.outcomes(of: [0, 1])).to all(have_raised("PeerLostError", ranks: [2], time: be < killed + 1))
   end
 
+  # A rank sends a hello, its proof, and then one message a round.
+  { "first" => 3, "second" => 4, "third" => 5 }.each do |round, messages|
+    it "names the rank that died to one that is held up in the #{round} round, though rank 0 has ended too by then" do
+      TCPServer.open("127.0.0.1", 0) do |relay|
+        crew = crew_of(3) { _1 == 1 ? { "MASTER_PORT" => relay.addr[1].to_s } : {} }.tap { _1.start(join) }
+        slow = relay.accept
+        master = connect(crew.port)
+        gate = Mutex.new
+        Thread.new { gate.synchronize { slow.write(master.readpartial(9999)) } until master.eof? }.report_on_exception = false
+        (messages - 1).times { master.write(slow.readpartial(9999)) }
+        slow.wait_readable
+        gate.synchronize do
+          master.write(slow.readpartial(9999))
+          sleep(0.2).then { crew.signal("KILL", 2) }
+          expect(crew.outcomes(of: [0])).to all(have_raised("PeerLostError", ranks: [2]))
+          crew.signal("KILL", 0).then { sleep 0.1 }
+        end
+        expect(crew.outcomes(of: [1])).to all(have_raised("PeerLostError", ranks: [2]))
+      end
+    end
+  end
+
   it "keeps out a process without the token, and goes on" do
     crew = crew_of(2, env: { "IGNIS_TOKEN" => "sesame" })
     crew.start(join, on: [0])

@@ -82,8 +82,12 @@ impl Group {
                 seat,
             })
         };
-        let members = all.iter().enumerate().map(member).collect::<Result<_>>()?;
-        Self::form(Roster { members, me, timeout }, own_segment, port)
+        let members = all.iter().enumerate().map(member).collect::<Result<_>>();
+        // A peer may be gone only because it has lost another, so rank 0 says which was the first.
+        if matches!(members, Ok(_) | Err(Error::PeerLost { .. })) {
+            bootstrap.gather(&(), caller)?;
+        }
+        Self::form(Roster { members: members?, me, timeout }, own_segment, port)
     }
 }
 
