@@ -20,8 +20,8 @@ RSpec.describe "ignis-collective run" do
   def launch(...) = Timeout.timeout(60) { Open3.capture3(*command(...)) }
 
   # Yields once each of the ranks has printed its pid.
-  def while_running(source, count)
-    Open3.popen2e(*command(source, "-n", count.to_s)) do |_, out, launcher|
+  def while_running(source, count, *flags)
+    Open3.popen2e(*command(source, "-n", count.to_s, *flags)) do |_, out, launcher|
       Timeout.timeout(60) { yield launcher, Array.new(count) { out.gets.to_i }, out }
     end
   end
@@ -119,23 +119,58 @@ RSpec.describe "ignis-collective run" do
     end
   end
 
-  it "names a rank that exits while another is halfway through its handshake, and not that other one" do
-    source = <<~RUBY
+  context "when a rank is lost during the start" do
+    let(:source) { <<~RUBY }
+      told = ->(what) { File.exist?(File.join(__dir__, "\#{what}_\#{rank}")) }
       puts $$
-      sleep 0.01 until File.exist?(File.join(__dir__, "go_\#{rank}"))
-      p((C::Communicator.from_env(device: :cpu) rescue [$!.class, $!.ranks])) if rank < 2
-    RUBY
-    while_running(source, 3) do |_, pids, out|
-      pids = pids.sort_by { File.read("/proc/#{_1}/environ")[/\bRANK=\d/] }
-      # One rank runs at a time: 0 listens, 1 says hello, 0 answers, 2 exits, and 1 sends its proof.
-      [0, 1, 0, 2, 1].each do |rank|
-        FileUtils.touch(File.join(folder, "go_#{rank}"))
-        Process.kill("CONT", pids[rank])
-        sleep 0.3
-        Process.kill("STOP", pids[rank]) if rank < 2 && alive?(pids[rank])
+      sleep 0.01 until told["go"]
+      exit if told["exit"]
+      begin
+        C::Communicator.from_env(device: :cpu)
+      rescue C::PeerLostError => error
+        p error.ranks
+        raise if told["raise"]
       end
-      pids.each { Process.kill("CONT", _1) if alive?(_1) }
-      expect(out.read).to eq("[Ignis::Collective::PeerLostError, [2]]\n" * 2)
+    RUBY
+
+    def by_rank(pids) = pids.sort_by { File.read("/proc/#{_1}/environ")[/\bRANK=\d/] }
+    def mark(*names) = FileUtils.touch(names.map { File.join(folder, _1) })
+
+    def signal(name, pid)
+      Process.kill(name, pid)
+    rescue Errno::ESRCH
+      nil
+    end
+
+    it "blames no rank that was halfway through its handshake" do
+      while_running(source, 3) do |_, pids, out|
+        pids = by_rank(pids)
+        mark("exit_2")
+        # One rank runs at a time: 0 listens, 1 says hello, 0 answers, 2 exits, and 1 sends its proof.
+        [0, 1, 0, 2, 1].each do |rank|
+          mark("go_#{rank}")
+          signal("CONT", pids[rank])
+          sleep(0.3).then { signal("STOP", pids[rank]) }
+        end
+        pids.each { signal("CONT", _1) }
+        expect(out.read).to eq("[2]\n" * 2)
+      end
+    end
+
+    { "rescues the error" => [], "fails too" => ["raise_1"] }.each do |what, marks|
+      it "names the cause to a late rank, though the launcher finds it ended together with one that #{what}" do
+        while_running(source, 4, "--keep-going") do |launcher, pids, out|
+          pids = by_rank(pids)
+          mark(*marks, "go_0", "go_1", "go_2")
+          sleep(1.5).then { signal("STOP", launcher.pid) }
+          signal("KILL", pids[2])
+          eventually { pids[0, 3].none? { alive?(_1) } }
+          signal("CONT", launcher.pid)
+          eventually { pids[0, 3].none? { File.exist?("/proc/#{_1}") } }
+          mark("go_3")
+          expect(out.readlines.grep(/^\[/)).to eq(["[2]\n"] * 3)
+        end
+      end
     end
   end
 

@@ -44,7 +44,7 @@ module Ignis
           def reap
             @nodes.exits.each { |rank| @exits.add(rank) }
             ended = @pids.transform_values { |pid| Process.wait2(pid, Process::WNOHANG)&.last }.compact
-            ended.each_key do |rank|
+            causes_first(ended).each do |rank|
               @pids.delete(rank)
               @exits.add(rank)
               @nodes.tell_exit(rank)
@@ -77,6 +77,11 @@ module Ignis
           end
 
           private
+
+          # Of ranks that are found ended at once, one may have left only because it lost another.
+          def causes_first(statuses)
+            statuses.keys.sort_by { |rank| [complaint_of(rank) ? 1 : 0, statuses[rank].success? ? 1 : 0, rank] }
+          end
 
           def all_groups = @rank_groups | @descendants.groups
 
