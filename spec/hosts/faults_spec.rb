@@ -11,6 +11,32 @@ RSpec.describe "Faults across hosts", :hosts do
     end
   end
 
+  { "one host" => [0, 0, 0], "two hosts" => [0, 0, 1] }.each do |hosts, layout|
+    it "names a process that has died on #{hosts}, and not one that calls abort! afterwards" do
+      crew = crew_on(layout).tap { _1.run("roll_call") }
+      crew.signal("KILL", 1).then { crew.status_of(1) }
+      crew.run("comm.abort!", on: [0])
+      expect(crew.try("roll_call", on: [2])).to all(have_raised("PeerLostError", ranks: [1]))
+    end
+
+    it "names a process that has left on #{hosts}, and not one that is then stopped by a signal while it waits for it" do
+      crew = crew_on(layout).tap { _1.run("roll_call") }
+      crew.start_waiting("roll_call", on: [0])
+      crew.signal("STOP", 0)
+      crew.run("comm.destroy!", on: [1])
+      %w[INT CONT].each { crew.signal(_1, 0) }
+      crew.outcomes(of: [0])
+      expect(crew.try("roll_call", on: [2])).to all(have_raised("PeerLostError", ranks: [1]))
+    end
+  end
+
+  it "names a process that calls abort! in a receive, and not one that has left with nothing more to send" do
+    crew = crew_on([0, 0, 1]).tap { _1.run("roll_call") }
+    crew.run("comm.destroy!", on: [1])
+    crew.run("once_waiting { comm.abort! }; outcome { comm.recv(buffer([0]), src_rank: 2) }; nil", on: [0])
+    expect(crew.try("comm.recv(buffer([0]), src_rank: 0)", on: [2])).to all(have_raised("PeerLostError", ranks: [0]))
+  end
+
   it "names all that never arrive, and none that only relays or waits for them" do
     crew = crew_on([0, 0, 1, 2, 3, 4]).tap { _1.run("reopen(timeout: 2)") }
     expect(crew.try("roll_call", on: [0, 2, 3, 5])).to all(have_raised("TimeoutError", ranks: [1, 4]))

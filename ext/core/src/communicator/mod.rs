@@ -33,7 +33,7 @@ pub use results::Made;
 pub use work::Work;
 
 use crate::bootstrap::BootstrapSettings;
-use crate::control::{Claims, Group, Members, PendingClaims, Survivors};
+use crate::control::{Claims, Group, Members, PendingClaims, SHRINK_ADVICE, Survivors};
 use crate::exec::gpu;
 use crate::memory::{Device, Span, deferred_free};
 use crate::observe::{Stats, TraceFile};
@@ -113,7 +113,13 @@ impl Communicator {
         deferred_free::sweep();
         let join = |bootstrap| Group::join(bootstrap, local, options.timeout, caller);
         let group = bootstrap.map(join).transpose()?;
-        Self::of(group, &options, caller).map_err(|(error, _)| error)
+        Self::of(group, &options, caller).map_err(|(error, _)| match error {
+            // There is no communicator to shrink.
+            Error::PeerLost { message, ranks } => {
+                Error::PeerLost { message: message.replace(SHRINK_ADVICE, ""), ranks }
+            }
+            error => error,
+        })
     }
 
     /// After a failure, the group comes back with the error.

@@ -14,8 +14,11 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::time::Duration;
+
+/// Ends the message of a loss.
+pub const SHRINK_ADVICE: &str = " Call shrink to go on with the rest.";
 
 /// Processes, a bit each.
 pub type Set = u64;
@@ -35,6 +38,8 @@ pub struct Members {
     pub has_gpus: AtomicBool,
     /// Whether a thread waits for another's blocking call, in order to destroy the communicator.
     pub is_destroy_waiting: AtomicBool,
+    /// The processes that a wait needs, if one is asleep or has been interrupted.
+    pub(super) needed_by_wait: AtomicU64,
     /// `None` for a process on another node.
     near: Vec<Option<(Arc<Peer>, Mapping)>>,
     /// The processes on this node.
@@ -64,6 +69,7 @@ impl Members {
             crowded,
             has_gpus,
             is_destroy_waiting: false.into(),
+            needed_by_wait: 0.into(),
             near,
             here,
             nodes: roster.nodes(),
@@ -185,6 +191,13 @@ impl Members {
             | self.network().map_or(0, |network| self.far(network.gone()))
     }
 
+    /// The processes that have gone without leaving.
+    fn died(&self) -> Set {
+        let far = |network: &Network| self.far(network.state().exited(|exit| !matches!(exit, Exit::Left(_))));
+        self.others_where(|process| self.peer(process).is_dead() && !self.segment(process).lifecycle.left.load(Acquire))
+            | self.network().map_or(0, far)
+    }
+
     /// Wakes the processes of `set` that sleep, after a store that they may be waiting for.
     pub fn wake(&self, set: Set) {
         fence(SeqCst);
@@ -244,7 +257,13 @@ impl Members {
     }
 
     /// Fails the group for a fault of this process's own. `reason` completes "Lost rank 2, whose process ...".
+    ///
+    /// An earlier loss is named instead: a launcher stops this process for that very loss, before it has noticed it.
     pub fn give_up(&self, reason: &str) -> Error {
+        let lost = self.died() | (self.gone() & self.needed_by_wait.load(Relaxed));
+        if lost != 0 {
+            return self.lose(lost);
+        }
         let (ranks, reason) = (self.ranks_in(1 << self.me), reason.chars().take(400).collect::<String>());
         self.fail(Error::PeerLost { message: format!("Lost {}, whose process {reason}", name_ranks(&ranks)), ranks })
     }
@@ -252,21 +271,18 @@ impl Members {
     /// Fails the group for the loss of `gone`.
     pub fn lose(&self, gone: Set) -> Error {
         // Processes that left may have done so only because others died, so the dead ones are named.
-        let (near, mut how) =
-            (|process| self.peer(process).is_dead() && !self.segment(process).lifecycle.left.load(Acquire), None);
-        let mut died = gone & self.others_where(near);
-        if let Some(state) = self.network().map(Network::state) {
-            died |= self.far(gone) & state.exited(|exit| !matches!(exit, Exit::Left(_)));
-            how = each_of(self.far(died)).find_map(|process| match &state.exits[&process] {
+        let died = gone & self.died();
+        let how = self.network().map(Network::state).and_then(|state| {
+            each_of(self.far(died)).find_map(|process| match &state.exits[&process] {
                 Exit::Unreachable(how) => Some(how.clone()),
                 _ => None,
-            });
-        }
+            })
+        });
         let (lost, how) =
             if died == 0 { (gone, "has left the communicator") } else { (died, how.as_deref().unwrap_or("has ended")) };
         let ranks = self.ranks_in(lost);
         let whose = if lost.count_ones() > 1 { "each of whose processes" } else { "whose process" };
-        let message = format!("Lost {}, {whose} {how}. Call shrink to go on with the rest.", name_ranks(&ranks));
+        let message = format!("Lost {}, {whose} {how}.{SHRINK_ADVICE}", name_ranks(&ranks));
         self.fail(Error::PeerLost { message, ranks })
     }
 

@@ -18,7 +18,7 @@ mod stall_detector;
 mod wait;
 
 pub use claims::{Claim, Claims, PendingClaims};
-pub use members::{Members, Set, each_of};
+pub use members::{Members, SHRINK_ADVICE, Set, each_of};
 pub use shrink::Survivors;
 pub use wait::Pace;
 

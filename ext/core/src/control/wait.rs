@@ -3,7 +3,7 @@
 
 use super::stall_detector::StallDetector;
 use super::{Members, Set, each_of};
-use ignis_error::Result;
+use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 use ignis_sys::os::clock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -106,6 +106,7 @@ impl Members {
                 return Ok(false);
             }
             if waited > if crowded { AWAKE_IF_CROWDED } else { AWAKE } {
+                self.needed_by_wait.store(needed(), Relaxed);
                 awaited.store(late, Relaxed);
                 said_at.store(clock::system_time().as_micros() as u64, Release);
                 let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(longest_nap) } else { longest_nap };
@@ -124,6 +125,9 @@ impl Members {
             Ok(false)
         });
         said_at.store(0, Release);
+        if !matches!(outcome, Err(Error::Interrupted)) {
+            self.needed_by_wait.store(0, Relaxed);
+        }
         network.into_iter().for_each(|network| network.activity.awaits.store(0, Release));
         outcome
     }
