@@ -130,6 +130,8 @@ RSpec.describe "ignis-collective run" do
       rescue C::PeerLostError => error
         p error.ranks
         raise if told["raise"]
+      rescue Interrupt
+        sleep
       end
     RUBY
 
@@ -154,6 +156,19 @@ RSpec.describe "ignis-collective run" do
         end
         pids.each { signal("CONT", _1) }
         expect(out.read).to eq("[2]\n" * 2)
+      end
+    end
+
+    it "names the cause to a late rank, though the others have ended before it" do
+      while_running(source, 4, "--keep-going") do |_, pids, out|
+        pids = by_rank(pids)
+        mark("go_0", "go_1", "go_2")
+        sleep(1.5).then { signal("INT", pids[2]) }
+        eventually { pids[0, 2].none? { File.exist?("/proc/#{_1}") } }
+        mark("go_3")
+        expect(Array.new(3) { out.gets }).to eq(["[2]\n"] * 3)
+      ensure
+        signal("KILL", pids[2])
       end
     end
 

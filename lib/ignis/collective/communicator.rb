@@ -104,8 +104,12 @@ module Ignis
         end
         place = [rank, world_size, @master, @job, @exits, LauncherEnv.spread?, VERSION]
         FiberRaces.watch(@master, channels) { @engine.start(place) }
+        tell_launcher(nil)
         number_ranks
         open_devices
+      rescue PeerLostError => e
+        tell_launcher(e.ranks.first)
+        raise
       end
 
       def ready? = @engine.ready?

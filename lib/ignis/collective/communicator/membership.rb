@@ -102,9 +102,11 @@ module Ignis
         # Only a communicator whose ranks are the launcher's can make sense of the launcher's record of exits.
         def watch_launcher
           @exits = ENV.fetch("IGNIS_EXITS", nil)
-          require_relative "../cli/run/complaint" if @exits
+          %w[complaint exit_record].each { |name| require_relative "../cli/run/#{name}" } if @exits
           self
         end
+
+        def tell_launcher(lost) = @exits && CLI::Run::ExitRecord.note_start(@exits, rank, lost)
 
         def local?(rank) = @local_ranks.include?(rank)
         def local_index(rank) = rank - @local_ranks.first

@@ -5,9 +5,18 @@ module Ignis
     module CLI
       module Run
         # A file in memory that the launcher shares with its ranks. It starts with a byte a rank: its place in the order
-        # of exits. Then comes a page a local rank, for the error through which another rank has made it fail.
+        # of exits. From LOSSES on, a byte a rank holds one more than the rank that it has lost during its last start.
+        # Then comes a page a local rank, for the error through which another rank has made it fail.
         class ExitRecord
           PAGE = 1024
+          LOSSES = 512
+
+          # A rank calls this once its start has ended. +lost+ is nil unless it has failed for the loss of that rank.
+          def self.note_start(path, rank, lost)
+            File.open(path, "r+b") { |file| file.pwrite((lost ? lost + 1 : 0).chr, LOSSES + rank) }
+          rescue SystemCallError
+            nil # The launcher has gone, or is out of this process's reach.
+          end
 
           # +ranks+ are this node's.
           def initialize(ranks)
@@ -25,6 +34,9 @@ module Ignis
             @exited << rank
             @file.pwrite(@exited.size.chr, rank)
           end
+
+          # Nil unless the rank has lost another during its last start.
+          def lost_by(rank) = @file.pread(1, LOSSES + rank).ord.nonzero?&.pred
 
           # Nil unless the rank has failed because of another.
           def complaint_of(rank) = @file.pread(PAGE, PAGE * (rank - @ranks.first + 1))[/\A[^\0\n]+/n]

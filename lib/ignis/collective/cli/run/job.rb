@@ -46,8 +46,7 @@ module Ignis
             ended = @pids.transform_values { |pid| Process.wait2(pid, Process::WNOHANG)&.last }.compact
             causes_first(ended).each do |rank|
               @pids.delete(rank)
-              @exits.add(rank)
-              @nodes.tell_exit(rank)
+              record_exit(rank)
             end
             # The number of a group that has emptied may be given to another process.
             @watchdog.watch(@rank_groups = @rank_groups.select { |group| signal_group(0, group) })
@@ -77,6 +76,14 @@ module Ignis
           end
 
           private
+
+          # A rank that has left the start may end after those that have lost it, so it is recorded before them.
+          def record_exit(rank)
+            [*@exits.lost_by(rank), rank].each do |gone|
+              @exits.add(gone)
+              @nodes.tell_exit(gone)
+            end
+          end
 
           # Of ranks that are found ended at once, one may have left only because it lost another.
           def causes_first(statuses)
