@@ -40,6 +40,19 @@ RSpec.describe "ignis-collective run --nnodes", :hosts do
     expect(results).to match([["", /Lost rank 2/, 1], ["", /Lost rank 2/, 1], ["", /rank 2 failed first/, 7]])
   end
 
+  it "names a rank that ends during the start, and not one that its launcher then stops" do
+    # Rank 0's launcher is paused, so that the news cannot come that way first.
+    results = launch(<<~RUBY, *nodes(1, 2))
+      mark = File.join(__dir__, "paused")
+      sleep 0.01 until rank != 2 || File.exist?(mark)
+      exit!(7) if rank == 2
+      Thread.new { sleep(1.5).then { Process.kill("STOP", Process.ppid) && File.write(mark, "") } } if rank.zero?
+      p((C::Communicator.from_env(device: :cpu) rescue $!.ranks))
+      Process.kill("CONT", Process.ppid)
+    RUBY
+    expect(results.first.first).to eq("[2]\n")
+  end
+
   it "leaves a node's ranks to shrink when node 0 is lost" do
     results = launch(<<~RUBY, *nodes(1, 2))
       comm = C::Communicator.from_env(device: :cpu).tap(&:barrier)

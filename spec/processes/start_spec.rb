@@ -128,6 +128,25 @@ RSpec.describe "Starting several processes" do
     expect(crew.try("open_communicator(timeout: 0.2)", on: [1])).to all(have_raised("TimeoutError", ranks: [0]))
   end
 
+  it "names rank 0 if it is stopped for longer than the timeout, and not a rank that it has failed to let in" do
+    crew = crew_of(3).tap { _1.run("nil") }
+    crew.start_waiting(join, on: [0])
+    crew.start_waiting("open_communicator(timeout: 2)", on: [1])
+    sleep(0.5).then { crew.signal("STOP", 0) }
+    crew.start("open_communicator(timeout: 1)", on: [2])
+    expect(crew.outcomes(of: [1, 2])).to all(have_raised("TimeoutError", ranks: [0]))
+    crew.signal("CONT", 0)
+    expect(crew.outcomes(of: [0])).to all(have_raised("TimeoutError", ranks: [0]))
+  end
+
+  [0, 1].each do |short|
+    it "names the limit if rank #{short} has too few file descriptors, however few" do
+      crew = crew_of(3).tap { _1.run("open_communicator.destroy!; nil") }
+      outcomes = (0..3).flat_map { crew.try("with_spare_descriptors(#{_1}) { open_communicator(timeout: 2) }", on: [short]) }
+      expect(outcomes).to all(have_raised("TransportError", /`ulimit -n` is \d+/))
+    end
+  end
+
   it "names a rank that dies while the others wait, and lets Timeout end that wait" do
     crew = crew_of(4).tap { _1.run("nil") }
     expect(crew.try("Timeout.timeout(0.1) { #{join} }", on: [1])).to all(have_raised("Timeout::Error"))
@@ -136,26 +155,37 @@ RSpec.describe "Starting several processes" do
     expect(crew.outcomes(of: [0, 1])).to all(have_raised("PeerLostError", ranks: [2], time: be < killed + 1))
   end
 
-  # A rank sends a hello, its proof, and then one message a round.
-  { "first" => 3, "second" => 4, "third" => 5 }.each do |round, messages|
-    it "names the rank that died to one that is held up in the #{round} round, though rank 0 has ended too by then" do
-      TCPServer.open("127.0.0.1", 0) do |relay|
-        crew = crew_of(3) { _1 == 1 ? { "MASTER_PORT" => relay.addr[1].to_s } : {} }.tap { _1.start(join) }
-        slow = relay.accept
-        master = connect(crew.port)
-        gate = Mutex.new
-        Thread.new { gate.synchronize { slow.write(master.readpartial(9999)) } until master.eof? }.report_on_exception = false
-        (messages - 1).times { master.write(slow.readpartial(9999)) }
-        slow.wait_readable
-        gate.synchronize do
-          master.write(slow.readpartial(9999))
-          sleep(0.2).then { crew.signal("KILL", 2) }
-          expect(crew.outcomes(of: [0])).to all(have_raised("PeerLostError", ranks: [2]))
-          crew.signal("KILL", 0).then { sleep 0.1 }
-        end
-        expect(crew.outcomes(of: [1])).to all(have_raised("PeerLostError", ranks: [2]))
+  # Yields a crew of three, while rank 1 gets no answer to that message. It sends a hello, its proof, and then one message a round.
+  def holding_up_rank1(message, code)
+    TCPServer.open("127.0.0.1", 0) do |relay|
+      crew = crew_of(3) { _1 == 1 ? { "MASTER_PORT" => relay.addr[1].to_s } : {} }.tap { _1.start(code) }
+      slow = relay.accept
+      master = connect(crew.port)
+      gate = Mutex.new
+      Thread.new { gate.synchronize { slow.write(master.readpartial(9999)) } until master.eof? }.report_on_exception = false
+      (message - 1).times { master.write(slow.readpartial(9999)) }
+      slow.wait_readable
+      gate.synchronize do
+        master.write(slow.readpartial(9999))
+        sleep(0.2).then { crew.tap { yield crew } }
       end
     end
+  end
+
+  { "first" => 3, "second" => 4, "third" => 5 }.each do |round, message|
+    it "names the rank that died to one that is held up in the #{round} round, though rank 0 has ended too by then" do
+      survivors = holding_up_rank1(message, join) do |crew|
+        crew.signal("KILL", 2)
+        expect(crew.outcomes(of: [0])).to all(have_raised("PeerLostError", ranks: [2]))
+        crew.signal("KILL", 0).then { sleep 0.1 }
+      end
+      expect(survivors.outcomes(of: [1])).to all(have_raised("PeerLostError", ranks: [2]))
+    end
+  end
+
+  it "does not advise a shrink when a rank dies after the last round, since there is no communicator yet" do
+    survivors = holding_up_rank1(5, join) { _1.signal("KILL", 1) }
+    expect(survivors.outcomes(of: [0, 2])).to all(have_raised("PeerLostError", /(has ended\.|during the start)\z/, ranks: [1]))
   end
 
   it "keeps out a process without the token, and goes on" do

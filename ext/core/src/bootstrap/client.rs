@@ -7,8 +7,13 @@ use super::{ANY_RANK, Attempt, Entry, job};
 use crate::ipc::wire::Arrival;
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
+use ignis_sys::os::clock::Instant;
 use ignis_sys::os::process::random_bytes;
 use ignis_sys::os::socket::await_any;
+use std::time::Duration;
+
+/// Rank 0 counts as stopped if it takes longer than this to answer a client that is overdue.
+const ANSWER_WAIT: Duration = Duration::from_secs(1);
 
 /// One connection to the master address.
 struct Call {
@@ -25,14 +30,20 @@ struct Client<'a> {
     call: Option<Call>,
     /// Whom rank 0 still waits for, once it has let this process in.
     missing: Option<Vec<usize>>,
+    /// When this process told rank 0 that its timeout has passed.
+    overdue_since: Option<Instant>,
     all_have_come: bool,
 }
 
 /// Returns this process's rank, and its connection to rank 0.
 pub fn run(attempt: &Attempt, master: &mut Master, caller: &mut dyn Caller) -> Result<(usize, Connection)> {
     let rank = attempt.settings.rank;
-    let mut client = Client { attempt, master, rank, call: None, missing: None, all_have_come: false };
-    caller.drive(&mut || client.step())?;
+    let mut client =
+        Client { attempt, master, rank, call: None, missing: None, overdue_since: None, all_have_come: false };
+    if let Err(error) = caller.drive(&mut || client.step()) {
+        attempt.pass_on_exit(client.call.iter_mut().map(|call| &mut call.connection));
+        return Err(error);
+    }
     client.call.map(|call| (client.rank, call.connection)).ok_or(Error::Interrupted)
 }
 
@@ -56,7 +67,7 @@ impl Client<'_> {
             self.attempt.check_exits()?;
         }
         if self.attempt.is_overdue() {
-            return Err(self.give_up());
+            self.time_out()?;
         }
         if self.call.is_none() {
             self.say_hello()?;
@@ -75,14 +86,31 @@ impl Client<'_> {
         Ok(())
     }
 
-    fn give_up(&mut self) -> Error {
+    /// Once rank 0 has let this process in, it is asked first: those that it still waits for may be waiting for it.
+    fn time_out(&mut self) -> Result<()> {
         let attempt = self.attempt;
-        let Some(call) = &mut self.call else { return attempt.timed_out(&[0], self.why_nothing_listens()) };
-        call.connection.send(&Message::GiveUp);
-        match &self.missing {
-            Some(missing) if !missing.is_empty() => attempt.timed_out(missing, attempt.loopback_hint(self.master)),
-            Some(_) => attempt.timed_out(&[0], ""),
-            None => attempt.timed_out(&[0], ". Something listens there but does not answer: is the port in use?"),
+        let Some(Call { connection, .. }) = &mut self.call else {
+            return Err(attempt.timed_out(&[0], self.why_nothing_listens()));
+        };
+        if self.missing.is_none() {
+            let hint = ". Something listens there but does not answer: is the port in use?";
+            return Err(attempt.give_up_on_rank_0(connection, hint));
+        }
+        let since = self.overdue_since.get_or_insert_with(|| {
+            connection.send(&Message::Overdue);
+            Instant::now()
+        });
+        if since.elapsed() > ANSWER_WAIT { Err(attempt.give_up_on_rank_0(connection, "")) } else { Ok(()) }
+    }
+
+    /// Rank 0 words a timeout with its own number of seconds, which may not be this process's.
+    fn in_own_words(&self, error: Error) -> Error {
+        let missing = self.missing.as_deref().unwrap_or_default();
+        match &error {
+            Error::Timeout { ranks, .. } if self.overdue_since.is_some() && *ranks == self.attempt.ranks(missing) => {
+                self.attempt.timed_out(missing, self.attempt.loopback_hint(self.master))
+            }
+            _ => error,
         }
     }
 
@@ -115,7 +143,8 @@ impl Client<'_> {
             Arrival::Message(Message::Rank(rank)) => self.rank = rank,
             Arrival::Message(Message::Missing(missing)) => self.missing = Some(missing),
             Arrival::Message(Message::Refusal(text)) => return Err(Error::Mismatch(text)),
-            Arrival::Message(Message::Outcome(outcome)) => self.all_have_come = outcome.map(|_| true)?,
+            Arrival::Message(Message::Outcome(Ok(_))) => self.all_have_come = true,
+            Arrival::Message(Message::Outcome(Err(error))) => return Err(self.in_own_words(error)),
             _ => bail!(
                 Transport,
                 "{}: the port is in use by another program. Choose another MASTER_PORT.",

@@ -27,12 +27,12 @@ pub enum Message {
         rank: usize,
         entry: Vec<u8>,
     },
-    /// The client has stopped waiting.
-    GiveUp,
+    /// The client's timeout has passed.
+    Overdue,
     /// The start has failed, in these words.
     Refusal(String),
     Missing(Vec<usize>),
-    /// Everyone's parts, or none when all have just come.
+    /// Everyone's parts, or none when all have just come. A client sends only the error for which it leaves.
     Outcome(Result<Vec<Vec<u8>>, Error>),
     Part(Vec<u8>),
     /// From that process, or `None` if it has gone.

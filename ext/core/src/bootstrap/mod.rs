@@ -18,6 +18,7 @@ use ignis_error::{Error, Result, bail};
 use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::os::clock::Instant;
+use ignis_sys::os::descriptors;
 use ignis_sys::os::socket::await_any;
 use job::SignedJob;
 use master::{Listening, Master};
@@ -33,6 +34,8 @@ use token::Token;
 pub const ANY_RANK: usize = usize::MAX;
 /// A misspelt name looks like one that is late, so after this long the user is told what the wait is for.
 const SILENT_WAIT: Duration = Duration::from_secs(10);
+/// The sockets at the master address, those of a local key, and a file that is being read.
+const HANDSHAKE_DESCRIPTORS: usize = 4;
 
 /// A process's place in a job.
 #[derive(Clone)]
@@ -92,6 +95,9 @@ impl Bootstrap {
         caller: &mut dyn Caller,
     ) -> Result<Self> {
         let mut master = Master::new(&settings.master)?;
+        // Out of descriptors, a process could neither call nor answer, and would seem to have no one to talk to.
+        let callers = if [0, ANY_RANK].contains(&settings.rank) { settings.world_size - 1 } else { 0 };
+        descriptors::require("the start", HANDSHAKE_DESCRIPTORS + callers)?;
         let rank_map = RankMap::new(std::iter::repeat_n(local_ranks, settings.world_size));
         let attempt = Attempt::new(Context { settings: settings.clone(), rank_map, timeout });
         if settings.is_spread == Some(true) {
@@ -205,12 +211,5 @@ impl Attempt {
         } else {
             ""
         }
-    }
-
-    /// A process that ends before it connects is known only to the launcher.
-    fn check_exits(&self) -> Result<()> {
-        let marks = self.settings.exits.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
-        let exited = (0..marks.len().min(self.settings.world_size)).filter(|&rank| marks[rank] != 0);
-        exited.min_by_key(|&rank| marks[rank]).map_or(Ok(()), |first| Err(self.lost(&[first])))
     }
 }

@@ -52,7 +52,10 @@ pub fn run(
         token_failure: None,
         failure: None,
     };
-    caller.drive(&mut || server.step())?;
+    if let Err(error) = caller.drive(&mut || server.step()) {
+        attempt.pass_on_exit(server.clients.iter_mut().map(|(client, _)| client));
+        return Err(error);
+    }
 
     // Once a client has heard that all have come, it may call again, for another communicator.
     server.listeners.clear();
@@ -116,14 +119,18 @@ impl Server<'_> {
             Some(failure) => attempt.timed_out(&missing, &format!(". A process was turned away. {failure}")),
             None => attempt.timed_out(&missing, &self.hint),
         };
+        let mut is_overdue = attempt.is_overdue();
         for (client, rank) in &mut self.clients {
-            match client.receive() {
-                Arrival::Nothing => {}
-                Arrival::Message(Message::GiveUp) if !missing.is_empty() => return Err(timed_out()),
-                _ => return Err(attempt.lost(&[*rank])),
+            loop {
+                match client.receive() {
+                    Arrival::Nothing => break,
+                    Arrival::Message(Message::Overdue) => is_overdue = true,
+                    Arrival::Message(Message::Outcome(Err(cause))) => return Err(cause),
+                    _ => return Err(attempt.lost(&[*rank])),
+                }
             }
         }
-        if !missing.is_empty() && attempt.is_overdue() {
+        if !missing.is_empty() && is_overdue {
             return Err(timed_out());
         }
         attempt.check_exits()
@@ -154,7 +161,7 @@ impl Server<'_> {
                 }
             }
             (_, Some(_)) => {
-                self.hint = ". A process called, but did not prove that it has the same token. Copy the token file \
+                self.hint = ". A process called, but ended or did not have the same token. Copy the token file \
                              from this host, or set IGNIS_TOKEN to the same secret on every node."
                     .into();
             }

@@ -46,12 +46,39 @@ impl Context {
             ranks,
         }
     }
+
+    /// Rank 0 may only be stopped. If it goes on, it learns why this process has left.
+    pub fn give_up_on_rank_0(&self, connection: &mut Connection, hint: &str) -> Error {
+        connection.send(&Message::Outcome(Err(self.timed_out(&[0], ""))));
+        self.timed_out(&[0], hint)
+    }
+
+    /// A process that ends before it connects is known only to the launcher.
+    pub fn check_exits(&self) -> Result<()> {
+        let marks = self.settings.exits.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
+        let exited = (0..marks.len().min(self.settings.world_size)).filter(|&rank| marks[rank] != 0);
+        exited.min_by_key(|&rank| marks[rank]).map_or(Ok(()), |first| Err(self.lost(&[first])))
+    }
+
+    /// For a process that leaves. A launcher stops its ranks when one fails, and they must not be taken for the cause.
+    pub fn pass_on_exit<'a>(&self, connections: impl Iterator<Item = &'a mut Connection>) {
+        if let Err(cause) = self.check_exits() {
+            let message = Message::Outcome(Err(cause));
+            connections.for_each(|connection| connection.send(&message));
+        }
+    }
 }
 
 pub struct Bootstrap {
     pub(crate) context: Context,
     /// Each with the process at its other end.
     connections: Vec<(Connection, usize)>,
+}
+
+impl Drop for Bootstrap {
+    fn drop(&mut self) {
+        self.context.pass_on_exit(self.connections.iter_mut().map(|(connection, _)| connection));
+    }
 }
 
 impl Bootstrap {
@@ -107,8 +134,10 @@ impl Bootstrap {
         caller.drive(&mut || {
             for (connection, process) in connections.iter_mut() {
                 match connection.receive() {
-                    Arrival::Nothing => {}
+                    // A client may have become overdue just as the last one came.
+                    Arrival::Nothing | Arrival::Message(Message::Overdue) => {}
                     Arrival::Message(Message::Part(part)) => parts[*process] = Some(part),
+                    Arrival::Message(Message::Outcome(Err(cause))) => return Err(cause),
                     _ => return Err(context.lost(&[*process])),
                 }
             }
@@ -131,7 +160,7 @@ impl Bootstrap {
         caller.drive(&mut || {
             match connection.receive() {
                 Arrival::Nothing if start.elapsed().saturating_sub(HEAD_START) > context.timeout => {
-                    return Err(context.timed_out(&[0], ""));
+                    return Err(context.give_up_on_rank_0(connection, ""));
                 }
                 Arrival::Nothing => await_any(std::iter::once(&connection.socket)),
                 Arrival::Message(Message::Outcome(outcome)) => parts = outcome?,

@@ -2,6 +2,7 @@
 
 pub mod clock;
 pub mod datagram;
+pub mod descriptors;
 pub mod file_lock;
 pub mod futex;
 pub mod identity;

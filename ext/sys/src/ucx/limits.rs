@@ -4,21 +4,8 @@
 use ignis_error::{Result, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// Fails unless the process can open `needed` more file descriptors.
 pub(super) fn require_descriptors(needed: usize) -> Result<()> {
-    let Some(limit) = getrlimit(Resource::Nofile).current else { return Ok(()) };
-    // Opening descriptors to count them would take them from UCX's own thread. The highest numbers are used last.
-    // SAFETY: asking for a descriptor's flags changes nothing.
-    let is_free = |number: &i32| unsafe { libc::fcntl(*number, libc::F_GETFD) } == -1;
-    let free = (0..i32::try_from(limit).unwrap_or(i32::MAX)).rev().filter(is_free).take(needed).count();
-    if free < needed {
-        bail!(
-            Transport,
-            "Too many open files: UCX may need {needed} more file descriptors, but `ulimit -n` is {limit}, which leaves \
-             {free}. Raise that limit, or close files and destroy unused communicators."
-        );
-    }
-    Ok(())
+    crate::os::descriptors::require("UCX", needed)
 }
 
 /// Raises the soft limit on locked memory to the hard one.
