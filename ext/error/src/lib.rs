@@ -39,7 +39,11 @@ impl Error {
 
     /// For `map_err` on a system call that a transport depends on.
     pub fn system<E: std::fmt::Display>(doing: &str) -> impl Fn(E) -> Self {
-        move |error| Self::Transport(format!("{doing} failed: {error}"))
+        move |error| {
+            let message = format!("{doing} failed: {error}");
+            let advice = if message.ends_with("(os error 24)") { ". Raise `ulimit -n`." } else { "" };
+            Self::Transport(message + advice)
+        }
     }
 }
 
