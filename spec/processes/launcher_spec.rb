@@ -119,6 +119,31 @@ RSpec.describe "ignis-collective run" do
     end
   end
 
+  [0, 2].each do |late|
+    it "names rank #{late} in every process if it comes only after another has timed out and exited" do
+      out, = launch(<<~RUBY, "-n", "3", "--keep-going")
+        sleep 0.01 until rank != #{late} || File.binread(ENV["IGNIS_EXITS"], 3) != "\\0\\0\\0"
+        sleep 1 if rank == 1
+        p((C::Communicator.from_env(device: :cpu, timeout: rank == 1 ? 1 : 30) rescue $!.ranks))
+      RUBY
+      expect(out).to eq("[#{late}]\n" * 3)
+    end
+  end
+
+  it "names to a second start the rank that has exited, and not the one that the first start lost" do
+    out, = launch(<<~RUBY, "-n", "4")
+      require "timeout"
+      done = File.join(__dir__, "done")
+      sleep 0.01 until rank != 3 || File.exist?(done)
+      exit if rank == 3
+      Timeout.timeout(rank == 1 ? 2 : 30) { C::Communicator.from_env(device: :cpu) } rescue sleep(2)
+      exit if rank == 2
+      p((C::Communicator.from_env(device: :cpu) rescue $!.ranks))
+      File.write(done, "")
+    RUBY
+    expect(out).to eq("[2]\n" * 2)
+  end
+
   context "when a rank is lost during the start" do
     let(:source) { <<~RUBY }
       told = ->(what) { File.exist?(File.join(__dir__, "\#{what}_\#{rank}")) }

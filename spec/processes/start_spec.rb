@@ -139,12 +139,27 @@ RSpec.describe "Starting several processes" do
     expect(crew.outcomes(of: [0])).to all(have_raised("TimeoutError", ranks: [0]))
   end
 
+  it "lets in a rank that has called while rank 0 was stopped, though another's timeout has just passed" do
+    crew = crew_of(3).tap { _1.run("nil") }
+    crew.start_waiting(join, on: [0])
+    crew.start_waiting("@comm = open_communicator(timeout: 2); roll_call", on: [1])
+    sleep(0.5).then { crew.signal("STOP", 0) }
+    crew.start_waiting(join, on: [2])
+    sleep(1.6).then { crew.signal("CONT", 0) }
+    expect(crew.outcomes).to eq([6, 6, 6]).or all(have_raised("TimeoutError", ranks: [0]))
+  end
+
   [0, 1].each do |short|
     it "names the limit if rank #{short} has too few file descriptors, however few" do
       crew = crew_of(3).tap { _1.run("open_communicator.destroy!; nil") }
       outcomes = (0..3).flat_map { crew.try("with_spare_descriptors(#{_1}) { open_communicator(timeout: 2) }", on: [short]) }
       expect(outcomes).to all(have_raised("TransportError", /`ulimit -n` is \d+/))
     end
+  end
+
+  it "names the limit if a process's first start finds no file descriptor" do
+    outcomes = crew_of(2).try("C::Buffer.zeros(1); with_spare_descriptors(0) { open_communicator(timeout: 2) }", on: [1])
+    expect(outcomes).to all(have_raised("TransportError", /Too many open files.*`ulimit -n`/))
   end
 
   it "names a rank that dies while the others wait, and lets Timeout end that wait" do

@@ -103,13 +103,9 @@ module Ignis
                                    "processes could mix the two up. Make both in one fiber."
         end
         place = [rank, world_size, @master, @job, @exits, LauncherEnv.spread?, VERSION]
-        FiberRaces.watch(@master, channels) { @engine.start(place) }
-        tell_launcher(nil)
+        FiberRaces.watch(@master, channels) { telling_launcher { @engine.start(place) } }
         number_ranks
         open_devices
-      rescue PeerLostError => e
-        tell_launcher(e.ranks.first)
-        raise
       end
 
       def ready? = @engine.ready?

@@ -2,6 +2,7 @@
 //! address is free again before any of them goes on.
 
 mod client;
+mod exit_record;
 mod job;
 mod local_key;
 mod master;
@@ -45,7 +46,7 @@ pub struct BootstrapSettings {
     /// `HOST:PORT`, or `@NAME` for an abstract Unix socket.
     pub master: String,
     pub job: Job,
-    /// A file in which the launcher numbers the ranks as they exit, in a byte each.
+    /// The path of the launcher's [`exit_record`].
     pub exits: Option<String>,
     /// Whether some processes are on other nodes, if the launcher says.
     pub is_spread: Option<bool>,

@@ -17,6 +17,8 @@ use std::time::Duration;
 const MOST_UNVERIFIED: usize = 128;
 /// After a failure, ranks that are still starting get this long to call and hear of it.
 const LINGER: Duration = Duration::from_millis(700);
+/// Once a timeout has passed, callers get this long to finish their handshakes. Rank 0 may have kept them waiting.
+const LAST_HANDSHAKES: Duration = Duration::from_millis(300);
 
 struct Server<'a> {
     attempt: &'a Attempt,
@@ -30,6 +32,8 @@ struct Server<'a> {
     hint: String,
     /// Why the token could not be read, when a process of another node or user called.
     token_failure: Option<Error>,
+    /// When this process's timeout or a client's was found to have passed.
+    overdue_since: Option<Instant>,
     failure: Option<(Error, Instant)>,
 }
 
@@ -50,6 +54,7 @@ pub fn run(
         roster,
         hint,
         token_failure: None,
+        overdue_since: None,
         failure: None,
     };
     if let Err(error) = caller.drive(&mut || server.step()) {
@@ -130,7 +135,9 @@ impl Server<'_> {
                 }
             }
         }
-        if !missing.is_empty() && is_overdue {
+        self.overdue_since = self.overdue_since.or(is_overdue.then(Instant::now));
+        let has_waited = |since: Instant| self.unverified.is_empty() || since.elapsed() > LAST_HANDSHAKES;
+        if !missing.is_empty() && self.overdue_since.is_some_and(has_waited) {
             return Err(timed_out());
         }
         attempt.check_exits()

@@ -1,7 +1,7 @@
 //! The connections between rank 0 and the others, once all have come.
 
-use super::BootstrapSettings;
 use super::message::{Connection, Message};
+use super::{BootstrapSettings, exit_record};
 use crate::ipc::wire::Arrival;
 use ignis_error::{Error, Result, name_ranks};
 use ignis_plan::RankMap;
@@ -34,7 +34,7 @@ impl Context {
     pub fn lost(&self, processes: &[usize]) -> Error {
         let ranks = self.ranks(processes);
         Error::PeerLost {
-            message: format!("Lost {}, whose process ended or gave up during the start", name_ranks(&ranks)),
+            message: format!("Lost {}, whose process ended, gave up or was late during the start", name_ranks(&ranks)),
             ranks,
         }
     }
@@ -55,9 +55,9 @@ impl Context {
 
     /// A process that ends before it connects is known only to the launcher.
     pub fn check_exits(&self) -> Result<()> {
-        let marks = self.settings.exits.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
-        let exited = (0..marks.len().min(self.settings.world_size)).filter(|&rank| marks[rank] != 0);
-        exited.min_by_key(|&rank| marks[rank]).map_or(Ok(()), |first| Err(self.lost(&[first])))
+        let BootstrapSettings { exits, rank, world_size, .. } = &self.settings;
+        let cause = exits.as_deref().and_then(|path| exit_record::cause(path, *rank, *world_size));
+        cause.map_or(Ok(()), |cause| Err(self.lost(&[cause])))
     }
 
     /// For a process that leaves. A launcher stops its ranks when one fails, and they must not be taken for the cause.

@@ -106,7 +106,17 @@ module Ignis
           self
         end
 
-        def tell_launcher(lost) = @exits && CLI::Run::ExitRecord.note_start(@exits, rank, lost)
+        # Records whose fault it is if the start in the block fails, for ranks that come after this one has exited.
+        def telling_launcher
+          lost = rank
+          yield
+          lost = nil
+        rescue PeerLostError, TimeoutError => e
+          lost = e.ranks.first || rank
+          raise
+        ensure
+          CLI::Run::ExitRecord.note_start(@exits, rank, lost) if @exits
+        end
 
         def local?(rank) = @local_ranks.include?(rank)
         def local_index(rank) = rank - @local_ranks.first

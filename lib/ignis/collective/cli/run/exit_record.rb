@@ -5,13 +5,13 @@ module Ignis
     module CLI
       module Run
         # A file in memory that the launcher shares with its ranks. It starts with a byte a rank: its place in the order
-        # of exits. From LOSSES on, a byte a rank holds one more than the rank that it has lost during its last start.
+        # of exits. From LOSSES on, a byte a rank holds one more than the rank because of which its last start failed.
         # Then comes a page a local rank, for the error through which another rank has made it fail.
         class ExitRecord
           PAGE = 1024
           LOSSES = 512
 
-          # A rank calls this once its start has ended. +lost+ is nil unless it has failed for the loss of that rank.
+          # A rank calls this once its start has ended. +lost+ is nil after a success.
           def self.note_start(path, rank, lost)
             File.open(path, "r+b") { |file| file.pwrite((lost ? lost + 1 : 0).chr, LOSSES + rank) }
           rescue SystemCallError
@@ -28,14 +28,16 @@ module Ignis
 
           def path = "/proc/#{Process.pid}/fd/#{@file.fileno}"
 
-          def add(rank)
+          # +lost+ is for a rank of another node, which cannot write here itself.
+          def add(rank, lost = nil)
             return if @exited.include?(rank)
 
             @exited << rank
+            @file.pwrite((lost + 1).chr, LOSSES + rank) if lost
             @file.pwrite(@exited.size.chr, rank)
           end
 
-          # Nil unless the rank has lost another during its last start.
+          # Nil unless the rank's last start has failed.
           def lost_by(rank) = @file.pread(1, LOSSES + rank).ord.nonzero?&.pred
 
           # Nil unless the rank has failed because of another.

@@ -42,11 +42,12 @@ module Ignis
 
           # The ranks that have ended since the last time, with their statuses.
           def reap
-            @nodes.exits.each { |rank| @exits.add(rank) }
+            @nodes.exits.each { |rank, lost| @exits.add(rank, lost) }
             ended = @pids.transform_values { |pid| Process.wait2(pid, Process::WNOHANG)&.last }.compact
             causes_first(ended).each do |rank|
               @pids.delete(rank)
-              record_exit(rank)
+              @exits.add(rank)
+              @nodes.tell_exit(rank, @exits.lost_by(rank))
             end
             # The number of a group that has emptied may be given to another process.
             @watchdog.watch(@rank_groups = @rank_groups.select { |group| signal_group(0, group) })
@@ -76,14 +77,6 @@ module Ignis
           end
 
           private
-
-          # A rank that has left the start may end after those that have lost it, so it is recorded before them.
-          def record_exit(rank)
-            [*@exits.lost_by(rank), rank].each do |gone|
-              @exits.add(gone)
-              @nodes.tell_exit(gone)
-            end
-          end
 
           # Of ranks that are found ended at once, one may have left only because it lost another.
           def causes_first(statuses)

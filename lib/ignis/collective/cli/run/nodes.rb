@@ -41,12 +41,14 @@ module Ignis
               "IGNIS_TOKEN" => @token, "IGNIS_JOB" => @name }.compact.transform_values(&:to_s)
           end
 
-          def tell_exit(rank) = tell(rank)
+          def tell_exit(rank, lost) = tell([rank, *lost].join(","))
           def tell_failure = (tell("failing") if may_restart?)
 
-          # The ranks of other nodes that have exited in this attempt. Those of a launcher that has gone all have.
+          # The ranks of other nodes that have exited in this attempt, each followed by the rank that made its start
+          # fail, if one did. Those of a launcher that has gone all have exited.
           def exits
-            messages.filter_map { |_, word| Integer(word, exception: false) } + @gone.flat_map { ranks_of(_1).to_a }
+            told = messages.map(&:last).grep(/\A\d/).map { |word| word.split(",").map(&:to_i) }
+            told + @gone.flat_map { |node| ranks_of(node).zip }
           end
 
           # Only if the job is going to be restarted for it.
