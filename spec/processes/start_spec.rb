@@ -128,25 +128,27 @@ RSpec.describe "Starting several processes" do
     expect(crew.try("open_communicator(timeout: 0.2)", on: [1])).to all(have_raised("TimeoutError", ranks: [0]))
   end
 
-  it "names rank 0 if it is stopped for longer than the timeout, and not a rank that it has failed to let in" do
-    crew = crew_of(3).tap { _1.run("nil") }
-    crew.start_waiting(join, on: [0])
-    crew.start_waiting("open_communicator(timeout: 2)", on: [1])
-    sleep(0.5).then { crew.signal("STOP", 0) }
-    crew.start("open_communicator(timeout: 1)", on: [2])
-    expect(crew.outcomes(of: [1, 2])).to all(have_raised("TimeoutError", ranks: [0]))
-    crew.signal("CONT", 0)
-    expect(crew.outcomes(of: [0])).to all(have_raised("TimeoutError", ranks: [0]))
-  end
+  context "when rank 0 is stopped after it has let in rank 1, whose timeout is 2 s" do
+    let(:crew) { crew_of(3).tap { _1.run("nil") } }
 
-  it "lets in a rank that has called while rank 0 was stopped, though another's timeout has just passed" do
-    crew = crew_of(3).tap { _1.run("nil") }
-    crew.start_waiting(join, on: [0])
-    crew.start_waiting("@comm = open_communicator(timeout: 2); roll_call", on: [1])
-    sleep(0.5).then { crew.signal("STOP", 0) }
-    crew.start_waiting(join, on: [2])
-    sleep(1.6).then { crew.signal("CONT", 0) }
-    expect(crew.outcomes).to eq([6, 6, 6]).or all(have_raised("TimeoutError", ranks: [0]))
+    before do
+      crew.start_waiting(join, on: [0])
+      crew.start_waiting("@comm = open_communicator(timeout: 2); roll_call", on: [1])
+      sleep(0.5).then { crew.signal("STOP", 0) }
+    end
+
+    it "names rank 0 if that lasts longer than the timeout, and not a rank that it has failed to let in" do
+      crew.start("open_communicator(timeout: 1)", on: [2])
+      expect(crew.outcomes(of: [1, 2])).to all(have_raised("TimeoutError", ranks: [0]))
+      crew.signal("CONT", 0)
+      expect(crew.outcomes(of: [0])).to all(have_raised("TimeoutError", ranks: [0]))
+    end
+
+    it "lets in a rank that has called meanwhile, though the timeout has just passed" do
+      crew.start_waiting(join, on: [2])
+      sleep(1.6).then { crew.signal("CONT", 0) }
+      expect(crew.outcomes).to eq([6, 6, 6]).or all(have_raised("TimeoutError", ranks: [0]))
+    end
   end
 
   [0, 1].each do |short|
@@ -170,7 +172,8 @@ RSpec.describe "Starting several processes" do
     expect(crew.outcomes(of: [0, 1])).to all(have_raised("PeerLostError", ranks: [2], time: be < killed + 1))
   end
 
-  # Yields a crew of three, while rank 1 gets no answer to that message. It sends a hello, its proof, and then one message a round.
+  # Yields a crew of three while rank 1 gets no answer to that message, and returns it.
+  # A rank sends a hello, its proof, and then one message a round.
   def holding_up_rank1(message, code)
     TCPServer.open("127.0.0.1", 0) do |relay|
       crew = crew_of(3) { _1 == 1 ? { "MASTER_PORT" => relay.addr[1].to_s } : {} }.tap { _1.start(code) }
@@ -182,8 +185,10 @@ RSpec.describe "Starting several processes" do
       slow.wait_readable
       gate.synchronize do
         master.write(slow.readpartial(9999))
-        sleep(0.2).then { crew.tap { yield crew } }
+        sleep 0.2
+        yield crew
       end
+      crew
     end
   end
 
