@@ -144,6 +144,21 @@ RSpec.describe "ignis-collective run" do
     expect(out).to eq("[2]\n" * 2)
   end
 
+  { "a script" => [], "another command" => ["--no-ruby", RbConfig.ruby, "-I#{ROOT}/lib"] }.each do |what, flags|
+    it "names the limit if the first start of #{what} finds no file descriptor" do
+      out, = launch(<<~RUBY, "-n", "2", *flags)
+        require "#{ROOT}/spec/rank/resources"
+        puts((with_spare_descriptors(0) { C::Communicator.from_env(device: :cpu) } rescue "\#{$!.class}: \#{$!.message}"))
+      RUBY
+      expect(out.lines).to match([/TransportError: .*`ulimit -n`/] * 2)
+    end
+  end
+
+  it "starts a rank that has loaded the command's own code" do
+    out, = launch("require 'ignis/collective/cli'; p C::Communicator.from_env(device: :cpu, &:size)", "-n", "2")
+    expect(out).to eq("2\n" * 2)
+  end
+
   context "when a rank is lost during the start" do
     let(:source) { <<~RUBY }
       told = ->(what) { File.exist?(File.join(__dir__, "\#{what}_\#{rank}")) }

@@ -1,5 +1,9 @@
 # frozen_string_literal: true
 
+require_relative "../exit_record"
+# Not left to the start, which may find no file descriptor with which to load it.
+require_relative "../cli/run/complaint" if ENV.key?("IGNIS_EXITS")
+
 module Ignis
   module Collective
     class Communicator
@@ -100,11 +104,7 @@ module Ignis
         end
 
         # Only a communicator whose ranks are the launcher's can make sense of the launcher's record of exits.
-        def watch_launcher
-          @exits = ENV.fetch("IGNIS_EXITS", nil)
-          %w[complaint exit_record].each { |name| require_relative "../cli/run/#{name}" } if @exits
-          self
-        end
+        def watch_launcher = tap { @exits = ENV.fetch("IGNIS_EXITS", nil) }
 
         # Records whose fault it is if the start in the block fails, for ranks that come after this one has exited.
         def telling_launcher
@@ -115,7 +115,7 @@ module Ignis
           lost = e.ranks.first || rank
           raise
         ensure
-          CLI::Run::ExitRecord.note_start(@exits, rank, lost) if @exits
+          ExitRecord.note_start(@exits, rank, lost) if @exits
         end
 
         def local?(rank) = @local_ranks.include?(rank)

@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
+require_relative "../../exit_record"
 require_relative "descendants"
-require_relative "exit_record"
 require_relative "watchdog"
 
 module Ignis

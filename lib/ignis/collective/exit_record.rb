@@ -1,0 +1,48 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    # A file in memory that the launcher shares with its ranks. It starts with a byte a rank: its place in the order
+    # of exits. From LOSSES on, a byte a rank holds one more than the rank because of which its last start failed.
+    # Then comes a page a local rank, for the error through which another rank has made it fail.
+    class ExitRecord
+      PAGE = 1024
+      LOSSES = 512
+
+      # A rank calls this once its start has ended. +lost+ is nil after a success.
+      def self.note_start(path, rank, lost)
+        File.open(path, "r+b") { |file| file.pwrite((lost ? lost + 1 : 0).chr, LOSSES + rank) }
+      rescue SystemCallError
+        nil # The launcher has gone, or is out of this process's reach.
+      end
+
+      # +ranks+ are this node's.
+      def initialize(ranks)
+        @ranks = ranks
+        @exited = []
+        @file = File.for_fd(Native.memory_file, "r+b")
+        @file.truncate(PAGE * (ranks.size + 1))
+      end
+
+      def path = "/proc/#{Process.pid}/fd/#{@file.fileno}"
+
+      # +lost+ is for a rank of another node, which cannot write here itself.
+      def add(rank, lost = nil)
+        return if @exited.include?(rank)
+
+        @exited << rank
+        @file.pwrite((lost + 1).chr, LOSSES + rank) if lost
+        @file.pwrite(@exited.size.chr, rank)
+      end
+
+      # Nil unless the rank's last start has failed.
+      def lost_by(rank) = @file.pread(1, LOSSES + rank).ord.nonzero?&.pred
+
+      # Nil unless the rank has failed because of another.
+      def complaint_of(rank) = @file.pread(PAGE, PAGE * (rank - @ranks.first + 1))[/\A[^\0\n]+/n]
+
+      def close = @file.close
+    end
+    private_constant :ExitRecord
+  end
+end
