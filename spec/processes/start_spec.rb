@@ -159,9 +159,11 @@ RSpec.describe "Starting several processes" do
     end
   end
 
-  it "names the limit if a process's first start finds no file descriptor" do
-    outcomes = crew_of(2).try("C::Buffer.zeros(1); with_spare_descriptors(0) { open_communicator(timeout: 2) }", on: [1])
-    expect(outcomes).to all(have_raised("TransportError", /Too many open files.*`ulimit -n`/))
+  { 0 => "TransportError", 1 => "DeviceError", 2 => "TransportError" }.each do |spare, error|
+    it "names the limit if a process's first start finds #{spare} of the file descriptors that it needs" do
+      outcomes = crew_of(2).try("with_spare_descriptors(#{spare}) { open_communicator(timeout: 2) }", on: [1])
+      expect(outcomes).to all(have_raised(error, /Too many open files.*`ulimit -n`/))
+    end
   end
 
   it "names a rank that dies while the others wait, and lets Timeout end that wait" do

@@ -39,12 +39,15 @@ impl Error {
 
     /// For `map_err` on a system call that a transport depends on.
     pub fn system<E: std::fmt::Display>(doing: &str) -> impl Fn(E) -> Self {
-        move |error| {
-            let message = format!("{doing} failed: {error}");
-            let advice = if message.ends_with("(os error 24)") { ". Raise `ulimit -n`." } else { "" };
-            Self::Transport(message + advice)
-        }
+        move |error| Self::Transport(system_failure(doing, error))
     }
+}
+
+/// The message for a system call that has failed.
+pub fn system_failure(doing: &str, error: impl std::fmt::Display) -> String {
+    let message = format!("{doing} failed: {error}");
+    let advice = if message.ends_with("(os error 24)") { ". Raise `ulimit -n`." } else { "" };
+    message + advice
 }
 
 /// "rank 2", or "ranks 2, 3".

@@ -1,6 +1,6 @@
 //! Host memory from the kernel.
 
-use ignis_error::{Error, Result};
+use ignis_error::{Error, Result, system_failure};
 use ignis_sys::os::mapping::{Mapping, anonymous_file, map_over, punch_hole, set_length};
 use ignis_sys::os::process::{PerProcess, lock};
 use range_alloc::RangeAllocator;
@@ -68,7 +68,7 @@ impl Slab {
             arena.offsets.allocate_range(bytes as u64).map_err(|_| Error::OutOfMemory("it is too large".into()))?;
         let mapping = Self::map(&mut arena, &range).map_err(|error| {
             arena.offsets.free_range(range.clone());
-            Error::OutOfMemory(format!("mapping shared memory failed: {error}"))
+            Error::OutOfMemory(system_failure("mapping shared memory", error))
         })?;
         #[cfg(test)]
         lock(&ADDRESSES).insert(range.start, mapping.address());
