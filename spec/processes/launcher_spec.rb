@@ -130,6 +130,20 @@ RSpec.describe "ignis-collective run" do
     end
   end
 
+  it "names a rank that is killed in its second start, and not the one that its first start lost", :kills do
+    out, = launch(<<~RUBY, "-n", "3", "--keep-going")
+      require "socket"
+      if rank == 1
+        C::Communicator.from_env(device: :cpu, timeout: 0.1) rescue nil
+        master = TCPServer.new(*ENV.values_at("MASTER_ADDR", "MASTER_PORT"))
+        Thread.new { master.accept.then { Process.kill("KILL", $$) } }
+      end
+      sleep 0.01 until rank == 1 || File.binread(ENV["IGNIS_EXITS"], 3) != "\\0\\0\\0"
+      p((C::Communicator.from_env(device: :cpu, timeout: 30) rescue $!.ranks))
+    RUBY
+    expect(out).to eq("[1]\n" * 2)
+  end
+
   it "names to a second start the rank that has exited, and not the one that the first start lost" do
     out, = launch(<<~RUBY, "-n", "4")
       require "timeout"

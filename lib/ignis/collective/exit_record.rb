@@ -9,11 +9,24 @@ module Ignis
       PAGE = 1024
       LOSSES = 512
 
-      # A rank calls this once its start has ended. +lost+ is nil after a success.
-      def self.note_start(path, rank, lost)
-        File.open(path, "r+b") { |file| file.pwrite((lost ? lost + 1 : 0).chr, LOSSES + rank) }
-      rescue SystemCallError
-        nil # The launcher has gone, or is out of this process's reach.
+      class << self
+        # A rank calls this as its start begins. If it dies from now on, it is itself the cause, whatever an earlier
+        # start has lost. That loss is replaced and not erased, since it also shows that this start is a retry.
+        def note_beginning(path, rank) = edit(path) { |file| write_loss(file, rank, rank) if read_loss(file, rank) }
+
+        # A rank calls this once its start has ended. +lost+ is nil after a success.
+        def note_end(path, rank, lost) = edit(path) { |file| write_loss(file, rank, lost) }
+
+        def read_loss(file, rank) = file.pread(1, LOSSES + rank).ord.nonzero?&.pred
+        def write_loss(file, rank, lost) = file.pwrite((lost ? lost + 1 : 0).chr, LOSSES + rank)
+
+        private
+
+        def edit(path, &)
+          File.open(path, "r+b", &)
+        rescue SystemCallError, EOFError
+          nil # The launcher has gone, or is out of this process's reach.
+        end
       end
 
       # +ranks+ are this node's.
@@ -31,12 +44,12 @@ module Ignis
         return if @exited.include?(rank)
 
         @exited << rank
-        @file.pwrite((lost + 1).chr, LOSSES + rank) if lost
+        ExitRecord.write_loss(@file, rank, lost) if lost
         @file.pwrite(@exited.size.chr, rank)
       end
 
       # Nil unless the rank's last start has failed.
-      def lost_by(rank) = @file.pread(1, LOSSES + rank).ord.nonzero?&.pred
+      def lost_by(rank) = ExitRecord.read_loss(@file, rank)
 
       # Nil unless the rank has failed because of another.
       def complaint_of(rank) = @file.pread(PAGE, PAGE * (rank - @ranks.first + 1))[/\A[^\0\n]+/n]

@@ -109,13 +109,14 @@ module Ignis
         # Records whose fault it is if the start in the block fails, for ranks that come after this one has exited.
         def telling_launcher
           lost = rank
+          ExitRecord.note_beginning(@exits, rank) if @exits
           yield
           lost = nil
         rescue PeerLostError, TimeoutError => e
           lost = e.ranks.first || rank
           raise
         ensure
-          ExitRecord.note_start(@exits, rank, lost) if @exits
+          ExitRecord.note_end(@exits, rank, lost) if @exits
         end
 
         def local?(rank) = @local_ranks.include?(rank)
