@@ -53,12 +53,12 @@ RSpec.describe "ignis-collective run --nnodes", :hosts do
     expect(results.first.first).to eq("[2]\n")
   end
 
-  it "tells a late rank that it is the one for which another node's have timed out" do
-    results = launch(<<~RUBY, *nodes(1, 1))
+  it "tells late ranks that they are the ones for which another node's have timed out" do
+    results = launch(<<~RUBY, *nodes(1, 2))
       sleep 0.01 until rank.zero? || File.binread(ENV["IGNIS_EXITS"], 1) != "\\0"
       p((C::Communicator.from_env(device: :cpu, timeout: rank.zero? ? 0.2 : 30) rescue $!.ranks))
     RUBY
-    expect(results.map(&:first)).to eq(["[1]\n"] * 2)
+    expect(results.map(&:first)).to eq(["[1, 2]\n", "[1, 2]\n" * 2])
   end
 
   it "leaves a node's ranks to shrink when node 0 is lost" do

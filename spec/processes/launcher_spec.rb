@@ -130,6 +130,14 @@ RSpec.describe "ignis-collective run" do
     end
   end
 
+  it "names all the late ranks in every process, also in those ranks" do
+    out, = launch(<<~RUBY, "-n", "3")
+      sleep 0.01 until rank.zero? || File.binread(ENV["IGNIS_EXITS"], 1) != "\\0"
+      p((C::Communicator.from_env(device: :cpu, timeout: rank.zero? ? 0.2 : 30) rescue $!.ranks))
+    RUBY
+    expect(out).to eq("[1, 2]\n" * 3)
+  end
+
   it "names a rank that is killed in its second start, and not the one that its first start lost", :kills do
     out, = launch(<<~RUBY, "-n", "3", "--keep-going")
       require "socket"

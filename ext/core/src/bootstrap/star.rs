@@ -56,8 +56,8 @@ impl Context {
     /// A process that ends before it connects is known only to the launcher.
     pub fn check_exits(&self) -> Result<()> {
         let BootstrapSettings { exits, rank, world_size, .. } = &self.settings;
-        let cause = exits.as_deref().and_then(|path| exit_record::cause(path, *rank, *world_size));
-        cause.map_or(Ok(()), |cause| Err(self.lost(&[cause])))
+        let causes = exits.as_deref().and_then(|path| exit_record::causes(path, *rank, *world_size));
+        causes.map_or(Ok(()), |causes| Err(self.lost(&causes)))
     }
 
     /// For a process that leaves. A launcher stops its ranks when one fails, and they must not be taken for the cause.

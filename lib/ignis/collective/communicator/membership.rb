@@ -108,12 +108,12 @@ module Ignis
 
         # Records whose fault it is if the start in the block fails, for ranks that come after this one has exited.
         def telling_launcher
-          lost = rank
+          lost = [rank]
           ExitRecord.note_beginning(@exits, rank) if @exits
           yield
-          lost = nil
+          lost = []
         rescue PeerLostError, TimeoutError => e
-          lost = e.ranks.first || rank
+          lost = e.ranks if e.ranks.any?
           raise
         ensure
           ExitRecord.note_end(@exits, rank, lost) if @exits

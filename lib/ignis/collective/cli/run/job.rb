@@ -42,7 +42,7 @@ module Ignis
 
           # The ranks that have ended since the last time, with their statuses.
           def reap
-            @nodes.exits.each { |rank, lost| @exits.add(rank, lost) }
+            @nodes.exits.each { |rank, *lost| @exits.add(rank, lost) }
             ended = @pids.transform_values { |pid| Process.wait2(pid, Process::WNOHANG)&.last }.compact
             causes_first(ended).each do |rank|
               @pids.delete(rank)

@@ -44,8 +44,8 @@ module Ignis
           def tell_exit(rank, lost) = tell([rank, *lost].join(","))
           def tell_failure = (tell("failing") if may_restart?)
 
-          # The ranks of other nodes that have exited in this attempt, each followed by the rank that made its start
-          # fail, if one did. Those of a launcher that has gone all have exited.
+          # The ranks of other nodes that have exited in this attempt, each followed by any ranks that made its start
+          # fail. Those of a launcher that has gone all have exited.
           def exits
             told = messages.map(&:last).grep(/\A\d/).map { |word| word.split(",").map(&:to_i) }
             told + @gone.flat_map { |node| ranks_of(node).zip }
