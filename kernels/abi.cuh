@@ -4,13 +4,18 @@
 
 enum Op : u32 { SUM, PROD, MIN, MAX, AVG };
 
-constexpr u32 MAX_RANKS = 64;
+constexpr u32 MAX_RANKS = 64, WARP = 32;
 constexpr u32 INLINE_WORDS = 160;  // holds any one move
 constexpr u32 RECEIPTS = 16;  // the most blocks that each write their own; 64 is slower than counting
 constexpr u32 SPILL_WORDS = 496;
 constexpr u32 CONVERSIONS = 124, CONVERTED_A_BLOCK = 2048;
 constexpr u32 EXTENTS = 160, HASHED_A_BLOCK = 256 << 10;
 constexpr u32 MIXED_A_BLOCK = 2048;
+
+// The status words in host memory, by their offsets: a Fault above a peer's number, the time, and a bit for each rank
+// that has gone.
+constexpr u32 FAULT_WORD = 0, TIME_WORD = 8, GONE_WORD = 16;
+enum Fault : u32 { UNIT_IS_LATE = 1, RANK_IS_LATE, RANK_IS_GONE, RANK_DIFFERS };
 
 // A table has one row a transfer: these words, then the addresses of its sources and targets.
 enum Column : u32 {
@@ -26,7 +31,7 @@ struct Call {
   u64 tiles;
   u64 barrier;      // a Barrier
   u64 receipt;      // a word in host memory that gets 1 when the launch is done, or 0
-  u64 status;       // a word in host memory; once it is not 0, every spin gives up
+  u64 status;       // the status words; once there is a fault, every spin gives up
   u64 timeout_ns;  // the longest that one spin may last
   u64 reciprocal;   // 2^64 / divisor, rounded up
   u64 program;      // a Program

@@ -2,23 +2,32 @@
 #pragma once
 #include "abi.cuh"
 
+// Tells the host why the call fails, and ends every spin. Returns false.
+DEVICE bool give_up(u64 status, Fault fault, u32 peer) {
+  store_release(status + FAULT_WORD, u64(fault) << 32 | peer, true);
+  return false;
+}
+
 // One thread's wait.
 struct Spin {
   u64 status, timeout_ns;
+  Fault lateness = UNIT_IS_LATE;
   u64 start = 0;
   u32 polls = 0;
+  bool peer_was_gone = false;
 
-  // False if the call was given up, here or elsewhere. A timeout leaves `peer + 1` in the status word.
+  // False if the call was given up, here or elsewhere.
   DEVICE bool goes_on(u32 peer) {
-    if (++polls % 1024) return true;  // the status word is across PCIe
-    if (load_acquire(status, true)) return false;
-    // Between processes the host tells the time in the next word, so that a job which was paused has not waited.
-    u64 now = load_acquire(status + 8, true);
+    if (++polls % 1024) return true;  // the status words are across PCIe
+    if (load_acquire(status + FAULT_WORD, true)) return false;
+    // A peer may have done its part just before it went, so the wait has gone on for one more round.
+    if (peer_was_gone) return give_up(status, RANK_IS_GONE, peer);
+    peer_was_gone = lateness == RANK_IS_LATE && load_acquire(status + GONE_WORD, true) >> peer & 1;
+    // Between processes the host tells the time, so that a job which was paused has not waited.
+    u64 now = load_acquire(status + TIME_WORD, true);
     if (!now) now = clock_ns();
     if (!start) start = now;
-    if (i64(now - start) <= i64(timeout_ns)) return true;
-    store_release(status, peer + 1, true);
-    return false;
+    return i64(now - start) <= i64(timeout_ns) || give_up(status, lateness, peer);
   }
 };
 
@@ -49,11 +58,11 @@ DEVICE bool enter(const Call& call) {
 
 // True in the last block of the launch to get here. Each block releases its writes to that one, whose
 // system-scope release then covers them all.
-DEVICE bool is_last_block(Barrier& barrier) {
+DEVICE bool is_last_block(u64& finished) {
   block_sync();
   if (block_count() == 1) return true;
-  if (block_sync_all(thread_index() != 0 || count_up(address_of(barrier.finished)) + 1 < block_count())) return false;
-  if (thread_index() == 0) barrier.finished = 0;
+  if (block_sync_all(thread_index() != 0 || count_up(address_of(finished)) + 1 < block_count())) return false;
+  if (thread_index() == 0) finished = 0;
   return true;
 }
 
@@ -67,7 +76,7 @@ DEVICE void hand_in_each(const Call& call) {
 // Ends a launch that waits for no other.
 DEVICE void hand_in(const Call& call) {
   if (block_count() <= RECEIPTS) return hand_in_each(call);
-  if (call.receipt && is_last_block(*pointer<Barrier>(call.barrier)) && thread_index() == 0)
+  if (call.receipt && is_last_block(pointer<Barrier>(call.barrier)->finished) && thread_index() == 0)
     store_release(call.receipt, 1, true);
 }
 
@@ -76,7 +85,7 @@ DEVICE void hand_in(const Call& call) {
 DEVICE void leave(const Call& call, bool has_barriers = true) {
   if (call.units == 1) return hand_in(call);
   Barrier& barrier = *pointer<Barrier>(call.barrier);
-  if (!is_last_block(barrier) || (has_barriers && !arrive_and_wait(call, barrier, 2 * barrier.epoch + 2, true)) || thread_index() != 0) return;
+  if (!is_last_block(barrier.finished) || (has_barriers && !arrive_and_wait(call, barrier, 2 * barrier.epoch + 2, true)) || thread_index() != 0) return;
   if (has_barriers) barrier.epoch++;
   if (call.receipt) store_release(call.receipt, 1, true);
 }

@@ -1,9 +1,21 @@
-// The one data loop: a block folds its sources in order, or copies its one source, into every target.
+// The one data loop: a team of threads folds its sources in order, or copies its one source, into every target.
 #pragma once
 #include "elements.cuh"
 
-template <class Addresses>
+struct Block {
+  static DEVICE u32 index() { return thread_index(); }
+  static DEVICE u32 count() { return thread_count(); }
+};
+
+struct Warp {
+  static DEVICE u32 index() { return index_in_warp(); }
+  static DEVICE u32 count() { return WARP; }
+};
+
+template <class Addresses, class Threads = Block>
 struct Move {
+  using Team = Threads;
+
   Addresses sources, targets;
   u32 source_count, target_count;
   u64 offset;  // added to every address
@@ -52,15 +64,15 @@ DEVICE void write_all(const Move& move, u64 offset, u32 first, u32 packs, const 
   ROLLED for (u32 t = 0; t < move.target_count; t++) {
     const u64 base = move.targets[t] + offset;
     UNROLL for (int d = 0; d < depth; d++)
-      if (const u32 i = first + d * thread_count(); d == 0 || i < packs) Access::write(base, i, packs, out[d]);
+      if (const u32 i = first + d * Move::Team::count(); d == 0 || i < packs) Access::write(base, i, packs, out[d]);
   }
 }
 
 // Past the end a thread reads its first pack again, which costs less than a branch around each load.
-template <class Access, int depth>
+template <class Access, class Team, int depth>
 DEVICE void read_all(u64 base, u32 first, u32 packs, Pack (&in)[depth]) {
   UNROLL for (int d = 0; d < depth; d++) {
-    const u32 i = first + d * thread_count();
+    const u32 i = first + d * Team::count();
     in[d] = Access::read(base, i < packs ? i : first, packs);
   }
 }
@@ -68,13 +80,14 @@ DEVICE void read_all(u64 base, u32 first, u32 packs, Pack (&in)[depth]) {
 template <class Access, int depth, class Move>
 DEVICE void copy_at(const Move& move, u64 offset, u32 first, u32 packs) {
   Pack data[depth];
-  read_all<Access>(move.sources[0] + offset, first, packs, data);
+  read_all<Access, typename Move::Team>(move.sources[0] + offset, first, packs, data);
   write_all<Access>(move, offset, first, packs, data);
 }
 
 template <class Access, int depth, class Move>
 DEVICE void copy_packs(const Move& move, u64 offset, u32 packs) {
-  ROLLED for (u32 first = thread_index(); first < packs; first += depth * thread_count()) copy_at<Access, depth>(move, offset, first, packs);
+  ROLLED for (u32 first = Move::Team::index(); first < packs; first += depth * Move::Team::count())
+    copy_at<Access, depth>(move, offset, first, packs);
 }
 
 // Each thread has `depth` packs of `batch` sources in flight.
@@ -83,9 +96,9 @@ DEVICE void accumulate(typename E::Wide (&wide)[depth][lanes], const Move& move,
   UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] = E::identity(op);
   ROLLED for (u32 done = 0; done < move.source_count; done += batch) {
     const u32 left = move.source_count - done;
-    Pack in[batch][depth];
+    Pack in[batch][depth]{};  // or those that a branch skips would hold their registers throughout the kernel
     UNROLL for (int s = 0; s < batch; s++)
-      if (s == 0 || s < left) read_all<Access>(move.sources[done + s] + offset, first, packs, in[s]);
+      if (s == 0 || s < left) read_all<Access, typename Move::Team>(move.sources[done + s] + offset, first, packs, in[s]);
     UNROLL for (int s = 0; s < batch; s++)
       if (s == 0 || s < left)
         UNROLL for (int d = 0; d < depth; d++)
@@ -116,7 +129,7 @@ DEVICE void fold_at(const Move& move, u64 offset, u32 first, u32 packs) {
 
 template <class E, class Access, int depth, int batch, class Move>
 DEVICE void fold_packs(const Move& move, u64 offset, u32 packs) {
-  ROLLED for (u32 first = thread_index(); first < packs; first += depth * thread_count())
+  ROLLED for (u32 first = Move::Team::index(); first < packs; first += depth * Move::Team::count())
     fold_at<E, Access, depth, batch>(move, offset, first, packs);
 }
 

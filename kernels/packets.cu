@@ -1,6 +1,6 @@
-// Runs a plan with packets. A packet is 4 bytes of data and a 4-byte flag in one 8-byte word, which cannot tear, so a
-// reader that sees this tile's flag has this tile's data. Compiled once for each ELEMENT.
+// Runs a plan with packets, whose flag counts the tiles. Compiled once for each ELEMENT.
 #include "lanes.cuh"
+#include "packets.cuh"
 
 // A slot's far end may go unused for long. It is rewritten this often, so that an old flag never comes round again.
 constexpr i64 REFRESH_EPOCHS = 1 << 30;
@@ -17,7 +17,7 @@ DEVICE Carriage& carriage() {
   return shared;
 }
 
-// A pack takes four packets. Plain operands go through here too, at any alignment.
+// Plain operands go through here too, at any alignment.
 struct Packed {
   static DEVICE u64 packets_at(u64 base, u32 i) { return base % (1ull << SENDER_SHIFT) + 32 * i; }
   static DEVICE u32 bytes_of(u32 i) { return 16 * i >= carriage().bytes ? 0 : carriage().bytes - 16 * i; }
@@ -27,27 +27,13 @@ struct Packed {
     if (base >> SENDER_SHIFT) {
       const u64 address = packets_at(base, i);
       Spin spin{carriage().status, carriage().timeout_ns};
-      u64 words[4];
-      const u32 flag = carriage().flag;
-      ROLLED for (;;) {
-        load_packets(address, words[0], words[1]);
-        load_packets(address + 16, words[2], words[3]);
-        if (words[0] >> 32 == flag && words[1] >> 32 == flag && words[2] >> 32 == flag && words[3] >> 32 == flag) break;
+      ROLLED while (!receive_pack(address, carriage().flag, pack)) {
         if (spin.goes_on((base >> SENDER_SHIFT) - 1)) continue;
         carriage().has_failed = true;
         break;
       }
-      UNROLL for (int k = 0; k < 4; k++) pack.words[k] = u32(words[k]);
-    } else if (bytes_of(i) >= 16 && base % 16 == 0) {
-      load_vector(base + 16 * i, pack.words);
     } else {
-      u64 low = 0, high = 0;
-      ROLLED for (u32 k = bytes_of(i) < 16 ? bytes_of(i) : 16; k-- > 0;) {
-        high = high << 8 | low >> 56;
-        low = low << 8 | load<u8>(base + 16 * i + k);
-      }
-      pack.set(0, low);
-      pack.set(1, high);
+      pack = read_bytes(base + 16 * i, bytes_of(i));
     }
     return pack;
   }
@@ -55,19 +41,8 @@ struct Packed {
   // After a failure, nothing must look like a packet that has arrived.
   static DEVICE void write(u64 base, u32 i, u32, const Pack& pack) {
     if (carriage().has_failed) return;
-    if (base >> SENDER_SHIFT) {
-      const u64 address = packets_at(base, i), flag = u64(carriage().flag) << 32;
-      store_packets(address, flag | pack.words[0], flag | pack.words[1]);
-      store_packets(address + 16, flag | pack.words[2], flag | pack.words[3]);
-    } else if (bytes_of(i) >= 16 && base % 16 == 0) {
-      store_vector(base + 16 * i, pack.words);
-    } else {
-      u64 low = pack.get<u64>(0), high = pack.get<u64>(1);
-      ROLLED for (u32 k = 0; k < 16 && k < bytes_of(i); k++, high >>= 8) {
-        store(base + 16 * i + k, u8(low));
-        low = low >> 8 | high << 56;
-      }
-    }
+    if (base >> SENDER_SHIFT) send_pack(packets_at(base, i), carriage().flag, pack);
+    else write_bytes(base + 16 * i, bytes_of(i), pack);
   }
 };
 

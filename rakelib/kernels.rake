@@ -21,7 +21,7 @@ module Kernels
   # Source, element and architecture of each module.
   MODULES = [["spill", "Bytes", 70], ["checksum", "Bytes", 70], ["convert", "BFloat16", 70],
              *["mixed"].product(NARROW_FLOATS, [70]),
-             *%w[aligned direct plan packets].product(VARIANTS).map(&:flatten)].freeze
+             *%w[aligned direct eager plan packets slots].product(VARIANTS).map(&:flatten)].freeze
   # Contraction stays off so that the GPU rounds where the host does.
   FLAGS = %w[-ccbin g++ -std=c++17 -ptx -fmad=false -Werror all-warnings -Icuda].freeze
   MISSING = "nvcc 12.4 is missing: install micromamba and run bin/setup --release, or set NVCC"

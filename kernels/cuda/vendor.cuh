@@ -23,6 +23,13 @@ DEVICE u32 block_count() { return gridDim.x; }
 DEVICE void block_sync() { __syncthreads(); }
 DEVICE bool block_sync_all(bool vote) { return __syncthreads_and(vote); }
 
+// Read anew each time, or the compiler would keep all that follows from it in registers, and spill them.
+DEVICE u32 index_in_warp() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
+  return index;
+}
+
 DEVICE u64 clock_ns() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -53,6 +60,15 @@ DEVICE void load_vector(u64 address, u32 (&w)[4]) {
 
 DEVICE void store_vector(u64 address, const u32 (&w)[4]) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+}
+
+// The same for data that is touched once beside slots, which should stay in L2. These lines are the first to leave it.
+DEVICE void load_streamed(u64 address, u32 (&w)[4]) {
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(address));
+}
+
+DEVICE void store_streamed(u64 address, const u32 (&w)[4]) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
 }
 
 // Flags. `system` widens the scope from this GPU to all of them and the host.

@@ -17,6 +17,7 @@ pub mod job;
 mod lower;
 mod out_of_place;
 mod rank_map;
+pub mod slots;
 pub mod staging;
 mod stepper;
 mod verify;

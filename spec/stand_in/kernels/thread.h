@@ -10,7 +10,7 @@ using i64 = long long;
 
 enum Access : u32 { READ, WRITE, POLL, WRITE_FOR_OWN_GPU };
 
-constexpr u32 SHARED_VARIABLES = 2, SHARED_VARIABLE_BYTES = 1024;
+constexpr u32 SHARED_VARIABLES = 2, SHARED_VARIABLE_BYTES = 8192;
 
 struct Thread {
   u32 index, count, block_index, block_count;

@@ -17,6 +17,7 @@ constexpr u64 GPU_ADDRESS = 1ull << 50;
 
 DEVICE u32 thread_index() { return running_thread->index; }
 DEVICE u32 thread_count() { return running_thread->count; }
+DEVICE u32 index_in_warp() { return running_thread->index % 32; }
 DEVICE u32 block_index() { return running_thread->block_index; }
 DEVICE u32 block_count() { return running_thread->block_count; }
 
@@ -82,6 +83,9 @@ DEVICE void store_vector(u64 address, const u32 (&words)[4]) {
   u32* target = reach<u32>(address, WRITE, 16);
   for (int k = 0; k < 4; k++) target[k] = words[k];
 }
+
+DEVICE void load_streamed(u64 address, u32 (&words)[4]) { load_vector(address, words); }
+DEVICE void store_streamed(u64 address, const u32 (&words)[4]) { store_vector(address, words); }
 
 DEVICE u64 load_acquire(u64 address, bool, const char* caller = __builtin_FUNCTION()) {
   const u64* flag = polled(address, 8);

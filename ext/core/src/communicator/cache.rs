@@ -1,7 +1,7 @@
 //! Prepared calls, by their shape: the kind, the options, and each tensor's size and dtype. A training step makes hundreds
 //! of calls on different tensors, but of few shapes, and a call whose shape is known skips straight to running.
 //!
-//! A tensor's address is part of the key only if the prepared call holds it, as a GPU launch or a peer's mapping does. So
+//! A tensor's address is part of the key only if the prepared call holds it, as a peer's mapping and most GPU launches do. So
 //! are all addresses of a call whose tensors overlap, since only the full checks can tell whether they may.
 
 use super::Method;
@@ -34,7 +34,7 @@ struct Options {
     labels: Option<Arc<[String]>>,
     grouped: Option<Arc<[Grouped]>>,
     inputs: usize,
-    variant: bool,
+    variant: u8,
 }
 
 #[derive(Clone, Copy, PartialEq, Hash)]
@@ -93,13 +93,13 @@ impl<T> CallCache<T> {
     }
 
     /// `kind` is the request's, which must not be an exchange. `variant` is whatever else decides how the call runs.
-    /// `keeps_address` says whether the prepared call holds the address of a tensor on the host.
+    /// `keeps_address` says whether the prepared call holds a tensor's address.
     #[inline]
     pub fn find(
         &mut self,
         kind: Kind<'static>,
         request: &Request,
-        variant: bool,
+        variant: u8,
         keeps_address: impl Fn(&Span) -> bool,
     ) -> Result<Slot, Miss> {
         let options = Options {
@@ -134,15 +134,14 @@ impl<T> CallCache<T> {
     }
 
     fn make_key(&mut self, request: &Request, keeps_address: impl Fn(&Span) -> bool) {
-        let is_kept = |span: &Span| span.device() != Device::Host || keeps_address(span);
-        let keeps_all = request.tensors().all(is_kept) || self.any_overlap(request);
+        let keeps_all = request.tensors().all(&keeps_address) || self.any_overlap(request);
         self.key.clear();
         self.key.extend(request.tensors().map(|span| TensorKey {
             bytes: span.bytes(),
             dtype: span.dtype,
             device: span.device(),
             is_pooled: span.home.is_some(),
-            location: (keeps_all || is_kept(span)).then_some((span.address(), span.home)),
+            location: (keeps_all || keeps_address(span)).then_some((span.address(), span.home)),
         }));
     }
 
@@ -208,7 +207,8 @@ mod tests {
 
     /// Returns whether the call was known.
     fn call(cache: &mut CallCache<()>, inputs: &[Span]) -> bool {
-        let found = cache.find(Kind::AllReduce, &Request::new(Kind::AllReduce, inputs), false, |_| false);
+        let keeps_address = |span: &Span| span.device() != Device::Host;
+        let found = cache.find(Kind::AllReduce, &Request::new(Kind::AllReduce, inputs), 0, keeps_address);
         found.map_err(|miss| cache.insert(miss, ())).is_ok()
     }
 

@@ -78,6 +78,8 @@ pub struct Communicator {
     pub ranks: Ranks,
     options: Options,
     is_on_one_node: bool,
+    /// Whether calls between its processes can run wholly in their kernels.
+    has_slots: bool,
     /// What a shrink has formed but not returned, for want of a quorum.
     minority: Mutex<Option<Survivors>>,
     process: Process,
@@ -147,6 +149,7 @@ impl Communicator {
                 (Body::SingleProcess(single.into()), Weak::new(), status)
             }
         };
+        let has_slots = matches!(&body, Body::MultiProcess(multi) if multi.has_slots());
         let shared = Shared {
             body: body.into(),
             queue: Queue::default(),
@@ -164,6 +167,7 @@ impl Communicator {
             ranks,
             options: options.clone(),
             is_on_one_node,
+            has_slots,
             minority: None.into(),
             process: Process::current(),
         })
@@ -189,8 +193,7 @@ impl Communicator {
     /// Refuses a call that would spoil a capture. `obstacle` says why it could not be part of a graph, if so.
     pub fn check_capture(&self, order: &gpu::Order, obstacle: Option<&str>) -> Result<()> {
         if order.capture.is_some() {
-            let agreement = "its processes must agree on the host. Graphs work within one process.";
-            if let Some(obstacle) = (!self.ranks.are_all()).then_some(agreement).or(obstacle) {
+            if let Some(obstacle) = obstacle {
                 bail!(Capture, "This call cannot be captured: {obstacle}");
             }
         } else if has_seen_capture() && order.waits() {
@@ -199,6 +202,24 @@ impl Communicator {
             }
         }
         Ok(())
+    }
+
+    /// Why a call between processes could not be part of the graph that its stream is capturing. A replay meets no host.
+    #[inline]
+    pub fn obstacle_to_graph(&self, request: &Request, order: &gpu::Order) -> Option<&'static str> {
+        if order.capture.is_none() || self.ranks.are_all() {
+            None
+        } else if !self.has_slots {
+            Some("its processes must meet on the host. Graphs need one node, and one rank a process on a GPU of its own or under MPS.")
+        } else if !request.kind.is_collective() {
+            Some("between processes, the host pairs each message with its receive. Use all_to_all.")
+        } else if !request.may_be_direct() {
+            Some("between processes, only algorithm: :auto and :direct can.")
+        } else if Device::Gpu(order.streams[0].context.device) != self.ranks.devices[0] {
+            Some("between processes, the stream must be on the rank's own GPU.")
+        } else {
+            None
+        }
     }
 
     pub fn has_failed(&self) -> bool {

@@ -146,6 +146,19 @@ impl<'a> Request<'a> {
         Reduction::new(dtype, self.op, self.scale)
     }
 
+    /// The algorithm that was asked for, in the form that this collective has of it.
+    pub fn method(&self) -> Option<Method> {
+        match self.algorithm.as_ref()? {
+            Method::BuiltIn(algorithm) => Some(Method::BuiltIn(algorithm.for_collective(self.kind.collective()))),
+            custom => Some(custom.clone()),
+        }
+    }
+
+    #[inline]
+    pub fn may_be_direct(&self) -> bool {
+        self.method().is_none_or(|method| method == Method::DIRECT)
+    }
+
     pub fn check_method(&self, ranks: usize) -> Result<()> {
         self.algorithm.iter().try_for_each(|method| method.check_fits(self.kind, ranks))
     }

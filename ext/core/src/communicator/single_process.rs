@@ -8,7 +8,7 @@ use super::request::{Kind, Ranks, Request};
 use super::results::{self, Made};
 use super::{Method, Options, checks};
 use crate::exec::{Bindings, gpu, host};
-use crate::memory::Allocation;
+use crate::memory::{Allocation, Device};
 use crate::observe::Log;
 use crate::peer_access;
 use crate::settings::Settings;
@@ -74,7 +74,7 @@ impl SingleProcess {
         })?;
         let selector = Selector::new(devices.clone(), matrix, settings.isolate, transport::connect);
         let layout =
-            gpu::Layout { unit_of: selector.unit_of(), first_rank: 0, gpus, all_mapped: selector.all_mapped() };
+            gpu::Layout { unit_of: selector.unit_of(), first_rank: 0, gpus, all_mapped: selector.all_mapped(), neighbours: 1 };
         let gpu = (!gpus.is_empty())
             .then(|| gpu::Engine::new(&layout, settings, timeout, &mut gpu::Alone, caller))
             .transpose()?;
@@ -169,7 +169,7 @@ impl SingleProcess {
         reachable: bool,
         caller: &mut dyn Caller,
     ) -> Result<Slot> {
-        self.cache.find(kind, request, reachable, |_| false).or_else(|miss| {
+        self.cache.find(kind, request, reachable.into(), |span| span.device() != Device::Host).or_else(|miss| {
             let ready = self.build(request, reachable, &mut Delivery::default(), caller)?;
             Ok(self.cache.insert(miss, ready))
         })

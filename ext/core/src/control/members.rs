@@ -5,6 +5,8 @@ use super::roster::{Member, Roster};
 use super::segment::{ControlSegment, Lifecycle, OwnSegment};
 use crate::ipc::descriptor_server::{DescriptorRequest, Handle, Reply};
 use crate::ipc::{Import, Peer};
+use crate::memory::Allocation;
+use ignis_sys::os::process::lock;
 use crate::observe::{Call, Latest};
 use ignis_error::{Error, Result, name_ranks};
 use ignis_plan::RankMap;
@@ -249,6 +251,16 @@ impl Members {
         let first_error = self.first_error().unwrap_or(error);
         self.network().into_iter().for_each(|network| network.fail(first_error.clone()));
         first_error
+    }
+
+    /// After [`Self::fail`], for a process whose progress includes a launch that has given up.
+    pub fn abort_every_call(&self) {
+        self.common().aborted_from.fetch_max(!1, SeqCst);
+    }
+
+    /// Keeps memory from being reused until every process has let go of the group.
+    pub fn keep_for_peers(&self, memory: Arc<Allocation>) {
+        *lock(&self.own_segment.exposed) = Some(memory);
     }
 
     /// Whether this process has failed the group, or has heard that it has failed and acted on that.

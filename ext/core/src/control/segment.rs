@@ -3,7 +3,7 @@
 
 use crate::SCRATCH_BUDGET;
 use crate::ipc::Peer;
-use crate::memory::{arena, deferred_free};
+use crate::memory::{Allocation, arena, deferred_free};
 use crate::threads::team;
 use ignis_error::Result;
 use ignis_plan::MAX_RANKS;
@@ -173,6 +173,7 @@ pub struct ControlSegment {
     /// The signals of a plan that this process's lanes wait for.
     pub signals: [AtomicU64; CHANNELS],
     slots: [[Pages<SLOT_BYTES>; SLOTS]; MAX_RANKS],
+    /// For the lanes of a plan on the host. Ranks on GPUs have their slots here instead.
     pub scratch: Pages<SCRATCH_BUDGET>,
     pub staging: Pages<STAGING_BYTES>,
 }
@@ -227,13 +228,15 @@ pub struct OwnSegment {
     slab: Option<arena::Slab>,
     /// Shared memory whose size is not known at the start.
     overflow: Mutex<Option<(arena::Slab, usize)>>,
+    /// Other memory that they may write for as long as they use the segment.
+    pub(super) exposed: Mutex<Option<Arc<Allocation>>>,
     /// The processes that map it. While they are unknown, it can never be reused.
     pub(super) users: Option<Vec<(usize, Arc<Peer>)>>,
 }
 
 impl OwnSegment {
     pub fn new() -> Result<Self> {
-        Ok(Self { slab: Some(arena::Slab::zeroed(ControlSegment::BYTES)?), overflow: None.into(), users: None })
+        Ok(Self { slab: Some(arena::Slab::zeroed(ControlSegment::BYTES)?), overflow: None.into(), exposed: None.into(), users: None })
     }
 
     /// The address and the offset of that many bytes. No one may be using those that the last call gave.
@@ -262,12 +265,13 @@ impl Drop for OwnSegment {
         // SAFETY: the slab is a control segment, and is held for as long as this reference is used.
         let lifecycle = unsafe { &(*(slab.address() as *const ControlSegment)).lifecycle };
         lifecycle.left.store(true, SeqCst);
-        let Some(users) = self.users.take() else { return std::mem::forget(slab) };
+        let Some(users) = self.users.take() else { return std::mem::forget((slab, lock(&self.exposed).take())) };
         let is_done = move |(user, peer): &(usize, Arc<Peer>)| {
             lifecycle.released.load(Acquire) >> user & 1 == 1 || peer.is_torn_down()
         };
         // Holding a peer keeps all of its arena alive.
         let users: Vec<_> = users.into_iter().filter(|user| !is_done(user)).collect();
-        deferred_free::hold_until(move || users.iter().all(is_done), Box::new((slab, lock(&self.overflow).take())));
+        let held = (slab, lock(&self.overflow).take(), lock(&self.exposed).take());
+        deferred_free::hold_until(move || users.iter().all(is_done), Box::new(held));
     }
 }

@@ -3,29 +3,66 @@
 
 use ignis_error::Result;
 use ignis_sys::caller::KeepAlive;
-use ignis_sys::gpu::Event;
+use ignis_sys::gpu::{Event, Stream};
 use ignis_sys::os::process::{PerProcess, lock};
 use smallvec::{SmallVec, smallvec};
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-/// The end of a call: an event for each node.
+/// A word of registered host memory in which launches count their ends. That costs the host far less than an event.
+pub trait Counter: Send + Sync {
+    fn word(&self) -> &AtomicU64;
+
+    /// Fails if the GPU has faulted, since nothing counts after that.
+    fn check_gpu(&self) -> Result<()>;
+}
+
+/// The polls of a counter for each question to the driver.
+const POLLS_A_CHECK: usize = 64;
+
+/// The end of a call: an event for each launch unit, or a count.
 pub struct Completion {
     pub events: SmallVec<[Event; 1]>,
     /// How many of the events, from the first, are known to be done.
     done: AtomicUsize,
+    count: Option<Count>,
     /// The id of the one stream that the call is on, if that is known.
     pub stream: Option<u64>,
 }
 
+struct Count {
+    counter: Arc<dyn Counter>,
+    target: u64,
+    polls: AtomicUsize,
+}
+
+impl Count {
+    fn is_reached(&self) -> bool {
+        self.counter.word().load(Ordering::Acquire) >= self.target
+    }
+
+    fn poll(&self) -> Result<bool> {
+        let is_reached = self.is_reached();
+        if !is_reached && self.polls.fetch_add(1, Ordering::Relaxed) % POLLS_A_CHECK == POLLS_A_CHECK - 1 {
+            self.counter.check_gpu()?;
+        }
+        Ok(is_reached)
+    }
+}
+
 impl Completion {
     pub fn new(events: SmallVec<[Event; 1]>) -> Self {
-        Self { events, done: AtomicUsize::new(0), stream: None }
+        Self { events, done: AtomicUsize::new(0), count: None, stream: None }
+    }
+
+    /// For a call on the stream with that id, which is over once the counter has reached `target`.
+    pub fn counted(counter: Arc<dyn Counter>, target: u64, stream: u64) -> Self {
+        Self { count: Some(Count { counter, target, polls: 0.into() }), stream: Some(stream), ..Self::new(smallvec![]) }
     }
 
     pub fn is_known_done(&self) -> bool {
-        self.done.load(Ordering::Relaxed) == self.events.len()
+        self.done.load(Ordering::Relaxed) == self.events.len() && self.count.as_ref().is_none_or(Count::is_reached)
     }
 
     pub fn is_done(&self) -> Result<bool> {
@@ -35,7 +72,20 @@ impl Completion {
             }
             self.done.fetch_max(index + 1, Ordering::Relaxed);
         }
-        Ok(true)
+        self.count.as_ref().map_or(Ok(true), Count::poll)
+    }
+
+    /// Orders a stream's later work after the call.
+    pub fn precede(&self, stream: Stream) -> Result<()> {
+        if self.is_known_done() {
+            return Ok(());
+        }
+        if let Some(Count { counter, target, .. }) = &self.count {
+            // SAFETY: the counter is held until the stream has passed the wait.
+            unsafe { stream.wait_until(counter.word(), *target)? };
+            push(Self::new(smallvec![stream.record()?]).into(), Box::new(counter.clone()));
+        }
+        self.events.iter().try_for_each(|event| stream.wait_for(event))
     }
 }
 

@@ -18,5 +18,5 @@ pub use discovery::Wiring;
 pub use link::{Connect, Ends, Link};
 pub use matrix::{Distance, Interconnect, Matrix, Path};
 pub use model::{Cost, fastest};
-pub use selector::Selector;
+pub use selector::{MOST_ISOLATED, Selector};
 pub use tuning::{Tuning, Winners};

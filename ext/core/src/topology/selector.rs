@@ -8,7 +8,7 @@ use crate::settings::Isolate;
 use ignis_plan::RankMap;
 
 /// The driver has eight hardware queues unless told otherwise, and a context takes half a gigabyte.
-const MOST_ISOLATED: usize = 8;
+pub const MOST_ISOLATED: usize = 8;
 
 pub struct Selector {
     devices: Vec<Device>,

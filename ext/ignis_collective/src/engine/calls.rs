@@ -193,6 +193,7 @@ impl Engine {
         let (inputs, outputs) = pins.spans().split_at(input_count);
         let request = Request { inputs, outputs, makes_outputs: tensors.outputs.is_none(), order, ..options };
         let obstacle = is_async.then_some("async: true gives a Work that the host waits for. Leave it out.");
+        let obstacle = communicator.obstacle_to_graph(&request, &request.order).or(obstacle);
         communicator.check_capture(&request.order, obstacle.or(request.makes_outputs.then_some(ALLOCATES)))?;
         // A call on a stream must be queued there before the caller's next work.
         if is_async && request.order.waits() && !pins.are_fragile() {

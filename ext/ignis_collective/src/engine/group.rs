@@ -96,7 +96,8 @@ fn run(ruby: &Ruby, this: &Engine, calls: RArray, streams: Value) -> Result<()> 
     for (request, counts) in requests.iter_mut().zip(counts) {
         [request.inputs, request.outputs] = counts.map(|count| spans.split_off(..count).unwrap_or_default());
     }
-    communicator.check_capture(&order, None)?;
+    let obstacle = requests.iter().find_map(|request| communicator.obstacle_to_graph(request, &order));
+    communicator.check_capture(&order, obstacle)?;
     let group = CallGroup::new(&requests, order, &communicator.ranks)?;
     pins.finish(this.call_and_note(ruby, Some(&pins), |caller| communicator.run_group(&group, caller)))
 }

@@ -53,6 +53,8 @@ pub struct Properties {
     pub(super) offers_rdma: bool,
     /// Whether registered host memory has the host's own addresses on the GPU. Under WSL2 it has not.
     pub(super) keeps_host_addresses: bool,
+    /// Whether this process's kernels run beside those of other processes, rather than in turns.
+    pub is_under_mps: bool,
     /// The NUMA node of the host that is nearest.
     pub numa_node: Option<i32>,
 }
@@ -184,6 +186,7 @@ fn properties(ordinal: i32) -> Result<Properties> {
             .is_ok_and(|yes| yes != 0),
         keeps_host_addresses: attribute(Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)
             .is_ok_and(|yes| yes != 0),
+        is_under_mps: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED).is_ok_and(|yes| yes != 0),
         numa_node: attribute(Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID).ok().filter(|&node| node >= 0),
     })
 }

@@ -13,7 +13,7 @@ static LAUNCH_EVENTS: [[AtomicU64; 2]; MOST_GPUS] = [const { [const { AtomicU64:
 #[repr(C, align(16))]
 struct Shared {
     /// As in kernels/thread.h.
-    variables: [u8; 2 * 1024],
+    variables: [u8; 2 * 8192],
     barriers: [u64; 2],
 }
 
@@ -32,7 +32,7 @@ pub struct Block {
 impl Block {
     /// `earlier_launches` have ended on the GPU. The launch must outlive the block.
     pub fn new(launch: &Launch, index: u32, earlier_launches: usize) -> Self {
-        let mut shared = Box::new(Shared { variables: [0x5a; 2 * 1024], barriers: [0; 2] });
+        let mut shared = Box::new(Shared { variables: [0x5a; 2 * 8192], barriers: [0; 2] });
         let launch_event = |number: usize| LAUNCH_EVENTS[launch.function.context.device][number % 2].as_ptr().cast();
         Self {
             runnable: (0..launch.threads).map(|thread| (thread, None)).collect(),

@@ -17,6 +17,7 @@ use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
 /// The addresses of a prepared call's regions. One that this process never touches is 0.
+#[derive(Default)]
 pub struct Addresses {
     tensors: Vec<u64>,
     /// By rank and by [`Memory`].

@@ -53,6 +53,7 @@ pub struct Call {
     pub lacks_outputs: bool,
     pub all_wait: bool,
     pub is_inline: bool,
+    pub takes_slots: bool,
 }
 
 impl Call {
@@ -89,6 +90,7 @@ impl Call {
             lacks_outputs,
             all_wait: offers.iter().all(|offer| offer.waits),
             is_inline: offers.iter().all(|offer| offer.is_inline),
+            takes_slots: offers.iter().any(|offer| offer.asks_for_slots),
         }
     }
 

@@ -33,6 +33,7 @@ impl MultiProcess {
                 let bindings = unsafe { addresses.with_staging(&self.payloads[self.group.round() as usize % 2]) };
                 return jobs.iter().try_for_each(|job| host::run_direct(job, bindings, caller));
             }
+            Work::Slots(_) => return self.run_slots(slot, request, made, caller),
             Work::Scheduled(work) if work.program.windows == 0 => return Ok(()),
             Work::Scheduled(work) => work,
         };

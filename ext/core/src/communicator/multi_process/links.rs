@@ -6,6 +6,7 @@ use crate::memory::Device;
 use crate::topology::{Matrix, Selector, Wiring};
 use ignis_error::Result;
 use ignis_plan::job::Memory;
+use ignis_plan::slots;
 use ignis_sys::Caller;
 use ignis_sys::gpu::Driver;
 
@@ -19,6 +20,8 @@ pub struct Links {
     pub share_host_memory: bool,
     /// If all are on the GPUs of one node and map each other, one launch spans them.
     pub shared_launch: Option<SharedLaunch>,
+    /// Whether each process has one rank, on a GPU where its kernels may wait for the others'.
+    pub has_slots: bool,
     /// Between nodes, whether UCX is given GPU memory. The GPUs of each node then map each other.
     pub ucx_takes_gpu_memory: bool,
 }
@@ -32,14 +35,21 @@ pub struct SharedLaunch {
 }
 
 impl Links {
-    pub fn on_one_node(members: &Members, selector: &Selector, mapped: Vec<Set>) -> Self {
+    /// `may_spin` says that no processes take turns on a GPU.
+    pub fn on_one_node(members: &Members, selector: &Selector, mapped: Vec<Set>, may_spin: bool) -> Self {
         let (on_gpus, everyone) = (processes_on_gpus(members, selector), members.near());
         let all_mapped = mapped.iter().all(|&set| set == everyone);
+        let shared_launch = (all_mapped && on_gpus == everyone).then(|| SharedLaunch::new(members, selector));
         Self {
             on_gpus,
             gpu_messages: mapped[members.me] & on_gpus,
             share_host_memory: all_mapped && on_gpus == 0,
-            shared_launch: (all_mapped && on_gpus == everyone).then(|| SharedLaunch::new(members, selector)),
+            shared_launch,
+            has_slots: may_spin
+                && on_gpus == everyone
+                && members.ranks.most() == 1
+                && members.count() <= slots::MOST_RANKS
+                && shared_launch.is_none_or(|shared| shared.has_kernel_barriers),
             ucx_takes_gpu_memory: false,
             mapped,
         }
@@ -47,7 +57,7 @@ impl Links {
 
     pub fn across_nodes(members: &Members, selector: &Selector, mapped: Vec<Set>, ucx_takes_gpu_memory: bool) -> Self {
         let on_gpus = processes_on_gpus(members, selector);
-        Self { mapped, on_gpus, gpu_messages: 0, share_host_memory: false, shared_launch: None, ucx_takes_gpu_memory }
+        Self { mapped, on_gpus, gpu_messages: 0, share_host_memory: false, shared_launch: None, has_slots: false, ucx_takes_gpu_memory }
     }
 
     /// Whether each of two processes can address the other's Buffers.

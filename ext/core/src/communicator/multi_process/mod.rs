@@ -23,6 +23,8 @@ mod program;
 mod proof;
 mod rings;
 mod setup;
+mod sharing;
+mod through_slots;
 mod watchdog;
 
 #[cfg(test)]
@@ -36,13 +38,14 @@ use super::results::Made;
 use crate::control::{self, Group, Members};
 use crate::exec::gpu;
 use crate::ipc::Import;
-use crate::memory::{self, Allocation, deferred_free};
+use crate::memory::{self, Allocation, Device, Span, deferred_free};
 use crate::observe::Waits;
 use crate::settings::Settings;
 use call::Call;
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
+use ignis_sys::gpu::Relaxed;
 use ignis_sys::os::process::Process;
 use offer::Offer;
 use pairing::{Failed, Pairing};
@@ -107,7 +110,7 @@ impl Known {
     /// The id that stands for the call, and the mappings that it needs. The id is 0 if it must be prepared.
     fn revive(&self) -> (u64, Vec<Import>) {
         match &self.agreed {
-            Some(Agreed { call_id, work: Work::Inline(_), .. }) => (*call_id, vec![]),
+            Some(Agreed { call_id, work: Work::Inline(_) | Work::Slots(_), .. }) => (*call_id, vec![]),
             Some(Agreed { call_id, work: Work::Scheduled(work), .. }) => {
                 let imports: Option<Vec<Import>> = work.imports.iter().map(Weak::upgrade).collect();
                 imports.map_or((0, vec![]), |imports| (*call_id, imports))
@@ -187,6 +190,7 @@ impl MultiProcess {
     }
 
     pub fn run(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
+        let _relaxed = request.order.capture.map(|_| Relaxed::enter());
         let defaults = gpu::DefaultStreams::of(&request.order, &self.ranks.devices);
         if request.kind.is_collective() {
             let was_usable = self.failure.is_none();
@@ -297,7 +301,7 @@ impl MultiProcess {
             None => self.stage = stage,
         }
         let first_error = self.group.members.first_error().filter(|_| stage != Stage::Salvaging);
-        let before = self.group.round();
+        let (before, had_failed) = (self.group.round(), first_error.is_some());
         let run = || {
             if stage == Stage::Agreeing && self.rings.has_unwanted() {
                 self.await_unwanted(caller)?;
@@ -311,7 +315,7 @@ impl MultiProcess {
             Err(error) => error,
         };
         let is_fatal = matches!(error, Error::PeerLost { .. } | Error::Timeout { .. } | Error::Interrupted);
-        if is_fatal || self.stage == Stage::Running || self.group.members.has_called_abort() {
+        if is_fatal || had_failed || self.stage == Stage::Running || self.group.members.has_called_abort() {
             return Err(self.fail(error, caller));
         }
         if self.stage == Stage::Agreeing {
@@ -348,8 +352,14 @@ impl MultiProcess {
         // This decides whether UCX is given GPU memory.
         let waits = request.order.waits() && self.setup.links.ucx_takes_gpu_memory;
         let is_small = LazyCell::new(|| self.setup.inlining.is_small(request, &self.ranks));
-        self.cache.find(kind, request, waits, |span| span.home.is_some() && !*is_small).or_else(|miss| {
-            let offer = Offer::new(request, &self.ranks, self.setup.inlining, waits)?;
+        let (asks_for_slots, is_captured) = (self.asks_for_slots(request), request.order.capture.is_some());
+        let variant = u8::from(waits) | u8::from(asks_for_slots) << 1 | u8::from(is_captured) << 2;
+        let keeps_address = |span: &Span| match span.device() {
+            Device::Gpu(_) => !asks_for_slots,
+            Device::Host => span.home.is_some() && !*is_small,
+        };
+        self.cache.find(kind, request, variant, keeps_address).or_else(|miss| {
+            let offer = Offer::new(request, &self.ranks, self.setup.inlining, waits, asks_for_slots)?;
             let signature = offer.signature(request, self.ranks.devices.len())?;
             Ok(self.cache.insert(miss, Known { signature, is_inline: offer.is_inline, agreed: None }.into()))
         })
@@ -389,9 +399,7 @@ impl MultiProcess {
             }
             let agreed;
             (agreed, imports) = self.prepare(&call, request, caller)?;
-            if let Work::Scheduled(work) = &agreed.work {
-                self.cache.charge(slot, work.program.footprint() + work.launches.len() * size_of::<gpu::Prepared>());
-            }
+            self.cache.charge(slot, agreed.work.footprint());
             self.cache.get(slot).agreed = Some(agreed);
         }
 

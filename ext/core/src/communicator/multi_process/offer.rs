@@ -1,6 +1,5 @@
 //! A process's tensors, as its signature describes them.
 
-use crate::communicator::Method;
 use crate::communicator::jobs;
 use crate::communicator::request::{Kind, Ranks, Request};
 use crate::control;
@@ -48,7 +47,7 @@ impl Inlining {
             && request.inputs.iter().all(|input| input.home.is_none());
         self != Self::Never
             && total_bytes(request.inputs) <= if takes_long { PAYLOAD_BYTES } else { inline_bytes(ranks.processes) }
-            && algorithm(request).is_none_or(|algorithm| algorithm == Method::DIRECT)
+            && request.may_be_direct()
     }
 }
 
@@ -84,10 +83,11 @@ pub struct Offer {
     pub is_inline: bool,
     /// Whether the call is on no stream, between nodes.
     pub waits: bool,
+    pub asks_for_slots: bool,
 }
 
 impl Offer {
-    pub fn new(request: &Request, ranks: &Ranks, inlining: Inlining, waits: bool) -> Result<Self> {
+    pub fn new(request: &Request, ranks: &Ranks, inlining: Inlining, waits: bool, asks_for_slots: bool) -> Result<Self> {
         let calls = request.calls();
         calls.iter().try_for_each(|call| jobs::check_own(call, ranks))?;
         let hides_buffers = inlining.is_small(request, ranks);
@@ -109,21 +109,23 @@ impl Offer {
             labels: request.labels.as_deref().unwrap_or_default().to_vec(),
             is_inline: inlining.takes(request, ranks),
             waits,
+            asks_for_slots,
         })
     }
 
     pub fn signature(&self, request: &Request, local: usize) -> Result<Vec<u8>> {
+        let place = if request.order.capture.is_some() { " in a graph" } else { "" };
         if request.kind == Kind::Group {
             let subjects = Vec::from_iter(request.calls().iter().map(|call| subject(call, local)));
             let runs = subjects.chunk_by(|one, other| one == other).map(|run| format!("{} x {}", run.len(), run[0]));
-            return control::signature(&format!("a group of [{}]", Vec::from_iter(runs).join("; ")), "", self);
+            return control::signature(&format!("a group of [{}]{place}", Vec::from_iter(runs).join("; ")), "", self);
         }
         let detail = match self.calls[0].inputs.first() {
             Some(Item { bytes, dtype: Some(dtype), .. }) => format!(" ({} {dtype})", bytes / dtype.bytes()),
             Some(Item { bytes, .. }) => format!(" ({bytes} bytes)"),
             None => String::new(),
         };
-        control::signature(&subject(request, local), &detail, self)
+        control::signature(&(subject(request, local) + place), &detail, self)
     }
 }
 
@@ -142,15 +144,8 @@ fn subject(call: &Request, local: usize) -> String {
     }
     call.scale.into_iter().for_each(|scale| _ = write!(subject, " and scale {:?}", scale.factor()));
     kind.root().into_iter().for_each(|root| _ = write!(subject, " with root {root}"));
-    algorithm(call).into_iter().for_each(|algorithm| _ = write!(subject, " by {algorithm}"));
+    call.method().into_iter().for_each(|algorithm| _ = write!(subject, " by {algorithm}"));
     subject
-}
-
-fn algorithm(request: &Request) -> Option<Method> {
-    match request.algorithm.as_ref()? {
-        Method::BuiltIn(algorithm) => Some(Method::BuiltIn(algorithm.for_collective(request.kind.collective()))),
-        custom => Some(custom.clone()),
-    }
 }
 
 /// Copies the inputs to a payload, end to end, and returns their length. `first_rank` is this process's.

@@ -9,6 +9,7 @@ use super::setup::Others;
 use crate::communicator::Method;
 use crate::communicator::planner::Reach;
 use crate::communicator::request::Request;
+use crate::exec::gpu::slots::SlotLaunches;
 use crate::exec::gpu::{self, Peers};
 use crate::ipc::Import;
 use crate::memory::Allocation;
@@ -35,6 +36,18 @@ pub enum Work {
     /// The moves from the payloads to this process's tensors.
     Inline(Vec<Job>),
     Scheduled(Scheduled),
+    Slots(SlotLaunches),
+}
+
+impl Work {
+    /// Roughly the memory that it takes, if that can be much.
+    pub fn footprint(&self) -> usize {
+        match self {
+            Self::Inline(_) => 0,
+            Self::Scheduled(work) => work.program.footprint() + work.launches.len() * size_of::<gpu::Prepared>(),
+            Self::Slots(launches) => launches.footprint(),
+        }
+    }
 }
 
 pub struct Scheduled {
@@ -66,6 +79,10 @@ impl MultiProcess {
             }
             let work = Work::Inline(self.proved_inline_moves(call, &jobs)?);
             return Ok((Agreed { call_id, work, addresses: Addresses::new(call, members.me, request) }, vec![]));
+        }
+        if call.takes_slots {
+            let work = Work::Slots(self.prepare_slots((call, &jobs), request, caller)?);
+            return Ok((Agreed { call_id, work, addresses: Addresses::default() }, vec![]));
         }
         let planned =
             jobs.iter().map(|job| self.plan(call, job, &jobs, request, caller)).collect::<Result<Vec<_>>>()?;

@@ -4,11 +4,12 @@ use super::gpus::{Gpus, Lasting};
 use super::links::{self, Links};
 use super::offer::Inlining;
 use super::on_threads::{ProxyThread, Resources};
+use super::sharing::Sharing;
+use super::through_slots::OwnSlots;
 use crate::communicator::Options;
 use crate::communicator::planner::Planner;
 use crate::control::{Group, Members, Set};
 use crate::exec::gpu;
-use crate::ipc::Import;
 use crate::ipc::descriptor_server::DescriptorServer;
 use crate::memory::{Allocation, Device};
 use crate::observe::Log;
@@ -20,7 +21,6 @@ use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::gpu::{DeviceManager, Driver};
 use ignis_sys::os::identity;
-use ignis_sys::os::process::lock;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -29,6 +29,8 @@ use std::sync::atomic::Ordering::Relaxed;
 struct Profile {
     /// The UUID and the bus id of each rank's GPU. A process's own numbers mean nothing to another.
     gpus: Vec<(String, String)>,
+    /// Whether its kernels run beside those of other processes on its GPUs.
+    is_under_mps: bool,
     /// The settings that all processes must share, as names and values.
     choices: Vec<(String, String)>,
     /// Nodes that are only namespaces of one machine share its cores.
@@ -41,6 +43,7 @@ pub struct Setup {
     pub links: Links,
     pub planner: Planner,
     pub gpus: Option<Gpus>,
+    pub slots: Option<OwnSlots>,
     pub proxy_thread: Option<ProxyThread>,
     pub resources: Resources,
     pub inlining: Inlining,
@@ -67,15 +70,21 @@ impl Setup {
             return Self::across_nodes(group, options, (devices, distinct), threads, caller);
         }
         let matrix = links::discover(group, options, &devices, &bus_ids, caller)?;
-        let selector = Selector::new(devices, matrix, options.settings.isolate, transport::connect)
+        let is_under_mps = profiles.iter().all(|profile| profile.is_under_mps);
+        let sharing = Sharing::new(&members, &devices, options.settings.isolate, is_under_mps);
+        let selector = Selector::new(devices, matrix, sharing.isolate, transport::connect)
             .across_processes(members.ranks.clone(), vec![Set::MAX; members.count()]);
         let why_staged = why_staged(&selector, &options.settings, bus_ids.len());
         let is_isolated = options.settings.isolate == Isolate::Contexts;
         let advertised = if is_isolated { 0 } else { links::advertised(&members, &selector) };
         let mapped = peer_access::test_links(group, &distinct, advertised, caller)?;
         let selector = selector.across_processes(members.ranks.clone(), mapped.clone());
-        let links = Links::on_one_node(&members, &selector, mapped);
-        let gpus = open_gpus(group, options, &links, &selector, &distinct, caller)?;
+        let links = Links::on_one_node(&members, &selector, mapped, sharing.may_spin);
+        let mut gpus = open_gpus(group, options, (&links, &selector), (&distinct, sharing.neighbours), caller)?;
+        let slots = match &mut gpus {
+            Some(gpus) if links.has_slots => Some(OwnSlots::open(group, (gpus, &links), &options.settings, caller)?),
+            _ => None,
+        };
         group.gather("initialize!", &(), caller)?;
 
         let threads = profiles.iter().map(|profile| profile.threads).fold(cores / profiles.len(), usize::min).max(1);
@@ -87,7 +96,7 @@ impl Setup {
         let planner = Planner::new(selector, is_direct_only, options.tuning.as_deref(), log);
         planner.log_start(members.count(), Some(why_staged));
         let inlining = if links.share_host_memory { Inlining::InSharedMemory } else { Inlining::Never };
-        Ok(Self { inlining, links, planner, gpus, proxy_thread: None, resources, distinct })
+        Ok(Self { inlining, links, planner, gpus, slots, proxy_thread: None, resources, distinct })
     }
 }
 
@@ -108,18 +117,17 @@ pub fn transports_to_peers(members: &Members, selector: &Selector) -> Vec<&'stat
     (0..members.count()).map(|process| transport::of(link(process))).collect()
 }
 
-/// `None` for a process on the host.
+/// `None` for a process on the host. `distinct` are its GPUs, and `neighbours` is as in [`gpu::Layout`].
 pub fn open_gpus(
     group: &mut Group,
     options: &Options,
-    links: &Links,
-    selector: &Selector,
-    distinct: &[usize],
+    (links, selector): (&Links, &Selector),
+    (distinct, neighbours): (&[usize], usize),
     caller: &mut dyn Caller,
 ) -> Result<Option<Gpus>> {
     let (members, ids) = (group.members.clone(), options.gpus());
     let Some(&first) = ids.first() else { return Ok(None) };
-    let lasting = Arc::new(caller.once(|| Lasting::new(&members, first, links.shared_launch.is_none()))?);
+    let lasting = Arc::new(caller.once(|| Lasting::new(&members, first, links))?);
     let (settings, timeout) = (Settings { isolate: Isolate::Off, ..options.settings }, options.timeout);
     let engine = if links.shared_launch.is_some() {
         let layout = gpu::Layout {
@@ -127,6 +135,7 @@ pub fn open_gpus(
             first_rank: members.own_ranks().start,
             gpus: &ids,
             all_mapped: true,
+            neighbours,
         };
         gpu::Engine::new(
             &layout,
@@ -141,6 +150,7 @@ pub fn open_gpus(
             first_rank: 0,
             gpus: &[first],
             all_mapped: true,
+            neighbours,
         };
         gpu::Engine::new(&layout, settings, timeout, &mut gpu::Alone, caller)?
     };
@@ -165,6 +175,7 @@ impl Profile {
                 .iter()
                 .map(|&id| Driver::gpu(id).map(|gpu| (gpu.uuid.clone(), gpu.pci_bus_id.clone())))
                 .collect::<Result<_>>()?,
+            is_under_mps: ids.iter().all(|&id| Driver::gpu(id).is_ok_and(|gpu| gpu.is_under_mps)),
             choices: choices.map(|(name, value)| (name.into(), value)).into(),
             machine: DescriptorServer::get()?.contact.host.0.clone(),
             cores: identity::allowed_cores(),
@@ -233,21 +244,11 @@ impl gpu::Peers for Others<'_> {
             addresses.push(match *memory {
                 Some((_, address)) if process == members.me => address,
                 Some((home, address)) if self.launches => {
-                    self.keep(members.import(process, home.id, self.devices, caller)?) + home.offset_of(address)
+                    self.lasting.keep(members.import(process, home.id, self.devices, caller)?) + home.offset_of(address)
                 }
                 _ => 0,
             });
         }
         Ok(addresses)
-    }
-}
-
-impl Others<'_> {
-    fn keep(&self, import: Import) -> u64 {
-        let (mut kept, address) = (lock(&self.lasting.imports), import.address());
-        if !kept.iter().any(|known| Arc::ptr_eq(known, &import)) {
-            kept.push(import);
-        }
-        address
     }
 }

@@ -33,6 +33,8 @@ pub struct Watchdog {
     /// has.
     pub is_receiving: Arc<AtomicBool>,
     pub exposed: Arc<Exposed>,
+    /// Once this is set, a kernel may be waiting at any time, since the host sees no replay.
+    pub has_graphs: AtomicBool,
 }
 
 impl Watchdog {
@@ -45,8 +47,7 @@ impl Watchdog {
             let judgement = match outcome {
                 Ok(()) if receiving.load(Acquire) => members.first_error().map_or(Ok(()), Err),
                 Ok(()) => members.check_not_aborted(members.mine().committed.load(Acquire)),
-                Err(error @ Error::Timeout { .. }) => Err(members.fail(error)),
-                Err(error) => Err(members.first_error().unwrap_or(error)),
+                Err(error) => Err(fail_for_kernel(&members, error)),
             };
             judgement.inspect_err(|_| buffers.revoke(&members))
         };
@@ -60,6 +61,7 @@ impl Watchdog {
             messages: Mutex::default(),
             is_receiving,
             exposed,
+            has_graphs: false.into(),
         });
         status.tell_time();
         let own = watchdog.clone();
@@ -84,6 +86,7 @@ impl Watchdog {
     fn look(&self, last_move: &mut (u64, Instant)) -> bool {
         let (members, mine) = (&*self.members, self.members.mine());
         let (gone, mut messages) = (members.gone(), lock(&self.messages));
+        self.watch_slots(gone);
         let filled =
             |message: &Awaited| &members.segment(message.sender).rings[members.me].message(message.number).filled;
         messages.retain(|message| filled(message).load(Acquire) < message.number);
@@ -114,6 +117,19 @@ impl Watchdog {
         true
     }
 
+    /// A launch through slots that gives up still counts as progress, and one in a graph is never committed to.
+    fn watch_slots(&self, gone: Set) {
+        if self.status.has_fault() {
+            _ = self.status.check();
+        } else if self.has_graphs.load(Acquire) {
+            // With slots, each process has one rank.
+            self.status.tell_gone(gone);
+            if self.members.first_error().is_some() {
+                self.status.abort();
+            }
+        }
+    }
+
     fn slowest(&self) -> Set {
         let (members, progress) = (&self.members, |process| self.members.segment(process).progress.load(Acquire));
         let near = || each_of(members.near());
@@ -128,4 +144,15 @@ impl Watchdog {
         self.status.abort();
         self.members.mine().flags.iter().for_each(|flag| flag.store(OPEN, SeqCst));
     }
+}
+
+/// The error to raise for the one in the status words. If a kernel has found it, the group fails.
+fn fail_for_kernel(members: &Members, error: Error) -> Error {
+    let first_error = match error {
+        Error::PeerLost { ranks, .. } => members.lose(1 << members.ranks.process_of(ranks[0])),
+        Error::Timeout { .. } | Error::Mismatch(_) => members.fail(error),
+        _ => return members.first_error().unwrap_or(error),
+    };
+    members.abort_every_call();
+    first_error
 }

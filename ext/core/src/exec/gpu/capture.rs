@@ -3,6 +3,7 @@
 use super::{Engine, Order, Prepared, fences, start};
 use ignis_error::{Result, bail};
 use ignis_sys::Caller;
+use ignis_sys::caller::KeepAlive;
 use ignis_sys::gpu::{Capture, Event, OwnedStream, Stream};
 use std::sync::Arc;
 
@@ -66,6 +67,23 @@ impl Engine {
         let end = hub.record()?;
         users.clone().try_for_each(|user| user.wait_for(&end))?;
         self.recording = Some(Recording { id: capture.id, branches: Arc::downgrade(&branches), end });
+        Ok(())
+    }
+
+    /// Records what `launch` queues, which spins, on a stream of the only unit. The graph keeps `held`.
+    pub(super) fn record_spinning(
+        &mut self,
+        stream: Stream,
+        capture: Capture,
+        held: KeepAlive,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let earlier = self.recording.take().filter(|recording| recording.id == capture.id);
+        fences::put_up(&self.resources.units)?;
+        capture.retain(Box::new((held, self.resources.units.clone())))?;
+        earlier.iter().try_for_each(|earlier| stream.wait_for(&earlier.end))?;
+        fences::between(&[stream], true, launch)?;
+        self.recording = Some(Recording { id: capture.id, branches: Default::default(), end: stream.record()? });
         Ok(())
     }
 }

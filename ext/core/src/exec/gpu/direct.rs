@@ -42,7 +42,7 @@ pub fn prepare(
             .kernels(if alone && aligned { Module::DirectAligned(dtype) } else { Module::Direct(dtype) }, caller)?
             [unit];
         // Launches that share a barrier must all be resident at once.
-        let most = if alone { MOST_BLOCKS } else { loaded.resident_blocks(THREADS) / units.sharing(unit).count() };
+        let most = if alone { MOST_BLOCKS } else { loaded.resident_blocks(THREADS) / (units.sharing(unit).count() * units.neighbours) };
         let launch = Launch::new(loaded.kernel, (table.tiles.min(most), THREADS), &table, job.reduction, job.ranks);
         launches.push(launch.on_unit(unit, table, resources, caller)?);
     }

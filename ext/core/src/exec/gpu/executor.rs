@@ -34,7 +34,7 @@ pub fn prepare(
     let fitting = |threads: usize| {
         let on_gpu = |unit: usize| {
             kernels[unit].resident_blocks(threads)
-                / units.sharing(unit).map(|other| programs.lanes[other]).sum::<usize>()
+                / (units.sharing(unit).map(|other| programs.lanes[other]).sum::<usize>() * units.neighbours)
         };
         (0..kernels.len()).map(on_gpu).min().unwrap_or(usize::MAX)
     };

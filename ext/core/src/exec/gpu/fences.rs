@@ -17,7 +17,7 @@ pub fn put_up(units: &Units) -> Result<()> {
         if !fences.iter().any(|(known, _)| *known == context) {
             let stream = OwnedStream::new(context, false)?;
             let spinner = super::ordering::last_spinner(context.device);
-            spinner.iter().flat_map(|spinner| &spinner.events).try_for_each(|event| stream.get().wait_for(event))?;
+            spinner.iter().try_for_each(|spinner| spinner.precede(stream.get()))?;
             fences.push((context, stream.get().record()?));
         }
     }

@@ -17,6 +17,9 @@ pub enum Module {
     DirectAligned(Option<DType>),
     Plan(Option<DType>),
     Packets(Option<DType>),
+    /// Through slots between processes: a tile at a time, or all at once as packets.
+    Slots(Option<DType>),
+    Eager(Option<DType>),
     Spill,
     Checksum,
     Convert,
@@ -32,6 +35,8 @@ impl Module {
             Self::DirectAligned(_) => c"aligned",
             Self::Plan(_) => c"plan",
             Self::Packets(_) => c"packets",
+            Self::Slots(_) => c"slots",
+            Self::Eager(_) => c"eager",
             Self::Spill => c"spill",
             Self::Checksum => c"checksum",
             Self::Convert => c"convert",
@@ -42,7 +47,7 @@ impl Module {
     /// Such as `direct_Float32_70`.
     fn name(self, uses_hopper: bool) -> String {
         let (element, has_variants) = match self {
-            Self::Direct(dtype) | Self::DirectAligned(dtype) | Self::Plan(dtype) | Self::Packets(dtype) => {
+            Self::Direct(dtype) | Self::DirectAligned(dtype) | Self::Plan(dtype) | Self::Packets(dtype) | Self::Slots(dtype) | Self::Eager(dtype) => {
                 (dtype, true)
             }
             Self::Spill | Self::Checksum => (None, false),
@@ -90,6 +95,7 @@ mod tests {
         let mut modules = vec![Module::Spill, Module::Checksum, Module::Convert];
         for dtype in DType::ALL.iter().copied().map(Some).chain([None]) {
             modules.extend([Module::Direct, Module::DirectAligned, Module::Plan, Module::Packets].map(|of| of(dtype)));
+            modules.extend([Module::Slots(dtype), Module::Eager(dtype)]);
             modules.extend(dtype.filter(|dtype| dtype.is_narrow_float()).map(Module::Mixed));
         }
         for module in modules {

@@ -14,6 +14,32 @@ use ignis_sys::gpu::{Graph, Kernel, Retired, Stream};
 /// Making a graph costs about what this many launches of it save.
 const RUNS_BEFORE_GRAPH: usize = 4;
 
+/// A reduction as the kernels take it.
+pub struct Arithmetic {
+    pub op: u32,
+    pub divisor: u32,
+    pub reciprocal: u64,
+    pub scale: u64,
+    pub scales: u32,
+}
+
+impl Arithmetic {
+    /// An average divides by `ranks`.
+    pub fn new(reduction: Option<Reduction>, ranks: usize) -> Self {
+        let scale = reduction.and_then(|Reduction { dtype, scale, .. }| {
+            let factor = scale?.factor();
+            Some(if dtype.part() == DType::Float64 { factor.to_bits() } else { (factor as f32).to_bits().into() })
+        });
+        Self {
+            op: reduction.map_or(0, |reduction| reduction.op as u32),
+            divisor: ranks as u32,
+            reciprocal: (u64::MAX / ranks as u64).wrapping_add(1),
+            scale: scale.unwrap_or(0),
+            scales: scale.is_some().into(),
+        }
+    }
+}
+
 pub struct Launch {
     kernel: Kernel,
     pub blocks: usize,
@@ -35,17 +61,14 @@ impl Launch {
         reduction: Option<Reduction>,
         ranks: usize,
     ) -> Self {
-        let scale = reduction.and_then(|Reduction { dtype, scale, .. }| {
-            let factor = scale?.factor();
-            Some(if dtype.part() == DType::Float64 { factor.to_bits() } else { (factor as f32).to_bits().into() })
-        });
+        let Arithmetic { op, divisor, reciprocal, scale, scales } = Arithmetic::new(reduction, ranks);
         let mut call = Call {
-            scale: scale.unwrap_or(0),
-            scales: scale.is_some().into(),
+            op,
+            divisor,
+            reciprocal,
+            scale,
+            scales,
             tiles: table.tiles as u64,
-            reciprocal: (u64::MAX / ranks as u64).wrapping_add(1),
-            op: reduction.map_or(0, |reduction| reduction.op as u32),
-            divisor: ranks as u32,
             rows: table.rows as u32,
             row_words: table.row_words() as u32,
             sources: table.shape.sources as u32,
@@ -76,7 +99,7 @@ impl Launch {
         self.call.barrier = units.all[unit].barrier.address();
         self.call.units = units.count as u32;
         self.call.status = units.status.address();
-        self.call.timeout_ns = units.status.timeout.as_nanos().min(i64::MAX as u128) as u64;
+        self.call.timeout_ns = units.status.timeout_ns();
         Ok(self)
     }
 
@@ -119,17 +142,8 @@ impl Launch {
     /// The call's working memory must be held until the stream has run it.
     pub unsafe fn write_table(&mut self, stream: Stream) -> Result<()> {
         let Some((kernel, words)) = self.spill.take() else { return Ok(()) };
-        for (index, words) in words.chunks(SPILL_WORDS).enumerate() {
-            let mut piece = Spill {
-                address: self.call.spilled + (8 * SPILL_WORDS * index) as u64,
-                count: words.len() as u64,
-                words: [0; SPILL_WORDS],
-            };
-            piece.words[..words.len()].copy_from_slice(words);
-            // SAFETY: `Spill` is that kernel's parameter, and `make_room` sized the memory.
-            unsafe { kernel.launch(stream, 1, 256, &piece)? };
-        }
-        Ok(())
+        // SAFETY: `make_room` sized the memory.
+        unsafe { spill(kernel, stream, self.call.spilled, &words) }
     }
 
     /// # Safety
@@ -141,4 +155,18 @@ impl Launch {
         // SAFETY: `Call` is the parameter of both the direct and the plan kernel.
         unsafe { self.kernel.launch(stream, self.blocks, self.threads, &self.call) }
     }
+}
+
+/// Has the stream write words to GPU memory, by launches of the kernel of [`Module::Spill`].
+///
+/// # Safety
+/// The memory must have room for them, and be held until the stream has run the launches.
+pub unsafe fn spill(kernel: Kernel, stream: Stream, address: u64, words: &[u64]) -> Result<()> {
+    for (words, address) in words.chunks(SPILL_WORDS).zip((address..).step_by(8 * SPILL_WORDS)) {
+        let mut piece = Spill { address, count: words.len() as u64, words: [0; SPILL_WORDS] };
+        piece.words[..words.len()].copy_from_slice(words);
+        // SAFETY: the caller's promise, and `Spill` is that kernel's parameter.
+        unsafe { kernel.launch(stream, 1, 256, &piece)? };
+    }
+    Ok(())
 }

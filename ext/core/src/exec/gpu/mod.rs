@@ -17,6 +17,7 @@ mod packets;
 mod peers;
 mod program;
 mod resources;
+pub mod slots;
 mod status;
 mod stepped;
 mod table;
@@ -54,7 +55,7 @@ use stepped::Stepped;
 use units::Units;
 
 /// With this many calls in flight the driver's queues may be full, and then a launch blocks.
-const CROWDED: usize = 128;
+pub const CROWDED: usize = 128;
 
 /// A small launch reports its own end in host memory, some microseconds before the driver would notice. It
 /// pays a fence and an atomic a block for that, which a larger grid does not earn back.
@@ -129,7 +130,7 @@ impl Engine {
 
     /// Orders a stream's later work after every call so far.
     pub fn precede(&self, stream: Stream) -> Result<()> {
-        self.previous.iter().flat_map(|previous| &previous.events).try_for_each(|event| stream.wait_for(event))
+        self.previous.iter().try_for_each(|previous| previous.precede(stream))
     }
 
     /// Whether every unit that has peer access to a span's GPU can address that span.
@@ -243,7 +244,7 @@ impl Engine {
         let mut entered = lineup.streams[0].context.enter()?;
         lineup.begin(self.previous.as_deref())?;
         if call.spins {
-            lineup.wait_for_other_spinners()?;
+            ordering::wait_for_other_spinners(&self.resources.units, &lineup.streams)?;
         }
         let receipts = self.ask_for_receipts(call, order);
         if self.resources.units.count == 1 {
@@ -272,7 +273,7 @@ impl Engine {
             return Ok(None);
         }
         if call.spins {
-            lineup.register_spinner(&completion);
+            ordering::register_spinner(&self.resources.units, &completion);
         }
         Ok(Some(completion))
     }

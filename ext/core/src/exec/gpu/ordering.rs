@@ -114,30 +114,26 @@ impl<'a> Lineup<'a> {
         completion.stream = self.id();
         Ok(completion.into())
     }
+}
 
-    /// Two communicators' spinning launches could each fill a GPU that the other waits for. So they run one after
-    /// another, in the order in which they held the launch lock.
-    pub fn wait_for_other_spinners(&self) -> Result<()> {
-        let mine = std::ptr::from_ref(self.units) as usize;
-        let mut spinners = lock(SPINNERS.get());
-        for unit in &self.units.all {
-            let Some((owner, completion)) = spinners.remove(&unit.context.device) else { continue };
-            if let Some(completion) =
-                completion.upgrade().filter(|completion| owner != mine && !completion.is_known_done())
-            {
-                completion
-                    .events
-                    .iter()
-                    .try_for_each(|event| self.streams.iter().try_for_each(|stream| stream.wait_for(event)))?;
-            }
+/// Two communicators' spinning launches could each fill a GPU that the other waits for. So they run one after another, in the
+/// order in which they held the launch lock. `streams` are those of the units.
+pub fn wait_for_other_spinners(units: &Units, streams: &[Stream]) -> Result<()> {
+    let mut spinners = lock(SPINNERS.get());
+    for unit in &units.all {
+        let Some((owner, completion)) = spinners.remove(&unit.context.device) else { continue };
+        if owner != std::ptr::from_ref(units) as usize
+            && let Some(completion) = completion.upgrade()
+        {
+            streams.iter().try_for_each(|&stream| completion.precede(stream))?;
         }
-        Ok(())
     }
+    Ok(())
+}
 
-    pub fn register_spinner(&self, completion: &Arc<Completion>) {
-        let entry = (std::ptr::from_ref(self.units) as usize, Arc::downgrade(completion));
-        lock(SPINNERS.get()).extend(self.units.all.iter().map(|unit| (unit.context.device, entry.clone())));
-    }
+pub fn register_spinner(units: &Units, completion: &Arc<Completion>) {
+    let entry = (std::ptr::from_ref(units) as usize, Arc::downgrade(completion));
+    lock(SPINNERS.get()).extend(units.all.iter().map(|unit| (unit.context.device, entry.clone())));
 }
 
 pub fn last_spinner(device: usize) -> Option<Arc<Completion>> {

@@ -1,5 +1,5 @@
 //! The words in host memory that kernels share with the host: one through which spins give up and are told to, the
-//! time, and a receipt for each unit, or for each block of a small launch.
+//! time, the ranks that have gone, and a receipt for each unit, or for each block of a small launch.
 
 use crate::memory::{Allocation, Kind, Pool};
 use crate::observe::{Call, Latest};
@@ -10,6 +10,12 @@ use std::time::Duration;
 
 const ABORTED: u64 = u64::MAX;
 const TIME: usize = 1;
+const GONE: usize = 2;
+/// The faults that kernels report, as in kernels/abi.cuh.
+const UNIT_IS_LATE: u64 = 1;
+const RANK_IS_LATE: u64 = 2;
+const RANK_IS_GONE: u64 = 3;
+const RANK_DIFFERS: u64 = 4;
 /// The receipts start on a cache line of their own.
 const FIRST_RECEIPT: usize = 8;
 
@@ -55,6 +61,10 @@ impl Status {
         self.memory.address()
     }
 
+    pub(super) fn timeout_ns(&self) -> u64 {
+        self.timeout.as_nanos().min(i64::MAX as u128) as u64
+    }
+
     pub(super) fn receipt(&self, index: usize) -> &AtomicU64 {
         self.word(FIRST_RECEIPT + index)
     }
@@ -68,6 +78,16 @@ impl Status {
         self.word(TIME).store(ignis_sys::os::clock::running_time().as_nanos() as u64, Ordering::Release);
     }
 
+    /// Ends the spins that wait for these ranks, a bit each.
+    pub fn tell_gone(&self, ranks: u64) {
+        self.word(GONE).store(ranks, Ordering::Release);
+    }
+
+    /// Whether a kernel has given up by itself.
+    pub fn has_fault(&self) -> bool {
+        !matches!(self.word(0).load(Ordering::Acquire), 0 | ABORTED)
+    }
+
     pub fn abort(&self) {
         _ = self.word(0).compare_exchange(0, ABORTED, Ordering::AcqRel, Ordering::Acquire);
     }
@@ -75,12 +95,25 @@ impl Status {
     pub fn check(&self) -> Result<()> {
         let outcome = match self.word(0).load(Ordering::Acquire) {
             0 => Ok(()),
-            ABORTED => Err(Error::Communicator("A call was abandoned before it finished".into())),
-            peer => Err(self.timed_out(self.timeout, |unit| unit as u64 == peer - 1)),
+            word => Err(self.error_of(word >> 32, word as u32 as usize)),
         };
         match self.judge.get() {
             Some(judge) => judge(outcome),
             None => outcome,
+        }
+    }
+
+    #[cold]
+    fn error_of(&self, fault: u64, peer: usize) -> Error {
+        match fault {
+            UNIT_IS_LATE => self.timed_out(self.timeout, |unit| unit == peer),
+            RANK_IS_LATE => self.ranks_timed_out(self.timeout, vec![peer]),
+            RANK_IS_GONE => Error::PeerLost { message: format!("Lost rank {peer}"), ranks: vec![peer] },
+            RANK_DIFFERS => Error::Mismatch(format!(
+                "Rank {peer}'s GPU has run another call than its peers'. Every process must replay its graphs in the same order, \
+                 also among its other calls. Call shrink to go on."
+            )),
+            _ => Error::Communicator("A call was abandoned before it finished".into()),
         }
     }
 
@@ -103,7 +136,10 @@ impl Status {
     }
 
     pub(super) fn timed_out(&self, timeout: Duration, is_late: impl Fn(usize) -> bool) -> Error {
-        let ranks: Vec<usize> = (0..self.unit_of.len()).filter(|&rank| is_late(self.unit_of[rank])).collect();
+        self.ranks_timed_out(timeout, (0..self.unit_of.len()).filter(|&rank| is_late(self.unit_of[rank])).collect())
+    }
+
+    fn ranks_timed_out(&self, timeout: Duration, ranks: Vec<usize>) -> Error {
         let together = || Latest::list(self.unit_of.iter().map(|_| Some(Latest(self.latest.load(Ordering::Relaxed)))));
         let message = format!(
             "Timed out after {} s: ranks {ranks:?} never arrived. Earlier work on their GPU or stream has not finished; raise timeout: if it is only slow. {}",

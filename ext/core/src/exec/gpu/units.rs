@@ -10,6 +10,9 @@ use ignis_sys::gpu::{Context, OwnedStream, Stream};
 use std::sync::Arc;
 use std::time::Duration;
 
+/// A launch that spins takes at most this many blocks for each of its ranks, and leaves the rest of the GPU to the program.
+pub const MOST_SPINNING_BLOCKS: usize = 32;
+
 /// What one launch covers: a GPU, or the ranks that `IGNIS_ISOLATE` treats as one.
 pub struct Unit {
     pub context: &'static Context,
@@ -28,6 +31,8 @@ pub struct Layout<'a> {
     /// The GPU of each of this process's ranks.
     pub gpus: &'a [usize],
     pub all_mapped: bool,
+    /// The processes whose kernels run side by side on the multiprocessors that this one sees, itself included.
+    pub neighbours: usize,
 }
 
 pub struct Units {
@@ -37,6 +42,8 @@ pub struct Units {
     pub first: usize,
     pub count: usize,
     pub of_rank: Vec<usize>,
+    /// As in [`Layout`].
+    pub neighbours: usize,
     pub status: Arc<Status>,
 }
 
@@ -62,7 +69,7 @@ impl Units {
             });
         }
         let status = Arc::new(Status::new(layout.gpus[0], layout.unit_of, timeout)?);
-        Ok(Self { all, first, count: units_before(layout.unit_of.len()), of_rank: layout.unit_of.to_vec(), status })
+        Ok(Self { all, first, count: units_before(layout.unit_of.len()), of_rank: layout.unit_of.to_vec(), neighbours: layout.neighbours, status })
     }
 
     /// Tells each unit here where the `barriers` of all units are.

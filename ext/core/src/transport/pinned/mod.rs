@@ -1,9 +1,10 @@
 //! Between any two ranks of a node, through host memory that their GPUs have pinned. Between processes that is the staging memory
-//! of the control segments. Within one, it is the slots of a lowered plan.
+//! and the slot areas of the control segments. Within one, it is the slots of a lowered plan.
 
 use super::Transport;
 use crate::control::segment::STAGING_BYTES;
 use crate::control::{Members, each_of};
+use crate::exec::gpu::slots::AREA_BYTES;
 use crate::topology::{Ends, Link};
 use ignis_error::Result;
 use ignis_sys::gpu::{Context, Registered};
@@ -34,4 +35,19 @@ pub unsafe fn pin_staging(members: &Members, context: &'static Context) -> Resul
     let addresses = each_of(members.near()).map(|process| members.segment(process).staging.0.address());
     // SAFETY: the caller's promise.
     addresses.map(|address| unsafe { Registered::new(context, address, STAGING_BYTES) }).collect()
+}
+
+/// The same for their slot areas.
+///
+/// # Safety
+/// `members` must outlive the result.
+pub unsafe fn pin_slots(members: &Members, context: &'static Context) -> Result<Vec<Registered>> {
+    let addresses = each_of(members.near()).map(|process| slot_area(members, process));
+    // SAFETY: the caller's promise.
+    addresses.map(|address| unsafe { Registered::new(context, address, AREA_BYTES) }).collect()
+}
+
+pub fn slot_area(members: &Members, process: usize) -> u64 {
+    const { assert!(AREA_BYTES <= crate::SCRATCH_BUDGET) };
+    members.segment(process).scratch.0.address()
 }

@@ -51,7 +51,7 @@ impl Setup {
             .across_processes(members.ranks.clone(), mapped.clone())
             .across_nodes(Cluster { nodes, fabric });
         let links = Links::across_nodes(&members, &selector, mapped, gpu_direct);
-        let gpus = open_gpus(group, options, &links, &selector, &distinct, caller)?;
+        let gpus = open_gpus(group, options, (&links, &selector), (&distinct, 1), caller)?;
         let resources = Resources {
             settings,
             threads: data_workers.pipelines.max(1),
@@ -77,7 +77,7 @@ impl Setup {
             Some(if isolated { "IGNIS_ISOLATE is contexts" } else { "UCX is not given GPU memory" }),
         );
         let inlining = if may_inline { Inlining::Relayed } else { Inlining::Never };
-        Ok(Self { links, planner, gpus, proxy_thread, resources, inlining, distinct })
+        Ok(Self { links, planner, gpus, slots: None, proxy_thread, resources, inlining, distinct })
     }
 }
 

@@ -1,0 +1,61 @@
+//! Has the prover of staged calls check a batch. To it, each stage is a step between two barriers, and each slot is staging memory
+//! that holds a whole move.
+
+use super::{MOVES_A_STAGE, Move, Operand, STAGES, Terms};
+use crate::RankMap;
+use crate::job::{Job, Memory, Place, Region};
+use crate::staging::{self, Barrier, Setting, Share, Step};
+use ignis_error::{Result, bail};
+
+/// `covered` has the transfers that the moves are to carry out.
+pub fn prove(covered: &Job, moves: &[Move], terms: &Terms) -> Result<()> {
+    moves.iter().try_for_each(check_stages)?;
+    let longest = moves.iter().map(|step| step.bytes).max().unwrap_or(0);
+    let reaches = |rank: usize, place: &Place| match place.region {
+        Region::Staging(Memory::Host) => true,
+        Region::Staging(Memory::Gpu) => place.rank == rank || (terms.are_mapped)(rank, place.rank),
+        _ => place.rank == rank,
+    };
+    let setting = Setting {
+        ranks: &RankMap::new(vec![1; covered.ranks]),
+        reaches: &reaches,
+        capacity: &vec![[STAGES * MOVES_A_STAGE * longest; 2]; covered.ranks],
+        calls_overlap: false,
+    };
+    let shares = Vec::from_iter((0..covered.ranks).map(|rank| share_of(rank, covered, moves, longest)));
+    staging::prove(&[covered], &shares, &setting, 0..covered.ranks)
+}
+
+/// An executor keeps a slot's bytes only until the next stage.
+fn check_stages(step: &Move) -> Result<()> {
+    let is_late = |source: &Operand| matches!(source, Operand::Slot(slot) if slot.stage + 1 != step.stage);
+    let is_foreign = |target: &Operand| {
+        matches!(target, Operand::Slot(slot) if (slot.sender, slot.stage) != (step.rank, step.stage))
+    };
+    if step.sources.iter().any(is_late) || step.targets.iter().any(is_foreign) {
+        bail!(Plan, "Rank {} uses a slot that is not for its stage {}", step.rank, step.stage);
+    }
+    Ok(())
+}
+
+fn share_of(rank: usize, covered: &Job, moves: &[Move], slot_bytes: usize) -> Share {
+    let place = |operand: &Operand| match *operand {
+        Operand::Tensor(place) => place,
+        Operand::Slot(slot) => Place {
+            rank: slot.holder,
+            region: Region::Staging(slot.memory),
+            offset: (slot.stage * MOVES_A_STAGE + slot.index) * slot_bytes,
+        },
+    };
+    let job = |step: &Move| {
+        let reduction = covered.reduction.filter(|_| step.sources.len() > 1);
+        let mut job = Job::of_moves(step.sources.len(), step.targets.len(), covered.ranks, reduction);
+        job.push(step.bytes, step.sources.iter().chain(&step.targets).map(place));
+        (job, None)
+    };
+    let steps = (0..STAGES).flat_map(|stage| {
+        let jobs = moves.iter().filter(|step| (step.rank, step.stage) == (rank, stage)).map(job).collect();
+        [Step::Work { jobs, is_shared: false }, Step::Barrier { phase: stage as u64, kind: Barrier::Always }]
+    });
+    Share { pipelines: vec![steps.collect()] }
+}
