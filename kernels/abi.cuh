@@ -97,6 +97,19 @@ struct Mixed {
   float scale;
 };
 
+// A message on its way between a tensor and its copy. `filled` is a word in host memory that gets its number once the copy
+// is whole. The number is 0 if there is no message.
+struct Leg {
+  u64 source, target, bytes;
+  u64 filled, number;
+};
+
+struct Messages {
+  Leg outgoing, incoming;
+  u64 taken;              // gets the incoming message's number once its copy is free
+  u64 receipt, sequence;  // a word in host memory, and what it gets when the launch is over
+};
+
 // The barrier between the launches of one call. Each GPU has its own, and polls only that.
 struct Barrier {
   u64 epoch;     // calls so far
@@ -137,7 +150,7 @@ constexpr u32 SENDER_SHIFT = 57;  // above it, the address of packets has one mo
 
 static_assert(sizeof(Call) == 1408 && sizeof(Spill) == 3984 && sizeof(Barrier) == 1056);
 static_assert(sizeof(Program) == 56 && sizeof(Instruction) == 24 && sizeof(Operand) == 16);
-static_assert(sizeof(Conversions) == 3976 && sizeof(Extents) == 3856 && sizeof(Mixed) == 1064);
+static_assert(sizeof(Conversions) == 3976 && sizeof(Extents) == 3856 && sizeof(Mixed) == 1064 && sizeof(Messages) == 104);
 
 // The entry of Conversions or Extents that this block works on.
 template <class List>

@@ -65,4 +65,4 @@ struct Packets {
   }
 };
 
-KERNEL(256, 4) packets(BY_VALUE Call call) { run<Packets<ELEMENT>>(call); }
+KERNEL(1024, 1) packets(BY_VALUE Call call) { run<Packets<ELEMENT>>(call); }

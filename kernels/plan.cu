@@ -19,4 +19,4 @@ struct Plain {
   }
 };
 
-KERNEL(256, 4) plan(BY_VALUE Call call) { run<Plain<ELEMENT>>(call); }
+KERNEL(1024, 1) plan(BY_VALUE Call call) { run<Plain<ELEMENT>>(call); }

@@ -19,7 +19,8 @@ module Kernels
   NARROW_FLOATS = ["Float16", *HOPPER_ELEMENTS].freeze
   VARIANTS = ELEMENTS.product([70]) + HOPPER_ELEMENTS.product([90])
   # Source, element and architecture of each module.
-  MODULES = [["spill", "Bytes", 70], ["checksum", "Bytes", 70], ["convert", "BFloat16", 70],
+  MODULES = [["spill", "Bytes", 70], ["checksum", "Bytes", 70], ["message", "Bytes", 70],
+             ["convert", "BFloat16", 70],
              *["mixed"].product(NARROW_FLOATS, [70]),
              *%w[aligned direct eager plan packets slots].product(VARIANTS).map(&:flatten)].freeze
   # Contraction stays off so that the GPU rounds where the host does.

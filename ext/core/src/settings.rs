@@ -16,11 +16,16 @@ pub enum Isolate {
     Contexts,
 }
 
+/// The most that `IGNIS_MAX_BLOCKS` may be.
+pub const MOST_BLOCKS: usize = 128;
+const DEFAULT_BLOCKS: usize = 32;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {
     pub isolate: Isolate,
     /// An upper limit on a plan's tiles.
     pub tile_bytes: Option<usize>,
+    pub max_blocks: Option<usize>,
     /// Use the compute_70 kernels on every GPU.
     pub portable_kernels: bool,
     /// Stage between any two GPUs, whatever their link.
@@ -45,6 +50,13 @@ impl Settings {
                 _ => bail!(Argument, "IGNIS_TILE_BYTES is {text:?}. Set it to a positive multiple of 16, or unset it."),
             },
         };
+        let max_blocks = match variable("IGNIS_MAX_BLOCKS") {
+            None => None,
+            Some(text) => match text.parse() {
+                Ok(blocks @ 1..=MOST_BLOCKS) => Some(blocks),
+                _ => bail!(Argument, "IGNIS_MAX_BLOCKS is {text:?}. Set it to a number from 1 to {MOST_BLOCKS}, or unset it."),
+            },
+        };
         let portable_kernels = match variable("IGNIS_KERNELS").as_deref() {
             None => false,
             Some("portable") => true,
@@ -57,7 +69,12 @@ impl Settings {
             Some(other) => bail!(Argument, "IGNIS_LOG is {other:?}. Set it to info, debug or off, or unset it."),
         };
         let no_peer_access = is_peer_access_off()?;
-        Ok(Self { isolate, tile_bytes, portable_kernels, no_peer_access, gpu_direct: switch("IGNIS_GPU_DIRECT")?, log })
+        Ok(Self { isolate, tile_bytes, max_blocks, portable_kernels, no_peer_access, gpu_direct: switch("IGNIS_GPU_DIRECT")?, log })
+    }
+
+    /// The blocks that a launch may take for each of its ranks, if it waits for another. The rest of the GPU is the program's.
+    pub fn blocks_a_rank(&self) -> usize {
+        self.max_blocks.unwrap_or(DEFAULT_BLOCKS)
     }
 
     /// The largest tile up to `wanted` of which `tiles` fit in a rank's scratch.

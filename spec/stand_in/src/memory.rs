@@ -31,6 +31,8 @@ pub struct Region {
     pub bytes: usize,
     /// Where the host keeps it.
     pub host: u64,
+    /// Never repeats.
+    pub id: u64,
     is_freed: bool,
 }
 
@@ -73,11 +75,13 @@ pub struct Memory {
     pub exported: HashMap<u64, Physical>,
     /// What `cuMemFree` has freed last. As with the driver, the next allocation of its size gets its address.
     last_freed: Option<Region>,
+    last_id: u64,
 }
 
 impl Memory {
     pub fn add(&mut self, kind: Kind, start: u64, host: u64, bytes: usize) {
-        self.regions.insert(start, Region { kind, start, bytes, host, is_freed: false });
+        self.last_id += 1;
+        self.regions.insert(start, Region { kind, start, bytes, host, id: self.last_id, is_freed: false });
     }
 
     /// Memory that no other process maps.

@@ -157,9 +157,9 @@ impl SingleProcess {
         engine.record(ready?.gpu, &request.order, capture, caller)
     }
 
-    fn is_reachable(&self, request: &Request) -> Result<bool> {
+    fn is_reachable(&mut self, request: &Request) -> Result<bool> {
         let spans = request.tensors();
-        self.gpu.as_ref().map_or(Ok(true), |engine| engine.peers_reach(spans, &self.planner.selector))
+        self.gpu.as_mut().map_or(Ok(true), |engine| engine.peers_reach(spans, &self.planner.selector))
     }
 
     fn find_or_prepare(

@@ -157,6 +157,8 @@ pub struct ControlSegment {
     pub flags: [AtomicU64; MAX_RANKS],
     /// Between nodes: the last sequence number whose copies the process's own stream has made.
     pub copied: Padded<AtomicU64>,
+    /// How many launches for short messages the process's GPU has finished.
+    pub message_launches: Padded<AtomicU64>,
     /// In a node leader's segment: a round, and the offset and the length of all its records in the leader's arena.
     pub relayed: Padded<[AtomicU64; 3]>,
     pub doorbell: Padded<Doorbell>,

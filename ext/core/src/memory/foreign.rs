@@ -48,10 +48,10 @@ pub unsafe fn resolve(address: u64, bytes: usize) -> Result<(Span, Option<Arc<Al
             None => too_short(whole.device(), whole.bytes() - offset),
         };
     }
-    let device = match gpu::locate(address) {
+    let extent = gpu::locate(address);
+    let device = match &extent {
         Some(extent) if bytes > extent.bytes => return too_short(Device::Gpu(extent.device), extent.bytes),
-        // Virtual memory reports its whole reservation, mapped or not.
-        Some(extent) if bytes > 1 && gpu::locate(address + bytes as u64 - 1).is_none() => {
+        Some(extent) if bytes > extent.mapped_bytes.max(1) && gpu::locate(address + bytes as u64 - 1).is_none() => {
             bail!(
                 Argument,
                 "The tensor at {address:#x} on GPU {} is said to hold {bytes} bytes, but its mapping is shorter",
@@ -66,5 +66,7 @@ pub unsafe fn resolve(address: u64, bytes: usize) -> Result<(Span, Option<Arc<Al
         ),
     };
     // SAFETY: the caller's promise.
-    Ok((unsafe { Span::new(address, bytes, device) }, None))
+    let mut span = unsafe { Span::new(address, bytes, device) };
+    span.allocation_id = extent.and_then(|extent| extent.id);
+    Ok((span, None))
 }

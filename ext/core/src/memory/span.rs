@@ -63,6 +63,8 @@ pub struct Span {
     pub dtype: Option<DType>,
     /// Set for memory from one of our pools, which every peer with access to the device can address.
     pub home: Option<Home>,
+    /// The driver's id of another library's GPU allocation.
+    pub allocation_id: Option<NonZeroU64>,
 }
 
 impl Span {
@@ -70,7 +72,7 @@ impl Span {
     /// The bytes must lie on `device`, and stay valid until every call that is given the span has returned
     /// and dropped its [`Caller::keep_alive`](ignis_sys::Caller::keep_alive). They must be writable if a call writes them.
     pub unsafe fn new(address: u64, bytes: usize, device: Device) -> Self {
-        Self { address, bytes, device, dtype: None, home: None }
+        Self { address, bytes, device, dtype: None, home: None, allocation_id: None }
     }
 
     pub fn address(&self) -> u64 {

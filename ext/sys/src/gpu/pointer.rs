@@ -4,6 +4,7 @@ use super::Context;
 use super::driver::is_loaded;
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
 use ignis_error::Result;
+use std::num::NonZeroU64;
 
 /// The rest of a GPU allocation, from some address in it.
 pub struct Extent {
@@ -11,6 +12,10 @@ pub struct Extent {
     /// That of the whole allocation.
     pub start: u64,
     pub bytes: usize,
+    /// How many of those are known to be mapped. Virtual memory reports its whole reservation.
+    pub mapped_bytes: usize,
+    /// An address may come back as other memory, but this never does.
+    pub id: Option<NonZeroU64>,
 }
 
 /// `None` unless the address is GPU memory. Never starts the driver: until someone has, none is.
@@ -18,22 +23,27 @@ pub fn locate(address: u64) -> Option<Extent> {
     if !is_loaded() {
         return None;
     }
-    let (mut kind, mut ordinal, mut start, mut size) = (0u32, 0i32, 0u64, 0usize);
     let mut attributes = [
         Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
         Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
         Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        Attribute::CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
+        Attribute::CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
+        Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
     ];
-    let mut values =
-        [(&raw mut kind).cast(), (&raw mut ordinal).cast(), (&raw mut start).cast(), (&raw mut size).cast()];
-    // SAFETY: each value has its attribute's type. The address is only looked up.
-    let status = unsafe { sys::cuPointerGetAttributes(4, attributes.as_mut_ptr(), values.as_mut_ptr(), address) };
-    let on_gpu = status == CUresult::CUDA_SUCCESS && kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
+    let mut values = [0u64; 7];
+    let mut places = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
+    // SAFETY: no attribute is longer than its value, whose low half a shorter one fills. The address is only looked up.
+    let status = unsafe { sys::cuPointerGetAttributes(7, attributes.as_mut_ptr(), places.as_mut_ptr(), address) };
+    let [kind, ordinal, start, size, mapping_start, mapping_size, id] = values;
+    let on_gpu = status == CUresult::CUDA_SUCCESS && kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u64;
     on_gpu.then(|| Extent {
         device: ordinal as usize,
         start,
-        bytes: (start + size as u64).saturating_sub(address) as usize,
+        bytes: (start + size).saturating_sub(address) as usize,
+        mapped_bytes: (mapping_start + mapping_size).saturating_sub(address) as usize,
+        id: NonZeroU64::new(id),
     })
 }
 

@@ -6,7 +6,7 @@ use super::{Status, call, everything, fetch, status, wait_for};
 use crate::machine::{MACHINE, MEMORY_BYTES, Machine};
 use crate::memory::{Allocation, GPU_ADDRESS, GRANULARITY, Kind};
 use crate::pages::{self, Physical};
-use crate::report::{Code, Fault, Result, violation};
+use crate::report::{Code, Fault, Result, log, violation};
 use crate::world::{Handle, World, current, find, new_handle};
 use std::ffi::c_void;
 
@@ -161,6 +161,14 @@ extern "C" fn cuMemSetAccess(address: u64, bytes: usize, access: &Access, count:
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuPointerGetAttribute(value: *mut c_void, attribute: u32, address: u64) -> Status {
+    log("pointer query".into());
+    // SAFETY: the caller's promise.
+    unsafe { pointer_attribute(value, attribute, address) }
+}
+
+/// # Safety
+/// The value must have the attribute's type.
+unsafe fn pointer_attribute(value: *mut c_void, attribute: u32, address: u64) -> Status {
     const HOST: u32 = 1;
     const DEVICE: u32 = 2;
     const READ_WRITE: u32 = 3;
@@ -171,10 +179,12 @@ unsafe extern "C" fn cuPointerGetAttribute(value: *mut c_void, attribute: u32, a
         unsafe {
             match attribute {
                 2 => *value.cast() = region.device().map_or(HOST, |_| DEVICE),
+                7 => *value.cast() = region.id,
                 9 => *value.cast() = region.device().and_then(ordinal).unwrap_or(0),
-                11 => *value.cast() = region.start,
+                11 | 19 => *value.cast() = region.start,
                 12 => *value.cast() = memory.run_from(region).map(|part| part.bytes).sum::<usize>(),
                 16 => *value.cast() = if reaches(current()?) { READ_WRITE } else { 0 },
+                18 => *value.cast() = region.bytes,
                 _ => violation!(NotSupported, "the stand-in does not know the attribute {attribute}"),
             }
         }
@@ -190,9 +200,10 @@ unsafe extern "C" fn cuPointerGetAttributes(
     values: *const *mut c_void,
     at: u64,
 ) -> Status {
+    log("pointer query".into());
     for index in 0..count as usize {
         // SAFETY: the caller's promise.
-        unsafe { cuPointerGetAttribute(*values.add(index), *names.add(index), at) };
+        unsafe { pointer_attribute(*values.add(index), *names.add(index), at) };
     }
     0
 }

@@ -3,6 +3,7 @@
 
 use super::pairing::{Failed, Oldest};
 use super::rings::{Arrival, Content, Envelope, Refusal, Rings, Unwanted};
+use super::short_messages::{OnGpu, Unfilled};
 use super::{MultiProcess, Stage};
 use crate::communicator::cancellation::{LastWait, cancelled};
 use crate::communicator::jobs;
@@ -15,21 +16,11 @@ use crate::tensor;
 use crate::transport::{self, PeerMemory, RemoteAddress};
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
-use ignis_sys::caller::KeepAlive;
+use ignis_sys::caller::{KeepAlive, briefly};
 use smallvec::SmallVec;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
-
-/// A message that a stream copies from or to a local rank's tensor.
-struct OnStream {
-    rank: usize,
-    tensor: Span,
-    peer: usize,
-    /// Its number in its sender's ring, and the address of its copy.
-    number: u64,
-    copy: u64,
-}
 
 impl MultiProcess {
     /// A message outlives its sender, even one that has failed the group as it left. But a stream whose flags a failure
@@ -76,18 +67,33 @@ impl MultiProcess {
         if let Some((pair, _)) = numbered(recvs).find(is_unsent) {
             return nothing_sent(pair);
         }
+        let mut unfilled = None;
         if !sends.is_empty() {
-            self.send(request, sends, caller)?;
+            unfilled = self.send(request, sends, caller)?;
             self.pairing.note_send(self.group.round());
         }
+        // One launch serves both messages, if the incoming one is here soon.
+        if unfilled.is_some() && (recvs.is_empty() || !briefly(|| Ok(self.rings.awaited(recvs) == 0))?) {
+            self.fill(request, unfilled.take(), caller)?;
+        }
         if !recvs.is_empty() {
-            self.await_messages(request, None, caller)?;
-            self.check_messages(request, recvs)?;
+            let arrival = self.await_messages(request, None, caller).and_then(|_| self.check_messages(request, recvs));
+            if let Err(error) = arrival {
+                return self.fill(request, unfilled, caller).and(Err(error));
+            }
             self.stage = Stage::Running;
-            self.receive(request, recvs, caller)?;
+            self.receive(request, recvs, unfilled, caller)?;
             self.pairing.note_delivery(recvs);
         }
         self.rings.queue.record(request);
+        Ok(())
+    }
+
+    /// Launches a message by itself, if there is one. Its receiver is waiting, so an error fails the group.
+    fn fill(&mut self, request: &Request, unfilled: Option<Unfilled>, caller: &mut dyn Caller) -> Result<()> {
+        if unfilled.is_some() {
+            self.launch_messages(request, unfilled, None, caller).inspect_err(|_| self.stage = Stage::Running)?;
+        }
         Ok(())
     }
 
@@ -141,7 +147,8 @@ impl MultiProcess {
         }
     }
 
-    fn send(&mut self, request: &Request, sends: &[Pair], caller: &mut dyn Caller) -> Result<()> {
+    /// Returns a short message on a GPU, which is left for the caller to launch.
+    fn send(&mut self, request: &Request, sends: &[Pair], caller: &mut dyn Caller) -> Result<Option<Unfilled>> {
         let (members, rings) = (self.group.members.clone(), &mut self.rings);
         let receivers = sends.iter().fold(0, |set: Set, pair| set | 1 << members.ranks.process_of(pair.to));
         if receivers & members.gone() != 0 {
@@ -187,21 +194,22 @@ impl MultiProcess {
             let envelope = Envelope { pair, round, bytes: input.bytes(), dtype, content };
             let number = self.rings.post(&envelope, copy.clone(), !on_gpus);
             if on_gpus {
-                on_stream.push(OnStream { rank: pair.from, tensor: *input, peer: to, number, copy: address });
+                on_stream.push(OnGpu { rank: pair.from, tensor: *input, peer: to, number, copy: address });
             }
         }
+        let unfilled = on_stream.pop_if(|_| self.has_short_messages(request));
         if let Some(gpus) = &mut self.setup.gpus
             && !on_stream.is_empty()
         {
             gpus.on_stream(&request.order, Box::new((caller.keep_alive(), copies.clone())), caller, |gpus, hub, _| {
-                for OnStream { rank, tensor, peer, number, copy } in on_stream {
+                for OnGpu { rank, tensor, peer, number, copy } in on_stream {
                     // SAFETY: the tensor, the copy and the control segments are held until the call is over.
                     unsafe {
                         gpus.copy(hub, rank, copy, tensor.address(), tensor.bytes())?;
                         hub.write(&members.mine().rings[peer].message(number).filled, number)?;
                     }
                 }
-                // Published last: a receiver's stream must never wait for work that has yet to be queued.
+                // Published last: a receiver's stream must not wait long for work that has yet to be queued.
                 self.rings.publish(receivers);
                 Ok(())
             })?;
@@ -209,7 +217,7 @@ impl MultiProcess {
             self.rings.publish(receivers);
         }
         self.stage = Stage::Exchanging;
-        Ok(())
+        Ok(unfilled.map(|message| Unfilled { message, memory: copies[0].clone() }))
     }
 
     /// Where process `to` will find a message's copy. It is given a GPU's slab now, since this process may end first.
@@ -354,7 +362,7 @@ impl MultiProcess {
         Ok(())
     }
 
-    fn receive(&mut self, request: &Request, recvs: &[Pair], caller: &mut dyn Caller) -> Result<()> {
+    fn receive(&mut self, request: &Request, recvs: &[Pair], unfilled: Option<Unfilled>, caller: &mut dyn Caller) -> Result<()> {
         let (members, mut on_stream, mut imports) = (&self.group.members, vec![], vec![]);
         for (&pair, output) in recvs.iter().zip(request.outputs) {
             let Some(Message { bytes, content: Arrival { number, content: Ok(content), .. }, .. }) =
@@ -374,7 +382,7 @@ impl MultiProcess {
                 }
             };
             if self.setup.links.keeps_messages_on_gpus(from) {
-                on_stream.push(OnStream { rank: pair.to, tensor: *output, peer: from, number, copy: source });
+                on_stream.push(OnGpu { rank: pair.to, tensor: *output, peer: from, number, copy: source });
             } else {
                 // SAFETY: the sender keeps its copy until the message is acknowledged.
                 let copy = unsafe { Span::new(source, bytes, Device::Host) };
@@ -382,11 +390,14 @@ impl MultiProcess {
                 self.rings.acknowledge(from, number);
             }
         }
+        if let Some(message) = on_stream.pop_if(|_| self.has_short_messages(request)) {
+            return self.launch_messages(request, unfilled, Some((message, imports.pop())), caller);
+        }
         let Some(gpus) = self.setup.gpus.as_mut().filter(|_| !on_stream.is_empty()) else { return Ok(()) };
         gpus.watchdog.is_receiving.store(true, Release);
         let held: KeepAlive = Box::new((caller.keep_alive(), imports));
         gpus.on_stream(&request.order, held, caller, |gpus, hub, _| {
-            for OnStream { rank, tensor, peer: from, number, copy } in on_stream {
+            for OnGpu { rank, tensor, peer: from, number, copy } in on_stream {
                 let message = members.segment(from).rings[members.me].message(number);
                 // SAFETY: the tensor, the mapping and the control segments are held until the call is over.
                 unsafe {

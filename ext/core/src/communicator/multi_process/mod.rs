@@ -24,6 +24,7 @@ mod proof;
 mod rings;
 mod setup;
 mod sharing;
+mod short_messages;
 mod through_slots;
 mod watchdog;
 

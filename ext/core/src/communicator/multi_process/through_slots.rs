@@ -9,6 +9,7 @@ use crate::communicator::Method;
 use crate::communicator::cache::Slot;
 use crate::communicator::request::Request;
 use crate::control::Group;
+use crate::exec::gpu::message::MessageKernel;
 use crate::exec::gpu::slots::{Areas, SlotJobs, SlotLaunches, Slots};
 use crate::memory::{Allocation, Span};
 use crate::settings::Settings;
@@ -26,6 +27,7 @@ const ADDRESSED_FROM: usize = 4 << 20;
 pub struct OwnSlots {
     pub slots: Slots,
     pub area: Arc<Allocation>,
+    pub message_kernel: MessageKernel,
 }
 
 impl OwnSlots {
@@ -38,6 +40,7 @@ impl OwnSlots {
     ) -> Result<Self> {
         let (members, context) = (group.members.clone(), gpus.own_stream().context);
         let area = Slots::new_area(context, caller)?;
+        let message_kernel = gpus.engine.message_kernel(caller)?;
         let own = (area.home().map(|home| RemoteAddress::new(home, area.address())), gpus.engine.slot_blocks(caller)?);
         let all = group.gather("initialize!", &own, caller)?;
 
@@ -57,7 +60,7 @@ impl OwnSlots {
         let mapped = (0..members.count()).map(|process| links.mappers_of(process)).collect();
         let blocks = all.iter().map(|&(_, blocks)| blocks).fold(usize::MAX, usize::min);
         let tile_bytes = settings.tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16));
-        Ok(Self { slots: Slots::new(Areas { me: members.me, addresses, mapped }, blocks, tile_bytes), area })
+        Ok(Self { slots: Slots::new(Areas { me: members.me, addresses, mapped }, blocks, tile_bytes), area, message_kernel })
     }
 }
 

@@ -85,6 +85,26 @@ pub struct Extents {
     pub entries: [Extent; EXTENTS],
 }
 
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Leg {
+    pub source: u64,
+    pub target: u64,
+    pub bytes: u64,
+    pub filled: u64,
+    pub number: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Messages {
+    pub outgoing: Leg,
+    pub incoming: Leg,
+    pub taken: u64,
+    pub receipt: u64,
+    pub sequence: u64,
+}
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Barrier {
@@ -151,3 +171,4 @@ pub struct Operand {
 const _: () = assert!(size_of::<Call>() == 1408 && size_of::<Spill>() == 3984 && size_of::<Barrier>() == 1056);
 const _: () = assert!(size_of::<Program>() == 56 && size_of::<Instruction>() == 24 && size_of::<Operand>() == 16);
 const _: () = assert!(size_of::<Conversions>() == 3976 && size_of::<Extents>() == 3856 && size_of::<Mixed>() == 1064);
+const _: () = assert!(size_of::<Messages>() == 104);

@@ -15,6 +15,7 @@ pub const THREADS: usize = 256;
 /// One 16-byte access a thread. Larger tiles spread the blocks in flight over more of memory, which
 /// costs 5% on an H200.
 pub const TILE_BYTES: usize = 16 * THREADS;
+pub const MOST_THREADS: usize = 1024;
 const CACHE_LINE: u64 = 128;
 const MOST_BLOCKS: usize = i32::MAX as usize;
 
@@ -27,7 +28,9 @@ pub fn prepare(
     let (units, dtype) = (resources.units.clone(), job.reduction.map(|reduction| reduction.dtype));
     let mut launches = SmallVec::new();
     for unit in 0..units.all.len() {
-        let (mut table, mut aligned) = (Table::new(job.shape, TILE_BYTES), true);
+        let allowed = resources.settings.blocks_a_rank() * units.ranks_of(unit);
+        let (threads, tile_bytes) = block_shape(job, units.count, allowed);
+        let (mut table, mut aligned) = (Table::new(job.shape, tile_bytes), true);
         for transfer in job.transfers() {
             let share = share(job, transfer, units.first + unit, units.count, &units.of_rank);
             aligned &= push_rows(
@@ -42,11 +45,23 @@ pub fn prepare(
             .kernels(if alone && aligned { Module::DirectAligned(dtype) } else { Module::Direct(dtype) }, caller)?
             [unit];
         // Launches that share a barrier must all be resident at once.
-        let most = if alone { MOST_BLOCKS } else { loaded.resident_blocks(THREADS) / (units.sharing(unit).count() * units.neighbours) };
-        let launch = Launch::new(loaded.kernel, (table.tiles.min(most), THREADS), &table, job.reduction, job.ranks);
+        let resident = loaded.resident_blocks(threads) / (units.sharing(unit).count() * units.neighbours);
+        let most = if alone { MOST_BLOCKS } else { resident.min(allowed) };
+        let launch = Launch::new(loaded.kernel, (table.tiles.min(most), threads), &table, job.reduction, job.ranks);
         launches.push(launch.on_unit(unit, table, resources, caller)?);
     }
     Ok(launches)
+}
+
+/// The threads and the tile of a block. Launches that wait for each other have few blocks, so in a long call each is as large as
+/// can be, and a copy has four loads a thread in flight as a fold does.
+fn block_shape(job: &Job, units: usize, allowed_blocks: usize) -> (usize, usize) {
+    let packs_a_block = job.bytes() / (16 * units * allowed_blocks);
+    match packs_a_block {
+        _ if units == 1 || packs_a_block <= THREADS => (THREADS, TILE_BYTES),
+        packs if packs >= 4 * MOST_THREADS && job.reduction.is_none() => (MOST_THREADS, 4 * 16 * MOST_THREADS),
+        _ => (MOST_THREADS, 16 * MOST_THREADS),
+    }
 }
 
 /// A transfer that all ranks have the same part in is sliced among the units. Any other goes to the unit of its only

@@ -1,5 +1,6 @@
 //! Runs any plan over mapped links, as one launch a unit.
 
+use super::direct::{MOST_THREADS, THREADS};
 use super::kernels::Module;
 use super::launch::Launch;
 use super::peers::Peers;
@@ -16,6 +17,9 @@ use std::sync::Arc;
 /// Long enough to dwarf a hop's few microseconds, and short enough that the next hop finds it in L2.
 const TILE_BYTES: usize = 32 << 10;
 
+/// Beyond this, the few blocks of a launch among several are as large as can be.
+const LONG_CHUNK_BYTES: usize = 128 << 10;
+
 /// `None` if a GPU cannot hold even one instance of the plan's lanes at once.
 pub fn prepare(
     plan: &Arc<Plan>,
@@ -30,23 +34,31 @@ pub fn prepare(
     let programs = resources.programs(plan, peers, caller)?;
     let units = resources.units.clone();
 
+    let job = &job.in_plan_order();
+    let (longest, blocks_a_rank) = (Tiling::longest_chunk(plan, job), resources.settings.blocks_a_rank());
+    // A launch that may have to wait for another takes few blocks, but at least one instance of the plan.
+    let allowed = |unit: usize| match units.count {
+        1 => usize::MAX,
+        _ => (blocks_a_rank * units.ranks_of(unit) / programs.lanes[unit].max(1)).max(1),
+    };
     // Lanes spin on each other, so every block must be resident.
     let fitting = |threads: usize| {
         let on_gpu = |unit: usize| {
             kernels[unit].resident_blocks(threads)
                 / (units.sharing(unit).map(|other| programs.lanes[other]).sum::<usize>() * units.neighbours)
         };
-        (0..kernels.len()).map(on_gpu).min().unwrap_or(usize::MAX)
+        (0..kernels.len()).map(|unit| on_gpu(unit).min(allowed(unit))).min().unwrap_or(usize::MAX)
     };
-    let mut choices = BLOCK_SIZES.into_iter().map(|threads| Ok((threads, peers.least(fitting(threads), caller)?)));
+    let is_long = units.count > 1 && longest > LONG_CHUNK_BYTES;
+    let sizes = BLOCK_SIZES.into_iter().filter(|&threads| threads < MOST_THREADS || is_long);
+    let mut choices = sizes.map(|threads| Ok((threads, peers.least(fitting(threads), caller)?)));
     let choice: Option<Result<_>> = choices.find(|choice| !matches!(choice, Ok((_, 0))));
     let Some((threads, instances)) = choice.transpose()? else { return Ok(None) };
     let instances = instances.min(programs.most_instances);
 
-    let job = &job.in_plan_order();
-    let longest = Tiling::longest_chunk(plan, job);
+    let most = TILE_BYTES * (threads / THREADS).max(1);
     let wanted =
-        longest.div_ceil(instances).next_multiple_of(16 * threads).min(TILE_BYTES).min(longest.next_multiple_of(512));
+        longest.div_ceil(instances).next_multiple_of(16 * threads).min(most).min(longest.next_multiple_of(512));
     let wanted =
         wanted.min(Tiling::limit(plan, job)).min(if plan.packets.is_empty() { wanted } else { programs.packet_bytes });
     let tiling = Tiling::new(plan, job, resources.settings.tile_bytes(wanted, plan.tiles_held() * instances));

@@ -20,6 +20,7 @@ pub enum Module {
     /// Through slots between processes: a tile at a time, or all at once as packets.
     Slots(Option<DType>),
     Eager(Option<DType>),
+    Message,
     Spill,
     Checksum,
     Convert,
@@ -37,6 +38,7 @@ impl Module {
             Self::Packets(_) => c"packets",
             Self::Slots(_) => c"slots",
             Self::Eager(_) => c"eager",
+            Self::Message => c"message",
             Self::Spill => c"spill",
             Self::Checksum => c"checksum",
             Self::Convert => c"convert",
@@ -50,7 +52,7 @@ impl Module {
             Self::Direct(dtype) | Self::DirectAligned(dtype) | Self::Plan(dtype) | Self::Packets(dtype) | Self::Slots(dtype) | Self::Eager(dtype) => {
                 (dtype, true)
             }
-            Self::Spill | Self::Checksum => (None, false),
+            Self::Message | Self::Spill | Self::Checksum => (None, false),
             Self::Convert => (Some(DType::BFloat16), false),
             Self::Mixed(dtype) => (Some(dtype), false),
         };
@@ -92,7 +94,7 @@ mod tests {
 
     #[test]
     fn the_archive_has_every_module() {
-        let mut modules = vec![Module::Spill, Module::Checksum, Module::Convert];
+        let mut modules = vec![Module::Message, Module::Spill, Module::Checksum, Module::Convert];
         for dtype in DType::ALL.iter().copied().map(Some).chain([None]) {
             modules.extend([Module::Direct, Module::DirectAligned, Module::Plan, Module::Packets].map(|of| of(dtype)));
             modules.extend([Module::Slots(dtype), Module::Eager(dtype)]);

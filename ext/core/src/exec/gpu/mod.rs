@@ -11,11 +11,13 @@ mod fences;
 mod host_staged;
 mod kernels;
 mod launch;
+pub mod message;
 mod mover;
 mod ordering;
 mod packets;
 mod peers;
 mod program;
+mod reach;
 mod resources;
 pub mod slots;
 mod status;
@@ -35,9 +37,10 @@ pub use units::Layout;
 
 use crate::exec::Bindings;
 use crate::memory::in_flight::{self, Completion};
-use crate::memory::{Allocation, Device, Span};
+use crate::memory::Allocation;
+use rustc_hash::FxHashSet;
+use std::num::NonZeroU64;
 use crate::settings::Settings;
-use crate::topology::Selector;
 use ignis_error::{Result, bail};
 use ignis_plan::job::Job;
 use ignis_plan::{DType, Plan};
@@ -89,6 +92,8 @@ pub struct Engine {
     /// Where the last call's [`Prepared`] was.
     last_call: usize,
     recording: Option<capture::Recording>,
+    /// The driver's ids of other libraries' allocations that all peers have been found to reach.
+    reachable: FxHashSet<NonZeroU64>,
 }
 
 impl Engine {
@@ -108,7 +113,7 @@ impl Engine {
         for module in [Module::Direct(None), Module::DirectAligned(None), Module::Spill] {
             resources.kernels(module, caller)?;
         }
-        Ok(Self { resources, previous: None, last_call: 0, recording: None })
+        Ok(Self { resources, previous: None, last_call: 0, recording: None, reachable: FxHashSet::default() })
     }
 
     pub fn status(&self) -> &Arc<Status> {
@@ -131,24 +136,6 @@ impl Engine {
     /// Orders a stream's later work after every call so far.
     pub fn precede(&self, stream: Stream) -> Result<()> {
         self.previous.iter().try_for_each(|previous| previous.precede(stream))
-    }
-
-    /// Whether every unit that has peer access to a span's GPU can address that span.
-    pub fn peers_reach<'a>(&self, spans: impl Iterator<Item = &'a Span>, selector: &Selector) -> Result<bool> {
-        let units = &self.resources.units.all;
-        if units.len() == 1 {
-            return Ok(true);
-        }
-        for span in spans.filter(|span| span.home.is_none() && span.bytes() > 0) {
-            let Device::Gpu(id) = span.device() else { continue };
-            let has_access = |device| selector.matrix().path(device, id).is_none_or(|path| path.is_mapped());
-            for unit in units.iter().filter(|unit| has_access(unit.context.device)) {
-                if !unit.context.reaches(span.address())? {
-                    return Ok(false);
-                }
-            }
-        }
-        Ok(true)
     }
 
     /// Without a plan the job runs as `:direct`, which takes every link to be `mapped`. The launches keep the addresses.

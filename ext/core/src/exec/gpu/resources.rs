@@ -24,8 +24,8 @@ pub enum Purpose {
 
 const KEPT_PROGRAMS: usize = 64;
 
-/// Block sizes to try, for a plan with more lanes than the GPU holds of the one before.
-pub const BLOCK_SIZES: [usize; 4] = [256, 128, 64, 32];
+/// The first is for long calls on few blocks. The last three are for a plan with more lanes than the GPU holds of the one before.
+pub const BLOCK_SIZES: [usize; 5] = [1024, 256, 128, 64, 32];
 
 #[derive(Clone, Copy)]
 pub struct Loaded {

@@ -10,9 +10,6 @@ use ignis_sys::gpu::{Context, OwnedStream, Stream};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// A launch that spins takes at most this many blocks for each of its ranks, and leaves the rest of the GPU to the program.
-pub const MOST_SPINNING_BLOCKS: usize = 32;
-
 /// What one launch covers: a GPU, or the ranks that `IGNIS_ISOLATE` treats as one.
 pub struct Unit {
     pub context: &'static Context,
@@ -87,6 +84,11 @@ impl Units {
     /// A unit's index in `all`, if it is there.
     pub fn local(&self, unit: usize) -> Option<usize> {
         unit.checked_sub(self.first).filter(|&index| index < self.all.len())
+    }
+
+    /// How many ranks the unit with that index in `all` has.
+    pub fn ranks_of(&self, unit: usize) -> usize {
+        self.of_rank.iter().filter(|&&other| other == self.first + unit).count()
     }
 
     /// `is_late` is asked about indices in `all`.

@@ -65,6 +65,13 @@ fn all_gather(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<V
     })
 }
 
+fn all_to_all(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Value> {
+    with_one_argument(ruby, communicator, arguments, GATHERING, |engine, given, keywords| {
+        keywords.into.filter(|_| engine.devices.len() == 1)?;
+        tensors::attempt(ruby, engine, Kind::AllToAll, given, keywords)
+    })
+}
+
 fn broadcast(ruby: &Ruby, communicator: Value, arguments: &[Value]) -> Result<Value> {
     with_one_argument(ruby, communicator, arguments, ROOTED, |engine, given, keywords| {
         let size = engine.started().ok()?.ranks.size;
@@ -164,6 +171,7 @@ pub fn init(class: RClass, native: RModule) -> std::result::Result<(), magnus::E
     module.define_method("all_reduce", method!(all_reduce, -1))?;
     module.define_method("reduce_scatter", method!(reduce_scatter, -1))?;
     module.define_method("all_gather", method!(all_gather, -1))?;
+    module.define_method("all_to_all", method!(all_to_all, -1))?;
     module.define_method("broadcast!", method!(broadcast, -1))?;
     module.define_method("exchange", method!(exchange, -1))?;
     module.define_method("barrier", method!(barrier, -1))?;

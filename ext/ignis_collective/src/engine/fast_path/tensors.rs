@@ -1,4 +1,4 @@
-//! A call whose tensors are all whole Buffers, or all Strings.
+//! A call whose tensors are all Buffers, or all Strings. A Buffer may be a view of another, or of an address on a GPU.
 
 use super::Attempt;
 use super::keywords::Keywords;
@@ -9,11 +9,11 @@ use crate::tensor::{Access, Call, Pins, lock_for_writing, make_writable, overwri
 use crate::{gvl, work, wrapper};
 use ignis_core::communicator::{Communicator, Kind, Request};
 use ignis_core::exec::gpu::Order;
-use ignis_core::memory::{Device, Span};
+use ignis_core::memory::{self, Device, Span};
 use ignis_reduce::copy_bytes;
 use magnus::rb_sys::AsRawValue;
 use magnus::value::ReprValue;
-use magnus::{RArray, RString, Ruby, Value};
+use magnus::{Fixnum, RArray, RString, Ruby, Value};
 use smallvec::SmallVec;
 use std::cell::OnceCell;
 
@@ -28,8 +28,10 @@ pub fn attempt(ruby: &Ruby, engine: &Engine, kind: Kind, given: Value, keywords:
     let is_busy = communicator.is_busy();
     work::unpin_done(ruby);
     let Keywords { op, dtype, algorithm, stream, into, .. } = keywords;
+    // The only rank of a process gives an all-to-all a tensor for each peer.
+    let count = if kind == Kind::AllToAll { communicator.ranks.size } else { engine.devices.len() };
     let (inputs, outputs) =
-        (per_rank(engine, &given)?, into.as_ref().map_or(Some(&[][..]), |into| per_rank(engine, into))?);
+        (exactly(count, &given)?, into.as_ref().map_or(Some(&[][..]), |into| exactly(count, into))?);
     let mut request = Request { op, dtype, algorithm, ..Request::new(kind, &[]) };
     if let Some(stream) = &stream {
         let stream = wrapper::contents::<Stream>(stream)?.for_call(0, engine.devices[0], communicator.status()).ok()?;
@@ -39,20 +41,21 @@ pub fn attempt(ruby: &Ruby, engine: &Engine, kind: Kind, given: Value, keywords:
 
     let outcome = match RString::from_value(inputs[0]) {
         None => on_buffers(ruby, engine, &communicator, request, [inputs, outputs])?,
+        Some(_) if count > 1 => return None,
         Some(input) => on_strings(ruby, engine, &communicator, request, input, outputs.first().copied())?,
     };
     Some(outcome.map(|()| into.unwrap_or(given)))
 }
 
-/// One tensor a local rank, none of them frozen. The slice holds until Ruby code runs.
+/// That many tensors, none of them frozen. The slice holds until Ruby code runs.
 #[inline(always)]
-fn per_rank<'a>(engine: &Engine, given: &'a Value) -> Option<&'a [Value]> {
+fn exactly(count: usize, given: &Value) -> Option<&[Value]> {
     let tensors = match RArray::from_value(*given) {
         // SAFETY: `given` keeps the Array alive, and nothing changes it while the slice is in use.
         Some(array) => unsafe { std::slice::from_raw_parts(array.as_slice().as_ptr(), array.len()) },
         None => std::slice::from_ref(given),
     };
-    (tensors.len() == engine.devices.len() && !tensors.iter().any(|tensor| tensor.is_frozen())).then_some(tensors)
+    (tensors.len() == count && !tensors.iter().any(|tensor| tensor.is_frozen())).then_some(tensors)
 }
 
 #[inline(always)]
@@ -65,20 +68,45 @@ fn on_buffers(
 ) -> Attempt<()> {
     let (tensors, mut spans) = (|| inputs_and_outputs.into_iter().flatten(), SmallVec::<[Span; 8]>::new());
     for tensor in tensors() {
-        let buffer = Buffer::from_value(tensor).filter(|buffer| buffer.check_usable().is_ok())?;
-        let allocation = buffer.peek_allocation().filter(|allocation| !allocation.must_move())?;
-        // SAFETY: the call holds the allocation before any Ruby code can free it.
-        let mut span = unsafe { allocation.span() };
-        span.dtype = Some(buffer.dtype);
-        if engine.has_peers.get() && !allocation.is_revocable() {
-            span.home = None;
-        }
-        spans.push(span);
+        spans.push(span_of(ruby, *tensor, engine.has_peers.get())?);
     }
-    let (inputs, outputs) = spans.split_at(engine.devices.len());
+    let (inputs, outputs) = spans.split_at(inputs_and_outputs[0].len());
     let request = Request { inputs, outputs, ..request };
-    let hold = || tensors().filter_map(|tensor| Buffer::from_value(tensor)?.allocation()).collect();
+    let allocation = |tensor: &Value| chain(ruby, *tensor).find_map(|object| Buffer::from_value(&object)?.allocation());
+    let hold = || tensors().filter_map(allocation).collect();
     Some(gvl::call_on(ruby, &hold, |caller| communicator.run(&request, caller).map(drop)))
+}
+
+/// A tensor, what it is a view of, and so on.
+#[inline(always)]
+fn chain(ruby: &Ruby, tensor: Value) -> impl Iterator<Item = Value> {
+    std::iter::successors(Some(tensor), |object| Some(Buffer::from_value(object)?.source(ruby)))
+}
+
+/// `None` unless the tensor is a Buffer whose memory can be found without running Ruby code.
+#[inline(always)]
+fn span_of(ruby: &Ruby, tensor: Value, has_peers: bool) -> Option<Span> {
+    let (&Buffer { bytes, dtype, .. }, mut offset) = (Buffer::from_value(&tensor)?, 0);
+    for object in chain(ruby, tensor) {
+        let Some(buffer) = Buffer::from_value(&object) else {
+            let address = Fixnum::from_value(object)?.to_u64().ok()?;
+            // SAFETY: a program that lies about a raw pointer is beyond help.
+            let Ok((whole, None)) = (unsafe { memory::resolve(address, offset + bytes) }) else { return None };
+            let span = whole.slice(offset, bytes).filter(|span| span.device() != Device::Host)?;
+            return Some(span.with_dtype(Some(dtype)));
+        };
+        (buffer.check_usable().is_ok() && !object.is_frozen()).then_some(())?;
+        offset += buffer.offset;
+        if let Some(allocation) = buffer.peek_allocation() {
+            // SAFETY: the call holds the allocation before any Ruby code can free it.
+            let mut span = unsafe { allocation.span() }.slice(offset, bytes).filter(|_| !allocation.must_move())?;
+            if has_peers && !allocation.is_revocable() {
+                span.home = None;
+            }
+            return Some(span.with_dtype(Some(dtype)));
+        }
+    }
+    None
 }
 
 /// For one host rank among several processes.

@@ -2,11 +2,11 @@
 //! Both have a mailbox for each rank, two sets of packets, and the slots for tiles. Zeros are a fresh area.
 
 use super::abi::{MAILBOX_STRIDE, PACKET_SET_BYTES};
-use crate::exec::gpu::units::MOST_SPINNING_BLOCKS;
+use crate::settings::MOST_BLOCKS;
 use ignis_plan::job::Memory;
 use ignis_plan::slots::{MOST_RANKS, Slot};
 
-const MAILBOX_BYTES: usize = ((2 + MOST_SPINNING_BLOCKS) * MAILBOX_STRIDE).next_power_of_two();
+const MAILBOX_BYTES: usize = (2 + MOST_BLOCKS) * MAILBOX_STRIDE;
 pub const PACKETS_START: usize = MOST_RANKS * MAILBOX_BYTES;
 pub const TILES_START: usize = PACKETS_START + 2 * PACKET_SET_BYTES;
 /// Enough for tiles of 8 KiB among eight ranks, and little enough to stay in L2.

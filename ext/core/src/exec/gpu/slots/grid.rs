@@ -68,7 +68,7 @@ impl Grid {
 
     fn of_tiles(schedule: Schedule, limits: Limits) -> Self {
         let pieces = tune("T_ROOM", TILES_BYTES) / (BUFFERS * PIECE_BYTES * schedule.slot_count().max(1));
-        let blocks = limits.blocks.min(pieces).min(tune("T_BLOCKS", 32));
+        let blocks = limits.blocks.min(pieces);
         let total: usize = schedule.batches.iter().map(|batch| batch.bytes).sum();
         let wanted = total.div_ceil(blocks * tune("T_TURNS", 1)).next_multiple_of(PIECE_BYTES);
         let tile_bytes = wanted.min(pieces / blocks * PIECE_BYTES).min(limits.tile_bytes);

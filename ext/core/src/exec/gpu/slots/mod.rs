@@ -11,7 +11,6 @@ pub use area::{AREA_BYTES, Areas};
 use super::abi::INLINE_WORDS;
 use super::kernels::Module;
 use super::launch::{Arithmetic, spill};
-use super::units::MOST_SPINNING_BLOCKS;
 use super::{Engine, fences, ordering};
 use crate::memory::in_flight::Completion;
 use crate::memory::{self, Allocation, Device, Span};
@@ -119,7 +118,7 @@ impl Engine {
             self.resources.kernels(module, caller)?;
         }
         let units = &self.resources.units;
-        Ok((units.all[0].context.gpu.multiprocessors / units.neighbours).clamp(1, MOST_SPINNING_BLOCKS))
+        Ok((units.all[0].context.gpu.multiprocessors / units.neighbours).clamp(1, self.resources.settings.blocks_a_rank()))
     }
 
     pub fn prepare_slots(&mut self, slots: &Slots, call: &SlotJobs, caller: &mut dyn Caller) -> Result<SlotLaunches> {

@@ -1,80 +1,29 @@
 //! This process's GPUs in a communicator of several processes: their streams, and the order of the calls on them.
 
-use super::links::Links;
+mod counted;
+mod lasting;
+
+pub use lasting::Lasting;
+
 use super::watchdog::Watchdog;
-use crate::communicator::request::Request;
-use crate::exec::gpu::slots::SlotLaunches;
-use ignis_sys::os::process::lock;
-use std::sync::atomic::AtomicU64;
-use crate::control::segment::ControlSegment;
-use crate::control::{Members, each_of};
+use crate::control::Members;
 use crate::exec::gpu::{self, Order};
-use crate::ipc::Import;
-use crate::memory::in_flight::{self, Completion, Counter};
-use crate::transport::pinned;
+use crate::memory::in_flight::{self, Completion};
+use counted::Counters;
 use ignis_error::Result;
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
-use ignis_sys::gpu::{Capture, Context, Event, OwnedStream, Registered, Retired, Stream, launch_lock_is_free};
+use ignis_sys::gpu::{Context, Event, OwnedStream, Stream};
 use smallvec::{SmallVec, smallvec};
-use std::sync::atomic::Ordering::{Acquire, SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
-
-/// The mappings and registrations that queued GPU work may use at any time.
-pub struct Lasting {
-    imports: Mutex<Vec<Import>>,
-    /// In this order: the control segments are unregistered while they are still mapped.
-    segments: Retired<(Vec<Registered>, Arc<Members>)>,
-    /// It has no work, so asking about it only shows whether the GPU has faulted.
-    idle_stream: OwnedStream,
-}
-
-impl Lasting {
-    /// Lets the GPUs address the control segments' counters, and their other memory if any link goes through the host.
-    pub fn new(members: &Arc<Members>, gpu: usize, links: &Links) -> Result<Self> {
-        let (context, head_bytes) = (Context::primary(gpu)?, ControlSegment::head_bytes(members.count()));
-        let heads = each_of(members.near()).map(|process| std::ptr::from_ref(members.segment(process)) as u64);
-        // SAFETY: `members` keeps the control segments mapped, and is dropped last.
-        let mut registered =
-            heads.map(|head| unsafe { Registered::new(context, head, head_bytes) }).collect::<Result<Vec<_>>>()?;
-        if links.shared_launch.is_none() {
-            // SAFETY: as above.
-            registered.extend(unsafe { pinned::pin_staging(members, context)? });
-            if links.has_slots {
-                // SAFETY: as above.
-                registered.extend(unsafe { pinned::pin_slots(members, context)? });
-            }
-        }
-        let segments = Retired::new((registered, members.clone()));
-        Ok(Self { imports: Mutex::default(), segments, idle_stream: OwnedStream::new(context, false)? })
-    }
-
-    /// Returns the mapping's address.
-    pub fn keep(&self, import: Import) -> u64 {
-        let (mut kept, address) = (lock(&self.imports), import.address());
-        if !kept.iter().any(|known| Arc::ptr_eq(known, &import)) {
-            kept.push(import);
-        }
-        address
-    }
-}
-
-/// A call through slots ends by storing its sequence number as the process's progress.
-impl Counter for Lasting {
-    fn word(&self) -> &AtomicU64 {
-        &self.segments.1.mine().progress
-    }
-
-    fn check_gpu(&self) -> Result<()> {
-        self.idle_stream.get().is_idle().map(drop)
-    }
-}
 
 pub struct Gpus {
     pub engine: gpu::Engine,
     pub lasting: Arc<Lasting>,
     pub watchdog: Arc<Watchdog>,
+    counters: Counters,
     members: Arc<Members>,
     /// The GPU of each local rank.
     ids: Vec<usize>,
@@ -95,7 +44,8 @@ impl Gpus {
         let streams =
             distinct.iter().map(|&id| OwnedStream::new(Context::primary(id)?, false)).collect::<Result<_>>()?;
         let watchdog = Watchdog::start(members, engine.status())?;
-        Ok(Self { engine, lasting, watchdog, members: members.clone(), ids: ids.to_vec(), streams, previous: None })
+        let counters = Counters::new(&lasting);
+        Ok(Self { engine, lasting, watchdog, counters, members: members.clone(), ids: ids.to_vec(), streams, previous: None })
     }
 
     pub fn own_stream(&self) -> Stream {
@@ -190,69 +140,6 @@ impl Gpus {
         others().try_for_each(|stream| stream.wait_for(&completion.events[0]))?;
         in_flight::reap();
         if order.waits() { self.finish(caller) } else { Ok(()) }
-    }
-
-    /// Queues a call through slots, which ends at `seq`. A call that waits must have been settled.
-    ///
-    /// # Safety
-    /// The request must be of the prepared call's shape. `held` must keep its tensors, the launches' memory and the slots.
-    pub unsafe fn run_slots(
-        &mut self,
-        launches: &mut SlotLaunches,
-        request: &Request,
-        seq: u64,
-        held: KeepAlive,
-        caller: &mut dyn Caller,
-    ) -> Result<()> {
-        // The driver's wait for room in its queues could not be interrupted.
-        let has_room = || Ok(seq <= self.lasting.word().load(Acquire) + gpu::CROWDED as u64);
-        if !has_room()? {
-            caller.wait(Duration::MAX, || self.engine.status().check().and_then(|()| has_room()))?;
-        }
-        let (own, user) = (self.own_stream(), request.order.streams.first().filter(|_| !request.order.waits()).copied());
-        let stream = user.filter(|user| user.context == own.context).unwrap_or(own);
-        let on_other_gpu = user.filter(|&user| user != stream);
-        let (entered, id) = (stream.context.enter()?, stream.id()?);
-        on_other_gpu.iter().try_for_each(|user| stream.wait_for(&user.record()?))?;
-        self.previous.iter().filter(|it| it.stream != Some(id)).try_for_each(|previous| previous.precede(stream))?;
-
-        let receipt = (stream.context.address_of(self.lasting.word().as_ptr() as u64)?, seq);
-        let mut completion = Arc::new(Completion::counted(self.lasting.clone(), seq, id));
-        // SAFETY: the caller's promise, and `held` is kept until the completion.
-        let mut launch = || unsafe { self.engine.run_slots(launches, request.tensors(), stream, receipt, &completion) };
-        let outcome = if launch_lock_is_free() {
-            (launch(), drop(entered)).0
-        } else {
-            drop(entered);
-            caller.once(launch)
-        };
-        if outcome.is_err() {
-            // Some launches may have been queued, but perhaps not the one that counts.
-            completion = Completion::new(smallvec![stream.record()?]).into();
-        }
-        in_flight::push(completion.clone(), Box::new((held, self.lasting.clone())));
-        self.previous = Some(completion);
-        outcome?;
-        on_other_gpu.iter().try_for_each(|user| user.wait_for(&stream.record()?))?;
-        in_flight::reap();
-        if request.order.waits() { self.finish(caller) } else { Ok(()) }
-    }
-
-    /// Adds a call through slots to a graph.
-    ///
-    /// # Safety
-    /// As for [`Self::run_slots`].
-    pub unsafe fn record_slots(
-        &mut self,
-        launches: &mut SlotLaunches,
-        request: &Request,
-        capture: Capture,
-        held: KeepAlive,
-    ) -> Result<()> {
-        self.watchdog.has_graphs.store(true, SeqCst);
-        let held = Box::new((held, self.lasting.clone(), self.watchdog.clone()));
-        // SAFETY: the caller's promise.
-        unsafe { self.engine.record_slots(launches, request.tensors(), (request.order.streams[0], capture), held) }
     }
 
     /// After the group has failed: ends this process's waits, and clears its `committed` word behind all that it has
