@@ -58,11 +58,11 @@ DEVICE bool enter(const Call& call) {
 
 // True in the last block of the launch to get here. Each block releases its writes to that one, whose
 // system-scope release then covers them all.
-DEVICE bool is_last_block(u64& finished) {
+DEVICE bool is_last_block(Barrier& barrier) {
   block_sync();
   if (block_count() == 1) return true;
-  if (block_sync_all(thread_index() != 0 || count_up(address_of(finished)) + 1 < block_count())) return false;
-  if (thread_index() == 0) finished = 0;
+  if (block_sync_all(thread_index() != 0 || count_up(address_of(barrier.finished)) + 1 < block_count())) return false;
+  if (thread_index() == 0) barrier.finished = 0;
   return true;
 }
 
@@ -76,7 +76,7 @@ DEVICE void hand_in_each(const Call& call) {
 // Ends a launch that waits for no other.
 DEVICE void hand_in(const Call& call) {
   if (block_count() <= RECEIPTS) return hand_in_each(call);
-  if (call.receipt && is_last_block(pointer<Barrier>(call.barrier)->finished) && thread_index() == 0)
+  if (call.receipt && is_last_block(*pointer<Barrier>(call.barrier)) && thread_index() == 0)
     store_release(call.receipt, 1, true);
 }
 
@@ -85,7 +85,7 @@ DEVICE void hand_in(const Call& call) {
 DEVICE void leave(const Call& call, bool has_barriers = true) {
   if (call.units == 1) return hand_in(call);
   Barrier& barrier = *pointer<Barrier>(call.barrier);
-  if (!is_last_block(barrier.finished) || (has_barriers && !arrive_and_wait(call, barrier, 2 * barrier.epoch + 2, true)) || thread_index() != 0) return;
+  if (!is_last_block(barrier) || (has_barriers && !arrive_and_wait(call, barrier, 2 * barrier.epoch + 2, true)) || thread_index() != 0) return;
   if (has_barriers) barrier.epoch++;
   if (call.receipt) store_release(call.receipt, 1, true);
 }

@@ -1,90 +1,99 @@
 // A short call between processes, as packets. Each rank sends its inputs to all that need them, itself too, without waiting for
 // anything. Each then folds or copies what arrives. Compiled once for each ELEMENT.
 //
-// The table has one batch, and each block has one tile. Launches take two sets of slots in turn, and a reader clears each packet.
+// Its time is that of one warp's instructions, so the host has worked out all that it can. The table is the sends and then the
+// receives. Packets lie in the mailboxes, where launches take two sets in turn, and a reader clears each.
 #include "packets.cuh"
 #include "slot_call.cuh"
 
-constexpr u32 FILLED = 1;
+constexpr u32 FILLED = 1, BATCH = 4;
 
-// The addresses of one pack, from some operand of a move on.
-struct PackAddresses {
-  const SlotCall& call;
-  u32 first;   // in the table
-  u32 offset;  // in a tensor
-  u32 set;     // the offset of this launch's slots
-
-  DEVICE u64 operator[](u32 index) const {
-    const u64 operand = call.table(first + index);
-    return is_slot(operand) ? slot_of(operand) + set + 2 * offset : call.tensor_of(operand) + offset;
-  }
-  DEVICE PackAddresses operator+(u32 count) const { return {call, first + count, offset, set}; }
+// One thread's pack of a move. In the table a move is its tensor's address, and then a word with its bytes, its first pack in
+// the set, and a bit for each rank that it goes to or comes from.
+struct Item {
+  u64 tensor;
+  u32 bytes;    // from there to the move's end
+  u32 packets;  // the offset in a mailbox
+  u32 peers;
 };
 
-using PackMove = Move<PackAddresses>;
-
-// From packets that have arrived to a tensor. A move is one pack, and its bytes stand for the count of packs.
-struct Unpacked {
-  static DEVICE Pack read(u64 address, u32, u32) {
-    Pack pack;
-    receive_pack(address, FILLED, pack);
-    return pack;
-  }
-
-  static DEVICE void write(u64 address, u32, u32 bytes, const Pack& pack) { write_bytes(address, bytes, pack); }
-};
-
-// Shares the packs of a stage's moves out among all threads but the first warp. Stops once `carry` returns false.
+// Shares the moves out among all warps but the first, 32 packs at a time. Stops once `carry` returns false.
 template <class Carry>
-DEVICE bool each_pack(const SlotCall& call, u32 stage, u32 set, Carry carry) {
+DEVICE bool each_item(const SlotCall& call, u32 first_move, u32 moves, u32 set, Carry carry) {
   if (thread_index() < WARP) return true;
-  const u64 list = call.table(1 + stage);
-  const u32 first = u32(list), moves = list >> 32, packs = call.tile_bytes / 16;
-  ROLLED for (u32 item = thread_index() - WARP; item < moves * packs; item += thread_count() - WARP) {
-    const u32 at = first + item / packs * MOVE_WORDS, offset = block_index() * call.tile_bytes + item % packs * 16;
-    const u32 bytes = call.table(at);
-    if (offset >= bytes) continue;
-    const Operands operands = Operands::of(call.table(at + 1));
-    const PackAddresses sources{call, first + moves * MOVE_WORDS + operands.first, offset, set};
-    if (!carry(call.move<Block>(sources, operands, 0, bytes - offset, 16))) return false;
+  ROLLED for (u32 item = thread_index() - WARP; item < moves << call.tile_shift; item += thread_count() - WARP) {
+    const u32 at = 2 * (call.ranks + first_move + (item >> call.tile_shift));
+    const u32 pack = (block_index() << call.tile_shift) + item % (1 << call.tile_shift);
+    const u64 word = call.words[at + 1];
+    const u32 bytes = u32(word) % (1 << 18), packets = set + 32 * ((u32(word) >> 18) + pack);
+    if (16 * pack < bytes && !carry(Item{call.words[at] + 16 * pack, bytes - 16 * pack, packets, u32(word >> 32)})) return false;
   }
   return true;
 }
 
-DEVICE bool send(const PackMove& move) {
-  const Pack pack = read_bytes(move.sources[0], move.bytes);
-  ROLLED for (u32 t = 0; t < move.target_count; t++) send_pack(move.targets[t], FILLED, pack);
+DEVICE bool send(const SlotCall& call, const Item item) {
+  const Pack pack = read_bytes(item.tensor, item.bytes);
+  ROLLED for (u32 peers = item.peers; peers; peers &= peers - 1) send_pack(call.outbox(lowest_bit(peers)) + item.packets, FILLED, pack);
   return true;
 }
 
-// Polls four sources at a time.
-DEVICE bool await_packets(const SlotCall& call, const PackMove& move) {
+// Takes the packs of up to `batch` ranks from `first` on, which are all polled at once.
+template <int batch>
+DEVICE bool take(const SlotCall& call, u32 packets, u32 first, Pack (&in)[batch]) {
+  const u32 last = call.ranks - 1;
   Spin spin = call.spin();
-  ROLLED for (u32 done = 0; done < move.source_count;) {
-    u32 missing = move.source_count;
-    Pack pack;
-    UNROLL for (u32 s = 4; s-- > 0;)
-      if (done + s < move.source_count && !receive_pack(move.sources[done + s], FILLED, pack)) missing = done + s;
-    if (missing == move.source_count) done += 4;
-    else if (!spin.goes_on(sender_of(call.table(move.sources.first + missing)))) return false;
+  ROLLED for (;;) {
+    u32 missing = 0;
+    UNROLL for (u32 s = 0; s < batch; s++)
+      missing |= u32(!receive_pack(call.inbox(first + s < last ? first + s : last) + packets, FILLED, in[s])) << s;
+    if (!missing) break;
+    const u32 late = first + lowest_bit(missing);
+    if (!spin.goes_on(late < last ? late : last)) return false;
   }
+  UNROLL for (u32 s = 0; s < batch; s++)
+    if (first + s <= last) send_pack(call.inbox(first + s) + packets, 0, {});
   return true;
 }
 
+template <class E, Op op, int lanes>
+DEVICE void combine(typename E::Wide (&wide)[1][lanes], const Pack (&in)[BATCH], u32 count) {
+  UNROLL for (u32 s = 0; s < BATCH; s++)
+    if (s < count)
+      UNROLL for (int i = 0; i < lanes; i++) wide[0][i] = E::template combine<op>(wide[0][i], E::widen(in[s], i));
+}
+
+// A fold has every rank as a source.
 template <class E>
-DEVICE bool receive(const SlotCall& call, const PackMove& move) {
-  if (!await_packets(call, move)) return false;
-  if constexpr (folds<E>) fold_at<E, Unpacked, 1, 4>(move, 0, 0, move.bytes);
-  else copy_at<Unpacked, 1>(move, 0, 0, move.bytes);
-  ROLLED for (u32 s = 0; s < move.source_count; s++) send_pack(move.sources[s], 0, {});
+DEVICE bool receive(const SlotCall& call, const Item item) {
+  Pack out[1];
+  if constexpr (folds<E>) {
+    constexpr int lanes = 16 / sizeof(typename E::Bits);
+    typename E::Wide wide[1][lanes];
+    UNROLL for (int i = 0; i < lanes; i++) wide[0][i] = E::identity(call.op);
+    ROLLED for (u32 first = 0; first < call.ranks; first += BATCH) {
+      Pack in[BATCH];
+      if (!take(call, item.packets, first, in)) return false;
+      if (call.op == SUM || call.op == AVG) combine<E, SUM>(wide, in, call.ranks - first);
+      else if (call.op == PROD) combine<E, PROD>(wide, in, call.ranks - first);
+      else if (call.op == MIN) combine<E, MIN>(wide, in, call.ranks - first);
+      else combine<E, MAX>(wide, in, call.ranks - first);
+    }
+    finish_fold<E>(call.arithmetic<Block>(), wide, out);
+  } else if (!take(call, item.packets, lowest_bit(item.peers), out)) {
+    return false;
+  }
+  write_bytes(item.tensor, item.bytes, out[0]);
   return true;
 }
 
 KERNEL(544, 1) eager(BY_VALUE SlotCall call) {
   const u64 launch = pointer<SlotState>(call.state)->launches;
-  if (launch == FAILED) return end_launch(call, launch, false);
-  const u32 set = launch % 2 * PACKET_SET_BYTES;
-  each_pack(call, 0, set, [](const PackMove& move) { return send(move); });
-  const bool is_agreed = block_sync_all(!serves_peer(call) || exchange_headers(call, launch, thread_index()));
-  end_launch(call, launch, is_agreed && each_pack(call, 1, set, [&](const PackMove& move) { return receive<ELEMENT>(call, move); }));
+  bool goes_on = launch != FAILED;
+  if (goes_on) {
+    const u32 set = MAILBOX_HEAD_BYTES + launch % 2 * call.buffer_bytes;
+    each_item(call, 0, call.sends, set, [&](Item item) { return send(call, item); });
+    goes_on = block_sync_all(!serves_peer(call) || exchange_headers(call, launch, thread_index())) &&
+              each_item(call, call.sends, call.receives, set, [&](Item item) { return receive<ELEMENT>(call, item); });
+  }
+  end_launch(call, launch, block_sync_all(goes_on));
 }

@@ -174,3 +174,9 @@ template <class E>
 constexpr bool folds = true;
 template <>
 constexpr bool folds<Bytes> = false;
+
+// Those of one pack.
+template <class E>
+constexpr int accumulator_bytes = sizeof(typename E::Wide) * 16 / sizeof(typename E::Bits);
+template <>
+constexpr int accumulator_bytes<Bytes> = 0;

@@ -12,7 +12,7 @@ KERNEL(1024, 1) message(BY_VALUE Messages call) {
   const u32 thread = thread_index();
   if (call.outgoing.number) {
     carry(call.outgoing);
-    if (thread == 0) store_release(call.outgoing.filled, call.outgoing.number, true);
+    if (thread == 0) store_release_local(call.outgoing.filled, call.outgoing.number);
   }
   if (call.incoming.number) {
     // Another warp waits, so that the release above does not hold it up. The watchdog sets the flag if the sender never does.
@@ -20,8 +20,7 @@ KERNEL(1024, 1) message(BY_VALUE Messages call) {
     block_sync();
     carry(call.incoming);
   }
-  // One thread makes both stores, since the control segments may go once the host has the receipt.
   if (thread != 0) return;
-  if (call.incoming.number) store_release(call.taken, call.incoming.number, true);
-  store_release(call.receipt, call.sequence, true);
+  if (call.incoming.number) store_release_local(call.taken, call.incoming.number);
+  store_release_local(call.receipt, call.sequence);
 }

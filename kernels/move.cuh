@@ -106,6 +106,16 @@ DEVICE void accumulate(typename E::Wide (&wide)[depth][lanes], const Move& move,
   }
 }
 
+template <class E, int depth, int lanes, class Move>
+DEVICE void finish_fold(const Move& move, typename E::Wide (&wide)[depth][lanes], Pack (&out)[depth]) {
+  if (move.divides)
+    UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] = E::mean(wide[i / lanes][i % lanes], move.divisor);
+  if (E::scalable && move.scales)
+    UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] *= E::factor(move.scale);
+  UNROLL for (int d = 0; d < depth; d++)
+    UNROLL for (int i = 0; i < lanes; i += 2) E::narrow(out[d], i, wide[d][i], wide[d][i + 1]);
+}
+
 // The op is a uniform branch rather than a kernel of its own, which keeps a dtype's module small enough
 // to compile on first use.
 template <class E, class Access, int depth, int batch, class Move>
@@ -117,13 +127,8 @@ DEVICE void fold_at(const Move& move, u64 offset, u32 first, u32 packs) {
   else if (move.op == MIN) accumulate<E, MIN, Access, batch>(wide, move, offset, first, packs);
   else accumulate<E, MAX, Access, batch>(wide, move, offset, first, packs);
 
-  if (move.divides)
-    UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] = E::mean(wide[i / lanes][i % lanes], move.divisor);
-  if (E::scalable && move.scales)
-    UNROLL for (int i = 0; i < depth * lanes; i++) wide[i / lanes][i % lanes] *= E::factor(move.scale);
   Pack out[depth];
-  UNROLL for (int d = 0; d < depth; d++)
-    UNROLL for (int i = 0; i < lanes; i += 2) E::narrow(out[d], i, wide[d][i], wide[d][i + 1]);
+  finish_fold<E>(move, wide, out);
   write_all<Access>(move, offset, first, packs, out);
 }
 

@@ -84,6 +84,17 @@ DEVICE void store_release(u64 address, u64 value, bool system) {
   else asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
+// A store for the host or a peer that follows this block's accesses to its own GPU's memory, and all of the launches before. Every
+// reader finds that memory through this GPU's L2, so this GPU's fence is enough. The system's takes microseconds.
+DEVICE void store_release_local(u64 address, u64 value) {
+  asm volatile("fence.acq_rel.gpu; st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+// A store that follows only the launches before this one, and so needs no fence.
+DEVICE void store_after_launches(u64 address, u64 value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
 // Two packets. Each word is one access, in no order with anything else.
 DEVICE void load_packets(u64 address, u64& one, u64& other) {
   asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(one), "=l"(other) : "l"(address) : "memory");
@@ -94,12 +105,13 @@ DEVICE void store_packets(u64 address, u64 one, u64 other) {
 }
 
 // For this GPU's own memory only: PCIe may not carry atomics. Returns the count before.
-DEVICE u64 count_up(u64 address) {
+DEVICE u64 count_up(u64 address, u64 amount = 1) {
   u64 before;
-  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(address) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;" : "=l"(before) : "l"(address), "l"(amount) : "memory");
   return before;
 }
 
+DEVICE u32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 DEVICE u32 high_product(u32 a, u32 b) { return __umulhi(a, b); }
 DEVICE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
 

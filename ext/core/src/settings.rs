@@ -54,7 +54,10 @@ impl Settings {
             None => None,
             Some(text) => match text.parse() {
                 Ok(blocks @ 1..=MOST_BLOCKS) => Some(blocks),
-                _ => bail!(Argument, "IGNIS_MAX_BLOCKS is {text:?}. Set it to a number from 1 to {MOST_BLOCKS}, or unset it."),
+                _ => bail!(
+                    Argument,
+                    "IGNIS_MAX_BLOCKS is {text:?}. Set it to a number from 1 to {MOST_BLOCKS}, or unset it."
+                ),
             },
         };
         let portable_kernels = match variable("IGNIS_KERNELS").as_deref() {
@@ -69,7 +72,15 @@ impl Settings {
             Some(other) => bail!(Argument, "IGNIS_LOG is {other:?}. Set it to info, debug or off, or unset it."),
         };
         let no_peer_access = is_peer_access_off()?;
-        Ok(Self { isolate, tile_bytes, max_blocks, portable_kernels, no_peer_access, gpu_direct: switch("IGNIS_GPU_DIRECT")?, log })
+        Ok(Self {
+            isolate,
+            tile_bytes,
+            max_blocks,
+            portable_kernels,
+            no_peer_access,
+            gpu_direct: switch("IGNIS_GPU_DIRECT")?,
+            log,
+        })
     }
 
     /// The blocks that a launch may take for each of its ranks, if it waits for another. The rest of the GPU is the program's.

@@ -98,6 +98,9 @@ DEVICE void store_release(u64 address, u64 value, bool system, const char* calle
   else __atomic_store_n(flag, value, __ATOMIC_RELEASE);
 }
 
+DEVICE void store_release_local(u64 address, u64 value, const char* caller = __builtin_FUNCTION()) { store_release(address, value, true, caller); }
+DEVICE void store_after_launches(u64 address, u64 value, const char* caller = __builtin_FUNCTION()) { store_release(address, value, true, caller); }
+
 DEVICE void load_packets(u64 address, u64& one, u64& other) {
   const u64* packets = polled(address, 16);
   one = __atomic_load_n(packets, __ATOMIC_RELAXED);
@@ -110,11 +113,12 @@ DEVICE void store_packets(u64 address, u64 one, u64 other) {
   __atomic_store_n(packets + 1, other, __ATOMIC_RELAXED);
 }
 
-DEVICE u64 count_up(u64 address, const char* caller = __builtin_FUNCTION()) {
+DEVICE u64 count_up(u64 address, u64 amount = 1, const char* caller = __builtin_FUNCTION()) {
   u64* count = reach<u64>(address, WRITE_FOR_OWN_GPU);
-  return is_weakened(caller) ? __atomic_fetch_add(count, 1, __ATOMIC_RELAXED) : __atomic_fetch_add(count, 1, __ATOMIC_ACQ_REL);
+  return is_weakened(caller) ? __atomic_fetch_add(count, amount, __ATOMIC_RELAXED) : __atomic_fetch_add(count, amount, __ATOMIC_ACQ_REL);
 }
 
+DEVICE u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 DEVICE u32 high_product(u32 a, u32 b) { return u64(a) * b >> 32; }
 DEVICE u64 high_product(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
 

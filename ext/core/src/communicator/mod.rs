@@ -210,7 +210,9 @@ impl Communicator {
         if order.capture.is_none() || self.ranks.are_all() {
             None
         } else if !self.has_slots {
-            Some("its processes must meet on the host. Graphs need one node, and one rank a process on a GPU of its own or under MPS.")
+            Some(
+                "its processes must meet on the host. Graphs need one node, and one rank a process on a GPU of its own or under MPS.",
+            )
         } else if !request.kind.is_collective() {
             Some("between processes, the host pairs each message with its receive. Use all_to_all.")
         } else if !request.may_be_direct() {

@@ -73,8 +73,13 @@ impl SingleProcess {
             outcome => outcome,
         })?;
         let selector = Selector::new(devices.clone(), matrix, settings.isolate, transport::connect);
-        let layout =
-            gpu::Layout { unit_of: selector.unit_of(), first_rank: 0, gpus, all_mapped: selector.all_mapped(), neighbours: 1 };
+        let layout = gpu::Layout {
+            unit_of: selector.unit_of(),
+            first_rank: 0,
+            gpus,
+            all_mapped: selector.all_mapped(),
+            neighbours: 1,
+        };
         let gpu = (!gpus.is_empty())
             .then(|| gpu::Engine::new(&layout, settings, timeout, &mut gpu::Alone, caller))
             .transpose()?;

@@ -238,7 +238,12 @@ pub struct OwnSegment {
 
 impl OwnSegment {
     pub fn new() -> Result<Self> {
-        Ok(Self { slab: Some(arena::Slab::zeroed(ControlSegment::BYTES)?), overflow: None.into(), exposed: None.into(), users: None })
+        Ok(Self {
+            slab: Some(arena::Slab::zeroed(ControlSegment::BYTES)?),
+            overflow: None.into(),
+            exposed: None.into(),
+            users: None,
+        })
     }
 
     /// The address and the offset of that many bytes. No one may be using those that the last call gave.

@@ -38,7 +38,7 @@ pub struct Slot {
     /// The rank that writes it, and in which stage.
     pub sender: usize,
     pub stage: usize,
-    /// Among the slots of that holder, memory and stage.
+    /// Among the slots of that holder, memory and stage. With [`Protocol::Eager`], among those of that holder and sender.
     pub index: usize,
 }
 
@@ -80,14 +80,17 @@ pub struct Schedule {
     pub batches: Vec<Batch>,
     /// The stages that any rank has moves in.
     pub stages: usize,
-    /// The most slots that any batch takes in one memory, by the stage that writes them.
+    /// The most slots that any batch takes in one memory, or eagerly between two ranks, by the stage that writes them.
     pub slots: [usize; STAGES - 1],
+    /// The most moves that any rank has in one stage of a batch.
+    pub most_moves: usize,
 }
 
 impl Schedule {
     /// With `proves`, the verifier checks the moves of all ranks.
     pub fn new(job: &Job, terms: &Terms, rank: usize, proves: bool) -> Result<Self> {
-        let mut schedule = Self { protocol: terms.protocol, batches: vec![], stages: 0, slots: [0; STAGES - 1] };
+        let mut schedule =
+            Self { protocol: terms.protocol, batches: vec![], stages: 0, slots: [0; STAGES - 1], most_moves: 0 };
         let mut transfers = job.transfers().filter(|transfer| transfer.bytes > 0).peekable();
         while transfers.peek().is_some() {
             let (mut router, mut covered) = (Router::new(job, terms), job.emptied());
@@ -105,7 +108,10 @@ impl Schedule {
     }
 
     fn add(&mut self, moves: Vec<Move>, rank: usize) {
+        let mut counts = [[0; STAGES]; MOST_RANKS];
         for step in &moves {
+            counts[step.rank][step.stage] += 1;
+            self.most_moves = self.most_moves.max(counts[step.rank][step.stage]);
             self.stages = self.stages.max(step.stage + 1);
             for target in &step.targets {
                 if let Operand::Slot(slot) = target {

@@ -1,7 +1,7 @@
 //! Has the prover of staged calls check a batch. To it, each stage is a step between two barriers, and each slot is staging memory
 //! that holds a whole move.
 
-use super::{MOVES_A_STAGE, Move, Operand, STAGES, Terms};
+use super::{MOST_RANKS, MOVES_A_STAGE, Move, Operand, Protocol, STAGES, Terms};
 use crate::RankMap;
 use crate::job::{Job, Memory, Place, Region};
 use crate::staging::{self, Barrier, Setting, Share, Step};
@@ -19,33 +19,31 @@ pub fn prove(covered: &Job, moves: &[Move], terms: &Terms) -> Result<()> {
     let setting = Setting {
         ranks: &RankMap::new(vec![1; covered.ranks]),
         reaches: &reaches,
-        capacity: &vec![[STAGES * MOVES_A_STAGE * longest; 2]; covered.ranks],
+        capacity: &vec![[MOST_RANKS * MOVES_A_STAGE * longest; 2]; covered.ranks],
         calls_overlap: false,
     };
-    let shares = Vec::from_iter((0..covered.ranks).map(|rank| share_of(rank, covered, moves, longest)));
+    let shares = Vec::from_iter((0..covered.ranks).map(|rank| share_of(rank, covered, moves, terms.protocol, longest)));
     staging::prove(&[covered], &shares, &setting, 0..covered.ranks)
 }
 
 /// An executor keeps a slot's bytes only until the next stage.
 fn check_stages(step: &Move) -> Result<()> {
     let is_late = |source: &Operand| matches!(source, Operand::Slot(slot) if slot.stage + 1 != step.stage);
-    let is_foreign = |target: &Operand| {
-        matches!(target, Operand::Slot(slot) if (slot.sender, slot.stage) != (step.rank, step.stage))
-    };
+    let is_foreign = |target: &Operand| matches!(target, Operand::Slot(slot) if (slot.sender, slot.stage) != (step.rank, step.stage));
     if step.sources.iter().any(is_late) || step.targets.iter().any(is_foreign) {
         bail!(Plan, "Rank {} uses a slot that is not for its stage {}", step.rank, step.stage);
     }
     Ok(())
 }
 
-fn share_of(rank: usize, covered: &Job, moves: &[Move], slot_bytes: usize) -> Share {
+fn share_of(rank: usize, covered: &Job, moves: &[Move], protocol: Protocol, slot_bytes: usize) -> Share {
     let place = |operand: &Operand| match *operand {
         Operand::Tensor(place) => place,
-        Operand::Slot(slot) => Place {
-            rank: slot.holder,
-            region: Region::Staging(slot.memory),
-            offset: (slot.stage * MOVES_A_STAGE + slot.index) * slot_bytes,
-        },
+        Operand::Slot(slot) => {
+            let series = if protocol == Protocol::Eager { slot.sender } else { slot.stage };
+            let offset = (series * MOVES_A_STAGE + slot.index) * slot_bytes;
+            Place { rank: slot.holder, region: Region::Staging(slot.memory), offset }
+        }
     };
     let job = |step: &Move| {
         let reduction = covered.reduction.filter(|_| step.sources.len() > 1);

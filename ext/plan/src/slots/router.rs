@@ -25,19 +25,27 @@ pub struct Router<'a> {
     terms: &'a Terms<'a>,
     moves: Vec<Move>,
     loads: Vec<[Load; STAGES]>,
+    /// By receiver and sender.
+    eager_slots: Vec<usize>,
 }
 
 impl<'a> Router<'a> {
     pub fn new(job: &'a Job, terms: &'a Terms<'a>) -> Self {
-        Self { job, terms, moves: vec![], loads: vec![Default::default(); job.ranks] }
+        Self {
+            job,
+            terms,
+            moves: vec![],
+            loads: vec![Default::default(); job.ranks],
+            eager_slots: vec![0; job.ranks * job.ranks],
+        }
     }
 
     /// Returns false if the batch has no room for the transfer. Nothing may be added after that.
     pub fn add(&mut self, transfer: Transfer) -> bool {
         let (before, shape) = (self.moves.len(), self.job.shape);
         self.route(&transfer.places[..shape.sources], &transfer.places[shape.target_columns()], transfer.bytes);
-        // Fewer slots can be larger. Eager ones are as short as their moves.
-        let most_slots = if self.terms.protocol == Protocol::Eager { MOVES_A_STAGE } else { self.job.ranks - 1 };
+        // Fewer slots can be larger, so a batch has no more than one transfer may need.
+        let most_slots = self.job.ranks - 1;
         let fits = self.loads.iter().flatten().all(|load| {
             load.moves <= MOVES_A_STAGE
                 && load.operands <= OPERANDS_A_STAGE
@@ -61,7 +69,9 @@ impl<'a> Router<'a> {
             }
             (_, &[source], _) => self.spread(source.rank, 0, smallvec![Operand::Tensor(source)], targets, 0..bytes),
             (_, _, Collective::ReduceScatter) => self.fold(targets[0].rank, sources, targets, 0..bytes),
-            _ => slices(bytes, 0..self.job.ranks).for_each(|(worker, range)| self.fold(worker, sources, targets, range)),
+            _ => {
+                slices(bytes, 0..self.job.ranks).for_each(|(worker, range)| self.fold(worker, sources, targets, range))
+            }
         }
     }
 
@@ -74,7 +84,7 @@ impl<'a> Router<'a> {
     fn send_to_each(&mut self, sources: &[Place], targets: &[Place], bytes: usize) {
         let mut arrivals = vec![Operands::new(); targets.len()];
         for &source in sources {
-            let slots: Operands = targets.iter().map(|target| self.slot_at(target.rank, source.rank, 0)).collect();
+            let slots: Operands = targets.iter().map(|target| self.eager_slot(source.rank, target.rank)).collect();
             arrivals.iter_mut().zip(&slots).for_each(|(arrived, &slot)| arrived.push(slot));
             self.push(source.rank, 0, bytes, smallvec![Operand::Tensor(source)], slots);
         }
@@ -86,7 +96,7 @@ impl<'a> Router<'a> {
     fn relay(&mut self, source: Place, targets: &[Place], bytes: usize) {
         let (own, others): (Vec<Place>, Vec<Place>) = targets.iter().partition(|target| target.rank == source.rank);
         for (worker, range) in slices(bytes, others.iter().map(|target| target.rank)) {
-            let (slot, tensor) = (self.slot_at(worker, source.rank, 0), |place: &Place| tensor_at(*place, &range));
+            let (slot, tensor) = (self.slot_between(source.rank, worker, 0), |place: &Place| tensor_at(*place, &range));
             let first_targets = own.iter().map(tensor).chain([slot]).collect();
             self.push(source.rank, 0, range.len(), smallvec![tensor(&source)], first_targets);
             self.spread(worker, 1, smallvec![slot], &others, range);
@@ -138,22 +148,18 @@ impl<'a> Router<'a> {
 
     /// A slot on a GPU is the receiver's, so that peers only write across a link. One on the host is the sender's.
     fn slot_between(&mut self, sender: usize, receiver: usize, stage: usize) -> Operand {
-        if (self.terms.are_mapped)(sender, receiver) {
-            self.slot_at(receiver, sender, stage)
-        } else {
-            self.new_slot(sender, Memory::Host, sender, stage)
-        }
+        let is_mapped = (self.terms.are_mapped)(sender, receiver);
+        let (holder, memory) = if is_mapped { (receiver, Memory::Gpu) } else { (sender, Memory::Host) };
+        let index = take_next(&mut self.loads[holder][stage].slots[memory as usize]);
+        Operand::Slot(Slot { holder, memory, sender, stage, index })
     }
 
-    fn slot_at(&mut self, receiver: usize, sender: usize, stage: usize) -> Operand {
-        let is_mapped = sender == receiver || (self.terms.are_mapped)(sender, receiver);
-        self.new_slot(receiver, if is_mapped { Memory::Gpu } else { Memory::Host }, sender, stage)
-    }
-
-    fn new_slot(&mut self, holder: usize, memory: Memory, sender: usize, stage: usize) -> Operand {
-        let count = &mut self.loads[holder][stage].slots[memory as usize];
-        *count += 1;
-        Operand::Slot(Slot { holder, memory, sender, stage, index: *count - 1 })
+    /// It is always the receiver's, who clears it.
+    fn eager_slot(&mut self, sender: usize, receiver: usize) -> Operand {
+        let memory =
+            if sender == receiver || (self.terms.are_mapped)(sender, receiver) { Memory::Gpu } else { Memory::Host };
+        let index = take_next(&mut self.eager_slots[receiver * self.job.ranks + sender]);
+        Operand::Slot(Slot { holder: receiver, memory, sender, stage: 0, index })
     }
 
     fn push(&mut self, rank: usize, stage: usize, bytes: usize, sources: Operands, targets: Operands) {
@@ -162,6 +168,10 @@ impl<'a> Router<'a> {
         load.operands += sources.len() + targets.len();
         self.moves.push(Move { rank, stage, bytes, sources, targets });
     }
+}
+
+fn take_next(count: &mut usize) -> usize {
+    std::mem::replace(count, *count + 1)
 }
 
 fn tensor_at(place: Place, range: &Range<usize>) -> Operand {

@@ -2,7 +2,9 @@
 
 use super::driver::cuda;
 use super::{Context, Stream};
+use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype};
 use ignis_error::Result;
+use std::ptr::null_mut;
 
 impl Stream {
     /// Queues a copy from another GPU to this stream's. Without peer access, only this form of copy can
@@ -24,6 +26,34 @@ impl Stream {
         let _entered = self.context.enter()?;
         // SAFETY: the caller's promise. Unified addressing tells the driver where each range lives.
         unsafe { cuda!(cuMemcpyAsync(target, source, bytes, self.raw())) }
+    }
+
+    /// Queues a copy of two rows of that `width`, which lie `pitch` bytes apart on the host, to adjacent bytes on this stream's GPU.
+    ///
+    /// # Safety
+    /// Both ranges must be valid until the stream has run the copy.
+    pub unsafe fn upload_rows(self, target: u64, source: u64, width: usize, pitch: usize) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let copy = CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: CUmemorytype::CU_MEMORYTYPE_HOST,
+            srcHost: source as *const _,
+            srcDevice: 0,
+            srcArray: null_mut(),
+            srcPitch: pitch,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            dstHost: null_mut(),
+            dstDevice: target,
+            dstArray: null_mut(),
+            dstPitch: width,
+            WidthInBytes: width,
+            Height: 2,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(cuMemcpy2DAsync_v2(&copy, self.raw())) }
     }
 
     /// # Safety

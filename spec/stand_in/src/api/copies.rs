@@ -44,6 +44,31 @@ unsafe extern "C" fn cuMemcpyAsync(target: u64, source: u64, bytes: usize, strea
     })
 }
 
+/// A `CUDA_MEMCPY2D`, of which only a copy from pinned memory to a GPU is known here.
+#[repr(C)]
+struct Rows {
+    _source_origin_and_type: [u64; 3],
+    source: u64,
+    _source_elsewhere: [u64; 2],
+    source_pitch: u64,
+    _target_origin_type_and_host: [u64; 4],
+    target: u64,
+    _target_array: u64,
+    target_pitch: u64,
+    width: usize,
+    height: u64,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemcpy2DAsync_v2(rows: &Rows, stream: Handle) -> Status {
+    call("cuMemcpy2DAsync", |world| {
+        (0..rows.height).try_for_each(|row| {
+            let (target, source) = (rows.target + row * rows.target_pitch, rows.source + row * rows.source_pitch);
+            copy(world, stream, (current()?, target), (current()?, source), rows.width)
+        })
+    })
+}
+
 /// The bytes cross the link if the target's GPU has been given the source, and otherwise go through the host.
 #[unsafe(no_mangle)]
 extern "C" fn cuMemcpyPeerAsync(

@@ -22,6 +22,8 @@ pub struct Links {
     pub shared_launch: Option<SharedLaunch>,
     /// Whether each process has one rank, on a GPU where its kernels may wait for the others'.
     pub has_slots: bool,
+    /// Whether all ranks are on one GPU, which their processes take turns on.
+    pub take_turns: bool,
     /// Between nodes, whether UCX is given GPU memory. The GPUs of each node then map each other.
     pub ucx_takes_gpu_memory: bool,
 }
@@ -50,6 +52,7 @@ impl Links {
                 && members.ranks.most() == 1
                 && members.count() <= slots::MOST_RANKS
                 && shared_launch.is_none_or(|shared| shared.has_kernel_barriers),
+            take_turns: shared_launch.is_some() && selector.units() == 1,
             ucx_takes_gpu_memory: false,
             mapped,
         }
@@ -57,7 +60,16 @@ impl Links {
 
     pub fn across_nodes(members: &Members, selector: &Selector, mapped: Vec<Set>, ucx_takes_gpu_memory: bool) -> Self {
         let on_gpus = processes_on_gpus(members, selector);
-        Self { mapped, on_gpus, gpu_messages: 0, share_host_memory: false, shared_launch: None, has_slots: false, ucx_takes_gpu_memory }
+        Self {
+            mapped,
+            on_gpus,
+            gpu_messages: 0,
+            share_host_memory: false,
+            shared_launch: None,
+            has_slots: false,
+            take_turns: false,
+            ucx_takes_gpu_memory,
+        }
     }
 
     /// Whether each of two processes can address the other's Buffers.

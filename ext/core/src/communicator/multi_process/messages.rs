@@ -11,8 +11,8 @@ use crate::communicator::message_queue::{Message, count_of, nothing_sent, number
 use crate::communicator::request::{Kind, Pair, Request};
 use crate::control::{Pace, Set, each_of};
 use crate::ipc::descriptor_server::DescriptorRequest;
-use crate::memory::{self, Allocation, Device, Span};
-use crate::tensor;
+use crate::memory::{self, Allocation, Device, Home, Span};
+use crate::tensor::{self, Upload};
 use crate::transport::{self, PeerMemory, RemoteAddress};
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
@@ -21,6 +21,9 @@ use smallvec::SmallVec;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+
+/// Between processes that take turns on a GPU, a message of up to this size is quicker through the host than a turn is.
+const MOST_BYTES_THROUGH_HOST: usize = 256 << 10;
 
 impl MultiProcess {
     /// A message outlives its sender, even one that has failed the group as it left. But a stream whose flags a failure
@@ -171,7 +174,7 @@ impl MultiProcess {
         let allocate = |(pair, input): (&Pair, &Span)| {
             let to = members.ranks.process_of(pair.to);
             let has_slot = self.rings.has_slot(to, input.bytes(), sends.len());
-            let on_gpus = self.setup.links.keeps_messages_on_gpus(to);
+            let on_gpus = self.keeps_on_gpus(to, input, request);
             let device = if on_gpus { self.ranks.device_of(pair.from) } else { Device::Host };
             (!has_slot).then(|| memory::allocate_collecting(device, input.bytes(), caller)).transpose()
         };
@@ -182,7 +185,7 @@ impl MultiProcess {
         let mut on_stream = vec![];
         for ((&pair, input), copy) in sends.iter().zip(request.inputs).zip(&copies) {
             let to = members.ranks.process_of(pair.to);
-            let on_gpus = self.setup.links.keeps_messages_on_gpus(to);
+            let on_gpus = self.keeps_on_gpus(to, input, request);
             let content = Ok(self.place(to, copy.as_ref(), on_gpus, caller)?);
             let address = copy.as_ref().map_or_else(|| self.rings.next_slot(to), |copy| copy.address());
             if !on_gpus {
@@ -218,6 +221,16 @@ impl MultiProcess {
         }
         self.stage = Stage::Exchanging;
         Ok(unfilled.map(|message| Unfilled { message, memory: copies[0].clone() }))
+    }
+
+    /// Whether a message's copy lies on its sender's GPU. A call on a stream cannot wait for a copy to the host.
+    fn keeps_on_gpus(&self, to: usize, input: &Span, request: &Request) -> bool {
+        let links = &self.setup.links;
+        let avoids_turn = links.take_turns
+            && to != self.members().me
+            && request.order.waits()
+            && input.bytes() <= MOST_BYTES_THROUGH_HOST;
+        links.keeps_messages_on_gpus(to) && !avoids_turn
     }
 
     /// Where process `to` will find a message's copy. It is given a GPU's slab now, since this process may end first.
@@ -362,8 +375,15 @@ impl MultiProcess {
         Ok(())
     }
 
-    fn receive(&mut self, request: &Request, recvs: &[Pair], unfilled: Option<Unfilled>, caller: &mut dyn Caller) -> Result<()> {
-        let (members, mut on_stream, mut imports) = (&self.group.members, vec![], vec![]);
+    fn receive(
+        &mut self,
+        request: &Request,
+        recvs: &[Pair],
+        unfilled: Option<Unfilled>,
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
+        let members = &self.group.members;
+        let (mut on_stream, mut uploads, mut imports) = (vec![], vec![], vec![]);
         for (&pair, output) in recvs.iter().zip(request.outputs) {
             let Some(Message { bytes, content: Arrival { number, content: Ok(content), .. }, .. }) =
                 self.rings.queue.take(pair)
@@ -381,22 +401,36 @@ impl MultiProcess {
                     mapped.address
                 }
             };
-            if self.setup.links.keeps_messages_on_gpus(from) {
-                on_stream.push(OnGpu { rank: pair.to, tensor: *output, peer: from, number, copy: source });
-            } else {
+            let is_on_host = matches!(content, Content::Remote(remote) if remote.home == Home::ARENA);
+            match self.setup.gpus.as_ref().filter(|_| self.setup.links.keeps_messages_on_gpus(from)) {
+                Some(_) if !is_on_host => {
+                    on_stream.push(OnGpu { rank: pair.to, tensor: *output, peer: from, number, copy: source });
+                    continue;
+                }
                 // SAFETY: the sender keeps its copy until the message is acknowledged.
-                let copy = unsafe { Span::new(source, bytes, Device::Host) };
-                tensor::copy_as_team(*output, copy, self.setup.resources.threads, caller)?;
-                self.rings.acknowledge(from, number);
+                Some(gpus) => uploads
+                    .push((pair.to, *output, unsafe { Upload::new(source, bytes, gpus.id_of(pair.to), caller)? })),
+                None => {
+                    // SAFETY: as above.
+                    let copy = unsafe { Span::new(source, bytes, Device::Host) };
+                    tensor::copy_as_team(*output, copy, self.setup.resources.threads, caller)?;
+                }
             }
+            self.rings.acknowledge(from, number);
         }
         if let Some(message) = on_stream.pop_if(|_| self.has_short_messages(request)) {
             return self.launch_messages(request, unfilled, Some((message, imports.pop())), caller);
         }
-        let Some(gpus) = self.setup.gpus.as_mut().filter(|_| !on_stream.is_empty()) else { return Ok(()) };
-        gpus.watchdog.is_receiving.store(true, Release);
-        let held: KeepAlive = Box::new((caller.keep_alive(), imports));
+        let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_stream.len() + uploads.len() > 0) else {
+            return Ok(());
+        };
+        gpus.watchdog.is_receiving.fetch_or(!on_stream.is_empty(), Release);
+        let held: KeepAlive = Box::new((caller.keep_alive(), imports, uploads.clone()));
         gpus.on_stream(&request.order, held, caller, |gpus, hub, _| {
+            for (rank, tensor, upload) in uploads {
+                // SAFETY: the tensor and the upload are held until the call is over.
+                gpus.on_gpu_of(rank, hub, |stream| unsafe { upload.queue(stream, tensor.address()) })?;
+            }
             for OnGpu { rank, tensor, peer: from, number, copy } in on_stream {
                 let message = members.segment(from).rings[members.me].message(number);
                 // SAFETY: the tensor, the mapping and the control segments are held until the call is over.

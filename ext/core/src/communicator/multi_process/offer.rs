@@ -87,7 +87,13 @@ pub struct Offer {
 }
 
 impl Offer {
-    pub fn new(request: &Request, ranks: &Ranks, inlining: Inlining, waits: bool, asks_for_slots: bool) -> Result<Self> {
+    pub fn new(
+        request: &Request,
+        ranks: &Ranks,
+        inlining: Inlining,
+        waits: bool,
+        asks_for_slots: bool,
+    ) -> Result<Self> {
         let calls = request.calls();
         calls.iter().try_for_each(|call| jobs::check_own(call, ranks))?;
         let hides_buffers = inlining.is_small(request, ranks);

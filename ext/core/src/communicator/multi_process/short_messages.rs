@@ -51,7 +51,8 @@ impl MultiProcess {
         let mut call = Messages::default();
         if let Some(Unfilled { message: OnGpu { tensor, peer, number, copy, .. }, .. }) = outgoing {
             let filled = on_gpu(&members.mine().rings[peer].message(number).filled)?;
-            call.outgoing = Leg { source: tensor.address(), target: copy, bytes: tensor.bytes() as u64, filled, number };
+            call.outgoing =
+                Leg { source: tensor.address(), target: copy, bytes: tensor.bytes() as u64, filled, number };
         }
         if let Some((OnGpu { tensor, peer, number, copy, .. }, _)) = incoming {
             let entry = members.segment(peer).rings[members.me].message(number);
@@ -60,7 +61,8 @@ impl MultiProcess {
                 gpus.watchdog.expect_message(peer, number);
             }
             let filled = on_gpu(&entry.filled)?;
-            call.incoming = Leg { source: copy, target: tensor.address(), bytes: tensor.bytes() as u64, filled, number };
+            call.incoming =
+                Leg { source: copy, target: tensor.address(), bytes: tensor.bytes() as u64, filled, number };
             call.taken = on_gpu(&entry.taken)?;
         }
         let held = Box::new((caller.keep_alive(), outgoing.map(|it| it.memory), incoming.map(|(_, import)| import)));

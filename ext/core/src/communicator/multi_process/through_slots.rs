@@ -59,8 +59,12 @@ impl OwnSlots {
         }
         let mapped = (0..members.count()).map(|process| links.mappers_of(process)).collect();
         let blocks = all.iter().map(|&(_, blocks)| blocks).fold(usize::MAX, usize::min);
-        let tile_bytes = settings.tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16));
-        Ok(Self { slots: Slots::new(Areas { me: members.me, addresses, mapped }, blocks, tile_bytes), area, message_kernel })
+        let most_tile_bytes = settings.tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16));
+        Ok(Self {
+            slots: Slots { areas: Areas { me: members.me, addresses, mapped }, blocks, most_tile_bytes },
+            area,
+            message_kernel,
+        })
     }
 }
 
@@ -103,7 +107,13 @@ impl MultiProcess {
         Ok(launches)
     }
 
-    pub(super) fn run_slots(&mut self, slot: Slot, request: &Request, made: &Made, caller: &mut dyn Caller) -> Result<()> {
+    pub(super) fn run_slots(
+        &mut self,
+        slot: Slot,
+        request: &Request,
+        made: &Made,
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
         let (Some(gpus), Some(own), Some(Agreed { work: Work::Slots(launches), .. })) =
             (&mut self.setup.gpus, &self.setup.slots, &mut self.cache.get(slot).agreed)
         else {

@@ -66,7 +66,14 @@ impl Units {
             });
         }
         let status = Arc::new(Status::new(layout.gpus[0], layout.unit_of, timeout)?);
-        Ok(Self { all, first, count: units_before(layout.unit_of.len()), of_rank: layout.unit_of.to_vec(), neighbours: layout.neighbours, status })
+        Ok(Self {
+            all,
+            first,
+            count: units_before(layout.unit_of.len()),
+            of_rank: layout.unit_of.to_vec(),
+            neighbours: layout.neighbours,
+            status,
+        })
     }
 
     /// Tells each unit here where the `barriers` of all units are.

@@ -15,7 +15,11 @@ static LINKS: [Link; 4] = [
     Link { name: "cuda_ipc", is_mapped: true, reason: "their processes share a GPU and can map each other's Buffers" },
     Link { name: "nvlink", is_mapped: true, reason: "their GPUs have peer access over NVLink" },
     Link { name: "pcie_p2p", is_mapped: true, reason: "their GPUs have peer access over PCIe, and no NVLink" },
-    Link { name: "p2p", is_mapped: true, reason: "MPS or IGNIS_ISOLATE=streams runs them side by side, as GPUs with peer access" },
+    Link {
+        name: "p2p",
+        is_mapped: true,
+        reason: "MPS or IGNIS_ISOLATE=streams runs them side by side, as GPUs with peer access",
+    },
 ];
 
 pub struct PeerAccess;

@@ -69,7 +69,7 @@ impl Gpus {
     ) -> Result<()> {
         // SAFETY: the caller's promise, and `held` is kept until the completion.
         let queue: &mut Queue = &mut |engine, stream, receipt, completion| unsafe {
-            engine.run_slots(launches, request.tensors(), stream, receipt, completion)
+            engine.run_slots(launches, [request.inputs, request.outputs], stream, receipt, completion)
         };
         self.run_counted((self.counters.progress.clone(), seq), &request.order, held, caller, queue)
     }
@@ -145,6 +145,13 @@ impl Gpus {
         self.watchdog.has_graphs.store(true, SeqCst);
         let held = Box::new((held, self.lasting.clone(), self.watchdog.clone()));
         // SAFETY: the caller's promise.
-        unsafe { self.engine.record_slots(launches, request.tensors(), (request.order.streams[0], capture), held) }
+        unsafe {
+            self.engine.record_slots(
+                launches,
+                [request.inputs, request.outputs],
+                (request.order.streams[0], capture),
+                held,
+            )
+        }
     }
 }

@@ -45,7 +45,16 @@ impl Gpus {
             distinct.iter().map(|&id| OwnedStream::new(Context::primary(id)?, false)).collect::<Result<_>>()?;
         let watchdog = Watchdog::start(members, engine.status())?;
         let counters = Counters::new(&lasting);
-        Ok(Self { engine, lasting, watchdog, counters, members: members.clone(), ids: ids.to_vec(), streams, previous: None })
+        Ok(Self {
+            engine,
+            lasting,
+            watchdog,
+            counters,
+            members: members.clone(),
+            ids: ids.to_vec(),
+            streams,
+            previous: None,
+        })
     }
 
     pub fn own_stream(&self) -> Stream {
@@ -103,17 +112,28 @@ impl Gpus {
     /// # Safety
     /// Both ranges must be valid until the hub has run the copy.
     pub unsafe fn copy(&self, hub: Stream, rank: usize, target: u64, source: u64, bytes: usize) -> Result<()> {
-        let id = self.ids[rank - self.members.own_ranks().start];
+        // SAFETY: the caller's promise.
+        self.on_gpu_of(
+            rank,
+            hub,
+            |stream| if bytes > 0 { unsafe { stream.copy(target, source, bytes) } } else { Ok(()) },
+        )
+    }
+
+    pub fn id_of(&self, rank: usize) -> usize {
+        self.ids[rank - self.members.own_ranks().start]
+    }
+
+    /// Has `queue` put work on a stream of a local rank's GPU, in the hub's order.
+    pub fn on_gpu_of(&self, rank: usize, hub: Stream, queue: impl FnOnce(Stream) -> Result<()>) -> Result<()> {
+        let id = self.id_of(rank);
         let side = self
             .streams
             .iter()
             .map(OwnedStream::get)
             .find(|side| side.context.device == id && hub.context.device != id);
         side.into_iter().try_for_each(|side| side.wait_for(&hub.record()?))?;
-        if bytes > 0 {
-            // SAFETY: the caller's promise.
-            unsafe { side.unwrap_or(hub).copy(target, source, bytes)? };
-        }
+        queue(side.unwrap_or(hub))?;
         side.into_iter().try_for_each(|side| hub.wait_for(&side.record()?))
     }
 

@@ -1,15 +1,16 @@
 //! A rank's slot area, which its peers map once. It has one on its GPU, and one in pinned host memory if any link is not mapped.
-//! Both have a mailbox for each rank, two sets of packets, and the slots for tiles. Zeros are a fresh area.
+//! Both have a mailbox for each rank, and then the slots for tiles. Zeros are a fresh area.
 
-use super::abi::{MAILBOX_STRIDE, PACKET_SET_BYTES};
+use super::abi::{MAILBOX_HEAD_BYTES, MAILBOX_STRIDE};
 use crate::settings::MOST_BLOCKS;
 use ignis_plan::job::Memory;
 use ignis_plan::slots::{MOST_RANKS, Slot};
 
-const MAILBOX_BYTES: usize = (2 + MOST_BLOCKS) * MAILBOX_STRIDE;
-pub const PACKETS_START: usize = MOST_RANKS * MAILBOX_BYTES;
-pub const TILES_START: usize = PACKETS_START + 2 * PACKET_SET_BYTES;
-/// Enough for tiles of 8 KiB among eight ranks, and little enough to stay in L2.
+const _: () = assert!((2 + MOST_BLOCKS) * MAILBOX_STRIDE <= MAILBOX_HEAD_BYTES);
+/// The mailboxes share this much for their packets.
+const PACKETS_BYTES: usize = 2 << 20;
+pub const TILES_START: usize = MOST_RANKS * MAILBOX_HEAD_BYTES + PACKETS_BYTES;
+/// Enough for tiles of 8 KiB among eight ranks.
 pub const TILES_BYTES: usize = 14 << 20;
 pub const AREA_BYTES: usize = TILES_START + TILES_BYTES;
 
@@ -35,10 +36,15 @@ impl Areas {
         (0..self.ranks()).all(|one| (0..self.ranks()).all(|other| self.are_mapped(one, other)))
     }
 
-    /// Where `sender` leaves its headers and flags for `holder`. A rank's mailbox for itself holds its `SlotState`.
+    /// The size of each of a mailbox's two sets of packets.
+    pub fn packet_set_bytes(&self) -> usize {
+        PACKETS_BYTES / 2 / self.ranks().next_power_of_two()
+    }
+
+    /// Where `sender` leaves its headers, flags and packets for `holder`. A rank's mailbox for itself starts with its `SlotState`.
     pub fn mailbox(&self, holder: usize, sender: usize) -> u64 {
         let memory = if self.are_mapped(holder, sender) { Memory::Gpu } else { Memory::Host };
-        self.addresses[holder][memory as usize] + (sender * MAILBOX_BYTES) as u64
+        self.addresses[holder][memory as usize] + (sender * (MAILBOX_HEAD_BYTES + 2 * self.packet_set_bytes())) as u64
     }
 
     pub fn holding(&self, slot: Slot) -> u64 {

@@ -3,33 +3,36 @@
 
 mod abi;
 mod area;
-mod grid;
-mod table;
+mod eager;
+mod prepare;
+mod tiled;
 
 pub use area::{AREA_BYTES, Areas};
+pub use prepare::SlotJobs;
 
-use super::abi::INLINE_WORDS;
-use super::kernels::Module;
-use super::launch::{Arithmetic, spill};
+use super::launch::spill;
 use super::{Engine, fences, ordering};
 use crate::memory::in_flight::Completion;
 use crate::memory::{self, Allocation, Device, Span};
 use abi::SlotCall;
-use bytemuck::Zeroable;
-use grid::{Grid, Limits};
 use ignis_error::Result;
 use ignis_plan::job::Job;
-use ignis_plan::slots::Protocol;
+use ignis_plan::slots::{Protocol, Schedule, Terms};
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
 use ignis_sys::gpu::{Capture, Context, Kernel, Stream, launch_lock};
 use std::sync::Arc;
-use table::Table;
+
+fn tune(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
 
 /// What a communicator keeps for such calls.
 pub struct Slots {
-    areas: Areas,
-    limits: Limits,
+    pub areas: Areas,
+    /// These limit every launch, and must be the same in all processes.
+    pub blocks: usize,
+    pub most_tile_bytes: usize,
 }
 
 /// A call's launches, ready to run on any tensors of its shape.
@@ -47,18 +50,12 @@ struct SlotLaunch {
     blocks: usize,
     threads: usize,
     call: SlotCall,
+    /// Each word of the parameter that takes an address: its index, a tensor's number in this process, and an offset.
+    addresses: Vec<[usize; 3]>,
 }
 
-/// A call that all processes have agreed on.
-pub struct SlotJobs<'a> {
-    pub jobs: &'a [Job],
-    /// The same in every process, and for no other call.
-    pub call_id: u64,
-    /// How many tensors this process has in it.
-    pub tensors: usize,
-    /// Takes a tensor's number in a job to its number among those.
-    pub own_number: &'a (dyn Fn(usize) -> usize + Sync),
-}
+/// A call's inputs and its outputs, which this process numbers in that order.
+type Tensors<'a> = [&'a [Span]; 2];
 
 impl Slots {
     /// A fresh area on the context's GPU.
@@ -68,9 +65,10 @@ impl Slots {
         Ok(memory)
     }
 
-    /// `blocks` and `tile_bytes` limit every launch, and must be the same in all processes.
-    pub fn new(areas: Areas, blocks: usize, tile_bytes: usize) -> Self {
-        Self { areas, limits: Limits { blocks, tile_bytes } }
+    /// The first rank proves it.
+    fn schedule(&self, job: &Job, protocol: Protocol) -> Result<Schedule> {
+        let are_mapped = &|one, other| self.areas.are_mapped(one, other);
+        Schedule::new(job, &Terms { protocol, are_mapped }, self.areas.me, self.areas.me == 0)
     }
 }
 
@@ -88,22 +86,26 @@ impl SlotLaunches {
     ///
     /// # Safety
     /// The tensors must be of the prepared call's shape. They, `held` and the areas must be held until the stream has run the call.
-    unsafe fn start<'a>(
+    unsafe fn start(
         &mut self,
-        tensors: impl Iterator<Item = &'a Span> + Clone,
+        [inputs, outputs]: Tensors,
         stream: Stream,
         (receipt, sequence): (u64, u64),
     ) -> Result<()> {
         if let Some((kernel, address)) = self.spilled_tensors {
             // SAFETY: `prepare_slots` has sized the memory for these tensors.
-            unsafe { spill(kernel, stream, address, &Vec::from_iter(tensors.clone().map(Span::address)))? };
+            unsafe {
+                spill(kernel, stream, address, &Vec::from_iter(inputs.iter().chain(outputs).map(Span::address)))?
+            };
         }
         if let Some(SlotLaunch { call, .. }) = self.launches.last_mut() {
             (call.receipt, call.sequence) = (receipt, sequence);
         }
-        for SlotLaunch { kernel, blocks, threads, call } in &mut self.launches {
-            let words = &mut call.words[2 * call.ranks as usize..call.table_start as usize];
-            words.iter_mut().zip(tensors.clone()).for_each(|(word, span)| *word = span.address());
+        for SlotLaunch { kernel, blocks, threads, call, addresses } in &mut self.launches {
+            for &[word, number, offset] in addresses.iter() {
+                let tensor = inputs.get(number).unwrap_or_else(|| &outputs[number - inputs.len()]);
+                call.words[word] = tensor.address() + offset as u64;
+            }
             // SAFETY: the caller's promise, and `SlotCall` is the parameter of both kernels.
             unsafe { kernel.launch(stream, *blocks, *threads, call)? };
         }
@@ -112,79 +114,14 @@ impl SlotLaunches {
 }
 
 impl Engine {
-    /// The blocks that a launch may have here. It also loads what no dtype decides, since loading waits for the GPU.
-    pub fn slot_blocks(&mut self, caller: &mut dyn Caller) -> Result<usize> {
-        for module in [Module::Eager(None), Module::Slots(None)] {
-            self.resources.kernels(module, caller)?;
-        }
-        let units = &self.resources.units;
-        Ok((units.all[0].context.gpu.multiprocessors / units.neighbours).clamp(1, self.resources.settings.blocks_a_rank()))
-    }
-
-    pub fn prepare_slots(&mut self, slots: &Slots, call: &SlotJobs, caller: &mut dyn Caller) -> Result<SlotLaunches> {
-        let context = self.resources.units.all[0].context;
-        let (mut prepared, mut held) = (SlotLaunches::default(), vec![]);
-        let mut allocate = |words: usize, caller: &mut dyn Caller| {
-            memory::allocate(Device::Gpu(context.device), 8 * words, caller).inspect(|it| held.push(it.clone()))
-        };
-        let mut common = self.slot_call(&slots.areas);
-        if common.table_start as usize + call.tensors <= INLINE_WORDS {
-            common.table_start += call.tensors as u32;
-        } else {
-            common.spilled_tensors = allocate(call.tensors, caller)?.address();
-            let kernel = self.resources.kernels(Module::Spill, caller)?[0].kernel;
-            prepared.spilled_tensors = Some((kernel, common.spilled_tensors));
-        }
-
-        for job in call.jobs.iter().filter(|job| !job.is_idle()) {
-            let (grid, table) = caller.once(|| {
-                let grid = Grid::new(job, &slots.areas, slots.limits)?;
-                let table = Table::new(&grid, &slots.areas, call.own_number);
-                Ok((grid, table))
-            })?;
-            let mut parameter = SlotCall { signature: call.call_id as u32, ..fill(common, job, &grid, &table) };
-            match parameter.words[common.table_start as usize..].get_mut(..table.words.len()) {
-                Some(words) => words.copy_from_slice(&table.words),
-                None => {
-                    let memory = allocate(table.words.len(), caller)?;
-                    caller.once(|| memory.upload(context, bytemuck::cast_slice(&table.words)))?;
-                    parameter.spilled_table = memory.address();
-                }
-            }
-            let module = if grid.schedule.protocol == Protocol::Eager { Module::Eager } else { Module::Slots };
-            let kernel = self.resources.kernels(module(job.reduction.map(|it| it.dtype)), caller)?[0].kernel;
-            prepared.launches.push(SlotLaunch { kernel, blocks: grid.blocks, threads: grid.threads, call: parameter });
-        }
-        Ok(SlotLaunches { held: held.into(), ..prepared })
-    }
-
-    /// What all of a communicator's launches have in common.
-    fn slot_call(&self, areas: &Areas) -> SlotCall {
-        let (me, ranks, status) = (areas.me, areas.ranks(), self.status());
-        let mut call = SlotCall {
-            state: areas.mailbox(me, me),
-            status: status.address(),
-            timeout_ns: status.timeout_ns(),
-            ranks: ranks as u32,
-            me: me as u32,
-            table_start: 2 * ranks as u32,
-            ..SlotCall::zeroed()
-        };
-        for peer in 0..ranks {
-            call.words[peer] = areas.mailbox(me, peer);
-            call.words[ranks + peer] = areas.mailbox(peer, me);
-        }
-        call
-    }
-
     /// Queues a call whose `completion` is a count, which its last launch stores.
     ///
     /// # Safety
     /// The tensors must be of the prepared call's shape. They, its memory and the areas must be held until its completion.
-    pub unsafe fn run_slots<'a>(
+    pub unsafe fn run_slots(
         &self,
         call: &mut SlotLaunches,
-        tensors: impl Iterator<Item = &'a Span> + Clone,
+        tensors: Tensors,
         stream: Stream,
         receipt: (u64, u64),
         completion: &Arc<Completion>,
@@ -201,33 +138,15 @@ impl Engine {
     ///
     /// # Safety
     /// The tensors must be of the prepared call's shape, and `held` must keep them and the areas.
-    pub unsafe fn record_slots<'a>(
+    pub unsafe fn record_slots(
         &mut self,
         call: &mut SlotLaunches,
-        tensors: impl Iterator<Item = &'a Span> + Clone,
+        tensors: Tensors,
         (stream, capture): (Stream, Capture),
         held: KeepAlive,
     ) -> Result<()> {
         let held = Box::new((held, call.held.clone()));
         // SAFETY: the graph holds all that the caller has promised.
         self.record_spinning(stream, capture, held, || unsafe { call.start(tensors, stream, (0, 0)) })
-    }
-}
-
-fn fill(common: SlotCall, job: &Job, grid: &Grid, table: &Table) -> SlotCall {
-    let Arithmetic { op, divisor, reciprocal, scale, scales } = Arithmetic::new(job.reduction, job.ranks);
-    SlotCall {
-        op,
-        divisor,
-        reciprocal,
-        scale,
-        scales,
-        tiles: table.tiles as u64,
-        batches: grid.schedule.batches.len() as u32,
-        // A launch ends its phases by flags only if it has a second stage.
-        stages: grid.schedule.stages.max(2) as u32,
-        tile_bytes: grid.tile_bytes as u32,
-        buffer_bytes: (grid.schedule.slot_count() * grid.slot_bytes) as u32,
-        ..common
     }
 }
