@@ -6,12 +6,13 @@
 require "fileutils"
 require "rbconfig"
 require "tmpdir"
+require_relative "support/mps"
 
 # The peers' programs, and the scripts that take their times.
 class Suite
   SMALL = (3..10).map { |power| 1 << power }.freeze
   LARGE = 64 << 20
-  PARTS = %w[targets plans processes calls hosts training].freeze
+  PARTS = %w[targets plans processes calls gpu_calls hosts training].freeze
 
   def initialize(folder)
     @folder = folder
@@ -50,27 +51,41 @@ class Suite
     { peers: times("calls", *libraries.map { |library| ["mpi-calls-peer", library, 4] }) }
   end
 
+  def gpu_calls
+    library = ENV.fetch("NCCL", nil)
+    runs = [[2], [4], [8], *([[4, gradient_bytes]] if @gradients)].map { ["nccl-calls-peer", library, *_1] }
+    peers = library && times("gpu_calls", *runs) { |(_, _, ranks), run| Mps.serving(ranks, &run) }
+    { gradients: @gradients, peers: }
+  end
+
   def hosts
     { peers: times("hosts", ["mpi-peer", "tcp", 4, 1024, 1 << 20, LARGE], torch("gloo", "cpu", 1 << 20, LARGE),
                    torch("gloo", "cuda", LARGE), torch("nccl", "cuda", LARGE)) }
   end
 
   def training
-    bytes = @gradients && (4 * File.foreach(@gradients).grep_v(/\A#/).sum { |line| line[/\d+(?=\s*\z)/].to_i })
-    { gradients: @gradients, peers: bytes && times("training", *%w[cpu cuda].map { torch("gloo", _1, bytes) }) }
+    peers = @gradients && times("training", *%w[cpu cuda].map { torch("gloo", _1, gradient_bytes) })
+    { gradients: @gradients, peers: }
   end
+
+  def gradient_bytes = 4 * File.foreach(@gradients).grep_v(/\A#/).sum { |line| line[/\d+(?=\s*\z)/].to_i }
 
   def torch(backend, device, *sizes, ranks: 4) = ["torch-peer", backend, device, ranks, *sizes]
 
-  # A file of the JSON lines that the commands print. Nil without peers.
+  # A file of the JSON lines that the commands print. Nil without peers. A block is given each command, and what runs it.
   def times(name, *commands, prefix: [])
     return unless @peers
 
-    lines = commands.flat_map do |program, *arguments|
-      printed = IO.popen([*prefix, File.join(@peers, program), *arguments.map(&:to_s)], err: File::NULL, &:readlines)
-      printed.grep(/\A\{/).tap { |own| warn "No times from #{program} #{arguments.join(" ")}" if own.empty? }
+    lines = commands.flat_map do |command|
+      run = proc { lines_of(prefix, *command) }
+      block_given? ? yield(command, run) : run.call
     end
     File.join(@folder, "#{name}.jsonl").tap { |path| File.write(path, lines.join) } if lines.any?
+  end
+
+  def lines_of(prefix, program, *arguments)
+    printed = IO.popen([*prefix, File.join(@peers, program), *arguments.map(&:to_s)], err: File::NULL, &:readlines)
+    printed.grep(/\A\{/).tap { |own| warn "No times from #{program} #{arguments.join(" ")}" if own.empty? }
   end
 end
 

@@ -133,10 +133,10 @@ RSpec.describe "CUDA graphs" do
       expect(values(staged.all_reduce(given))).to all(eq([3]))
     end
 
-    it "refuses several processes, and tells the others" do
+    it "refuses a call between processes that needs the host, and tells the others" do
       crew = standing_crew(3)
-      outcomes = crew.try("tensor = buffer([1]); rank == 1 ? C::Stream.new.capture { comm.all_reduce(tensor, stream: _1) } : comm.all_reduce(tensor)")
-      expect(outcomes).to match([have_raised("MismatchError"), have_raised("CaptureError", /one process/), have_raised("MismatchError")])
+      outcomes = crew.try("tensor = buffer([1]); rank == 1 ? C::Stream.new.capture { comm.all_reduce(tensor, algorithm: :ring, stream: _1) } : comm.all_reduce(tensor)")
+      expect(outcomes).to match([have_raised("MismatchError"), have_raised("CaptureError", /meet on the host|only algorithm: :auto/), have_raised("MismatchError")])
       expect(crew.run("roll_call")).to all(eq(6))
     end
   end

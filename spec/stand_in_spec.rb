@@ -70,6 +70,26 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
       end
     end
 
+    # The engine's own test of the slot kernels. Only its program may have the sanitizer's library.
+    def slot_burst(weakened: nil)
+      Dir.mktmpdir do |folder|
+        env = StandIn.env(:all, log: File.join(folder, "log")).merge(StandIn.sanitizer_env, "STAND_IN_WEAKEN" => weakened)
+        runner = "target.'cfg(all())'.runner = ['env', 'LD_PRELOAD=#{env.delete("LD_PRELOAD")}']"
+        Open3.capture2e(env, *%w[cargo test --workspace --exclude ignis_collective --locked --lib --config], runner,
+                        *%w[-- --ignored slots::tests], chdir: ROOT)
+      end
+    end
+
+    it "finds no race through slots, on a GPU or on the host" do
+      expect(slot_burst).to match([include("a_burst_of_launches_gives_the_sums ... ok"), be_success])
+    end
+
+    %w[exchange_flags exchange_headers end_launch].each do |weakened|
+      it "finds one through slots once #{weakened} is weakened" do
+        expect(slot_burst(weakened:).first).to include("ThreadSanitizer: data race")
+      end
+    end
+
     %w[direct ring tree packets].each do |algorithm|
       it "finds no race in #{algorithm}" do
         expect(burst(algorithm)).to match(["[18]\n", "", be_success])

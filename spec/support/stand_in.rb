@@ -10,7 +10,8 @@ module StandIn
   TARGET = File.expand_path("../../tmp/stand_in", __dir__)
   LIBRARIES = %w[libcuda.so libcuda.so.1 libnvidia-ml.so.1].freeze
   # The kernels that the specs run under ThreadSanitizer.
-  SANITIZED = %w[spill_Bytes direct_Bytes aligned_Bytes aligned_Int32 direct_Int32 plan_Int32 packets_Int32].freeze
+  SANITIZED = %w[spill_Bytes direct_Bytes aligned_Bytes aligned_Int32 direct_Int32 plan_Int32 packets_Int32
+                 eager_Bytes eager_Int32 slots_Bytes slots_Int32].freeze
   BUILD_LOCK = Mutex.new
 
   class << self

@@ -86,8 +86,8 @@ module Ignis
           end
 
           def check_graphs
-            values => { device:, processes:, blocking:, each_call: }
-            raise ArgumentError, "--cudagraph needs GPUs in one process" if device == "cpu" || processes > 1
+            values => { device:, blocking:, each_call: }
+            raise ArgumentError, "--cudagraph needs GPUs" if device == "cpu"
             return unless blocking.odd? || each_call == 1
 
             raise ArgumentError, "--cudagraph cannot wait between calls, as -z 1, -z 3 and -I do"

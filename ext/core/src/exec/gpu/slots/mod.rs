@@ -7,6 +7,9 @@ mod eager;
 mod prepare;
 mod tiled;
 
+#[cfg(test)]
+mod tests;
+
 pub use area::{AREA_BYTES, Areas};
 pub use prepare::SlotJobs;
 
