@@ -113,7 +113,8 @@ DEVICE void store_packets(u64 address, u64 one, u64 other) {
   __atomic_store_n(packets + 1, other, __ATOMIC_RELAXED);
 }
 
-DEVICE u64 count_up(u64 address, u64 amount = 1, const char* caller = __builtin_FUNCTION()) {
+// Inlined, g++ 12 turns `amount + count_up(address, amount)` into twice the old count.
+[[gnu::noinline]] DEVICE u64 count_up(u64 address, u64 amount = 1, const char* caller = __builtin_FUNCTION()) {
   u64* count = reach<u64>(address, WRITE_FOR_OWN_GPU);
   return is_weakened(caller) ? __atomic_fetch_add(count, amount, __ATOMIC_RELAXED) : __atomic_fetch_add(count, amount, __ATOMIC_ACQ_REL);
 }

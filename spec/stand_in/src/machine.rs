@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 
 pub const MOST_GPUS: usize = 8;
-pub const MULTIPROCESSORS: u32 = 2;
+pub static MULTIPROCESSORS: LazyLock<u32> = LazyLock::new(|| crate::setting("STAND_IN_MULTIPROCESSORS").unwrap_or(2));
 pub const THREADS_A_MULTIPROCESSOR: u32 = 2048;
 pub const MEMORY_BYTES: usize = 16 << 30;
 

@@ -64,7 +64,7 @@ extern "C" fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, ordinal: i32
     fetch("cuDeviceGetAttribute", value, |_| {
         device(ordinal)?;
         Ok(match attribute {
-            16 => MULTIPROCESSORS as i32,
+            16 => *MULTIPROCESSORS as i32,
             36 => 1_215_000, // memory clock, in kHz
             37 => 5120,      // memory bus, in bits
             75 => 8,         // compute capability, major

@@ -66,7 +66,7 @@ impl Grid {
     pub fn advance(&mut self, memory: &Memory, processors: &mut Processors) -> Result<Progress> {
         let Launch { ref function, blocks, threads, .. } = *self.launch;
         let device = function.context.device;
-        let most_resident = MULTIPROCESSORS * blocks_a_multiprocessor(threads);
+        let most_resident = *MULTIPROCESSORS * blocks_a_multiprocessor(threads);
         while self.started < blocks && self.resident.len() < most_resident as usize {
             self.resident.push(Block::new(&self.launch, self.started, processors.launches[device]));
             self.started += 1;
@@ -90,6 +90,7 @@ impl Grid {
         processors.launches[device] += 1;
         let touched: String =
             (0..MOST_GPUS).filter(|id| self.touched >> id & 1 == 1).map(|id| id.to_string()).collect();
+        log(format!("grid blocks={blocks}"));
         log(format!("launch kernel={} device={device} touched={touched}", function.name()));
         Ok(Progress::Done)
     }
