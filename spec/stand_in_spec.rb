@@ -32,8 +32,14 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
 
   { nvswitch: "all links mapped", none: "all links staged", broken: "links of both kinds" }.each do |machine, links|
     it "runs the specs between processes with a GPU each and #{links}", release: machine == :broken do
-      files = %w[collectives faults fibers gpu group point_to_point split unequal_ranks work].map { "spec/processes/#{_1}_spec.rb" }
-      expect(run_specs(machine, *files, "--example", "with a GPU each", skips: true)).to eq([])
+      names = %w[collectives faults fibers gpu graphs group point_to_point slots split unequal_ranks work]
+      expect(run_specs(machine, *names.map { "spec/processes/#{_1}_spec.rb" }, "--example", "with a GPU each", skips: true)).to eq([])
+    end
+  end
+
+  { nvswitch: "mapped", none: "staged" }.each do |machine, links|
+    it "makes one launch of a call between processes whose links are #{links}" do
+      expect(run_specs(machine, "spec/stand_in/slots.rb")).to eq([])
     end
   end
 

@@ -14,6 +14,7 @@ Warning[:experimental] = false # IO::Buffer
 require_relative "group_trial"
 require_relative "interruptions"
 require_relative "plan_trial"
+require_relative "repertoire"
 require_relative "resources"
 require_relative "scheduler"
 
@@ -28,6 +29,15 @@ def open_communicator(local_ranks = 1, timeout: 30, **options)
   counts = local_ranks.is_a?(Array) ? local_ranks : [local_ranks] * [world_size, rank + 1].max
   ids = Array.new(counts[rank]) { |index| (counts.first(rank).sum + index) * gpus / counts.sum }
   C::Communicator.open(**(gpus.zero? ? { host_ranks: ids.size } : { gpu_ids: ids }), rank:, world_size:, timeout:, **options)
+end
+
+# Runs the block with these variables, which a communicator reads as it starts.
+def with_env(variables)
+  before = ENV.to_h
+  ENV.update(variables)
+  yield
+ensure
+  ENV.replace(before)
 end
 
 def comm = @comm ||= open_communicator

@@ -11,8 +11,12 @@ module Cuda
     cuStreamWaitValue32_v2: %i[uint64 uint64 uint uint], cuMemsetD32Async: %i[uint64 uint size_t uint64],
     cuMemcpyHtoD_v2: %i[uint64 pointer size_t], cuMemcpyDtoH_v2: %i[pointer uint64 size_t], cuMemGetInfo_v2: %i[pointer pointer],
     cuStreamBeginCapture_v2: %i[uint64 int], cuStreamEndCapture: %i[uint64 pointer], cuGraphDestroy: %i[uint64],
-    cuGraphInstantiateWithFlags: %i[pointer uint64 uint64], cuGraphLaunch: %i[uint64 uint64], cuCtxEnablePeerAccess: %i[uint64 uint]
+    cuGraphInstantiateWithFlags: %i[pointer uint64 uint64], cuGraphLaunch: %i[uint64 uint64], cuCtxEnablePeerAccess: %i[uint64 uint],
+    cuMemAllocAsync: %i[pointer size_t uint64], cuMemCreate: %i[pointer size_t pointer uint64], cuMemRelease: %i[uint64],
+    cuMemAddressReserve: %i[pointer size_t size_t uint64 uint64], cuMemMap: %i[uint64 size_t size_t uint64 uint64],
+    cuMemSetAccess: %i[uint64 size_t pointer size_t], cuCtxSynchronize: []
   }.freeze
+  PAGE_BYTES = 2 << 20
 
   # A tensor from cuMemAlloc, of exactly its size, so that a memory checker sees any overrun.
   class Tensor
@@ -61,6 +65,24 @@ module Cuda
     end
 
     def non_blocking_stream(device = 0) = on(device) { fetch(:cuStreamCreate, 1) }
+
+    # The address of memory from the driver's pool, which is never freed.
+    def pooled_memory(nbytes, device) = on(device) { fetch(:cuMemAllocAsync, nbytes, 0).tap { call(:cuStreamSynchronize, 0) } }
+
+    # The same in pages that are mapped one by one and cannot be shared, as in Torch's expandable segments.
+    def virtual_memory(nbytes, device)
+      pages = nbytes.fdiv(PAGE_BYTES).ceil
+      on(device) do
+        fetch(:cuMemAddressReserve, pages * PAGE_BYTES, 0, 0, 0).tap do |address|
+          pages.times do |page|
+            handle = fetch(:cuMemCreate, PAGE_BYTES, [1, 0, 1, device].pack("L4x16"), 0)
+            call(:cuMemMap, address + (page * PAGE_BYTES), PAGE_BYTES, 0, handle, 0)
+            call(:cuMemRelease, handle)
+          end
+          call(:cuMemSetAccess, address, pages * PAGE_BYTES, [1, device, 3].pack("L3"), 1)
+        end
+      end
+    end
 
     # Captures the block in the global mode. Returns a lambda that replays it and waits.
     def capture(stream)

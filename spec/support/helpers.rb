@@ -31,6 +31,8 @@ module Helpers
   A_GPU_EACH = Mode.new("a GPU each", 4, nil)
   PROCESS_MODES = [*MODES, *HOST_MODES, A_GPU_EACH].freeze
   GPU_MODES = MODES.select { |mode| mode.gpus.positive? }.freeze
+  # Where kernels of different processes may wait for each other, so that calls go through slots.
+  SLOT_MODES = [MODES[3], A_GPU_EACH, *(MODES.values_at(2, 4) if ENV.key?("CUDA_MPS_PIPE_DIRECTORY") || ENV.key?("STAND_IN_MPS"))].freeze
   PLANS = %i[ring tree double_binary_tree].freeze
   ALGORITHMS = [:direct, *PLANS].freeze
 
