@@ -98,6 +98,11 @@ RSpec.describe "CUDA graphs between processes" do
           .to all(eq([[6], [6]]))
       end
 
+      it "tells apart the replays of two graphs whose calls have one shape" do
+        capturing(crew).run("@tensors[1] = foreign([10] * 100); @graphs[1] = @stream.capture { comm.all_reduce(@tensors[1], stream: @stream) }; nil")
+        expect(crew.try("@graphs.rotate(rank == 1 ? 1 : 0).each(&:replay); @stream.synchronize; contents")).to all(have_raised("MismatchError"))
+      end
+
       it "names a process that never replays, and shrinks" do
         # The kernels' first use must not count towards the timeout.
         capturing(crew).run("reopen(timeout: 1)")
@@ -111,6 +116,11 @@ RSpec.describe "CUDA graphs between processes" do
         expect(crew.try("@graphs.each(&:replay); @stream.synchronize; nil", on: [0, 2]))
           .to all(have_raised("PeerLostError", ranks: [1], time: be < started + 1))
         expect(crew.run("[contents, roll_call(@comm = comm.shrink)]", on: [0, 2])).to eq([[[[1], [1]], 4], [[[3], [3]], 4]])
+      end
+
+      it "finishes a replay that a process has queued before its destroy!, as it does a plain call" do
+        capturing(crew).start_waiting("@graphs.last.replay; comm.destroy!; @stream.synchronize; contents.last", on: [1])
+        expect(crew.try("@graphs.last.replay.stream.synchronize; contents.last", on: [0, 2]) + crew.outcomes(of: [1])).to all(eq([6]))
       end
 
       it "names a process that is killed while replays wait for it, and shrinks", :kills do
