@@ -72,7 +72,8 @@ class Suite
 
   def torch(backend, device, *sizes, ranks: 4) = ["torch-peer", backend, device, ranks, *sizes]
 
-  # A file of the JSON lines that the commands print. Nil without peers. A block is given each command, and what runs it.
+  # A file of the JSON lines that the commands print. Nil without peers.
+  # A block is given each command, and a proc that runs it.
   def times(name, *commands, prefix: [])
     return unless @peers
 

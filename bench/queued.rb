@@ -70,8 +70,7 @@ SIZES.each do |bytes|
   tensors = parts_of(inputs.buffer.fill(1e-30), sets)
   all = calls(output.buffer)
   all.each { |name, call| measure(name, bytes, tensors, call) }
-  measure(:all_reduce, bytes, parts_of(C::Buffer.wrap(inputs.buffer.address, nbytes: sets * bytes, dtype: :bfloat16), sets),
-          all[:all_reduce])
+  measure(:all_reduce, bytes, parts_of(C::Buffer.wrap(inputs.buffer, dtype: :bfloat16), sets), all[:all_reduce])
   buffers = Array.new(sets) { C::Buffer.empty(bytes / 4, device: 0).fill(1e-30) }
   measure(:all_reduce, bytes, buffers, all[:all_reduce], memory: :buffers)
   COMM.barrier

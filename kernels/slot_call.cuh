@@ -25,7 +25,7 @@ struct SlotCall {
   u64 receipt, sequence;  // a word in host memory or 0, and what it gets when the launch is over
   u64 reciprocal, scale;  // as in a Call
   u32 op, divisor, scales;
-  u32 signature;  // the call's id
+  u32 signature;  // the round in which the processes agreed on the call
   u32 ranks, me;
   u32 buffer_bytes;  // the slots of one tile, or a set of packets
   // For packets.

@@ -135,8 +135,12 @@ RSpec.describe "CUDA graphs" do
 
     it "refuses a call between processes that needs the host, and tells the others" do
       crew = standing_crew(3)
-      outcomes = crew.try("tensor = buffer([1]); rank == 1 ? C::Stream.new.capture { comm.all_reduce(tensor, algorithm: :ring, stream: _1) } : comm.all_reduce(tensor)")
-      expect(outcomes).to match([have_raised("MismatchError"), have_raised("CaptureError", /meet on the host|only algorithm: :auto/), have_raised("MismatchError")])
+      outcomes = crew.try(<<~RUBY)
+        tensor = buffer([1])
+        rank == 1 ? C::Stream.new.capture { comm.all_reduce(tensor, algorithm: :ring, stream: _1) } : comm.all_reduce(tensor)
+      RUBY
+      mismatch = have_raised("MismatchError")
+      expect(outcomes).to match([mismatch, have_raised("CaptureError", /meet on the host|only algorithm: :auto/), mismatch])
       expect(crew.run("roll_call")).to all(eq(6))
     end
   end

@@ -64,11 +64,11 @@ RSpec.describe "The machine #{machine}", mode: Helpers::Mode.new("every GPU", gp
     end
   end
 
-  it "has each process's kernel reach the Buffers on just those GPUs that its own has peer access to" do
+  it "has each process's kernel reach the memory of just those GPUs that its own has peer access to" do
     crew = crew_of(gpus).tap { _1.run("@tensor = buffer([rank] * 65_536); comm.barrier") }
     launches = StandIn.logged { expect(crew.run("comm.all_reduce(@tensor, algorithm: :direct).to_a.uniq")).to all(eq([[*0...gpus].sum])) }
     reach = Array.new(gpus) { |gpu| "device=#{gpu} touched=#{[*0...gpus].select { _1 == gpu || transport.call(gpu, _1) != :host_staged }.join}" }
-    expect(launches.grep(/\Alaunch kernel=(direct|aligned)/).map { _1[/device=.*/] }.uniq).to match_array(reach)
+    expect(launches.grep(/\Alaunch kernel=slots/).map { _1[/device=.*/] }.uniq).to match_array(reach)
   end
 
   it "explains the link between two processes, for a pair of each kind" do

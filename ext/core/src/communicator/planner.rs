@@ -79,6 +79,8 @@ pub struct Planner {
     pub ucx: Option<UcxReport>,
     /// Between nodes, an input of up to this size travels with the agreement.
     pub inline_bytes: usize,
+    /// With a process a GPU, an input below this size goes through slots, whatever its memory.
+    pub slots_below: usize,
     /// Whether `:auto` must fold in rank order.
     rank_order: bool,
     winners: Winners,
@@ -92,7 +94,7 @@ impl Planner {
         let (all_mapped, rank_order) = (selector.all_mapped(), reproducible || selector.one_memory());
         let winners = tuning.map(|tuning| tuning.winners_for(&selector.arrangement())).unwrap_or_default();
         let ((ucx, inline_bytes, costs), plans) = (Default::default(), [KEPT_PLANS, KEPT_CUSTOM_PLANS].map(Lru::new));
-        Self { selector, all_mapped, log, ucx, inline_bytes, rank_order, winners, plans, costs }
+        Self { selector, all_mapped, log, ucx, inline_bytes, slots_below: 0, rank_order, winners, plans, costs }
     }
 
     /// Whether `:auto` goes by the cost model.
@@ -119,6 +121,7 @@ impl Planner {
             (Some(Method::BuiltIn(algorithm)), _) => algorithm.for_collective(collective),
             (Some(custom), _) => return Ok(custom.clone()),
             _ if self.rank_order || self.would_round(reduction) => Algorithm::Direct,
+            _ if self.takes_slots(collective, part_bytes) => Algorithm::Direct,
             _ => match self.tuned(collective, part_bytes) {
                 Some(winner) => winner,
                 None => fastest(self.times(collective, part_bytes)?).0,
@@ -126,8 +129,16 @@ impl Planner {
         }))
     }
 
+    fn input_bytes(&self, collective: Collective, part_bytes: usize) -> usize {
+        part_bytes.saturating_mul(collective.input_parts(self.selector.devices().len()))
+    }
+
+    pub(super) fn takes_slots(&self, collective: Collective, part_bytes: usize) -> bool {
+        self.input_bytes(collective, part_bytes) < self.slots_below
+    }
+
     pub(super) fn tuned(&self, collective: Collective, part_bytes: usize) -> Option<Algorithm> {
-        let bytes = part_bytes.saturating_mul(collective.input_parts(self.selector.devices().len()));
+        let bytes = self.input_bytes(collective, part_bytes);
         self.winners.find(collective, bytes).map(|winner| winner.for_collective(collective))
     }
 

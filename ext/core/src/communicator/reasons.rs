@@ -50,23 +50,42 @@ impl Planner {
         chosen: &Method,
         note: &str,
     ) -> Result<()> {
+        let why = |planner: &mut Self| Ok(planner.why_chosen(job, asked)? + note);
+        self.log_call(kind, job, chosen, format_args!("{asked:?} {note}"), why)
+    }
+
+    /// The same for a call that goes through slots.
+    pub fn log_slots(&mut self, kind: Kind, job: &Job) -> Result<()> {
+        let why = |_: &mut Self| Ok("with a process a GPU, one kernel moves any tensor through slots".into());
+        self.log_call(kind, job, &Method::DIRECT, format_args!("slots"), why)
+    }
+
+    /// Calls that differ in `variant` are logged apart.
+    fn log_call(
+        &mut self,
+        kind: Kind,
+        job: &Job,
+        chosen: &Method,
+        variant: std::fmt::Arguments,
+        why: impl FnOnce(&mut Self) -> Result<String>,
+    ) -> Result<()> {
         if !self.log.is_on() || job.is_idle() {
             return Ok(());
         }
         let bytes = job.transfers().map(|transfer| transfer.bytes).sum::<usize>();
         let what = job.reduction.map_or(String::new(), |Reduction { dtype, op, .. }| format!(" ({dtype}, :{op})"));
-        if !self.log.is_new(format!("{} {what} {} {asked:?} {chosen} {note}", kind.name(), bytes.ilog2())) {
+        if !self.log.is_new(format!("{} {what} {} {chosen} {variant}", kind.name(), bytes.ilog2())) {
             return Ok(());
         }
         let reduction = job.reduction.unwrap_or(Reduction { dtype: DType::UInt8, op: Op::Sum, scale: None });
         let explained = if kind == Kind::Group { job.collective.into() } else { kind };
         let transports = self.explain(explained, bytes, Some(chosen), reduction.partial())?.transports;
         let transports: Vec<String> = transports.iter().map(|transport| format!(":{transport}")).collect();
-        let why = self.why_chosen(job, asked)?;
+        let why = why(self)?;
         let over = transports.join(" and ");
         self.log.say(
             Level::Info,
-            format_args!("{} of {bytes} bytes{what}: algorithm {chosen} over {over}, because {why}{note}", kind.name()),
+            format_args!("{} of {bytes} bytes{what}: algorithm {chosen} over {over}, because {why}", kind.name()),
         );
         Ok(())
     }
@@ -79,6 +98,7 @@ impl Planner {
             None if self.selector.one_memory() => "all ranks share one memory, where nothing moves fewer bytes",
             None if !self.weighs_costs() => "it folds in rank order, as reproducible: true and staged processes need",
             None if self.would_round(job.reduction) => "a relay would lose precision at each hop",
+            None if self.takes_slots(job.collective, job.part_bytes()) => "it is short, and each process has a GPU",
             None if self.tuned(job.collective, job.part_bytes()).is_some() => "it is the winner in IGNIS_TUNING",
             None => {
                 let times = self.times(job.collective, job.part_bytes())?;

@@ -267,7 +267,7 @@ impl MultiProcess {
         if self.failure.is_some() {
             return Ok(());
         }
-        let outcome = self.setup.gpus.iter_mut().try_for_each(|gpus| gpus.finish(caller));
+        let outcome = self.setup.gpus.iter_mut().try_for_each(|gpus| gpus.finish_with_replays(caller));
         match outcome.map_err(|error| self.fail(error, caller)) {
             Err(error) if error != Error::Interrupted && self.status().is_some_and(|status| status.has_reported()) => {
                 Ok(())

@@ -5,7 +5,7 @@ use super::links::{self, Links};
 use super::offer::Inlining;
 use super::on_threads::{ProxyThread, Resources};
 use super::sharing::Sharing;
-use super::through_slots::OwnSlots;
+use super::through_slots::{ADDRESSED_FROM, OwnSlots};
 use crate::communicator::Options;
 use crate::communicator::planner::Planner;
 use crate::control::{Group, Members, Set};
@@ -93,7 +93,8 @@ impl Setup {
         // Where some links are staged, one process runs the whole of any plan, so only the direct algorithm is worth choosing.
         let is_direct_only = options.reproducible || !(links.share_host_memory || links.shared_launch.is_some());
         let log = Log::new(options.settings.log, members.own_ranks().start);
-        let planner = Planner::new(selector, is_direct_only, options.tuning.as_deref(), log);
+        let mut planner = Planner::new(selector, is_direct_only, options.tuning.as_deref(), log);
+        planner.slots_below = if links.has_slots { ADDRESSED_FROM } else { 0 };
         planner.log_start(members.count(), Some(why_staged));
         let inlining = if links.share_host_memory { Inlining::InSharedMemory } else { Inlining::Never };
         Ok(Self { inlining, links, planner, gpus, slots, proxy_thread: None, resources, distinct })

@@ -5,7 +5,6 @@ use super::gpus::Gpus;
 use super::links::Links;
 use super::prepare::{Agreed, Work};
 use super::{Made, MultiProcess, gpu_lock};
-use crate::communicator::Method;
 use crate::communicator::cache::Slot;
 use crate::communicator::request::Request;
 use crate::control::Group;
@@ -21,7 +20,7 @@ use ignis_sys::caller::KeepAlive;
 use std::sync::Arc;
 
 /// From this many bytes on, addressing a peer's Buffers saves more than its two barriers cost.
-const ADDRESSED_FROM: usize = 4 << 20;
+pub const ADDRESSED_FROM: usize = 4 << 20;
 
 /// A communicator's slots, and the GPU memory of this process that they lie in.
 pub struct OwnSlots {
@@ -92,12 +91,11 @@ impl MultiProcess {
         caller: &mut dyn Caller,
     ) -> Result<SlotLaunches> {
         for job in jobs {
-            let (asked, note) = (request.algorithm.as_ref(), "; one kernel moves the tensors through slots");
-            self.setup.planner.log_choice(request.kind, job, asked, &Method::DIRECT, note)?;
+            self.setup.planner.log_slots(request.kind, job)?;
         }
         let (Some(gpus), Some(own)) = (&mut self.setup.gpus, &self.setup.slots) else { return no_slots() };
         let own_number = &|number: usize| call.origins[number].number;
-        let jobs = SlotJobs { jobs, call_id: self.group.round(), tensors: request.tensors().count(), own_number };
+        let jobs = SlotJobs { jobs, tensors: request.tensors().count(), own_number };
         gpus.engine.set_captured(request.order.capture.is_some());
         let launches = gpus.engine.prepare_slots(&own.slots, &jobs, caller);
         gpus.engine.set_captured(false);
@@ -122,6 +120,7 @@ impl MultiProcess {
         if launches.is_empty() {
             return Ok(());
         }
+        launches.sign(self.group.round());
         let held: KeepAlive = Box::new((caller.keep_alive(), made.clone(), launches.held.clone(), own.area.clone()));
         if let Some(capture) = request.order.capture {
             // A peer's replay writes here whether or not this process still has the communicator.

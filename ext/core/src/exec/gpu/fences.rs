@@ -11,7 +11,7 @@ use std::sync::Mutex;
 static FENCES: PerProcess<Mutex<Vec<(&'static Context, Event)>>> = PerProcess::new();
 
 /// Gives the units' GPUs their fences, behind what spins there now.
-pub fn put_up(units: &Units) -> Result<()> {
+pub(super) fn put_up(units: &Units) -> Result<()> {
     let mut fences = lock(FENCES.get());
     for context in units.all.iter().map(|unit| unit.context) {
         if !fences.iter().any(|(known, _)| *known == context) {
@@ -46,4 +46,10 @@ pub fn between(streams: &[Stream], captured: bool, launch: impl FnOnce() -> Resu
         first.record_at_run_time(fence, captured)?;
     }
     Ok(())
+}
+
+/// Orders a stream's later work after all calls that spin on its GPU, replays included.
+pub fn follow(stream: Stream) -> Result<()> {
+    let fences = lock(FENCES.get());
+    fences.iter().filter(|(context, _)| *context == stream.context).try_for_each(|(_, fence)| stream.wait_for(fence))
 }

@@ -7,7 +7,7 @@ mod convert;
 mod default_streams;
 mod direct;
 mod executor;
-mod fences;
+pub mod fences;
 mod host_staged;
 mod kernels;
 mod launch;

@@ -19,6 +19,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+/// If another process is late, the watchdog or a kernel should time out first and name it.
+const GRACE: Duration = Duration::from_millis(400);
+
 pub struct Gpus {
     pub engine: gpu::Engine,
     pub lasting: Arc<Lasting>,
@@ -77,8 +80,7 @@ impl Gpus {
 
     fn await_own(&self, caller: &mut dyn Caller, mut is_done: impl FnMut() -> Result<bool> + Send) -> Result<()> {
         let (members, status) = (&self.members, self.engine.status());
-        // If another process is late, the watchdog should time out first and name it.
-        let deadline = members.timeout.saturating_add(Duration::from_millis(400));
+        let deadline = members.timeout.saturating_add(GRACE);
         match caller.wait(deadline, || status.check().and_then(|()| is_done()))? {
             true => status.check(),
             false => Err(members.time_out(1 << members.me)),
@@ -94,6 +96,18 @@ impl Gpus {
             in_flight::reap();
         }
         Ok(())
+    }
+
+    /// Also waits for the replays that are queued, which the other processes may be waiting for.
+    pub fn finish_with_replays(&mut self, caller: &mut dyn Caller) -> Result<()> {
+        self.finish(caller)?;
+        if !self.watchdog.has_graphs.load(SeqCst) {
+            return Ok(());
+        }
+        gpu::fences::follow(self.own_stream())?;
+        let event = self.own_stream().record()?;
+        // A replay ends by itself, by the timeout at the latest, and its stream reports any failure.
+        caller.wait(self.members.timeout.saturating_add(GRACE), || event.is_done()).map(drop)
     }
 
     /// Waits until the GPUs are idle.
@@ -112,12 +126,11 @@ impl Gpus {
     /// # Safety
     /// Both ranges must be valid until the hub has run the copy.
     pub unsafe fn copy(&self, hub: Stream, rank: usize, target: u64, source: u64, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
         // SAFETY: the caller's promise.
-        self.on_gpu_of(
-            rank,
-            hub,
-            |stream| if bytes > 0 { unsafe { stream.copy(target, source, bytes) } } else { Ok(()) },
-        )
+        self.on_gpu_of(rank, hub, |stream| unsafe { stream.copy(target, source, bytes) })
     }
 
     pub fn id_of(&self, rank: usize) -> usize {

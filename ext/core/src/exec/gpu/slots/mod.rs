@@ -80,6 +80,11 @@ impl SlotLaunches {
         self.launches.is_empty()
     }
 
+    /// Kernels whose signatures differ refuse each other. It must be the same in every process.
+    pub fn sign(&mut self, round: u64) {
+        self.launches.iter_mut().for_each(|launch| launch.call.signature = round as u32);
+    }
+
     /// Roughly the memory that they take.
     pub fn footprint(&self) -> usize {
         size_of_val(&self.launches[..]) + self.held.iter().map(|memory| memory.footprint()).sum::<usize>()

@@ -17,8 +17,6 @@ use std::sync::Arc;
 /// A call that all processes have agreed on.
 pub struct SlotJobs<'a> {
     pub jobs: &'a [Job],
-    /// The same in every process, and for no other call.
-    pub call_id: u64,
     /// How many tensors this process has in it.
     pub tensors: usize,
     /// Takes a tensor's number in a job to its number among those.
@@ -60,7 +58,7 @@ impl Engine {
         };
         let mut prepared = SlotLaunches::default();
         for job in call.jobs.iter().filter(|job| !job.is_idle()) {
-            let parameter = self.slot_call(&slots.areas, job, call.call_id);
+            let parameter = self.slot_call(&slots.areas, job);
             let layout = caller.once(|| match eager::lay_out(job, slots, parameter)? {
                 Some(layout) => Ok(layout),
                 None => tiled::lay_out(job, slots, parameter, &own_number),
@@ -83,7 +81,7 @@ impl Engine {
     }
 
     /// The parameter as far as both kernels share it.
-    fn slot_call(&self, areas: &Areas, job: &Job, call_id: u64) -> SlotCall {
+    fn slot_call(&self, areas: &Areas, job: &Job) -> SlotCall {
         let Arithmetic { op, divisor, reciprocal, scale, scales } = Arithmetic::new(job.reduction, job.ranks);
         let (me, ranks) = (areas.me, areas.ranks());
         let mut call = SlotCall {
@@ -95,7 +93,6 @@ impl Engine {
             reciprocal,
             scale,
             scales,
-            signature: call_id as u32,
             ranks: ranks as u32,
             me: me as u32,
             table_start: 2 * ranks as u32,

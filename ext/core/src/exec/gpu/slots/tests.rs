@@ -69,8 +69,8 @@ fn a_burst_of_launches_gives_the_sums() -> Result<()> {
     let (mut ranks, _areas) = open()?;
     let (sum, copy) = (Collective::AllReduce, Collective::Broadcast { root: 0 });
     let burst = [(sum, LONG), (copy, LONG), (copy, LONG), (sum, SHORT), (copy, SHORT), (sum, SHORT), (sum, LONG)];
-    for (call_id, (collective, bytes)) in (1..).zip(burst) {
-        let call = SlotJobs { jobs: &[job(collective, bytes)], call_id, tensors: 1, own_number: &|_| 0 };
+    for (collective, bytes) in burst {
+        let call = SlotJobs { jobs: &[job(collective, bytes)], tensors: 1, own_number: &|_| 0 };
         for rank in &mut ranks {
             rank.calls.push(rank.engine.prepare_slots(&rank.slots, &call, &mut Uninterruptible)?);
         }
@@ -84,7 +84,8 @@ fn a_burst_of_launches_gives_the_sums() -> Result<()> {
     for rank in &ranks {
         let mut found = vec![0i32; LONG / 4];
         // SAFETY: both outlive the copy.
-        let (target, source) = unsafe { (Span::new(found.as_mut_ptr() as u64, LONG, Device::Host), rank.tensor.span()) };
+        let (target, source) =
+            unsafe { (Span::new(found.as_mut_ptr() as u64, LONG, Device::Host), rank.tensor.span()) };
         tensor::copy(target, source, &mut Uninterruptible)?;
         assert_eq!(found, expected);
     }
