@@ -12,7 +12,7 @@ C = Ignis::Collective
 COMM = C::Communicator.from_env(device: 0, timeout: 20)
 STREAM = C::Stream.new(device: 0)
 RANKS = COMM.size
-SIZES = ENV["S"] ? ENV["S"].split.map(&:to_i) : [1 << 10, 64 << 10, 4 << 20, 256 << 20].freeze
+SIZES = [1 << 10, 64 << 10, 4 << 20, 256 << 20].freeze
 ONLY = Regexp.new(ARGV.fetch(0, ""))
 Foreign = C::CLI.const_get(:Bench)::Foreign
 
@@ -24,7 +24,6 @@ def time(tensors, &)
     COMM.all_reduce_value(0.0)
     start = now
     tensors.each(&)
-    $host = (now - start) / tensors.size * 1e6
     STREAM.synchronize
     (now - start) / tensors.size * 1e6
   end
@@ -60,8 +59,8 @@ def measure(name, bytes, tensors, (call, expected), memory: :foreign)
 
   inputs = name == :all_to_all ? tensors.map { parts_of(_1, RANKS) } : tensors
   time_us = time(inputs, &call)
-  check(name, inputs.first, call, expected) unless ENV["NOCHECK"]
-  puts JSON.generate(call: name, size: bytes, type:, memory:, ranks: RANKS, time_us:, host: $host) if COMM.rank.zero?
+  check(name, inputs.first, call, expected)
+  puts JSON.generate(call: name, size: bytes, type:, memory:, ranks: RANKS, time_us:) if COMM.rank.zero?
 end
 
 SIZES.each do |bytes|

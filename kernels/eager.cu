@@ -7,6 +7,8 @@
 #include "slot_call.cuh"
 
 constexpr u32 FILLED = 1, BATCH = 4;
+// So that each access of a warp is to adjacent bytes.
+constexpr u32 GAP = 16 * WARP;
 
 // One thread's pack of a move. In the table a move is its tensor's address, and then a word with its bytes, its first pack in
 // the set, and a bit for each rank that it goes to or comes from.
@@ -25,7 +27,7 @@ DEVICE bool each_item(const SlotCall& call, u32 first_move, u32 moves, u32 set, 
     const u32 at = 2 * (call.ranks + first_move + (item >> call.tile_shift));
     const u32 pack = (block_index() << call.tile_shift) + item % (1 << call.tile_shift);
     const u64 word = call.words[at + 1];
-    const u32 bytes = u32(word) % (1 << 18), packets = set + 32 * ((u32(word) >> 18) + pack);
+    const u32 bytes = u32(word) % (1 << 18), packets = set + 32 * ((u32(word) >> 18) + pack) - 16 * (pack % WARP);
     if (16 * pack < bytes && !carry(Item{call.words[at] + 16 * pack, bytes - 16 * pack, packets, u32(word >> 32)})) return false;
   }
   return true;
@@ -33,7 +35,7 @@ DEVICE bool each_item(const SlotCall& call, u32 first_move, u32 moves, u32 set, 
 
 DEVICE bool send(const SlotCall& call, const Item item) {
   const Pack pack = read_bytes(item.tensor, item.bytes);
-  ROLLED for (u32 peers = item.peers; peers; peers &= peers - 1) send_pack(call.outbox(lowest_bit(peers)) + item.packets, FILLED, pack);
+  ROLLED for (u32 peers = item.peers; peers; peers &= peers - 1) send_pack(call.outbox(lowest_bit(peers)) + item.packets, GAP, FILLED, pack);
   return true;
 }
 
@@ -45,13 +47,13 @@ DEVICE bool take(const SlotCall& call, u32 packets, u32 first, Pack (&in)[batch]
   ROLLED for (;;) {
     u32 missing = 0;
     UNROLL for (u32 s = 0; s < batch; s++)
-      missing |= u32(!receive_pack(call.inbox(first + s < last ? first + s : last) + packets, FILLED, in[s])) << s;
+      missing |= u32(!receive_pack(call.inbox(first + s < last ? first + s : last) + packets, GAP, FILLED, in[s])) << s;
     if (!missing) break;
     const u32 late = first + lowest_bit(missing);
     if (!spin.goes_on(late < last ? late : last)) return false;
   }
   UNROLL for (u32 s = 0; s < batch; s++)
-    if (first + s <= last) send_pack(call.inbox(first + s) + packets, 0, {});
+    if (first + s <= last) send_pack(call.inbox(first + s) + packets, GAP, 0, {});
   return true;
 }
 

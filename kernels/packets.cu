@@ -27,7 +27,7 @@ struct Packed {
     if (base >> SENDER_SHIFT) {
       const u64 address = packets_at(base, i);
       Spin spin{carriage().status, carriage().timeout_ns};
-      ROLLED while (!receive_pack(address, carriage().flag, pack)) {
+      ROLLED while (!receive_pack(address, 16, carriage().flag, pack)) {
         if (spin.goes_on((base >> SENDER_SHIFT) - 1)) continue;
         carriage().has_failed = true;
         break;
@@ -41,7 +41,7 @@ struct Packed {
   // After a failure, nothing must look like a packet that has arrived.
   static DEVICE void write(u64 base, u32 i, u32, const Pack& pack) {
     if (carriage().has_failed) return;
-    if (base >> SENDER_SHIFT) send_pack(packets_at(base, i), carriage().flag, pack);
+    if (base >> SENDER_SHIFT) send_pack(packets_at(base, i), 16, carriage().flag, pack);
     else write_bytes(base + 16 * i, bytes_of(i), pack);
   }
 };

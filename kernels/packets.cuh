@@ -1,19 +1,19 @@
 // A packet is 4 bytes of data and a 4-byte flag in one 8-byte word, which cannot tear. So a reader that sees the flag has
-// the data, with no fence on either side. A pack takes four packets.
+// the data, with no fence on either side. A pack takes four packets, whose second two lie `gap` bytes after the first.
 #pragma once
 #include "elements.cuh"
 
-DEVICE void send_pack(u64 address, u32 flag, const Pack& pack) {
+DEVICE void send_pack(u64 address, u32 gap, u32 flag, const Pack& pack) {
   const u64 high = u64(flag) << 32;
   store_packets(address, high | pack.words[0], high | pack.words[1]);
-  store_packets(address + 16, high | pack.words[2], high | pack.words[3]);
+  store_packets(address + gap, high | pack.words[2], high | pack.words[3]);
 }
 
 // Returns whether all four packets have that flag.
-DEVICE bool receive_pack(u64 address, u32 flag, Pack& pack) {
+DEVICE bool receive_pack(u64 address, u32 gap, u32 flag, Pack& pack) {
   u64 words[4];
   load_packets(address, words[0], words[1]);
-  load_packets(address + 16, words[2], words[3]);
+  load_packets(address + gap, words[2], words[3]);
   UNROLL for (int k = 0; k < 4; k++) pack.words[k] = u32(words[k]);
   return words[0] >> 32 == flag & words[1] >> 32 == flag & words[2] >> 32 == flag & words[3] >> 32 == flag;
 }

@@ -53,7 +53,7 @@ RSpec.describe "Calls through slots" do
         RUBY
       end
 
-      it "makes every collective in one group" do
+      it "makes every collective in one group", :memcheck do
         expect(crew.run(<<~RUBY)).to all(all(be_empty))
           all = [100, 17_000].map { Repertoire.new(comm, _1).fill(0) }
           comm.group { all.each(&:make) }

@@ -81,9 +81,6 @@ impl Module {
 }
 
 fn unpack(name: &str) -> io::Result<CString> {
-    if let Ok(text) = std::fs::read_to_string(format!("{}/{name}.ptx", std::env::var("T_PTX").unwrap_or_default())) {
-        return Ok(CString::new(text)?); // T_
-    }
     let path = format!("{name}.ptx.gz");
     for entry in tar::Archive::new(io::Cursor::new(ARCHIVE)).entries_with_seek()? {
         let entry = entry?;

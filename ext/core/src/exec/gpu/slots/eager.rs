@@ -12,7 +12,9 @@ use ignis_plan::slots::{Move, Operand, Protocol};
 /// The longest move. Each rank's whole input goes to every target, and takes twice its bytes.
 const MOST_BYTES: usize = 64 << 10;
 /// The most that a rank takes in across PCIe, where each poll is a round trip.
-const MOST_BYTES_ON_HOST: usize = 32 << 10;
+const MOST_BYTES_ON_HOST: usize = 64 << 10;
+/// A block has more only if the call is too long for the blocks that it may take.
+const USUAL_DATA_WARPS: usize = 8;
 const MOST_DATA_WARPS: usize = 16;
 const BYTES_A_PACK: usize = 32;
 const FIRST_PACK_SHIFT: u32 = 18;
@@ -20,15 +22,14 @@ const FIRST_PACK_SHIFT: u32 = 18;
 /// `None` if the job is too long. Every rank comes to the same answer.
 pub fn lay_out(job: &Job, slots: &Slots, mut call: SlotCall) -> Result<Option<Layout>> {
     let (areas, longest) = (&slots.areas, job.transfers().map(|transfer| transfer.bytes).max().unwrap_or(0));
-    if longest > super::tune("T_EAGER", MOST_BYTES).min(slots.most_tile_bytes) {
+    if longest > MOST_BYTES.min(slots.most_tile_bytes) {
         return Ok(None);
     }
-    let (schedule, packs) = (slots.schedule(job, Protocol::Eager)?, longest.div_ceil(16).next_multiple_of(4));
+    let (schedule, packs) = (slots.schedule(job, Protocol::Eager)?, longest.div_ceil(16).next_multiple_of(WARP));
     let fits = schedule.batches.len() == 1
         && 2 * areas.ranks() + 4 * schedule.most_moves <= INLINE_WORDS
         && schedule.slot_count() * packs * BYTES_A_PACK <= areas.packet_set_bytes()
-        && (areas.are_all_mapped()
-            || areas.ranks() * schedule.slot_count() * longest <= super::tune("T_EAGER_HOST", MOST_BYTES_ON_HOST));
+        && (areas.are_all_mapped() || areas.ranks() * schedule.slot_count() * longest <= MOST_BYTES_ON_HOST);
     if !fits {
         return Ok(None);
     }
@@ -44,8 +45,7 @@ pub fn lay_out(job: &Job, slots: &Slots, mut call: SlotCall) -> Result<Option<La
         }
     }
     // Each thread has one pack, if there are that many.
-    let a_block =
-        (WARP * super::tune("T_EAGER_WARPS", MOST_DATA_WARPS) / schedule.most_moves.next_power_of_two()).min(packs);
+    let a_block = (WARP * USUAL_DATA_WARPS / schedule.most_moves.next_power_of_two()).min(packs);
     let a_block = a_block.max(packs.div_ceil(slots.blocks)).max(WARP).next_power_of_two();
     (call.sends, call.receives) = (of_stage(0).count() as u32, of_stage(1).count() as u32);
     (call.tile_shift, call.buffer_bytes) = (a_block.ilog2(), areas.packet_set_bytes() as u32);

@@ -26,10 +26,6 @@ use ignis_sys::caller::KeepAlive;
 use ignis_sys::gpu::{Capture, Context, Kernel, Stream, launch_lock};
 use std::sync::Arc;
 
-fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
-
 /// What a communicator keeps for such calls.
 pub struct Slots {
     pub areas: Areas,

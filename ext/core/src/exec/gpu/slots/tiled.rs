@@ -17,7 +17,7 @@ const THREADS: usize = 16 * WARP;
 /// What one warp copies at once.
 const PIECE_BYTES: usize = 4 << 10;
 /// Slots that take more than this fall out of L2, but with less than two pieces a block waits for its flags.
-const CACHED_BYTES: usize = 9 << 20;
+const CACHED_BYTES: usize = 7 << 20;
 const FEWEST_PIECES: usize = 2;
 
 /// `own_number` gives the number of a place's tensor among this process's.
@@ -50,9 +50,8 @@ pub fn lay_out(job: &Job, slots: &Slots, mut call: SlotCall, own_number: &dyn Fn
 fn choose_tiles(schedule: &Schedule, slots: &Slots) -> (usize, usize) {
     let bytes_a_piece = BUFFERS * PIECE_BYTES * schedule.slot_count().max(1);
     let blocks = slots.blocks.min(TILES_BYTES / bytes_a_piece);
-    let pieces = (super::tune("T_ROOM", CACHED_BYTES) / (blocks * bytes_a_piece))
-        .max(FEWEST_PIECES)
-        .min(TILES_BYTES / (blocks * bytes_a_piece));
+    let pieces =
+        (CACHED_BYTES / (blocks * bytes_a_piece)).max(FEWEST_PIECES).min(TILES_BYTES / (blocks * bytes_a_piece));
     let total: usize = schedule.batches.iter().map(|batch| batch.bytes).sum();
     (blocks, (pieces.min(total.div_ceil(blocks * PIECE_BYTES)) * PIECE_BYTES).min(slots.most_tile_bytes))
 }
