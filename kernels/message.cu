@@ -12,7 +12,7 @@ KERNEL(1024, 1) message(BY_VALUE Messages call) {
   const u32 thread = thread_index();
   if (call.outgoing.number) {
     carry(call.outgoing);
-    if (thread == 0) store_release_local(call.outgoing.filled, call.outgoing.number);
+    if (thread == 0) store_release(call.outgoing.filled, call.outgoing.number, true);
   }
   if (call.incoming.number) {
     // Another warp waits, so that the release above does not hold it up. The watchdog sets the flag if the sender never does.

@@ -84,8 +84,8 @@ DEVICE void store_release(u64 address, u64 value, bool system) {
   else asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
-// A store for the host or a peer that follows this block's accesses to its own GPU's memory, and all of the launches before. Every
-// reader finds that memory through this GPU's L2, so this GPU's fence is enough. The system's takes microseconds.
+// Tells the host that this block is done with some memory, and has written only its own GPU's. Every reader finds that through
+// this GPU's L2, so this GPU's fence is enough. The system's takes a microsecond more.
 DEVICE void store_release_local(u64 address, u64 value) {
   asm volatile("fence.acq_rel.gpu; st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
