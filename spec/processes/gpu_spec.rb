@@ -120,6 +120,18 @@ RSpec.describe "GPUs between processes" do
     end
   end
 
+  it "passes short messages of any length between processes that share a GPU, to a stream or not", Helpers::MODES[2].metadata do
+    sizes = [0, 1, 2, 1001, 70_000]
+    expect(standing_crew(3).run(<<~RUBY)).to eq([2, 0, 1].map { |from| sizes.map { Random.new(from).bytes(_1) << 0 } })
+      stream = C::Stream.new(device: 0) if rank == 1
+      #{sizes}.map do |size|
+        sent, whole = C::Buffer.from_binary(Random.new(rank).bytes(size), dtype: :uint8, device: 0), C::Buffer.zeros(size + 1, dtype: :uint8, device: 0)
+        comm.exchange(sent, to: (rank + 1) % 3, into: whole.slice(0, size), from: (rank - 1) % 3, stream:)
+        whole.to_binary
+      end
+    RUBY
+  end
+
   it "knows a GPU by its UUID, whatever each process calls it", gpus: 1 do
     uuid = C::DeviceManager.new.device(0).uuid
     crew = crew_of(2) { { "CUDA_VISIBLE_DEVICES" => [uuid, "0"][_1], "LOCAL_RANK" => _1.to_s } }
