@@ -53,8 +53,8 @@ class Suite
 
   def gpu_calls
     library = ENV.fetch("NCCL", nil)
-    runs = [[2], [4], [8], *([[4, gradient_bytes]] if @gradients)].map { ["nccl-calls-peer", library, *_1] }
-    peers = library && times("gpu_calls", *runs) { |(_, _, ranks), run| Mps.serving(ranks, &run) }
+    runs = [[4], *([[4, gradient_bytes]] if @gradients)].map { ["nccl-calls-peer", library, *_1] }
+    peers = library && Mps.serving(4) { times("gpu_calls", *runs) }
     { gradients: @gradients, peers: }
   end
 
@@ -73,20 +73,14 @@ class Suite
   def torch(backend, device, *sizes, ranks: 4) = ["torch-peer", backend, device, ranks, *sizes]
 
   # A file of the JSON lines that the commands print. Nil without peers.
-  # A block is given each command, and a proc that runs it.
   def times(name, *commands, prefix: [])
     return unless @peers
 
-    lines = commands.flat_map do |command|
-      run = proc { lines_of(prefix, *command) }
-      block_given? ? yield(command, run) : run.call
+    lines = commands.flat_map do |program, *arguments|
+      printed = IO.popen([*prefix, File.join(@peers, program), *arguments.map(&:to_s)], err: File::NULL, &:readlines)
+      printed.grep(/\A\{/).tap { |own| warn "No times from #{program} #{arguments.join(" ")}" if own.empty? }
     end
     File.join(@folder, "#{name}.jsonl").tap { |path| File.write(path, lines.join) } if lines.any?
-  end
-
-  def lines_of(prefix, program, *arguments)
-    printed = IO.popen([*prefix, File.join(@peers, program), *arguments.map(&:to_s)], err: File::NULL, &:readlines)
-    printed.grep(/\A\{/).tap { |own| warn "No times from #{program} #{arguments.join(" ")}" if own.empty? }
   end
 end
 

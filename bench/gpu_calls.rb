@@ -31,7 +31,7 @@ class GpuCallTargets < Judge
     without_peer_access
     against_nccl("sync_gradients", 1) { [{ call: "all_reduce", **gradient_rows.first }] } if @gradients
     judge("without MPS, a 1 KiB exchange of Buffers", "%.2f x their all-reduce", ..3, -> { in_turns }) { _1[:ratio] }
-    [2, 8].each { |ranks| against_nccl("#{ranks} processes, every call and size", 1) { rows(ranks) } }
+    [2, 8].each { |ranks| report_all_reduce(ranks) }
   end
 
   private
@@ -52,6 +52,14 @@ class GpuCallTargets < Judge
       judge(call, "NCCL + %.2f us", ..1, small) { |row| row[:time_us] - nccl(row) }
       against_nccl(call, 1, &larger)
     end
+  end
+
+  # These have no target. The file of rows has the other calls.
+  def report_all_reduce(ranks)
+    return unless (name = "all_reduce, #{ranks} processes").match?(@only)
+
+    times = rows(ranks).select { _1 in { call: "all_reduce", type: "float32", memory: "foreign" } }
+    puts "| #{name} | | | #{times.map { describe(_1) }.join("; ")} | |"
   end
 
   # Four ranks on one link read six times the tensor.

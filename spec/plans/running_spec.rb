@@ -28,7 +28,7 @@ RSpec.describe "Running a plan" do
 
       it "gets large random calls right" do
         comm = communicator(4)
-        expect { 40.times { |seed| PlanTrial.new(comm, seed, largest: 2_000_000).run } }.not_to raise_error
+        expect { 40.times { |seed| PlanTrial.new(comm, seed, largest: largest_for_plans(2_000_000)).run } }.not_to raise_error
       end
 
       Reference::DTYPES.each do |dtype|

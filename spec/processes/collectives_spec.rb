@@ -96,7 +96,7 @@ RSpec.describe "Collectives between processes" do
       end
 
       it "names its transport" do
-        expected = { [0, nil] => :shared_memory, [1, nil] => :cuda_ipc, [1, "streams"] => :p2p }.fetch([mode.gpus, mode.isolate], :host_staged)
+        expected = { [0, nil] => :shared_memory, [1, nil] => Crew::SHARED_GPU, [1, "streams"] => :p2p }.fetch([mode.gpus, mode.isolate], :host_staged)
         found = crew.run("comm.explain(:all_reduce, bytes: 1024)[:transports]")
         next expect(found).to all(include(:ucx)) if mode.per_host
 

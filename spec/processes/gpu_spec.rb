@@ -144,7 +144,7 @@ RSpec.describe "GPUs between processes" do
   end
 
   it "mixes processes on a GPU with processes on the host, and maps the pairs that are alike", gpus: 1 do
-    expect(crew_of(3).run(<<~RUBY)).to all(eq([%i[cuda_ipc host_staged], %i[cuda_ipc host_staged], %i[shared_memory host_staged]]))
+    expect(crew_of(3).run(<<~RUBY)).to all(eq([Crew::SHARED_GPU, Crew::SHARED_GPU, :shared_memory].product([:host_staged])))
       [[0], [1], [0, 2]].map do |on_host|
         @comm = C::Communicator.from_env(device: on_host.include?(rank) ? :cpu : 0)
         40.times { Trial.new(comm, _1, largest: 900_000).run }

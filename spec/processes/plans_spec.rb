@@ -18,7 +18,7 @@ RSpec.describe "Plans between processes" do
       end
 
       it "gets large random calls right" do
-        expect(crew.run("25.times { |seed| PlanTrial.new(comm, seed, largest: 2_000_000).run }")).to all(eq(25))
+        expect(crew.run("25.times { |seed| PlanTrial.new(comm, seed, largest: #{largest_for_plans(2_000_000)}).run }")).to all(eq(25))
       end
 
       it "keeps tensors of different dtypes and sizes apart in one plan's scratch" do

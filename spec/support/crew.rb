@@ -11,6 +11,8 @@ class Crew
   Raised = Struct.new(:name, :message, :ranks, :time)
   MAIN = File.expand_path("../rank/main.rb", __dir__)
   UNDER_MPS = ENV.key?("CUDA_MPS_PIPE_DIRECTORY")
+  # The transport between processes on one GPU.
+  SHARED_GPU = UNDER_MPS ? :p2p : :cuda_ipc
   # Over loopback the gem uses TCP, so a guest with RDMA meets at its device's address.
   ADDRESS = SoftRoce::ADDRESS || "127.0.0.1"
   PATIENCE = SoftRoce.present? ? 600 : 120

@@ -72,6 +72,9 @@ module Helpers
     @crews&.each(&:close)
   end
 
+  # The stand-in steps the 1,024 threads of a long plan's blocks one by one, however small its tiles are.
+  def largest_for_plans(count) = StandIn.active? && mode.gpus.positive? ? [count, 250_000].min : count
+
   # Matches what a process of a Crew has raised.
   def have_raised(name, message = //, **attributes) = have_attributes(name:, message:, **attributes)
 
