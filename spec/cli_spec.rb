@@ -132,7 +132,7 @@ RSpec.describe "The ignis-collective command" do
     "bench all_reduce -b 8 -e 16 -i 0" => /over \d+ sizes/, "bench all_reduce --ranks 65" => /1 to 64/,
     "bench all_reduce_many" => /needs --sizes/, "bench all_reduce_many --sizes /none" => /cannot read/,
     "bench all_reduce -D 1" => /particular to NCCL/, "bench all_reduce -G 1 -z 1" => /cannot wait between calls/,
-    "bench all_reduce -G 1 --device cpu" => /needs GPUs/,
+    "bench all_reduce -G 1 --device cpu" => /--cudagraph needs GPUs/,
     "bench all_reduce --device 77" => /Invalid GPU IDs/, "bench all_reduce --wat" => /invalid option/ }.each do |line, message|
     it "explains what is wrong with `#{line}`" do
       expect(run(line).values_at(0, 2)).to match([2, message])

@@ -11,7 +11,7 @@ RSpec.describe "Calls through slots" do
         it "gives the reference's bits for every dtype, op and scale, as packets and as tiles" do
           cases = Reference::DTYPES.product(Reference::OPS, [nil]) + Reference::FLOATS.keys.product(Reference::OPS, [0.3])
           codes = Reference::DTYPES.to_h { |dtype| [dtype, Array.new(3) { Reference.codes(dtype, Random.new(_1)) }] }
-          given = codes.transform_values(&:dup).each { |dtype, lists| lists.map! { |list| list.map { Reference.decode(_1, dtype) } } }
+          given = codes.to_h { |dtype, lists| [dtype, lists.map { |list| list.map { Reference.decode(_1, dtype) } }] }
           found = crew.run(<<~RUBY)
             codes, memory = #{codes}, foreign([0] * 20_000)
             #{cases}.map do |dtype, op, scale|

@@ -5,6 +5,7 @@
 require "timeout"
 require_relative "../../lib/ignis-collective"
 require_relative "../support/crew"
+require_relative "../support/environment"
 require_relative "../support/libraries"
 require_relative "../support/cuda" if Libraries.load(:ffi)
 require_relative "../support/reference"
@@ -20,6 +21,7 @@ require_relative "scheduler"
 
 def rank = ENV.fetch("RANK").to_i
 def now = Crew.now
+def with_env(...) = Environment.with_env(...)
 
 ENV["IGNIS_HOST_ID"] = (rank / ENV["SPEC_PER_HOST"].to_i).to_s if ENV["SPEC_PER_HOST"]
 
@@ -29,15 +31,6 @@ def open_communicator(local_ranks = 1, timeout: 30, **options)
   counts = local_ranks.is_a?(Array) ? local_ranks : [local_ranks] * [world_size, rank + 1].max
   ids = Array.new(counts[rank]) { |index| (counts.first(rank).sum + index) * gpus / counts.sum }
   C::Communicator.open(**(gpus.zero? ? { host_ranks: ids.size } : { gpu_ids: ids }), rank:, world_size:, timeout:, **options)
-end
-
-# Runs the block with these variables, which a communicator reads as it starts.
-def with_env(variables)
-  before = ENV.to_h
-  ENV.update(variables)
-  yield
-ensure
-  ENV.replace(before)
 end
 
 def comm = @comm ||= open_communicator

@@ -1,9 +1,12 @@
 # frozen_string_literal: true
 
 require "open3"
+require_relative "environment"
 
 # What every spec can call.
 module Helpers
+  include Environment
+
   # Where ranks live. The shared examples run in each.
   Mode = Struct.new(:name, :gpus, :isolate, :per_host, :gpu_direct) do
     def metadata = { mode: self, gpus: gpus.nonzero?, hosts: (true if per_host) }.compact
@@ -80,14 +83,6 @@ module Helpers
 
   # Returns once the block is true.
   def eventually(within: 60) = Timeout.timeout(within) { sleep 0.01 until yield }
-
-  def with_env(variables)
-    before = variables.to_h { |name, _| [name, ENV.fetch(name, nil)] }
-    ENV.update(variables)
-    yield
-  ensure
-    ENV.update(before)
-  end
 
   def values(tensors) = tensors.map { |tensor| tensor.is_a?(Array) ? values(tensor) : tensor.to_a }
 
