@@ -12,9 +12,9 @@ constexpr u32 CONVERSIONS = 124, CONVERTED_A_BLOCK = 2048;
 constexpr u32 EXTENTS = 160, HASHED_A_BLOCK = 256 << 10;
 constexpr u32 MIXED_A_BLOCK = 2048;
 
-// The status words in host memory, by their offsets: a Fault above a peer's number, the time, and a bit for each rank
-// that has gone.
-constexpr u32 FAULT_WORD = 0, TIME_WORD = 8, GONE_WORD = 16;
+// The status words in host memory, by their offsets: a Fault above a peer's number, the time, a bit for each rank
+// that has gone, and whether the host has acted on the fault.
+constexpr u32 FAULT_WORD = 0, TIME_WORD = 8, GONE_WORD = 16, HEARD_WORD = 24;
 enum Fault : u32 { UNIT_IS_LATE = 1, RANK_IS_LATE, RANK_IS_GONE, RANK_DIFFERS };
 
 // A table has one row a transfer: these words, then the addresses of its sources and targets.
@@ -97,18 +97,27 @@ struct Mixed {
   float scale;
 };
 
-// A message on its way between a tensor and its copy. `filled` is a word in host memory that gets its number once the copy
-// is whole. The number is 0 if there is no message.
-struct Leg {
-  u64 source, target, bytes;
-  u64 filled, number;
+// One step of a call that the proxy thread serves.
+enum CommandKind : u32 { COPY, FOLD, MIXED_FOLD, END };
+
+struct Command {
+  CommandKind kind;
+  u32 element;  // the number of a fold's dtype
+  u32 width;    // a power of two that divides every address
+  u32 padding;
+  u64 bytes;
+  u64 reciprocal, scale;  // as in a Call
+  Mixed operands;
 };
 
-struct Messages {
-  Leg outgoing, incoming;
-  u64 taken;              // gets the incoming message's number once its copy is free
-  u64 receipt, sequence;  // a word in host memory, and what it gets when the launch is over
+// Such a call's launch. All of these are in host memory.
+struct Served {
+  u64 status;
+  u64 posted;    // the count of commands so far
+  u64 done;      // u64[blocks]: how many of them each block has done
+  u64 commands;  // a ring
 };
+constexpr u32 COMMANDS = 64;
 
 // The barrier between the launches of one call. Each GPU has its own, and polls only that.
 struct Barrier {
@@ -150,7 +159,7 @@ constexpr u32 SENDER_SHIFT = 57;  // above it, the address of packets has one mo
 
 static_assert(sizeof(Call) == 1408 && sizeof(Spill) == 3984 && sizeof(Barrier) == 1056);
 static_assert(sizeof(Program) == 56 && sizeof(Instruction) == 24 && sizeof(Operand) == 16);
-static_assert(sizeof(Conversions) == 3976 && sizeof(Extents) == 3856 && sizeof(Mixed) == 1064 && sizeof(Messages) == 104);
+static_assert(sizeof(Conversions) == 3976 && sizeof(Extents) == 3856 && sizeof(Mixed) == 1064 && sizeof(Command) == 1104);
 
 // The entry of Conversions or Extents that this block works on.
 template <class List>

@@ -8,6 +8,12 @@ DEVICE bool give_up(u64 status, Fault fault, u32 peer) {
   return false;
 }
 
+// For a launch between processes that has given up. The stream's later work may pass its unfinished results on, so that must not
+// begin before the host has told the other processes.
+DEVICE void await_host_hearing(u64 status) {
+  ROLLED while (!load_acquire(status + HEARD_WORD, true)) {}
+}
+
 // One thread's wait.
 struct Spin {
   u64 status, timeout_ns;

@@ -3,6 +3,7 @@
 //
 // Its time is that of one warp's instructions, so the host has worked out all that it can. The table is the sends and then the
 // receives. Packets lie in the mailboxes, where launches take two sets in turn, and a reader clears each.
+constexpr unsigned CALL_WORDS = 48;
 #include "packets.cuh"
 #include "slot_call.cuh"
 
@@ -89,7 +90,7 @@ DEVICE bool receive(const SlotCall& call, const Item item) {
 }
 
 KERNEL(544, 1) eager(BY_VALUE SlotCall call) {
-  const u64 launch = pointer<SlotState>(call.state)->launches;
+  const u64 launch = begin_launch(call);
   bool goes_on = launch != FAILED;
   if (goes_on) {
     const u32 set = MAILBOX_HEAD_BYTES + launch % 2 * call.buffer_bytes;
@@ -97,5 +98,5 @@ KERNEL(544, 1) eager(BY_VALUE SlotCall call) {
     goes_on = block_sync_all(!serves_peer(call) || exchange_headers(call, launch, thread_index())) &&
               each_item(call, call.sends, call.receives, set, [&](Item item) { return receive<ELEMENT>(call, item); });
   }
-  end_launch(call, launch, block_sync_all(goes_on));
+  end_launch(call, launch + 1, block_sync_all(goes_on));
 }

@@ -1,26 +1,107 @@
-// One short message out, one in, or both, in a single block. It takes the place of two copies and three stream operations.
-#include "move.cuh"
+// The sends and receives of one call between processes, streamed through slots. Only their ends take part.
+//
+// The messages from one rank to another share a channel, whose lanes take their tiles in turn. A lane is a ring of slots in the
+// receiver's area. Each channel has blocks of its own, so none waits for another. In step s a block waits until the slot for its
+// tile s is ready, copies tile s - 1, and tells the peer of tile s - 2. A warp each does the first and the last.
+constexpr unsigned CALL_WORDS = 160;
+#include "slot_call.cuh"
 
-DEVICE void carry(const Leg& leg) {
-  const u64 addresses[2] = {leg.source, leg.target};
-  const u32 low_bits = u32(leg.source | leg.target) | 16;
-  copy<4>(Move<const u64*>{addresses, addresses + 1, 1, 1, 0, u32(leg.bytes), low_bits & -low_bits});
-  block_sync();
+constexpr u32 SERVICE_THREADS = 2 * WARP, SLOTS_A_LANE = 4, SLOT_BYTES = 28 << 10, STEPS_KEPT = 4;
+// A lane's flags are a word for each slot, with the count of its last tile above that tile's signature, and then the count of
+// tiles that the peer has taken.
+constexpr u32 TAKEN_FLAG = 8 * SLOTS_A_LANE;
+// In a rank's mailbox for itself, the tiles that it has sent and received so far: u32[peers][2][MOST_LANES].
+constexpr u32 COUNTS_START = 256;
+
+// One message. The parameter's words go on with these.
+struct Leg {
+  static constexpr u32 WORDS = 4, TILE_SHIFT = 43;
+
+  u64 tensor, bytes, ring;
+  u32 tile_bytes, signature;
+  u8 peer, sends, first_block, blocks;
+
+  static DEVICE Leg of(const SlotCall& call, u32 index) {
+    const u32 at = call.table_start + index * WORDS;
+    const u64 size = call.words[at + 1], rest = call.words[at + 3];
+    return {call.words[at], size % (1ull << TILE_SHIFT), call.words[at + 2], u32(size >> TILE_SHIFT), u32(rest),
+            u8(rest >> 32), u8(rest >> 40), u8(rest >> 48), u8(rest >> 56)};
+  }
+};
+
+struct Tile {
+  u64 offset;
+  u32 lane;
+  bool exists;
+
+  // An empty message has one, so that its signatures meet.
+  static DEVICE Tile at(const Leg& leg, u64 offset, u32 lane) { return {offset, lane, offset == 0 || offset < leg.bytes}; }
+
+  DEVICE u32 flags() const { return LANE_FLAGS_START + lane * MAILBOX_STRIDE; }
+
+  // This block's next.
+  DEVICE Tile next(const SlotCall& call, const Leg& leg) const {
+    const u32 first = block_index() - leg.first_block, step = lane + leg.blocks < call.lanes ? leg.blocks : call.lanes - lane + first;
+    return at(leg, offset + step * leg.tile_bytes, (lane + step) % call.lanes);
+  }
+};
+
+// Waits until the tile's slot is free, or full. `count` gets the number of tiles before it in its lane.
+DEVICE bool await_slot(const SlotCall& call, const Leg& leg, const Tile tile, u32& count) {
+  const u64 counter = call.state + COUNTS_START + 4 * ((2 * leg.peer + leg.sends) * MOST_LANES + tile.lane);
+  const u64 flags = call.inbox(leg.peer) + tile.flags();
+  const u32 before = count = load<u32>(counter);
+  store(counter, before + 1);
+  Spin spin = call.spin();
+  if (leg.sends) {
+    ROLLED while (before - u32(load_acquire(flags + TAKEN_FLAG, true)) >= SLOTS_A_LANE)
+      if (!spin.goes_on(leg.peer)) return false;
+    return true;
+  }
+  u64 flag;
+  ROLLED while ((flag = load_acquire(flags + before % SLOTS_A_LANE * 8, true)) >> 32 != u32(before + 1))
+    if (!spin.goes_on(leg.peer)) return false;
+  return u32(flag) == leg.signature || give_up(call.status, RANK_DIFFERS, leg.peer);
 }
 
-KERNEL(1024, 1) message(BY_VALUE Messages call) {
-  const u32 thread = thread_index();
-  if (call.outgoing.number) {
-    carry(call.outgoing);
-    if (thread == 0) store_release(call.outgoing.filled, call.outgoing.number, true);
+DEVICE void hand_over(const SlotCall& call, const Leg& leg, const Tile tile, u32 count) {
+  const u64 flags = call.outbox(leg.peer) + tile.flags();
+  if (leg.sends) store_release(flags + count % SLOTS_A_LANE * 8, u64(count + 1) << 32 | leg.signature, true);
+  else store_release_local(flags + TAKEN_FLAG, count + 1);
+}
+
+struct DataThreads {
+  static DEVICE u32 index() { return thread_index() - SERVICE_THREADS; }
+  static DEVICE u32 count() { return thread_count() - SERVICE_THREADS; }
+};
+
+DEVICE void copy_tile(const Leg& leg, const Tile tile, u32 count) {
+  const u64 tensor = leg.tensor + tile.offset, slot = leg.ring + (tile.lane * SLOTS_A_LANE + count % SLOTS_A_LANE) * SLOT_BYTES;
+  const u64 source = leg.sends ? tensor : slot, target = leg.sends ? slot : tensor, left = leg.bytes - tile.offset;
+  const u32 low_bits = u32(tensor) | 16, bytes = left < leg.tile_bytes ? u32(left) : leg.tile_bytes;
+  copy<4>(Move<const u64*, DataThreads>{&source, &target, 1, 1, 0, bytes, low_bits & -low_bits});
+}
+
+DEVICE bool carry(const SlotCall& call, const Leg& leg) {
+  using Counts = u32[STEPS_KEPT];
+  SHARED(Counts, counts);
+  const u32 first_lane = block_index() - leg.first_block;
+  Tile awaited = Tile::at(leg, first_lane * leg.tile_bytes, first_lane), copied{}, ended{};
+  ROLLED for (u32 step = 0; awaited.exists || copied.exists || ended.exists; step++) {
+    bool goes_on = true;
+    if (thread_index() == 0 && awaited.exists) goes_on = await_slot(call, leg, awaited, counts[step % STEPS_KEPT]);
+    else if (thread_index() >= SERVICE_THREADS && copied.exists) copy_tile(leg, copied, counts[(step - 1) % STEPS_KEPT]);
+    else if (thread_index() == WARP && ended.exists) hand_over(call, leg, ended, counts[(step - 2) % STEPS_KEPT]);
+    if (!block_sync_all(goes_on)) return false;
+    ended = copied, copied = awaited, awaited = awaited.next(call, leg);
   }
-  if (call.incoming.number) {
-    // Another warp waits, so that the release above does not hold it up. The watchdog sets the flag if the sender never does.
-    if (thread == WARP) ROLLED while (load_acquire(call.incoming.filled, true) < call.incoming.number) {}
-    block_sync();
-    carry(call.incoming);
-  }
-  if (thread != 0) return;
-  if (call.incoming.number) store_release_local(call.taken, call.incoming.number);
-  store_release_local(call.receipt, call.sequence);
+  return true;
+}
+
+KERNEL(512, 2) message(BY_VALUE SlotCall call) {
+  const u64 launches = begin_launch(call);
+  bool goes_on = block_sync_all(launches != FAILED);
+  ROLLED for (u32 index = 0; index < call.legs && goes_on; index++)
+    if (const Leg leg = Leg::of(call, index); block_index() - leg.first_block < leg.blocks) goes_on = carry(call, leg);
+  end_launch(call, launches, goes_on);
 }

@@ -6,6 +6,7 @@
 // a whole phase in which to arrive, and four buffers of slots go round.
 //
 // The first warp signals and waits, the second works out the next phase's addresses, and the others move the data.
+constexpr unsigned CALL_WORDS = 160;
 #include "slot_call.cuh"
 
 constexpr u32 STAGES = 3, MOVES_A_STAGE = 32, OPERANDS_A_STAGE = 96;
@@ -172,7 +173,7 @@ DEVICE bool exchange_flags(const SlotCall& call, u32 peer, u64 ended, bool is_la
 KERNEL(512, 2) slots(BY_VALUE SlotCall call) {
   using Phases = Stage[2][STAGES];
   SHARED(Phases, decoded);
-  const u64 launch = pointer<SlotState>(call.state)->launches;
+  const u64 launch = begin_launch(call);
   const u32 warp = thread_index() / WARP;
   const u64 phases = (call.tiles - block_index() + block_count() - 1) / block_count() + LAG * (call.stages - 1);
 
@@ -189,5 +190,5 @@ KERNEL(512, 2) slots(BY_VALUE SlotCall call) {
     }
     goes_on = block_sync_all(goes_on);
   }
-  end_launch(call, launch, goes_on);
+  end_launch(call, launch + 1, goes_on);
 }

@@ -19,10 +19,10 @@ module Kernels
   NARROW_FLOATS = ["Float16", *HOPPER_ELEMENTS].freeze
   VARIANTS = ELEMENTS.product([70]) + HOPPER_ELEMENTS.product([90])
   # Source, element and architecture of each module.
-  MODULES = [["spill", "Bytes", 70], ["checksum", "Bytes", 70], ["message", "Bytes", 70],
-             ["convert", "BFloat16", 70],
+  MODULES = [["spill", "Bytes", 70], ["checksum", "Bytes", 70], ["served", "Bytes", 70], ["convert", "BFloat16", 70],
              *["mixed"].product(NARROW_FLOATS, [70]),
-             *%w[aligned direct eager plan packets slots].product(VARIANTS).map(&:flatten)].freeze
+             *%w[aligned direct plan packets].product(VARIANTS).map(&:flatten),
+             *%w[eager slots].product(ELEMENTS, [70, 90]), *["message"].product(["Bytes"], [70, 90])].freeze
   # Contraction stays off so that the GPU rounds where the host does.
   FLAGS = %w[-ccbin g++ -std=c++17 -ptx -fmad=false -Werror all-warnings -Icuda].freeze
   MISSING = "nvcc 12.4 is missing: install micromamba and run bin/setup --release, or set NVCC"

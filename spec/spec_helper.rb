@@ -23,7 +23,7 @@ RSpec.configure do |config|
   config.before(:example, :gpus) do |example|
     needed = [example.metadata[:gpus], example.metadata[:mode]&.gpus].compact.max
     skip "needs #{needed == 1 ? "a GPU" : "#{needed} GPUs"}" if C.gpu_count < needed
-    skip "needs a UCX with CUDA support, in SPEC_CUDA_UCX" if example.metadata[:mode]&.gpu_direct && !ENV.key?("SPEC_CUDA_UCX")
+    example.metadata[:mode]&.missing&.then { skip _1 }
     skip "needs ffi" unless Libraries.load(:ffi)
   end
 

@@ -32,7 +32,7 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
 
   { nvswitch: "all links mapped", none: "all links staged", broken: "links of both kinds" }.each do |machine, links|
     it "runs the specs between processes with a GPU each and #{links}", release: machine == :broken do
-      names = %w[collectives faults fibers gpu graphs group point_to_point slots split unequal_ranks work]
+      names = %w[collectives faults fibers gpu graphs group point_to_point slots split streaming unequal_ranks work]
       expect(run_specs(machine, *names.map { "spec/processes/#{_1}_spec.rb" }, "--example", "with a GPU each", skips: true)).to eq([])
     end
   end
@@ -41,6 +41,11 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
     it "makes one launch of a call between processes whose links are #{links}" do
       expect(run_specs(machine, "spec/stand_in/slots.rb")).to eq([])
     end
+  end
+
+  it "runs calls on streams between hosts as one kernel, and gives UCX their GPU memory" do
+    files = %w[spec/hosts/served_spec.rb spec/stand_in/served.rb spec/processes/gpu_spec.rb]
+    expect(run_specs(:nvswitch, *files, "--example", "four GPUs served", "--example", "unless UCX can", skips: true)).to eq([])
   end
 
   it "runs the specs of streams between processes under WSL2" do
@@ -76,23 +81,27 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
       end
     end
 
-    # The engine's own test of the slot kernels. Only its program may have the sanitizer's library.
-    def slot_burst(weakened: nil)
+    # One of the engine's own tests of the slot kernels. Only its program may have the sanitizer's library.
+    def slot_burst(test, weakened: nil)
       Dir.mktmpdir do |folder|
         env = StandIn.env(:all, log: File.join(folder, "log")).merge(StandIn.sanitizer_env, "STAND_IN_WEAKEN" => weakened)
         runner = "target.'cfg(all())'.runner = ['env', 'LD_PRELOAD=#{env.delete("LD_PRELOAD")}']"
         Open3.capture2e(env, *%w[cargo test --workspace --exclude ignis_collective --locked --lib --config], runner,
-                        *%w[-- --ignored slots::tests], chdir: ROOT)
+                        "--", "--ignored", test, chdir: ROOT)
       end
     end
 
-    it "finds no race through slots, on a GPU or on the host" do
-      expect(slot_burst).to match([include("a_burst_of_launches_gives_the_sums ... ok"), be_success])
-    end
+    { "a_burst_of_launches_gives_the_sums" => %w[exchange_flags exchange_headers end_launch],
+      "messages_go_round_a_ring" => %w[await_slot hand_over],
+      "each_command_sees_the_one_before" => %w[await_command served] }.each do |test, functions|
+      it "finds no race in #{test}" do
+        expect(slot_burst(test)).to match([include("#{test} ... ok"), be_success])
+      end
 
-    %w[exchange_flags exchange_headers end_launch].each do |weakened|
-      it "finds one through slots once #{weakened} is weakened" do
-        expect(slot_burst(weakened:).first).to include("ThreadSanitizer: data race")
+      functions.each do |weakened|
+        it "finds one there once #{weakened} is weakened" do
+          expect(slot_burst(test, weakened:).first).to include("ThreadSanitizer: data race")
+        end
       end
     end
 

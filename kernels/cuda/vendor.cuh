@@ -23,11 +23,17 @@ DEVICE u32 block_count() { return gridDim.x; }
 DEVICE void block_sync() { __syncthreads(); }
 DEVICE bool block_sync_all(bool vote) { return __syncthreads_and(vote); }
 
-// Read anew each time, or the compiler would keep all that follows from it in registers, and spill them.
 DEVICE u32 index_in_warp() {
   u32 index;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
   return index;
+}
+
+// From compute capability 9.0 on, a launch may be started while the one before it is ending. This waits until that one is over.
+DEVICE void await_earlier_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 DEVICE u64 clock_ns() {
@@ -84,7 +90,7 @@ DEVICE void store_release(u64 address, u64 value, bool system) {
   else asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
-// Tells the host that this block is done with some memory, and has written only its own GPU's. Every reader finds that through
+// Says that this block is done with some memory, and has written only its own GPU's. Every reader finds that through
 // this GPU's L2, so this GPU's fence is enough. The system's takes a microsecond more.
 DEVICE void store_release_local(u64 address, u64 value) {
   asm volatile("fence.acq_rel.gpu; st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");

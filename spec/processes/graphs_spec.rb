@@ -76,12 +76,11 @@ RSpec.describe "CUDA graphs between processes" do
         expect(crew.run("@graphs.first.replay.stream.synchronize; [contents.first, roll_call]")).to all(eq([[9], 6]))
       end
 
-      it "refuses messages and other algorithms, and the capture goes on", :bad_input do
-        expect(capturing(crew).run(<<~RUBY)).to all(eq([["CaptureError"] * 4, [6]]))
-          tensor, spare, errors = @tensors.first, foreign([0] * 100), nil
+      it "refuses other algorithms and new results, and the capture goes on", :bad_input do
+        expect(capturing(crew).run(<<~RUBY)).to all(eq([["CaptureError"] * 3, [6]]))
+          tensor, errors = @tensors.first, nil
           graph = @stream.capture do
-            errors = [outcome { comm.exchange(tensor, to: (rank + 1) % 3, into: spare, from: (rank - 1) % 3, stream: @stream) },
-                      *%i[ring tree].map { |algorithm| outcome { comm.all_reduce(tensor, algorithm:, stream: @stream) } },
+            errors = [*%i[ring tree].map { |algorithm| outcome { comm.all_reduce(tensor, algorithm:, stream: @stream) } },
                       outcome { comm.all_gather(tensor, stream: @stream) }]
             comm.all_reduce(tensor, stream: @stream)
           end

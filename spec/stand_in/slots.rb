@@ -65,14 +65,16 @@ RSpec.describe "What reaches the driver between processes", mode: Helpers::A_GPU
     expect(work(crew, graph, "@graph.replay.stream.synchronize")).to eq("eager" => 6)
   end
 
-  it "sends and receives up to 256 KiB in one launch each, if the link is mapped" do
-    call = "rank.zero? ? comm.send(@a, dest_rank: 1) : (comm.recv(@a, src_rank: 0) if rank == 1)"
-    expect(work(crew, pair(65_536), call)).to eq(is_mapped ? { "message" => 2 } : {})
-    expect(work(crew, pair(65_537), call)).not_to include("message")
+  it "streams an exchange in one launch a process, whenever its ends arrive together" do
+    crew.run(pair(100))
+    # Both wait for each other at once, so they need a core each.
+    swap = "comm.exchange(@a, to: 1 - rank, into: @b, from: 1 - rank)"
+    together = "comm.barrier; if rank < 2 then 2.times { #{swap} } end"
+    expect((1..50).any? { work(crew, "nil", together) == { "message" => 4 } }).to be(true)
   end
 
-  it "exchanges in one launch, or in two where the incoming message is not yet announced", if: is_mapped do
-    expect(work(crew, pair(100), exchange)).to match("message" => be_between(3, 5))
+  it "takes a copy for a lone send" do
+    expect(work(crew, pair(100), "rank.zero? ? comm.send(@a, dest_rank: 1) : (comm.recv(@a, src_rank: 0) if rank == 1)")).not_to include("message")
   end
 
   it "gives back the slots and tables of destroyed graphs and communicators" do
@@ -100,7 +102,6 @@ RSpec.describe "What reaches the driver between processes", mode: Helpers::A_GPU
     it "notices MPS" do
       crew = crew_of(3, env: { "STAND_IN_MPS" => "1" })
       expect([100, 17_000].map { work(crew, pair(_1), "comm.all_reduce(@a)") }).to eq([{ "eager" => 3 }, { "slots" => 3 }])
-      expect(work(crew, pair(100), exchange).keys).to eq(["message"])
     end
 
     it "launches no kernel that waits when processes take turns" do

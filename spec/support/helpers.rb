@@ -11,8 +11,24 @@ module Helpers
   Mode = Struct.new(:name, :gpus, :isolate, :per_host, :gpu_direct) do
     def metadata = { mode: self, gpus: gpus.nonzero?, hosts: (true if per_host) }.compact
     def env = { "SPEC_GPUS" => gpus.to_s, "IGNIS_ISOLATE" => isolate, "SPEC_PER_HOST" => per_host&.to_s, **ucx }
-    def ucx = gpu_direct ? { "IGNIS_UCX" => ENV.fetch("SPEC_CUDA_UCX"), "IGNIS_GPU_DIRECT" => "on" } : { "IGNIS_GPU_DIRECT" => "off" }
     def ranks(count) = gpus.zero? ? { host_ranks: count } : { gpu_ids: Array.new(count) { |rank| rank * gpus / count } }
+
+    # Calls on streams take TCP only if UCX's own variable allows that.
+    def ucx
+      return { "IGNIS_GPU_DIRECT" => "off" } unless gpu_direct
+
+      { "IGNIS_UCX" => gpus > 1 ? StandIn.adapter : ENV.fetch("SPEC_CUDA_UCX"), "IGNIS_GPU_DIRECT" => gpu_direct,
+        "UCX_MEMTYPE_COPY_ENABLE" => ("y" if gpu_direct == "streams") }
+    end
+
+    # What this machine lacks for the mode, besides GPUs.
+    def missing
+      return unless gpu_direct
+      return ("needs the stand-in's adapter" unless StandIn.active?) if gpus > 1
+      return "needs a UCX with CUDA support, in SPEC_CUDA_UCX" unless ENV.key?("SPEC_CUDA_UCX")
+
+      "needs MPS" if gpu_direct == "streams" && !Crew::UNDER_MPS
+    end
   end
 
   MODES = [
@@ -28,11 +44,15 @@ module Helpers
     Mode.new("a host each", 0, nil, 1),
     Mode.new("two processes a host", 0, nil, 2),
     Mode.new("one GPU staged for two processes a host", 1, nil, 2),
-    Mode.new("one GPU given to UCX by two processes a host", 1, nil, 2, true)
+    Mode.new("one GPU given to UCX by two processes a host", 1, nil, 2, "on")
+  ].freeze
+  SERVED_MODES = [
+    Mode.new("four GPUs served for two processes a host", 4, nil, 2, "streams"),
+    Mode.new("one GPU served for two processes a host", 1, nil, 2, "streams")
   ].freeze
   # How users train. The specs between processes have up to four.
   A_GPU_EACH = Mode.new("a GPU each", 4, nil)
-  PROCESS_MODES = [*MODES, *HOST_MODES, A_GPU_EACH].freeze
+  PROCESS_MODES = [*MODES, *HOST_MODES, SERVED_MODES.first, A_GPU_EACH].freeze
   GPU_MODES = MODES.select { |mode| mode.gpus.positive? }.freeze
   # Where kernels of different processes may wait for each other, so that calls go through slots.
   SLOT_MODES = [MODES[3], A_GPU_EACH, *(MODES.values_at(2, 4) if ENV.key?("CUDA_MPS_PIPE_DIRECTORY") || ENV.key?("STAND_IN_MPS"))].freeze

@@ -11,7 +11,7 @@ module StandIn
   LIBRARIES = %w[libcuda.so libcuda.so.1 libnvidia-ml.so.1].freeze
   # The kernels that the specs run under ThreadSanitizer.
   SANITIZED = %w[spill_Bytes direct_Bytes aligned_Bytes aligned_Int32 direct_Int32 plan_Int32 packets_Int32
-                 eager_Bytes eager_Int32 slots_Bytes slots_Int32].freeze
+                 eager_Bytes eager_Int32 slots_Bytes slots_Int32 message_Bytes served_Bytes].freeze
   BUILD_LOCK = Mutex.new
 
   class << self
@@ -37,6 +37,9 @@ module StandIn
         "TSAN_OPTIONS" => "halt_on_error=1 ignore_noninstrumented_modules=1 report_thread_leaks=0 report_signal_unsafe=0"
       }
     end
+
+    # The path of a UCX that takes the stand-in's GPU memory.
+    def adapter = File.join(ENV.fetch("STAND_IN_KERNELS"), "libucp.so.0")
 
     # In such a process, the lines that the block adds to the log.
     def logged

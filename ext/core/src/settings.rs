@@ -16,6 +16,19 @@ pub enum Isolate {
     Contexts,
 }
 
+/// In which calls UCX is given GPU memory, if it can take it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum GpuDirect {
+    /// In those without a stream, over RDMA.
+    #[default]
+    Auto,
+    Off,
+    /// In those without a stream.
+    On,
+    /// In those on a stream too.
+    Streams,
+}
+
 /// The most that `IGNIS_MAX_BLOCKS` may be.
 pub const MOST_BLOCKS: usize = 128;
 const DEFAULT_BLOCKS: usize = 32;
@@ -30,8 +43,7 @@ pub struct Settings {
     pub portable_kernels: bool,
     /// Stage between any two GPUs, whatever their link.
     pub no_peer_access: bool,
-    /// Whether UCX is given GPU memory if it can take it, unless that is left to us.
-    pub gpu_direct: Option<bool>,
+    pub gpu_direct: GpuDirect,
     pub log: Level,
 }
 
@@ -71,21 +83,27 @@ impl Settings {
             Some("debug") => Level::Debug,
             Some(other) => bail!(Argument, "IGNIS_LOG is {other:?}. Set it to info, debug or off, or unset it."),
         };
+        let gpu_direct = match variable("IGNIS_GPU_DIRECT").as_deref() {
+            None => GpuDirect::Auto,
+            Some("off") => GpuDirect::Off,
+            Some("on") => GpuDirect::On,
+            Some("streams") => GpuDirect::Streams,
+            Some(other) => {
+                bail!(Argument, "IGNIS_GPU_DIRECT is {other:?}. Set it to on or off, or to streams, or unset it.")
+            }
+        };
         let no_peer_access = is_peer_access_off()?;
-        Ok(Self {
-            isolate,
-            tile_bytes,
-            max_blocks,
-            portable_kernels,
-            no_peer_access,
-            gpu_direct: switch("IGNIS_GPU_DIRECT")?,
-            log,
-        })
+        Ok(Self { isolate, tile_bytes, max_blocks, portable_kernels, no_peer_access, gpu_direct, log })
     }
 
     /// The blocks that a launch may take for each of its ranks, if it waits for another. The rest of the GPU is the program's.
     pub fn blocks_a_rank(&self) -> usize {
         self.max_blocks.unwrap_or(DEFAULT_BLOCKS)
+    }
+
+    /// The limit that `IGNIS_TILE_BYTES` puts on a window of staging memory, or on a slot.
+    pub fn most_window_bytes(&self) -> usize {
+        self.tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16))
     }
 
     /// The largest tile up to `wanted` of which `tiles` fit in a rank's scratch.
@@ -96,7 +114,11 @@ impl Settings {
 }
 
 pub fn is_peer_access_off() -> Result<bool> {
-    Ok(switch("IGNIS_P2P")? == Some(false))
+    match variable("IGNIS_P2P").as_deref() {
+        None | Some("on") => Ok(false),
+        Some("off") => Ok(true),
+        Some(other) => bail!(Argument, "IGNIS_P2P is {other:?}. Set it to on or off, or unset it."),
+    }
 }
 
 /// The time within which a link that has gone silent is reported.
@@ -108,15 +130,5 @@ pub fn link_timeout() -> Result<Duration> {
             Argument,
             "IGNIS_LINK_TIMEOUT is {text:?}. Set it to a number of seconds from 2 to 86400, or unset it."
         ),
-    }
-}
-
-/// A variable that is `on`, `off` or unset.
-fn switch(name: &str) -> Result<Option<bool>> {
-    match variable(name).as_deref() {
-        None => Ok(None),
-        Some("on") => Ok(Some(true)),
-        Some("off") => Ok(Some(false)),
-        Some(other) => bail!(Argument, "{name} is {other:?}. Set it to on or off, or unset it."),
     }
 }

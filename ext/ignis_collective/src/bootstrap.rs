@@ -22,7 +22,7 @@ pub type Place = (usize, usize, Option<String>, Option<JobIdentity>, Option<Stri
 type JobIdentity = (Vec<String>, Option<String>);
 
 /// The version, the transports, and whether it takes GPU memory.
-pub type Ucx = (String, Vec<String>, bool);
+type Ucx = (String, Vec<String>, bool);
 
 /// `None` without a master address.
 pub fn settings(

@@ -144,12 +144,13 @@ module Ignis
       end
 
       # How a call would run: its +:algorithm+, its +:transports+ and the cost model's +:predicted_us+.
-      # Between nodes, +:ucx+ has its +:version+, +:transports+ and +:gpu_direct+. +bytes+ is the size of one rank's
+      # Between nodes, +:ucx+ has its +:version+, +:transports+, +:gpu_direct+ and +:gpu_direct_on_streams+.
+      # +bytes+ is the size of one rank's
       # input.
       def explain(collective, bytes:, dtype: :float32, op: :sum, algorithm: :auto)
         collective = { all_reduce_many: :all_reduce, broadcast!: :broadcast }.fetch(collective, collective)
         chosen, transports, predicted_us, ucx = @engine.explain(collective, bytes, dtype, op, algorithm)
-        ucx &&= %i[version transports gpu_direct].zip(ucx).to_h
+        ucx &&= %i[version transports gpu_direct gpu_direct_on_streams].zip(ucx).to_h
         { algorithm: chosen || algorithm, transports:, predicted_us: predicted_us.round(1), ucx: }.compact
       end
 

@@ -1,4 +1,5 @@
 # Compiles the gem's kernels for the CPU: a library in $(OUT) for each module that a GPU of compute capability 8.0 loads.
+# It also builds the UCX that takes their memory.
 KERNELS := ../../../kernels
 MODULES ?= $(patsubst %.ptx.gz,%,$(filter %_70.ptx.gz,$(shell tar -tf $(KERNELS)/cuda.tar)))
 
@@ -9,7 +10,11 @@ WARNINGS := -Wall -Wno-parentheses -Wno-sign-compare -Wno-unused-function -Wno-m
 name = $(word 1,$(subst _, ,$*))
 element = $(word 2,$(subst _, ,$*))
 
-all: $(MODULES:%=$(OUT)/%.so)
+all: $(MODULES:%=$(OUT)/%.so) $(OUT)/libucp.so.0
+
+$(OUT)/libucp.so.0: ../adapter.cpp
+	@mkdir -p $(OUT)
+	$(CXX) -O1 -fPIC -shared $(WARNINGS) $< -o $@ -Wl,--no-as-needed -lucp
 
 $(OUT)/%.so: $(wildcard * $(KERNELS)/*.cu $(KERNELS)/*.cuh)
 	@mkdir -p $(OUT)

@@ -43,6 +43,8 @@ UNCHECKED static bool block_sync_all(bool vote) {
 
 DEVICE void block_sync() { block_sync_all(true); }
 
+DEVICE void await_earlier_launch() {}
+
 DEVICE u64 clock_ns() {
   timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);

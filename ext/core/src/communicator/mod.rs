@@ -78,8 +78,8 @@ pub struct Communicator {
     pub ranks: Ranks,
     options: Options,
     is_on_one_node: bool,
-    /// Whether calls between its processes can run wholly in their kernels.
-    has_slots: bool,
+    /// If calls between its processes can run wholly in their kernels, the blocks that those may take.
+    slot_blocks: Option<usize>,
     /// What a shrink has formed but not returned, for want of a quorum.
     minority: Mutex<Option<Survivors>>,
     process: Process,
@@ -149,7 +149,7 @@ impl Communicator {
                 (Body::SingleProcess(single.into()), Weak::new(), status)
             }
         };
-        let has_slots = matches!(&body, Body::MultiProcess(multi) if multi.has_slots());
+        let slot_blocks = if let Body::MultiProcess(multi) = &body { multi.slot_blocks() } else { None };
         let shared = Shared {
             body: body.into(),
             queue: Queue::default(),
@@ -167,7 +167,7 @@ impl Communicator {
             ranks,
             options: options.clone(),
             is_on_one_node,
-            has_slots,
+            slot_blocks,
             minority: None.into(),
             process: Process::current(),
         })
@@ -206,15 +206,22 @@ impl Communicator {
 
     /// Why a call between processes could not be part of the graph that its stream is capturing. A replay meets no host.
     #[inline]
-    pub fn obstacle_to_graph(&self, request: &Request, order: &gpu::Order) -> Option<&'static str> {
+    pub fn obstacle_to_graph(&self, request: &Request) -> Option<&'static str> {
+        let order = &request.order;
         if order.capture.is_none() || self.ranks.are_all() {
-            None
-        } else if !self.has_slots {
-            Some(
+            return None;
+        }
+        let Some(blocks) = self.slot_blocks else {
+            return Some(
                 "its processes must meet on the host. Graphs need one node, and one rank a process on a GPU of its own or under MPS.",
+            );
+        };
+        if !request.kind.is_collective() && !request.is_rendezvous() {
+            Some("a lone send or recv does not wait for its other end. Use exchange, send_recv or a group.")
+        } else if !request.kind.is_collective() && !multi_process::fits_one_launch(request, self.ranks.first, blocks) {
+            Some(
+                "a graph takes up to 24 messages a call, none of them from a rank to itself, and a block for each peer in each direction.",
             )
-        } else if !request.kind.is_collective() {
-            Some("between processes, the host pairs each message with its receive. Use all_to_all.")
         } else if !request.may_be_direct() {
             Some("between processes, only algorithm: :auto and :direct can.")
         } else if Device::Gpu(order.streams[0].context.device) != self.ranks.devices[0] {

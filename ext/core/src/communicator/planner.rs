@@ -38,6 +38,8 @@ pub struct UcxReport {
     /// Such as `tcp/eth0`, from all nodes.
     pub transports: Vec<String>,
     pub takes_gpu_memory: bool,
+    /// Whether it does so in calls on streams too.
+    pub serves_streams: bool,
 }
 
 /// Whose tensors a rank can address.

@@ -184,6 +184,11 @@ impl<'a> Request<'a> {
         self.is_of_group || !matches!(self.kind, Kind::Exchange { sends: [], .. })
     }
 
+    /// Whether its other ends are expected to be in their calls too. A lone send or receive may be met at any time.
+    pub fn is_rendezvous(&self) -> bool {
+        self.is_of_group || !matches!(self.kind, Kind::Exchange { sends: [], .. } | Kind::Exchange { recvs: [], .. })
+    }
+
     /// If the call is refused: the messages whose receivers must be told, and those to drop. `None` for a collective.
     pub fn refused_pairs(&self) -> Option<Pairs> {
         let (sends, recvs) = self.pairs();

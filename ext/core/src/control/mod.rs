@@ -10,6 +10,7 @@ mod join;
 mod members;
 pub mod network;
 mod relay;
+mod rendezvous;
 mod roster;
 pub mod segment;
 mod shrink;
@@ -19,6 +20,7 @@ mod wait;
 
 pub use claims::{Claim, Claims, PendingClaims};
 pub use members::{Members, SHRINK_ADVICE, Set, each_of};
+pub use rendezvous::Proposal;
 pub use shrink::Survivors;
 pub use wait::Pace;
 

@@ -1,6 +1,7 @@
 //! The control segment: what each process of a group shares with the others on its node. Zeros are a fresh segment, and
 //! only the pages that are touched take memory.
 
+use super::rendezvous::Rendezvous;
 use crate::SCRATCH_BUDGET;
 use crate::ipc::Peer;
 use crate::memory::{Allocation, arena, deferred_free};
@@ -157,7 +158,7 @@ pub struct ControlSegment {
     pub flags: [AtomicU64; MAX_RANKS],
     /// Between nodes: the last sequence number whose copies the process's own stream has made.
     pub copied: Padded<AtomicU64>,
-    /// How many launches for short messages the process's GPU has finished.
+    /// How many launches of streamed messages the process's GPU has finished.
     pub message_launches: Padded<AtomicU64>,
     /// In a node leader's segment: a round, and the offset and the length of all its records in the leader's arena.
     pub relayed: Padded<[AtomicU64; 3]>,
@@ -168,6 +169,8 @@ pub struct ControlSegment {
     pub latest: Padded<AtomicU64>,
     pub lifecycle: Padded<Lifecycle>,
     pub rings: [MessageRing; MAX_RANKS],
+    /// By receiver.
+    pub rendezvous: [Padded<Rendezvous>; MAX_RANKS],
     /// For even and odd rounds. A process that posts has read all the records of the round before.
     pub records: [Record; 2],
     /// The last sequence number of each pipeline of a long staged call.

@@ -6,7 +6,7 @@ use crate::errors::{Result, describe};
 use crate::names::{self, Symbols};
 use crate::tensor::{Access, Call, Pins};
 use crate::work::{self, Work};
-use crate::{bootstrap, gvl, plan, stream};
+use crate::{gvl, plan, stream};
 use ignis_core::communicator::{self, Communicator, Kind, Method, Pair, Request, shard_range};
 use ignis_core::exec::gpu::Order;
 use ignis_error::bail;
@@ -16,6 +16,9 @@ use magnus::value::ReprValue;
 use magnus::{
     IntoValue, Module, Object, RArray, RClass, RModule, RString, Ruby, Symbol, TryConvert, Value, function, method,
 };
+
+/// Its version and transports, and whether it is given GPU memory: at all, and on streams.
+type UcxFacts = (String, Vec<String>, bool, bool);
 
 /// Builds a kind from its root, or from the pairs of ranks that send and receive.
 type Shape = for<'a> fn(usize, &'a [Pair], &'a [Pair]) -> Kind<'a>;
@@ -193,7 +196,7 @@ impl Engine {
         let (inputs, outputs) = pins.spans().split_at(input_count);
         let request = Request { inputs, outputs, makes_outputs: tensors.outputs.is_none(), order, ..options };
         let obstacle = is_async.then_some("async: true gives a Work that the host waits for. Leave it out.");
-        let obstacle = communicator.obstacle_to_graph(&request, &request.order).or(obstacle);
+        let obstacle = communicator.obstacle_to_graph(&request).or(obstacle);
         communicator.check_capture(&request.order, obstacle.or(request.makes_outputs.then_some(ALLOCATES)))?;
         // A call on a stream must be queued there before the caller's next work.
         if is_async && request.order.waits() && !pins.are_fragile() {
@@ -280,7 +283,7 @@ impl Engine {
         dtype: Value,
         op: Value,
         algorithm: Value,
-    ) -> Result<(Option<Symbol>, RArray, f64, Option<bootstrap::Ucx>)> {
+    ) -> Result<(Option<Symbol>, RArray, f64, Option<UcxFacts>)> {
         let (shape, bytes) = (KINDS.expect(ruby, kind, "collective")?, names::natural(bytes, "bytes")?);
         let (reduction, algorithm) = (
             Reduction { dtype: names::dtype(ruby, dtype)?, op: names::op(ruby, op)?, scale: None },
@@ -301,7 +304,7 @@ impl Engine {
             },
             transports,
             explanation.predicted_us,
-            explanation.ucx.map(|ucx| (ucx.version, ucx.transports, ucx.takes_gpu_memory)),
+            explanation.ucx.map(|ucx| (ucx.version, ucx.transports, ucx.takes_gpu_memory, ucx.serves_streams)),
         ))
     }
 }

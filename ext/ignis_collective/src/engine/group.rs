@@ -96,9 +96,9 @@ fn run(ruby: &Ruby, this: &Engine, calls: RArray, streams: Value) -> Result<()> 
     for (request, counts) in requests.iter_mut().zip(counts) {
         [request.inputs, request.outputs] = counts.map(|count| spans.split_off(..count).unwrap_or_default());
     }
-    let obstacle = requests.iter().find_map(|request| communicator.obstacle_to_graph(request, &order));
-    communicator.check_capture(&order, obstacle)?;
-    let group = CallGroup::new(&requests, order, &communicator.ranks)?;
+    let group = CallGroup::new(&requests, order.clone(), &communicator.ranks)?;
+    let mut parts = group.collectives().into_iter().chain(group.exchange());
+    communicator.check_capture(&order, parts.find_map(|part| communicator.obstacle_to_graph(&part)))?;
     pins.finish(this.call_and_note(ruby, Some(&pins), |caller| communicator.run_group(&group, caller)))
 }
 

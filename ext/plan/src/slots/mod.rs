@@ -60,7 +60,7 @@ pub struct Move {
     pub targets: Operands,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Batch {
     pub moves: Vec<Move>,
     /// The longest move of any rank.
@@ -76,7 +76,6 @@ pub struct Terms<'a> {
 
 /// One rank's share of a job.
 pub struct Schedule {
-    pub protocol: Protocol,
     pub batches: Vec<Batch>,
     /// The stages that any rank has moves in.
     pub stages: usize,
@@ -89,8 +88,7 @@ pub struct Schedule {
 impl Schedule {
     /// With `proves`, the verifier checks the moves of all ranks.
     pub fn new(job: &Job, terms: &Terms, rank: usize, proves: bool) -> Result<Self> {
-        let mut schedule =
-            Self { protocol: terms.protocol, batches: vec![], stages: 0, slots: [0; STAGES - 1], most_moves: 0 };
+        let mut schedule = Self { batches: vec![], stages: 0, slots: [0; STAGES - 1], most_moves: 0 };
         let mut transfers = job.transfers().filter(|transfer| transfer.bytes > 0).peekable();
         while transfers.peek().is_some() {
             let (mut router, mut covered) = (Router::new(job, terms), job.emptied());

@@ -51,6 +51,8 @@ pub struct Properties {
     pub(super) exports_descriptors: bool,
     /// Whether a network adapter can be given virtual memory that was made for that.
     pub(super) offers_rdma: bool,
+    /// Whether a kernel that is running sees all that an adapter has finished writing.
+    pub orders_rdma_writes: bool,
     /// Whether registered host memory has the host's own addresses on the GPU. Under WSL2 it has not.
     pub(super) keeps_host_addresses: bool,
     /// Whether this process's kernels run beside those of other processes, rather than in turns.
@@ -184,6 +186,8 @@ fn properties(ordinal: i32) -> Result<Properties> {
             != 0,
         offers_rdma: attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)
             .is_ok_and(|yes| yes != 0),
+        orders_rdma_writes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)
+            .is_ok_and(|scope| scope != 0),
         keeps_host_addresses: attribute(Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)
             .is_ok_and(|yes| yes != 0),
         is_under_mps: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED).is_ok_and(|yes| yes != 0),

@@ -123,4 +123,31 @@ impl Kernel {
             ))
         }
     }
+
+    /// As [`Self::launch`], but the kernel may start while the one before it on the stream is ending. That saves about a microsecond
+    /// on the GPU, and as much on the host. It takes compute capability 9.0.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], and the kernel must run `griddepcontrol.wait` before it touches any memory.
+    pub unsafe fn launch_overlapping<T>(
+        self,
+        stream: Stream,
+        blocks: usize,
+        threads: usize,
+        parameter: &T,
+    ) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let mut parameters = [std::ptr::from_ref(parameter).cast_mut().cast()];
+        // SAFETY: the caller's promise, and zeros are valid for the rest of both structures.
+        unsafe {
+            let (mut attribute, mut config): (sys::CUlaunchAttribute, sys::CUlaunchConfig) = std::mem::zeroed();
+            attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            attribute.value.programmaticStreamSerializationAllowed = 1;
+            (config.gridDimX, config.gridDimY, config.gridDimZ) = (blocks as u32, 1, 1);
+            (config.blockDimX, config.blockDimY, config.blockDimZ) = (threads as u32, 1, 1);
+            (config.hStream, config.attrs, config.numAttrs) = (stream.raw(), &raw mut attribute, 1);
+            let function = self.function as sys::CUfunction;
+            cuda!(cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), std::ptr::null_mut()))
+        }
+    }
 }

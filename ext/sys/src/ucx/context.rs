@@ -1,8 +1,9 @@
 //! A UCP context: the devices and transports that a worker may use.
 
 use super::devices::Devices;
-use super::library::{Library, OLDEST, transports_in};
+use super::library::{COPIES, Library, OLDEST, transports_in};
 use super::sys::*;
+use super::worker::GpuAccess;
 use super::{census, limits};
 use crate::os::process::variable;
 use ignis_error::Result;
@@ -34,14 +35,15 @@ pub fn summary(library: &'static Library) -> Result<Summary> {
 }
 
 impl Context {
-    pub fn new(library: &'static Library, devices: &Devices, for_gpu: bool) -> Result<Self> {
+    pub fn new(library: &'static Library, devices: &Devices, gpu: Option<GpuAccess>) -> Result<Self> {
         // Only long messages by tag go without a copy. So UCX never registers a note, which lies in the heap. And TCP
         // makes no zero-copy send, which it completes twice if the connection breaks, and may then abort the process.
         let mut settings = vec![("ZCOPY_THRESH", "inf".to_owned())];
         settings.extend(if devices.uses_rdma { rdma_settings() } else { tcp_settings() });
+        settings.extend(gpu.filter(|gpu| gpu.avoids_copies).map(|_| (COPIES, "n".to_owned())));
         settings.retain(|(name, _)| variable(&format!("UCX_{name}")).is_none());
         settings.push(("NET_DEVICES", devices.names.clone()));
-        if !for_gpu {
+        if gpu.is_none() {
             settings.push(transports_between_nodes());
         }
         Self::with(library, &settings)

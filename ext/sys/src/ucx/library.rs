@@ -35,11 +35,15 @@ const SEGMENTS: [(&str, &str); 2] = [("UCX_TCP_TX_SEG_SIZE", "256k"), ("UCX_TCP_
 /// others it drops every datagram over IPv4, and so no connection comes about.
 const DESTINATION_CHECK: &str = "UCX_UD_VERBS_ETH_DGID_CHECK";
 
+/// Whether UCX may copy GPU memory through the driver. The setting came with 1.19.
+pub(super) const COPIES: &str = "MEMTYPE_COPY_ENABLE";
+
 pub struct Library {
     pub(super) functions: Functions,
     pub version: String,
     /// Whether it sees virtual GPU memory being unmapped. An older one would keep using the registration.
     pub forgets_slabs: bool,
+    has_setting_for_copies: bool,
     /// Before 1.14 it aborts the process if an endpoint closes or breaks before its reply to a new peer has gone out.
     pub(super) aborts_on_unsent_reply: bool,
 }
@@ -96,8 +100,14 @@ impl Library {
             functions,
             version: format!("{major}.{minor}.{patch}"),
             forgets_slabs: (major, minor) >= (1, 18),
+            has_setting_for_copies: (major, minor) >= (1, 19),
             aborts_on_unsent_reply: (major, minor) < (1, 14),
         })
+    }
+
+    /// Whether a worker can do without the driver's copies of GPU memory. A user who has set UCX's own variable has decided that.
+    pub fn can_avoid_copies(&self, uses_rdma: bool) -> bool {
+        (uses_rdma && self.has_setting_for_copies) || variable(&format!("UCX_{COPIES}")).is_some()
     }
 
     /// Drops the range from every registration cache. UCX's own hooks may miss what the CUDA driver unmaps.

@@ -11,4 +11,4 @@ mod worker;
 pub use context::{Summary, summary};
 pub use devices::{Available, Devices};
 pub use library::{Library, drop_registrations};
-pub use worker::{Memory, Ticket, Worker};
+pub use worker::{GpuAccess, Memory, Ticket, Worker};

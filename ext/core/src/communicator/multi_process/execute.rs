@@ -1,10 +1,11 @@
 //! Hands a call that all have agreed on to a runner.
 
+use super::across::{GpuResources, GpuSteps};
 use super::on_stream::StreamRunner;
-use super::on_threads::{Compute, ThreadRunner};
+use super::on_threads::{Compute, GpuQueue, ThreadRunner};
 use super::prepare::{Agreed, Scheduled, Work};
 use super::program::Run;
-use super::{Exported, Made, MultiProcess, Request, gpu_lock};
+use super::{Exported, Made, MultiProcess, Request, gpu_lock, through_slots};
 use crate::communicator::cache::Slot;
 use crate::exec::host;
 use crate::ipc::Import;
@@ -33,15 +34,27 @@ impl MultiProcess {
                 let bindings = unsafe { addresses.with_staging(&self.payloads[self.group.round() as usize % 2]) };
                 return jobs.iter().try_for_each(|job| host::run_direct(job, bindings, caller));
             }
-            Work::Slots(_) => return self.run_slots(slot, request, made, caller),
+            Work::Slots(launches) => {
+                let Some(gpus) = &mut self.setup.gpus else { return through_slots::no_slots() };
+                return through_slots::run(launches, (&mut self.group, gpus), (request, made), caller);
+            }
             Work::Scheduled(work) if work.program.windows == 0 => return Ok(()),
             Work::Scheduled(work) => work,
         };
         // SAFETY: all have agreed on the call, and the request is bound.
         let bindings = unsafe { addresses.bindings() };
+        let (launched, served) = match gpu_resources {
+            Some(GpuResources { steps: GpuSteps::Launched(movers), scratch }) => {
+                (Some((&*movers, scratch.address())), None)
+            }
+            Some(GpuResources { steps: GpuSteps::Served(served), scratch }) => {
+                (None, Some((&*served, scratch.clone())))
+            }
+            None => (None, None),
+        };
         let waits_on_gpus = match self.setup.links.shared_launch {
             Some(_) => self.setup.planner.selector.units() > 1 || program.stages || !all_settled,
-            None => self.group.members.has_gpus.load(Relaxed) && gpu_resources.is_none(),
+            None => self.group.members.has_gpus.load(Relaxed) && launched.is_none(),
         };
         let _gpu_lock = waits_on_gpus.then(|| gpu_lock::take(&mut self.group, caller)).transpose()?;
         let first_seq = self.group.take_seqs(program.seqs());
@@ -52,10 +65,11 @@ impl MultiProcess {
 
         let on_threads = |compute| ThreadRunner { members, resources, compute, bindings, run };
         let on_stream = StreamRunner { members, bindings, launches, run };
-        match (&mut self.setup.gpus, gpu_resources, &self.setup.proxy_thread) {
+        match (&mut self.setup.gpus, launched, &self.setup.proxy_thread) {
             (None, ..) => on_threads(Compute::Cpu).run(program, caller)?,
-            (Some(gpus), Some(gpu_resources), _) => {
-                on_threads(Compute::Gpu(gpus.own_stream(), gpu_resources)).run(program, caller)?
+            (Some(gpus), Some((movers, scratch)), _) => {
+                let queue = GpuQueue::Stream(gpus.own_stream(), movers);
+                on_threads(Compute::Gpu { queue, scratch }).run(program, caller)?
             }
             (Some(gpus), None, None) if request.order.waits() && !program.stages => {
                 on_stream.run_from_host(program, gpus, caller).inspect_err(|_| {
@@ -64,14 +78,18 @@ impl MultiProcess {
                 })?
             }
             (Some(gpus), None, proxy_thread) => {
+                let (served, scratch) = served.unzip();
                 match proxy_thread {
-                    Some(proxy_thread) => proxy_thread.dispatch(program.clone(), bindings, run),
+                    Some(proxy_thread) => proxy_thread.dispatch(program.clone(), bindings, run, served.cloned()),
                     None => gpus.watchdog.exposed.add(members, last_seq, request.written(self.ranks.first)),
                 }
-                let held: KeepAlive = Box::new((caller.keep_alive(), imports, made.clone(), staging.clone()));
-                let held = Box::new(Exported(members.clone(), Some(held)));
+                let held = (caller.keep_alive(), imports, made.clone(), staging.clone(), scratch, served.cloned());
+                let held: KeepAlive = Box::new(Exported(members.clone(), Some(Box::new(held))));
                 // The stream itself reports the call's end.
-                return on_stream.queue(program, gpus, &request.order, held, caller);
+                return match served {
+                    Some(served) => on_stream.queue_kernel(&served.ring, gpus, &request.order, held, caller),
+                    None => on_stream.queue(program, gpus, &request.order, held, caller),
+                };
             }
         }
         members.complete(last_seq)

@@ -102,6 +102,11 @@ fn held_up(timeout: Duration) -> Error {
     Error::Timeout { message, ranks: vec![] }
 }
 
+/// For a launch that only some of a group's processes make. Those must all hold their locks at one moment, and for a short time.
+pub fn try_alone() -> Option<GpuLock> {
+    try_here(None)
+}
+
 fn try_together(group: &mut Group, ticket: Option<&Ticket>, caller: &mut dyn Caller) -> Result<Option<GpuLock>> {
     let guard = try_here(ticket);
     let all_have_it = group.agree(guard.is_some().into(), true, &SIGNATURE, |_| 0, caller)?;

@@ -1,22 +1,22 @@
-//! Sends and receives between processes. A send leaves a message and does not wait; the receiver maps its copy and
-//! reads it. No other process takes part.
+//! Sends and receives between processes. Unless a message is streamed, its send leaves a copy and does not wait, and the
+//! receiver maps that and reads it. No other process takes part.
 
-use super::pairing::{Failed, Oldest};
+use super::pairing::{Failed, Oldest, Pairing};
 use super::rings::{Arrival, Content, Envelope, Refusal, Rings, Unwanted};
-use super::short_messages::{OnGpu, Unfilled};
+use super::streaming::{Agreement, Streamed};
 use super::{MultiProcess, Stage};
 use crate::communicator::cancellation::{LastWait, cancelled};
 use crate::communicator::jobs;
 use crate::communicator::message_queue::{Message, count_of, nothing_sent, numbered};
 use crate::communicator::request::{Kind, Pair, Request};
-use crate::control::{Pace, Set, each_of};
+use crate::control::{Group, Pace, Set, each_of};
 use crate::ipc::descriptor_server::DescriptorRequest;
 use crate::memory::{self, Allocation, Device, Home, Span};
 use crate::tensor::{self, Upload};
 use crate::transport::{self, PeerMemory, RemoteAddress};
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
-use ignis_sys::caller::{KeepAlive, briefly};
+use ignis_sys::caller::KeepAlive;
 use smallvec::SmallVec;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -24,6 +24,16 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 /// Between processes that take turns on a GPU, a message of up to this size is quicker through the host than a turn is.
 const MOST_BYTES_THROUGH_HOST: usize = 256 << 10;
+
+/// A message that a GPU copies from or to a local rank's tensor.
+struct OnGpu {
+    rank: usize,
+    tensor: Span,
+    peer: usize,
+    /// Its number in its sender's ring, and the address of its copy.
+    number: u64,
+    copy: u64,
+}
 
 impl MultiProcess {
     /// A message outlives its sender, even one that has failed the group as it left. But a stream whose flags a failure
@@ -50,13 +60,15 @@ impl MultiProcess {
             self.refuse_messages(sends, if request.is_mutual() { recvs } else { &[] }, &refusal.to_string());
             return Err(refusal);
         }
+        if request.order.capture.is_some() {
+            return self.capture_messages(request, caller);
+        }
         if let ([], [pair]) = (sends, recvs) {
             self.rings.collect_for(*pair, 1);
         }
         let confirms = self.rings.queue.confirms(request);
-        let stays_on_gpus = self.peers_of(request).all(|peer| self.setup.links.keeps_messages_on_gpus(peer));
         if let Some(gpus) = &mut self.setup.gpus
-            && (request.order.waits() || !stays_on_gpus || confirms)
+            && (request.order.waits() || confirms)
         {
             gpus.settle(&request.order, caller)?;
         }
@@ -70,34 +82,40 @@ impl MultiProcess {
         if let Some((pair, _)) = numbered(recvs).find(is_unsent) {
             return nothing_sent(pair);
         }
-        let mut unfilled = None;
+        let mut streamed = Streamed::default();
         if !sends.is_empty() {
-            unfilled = self.send(request, sends, caller)?;
+            streamed = self.propose_streaming(request, caller)?;
+            let outcome = self.send_copies(request, streamed.to, caller);
+            self.fail_if_half_done(outcome, streamed.to | streamed.from)?;
             self.pairing.note_send(self.group.round());
         }
-        // One launch serves both messages, if the incoming one is here soon.
-        if unfilled.is_some() && (recvs.is_empty() || !briefly(|| Ok(self.rings.awaited(recvs) == 0))?) {
-            self.fill(request, unfilled.take(), caller)?;
-        }
         if !recvs.is_empty() {
-            let arrival = self.await_messages(request, None, caller).and_then(|_| self.check_messages(request, recvs));
-            if let Err(error) = arrival {
-                return self.fill(request, unfilled, caller).and(Err(error));
-            }
-            self.stage = Stage::Running;
-            self.receive(request, recvs, unfilled, caller)?;
+            let outcome = self.receive(request, &mut streamed.from, caller);
+            self.fail_if_half_done(outcome, streamed.from)?;
             self.pairing.note_delivery(recvs);
         }
         self.rings.queue.record(request);
         Ok(())
     }
 
-    /// Launches a message by itself, if there is one. Its receiver is waiting, so an error fails the group.
-    fn fill(&mut self, request: &Request, unfilled: Option<Unfilled>, caller: &mut dyn Caller) -> Result<()> {
-        if unfilled.is_some() {
-            self.launch_messages(request, unfilled, None, caller).inspect_err(|_| self.stage = Stage::Running)?;
+    /// Messages that have been streamed cannot be taken back, so an error in the rest of their call fails the group.
+    fn fail_if_half_done(&mut self, outcome: Result<()>, streamed: Set) -> Result<()> {
+        if outcome.is_err() && streamed != 0 {
+            self.stage = Stage::Running;
         }
-        Ok(())
+        outcome
+    }
+
+    /// The host makes or reads the copies of messages that do not stay on the GPUs, so the call's streams must be idle for those.
+    fn settle_for(
+        &mut self,
+        mut ranks: impl Iterator<Item = usize>,
+        request: &Request,
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
+        let (Some(gpus), links) = (&mut self.setup.gpus, &self.setup.links) else { return Ok(()) };
+        let stays_on_gpus = |rank| links.keeps_messages_on_gpus(self.group.members.ranks.process_of(rank));
+        if request.order.waits() || ranks.all(stays_on_gpus) { Ok(()) } else { gpus.settle(&request.order, caller) }
     }
 
     /// A `send_recv` within this process must not leave a message behind if its sizes differ.
@@ -150,10 +168,16 @@ impl MultiProcess {
         }
     }
 
-    /// Returns a short message on a GPU, which is left for the caller to launch.
-    fn send(&mut self, request: &Request, sends: &[Pair], caller: &mut dyn Caller) -> Result<Option<Unfilled>> {
+    /// Sends the call's messages, but for those to the ranks that they have been `streamed` to.
+    fn send_copies(&mut self, request: &Request, streamed: Set, caller: &mut dyn Caller) -> Result<()> {
+        let (sends, recvs) = request.pairs();
+        let unsent = || sends.iter().zip(request.inputs).filter(|(pair, _)| streamed >> pair.to & 1 == 0);
+        if unsent().next().is_none() {
+            return Ok(());
+        }
+        self.settle_for(unsent().map(|(pair, _)| pair.to), request, caller)?;
         let (members, rings) = (self.group.members.clone(), &mut self.rings);
-        let receivers = sends.iter().fold(0, |set: Set, pair| set | 1 << members.ranks.process_of(pair.to));
+        let receivers = unsent().fold(0, |set: Set, (pair, _)| set | 1 << members.ranks.process_of(pair.to));
         if receivers & members.gone() != 0 {
             return Err(members.lose(receivers & members.gone()));
         }
@@ -178,12 +202,11 @@ impl MultiProcess {
             let device = if on_gpus { self.ranks.device_of(pair.from) } else { Device::Host };
             (!has_slot).then(|| memory::allocate_collecting(device, input.bytes(), caller)).transpose()
         };
-        let copies = sends.iter().zip(request.inputs).map(allocate).collect::<Result<SmallVec<[_; 2]>>>();
-        let copies =
-            copies.inspect_err(|refusal| self.refuse_messages(sends, request.pairs().1, &refusal.to_string()))?;
+        let copies = unsent().map(allocate).collect::<Result<SmallVec<[_; 2]>>>();
+        let copies = copies.inspect_err(|refusal| self.refuse_messages(sends, recvs, &refusal.to_string()))?;
         self.stage = Stage::Running;
         let mut on_stream = vec![];
-        for ((&pair, input), copy) in sends.iter().zip(request.inputs).zip(&copies) {
+        for ((&pair, input), copy) in unsent().zip(&copies) {
             let to = members.ranks.process_of(pair.to);
             let on_gpus = self.keeps_on_gpus(to, input, request);
             let content = Ok(self.place(to, copy.as_ref(), on_gpus, caller)?);
@@ -200,7 +223,6 @@ impl MultiProcess {
                 on_stream.push(OnGpu { rank: pair.from, tensor: *input, peer: to, number, copy: address });
             }
         }
-        let unfilled = on_stream.pop_if(|_| self.has_short_messages(request));
         if let Some(gpus) = &mut self.setup.gpus
             && !on_stream.is_empty()
         {
@@ -220,7 +242,7 @@ impl MultiProcess {
             self.rings.publish(receivers);
         }
         self.stage = Stage::Exchanging;
-        Ok(unfilled.map(|message| Unfilled { message, memory: copies[0].clone() }))
+        Ok(())
     }
 
     /// Whether a message's copy lies on its sender's GPU. A call on a stream cannot wait for a copy to the host.
@@ -252,19 +274,53 @@ impl MultiProcess {
         Ok(Content::Remote(RemoteAddress::new(home, copy.address())))
     }
 
-    /// Waits for the call's messages from other processes, or until `gives_way` returns true. Returns whether they have
-    /// all come. Without `gives_way`, a sender that waits in a later collective is a mismatch.
-    pub(super) fn await_messages(
+    /// Waits for the copies of the call's messages from other processes, or until `gives_way` returns true. Returns whether they
+    /// have all come.
+    pub(super) fn await_copies(
         &mut self,
         request: &Request,
-        gives_way: Option<&(dyn Fn() -> bool + Sync)>,
+        gives_way: &(dyn Fn() -> bool + Sync),
         caller: &mut dyn Caller,
     ) -> Result<bool> {
         let (_, recvs) = request.pairs();
-        let is_cancellable = gives_way.is_none() && !request.is_mutual();
-        let Some(sender) = self.await_senders(|rings| rings.awaited(recvs), gives_way, is_cancellable, caller)? else {
-            return Ok(self.rings.awaited(recvs) == 0);
-        };
+        self.await_senders(|_, rings, _| Ok(rings.awaited(recvs)), Some(gives_way), false, caller)?;
+        Ok(self.rings.awaited(recvs) == 0)
+    }
+
+    /// Receives the call's messages, but for those from the ranks that have `streamed` them. More may come to do that.
+    fn receive(&mut self, request: &Request, streamed: &mut Set, caller: &mut dyn Caller) -> Result<()> {
+        let (recvs, may_stream) = (request.pairs().1, self.may_stream(request));
+        loop {
+            let mut agreement = Agreement::after(*streamed);
+            let awaited = |group: &Group, rings: &mut Rings, pairing: &Pairing| match may_stream {
+                true => agreement.accept_alone(request, group, rings, pairing),
+                false => Ok(rings.awaited(recvs)),
+            };
+            let stuck = self.await_senders(awaited, None, !request.is_mutual(), caller);
+            if let Err(Error::Mismatch(_)) = stuck {
+                // The sender is capturing, and waits for an answer.
+                self.stage = Stage::Running;
+            }
+            if let Some(sender) = stuck? {
+                return self.meet_collective(request, sender, caller);
+            }
+            if agreement.is_empty() {
+                break;
+            }
+            *streamed = self.launch_messages(agreement, request, caller)?.from;
+        }
+        let copied = || recvs.iter().filter(|pair| *streamed >> pair.from & 1 == 0);
+        if copied().next().is_none() {
+            return Ok(());
+        }
+        self.check_messages(request, *streamed)?;
+        self.settle_for(copied().map(|pair| pair.from), request, caller)?;
+        self.stage = Stage::Running;
+        self.take_copies(request, *streamed, caller)
+    }
+
+    /// Fails a receive whose sender waits in a later collective.
+    fn meet_collective(&mut self, request: &Request, sender: usize, caller: &mut dyn Caller) -> Result<()> {
         if request.inputs.is_empty() {
             let theirs = self.members().ranks.first_of(sender);
             self.group.refuse(&format!("it waits for a message from rank {theirs}"), caller)?;
@@ -279,12 +335,14 @@ impl MultiProcess {
     /// collective instead would take this one for it.
     #[cold]
     pub(super) fn await_unwanted(&mut self, caller: &mut dyn Caller) -> Result<()> {
-        let Some(sender) = self.await_senders(Rings::drop_unwanted, None, false, caller)? else { return Ok(()) };
+        let Some(sender) = self.await_senders(|_, rings, _| Ok(rings.drop_unwanted()), None, false, caller)? else {
+            return Ok(());
+        };
         self.stage = Stage::Running;
         Err(self.collective_instead(sender))
     }
 
-    fn collective_instead(&self, sender: usize) -> Error {
+    pub(super) fn collective_instead(&self, sender: usize) -> Error {
         let (mine, theirs) = (self.ranks.first, self.members().ranks.first_of(sender));
         Error::Mismatch(format!(
             "Rank {mine} asked for a message from rank {theirs}, but rank {theirs} for a collective without sending it"
@@ -294,17 +352,18 @@ impl MultiProcess {
     /// Waits until `awaited` names no process, or `gives_way`. Without that, it returns one that waits in a later collective.
     fn await_senders(
         &mut self,
-        awaited: impl Fn(&mut Rings) -> Set + Sync,
+        mut awaited: impl FnMut(&Group, &mut Rings, &Pairing) -> Result<Set> + Send,
         gives_way: Option<&(dyn Fn() -> bool + Sync)>,
         is_cancellable: bool,
         caller: &mut dyn Caller,
     ) -> Result<Option<usize>> {
-        let Self { group, rings, .. } = self;
+        let Self { group, rings, pairing, .. } = self;
         let (needed, mut stuck) = (AtomicU64::new(0), 0);
         let last_wait = LastWait::default();
         let step = || {
             // The records are read first, so that a message that was sent before its sender's record is seen.
-            let (ahead, awaited) = (if gives_way.is_some() { 0 } else { group.waiting_ahead() }, awaited(rings));
+            let (ahead, awaited) =
+                (if gives_way.is_some() { 0 } else { group.waiting_ahead() }, awaited(group, rings, pairing)?);
             needed.store(awaited, Release);
             stuck = ahead & awaited;
             if awaited != 0 && is_cancellable && group.members.is_destroy_waiting.load(Acquire) && last_wait.is_over() {
@@ -318,8 +377,11 @@ impl MultiProcess {
     }
 
     /// Fails unless each message that has come is the one for its output.
-    fn check_messages(&mut self, request: &Request, recvs: &[Pair]) -> Result<()> {
-        for ((pair, nth), output) in numbered(recvs).zip(request.outputs) {
+    fn check_messages(&mut self, request: &Request, streamed: Set) -> Result<()> {
+        let (_, recvs) = request.pairs();
+        for ((pair, nth), output) in
+            numbered(recvs).zip(request.outputs).filter(|((pair, _), _)| streamed >> pair.from & 1 == 0)
+        {
             self.check_pairing(request, pair, nth).inspect_err(|_| self.stage = Stage::Running)?;
             let Some(message) = self.rings.queue.peek(pair, nth) else { return nothing_sent(pair) };
             let (Pair { from, to }, is_mutual) = (pair, request.is_mutual());
@@ -375,16 +437,10 @@ impl MultiProcess {
         Ok(())
     }
 
-    fn receive(
-        &mut self,
-        request: &Request,
-        recvs: &[Pair],
-        unfilled: Option<Unfilled>,
-        caller: &mut dyn Caller,
-    ) -> Result<()> {
-        let members = &self.group.members;
+    fn take_copies(&mut self, request: &Request, streamed: Set, caller: &mut dyn Caller) -> Result<()> {
+        let (members, (_, recvs)) = (&self.group.members, request.pairs());
         let (mut on_stream, mut uploads, mut imports) = (vec![], vec![], vec![]);
-        for (&pair, output) in recvs.iter().zip(request.outputs) {
+        for (&pair, output) in recvs.iter().zip(request.outputs).filter(|(pair, _)| streamed >> pair.from & 1 == 0) {
             let Some(Message { bytes, content: Arrival { number, content: Ok(content), .. }, .. }) =
                 self.rings.queue.take(pair)
             else {
@@ -417,9 +473,6 @@ impl MultiProcess {
                 }
             }
             self.rings.acknowledge(from, number);
-        }
-        if let Some(message) = on_stream.pop_if(|_| self.has_short_messages(request)) {
-            return self.launch_messages(request, unfilled, Some((message, imports.pop())), caller);
         }
         let Some(gpus) = self.setup.gpus.as_mut().filter(|_| on_stream.len() + uploads.len() > 0) else {
             return Ok(());

@@ -24,9 +24,11 @@ mod proof;
 mod rings;
 mod setup;
 mod sharing;
-mod short_messages;
+mod streaming;
 mod through_slots;
 mod watchdog;
+
+pub use streaming::fits_one_launch;
 
 #[cfg(test)]
 mod contention;
@@ -259,7 +261,7 @@ impl MultiProcess {
         caller: &mut dyn Caller,
     ) -> Result<bool> {
         let stage = self.stage_of_exchange(request);
-        self.attempt(stage, caller, |this, caller| this.await_messages(request, Some(gives_way), caller))
+        self.attempt(stage, caller, |this, caller| this.await_copies(request, gives_way, caller))
     }
 
     /// Lets the calls that are still queued end. A failure that has been raised before is not raised again.
@@ -356,6 +358,8 @@ impl MultiProcess {
         let (asks_for_slots, is_captured) = (self.asks_for_slots(request), request.order.capture.is_some());
         let variant = u8::from(waits) | u8::from(asks_for_slots) << 1 | u8::from(is_captured) << 2;
         let keeps_address = |span: &Span| match span.device() {
+            // Between nodes no launch is prepared, and peers map a Buffer only if UCX is given GPU memory.
+            Device::Gpu(_) if self.group.members.network().is_some() => waits && span.home.is_some(),
             Device::Gpu(_) => !asks_for_slots,
             Device::Host => span.home.is_some() && !*is_small,
         };

@@ -42,7 +42,7 @@ impl MultiProcess {
             false if root.is_some() => (whole / 16).clamp(SMALLEST_BROADCAST_BUFFER, STAGING_BYTES / BUFFERS),
             false => (whole / 8).clamp(SMALLEST_HOST_BUFFER, STAGING_BYTES / BUFFERS),
         };
-        let most = self.settings().tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16));
+        let most = self.settings().most_window_bytes();
         let pipelines = |whole: usize| {
             // Tiny windows stand in for a long call.
             let (count, least) = if most < SMALLEST_HOST_BUFFER { (2, 4 * most) } else { (1, team::WORTHWHILE_BYTES) };

@@ -13,13 +13,11 @@ use ignis_plan::job::Job;
 use ignis_plan::staging::Barrier;
 use ignis_sys::Caller;
 use ignis_sys::caller::{KeepAlive, Uninterruptible};
-use ignis_sys::gpu::Stream;
+use ignis_sys::gpu::{Stream, launch_lock_is_free};
 use smallvec::smallvec;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
-/// With more sequence numbers than this queued, the driver's queues may be full, and its wait cannot be interrupted.
-const MOST_AHEAD: u64 = 128;
 /// Where the barriers are in the kernels, the stream reports its progress after this many phases.
 const REPORT_EVERY: u64 = 32;
 
@@ -60,7 +58,7 @@ impl StreamRunner<'_> {
         caller: &mut dyn Caller,
     ) -> Result<()> {
         let (members, run) = (self.members, self.run);
-        let is_crowded = |seq: u64| seq > members.mine().progress.load(Acquire) + MOST_AHEAD;
+        let is_crowded = |seq: u64| is_crowded(members, seq);
         let is_brief = program.windows == 1 && !is_crowded(run.last_seq);
         gpus.on_stream(order, held, caller, |gpus, hub, caller| {
             let (mut steps, mut seq) = (program.pipelines[0].iter(), run.first_seq);
@@ -79,6 +77,32 @@ impl StreamRunner<'_> {
                 self.report(hub, run.last_seq).map(|()| true)
             };
             if is_brief { Uninterruptible.drive(&mut queue_phase) } else { caller.drive(&mut queue_phase) }
+        })
+    }
+
+    /// Queues the one kernel of a call that the proxy thread serves. `held` must keep the ring.
+    pub fn queue_kernel(
+        self,
+        ring: &gpu::CommandRing,
+        gpus: &mut Gpus,
+        order: &Order,
+        held: KeepAlive,
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
+        gpus.on_stream(order, held, caller, |gpus, hub, caller| {
+            let has_room = || gpus.engine.status().check().map(|()| !is_crowded(self.members, self.run.first_seq));
+            caller.wait(Duration::MAX, has_room)?;
+            let own = gpus.own_stream();
+            let stream = if hub.context == own.context { hub } else { own };
+            let follow = |later: Stream, earlier: Stream| {
+                if later == earlier { Ok(()) } else { later.wait_for(&earlier.record()?) }
+            };
+            follow(stream, hub)?;
+            // SAFETY: the ring is held until the call is over.
+            let mut launch = || unsafe { gpus.engine.serve(ring, stream) };
+            if launch_lock_is_free() { launch() } else { caller.once(launch) }?;
+            follow(hub, stream)?;
+            self.report(hub, self.run.last_seq)
         })
     }
 
@@ -131,4 +155,9 @@ impl StreamRunner<'_> {
         // SAFETY: the control segments stay registered until the call is over.
         unsafe { hub.write(&self.members.mine().progress, seq) }
     }
+}
+
+/// Whether the driver's queues may be full before the stream has reached `seq`. Its wait for room could not be interrupted.
+fn is_crowded(members: &Members, seq: u64) -> bool {
+    seq > members.mine().progress.load(Acquire) + gpu::CROWDED as u64
 }

@@ -1,9 +1,9 @@
 //! Makes a call that all have agreed on ready to run. All processes do so together, or none does.
 
 use super::MultiProcess;
+use super::across::GpuResources;
 use super::addresses::Addresses;
 use super::call::Call;
-use super::on_threads::GpuResources;
 use super::program::Program;
 use super::setup::Others;
 use crate::communicator::Method;
@@ -105,17 +105,17 @@ impl MultiProcess {
         caller: &mut dyn Caller,
     ) -> Result<(Scheduled, Addresses, Vec<Import>)> {
         let is_across = self.group.members.network().is_some();
-        let gives_ucx_gpu_memory = self.setup.links.ucx_takes_gpu_memory && call.all_wait;
+        let route = self.route_across(call);
         let schedule = match is_across {
-            true => self.schedule_across(call, planned, gives_ucx_gpu_memory, caller)?,
+            true => self.schedule_across(call, planned, route, caller)?,
             false => self.schedule_on_node(call, planned, caller)?,
         };
         let (addresses, imports) = self.map_schedule(call, request, &schedule, caller)?;
         let staging =
             if schedule.uses(Memory::Gpu) { self.staging.iter().flatten().cloned().collect() } else { vec![] };
-        let gpu_resources = if gives_ucx_gpu_memory { self.load_gpu_resources(&schedule, caller)? } else { None };
+        let gpu_resources = self.load_gpu_resources(&schedule, route, caller)?;
         let (launches, program) = match is_across {
-            true => (vec![], self.program_across(schedule, gives_ucx_gpu_memory)),
+            true => (vec![], self.program_across(schedule, route)),
             false => (self.prepare_launches(&schedule, &addresses, caller)?, self.program_on_node(schedule)),
         };
         let weak = imports.iter().map(Arc::downgrade).collect();

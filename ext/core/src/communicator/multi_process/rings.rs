@@ -212,6 +212,18 @@ impl Rings {
         true
     }
 
+    /// How many messages have been posted to that process.
+    pub fn count_posted(&self, to: usize) -> u64 {
+        self.peers[to].posted
+    }
+
+    /// How many messages have come from the pair's sender, unless one of them is pending or the next is to be dropped.
+    pub fn count_if_all_taken(&mut self, pair: Pair) -> Option<u64> {
+        let is_pending = self.collect_for(pair, 1);
+        let ring = &self.peers[self.members.ranks.process_of(pair.from)];
+        (!is_pending && ring.unwanted.is_empty()).then_some(ring.seen)
+    }
+
     /// Drops the pair's next message, now or when it comes.
     pub fn discard(&mut self, pair: Pair, when: Unwanted) {
         let from = self.members.ranks.process_of(pair.from);

@@ -5,11 +5,11 @@ use super::links::{self, Links};
 use super::offer::Inlining;
 use super::on_threads::{ProxyThread, Resources};
 use super::sharing::Sharing;
-use super::through_slots::{ADDRESSED_FROM, OwnSlots};
+use super::through_slots::{ADDRESSED_FROM, open_slots};
 use crate::communicator::Options;
 use crate::communicator::planner::Planner;
 use crate::control::{Group, Members, Set};
-use crate::exec::gpu;
+use crate::exec::gpu::{self, slots::Slots};
 use crate::ipc::descriptor_server::DescriptorServer;
 use crate::memory::{Allocation, Device};
 use crate::observe::Log;
@@ -43,8 +43,10 @@ pub struct Setup {
     pub links: Links,
     pub planner: Planner,
     pub gpus: Option<Gpus>,
-    pub slots: Option<OwnSlots>,
+    pub slots: Option<Slots>,
     pub proxy_thread: Option<ProxyThread>,
+    /// Between nodes, if calls on streams give UCX GPU memory.
+    pub command_ring: Option<Arc<gpu::CommandRing>>,
     pub resources: Resources,
     pub inlining: Inlining,
     /// This process's GPUs, each once.
@@ -64,14 +66,14 @@ impl Setup {
         members.has_gpus.store(profiles.iter().any(|profile| !profile.gpus.is_empty()), Relaxed);
 
         let (devices, bus_ids) = number_devices(&profiles, &members.ranks);
+        let is_under_mps = profiles.iter().all(|profile| profile.is_under_mps);
+        let sharing = Sharing::new(&members, &devices, options.settings.isolate, is_under_mps);
         if members.network().is_some() {
             // With GPUs, the caller's thread waits while another works.
             let threads = (cores / nearby.len()).saturating_sub(usize::from(!ids.is_empty()));
-            return Self::across_nodes(group, options, (devices, distinct), threads, caller);
+            return Self::across_nodes(group, options, (devices, distinct), (threads, sharing), caller);
         }
         let matrix = links::discover(group, options, &devices, &bus_ids, caller)?;
-        let is_under_mps = profiles.iter().all(|profile| profile.is_under_mps);
-        let sharing = Sharing::new(&members, &devices, options.settings.isolate, is_under_mps);
         let selector = Selector::new(devices, matrix, sharing.isolate, transport::connect)
             .across_processes(members.ranks.clone(), vec![Set::MAX; members.count()]);
         let why_staged = why_staged(&selector, &options.settings, bus_ids.len());
@@ -82,7 +84,7 @@ impl Setup {
         let links = Links::on_one_node(&members, &selector, mapped, sharing.may_spin);
         let mut gpus = open_gpus(group, options, (&links, &selector), (&distinct, sharing.neighbours), caller)?;
         let slots = match &mut gpus {
-            Some(gpus) if links.has_slots => Some(OwnSlots::open(group, (gpus, &links), &options.settings, caller)?),
+            Some(gpus) if links.has_slots => Some(open_slots(group, (gpus, &links), &options.settings, caller)?),
             _ => None,
         };
         group.gather("initialize!", &(), caller)?;
@@ -97,7 +99,7 @@ impl Setup {
         planner.slots_below = if links.has_slots { ADDRESSED_FROM } else { 0 };
         planner.log_start(members.count(), Some(why_staged));
         let inlining = if links.share_host_memory { Inlining::InSharedMemory } else { Inlining::Never };
-        Ok(Self { inlining, links, planner, gpus, slots, proxy_thread: None, resources, distinct })
+        Ok(Self { inlining, links, planner, gpus, slots, proxy_thread: None, command_ring: None, resources, distinct })
     }
 }
 

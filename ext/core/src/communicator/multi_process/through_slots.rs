@@ -1,70 +1,56 @@
 //! Calls that go through slots: with a process a GPU, all that take the direct algorithm but long ones on Buffers.
 
 use super::call::Call;
-use super::gpus::Gpus;
+use super::gpus::{Ending, Gpus};
 use super::links::Links;
-use super::prepare::{Agreed, Work};
 use super::{Made, MultiProcess, gpu_lock};
-use crate::communicator::cache::Slot;
 use crate::communicator::request::Request;
 use crate::control::Group;
-use crate::exec::gpu::message::MessageKernel;
+use crate::exec::gpu::Module;
 use crate::exec::gpu::slots::{Areas, SlotJobs, SlotLaunches, Slots};
-use crate::memory::{Allocation, Span};
+use crate::memory::Span;
 use crate::settings::Settings;
 use crate::transport::{RemoteAddress, pinned};
 use ignis_error::{Result, bail};
 use ignis_plan::job::{Job, Memory};
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
-use std::sync::Arc;
 
 /// From this many bytes on, addressing a peer's Buffers saves more than its two barriers cost.
 pub const ADDRESSED_FROM: usize = 4 << 20;
 
-/// A communicator's slots, and the GPU memory of this process that they lie in.
-pub struct OwnSlots {
-    pub slots: Slots,
-    pub area: Arc<Allocation>,
-    pub message_kernel: MessageKernel,
-}
+/// Maps the slot areas of all ranks that this one has links to. Every process must call it.
+pub fn open_slots(
+    group: &mut Group,
+    (gpus, links): (&mut Gpus, &Links),
+    settings: &Settings,
+    caller: &mut dyn Caller,
+) -> Result<Slots> {
+    let (members, context) = (group.members.clone(), gpus.own_stream().context);
+    let area = Slots::new_area(context, caller)?;
+    // A peer's message or replay writes here whether or not this process still has the communicator.
+    members.keep_for_peers(area.clone());
+    let message_kernel = gpus.engine.slot_kernel(Module::Message, caller)?;
+    let own = (area.home().map(|home| RemoteAddress::new(home, area.address())), gpus.engine.slot_blocks(caller)?);
+    let all = group.gather("initialize!", &own, caller)?;
 
-impl OwnSlots {
-    /// Maps the areas of all ranks that this one has links to. Every process must call it.
-    pub fn open(
-        group: &mut Group,
-        (gpus, links): (&mut Gpus, &Links),
-        settings: &Settings,
-        caller: &mut dyn Caller,
-    ) -> Result<Self> {
-        let (members, context) = (group.members.clone(), gpus.own_stream().context);
-        let area = Slots::new_area(context, caller)?;
-        let message_kernel = gpus.engine.message_kernel(caller)?;
-        let own = (area.home().map(|home| RemoteAddress::new(home, area.address())), gpus.engine.slot_blocks(caller)?);
-        let all = group.gather("initialize!", &own, caller)?;
-
-        let mut addresses = vec![[0; 2]; members.count()];
-        for (process, (remote, _)) in all.iter().enumerate() {
-            if links.shared_launch.is_none() {
-                addresses[process][Memory::Host as usize] = context.address_of(pinned::slot_area(&members, process))?;
-            }
-            addresses[process][Memory::Gpu as usize] = match remote {
-                _ if process == members.me => area.address(),
-                Some(remote) if links.maps(members.me, process) => {
-                    gpus.lasting.keep(members.import(process, remote.home, &[context.device], caller)?) + remote.offset
-                }
-                _ => 0,
-            };
+    let mut addresses = vec![[0; 2]; members.count()];
+    for (process, (remote, _)) in all.iter().enumerate() {
+        if links.shared_launch.is_none() {
+            addresses[process][Memory::Host as usize] = context.address_of(pinned::slot_area(&members, process))?;
         }
-        let mapped = (0..members.count()).map(|process| links.mappers_of(process)).collect();
-        let blocks = all.iter().map(|&(_, blocks)| blocks).fold(usize::MAX, usize::min);
-        let most_tile_bytes = settings.tile_bytes.map_or(usize::MAX, |tile| tile.saturating_mul(16));
-        Ok(Self {
-            slots: Slots { areas: Areas { me: members.me, addresses, mapped }, blocks, most_tile_bytes },
-            area,
-            message_kernel,
-        })
+        addresses[process][Memory::Gpu as usize] = match remote {
+            _ if process == members.me => area.address(),
+            Some(remote) if links.maps(members.me, process) => {
+                gpus.lasting.keep(members.import(process, remote.home, &[context.device], caller)?) + remote.offset
+            }
+            _ => 0,
+        };
     }
+    let mapped = (0..members.count()).map(|process| links.mappers_of(process)).collect();
+    let blocks = all.iter().map(|&(_, blocks)| blocks).fold(usize::MAX, usize::min);
+    let areas = Areas { me: members.me, addresses, mapped };
+    Ok(Slots { areas, blocks, most_tile_bytes: settings.most_window_bytes(), message_kernel })
 }
 
 impl MultiProcess {
@@ -77,11 +63,12 @@ impl MultiProcess {
                 && self.setup.links.shared_launch.is_some()
                 && request.order.capture.is_none()
         };
-        self.setup.links.has_slots && request.may_be_direct() && !is_addressable()
+        self.setup.slots.is_some() && request.may_be_direct() && !is_addressable()
     }
 
-    pub fn has_slots(&self) -> bool {
-        self.setup.links.has_slots
+    /// The blocks of a launch through slots, if there are any slots.
+    pub fn slot_blocks(&self) -> Option<usize> {
+        self.setup.slots.as_ref().map(|slots| slots.blocks)
     }
 
     pub(super) fn prepare_slots(
@@ -93,49 +80,42 @@ impl MultiProcess {
         for job in jobs {
             self.setup.planner.log_slots(request.kind, job)?;
         }
-        let (Some(gpus), Some(own)) = (&mut self.setup.gpus, &self.setup.slots) else { return no_slots() };
+        let (Some(gpus), Some(slots)) = (&mut self.setup.gpus, &self.setup.slots) else { return no_slots() };
         let own_number = &|number: usize| call.origins[number].number;
         let jobs = SlotJobs { jobs, tensors: request.tensors().count(), own_number };
         gpus.engine.set_captured(request.order.capture.is_some());
-        let launches = gpus.engine.prepare_slots(&own.slots, &jobs, caller);
+        let launches = gpus.engine.prepare_slots(slots, &jobs, caller);
         gpus.engine.set_captured(false);
         let launches = launches?;
         // A process that has failed above refuses this round, so all go ahead or none does.
         self.group.gather(request.kind.name(), &(), caller)?;
         Ok(launches)
     }
-
-    pub(super) fn run_slots(
-        &mut self,
-        slot: Slot,
-        request: &Request,
-        made: &Made,
-        caller: &mut dyn Caller,
-    ) -> Result<()> {
-        let (Some(gpus), Some(own), Some(Agreed { work: Work::Slots(launches), .. })) =
-            (&mut self.setup.gpus, &self.setup.slots, &mut self.cache.get(slot).agreed)
-        else {
-            return no_slots();
-        };
-        if launches.is_empty() {
-            return Ok(());
-        }
-        launches.sign(self.group.round());
-        let held: KeepAlive = Box::new((caller.keep_alive(), made.clone(), launches.held.clone(), own.area.clone()));
-        if let Some(capture) = request.order.capture {
-            // A peer's replay writes here whether or not this process still has the communicator.
-            self.group.members.keep_for_peers(own.area.clone());
-            // SAFETY: the request is of the prepared call's shape, and `held` keeps its tensors.
-            return unsafe { gpus.record_slots(launches, request, capture, held) };
-        }
-        let _gpu_lock = gpu_lock::take(&mut self.group, caller)?;
-        let seq = self.group.take_seqs(1);
-        self.group.members.commit(seq)?;
-        // SAFETY: as above.
-        unsafe { gpus.run_slots(launches, request, seq, held, caller) }
-    }
 }
 
-fn no_slots<T>() -> Result<T> {
+/// Runs or records a call that the group has just agreed on. `made` are the outputs that it has made.
+pub fn run(
+    launches: &mut SlotLaunches,
+    (group, gpus): (&mut Group, &mut Gpus),
+    (request, made): (&Request, &Made),
+    caller: &mut dyn Caller,
+) -> Result<()> {
+    if launches.is_empty() {
+        return Ok(());
+    }
+    launches.sign(group.round());
+    let held: KeepAlive = Box::new((caller.keep_alive(), made.clone(), launches.held.clone()));
+    if let Some(capture) = request.order.capture {
+        // SAFETY: the request is of the prepared call's shape, and `held` keeps its tensors.
+        return unsafe { gpus.record_slots(launches, request, capture, held) };
+    }
+    let _gpu_lock = gpu_lock::take(group, caller)?;
+    let seq = group.take_seqs(1);
+    group.members.commit(seq)?;
+    // SAFETY: as above.
+    unsafe { gpus.run_slots(launches, request, Ending::At(seq), held, caller) }
+}
+
+pub fn no_slots<T>() -> Result<T> {
     bail!(Communicator, "Internal error: a call has no slots to go through; please report it")
 }

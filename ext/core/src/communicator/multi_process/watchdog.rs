@@ -7,8 +7,8 @@ use crate::exec::gpu::Status;
 use ignis_error::{Error, Result};
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::process::{lock, spawn};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -34,18 +34,22 @@ pub struct Watchdog {
     pub is_receiving: Arc<AtomicBool>,
     pub exposed: Arc<Exposed>,
     /// Once this is set, a kernel may be waiting at any time, since the host sees no replay.
-    pub has_graphs: AtomicBool,
+    pub has_graphs: Arc<AtomicBool>,
+    /// How many launches of streamed messages have been queued.
+    pub message_launches: AtomicU64,
 }
 
 impl Watchdog {
     pub fn start(members: &Arc<Members>, status: &Arc<Status>) -> Result<Arc<Self>> {
         let (group, is_receiving) = (Arc::downgrade(members), Arc::new(AtomicBool::new(false)));
-        let exposed = Arc::<Exposed>::default();
-        let (receiving, buffers) = (is_receiving.clone(), exposed.clone());
+        let (exposed, has_graphs) = (Arc::<Exposed>::default(), Arc::new(AtomicBool::new(false)));
+        let (receiving, buffers, replaying) = (is_receiving.clone(), exposed.clone(), has_graphs.clone());
         let judge = move |outcome: Result<()>| {
             let Some(members) = group.upgrade() else { return outcome };
             let judgement = match outcome {
-                Ok(()) if receiving.load(Acquire) => members.first_error().map_or(Ok(()), Err),
+                Ok(()) if receiving.load(Acquire) || replaying.load(Acquire) => {
+                    members.first_error().map_or(Ok(()), Err)
+                }
                 Ok(()) => members.check_not_aborted(members.mine().committed.load(Acquire)),
                 Err(error) => Err(fail_for_kernel(&members, error)),
             };
@@ -61,7 +65,8 @@ impl Watchdog {
             messages: Mutex::default(),
             is_receiving,
             exposed,
-            has_graphs: false.into(),
+            has_graphs,
+            message_launches: 0.into(),
         });
         status.tell_time();
         let own = watchdog.clone();
@@ -86,7 +91,7 @@ impl Watchdog {
     fn look(&self, last_move: &mut (u64, Instant)) -> bool {
         let (members, mine) = (&*self.members, self.members.mine());
         let (gone, mut messages) = (members.gone(), lock(&self.messages));
-        self.watch_slots(gone);
+        let is_streaming = self.watch_slots(gone);
         let filled =
             |message: &Awaited| &members.segment(message.sender).rings[members.me].message(message.number).filled;
         messages.retain(|message| filled(message).load(Acquire) < message.number);
@@ -96,7 +101,7 @@ impl Watchdog {
             *last_move = (progress, Instant::now());
         }
         if !is_busy && messages.is_empty() {
-            return false;
+            return is_streaming;
         }
 
         let deadline = members.timeout.saturating_add(HEAD_START);
@@ -117,17 +122,23 @@ impl Watchdog {
         true
     }
 
-    /// A launch through slots that gives up still counts as progress, and one in a graph is never committed to.
-    fn watch_slots(&self, gone: Set) {
+    /// A launch through slots that gives up still counts as progress, and one of messages or in a graph is never committed to.
+    /// Returns whether one of messages may be waiting.
+    fn watch_slots(&self, gone: Set) -> bool {
+        let is_streaming = self.message_launches.load(SeqCst) > self.members.mine().message_launches.load(Acquire);
+        let is_uncommitted = is_streaming || self.has_graphs.load(Acquire);
         if self.status.has_fault() {
             _ = self.status.check();
-        } else if self.has_graphs.load(Acquire) {
-            // With slots, each process has one rank.
-            self.status.tell_gone(gone);
-            if self.members.first_error().is_some() {
-                self.status.abort();
-            }
+        } else if !is_uncommitted {
+            return false;
         }
+        // With slots, each process has one rank.
+        self.status.tell_gone(gone);
+        let has_failed = self.members.first_error().is_some();
+        if has_failed {
+            self.status.abort();
+        }
+        is_streaming && !has_failed
     }
 
     fn slowest(&self) -> Set {

@@ -13,6 +13,7 @@ pub const CONVERTED_A_BLOCK: usize = 2048;
 pub const EXTENTS: usize = 160;
 pub const HASHED_A_BLOCK: usize = 256 << 10;
 pub const MIXED_A_BLOCK: usize = 2048;
+pub const COMMANDS: usize = 64;
 pub const NO_PART: u32 = u32::MAX;
 pub const IN_PACKETS: i32 = -2;
 
@@ -85,26 +86,6 @@ pub struct Extents {
     pub entries: [Extent; EXTENTS],
 }
 
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Leg {
-    pub source: u64,
-    pub target: u64,
-    pub bytes: u64,
-    pub filled: u64,
-    pub number: u64,
-}
-
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Messages {
-    pub outgoing: Leg,
-    pub incoming: Leg,
-    pub taken: u64,
-    pub receipt: u64,
-    pub sequence: u64,
-}
-
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Barrier {
@@ -130,6 +111,34 @@ pub struct Mixed {
     pub divisor: u32,
     pub scales: u32,
     pub scale: f32,
+}
+
+pub enum CommandKind {
+    Copy,
+    Fold,
+    MixedFold,
+    End,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Command {
+    pub kind: u32,
+    pub element: u32,
+    pub width: u32,
+    pub padding: u32,
+    pub bytes: u64,
+    pub reciprocal: u64,
+    pub scale: u64,
+    pub operands: Mixed,
+}
+
+#[repr(C)]
+pub struct Served {
+    pub status: u64,
+    pub posted: u64,
+    pub done: u64,
+    pub commands: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -171,4 +180,4 @@ pub struct Operand {
 const _: () = assert!(size_of::<Call>() == 1408 && size_of::<Spill>() == 3984 && size_of::<Barrier>() == 1056);
 const _: () = assert!(size_of::<Program>() == 56 && size_of::<Instruction>() == 24 && size_of::<Operand>() == 16);
 const _: () = assert!(size_of::<Conversions>() == 3976 && size_of::<Extents>() == 3856 && size_of::<Mixed>() == 1064);
-const _: () = assert!(size_of::<Messages>() == 104);
+const _: () = assert!(size_of::<Command>() == 1104);

@@ -17,7 +17,7 @@ use std::sync::Arc;
 /// Long enough to dwarf a hop's few microseconds, and short enough that the next hop finds it in L2.
 const TILE_BYTES: usize = 32 << 10;
 
-/// Beyond this, the few blocks of a launch among several are as large as can be.
+/// Beyond this, the few blocks of a launch are as large as can be.
 const LONG_CHUNK_BYTES: usize = 128 << 10;
 
 /// `None` if a GPU cannot hold even one instance of the plan's lanes at once.
@@ -36,11 +36,8 @@ pub fn prepare(
 
     let job = &job.in_plan_order();
     let (longest, blocks_a_rank) = (Tiling::longest_chunk(plan, job), resources.settings.blocks_a_rank());
-    // A launch that may have to wait for another takes few blocks, but at least one instance of the plan.
-    let allowed = |unit: usize| match units.count {
-        1 => usize::MAX,
-        _ => (blocks_a_rank * units.ranks_of(unit) / programs.lanes[unit].max(1)).max(1),
-    };
+    // A launch takes few blocks, but at least one instance of the plan.
+    let allowed = |unit: usize| (blocks_a_rank * units.ranks_of(unit) / programs.lanes[unit].max(1)).max(1);
     // Lanes spin on each other, so every block must be resident.
     let fitting = |threads: usize| {
         let on_gpu = |unit: usize| {
@@ -49,7 +46,7 @@ pub fn prepare(
         };
         (0..kernels.len()).map(|unit| on_gpu(unit).min(allowed(unit))).min().unwrap_or(usize::MAX)
     };
-    let is_long = units.count > 1 && longest > LONG_CHUNK_BYTES;
+    let is_long = longest > LONG_CHUNK_BYTES && resources.settings.tile_bytes.is_none_or(|most| most >= TILE_BYTES);
     let sizes = BLOCK_SIZES.into_iter().filter(|&threads| threads < MOST_THREADS || is_long);
     let mut choices = sizes.map(|threads| Ok((threads, peers.least(fitting(threads), caller)?)));
     let choice: Option<Result<_>> = choices.find(|choice| !matches!(choice, Ok((_, 0))));

@@ -21,6 +21,8 @@ pub enum Module {
     Slots(Option<DType>),
     Eager(Option<DType>),
     Message,
+    /// Between nodes, for the proxy thread.
+    Served,
     Spill,
     Checksum,
     Convert,
@@ -39,6 +41,7 @@ impl Module {
             Self::Slots(_) => c"slots",
             Self::Eager(_) => c"eager",
             Self::Message => c"message",
+            Self::Served => c"served",
             Self::Spill => c"spill",
             Self::Checksum => c"checksum",
             Self::Convert => c"convert",
@@ -48,25 +51,24 @@ impl Module {
 
     /// Such as `direct_Float32_70`.
     fn name(self, uses_hopper: bool) -> String {
-        let (element, has_variants) = match self {
-            Self::Direct(dtype)
-            | Self::DirectAligned(dtype)
-            | Self::Plan(dtype)
-            | Self::Packets(dtype)
-            | Self::Slots(dtype)
-            | Self::Eager(dtype) => (dtype, true),
-            Self::Message | Self::Spill | Self::Checksum => (None, false),
+        let hopper_converts = |dtype| matches!(dtype, Some(DType::BFloat16 | DType::Float8E4M3 | DType::Float8E5M2));
+        let (element, has_variant) = match self {
+            Self::Direct(dtype) | Self::DirectAligned(dtype) | Self::Plan(dtype) | Self::Packets(dtype) => {
+                (dtype, hopper_converts(dtype))
+            }
+            Self::Slots(dtype) | Self::Eager(dtype) => (dtype, true),
+            Self::Message => (None, true),
+            Self::Served | Self::Spill | Self::Checksum => (None, false),
             Self::Convert => (Some(DType::BFloat16), false),
             Self::Mixed(dtype) => (Some(dtype), false),
         };
-        let hopper_converts = matches!(element, Some(DType::BFloat16 | DType::Float8E4M3 | DType::Float8E5M2));
-        let architecture = if uses_hopper && has_variants && hopper_converts { 90 } else { 70 };
+        let architecture = if uses_hopper && has_variant { 90 } else { 70 };
         let element = element.map_or("Bytes".into(), |dtype| format!("{:?}", dtype.part()));
         format!("{}_{element}_{architecture}", self.function().to_string_lossy())
     }
 
     fn name_for(self, context: &Context, portable: bool) -> String {
-        self.name(!portable && context.gpu.compute_capability.0 >= 9)
+        self.name(uses_hopper(context, portable))
     }
 
     pub fn is_loaded(self, context: &Context, portable: bool) -> bool {
@@ -78,6 +80,11 @@ impl Module {
         let ptx = || unpack(&name).map_err(|error| Error::Device(format!("The module {name} is damaged: {error}")));
         context.kernel(&name, ptx, self.function())
     }
+}
+
+/// Whether a GPU gets the modules for compute capability 9.0, where there are any.
+pub fn uses_hopper(context: &Context, portable: bool) -> bool {
+    !portable && context.gpu.compute_capability.0 >= 9
 }
 
 fn unpack(name: &str) -> io::Result<CString> {
@@ -97,7 +104,7 @@ mod tests {
 
     #[test]
     fn the_archive_has_every_module() {
-        let mut modules = vec![Module::Message, Module::Spill, Module::Checksum, Module::Convert];
+        let mut modules = vec![Module::Message, Module::Served, Module::Spill, Module::Checksum, Module::Convert];
         for dtype in DType::ALL.iter().copied().map(Some).chain([None]) {
             modules.extend([Module::Direct, Module::DirectAligned, Module::Plan, Module::Packets].map(|of| of(dtype)));
             modules.extend([Module::Slots(dtype), Module::Eager(dtype)]);

@@ -11,7 +11,6 @@ pub mod fences;
 mod host_staged;
 mod kernels;
 mod launch;
-pub mod message;
 mod mover;
 mod ordering;
 mod packets;
@@ -19,6 +18,7 @@ mod peers;
 mod program;
 mod reach;
 mod resources;
+mod served;
 pub mod slots;
 mod status;
 mod stepped;
@@ -32,6 +32,7 @@ pub use kernels::Module;
 pub use mover::Mover;
 pub use ordering::Order;
 pub use peers::{Alone, Peers};
+pub use served::CommandRing;
 pub use status::Status;
 pub use units::Layout;
 
@@ -118,6 +119,12 @@ impl Engine {
 
     pub fn status(&self) -> &Arc<Status> {
         &self.resources.units.status
+    }
+
+    /// The blocks that a launch of the first unit may have, if it waits for another process.
+    fn spinning_blocks(&self) -> usize {
+        let units = &self.resources.units;
+        (units.all[0].context.gpu.multiprocessors / units.neighbours).clamp(1, self.resources.settings.blocks_a_rank())
     }
 
     /// For when a call could not be prepared: other processes may then lack a program that this one has.

@@ -42,25 +42,28 @@ impl Mover {
     /// # Safety
     /// As for [`Self::queue`].
     unsafe fn queue_mixed(self, stream: Stream, work: &Move, widths: Widths) -> Result<()> {
-        let (Some(kernel), Some(reduction)) = (self.mixes, work.reduction) else {
-            bail!(Plan, "Only a fold of narrow floats has wide partial results")
-        };
-        let (count, factor) = (work.bytes / reduction.dtype.part().bytes(), work.factor());
-        let mut mixed = Mixed {
-            wide_sources: widths.sources,
-            source_count: work.sources.len() as u32,
-            target_count: work.targets.len() as u32,
-            wide_targets: widths.targets.into(),
-            count: count as u32,
-            op: reduction.op as u32,
-            divisor: work.divisor().unwrap_or(0),
-            scales: factor.is_some().into(),
-            scale: factor.unwrap_or(1.0) as f32,
-            ..Mixed::zeroed()
-        };
-        mixed.sources[..work.sources.len()].copy_from_slice(work.sources);
-        mixed.targets[..work.targets.len()].copy_from_slice(work.targets);
+        let Some(kernel) = self.mixes else { bail!(Plan, "Only a fold of narrow floats has wide partial results") };
+        let mixed = describe_mixed(work, widths);
         // SAFETY: the caller's promise, and `Mixed` is that kernel's parameter.
-        unsafe { kernel.launch(stream, count.div_ceil(MIXED_A_BLOCK), THREADS, &mixed) }
+        unsafe { kernel.launch(stream, (mixed.count as usize).div_ceil(MIXED_A_BLOCK), THREADS, &mixed) }
     }
+}
+
+pub(super) fn describe_mixed(work: &Move, widths: Widths) -> Mixed {
+    let factor = work.factor();
+    let mut mixed = Mixed {
+        wide_sources: widths.sources,
+        source_count: work.sources.len() as u32,
+        target_count: work.targets.len() as u32,
+        wide_targets: widths.targets.into(),
+        count: work.reduction.map_or(0, |reduction| (work.bytes / reduction.dtype.part().bytes()) as u32),
+        op: work.reduction.map_or(0, |reduction| reduction.op as u32),
+        divisor: work.divisor().unwrap_or(0),
+        scales: factor.is_some().into(),
+        scale: factor.unwrap_or(1.0) as f32,
+        ..Mixed::zeroed()
+    };
+    mixed.sources[..work.sources.len()].copy_from_slice(work.sources);
+    mixed.targets[..work.targets.len()].copy_from_slice(work.targets);
+    mixed
 }

@@ -11,6 +11,7 @@ use std::time::Duration;
 const ABORTED: u64 = u64::MAX;
 const TIME: usize = 1;
 const GONE: usize = 2;
+const HEARD: usize = 3;
 /// The faults that kernels report, as in kernels/abi.cuh.
 const UNIT_IS_LATE: u64 = 1;
 const RANK_IS_LATE: u64 = 2;
@@ -88,8 +89,10 @@ impl Status {
         !matches!(self.word(0).load(Ordering::Acquire), 0 | ABORTED)
     }
 
+    /// Ends every spin, and lets a launch that has given up end.
     pub fn abort(&self) {
         _ = self.word(0).compare_exchange(0, ABORTED, Ordering::AcqRel, Ordering::Acquire);
+        self.word(HEARD).store(1, Ordering::Release);
     }
 
     pub fn check(&self) -> Result<()> {

@@ -27,24 +27,15 @@ impl Transport for Pinned {
     }
 }
 
-/// Lets this process's GPUs address the staging memory of every process on the node.
+/// Lets this process's GPUs address the staging memory of every process on the node, and their slot areas if there are any.
 ///
 /// # Safety
 /// `members` must outlive the result.
-pub unsafe fn pin_staging(members: &Members, context: &'static Context) -> Result<Vec<Registered>> {
-    let addresses = each_of(members.near()).map(|process| members.segment(process).staging.0.address());
+pub unsafe fn pin(members: &Members, context: &'static Context, has_slots: bool) -> Result<Vec<Registered>> {
+    let staging = each_of(members.near()).map(|process| (members.segment(process).staging.0.address(), STAGING_BYTES));
+    let areas = each_of(members.near()).filter(|_| has_slots).map(|process| (slot_area(members, process), AREA_BYTES));
     // SAFETY: the caller's promise.
-    addresses.map(|address| unsafe { Registered::new(context, address, STAGING_BYTES) }).collect()
-}
-
-/// The same for their slot areas.
-///
-/// # Safety
-/// `members` must outlive the result.
-pub unsafe fn pin_slots(members: &Members, context: &'static Context) -> Result<Vec<Registered>> {
-    let addresses = each_of(members.near()).map(|process| slot_area(members, process));
-    // SAFETY: the caller's promise.
-    addresses.map(|address| unsafe { Registered::new(context, address, AREA_BYTES) }).collect()
+    staging.chain(areas).map(|(address, bytes)| unsafe { Registered::new(context, address, bytes) }).collect()
 }
 
 pub fn slot_area(members: &Members, process: usize) -> u64 {

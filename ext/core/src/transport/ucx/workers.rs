@@ -2,11 +2,11 @@
 
 use crate::control::Group;
 use crate::control::network::Access;
-use crate::settings::{Isolate, Settings};
+use crate::settings::{GpuDirect, Isolate, Settings};
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 use ignis_sys::gpu::Context;
-use ignis_sys::ucx::{Library, Worker};
+use ignis_sys::ucx::{GpuAccess, Library, Worker};
 
 const MOST_PIPELINES: usize = 4;
 
@@ -17,6 +17,8 @@ pub struct DataWorkers {
     /// The number of pipelines: 0, or at least 2.
     pub pipelines: usize,
     pub takes_gpu_memory: bool,
+    /// Whether the one for GPU memory may be used while a stream waits for it.
+    pub serves_streams: bool,
 }
 
 impl DataWorkers {
@@ -32,19 +34,21 @@ impl DataWorkers {
         let (members, library) = (group.members.clone(), Library::get()?);
         let network = members.network().ok_or(Error::Interrupted)?;
         let Access { devices, peers, .. } = &network.access;
-        let open = |gpu: Option<usize>| Worker::new(library, devices, *peers, gpu.map(Context::primary).transpose()?);
-        // Over TCP, UCX stages GPU memory itself, and far more slowly. Before 1.19 it serves one GPU a process.
-        let wants_gpu = settings.gpu_direct.unwrap_or(!is_tcp) && settings.isolate != Isolate::Contexts;
-        let wants_gpu = wants_gpu && (is_tcp || library.forgets_slabs);
-        let gpu = gpus.first().copied().filter(|first| wants_gpu && gpus.iter().all(|id| id == first));
-        let for_gpu = gpu.map(|id| caller.once(|| open(Some(id)))).transpose()?.filter(Worker::takes_gpu_memory);
+        let open = |gpu: Option<GpuAccess>| Worker::new(library, devices, *peers, gpu);
+        let access = gpu_access(settings, gpus, is_tcp, library)?;
+        let for_gpu = access.map(|gpu| caller.once(|| open(Some(gpu)))).transpose()?.filter(Worker::takes_gpu_memory);
+        let serves_streams = access.is_some_and(|gpu| gpu.avoids_copies);
 
         // Tiny tiles stand in for a long call.
         let least = if settings.tile_bytes.is_some() { 2 } else { 0 };
-        let wish = (if is_tcp { threads.clamp(least, MOST_PIPELINES) } else { 0 }, for_gpu.is_some());
+        let wish = (if is_tcp { threads.clamp(least, MOST_PIPELINES) } else { 0 }, for_gpu.is_some(), serves_streams);
         let wishes = group.gather("initialize!", &wish, caller)?;
         let pipelines = wishes.iter().map(|wish| wish.0).min().filter(|&count| count > 1).unwrap_or(0);
-        let data_workers = Self { pipelines, takes_gpu_memory: wishes.iter().all(|wish| wish.1) };
+        let data_workers = Self {
+            pipelines,
+            takes_gpu_memory: wishes.iter().all(|wish| wish.1),
+            serves_streams: wishes.iter().all(|wish| wish.2),
+        };
         let (workers, addresses) = caller.once(|| {
             let mut workers = (0..pipelines).map(|_| open(None)).collect::<Result<Vec<_>>>()?;
             workers.extend(for_gpu.filter(|_| data_workers.takes_gpu_memory));
@@ -57,4 +61,23 @@ impl DataWorkers {
     pub fn for_gpu(self) -> usize {
         1 + self.pipelines
     }
+}
+
+/// `None` unless UCX is to be given this process's GPU memory.
+fn gpu_access(settings: &Settings, gpus: &[usize], is_tcp: bool, library: &Library) -> Result<Option<GpuAccess>> {
+    let is_wanted = match settings.gpu_direct {
+        // Over TCP, UCX stages GPU memory itself, and far more slowly.
+        GpuDirect::Auto => !is_tcp,
+        GpuDirect::Off => false,
+        GpuDirect::On | GpuDirect::Streams => true,
+    };
+    let is_possible = settings.isolate != Isolate::Contexts && (is_tcp || library.forgets_slabs);
+    // Before 1.19, UCX serves one GPU a process.
+    let Some(&gpu) = gpus.first().filter(|first| is_wanted && is_possible && gpus.iter().all(|id| id == *first)) else {
+        return Ok(None);
+    };
+    let context = Context::primary(gpu)?;
+    // A kernel that is running must see what the adapter has written.
+    let suits_streams = library.can_avoid_copies(!is_tcp) && (is_tcp || context.gpu.orders_rdma_writes);
+    Ok(Some(GpuAccess { context, avoids_copies: settings.gpu_direct == GpuDirect::Streams && suits_streams }))
 }

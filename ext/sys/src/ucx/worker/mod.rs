@@ -52,6 +52,15 @@ pub struct Memory {
     pub on_gpu: bool,
 }
 
+/// The GPU whose memory a worker is given.
+#[derive(Clone, Copy)]
+pub struct GpuAccess {
+    pub context: &'static gpu::Context,
+    /// Has a transfer fail rather than be copied by the driver. While any thread frees memory, loads a kernel or copies behind a
+    /// stream that waits, the driver holds up such a copy until that stream has gone on.
+    pub avoids_copies: bool,
+}
+
 /// A transfer that has been started.
 #[derive(Clone, Copy)]
 pub enum Ticket {
@@ -132,21 +141,17 @@ unsafe extern "C" fn on_failure(inbox: *mut c_void, endpoint: Handle, status: St
 }
 
 impl Worker {
-    /// Without a `gpu`, the worker never calls the CUDA driver.
-    pub fn new(
-        library: &'static Library,
-        devices: &Devices,
-        peers: usize,
-        gpu: Option<&'static gpu::Context>,
-    ) -> Result<Self> {
+    /// Without `access`, the worker never calls the CUDA driver.
+    pub fn new(library: &'static Library, devices: &Devices, peers: usize, access: Option<GpuAccess>) -> Result<Self> {
         census::refuse_forked_child()?;
+        let gpu = access.map(|access| access.context);
         if devices.uses_rdma {
             limits::require_locked_memory(WORKER_LOCKED_BYTES)?;
         }
         let (ucp, _entered, mut handle) = (&library.functions, gpu.map(|gpu| gpu.enter()).transpose()?, null_mut());
         let (field_mask, thread_mode) = (UCP_WORKER_PARAM_FIELD_THREAD_MODE, UCS_THREAD_MODE_SERIALIZED);
         let context = without_signals(|| {
-            let context = Context::new(library, devices, gpu.is_some())?;
+            let context = Context::new(library, devices, access)?;
             let own_descriptors = WORKER_DESCRIPTORS + RESOURCE_DESCRIPTORS * context.resources().len();
             limits::require_descriptors(own_descriptors + PEER_DESCRIPTORS * peers)?;
             let params = WorkerParams { field_mask, thread_mode, ..Default::default() };

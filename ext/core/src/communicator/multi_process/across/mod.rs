@@ -6,4 +6,4 @@
 mod prepare;
 mod setup;
 
-pub use prepare::staging_share;
+pub use prepare::{GpuResources, GpuSteps, staging_share};

@@ -2,11 +2,11 @@
 
 use crate::communicator::multi_process::MultiProcess;
 use crate::communicator::multi_process::call::Call;
-use crate::communicator::multi_process::on_threads::GpuResources;
+use crate::communicator::multi_process::on_threads::{Movers, Served};
 use crate::communicator::multi_process::prepare::GPU_STAGING_BYTES;
 use crate::communicator::multi_process::program::{Lanes, Program, WindowWork};
 use crate::control::segment::STAGING_BYTES;
-use crate::memory::{self, Device};
+use crate::memory::{self, Allocation, Device};
 use crate::settings::Settings;
 use crate::topology::Cluster;
 use ignis_error::Result;
@@ -15,7 +15,7 @@ use ignis_plan::RankMap;
 use ignis_plan::job::{Job, Memory, Place, Tiling};
 use ignis_plan::staging::{BUFFERS, Barrier, Barriers, Division, Planned, Schedule, Terms};
 use ignis_sys::Caller;
-use rustc_hash::FxHashMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The tensors of an `all_reduce_many` that are shorter than this travel together.
@@ -23,32 +23,62 @@ const FUSED_BYTES: usize = 128 << 10;
 /// The network is idle between two windows, so they are larger than within a node.
 const SMALLEST_BUFFER: usize = 1 << 20;
 
+/// Which memory UCX is given in a call.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    Host,
+    /// The GPUs' own, tensors too. The caller's thread runs the call.
+    Gpu,
+    /// Only the GPUs' staging memory and scratch, as slots that the proxy thread and one kernel fill and drain.
+    ServedGpu,
+}
+
+/// What a call between nodes needs to run on GPU memory.
+pub struct GpuResources {
+    pub scratch: Arc<Allocation>,
+    pub steps: GpuSteps,
+}
+
+pub enum GpuSteps {
+    Launched(Movers),
+    Served(Served),
+}
+
 impl MultiProcess {
-    /// With `on_gpus`, staging memory is the GPUs' own.
+    pub(in crate::communicator::multi_process) fn route_across(&self, call: &Call) -> Route {
+        match (self.setup.links.ucx_takes_gpu_memory, call.all_wait, &self.setup.command_ring) {
+            (true, true, _) => Route::Gpu,
+            (true, false, Some(_)) => Route::ServedGpu,
+            _ => Route::Host,
+        }
+    }
+
     pub(in crate::communicator::multi_process) fn schedule_across(
         &self,
         call: &Call,
         planned: &[Planned],
-        on_gpus: bool,
+        route: Route,
         caller: &mut dyn Caller,
     ) -> Result<Schedule> {
+        let on_gpus = route != Route::Host;
         let (members, devices) = (&self.group.members, self.setup.planner.selector.devices());
         let mut is_alone = vec![false; members.count()];
         members.nodes().iter().for_each(|processes| is_alone[processes[0]] = processes.len() == 1);
-        let largest = self.settings().tile_bytes;
+        let largest = self.settings().most_window_bytes();
         let buffer_bytes = |whole: usize| {
             let room = match on_gpus {
                 true => whole.min(GPU_STAGING_BYTES / BUFFERS),
                 false => (whole / 4).max(SMALLEST_BUFFER).min(staging_share(&members.ranks) / BUFFERS / 4096 * 4096),
             };
-            room.min(largest.map_or(usize::MAX, |tile| tile.saturating_mul(16)))
+            room.min(largest)
         };
         // UCX would keep the registration of another library's memory, whose pages can change without its knowledge.
         let stages_foreign = members.network().is_some_and(|network| network.access.devices.uses_rdma);
-        let has_streams = members.has_gpus.load(Relaxed) && !on_gpus;
+        let has_streams = members.has_gpus.load(Relaxed) && route != Route::Gpu;
         let is_direct = |_, place: &Place| {
             let owner = members.ranks.process_of(place.rank);
-            let stays = !stages_foreign && is_alone[owner] && (on_gpus || devices[place.rank] == Device::Host);
+            let stays =
+                !stages_foreign && is_alone[owner] && (route == Route::Gpu || devices[place.rank] == Device::Host);
             stays || (!has_streams && self.setup.links.maps(owner, owner) && call.is_mappable(place))
         };
         let barriers = |stages_in: bool| Barriers {
@@ -78,13 +108,16 @@ impl MultiProcess {
     pub(in crate::communicator::multi_process) fn load_gpu_resources(
         &mut self,
         schedule: &Schedule,
+        route: Route,
         caller: &mut dyn Caller,
     ) -> Result<Option<GpuResources>> {
-        let (Some(gpus), members) = (&mut self.setup.gpus, &self.group.members) else { return Ok(None) };
-        let (mut movers, mut bytes) = (FxHashMap::default(), 0);
+        let Some(gpus) = self.setup.gpus.as_mut().filter(|_| route != Route::Host) else { return Ok(None) };
+        let (members, mut movers, mut bytes) = (&self.group.members, Movers::default(), 0);
         for (job, plan) in schedule.shares[0].work().flatten() {
             let dtype = job.reduction.map(|reduction| reduction.dtype);
-            movers.insert(dtype, gpus.engine.mover(dtype, caller)?);
+            if route == Route::Gpu {
+                movers.insert(dtype, gpus.engine.mover(dtype, caller)?);
+            }
             let chunks = |plan: &Plan| plan.widening(job) * plan.scratch[members.own_ranks()].iter().sum::<usize>();
             bytes = plan
                 .iter()
@@ -95,13 +128,17 @@ impl MultiProcess {
             Some(known) if known.bytes() >= bytes => known,
             scratch => scratch.insert(memory::allocate(self.ranks.devices[0], bytes.next_power_of_two(), caller)?),
         };
-        Ok(Some(GpuResources { movers, scratch: scratch.clone() }))
+        let steps = match self.setup.command_ring.clone().filter(|_| route == Route::ServedGpu) {
+            Some(ring) => GpuSteps::Served(Served { ring, scratch: scratch.address() }),
+            None => GpuSteps::Launched(movers),
+        };
+        Ok(Some(GpuResources { scratch: scratch.clone(), steps }))
     }
 
-    pub(in crate::communicator::multi_process) fn program_across(&self, schedule: Schedule, on_gpus: bool) -> Program {
+    pub(in crate::communicator::multi_process) fn program_across(&self, schedule: Schedule, route: Route) -> Program {
         let members = &self.group.members;
         let lanes = |plan: &Plan, job: &Job| {
-            let most = (!on_gpus).then_some(self.setup.resources.threads);
+            let most = (route == Route::Host).then_some(self.setup.resources.threads);
             let (tile_bytes, pipelines) = cut(plan, job, self.settings(), &members.ranks, most);
             Lanes::BetweenNodes { tile_bytes, pipelines }
         };

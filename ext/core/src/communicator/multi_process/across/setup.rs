@@ -5,6 +5,7 @@ use crate::communicator::multi_process::links::Links;
 use crate::communicator::multi_process::offer::{self, Inlining};
 use crate::communicator::multi_process::on_threads::{ProxyThread, Resources};
 use crate::communicator::multi_process::setup::{Setup, open_gpus, transports_to_peers};
+use crate::communicator::multi_process::sharing::Sharing;
 use crate::communicator::planner::{Planner, UcxReport};
 use crate::control::{Group, Members, Set};
 use crate::memory::Device;
@@ -25,7 +26,7 @@ impl Setup {
         group: &mut Group,
         options: &Options,
         (devices, distinct): (Vec<Device>, Vec<usize>),
-        threads: usize,
+        (threads, sharing): (usize, Sharing),
         caller: &mut dyn Caller,
     ) -> Result<Self> {
         let (members, settings) = (group.members.clone(), options.settings);
@@ -51,7 +52,12 @@ impl Setup {
             .across_processes(members.ranks.clone(), mapped.clone())
             .across_nodes(Cluster { nodes, fabric });
         let links = Links::across_nodes(&members, &selector, mapped, gpu_direct);
-        let gpus = open_gpus(group, options, (&links, &selector), (&distinct, 1), caller)?;
+        let mut gpus = open_gpus(group, options, (&links, &selector), (&distinct, sharing.neighbours), caller)?;
+        let serves_streams = gpu_direct && data_workers.serves_streams && sharing.may_spin;
+        let command_ring = match &mut gpus {
+            Some(gpus) if serves_streams => Some(gpus.engine.command_ring(caller)?.into()),
+            _ => None,
+        };
         let resources = Resources {
             settings,
             threads: data_workers.pipelines.max(1),
@@ -68,8 +74,12 @@ impl Setup {
             options.tuning.as_deref(),
             Log::new(settings.log, members.own_ranks().start),
         );
-        planner.ucx =
-            Some(UcxReport { version: Library::get()?.version.clone(), transports, takes_gpu_memory: gpu_direct });
+        planner.ucx = Some(UcxReport {
+            version: Library::get()?.version.clone(),
+            transports,
+            takes_gpu_memory: gpu_direct,
+            serves_streams,
+        });
         let may_inline = !has_gpus && !isolated;
         planner.inline_bytes = if may_inline { offer::inline_bytes(members.count()) / members.ranks.most() } else { 0 };
         planner.log_start(
@@ -77,7 +87,7 @@ impl Setup {
             Some(if isolated { "IGNIS_ISOLATE is contexts" } else { "UCX is not given GPU memory" }),
         );
         let inlining = if may_inline { Inlining::Relayed } else { Inlining::Never };
-        Ok(Self { links, planner, gpus, slots: None, proxy_thread, resources, inlining, distinct })
+        Ok(Self { links, planner, gpus, slots: None, proxy_thread, command_ring, resources, inlining, distinct })
     }
 }
 

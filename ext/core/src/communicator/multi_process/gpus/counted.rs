@@ -3,15 +3,13 @@
 use super::{Gpus, Lasting};
 use crate::communicator::request::Request;
 use crate::control::segment::ControlSegment;
-use crate::exec::gpu::abi::Messages;
-use crate::exec::gpu::message::MessageKernel;
+use crate::exec::gpu;
 use crate::exec::gpu::slots::SlotLaunches;
-use crate::exec::gpu::{self, Order};
 use crate::memory::in_flight::{self, Completion, Counter};
 use ignis_error::Result;
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
-use ignis_sys::gpu::{Capture, Stream, launch_lock_is_free};
+use ignis_sys::gpu::{Capture, launch_lock_is_free};
 use smallvec::smallvec;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -34,73 +32,44 @@ impl Counter for SegmentCounter {
 }
 
 pub struct Counters {
-    /// A call through slots stores its sequence number as the process's progress.
     progress: Arc<dyn Counter>,
     messages: Arc<dyn Counter>,
-    message_launches: u64,
 }
 
 impl Counters {
     pub fn new(lasting: &Arc<Lasting>) -> Self {
         let counter = |field| Arc::new(SegmentCounter { lasting: lasting.clone(), field });
-        Self {
-            progress: counter(|segment| &segment.progress),
-            messages: counter(|segment| &segment.message_launches),
-            message_launches: 0,
-        }
+        Self { progress: counter(|segment| &segment.progress), messages: counter(|segment| &segment.message_launches) }
     }
 }
 
-/// What a launch is given: its stream, the GPU's address of the counter with the count to store, and the call's end.
-type Queue<'a> = dyn FnMut(&gpu::Engine, Stream, (u64, u64), &Arc<Completion>) -> Result<()> + Send + 'a;
+/// How a call's last launch counts its end.
+pub enum Ending {
+    /// A collective stores its sequence number as the process's progress.
+    At(u64),
+    OfMessages,
+}
 
 impl Gpus {
-    /// Queues a call through slots, which ends at `seq`.
+    /// Queues a call through slots. One that waits must have been settled.
     ///
     /// # Safety
-    /// The request must be of the prepared call's shape. `held` must keep its tensors, the launches' memory and the slots.
+    /// The request must be of the prepared call's shape. `held` must keep its tensors and the launches' memory.
     pub unsafe fn run_slots(
         &mut self,
         launches: &mut SlotLaunches,
         request: &Request,
-        seq: u64,
+        ending: Ending,
         held: KeepAlive,
         caller: &mut dyn Caller,
     ) -> Result<()> {
-        // SAFETY: the caller's promise, and `held` is kept until the completion.
-        let queue: &mut Queue = &mut |engine, stream, receipt, completion| unsafe {
-            engine.run_slots(launches, [request.inputs, request.outputs], stream, receipt, completion)
+        let (order, tensors) = (&request.order, [request.inputs, request.outputs]);
+        let (counter, count) = match ending {
+            Ending::At(seq) => (self.counters.progress.clone(), seq),
+            Ending::OfMessages => {
+                (self.counters.messages.clone(), self.watchdog.message_launches.fetch_add(1, SeqCst) + 1)
+            }
         };
-        self.run_counted((self.counters.progress.clone(), seq), &request.order, held, caller, queue)
-    }
-
-    /// # Safety
-    /// `held` must keep the messages' tensors and copies.
-    pub unsafe fn run_messages(
-        &mut self,
-        kernel: MessageKernel,
-        messages: Messages,
-        order: &Order,
-        held: KeepAlive,
-        caller: &mut dyn Caller,
-    ) -> Result<()> {
-        self.counters.message_launches += 1;
-        // SAFETY: the caller's promise, and the counter keeps the control segments.
-        let queue: &mut Queue = &mut |_, stream, (receipt, sequence), _| unsafe {
-            kernel.launch(stream, &Messages { receipt, sequence, ..messages })
-        };
-        self.run_counted((self.counters.messages.clone(), self.counters.message_launches), order, held, caller, queue)
-    }
-
-    /// A call that waits must have been settled.
-    fn run_counted(
-        &mut self,
-        (counter, count): (Arc<dyn Counter>, u64),
-        order: &Order,
-        held: KeepAlive,
-        caller: &mut dyn Caller,
-        queue: &mut Queue,
-    ) -> Result<()> {
         // The driver's wait for room in its queues could not be interrupted.
         let has_room = || count <= counter.word().load(Acquire) + gpu::CROWDED as u64;
         if !has_room() {
@@ -115,7 +84,8 @@ impl Gpus {
 
         let receipt = (stream.context.address_of(counter.word().as_ptr() as u64)?, count);
         let mut completion = Arc::new(Completion::counted(counter, count, id));
-        let mut launch = || queue(&self.engine, stream, receipt, &completion);
+        // SAFETY: the caller's promise. `held` is kept until the completion, and so is `lasting`, which has the areas.
+        let mut launch = || unsafe { self.engine.run_slots(launches, tensors, stream, receipt, &completion) };
         let outcome = launch_lock_is_free().then(&mut launch);
         drop(entered);
         let outcome = outcome.unwrap_or_else(|| caller.once(launch));

@@ -29,11 +29,7 @@ impl Lasting {
             heads.map(|head| unsafe { Registered::new(context, head, head_bytes) }).collect::<Result<Vec<_>>>()?;
         if links.shared_launch.is_none() {
             // SAFETY: as above.
-            registered.extend(unsafe { pinned::pin_staging(members, context)? });
-            if links.has_slots {
-                // SAFETY: as above.
-                registered.extend(unsafe { pinned::pin_slots(members, context)? });
-            }
+            registered.extend(unsafe { pinned::pin(members, context, links.has_slots)? });
         }
         let segments = Retired::new((registered, members.clone()));
         Ok(Self { imports: Mutex::default(), segments, idle_stream: OwnedStream::new(context, false)? })

@@ -3,6 +3,7 @@
 mod counted;
 mod lasting;
 
+pub use counted::Ending;
 pub use lasting::Lasting;
 
 use super::watchdog::Watchdog;

@@ -1,30 +1,29 @@
 //! Runs a program on this process's threads. Each pipeline is a state machine that never blocks.
 
+mod gpu_queue;
 mod network_lanes;
 mod network_pipelines;
 mod pipelines;
 mod proxy_thread;
 
-pub use proxy_thread::ProxyThread;
+pub use gpu_queue::{GpuQueue, Movers};
+pub use proxy_thread::{ProxyThread, Served};
 
 use super::program::{Lanes, PlanStep, Program, Run, Step};
 use crate::control::{Members, Pace, Set};
 use crate::exec::host::{self, Direct};
-use crate::exec::{Bindings, ChunkMap, gpu};
-use crate::memory::Allocation;
+use crate::exec::{Bindings, ChunkMap};
 use crate::settings::Settings;
 use crate::transport::Transport;
 use crate::transport::shared_memory::SharedSignals;
+use gpu_queue::Mark;
 use ignis_error::{Result, bail};
-use ignis_plan::job::{Job, Tiling};
-use ignis_plan::{DType, Stepper};
+use ignis_plan::Stepper;
+use ignis_plan::job::Tiling;
 use ignis_sys::Caller;
 use ignis_sys::caller::Uninterruptible;
-use ignis_sys::gpu::{Event, Stream};
 use network_pipelines::NetworkPipelines;
 use pipelines::Pipelines;
-use rustc_hash::FxHashMap;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 /// What copies tensors to and from staging memory, and what folds.
@@ -33,14 +32,11 @@ pub enum Compute<'a> {
     Cpu,
     /// The process's stream makes the copies, which have all been queued. The CPU folds in pinned memory.
     BehindStream,
-    /// The stream does both, a step at a time, and UCX is given GPU memory.
-    Gpu(Stream, &'a GpuResources),
-}
-
-/// What a call between nodes needs to run on GPU memory.
-pub struct GpuResources {
-    pub movers: FxHashMap<Option<DType>, gpu::Mover>,
-    pub scratch: Arc<Allocation>,
+    /// The GPU does both, a step at a time, and UCX is given GPU memory. `scratch` is an address there.
+    Gpu {
+        queue: GpuQueue<'a>,
+        scratch: u64,
+    },
 }
 
 /// What stays the same for all of a communicator's calls.
@@ -72,7 +68,7 @@ impl ThreadRunner<'_> {
         match (&outcome, self.compute) {
             (Ok(()), _) => cursor.signals.reset(),
             // The stream's work waits for no peer, so this wait ends.
-            (Err(_), Compute::Gpu(stream, _)) => _ = stream.block(),
+            (Err(_), Compute::Gpu { queue: GpuQueue::Stream(stream, _), .. }) => _ = stream.block(),
             (Err(_), _) => {}
         }
         outcome
@@ -96,7 +92,7 @@ enum State<'a> {
     Moving(Direct<'a>),
     OnNode(Stepper<'a>, ChunkMap<'a>),
     BetweenNodes(NetworkPipelines<'a>),
-    AwaitingGpu(Event),
+    AwaitingGpu(Mark<'a>),
     /// Behind a stream, a barrier starts by waiting for the stream's copies, and ends by releasing the stream.
     AwaitingCopies(u64),
     InBarrier(u64),
@@ -126,7 +122,7 @@ impl<'a> Cursor<'a> {
                 State::Moving(direct) => Pace::after_step(direct.step()?),
                 State::OnNode(stepper, chunks) => self.signals.advance(stepper, chunks)?,
                 State::BetweenNodes(pipelines) => pipelines.step()?,
-                State::AwaitingGpu(event) if event.is_done()? => Pace::Done,
+                State::AwaitingGpu(mark) if mark.is_reached()? => Pace::Done,
                 State::AwaitingGpu(_) => own_gpu,
                 &mut State::AwaitingCopies(seq) if members.mine().copied.load(Acquire) >= seq => {
                     self.state = self.arrive(seq);
@@ -157,8 +153,8 @@ impl<'a> Cursor<'a> {
         let ThreadRunner { resources, compute, bindings, run, .. } = *self.runner;
         Ok(match (step, compute) {
             (Step::CopyIn(_) | Step::CopyOut(_), Compute::BehindStream) => State::Idle,
-            (Step::CopyIn(job) | Step::CopyOut(job), Compute::Gpu(stream, _)) => {
-                State::AwaitingGpu(queue_copies(stream, job, bindings)?)
+            (Step::CopyIn(job) | Step::CopyOut(job), Compute::Gpu { queue, .. }) => {
+                State::AwaitingGpu(queue.queue_copies(job, bindings)?)
             }
             (Step::CopyIn(job) | Step::CopyOut(job) | Step::Move(job), _) => {
                 State::Moving(Direct::new(job, bindings, if self.pipeline.is_some() { 1 } else { resources.threads }))
@@ -217,13 +213,4 @@ impl<'a> Cursor<'a> {
             None => members.behind(seq),
         }
     }
-}
-
-fn queue_copies(stream: Stream, copies: &Job, bindings: Bindings) -> Result<Event> {
-    for copy in copies.transfers() {
-        let [source, target] = [0, 1].map(|column| bindings.address(copy.places[column]));
-        // SAFETY: the tensors and the staging memory are held until the stream is idle.
-        unsafe { stream.copy(target, source, copy.bytes)? };
-    }
-    stream.record()
 }

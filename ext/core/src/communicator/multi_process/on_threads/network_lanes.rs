@@ -1,6 +1,7 @@
 //! The backend for a plan's lanes between nodes. A send or a receive holds its lane until its transport has ended it, so the
 //! data needs no slot and no copy. Other lanes go on meanwhile.
 
+use super::gpu_queue::Mark;
 use super::{Compute, ThreadRunner};
 use crate::control::Set;
 use crate::exec::{Backend, Extent};
@@ -8,15 +9,14 @@ use crate::transport::{self, Memory, Ticket, Transfer};
 use ignis_error::{Result, bail};
 use ignis_plan::Plan;
 use ignis_reduce::{Move, Widths};
-use ignis_sys::gpu::Event;
 use rustc_hash::FxHashMap;
 
 const HAS_SIGNALS: &str = "A plan with signals cannot run between nodes";
 
 /// What a lane waits for.
-enum Pending {
+enum Pending<'a> {
     Transfer { ticket: Ticket, peer: usize, sends: bool },
-    Gpu(Event),
+    Gpu(Mark<'a>),
 }
 
 pub struct NetworkLanes<'a> {
@@ -25,7 +25,7 @@ pub struct NetworkLanes<'a> {
     worker: usize,
     /// Tells this run of a plan from those before and after it.
     serial: u64,
-    pending: FxHashMap<usize, Pending>,
+    pending: FxHashMap<usize, Pending<'a>>,
     pub awaited: Set,
 }
 
@@ -57,7 +57,7 @@ impl<'a> NetworkLanes<'a> {
         // cannot tell.
         members.check_not_aborted(run.last_seq)?;
         let peer = members.ranks.process_of(self.plan.lanes[if sends { link.to } else { link.from }].rank);
-        let on_gpu = matches!(compute, Compute::Gpu(..));
+        let on_gpu = matches!(compute, Compute::Gpu { .. });
         let memory = Memory { address: extent.address, bytes: extent.bytes, on_gpu };
         let transfer = Transfer { peer, sends, worker: self.worker, label: self.serial << 20 | index as u64, memory };
         // SAFETY: the call holds its memory until every lane is done, or it has failed the group.
@@ -66,10 +66,10 @@ impl<'a> NetworkLanes<'a> {
     }
 
     /// Returns whether it has ended. Otherwise the lane goes on waiting for it.
-    fn poll(&mut self, lane: usize, pending: Pending) -> Result<bool> {
+    fn poll(&mut self, lane: usize, pending: Pending<'a>) -> Result<bool> {
         let ThreadRunner { members, resources, run, .. } = *self.runner;
         let (process, pending) = match pending {
-            Pending::Gpu(event) if event.is_done()? => return Ok(true),
+            Pending::Gpu(mark) if mark.is_reached()? => return Ok(true),
             Pending::Gpu(_) => (members.me, pending),
             Pending::Transfer { ticket, peer, sends } => {
                 match resources.transports[peer].poll(members, self.worker, ticket) {
@@ -96,15 +96,14 @@ impl Backend for NetworkLanes<'_> {
 
     unsafe fn try_move(&mut self, lane: usize, work: &Move, widths: Option<Widths>) -> Result<bool> {
         self.runner.members.check_not_aborted(self.runner.run.last_seq)?;
-        let Compute::Gpu(stream, gpu_resources) = self.runner.compute else {
+        let Compute::Gpu { queue, .. } = self.runner.compute else {
             // SAFETY: the caller's promise.
             unsafe { work.run_with(widths) };
             return Ok(true);
         };
-        let mover = gpu_resources.movers[&work.reduction.map(|reduction| reduction.dtype)];
-        // SAFETY: the caller's promise. The call holds its memory until the stream is idle.
-        unsafe { mover.queue(stream, work, widths)? };
-        self.poll(lane, Pending::Gpu(stream.record()?))
+        // SAFETY: the caller's promise. The call holds its memory until the GPU is done with it.
+        let mark = unsafe { queue.queue(work, widths)? };
+        self.poll(lane, Pending::Gpu(mark))
     }
 
     fn signal(&mut self, _: usize, _: usize) -> Result<()> {

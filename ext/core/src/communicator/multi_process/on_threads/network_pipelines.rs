@@ -60,7 +60,7 @@ impl<'a> NetworkPipelines<'a> {
         let chunk_bytes = tiling.scratch_bytes();
         let pipeline = |index: usize| {
             let (ucx_worker, base) = match runner.compute {
-                Compute::Gpu(_, gpu) => (runner.resources.gpu_worker, gpu.scratch.address()),
+                Compute::Gpu { scratch, .. } => (runner.resources.gpu_worker, scratch),
                 _ => (if count == 1 { 0 } else { 1 + index }, members.mine().scratch.0.address()),
             };
             let scratch = starts.iter().map(|start| base + ((index * held[members.me] + start) * chunk_bytes) as u64);

@@ -1,18 +1,22 @@
 //! A rank's slot area, which its peers map once. It has one on its GPU, and one in pinned host memory if any link is not mapped.
-//! Both have a mailbox for each rank, and then the slots for tiles. Zeros are a fresh area.
+//! Both have a mailbox for each rank, then the slots for the tiles of collectives, and then those for messages.
+//! Zeros are a fresh area.
 
-use super::abi::{MAILBOX_HEAD_BYTES, MAILBOX_STRIDE};
+use super::abi::{LANE_FLAGS_START, MAILBOX_HEAD_BYTES, MAILBOX_STRIDE, MOST_LANES, SLOT_BYTES, SLOTS_A_LANE};
 use crate::settings::MOST_BLOCKS;
 use ignis_plan::job::Memory;
 use ignis_plan::slots::{MOST_RANKS, Slot};
 
-const _: () = assert!((2 + MOST_BLOCKS) * MAILBOX_STRIDE <= MAILBOX_HEAD_BYTES);
+const _: () = assert!((2 + MOST_BLOCKS) * MAILBOX_STRIDE <= LANE_FLAGS_START);
 /// The mailboxes share this much for their packets.
 const PACKETS_BYTES: usize = 2 << 20;
 pub const TILES_START: usize = MOST_RANKS * MAILBOX_HEAD_BYTES + PACKETS_BYTES;
 /// Enough for tiles of 8 KiB among eight ranks.
 pub const TILES_BYTES: usize = 14 << 20;
-pub const AREA_BYTES: usize = TILES_START + TILES_BYTES;
+const RINGS_START: usize = TILES_START + TILES_BYTES;
+pub const AREA_BYTES: usize = 24 << 20;
+const LANE_BYTES: usize = SLOTS_A_LANE * SLOT_BYTES;
+const _: () = assert!(RINGS_START + (MOST_RANKS - 1) * LANE_BYTES <= AREA_BYTES);
 
 /// Every rank's areas, as one rank's GPU addresses them.
 pub struct Areas {
@@ -41,10 +45,26 @@ impl Areas {
         PACKETS_BYTES / 2 / self.ranks().next_power_of_two()
     }
 
+    /// The lanes of each channel of messages.
+    pub fn lanes(&self) -> usize {
+        ((AREA_BYTES - RINGS_START) / (self.ranks() - 1) / LANE_BYTES).min(MOST_LANES)
+    }
+
+    /// The area of `holder` that `sender` writes to.
+    fn area(&self, holder: usize, sender: usize) -> u64 {
+        let memory = if self.are_mapped(holder, sender) { Memory::Gpu } else { Memory::Host };
+        self.addresses[holder][memory as usize]
+    }
+
     /// Where `sender` leaves its headers, flags and packets for `holder`. A rank's mailbox for itself starts with its `SlotState`.
     pub fn mailbox(&self, holder: usize, sender: usize) -> u64 {
-        let memory = if self.are_mapped(holder, sender) { Memory::Gpu } else { Memory::Host };
-        self.addresses[holder][memory as usize] + (sender * (MAILBOX_HEAD_BYTES + 2 * self.packet_set_bytes())) as u64
+        self.area(holder, sender) + (sender * (MAILBOX_HEAD_BYTES + 2 * self.packet_set_bytes())) as u64
+    }
+
+    /// The slots for the messages from another rank to `holder`.
+    pub fn ring(&self, holder: usize, sender: usize) -> u64 {
+        let index = sender - usize::from(sender > holder);
+        self.area(holder, sender) + (RINGS_START + index * self.lanes() * LANE_BYTES) as u64
     }
 
     pub fn holding(&self, slot: Slot) -> u64 {

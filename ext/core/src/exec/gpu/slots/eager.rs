@@ -1,9 +1,8 @@
 //! Lays a short job out for kernels/eager.cu, which sends it as packets.
 
 use super::Slots;
-use super::abi::{SlotCall, WARP};
+use super::abi::{EAGER_WORDS, SlotCall, WARP};
 use super::prepare::{Layout, Patch};
-use crate::exec::gpu::abi::INLINE_WORDS;
 use crate::exec::gpu::kernels::Module;
 use ignis_error::Result;
 use ignis_plan::job::Job;
@@ -27,7 +26,7 @@ pub fn lay_out(job: &Job, slots: &Slots, mut call: SlotCall) -> Result<Option<La
     }
     let (schedule, packs) = (slots.schedule(job, Protocol::Eager)?, longest.div_ceil(16).next_multiple_of(WARP));
     let fits = schedule.batches.len() == 1
-        && 2 * areas.ranks() + 4 * schedule.most_moves <= INLINE_WORDS
+        && 2 * areas.ranks() + 4 * schedule.most_moves <= EAGER_WORDS
         && schedule.slot_count() * packs * BYTES_A_PACK <= areas.packet_set_bytes()
         && (areas.are_all_mapped() || areas.ranks() * schedule.slot_count() * longest <= MOST_BYTES_ON_HOST);
     if !fits {

@@ -4,6 +4,7 @@
 mod abi;
 mod area;
 mod eager;
+mod messages;
 mod prepare;
 mod tiled;
 
@@ -11,6 +12,7 @@ mod tiled;
 mod tests;
 
 pub use area::{AREA_BYTES, Areas};
+pub use messages::{Leg, MOST_LEGS};
 pub use prepare::SlotJobs;
 
 use super::launch::spill;
@@ -32,6 +34,14 @@ pub struct Slots {
     /// These limit every launch, and must be the same in all processes.
     pub blocks: usize,
     pub most_tile_bytes: usize,
+    pub message_kernel: SlotKernel,
+}
+
+#[derive(Clone, Copy)]
+pub struct SlotKernel {
+    kernel: Kernel,
+    /// Whether it waits for the launch before it by itself, and so may be started while that one is ending.
+    may_overlap: bool,
 }
 
 /// A call's launches, ready to run on any tensors of its shape.
@@ -45,7 +55,7 @@ pub struct SlotLaunches {
 }
 
 struct SlotLaunch {
-    kernel: Kernel,
+    kernel: SlotKernel,
     blocks: usize,
     threads: usize,
     call: SlotCall,
@@ -86,16 +96,11 @@ impl SlotLaunches {
         size_of_val(&self.launches[..]) + self.held.iter().map(|memory| memory.footprint()).sum::<usize>()
     }
 
-    /// The last launch stores `sequence` to the address `receipt`, unless that is 0.
+    /// The last launch stores the receipt's count to its address. A graph has none.
     ///
     /// # Safety
     /// The tensors must be of the prepared call's shape. They, `held` and the areas must be held until the stream has run the call.
-    unsafe fn start(
-        &mut self,
-        [inputs, outputs]: Tensors,
-        stream: Stream,
-        (receipt, sequence): (u64, u64),
-    ) -> Result<()> {
+    unsafe fn start(&mut self, [inputs, outputs]: Tensors, stream: Stream, receipt: Option<(u64, u64)>) -> Result<()> {
         if let Some((kernel, address)) = self.spilled_tensors {
             // SAFETY: `prepare_slots` has sized the memory for these tensors.
             unsafe {
@@ -103,15 +108,17 @@ impl SlotLaunches {
             };
         }
         if let Some(SlotLaunch { call, .. }) = self.launches.last_mut() {
-            (call.receipt, call.sequence) = (receipt, sequence);
+            (call.receipt, call.sequence) = receipt.unwrap_or_default();
         }
         for SlotLaunch { kernel, blocks, threads, call, addresses } in &mut self.launches {
             for &[word, number, offset] in addresses.iter() {
                 let tensor = inputs.get(number).unwrap_or_else(|| &outputs[number - inputs.len()]);
                 call.words[word] = tensor.address() + offset as u64;
             }
-            // SAFETY: the caller's promise, and `SlotCall` is the parameter of both kernels.
-            unsafe { kernel.launch(stream, *blocks, *threads, call)? };
+            let overlaps = kernel.may_overlap && receipt.is_some();
+            let launch = if overlaps { Kernel::launch_overlapping } else { Kernel::launch };
+            // SAFETY: the caller's promise, and every slot kernel's parameter is the start of a `SlotCall`.
+            unsafe { launch(kernel.kernel, stream, *blocks, *threads, call)? };
         }
         Ok(())
     }
@@ -133,7 +140,7 @@ impl Engine {
         let (_launching, units) = (launch_lock(), &self.resources.units);
         ordering::wait_for_other_spinners(units, &[stream])?;
         // SAFETY: the caller's promise.
-        fences::between(&[stream], false, || unsafe { call.start(tensors, stream, receipt) })?;
+        fences::between(&[stream], false, || unsafe { call.start(tensors, stream, Some(receipt)) })?;
         ordering::register_spinner(units, completion);
         Ok(())
     }
@@ -151,6 +158,6 @@ impl Engine {
     ) -> Result<()> {
         let held = Box::new((held, call.held.clone()));
         // SAFETY: the graph holds all that the caller has promised.
-        self.record_spinning(stream, capture, held, || unsafe { call.start(tensors, stream, (0, 0)) })
+        self.record_spinning(stream, capture, held, || unsafe { call.start(tensors, stream, None) })
     }
 }

@@ -1,16 +1,16 @@
 //! Makes the launches of a call through slots. It may load and allocate, but writes no tensor.
 
 use super::abi::SlotCall;
-use super::{Areas, SlotLaunch, SlotLaunches, Slots, eager, tiled};
+use super::{Areas, SlotKernel, SlotLaunch, SlotLaunches, Slots, eager, tiled};
 use crate::exec::gpu::Engine;
 use crate::exec::gpu::abi::INLINE_WORDS;
-use crate::exec::gpu::kernels::Module;
+use crate::exec::gpu::kernels::{Module, uses_hopper};
 use crate::exec::gpu::launch::Arithmetic;
 use crate::memory::{self, Allocation, Device};
 use bytemuck::Zeroable;
 use ignis_error::Result;
-use ignis_plan::DType;
 use ignis_plan::job::{Job, Place, Region};
+use ignis_plan::{DType, Reduction};
 use ignis_sys::Caller;
 use std::sync::Arc;
 
@@ -46,9 +46,12 @@ impl Engine {
         for module in [Module::Eager(None), Module::Slots(None)] {
             self.resources.kernels(module, caller)?;
         }
-        let units = &self.resources.units;
-        Ok((units.all[0].context.gpu.multiprocessors / units.neighbours)
-            .clamp(1, self.resources.settings.blocks_a_rank()))
+        Ok(self.spinning_blocks())
+    }
+
+    pub fn slot_kernel(&mut self, module: Module, caller: &mut dyn Caller) -> Result<SlotKernel> {
+        let may_overlap = uses_hopper(self.resources.units.all[0].context, self.resources.settings.portable_kernels);
+        Ok(SlotKernel { kernel: self.resources.kernels(module, caller)?[0].kernel, may_overlap })
     }
 
     pub fn prepare_slots(&mut self, slots: &Slots, call: &SlotJobs, caller: &mut dyn Caller) -> Result<SlotLaunches> {
@@ -58,14 +61,14 @@ impl Engine {
         };
         let mut prepared = SlotLaunches::default();
         for job in call.jobs.iter().filter(|job| !job.is_idle()) {
-            let parameter = self.slot_call(&slots.areas, job);
+            let parameter = self.slot_call(&slots.areas, job.reduction);
             let layout = caller.once(|| match eager::lay_out(job, slots, parameter)? {
                 Some(layout) => Ok(layout),
                 None => tiled::lay_out(job, slots, parameter, &own_number),
             })?;
             let module = (layout.module)(job.reduction.map(|reduction| reduction.dtype));
             let mut launch = SlotLaunch {
-                kernel: self.resources.kernels(module, caller)?[0].kernel,
+                kernel: self.slot_kernel(module, caller)?,
                 blocks: layout.blocks,
                 threads: layout.threads,
                 call: layout.call,
@@ -80,10 +83,10 @@ impl Engine {
         Ok(SlotLaunches { held: std::mem::take(&mut self.resources.held).into(), ..prepared })
     }
 
-    /// The parameter as far as both kernels share it.
-    fn slot_call(&self, areas: &Areas, job: &Job) -> SlotCall {
-        let Arithmetic { op, divisor, reciprocal, scale, scales } = Arithmetic::new(job.reduction, job.ranks);
+    /// The parameter as far as all slot kernels share it.
+    pub(super) fn slot_call(&self, areas: &Areas, reduction: Option<Reduction>) -> SlotCall {
         let (me, ranks) = (areas.me, areas.ranks());
+        let Arithmetic { op, divisor, reciprocal, scale, scales } = Arithmetic::new(reduction, ranks);
         let mut call = SlotCall {
             state: areas.mailbox(me, me),
             status: self.status().address(),

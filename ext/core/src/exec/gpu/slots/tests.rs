@@ -1,7 +1,7 @@
 //! The slot kernels of three ranks in one process, since ThreadSanitizer cannot look into several. spec/stand_in_spec.rb runs this.
 
 use super::*;
-use crate::exec::gpu::{Alone, Layout};
+use crate::exec::gpu::{Alone, Layout, Module};
 use crate::memory::{Kind, Pool};
 use crate::settings::Settings;
 use crate::{peer_access, tensor};
@@ -45,9 +45,11 @@ fn open() -> Result<(Vec<Rank>, Vec<Arc<Allocation>>)> {
         // SAFETY: the allocation is held.
         tensor::fill(unsafe { tensor.span() }, &(me as i32 + 1).to_ne_bytes(), caller)?;
         let areas = Areas { me, addresses: addresses.clone(), mapped: vec![0b011, 0b011, 0b100] };
+        let mut engine = Engine::new(&layout, Settings::default(), TIMEOUT, &mut Alone, caller)?;
+        let message_kernel = engine.slot_kernel(Module::Message, caller)?;
         Ok(Rank {
-            engine: Engine::new(&layout, Settings::default(), TIMEOUT, &mut Alone, caller)?,
-            slots: Slots { areas, blocks: 2, most_tile_bytes: TILE_BYTES },
+            engine,
+            slots: Slots { areas, blocks: 2, most_tile_bytes: TILE_BYTES, message_kernel },
             stream: OwnedStream::new(Context::primary(me)?, true)?,
             tensor,
             calls: vec![],
@@ -61,6 +63,14 @@ fn job(collective: Collective, bytes: usize) -> Job {
     let mut job = Job::new(collective, Placement::Usual, RANKS, collective.folds().then_some(sum));
     job.push(bytes, (0..RANKS).map(|rank| Place::tensor(rank, rank)));
     job
+}
+
+/// The copy waits for the streams.
+fn contents(memory: &Allocation) -> Result<Vec<i32>> {
+    let mut found = vec![0; LONG / 4];
+    // SAFETY: both outlive the copy.
+    let (target, source) = unsafe { (Span::new(found.as_mut_ptr() as u64, LONG, Device::Host), memory.span()) };
+    tensor::copy(target, source, &mut Uninterruptible).map(|()| found)
 }
 
 #[test]
@@ -77,17 +87,39 @@ fn a_burst_of_launches_gives_the_sums() -> Result<()> {
     }
     for Rank { stream, tensor, calls, .. } in &mut ranks {
         // SAFETY: all is held until the copies below have waited for the streams.
-        calls.iter_mut().try_for_each(|call| unsafe { call.start([&[tensor.span()], &[]], stream.get(), (0, 0)) })?;
+        calls.iter_mut().try_for_each(|call| unsafe { call.start([&[tensor.span()], &[]], stream.get(), None) })?;
     }
 
     let expected = Vec::from_iter((0..LONG).step_by(4).map(|byte| if byte < SHORT { 6 * 27 } else { 6 * 3 }));
-    for rank in &ranks {
-        let mut found = vec![0i32; LONG / 4];
-        // SAFETY: both outlive the copy.
-        let (target, source) =
-            unsafe { (Span::new(found.as_mut_ptr() as u64, LONG, Device::Host), rank.tensor.span()) };
-        tensor::copy(target, source, &mut Uninterruptible)?;
-        assert_eq!(found, expected);
+    ranks.iter().for_each(|rank| assert_eq!(contents(&rank.tensor), Ok(expected.clone())));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the stand-in for the driver"]
+fn messages_go_round_a_ring() -> Result<()> {
+    let (mut ranks, _areas) = open()?;
+    let mut spares = vec![];
+    for (me, Rank { engine, slots, stream, tensor, .. }) in ranks.iter_mut().enumerate() {
+        // Each lane goes round its slots more than once.
+        slots.most_tile_bytes = 256;
+        spares.push(memory::allocate(Device::Gpu(me), LONG, &mut Uninterruptible)?);
+        for (signature, [sent, received]) in [[&*tensor, &spares[me]], [&spares[me], &*tensor]].into_iter().enumerate()
+        {
+            let leg = |step: usize, memory: &Allocation| Leg {
+                peer: (me + step) % RANKS,
+                sends: step == 1,
+                address: memory.address(),
+                bytes: LONG,
+                signature: signature as u32,
+            };
+            let mut call = engine.lay_out_messages(slots, &[leg(1, sent), leg(RANKS - 1, received)]);
+            // SAFETY: all is held until the copies below have waited for the streams.
+            unsafe { call.start([&[], &[]], stream.get(), None)? };
+        }
+    }
+    for (me, rank) in ranks.iter().enumerate() {
+        assert_eq!(contents(&rank.tensor)?, vec![((me + 1) % RANKS + 1) as i32; LONG / 4]);
     }
     Ok(())
 }
