@@ -62,9 +62,10 @@ class GpuCallTargets < Judge
     puts "| #{name} | | | #{times.map { describe(_1) }.join("; ")} | |"
   end
 
-  # Four ranks on one link read six times the tensor.
+  # Four ranks on one link read six times the tensor. The file of rows has their exchanges too.
   def without_peer_access
-    of = ->(size) { -> { rows(4, "all_reduce .* float32 foreign", "contexts").select { _1[:size] == size } } }
+    all = -> { rows(4, "(all_reduce|exchange) .* float32 foreign", "contexts") }
+    of = ->(size) { -> { all.call.select { _1 in { call: "all_reduce", size: ^size } } } }
     judge("no peer access", "%.2f x NCCL's time with it", ..1.5, of.call(SMALL)) { _1[:time_us] / nccl(_1) }
     judge("no peer access", "%.2f x the PCIe floor", ..1.15, of.call(LARGE)) { _1[:time_us] / (6 * upload_us) }
   end

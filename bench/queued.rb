@@ -7,6 +7,7 @@
 
 require "json"
 require_relative "../lib/ignis/collective/cli"
+require_relative "support/timing"
 
 C = Ignis::Collective
 COMM = C::Communicator.from_env(device: 0, timeout: 20)
@@ -16,18 +17,13 @@ SIZES = [1 << 10, 64 << 10, 4 << 20, 256 << 20].freeze
 ONLY = Regexp.new(ARGV.fetch(0, ""))
 Foreign = C::CLI.const_get(:Bench)::Foreign
 
-def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
-
-# The microseconds of one call: the median of seven batches, each with a call on every tensor and one wait.
+# Each batch has a call on every tensor, and one wait.
 def time(tensors, &)
-  batches = Array.new(8) do
-    COMM.all_reduce_value(0.0)
-    start = now
+  own = Timing.microseconds(tensors.size, meeting: -> { COMM.all_reduce_value(0.0) }) do
     tensors.each(&)
     STREAM.synchronize
-    (now - start) / tensors.size * 1e6
   end
-  COMM.all_reduce_value(batches.drop(1).sort[3], op: :max)
+  COMM.all_reduce_value(own, op: :max)
 end
 
 def parts_of(tensor, count) = Array.new(count) { tensor.slice(_1 * (tensor.size / count), tensor.size / count) }

@@ -6,26 +6,22 @@
 
 require "json"
 require_relative "../lib/ignis-collective"
+require_relative "support/timing"
 
 C = Ignis::Collective
 COMM = C::Communicator.from_env(device: :cpu)
 RANKS = COMM.size
 SIZES = [1 << 10, 64 << 10, 1 << 20, 64 << 20].freeze
 
-def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
 def filled(number, bytes) = [number].pack("f") * (bytes / 4)
 def report(**row) = (puts JSON.generate(row) if COMM.rank.zero?)
 
-# The microseconds of one call: the median of seven batches, each with a call on every tensor.
+# Each batch has a call on every tensor.
 def time(tensors, comm = COMM, &)
-  batches = Array.new(8) do
-    comm.barrier
-    start = now
+  Timing.microseconds(tensors.size, meeting: -> { comm.barrier }) do
     tensors.each(&)
     comm.barrier
-    (now - start) / tensors.size * 1e6
   end
-  batches.drop(1).sort[3]
 end
 
 # Each call, with what it returns when every rank's input is filled with its rank.

@@ -7,23 +7,13 @@
 
 require "json"
 require_relative "../lib/ignis-collective"
+require_relative "support/timing"
 
 C = Ignis::Collective
 COMM = C::Communicator.from_env(device: 0)
 CALLS = 200
 
-def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
-
-# The microseconds of one call: the median of seven batches.
-def time(&)
-  batches = Array.new(8) do
-    COMM.barrier
-    start = now
-    CALLS.times(&)
-    (now - start) / CALLS * 1e6
-  end
-  batches.drop(1).sort[3]
-end
+def time(&) = Timing.microseconds(CALLS, meeting: -> { COMM.barrier }) { CALLS.times(&) }
 
 zeros, sent, into = [0, COMM.rank, -1].map { C::Buffer.empty(256, device: 0).fill(_1) }
 to, from = [1, -1].map { |step| (COMM.rank + step) % COMM.size }

@@ -6,7 +6,9 @@
 constexpr unsigned CALL_WORDS = 160;
 #include "slot_call.cuh"
 
-constexpr u32 SERVICE_THREADS = 2 * WARP, SLOTS_A_LANE = 4, SLOT_BYTES = 28 << 10, STEPS_KEPT = 4;
+constexpr u32 SERVICE_THREADS = 2 * WARP, SLOTS_A_LANE = 4, STEPS_KEPT = 4;
+// A slot is what a whole block loads at once.
+constexpr u32 DATA_THREADS = 14 * WARP, DEPTH = 8, SLOT_BYTES = 16 * DEPTH * DATA_THREADS;
 // A lane's flags are a word for each slot, with the count of its last tile above that tile's signature, and then the count of
 // tiles that the peer has taken.
 constexpr u32 TAKEN_FLAG = 8 * SLOTS_A_LANE;
@@ -19,13 +21,13 @@ struct Leg {
 
   u64 tensor, bytes, ring;
   u32 tile_bytes, signature;
-  u8 peer, sends, first_block, blocks;
+  u8 peer, sends, lanes, first_block, blocks;
 
   static DEVICE Leg of(const SlotCall& call, u32 index) {
     const u32 at = call.table_start + index * WORDS;
     const u64 size = call.words[at + 1], rest = call.words[at + 3];
     return {call.words[at], size % (1ull << TILE_SHIFT), call.words[at + 2], u32(size >> TILE_SHIFT), u32(rest),
-            u8(rest >> 32), u8(rest >> 40), u8(rest >> 48), u8(rest >> 56)};
+            u8(rest >> 32 & 127), u8(rest >> 39 & 1), u8(rest >> 40), u8(rest >> 48), u8(rest >> 56)};
   }
 };
 
@@ -40,9 +42,9 @@ struct Tile {
   DEVICE u32 flags() const { return LANE_FLAGS_START + lane * MAILBOX_STRIDE; }
 
   // This block's next.
-  DEVICE Tile next(const SlotCall& call, const Leg& leg) const {
-    const u32 first = block_index() - leg.first_block, step = lane + leg.blocks < call.lanes ? leg.blocks : call.lanes - lane + first;
-    return at(leg, offset + step * leg.tile_bytes, (lane + step) % call.lanes);
+  DEVICE Tile next(const Leg& leg) const {
+    const u32 first = block_index() - leg.first_block, step = lane + leg.blocks < leg.lanes ? leg.blocks : leg.lanes - lane + first;
+    return at(leg, offset + step * leg.tile_bytes, (lane + step) % leg.lanes);
   }
 };
 
@@ -75,11 +77,26 @@ struct DataThreads {
   static DEVICE u32 count() { return thread_count() - SERVICE_THREADS; }
 };
 
+// A tensor is touched once, so it should not push the slots out of the cache. The offsets are constants, and take no registers.
+DEVICE void copy_whole_slot(u64 source, u64 target, bool sends) {
+  constexpr u32 STRIDE = 16 * DATA_THREADS;
+  const u32 own = 16 * DataThreads::index();
+  Pack data[DEPTH];
+  if (sends) {
+    UNROLL for (u32 d = 0; d < DEPTH; d++) load_streamed(source + own + d * STRIDE, data[d].words);
+    UNROLL for (u32 d = 0; d < DEPTH; d++) store_vector(target + own + d * STRIDE, data[d].words);
+  } else {
+    UNROLL for (u32 d = 0; d < DEPTH; d++) load_vector(source + own + d * STRIDE, data[d].words);
+    UNROLL for (u32 d = 0; d < DEPTH; d++) store_streamed(target + own + d * STRIDE, data[d].words);
+  }
+}
+
 DEVICE void copy_tile(const Leg& leg, const Tile tile, u32 count) {
   const u64 tensor = leg.tensor + tile.offset, slot = leg.ring + (tile.lane * SLOTS_A_LANE + count % SLOTS_A_LANE) * SLOT_BYTES;
   const u64 source = leg.sends ? tensor : slot, target = leg.sends ? slot : tensor, left = leg.bytes - tile.offset;
   const u32 low_bits = u32(tensor) | 16, bytes = left < leg.tile_bytes ? u32(left) : leg.tile_bytes;
-  copy<4>(Move<const u64*, DataThreads>{&source, &target, 1, 1, 0, bytes, low_bits & -low_bits});
+  if (bytes == SLOT_BYTES && tensor % 16 == 0) copy_whole_slot(source, target, leg.sends);
+  else copy<4>(Move<const u64*, DataThreads>{&source, &target, 1, 1, 0, bytes, low_bits & -low_bits});
 }
 
 DEVICE bool carry(const SlotCall& call, const Leg& leg) {
@@ -93,7 +110,7 @@ DEVICE bool carry(const SlotCall& call, const Leg& leg) {
     else if (thread_index() >= SERVICE_THREADS && copied.exists) copy_tile(leg, copied, counts[(step - 1) % STEPS_KEPT]);
     else if (thread_index() == WARP && ended.exists) hand_over(call, leg, ended, counts[(step - 2) % STEPS_KEPT]);
     if (!block_sync_all(goes_on)) return false;
-    ended = copied, copied = awaited, awaited = awaited.next(call, leg);
+    ended = copied, copied = awaited, awaited = awaited.next(leg);
   }
   return true;
 }

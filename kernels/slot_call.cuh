@@ -36,7 +36,7 @@ struct SlotCall {
   u32 sends, receives;
   u32 tile_shift;  // a block has two to the power of this many packs of each move
   // For messages.
-  u32 legs, lanes;
+  u32 legs, padding;
   // For tiles.
   u32 batches, stages;
   u32 tile_bytes;

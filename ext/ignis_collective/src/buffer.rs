@@ -97,6 +97,12 @@ impl Buffer {
         self.source.map_or(ruby.qnil().as_value(), |source| ruby.get_inner(source))
     }
 
+    /// A tensor, what it is a view of, and so on.
+    #[inline(always)]
+    pub fn chain(ruby: &Ruby, tensor: Value) -> impl Iterator<Item = Value> {
+        std::iter::successors(Some(tensor), |object| Some(Self::from_value(object)?.source(ruby)))
+    }
+
     fn new(dtype: DType, device: Device, bytes: usize) -> Self {
         Self {
             memory: RefCell::default(),
@@ -186,9 +192,8 @@ impl Buffer {
 
     /// A view is freed with what it views.
     fn is_freed(ruby: &Ruby, this: Obj<Self>) -> bool {
-        let mut chain =
-            std::iter::successors(Some(this.as_value()), |object| Some(Self::from_value(object)?.source(ruby)));
-        chain.any(|object| Self::from_value(&object).is_some_and(|buffer| buffer.freed.get()))
+        Self::chain(ruby, this.as_value())
+            .any(|object| Self::from_value(&object).is_some_and(|buffer| buffer.freed.get()))
     }
 
     fn release(&self) {

@@ -7,6 +7,7 @@
 mod across;
 mod addresses;
 mod call;
+mod copies;
 mod execute;
 mod exposed;
 mod gpu_lock;
@@ -66,7 +67,7 @@ static BARRIER_SIGNATURE: LazyLock<Vec<u8>> =
 /// The names of the waits in a trace.
 const FOR_GPU: &str = "waiting for its own GPU";
 const FOR_OTHERS: &str = "waiting for other processes";
-/// How long a call that has failed waits for the others to let go of its tensors.
+/// How long a call that has failed waits for the others and its own GPU to let go of its tensors.
 const LETTING_GO: Duration = Duration::from_millis(80);
 
 pub struct MultiProcess {
@@ -341,7 +342,8 @@ impl MultiProcess {
         members.network().into_iter().for_each(|network| network.close());
         // This wait does not go through the caller, which may have been interrupted already.
         let start = Instant::now();
-        while !members.are_quiet() && start.elapsed() < LETTING_GO {
+        let is_writing = || self.setup.gpus.as_ref().is_some_and(|gpus| gpus.has_work());
+        while (!members.are_quiet() || is_writing()) && start.elapsed() < LETTING_GO {
             std::thread::sleep(Duration::from_micros(200));
         }
         drop(Exported(members, Some(caller.keep_alive())));

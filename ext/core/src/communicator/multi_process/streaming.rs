@@ -68,15 +68,15 @@ fn digest(request: &Request, pair: Pair, copies: u64, round: u64) -> u64 {
     hasher.finish()
 }
 
-/// What a call has agreed to stream, and has yet to launch.
+/// The messages of a call whose two ends have accepted to stream them, until their launch.
 #[derive(Default)]
-pub struct Agreement {
+pub struct Accepted {
     legs: SmallVec<[Leg; 2]>,
     streamed: Streamed,
     lock: Option<GpuLock>,
 }
 
-impl Agreement {
+impl Accepted {
     /// For a call that has already streamed the messages from those ranks.
     pub fn after(from: Set) -> Self {
         Self { streamed: Streamed { to: 0, from }, ..Self::default() }
@@ -171,10 +171,10 @@ impl MultiProcess {
         let may_propose = request.is_rendezvous() && self.may_stream(request);
         let Some(lock) = may_propose.then(gpu_lock::try_alone).flatten() else { return Ok(Streamed::default()) };
         let (deadline, stage) = (Instant::now() + self.time_to_copy(request), self.stage);
-        let agreement = Agreement { lock: Some(lock), ..Agreement::default() };
-        let agreement = self.negotiate(agreement, request, |_| Ok(Instant::now() > deadline), caller)?;
+        let accepted = Accepted { lock: Some(lock), ..Accepted::default() };
+        let accepted = self.negotiate(accepted, request, |_| Ok(Instant::now() > deadline), caller)?;
         self.stage = stage;
-        self.launch_messages(agreement, request, caller)
+        self.launch_messages(accepted, request, caller)
     }
 
     /// Adds a call's messages to a graph. Their other ends must be capturing too.
@@ -191,8 +191,8 @@ impl MultiProcess {
                 None => Ok(false),
             }
         };
-        let agreement = self.negotiate(Agreement::default(), request, check, caller)?;
-        self.launch_messages(agreement, request, caller).map(drop)
+        let accepted = self.negotiate(Accepted::default(), request, check, caller)?;
+        self.launch_messages(accepted, request, caller).map(drop)
     }
 
     fn time_to_copy(&self, request: &Request) -> Duration {
@@ -208,11 +208,11 @@ impl MultiProcess {
     /// the other ends in doubt, so it fails the group.
     fn negotiate(
         &mut self,
-        mut agreement: Agreement,
+        mut accepted: Accepted,
         request: &Request,
         is_over: impl Fn(Waiting) -> Result<bool> + Sync,
         caller: &mut dyn Caller,
-    ) -> Result<Agreement> {
+    ) -> Result<Accepted> {
         self.stage = Stage::Running;
         let Self { group, rings, pairing, .. } = self;
         let (members, receivers, is_for_graph) =
@@ -229,9 +229,9 @@ impl MultiProcess {
         let step = || {
             // The records are read first, so that what a peer did before its collective is seen.
             let in_collective = if is_for_graph { group.waiting_ahead() } else { 0 };
-            let senders = agreement.accept(request, group, rings, pairing)?;
+            let senders = accepted.accept(request, group, rings, pairing)?;
             let receivers = members.others_where(|to| receivers >> to & 1 == 1 && rendezvous(to).open().is_some());
-            let waiting = Waiting { senders, receivers, streamed_from: agreement.streamed.from, in_collective };
+            let waiting = Waiting { senders, receivers, streamed_from: accepted.streamed.from, in_collective };
             needed.store(senders | receivers, Relaxed);
             Ok(if is_over(waiting)? { Pace::Done } else { Pace::until_none_of(senders | receivers) })
         };
@@ -239,26 +239,26 @@ impl MultiProcess {
         for (pair, number) in proposals {
             let is_withdrawn = rendezvous(pair.to).open().is_some_and(|own| rendezvous(pair.to).settle(own));
             if !is_withdrawn {
-                agreement.add(request, pair, true, number);
+                accepted.add(request, pair, true, number);
             }
         }
-        outcome.map(|()| agreement)
+        outcome.map(|()| accepted)
     }
 
     /// The other ends are launching too, so an error fails the group.
     pub(super) fn launch_messages(
         &mut self,
-        agreement: Agreement,
+        accepted: Accepted,
         request: &Request,
         caller: &mut dyn Caller,
     ) -> Result<Streamed> {
-        if agreement.is_empty() {
-            return Ok(agreement.streamed);
+        if accepted.is_empty() {
+            return Ok(accepted.streamed);
         }
         let stage = std::mem::replace(&mut self.stage, Stage::Running);
         let (Some(gpus), Some(slots)) = (&mut self.setup.gpus, &self.setup.slots) else { return no_slots() };
-        let (launches, held) = (&mut gpus.engine.lay_out_messages(slots, &agreement.legs), caller.keep_alive());
-        gpus.watchdog.is_receiving.fetch_or(agreement.streamed.from != 0, Release);
+        let (launches, held) = (&mut gpus.engine.lay_out_messages(slots, &accepted.legs), caller.keep_alive());
+        gpus.watchdog.is_receiving.fetch_or(accepted.streamed.from != 0, Release);
         // SAFETY: the launch has the addresses of the request's tensors, which `held` keeps.
         unsafe {
             match request.order.capture {
@@ -267,7 +267,7 @@ impl MultiProcess {
             }
         }
         self.stage = stage;
-        Ok(agreement.streamed)
+        Ok(accepted.streamed)
     }
 }
 

@@ -30,13 +30,26 @@ impl Engine {
         capture: Capture,
         caller: &mut dyn Caller,
     ) -> Result<()> {
-        let (units, hub) = (self.resources.units.clone(), order.streams[0]);
-        if !call.stepped.is_empty() || units.all.iter().any(|unit| unit.context != unit.home.context) {
+        if !call.stepped.is_empty() || self.resources.units.all.iter().any(|unit| unit.context != unit.home.context) {
             bail!(
                 Capture,
                 "This call cannot be captured: its ranks lack peer access, so it is staged through the host"
             );
         }
+        let held = Box::new((caller.keep_alive(), call.held.clone()));
+        // SAFETY: the graph holds the tensors and the working memory.
+        self.record_with((order, capture), call.spins, held, |streams| unsafe { start(&mut call.launches, streams) })
+    }
+
+    /// Records what `launch` queues on the units' streams. The graph keeps `held`.
+    pub(super) fn record_with(
+        &mut self,
+        (order, capture): (&Order, Capture),
+        spins: bool,
+        held: KeepAlive,
+        launch: impl FnOnce(&[Stream]) -> Result<()>,
+    ) -> Result<()> {
+        let (units, hub) = (self.resources.units.clone(), order.streams[0]);
         let earlier = self.recording.take().filter(|recording| recording.id == capture.id);
         let is_alone = matches!(&units.all[..], [unit] if unit.context == hub.context);
         let branches = match earlier.as_ref().and_then(|earlier| earlier.branches.upgrade()) {
@@ -47,43 +60,20 @@ impl Engine {
             }
         };
         let streams: Vec<Stream> = if is_alone { vec![hub] } else { branches.iter().map(OwnedStream::get).collect() };
-        if call.spins {
+        if spins {
             fences::put_up(&units)?;
         }
-        capture.retain(Box::new((caller.keep_alive(), call.held.clone(), units.clone(), branches.clone())))?;
+        capture.retain(Box::new((held, units.clone(), branches.clone())))?;
 
         let (users, branched) = (others(&order.streams, hub), others(&streams, hub));
         users.clone().try_for_each(|user| hub.wait_for(&user.record()?))?;
         earlier.iter().try_for_each(|earlier| hub.wait_for(&earlier.end))?;
         branched.clone().try_for_each(|branch| branch.wait_for(&hub.record()?))?;
-        // SAFETY: the graph holds the tensors and the working memory.
-        let mut launch = || unsafe { start(&mut call.launches, &streams) };
-        if call.spins {
-            fences::between(&streams, true, launch)?
-        } else {
-            launch()?
-        }
+        if spins { fences::between(&streams, true, || launch(&streams)) } else { launch(&streams) }?;
         branched.clone().try_for_each(|branch| hub.wait_for(&branch.record()?))?;
         let end = hub.record()?;
         users.clone().try_for_each(|user| user.wait_for(&end))?;
         self.recording = Some(Recording { id: capture.id, branches: Arc::downgrade(&branches), end });
-        Ok(())
-    }
-
-    /// Records what `launch` queues, which spins, on a stream of the only unit. The graph keeps `held`.
-    pub(super) fn record_spinning(
-        &mut self,
-        stream: Stream,
-        capture: Capture,
-        held: KeepAlive,
-        launch: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let earlier = self.recording.take().filter(|recording| recording.id == capture.id);
-        fences::put_up(&self.resources.units)?;
-        capture.retain(Box::new((held, self.resources.units.clone())))?;
-        earlier.iter().try_for_each(|earlier| stream.wait_for(&earlier.end))?;
-        fences::between(&[stream], true, launch)?;
-        self.recording = Some(Recording { id: capture.id, branches: Default::default(), end: stream.record()? });
         Ok(())
     }
 }

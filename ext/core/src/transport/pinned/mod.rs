@@ -4,7 +4,7 @@
 use super::Transport;
 use crate::control::segment::STAGING_BYTES;
 use crate::control::{Members, each_of};
-use crate::exec::gpu::slots::AREA_BYTES;
+use crate::exec::gpu::slots::HOST_AREA_BYTES;
 use crate::topology::{Ends, Link};
 use ignis_error::Result;
 use ignis_sys::gpu::{Context, Registered};
@@ -33,12 +33,13 @@ impl Transport for Pinned {
 /// `members` must outlive the result.
 pub unsafe fn pin(members: &Members, context: &'static Context, has_slots: bool) -> Result<Vec<Registered>> {
     let staging = each_of(members.near()).map(|process| (members.segment(process).staging.0.address(), STAGING_BYTES));
-    let areas = each_of(members.near()).filter(|_| has_slots).map(|process| (slot_area(members, process), AREA_BYTES));
+    let areas =
+        each_of(members.near()).filter(|_| has_slots).map(|process| (slot_area(members, process), HOST_AREA_BYTES));
     // SAFETY: the caller's promise.
     staging.chain(areas).map(|(address, bytes)| unsafe { Registered::new(context, address, bytes) }).collect()
 }
 
 pub fn slot_area(members: &Members, process: usize) -> u64 {
-    const { assert!(AREA_BYTES <= crate::SCRATCH_BUDGET) };
+    const { assert!(HOST_AREA_BYTES <= crate::SCRATCH_BUDGET) };
     members.segment(process).scratch.0.address()
 }

@@ -72,22 +72,17 @@ fn on_buffers(
     }
     let (inputs, outputs) = spans.split_at(inputs_and_outputs[0].len());
     let request = Request { inputs, outputs, ..request };
-    let allocation = |tensor: &Value| chain(ruby, *tensor).find_map(|object| Buffer::from_value(&object)?.allocation());
+    let allocation =
+        |tensor: &Value| Buffer::chain(ruby, *tensor).find_map(|object| Buffer::from_value(&object)?.allocation());
     let hold = || tensors().filter_map(allocation).collect();
     Some(gvl::call_on(ruby, &hold, |caller| communicator.run(&request, caller).map(drop)))
-}
-
-/// A tensor, what it is a view of, and so on.
-#[inline(always)]
-fn chain(ruby: &Ruby, tensor: Value) -> impl Iterator<Item = Value> {
-    std::iter::successors(Some(tensor), |object| Some(Buffer::from_value(object)?.source(ruby)))
 }
 
 /// `None` unless the tensor is a Buffer whose memory can be found without running Ruby code.
 #[inline(always)]
 fn span_of(ruby: &Ruby, tensor: Value, has_peers: bool) -> Option<Span> {
     let (&Buffer { bytes, dtype, .. }, mut offset) = (Buffer::from_value(&tensor)?, 0);
-    for object in chain(ruby, tensor) {
+    for object in Buffer::chain(ruby, tensor) {
         let Some(buffer) = Buffer::from_value(&object) else {
             let address = Fixnum::from_value(object)?.to_u64().ok()?;
             // SAFETY: a program that lies about a raw pointer is beyond help.

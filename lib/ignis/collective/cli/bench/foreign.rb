@@ -9,6 +9,13 @@ module Ignis
           # +tensor+ is the String itself, if there is one.
           attr_reader :buffer, :tensor
 
+          # Calls a function of the driver whose arguments are all whole numbers.
+          def self.driver(name, *arguments)
+            types = arguments.map { Fiddle::TYPE_SIZE_T }
+            status = Fiddle::Function.new(Fiddle.dlopen("libcuda.so.1")[name], types, Fiddle::TYPE_INT).call(*arguments)
+            raise DeviceError, "#{name} failed with error #{status}" unless status.zero?
+          end
+
           def initialize(size, dtype:, device:)
             bytes = size * Native::ELEMENT_SIZES.fetch(dtype)
             @address = device == :cpu || bytes.zero? ? nil : allocate(bytes, device)
@@ -19,7 +26,7 @@ module Ignis
 
           def free
             buffer.free
-            driver("cuMemFree_v2", @address) if @address
+            Foreign.driver("cuMemFree_v2", @address) if @address
             nil
           end
 
@@ -29,14 +36,8 @@ module Ignis
             require "fiddle"
             Native.make_current(device)
             result = Fiddle::Pointer.malloc(8, Fiddle::RUBY_FREE)
-            driver("cuMemAlloc_v2", result.to_i, bytes)
+            Foreign.driver("cuMemAlloc_v2", result.to_i, bytes)
             result[0, 8].unpack1("Q")
-          end
-
-          def driver(name, *arguments)
-            types = arguments.map { Fiddle::TYPE_SIZE_T }
-            status = Fiddle::Function.new(Fiddle.dlopen("libcuda.so.1")[name], types, Fiddle::TYPE_INT).call(*arguments)
-            raise DeviceError, "#{name} failed with error #{status}" unless status.zero?
           end
         end
       end

@@ -116,12 +116,7 @@ impl Gpus {
         let held = Box::new((held, self.lasting.clone(), self.watchdog.clone()));
         // SAFETY: the caller's promise.
         unsafe {
-            self.engine.record_slots(
-                launches,
-                [request.inputs, request.outputs],
-                (request.order.streams[0], capture),
-                held,
-            )
+            self.engine.record_slots(launches, [request.inputs, request.outputs], (&request.order, capture), held)
         }
     }
 }

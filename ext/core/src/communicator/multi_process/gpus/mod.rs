@@ -88,6 +88,11 @@ impl Gpus {
         }
     }
 
+    /// Whether a call is still queued or running. A GPU that has faulted runs nothing.
+    pub fn has_work(&self) -> bool {
+        self.previous.as_ref().is_some_and(|previous| previous.is_done() == Ok(false))
+    }
+
     /// Waits for every call so far.
     pub fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
         if let Some(previous) = &self.previous {

@@ -10,7 +10,7 @@ pub const LANE_FLAGS_START: usize = 8448;
 pub const MAILBOX_HEAD_BYTES: usize = LANE_FLAGS_START + MOST_LANES * MAILBOX_STRIDE;
 /// As in kernels/message.cu.
 pub const SLOTS_A_LANE: usize = 4;
-pub const SLOT_BYTES: usize = 28 << 10;
+pub const SLOT_BYTES: usize = 56 << 10;
 /// The words that kernels/eager.cu has. The driver copies no more of the parameter than a kernel declares.
 pub const EAGER_WORDS: usize = 48;
 
@@ -36,7 +36,7 @@ pub struct SlotCall {
     pub receives: u32,
     pub tile_shift: u32,
     pub legs: u32,
-    pub lanes: u32,
+    pub padding: u32,
     pub batches: u32,
     pub stages: u32,
     pub tile_bytes: u32,

@@ -14,9 +14,11 @@ pub const TILES_START: usize = MOST_RANKS * MAILBOX_HEAD_BYTES + PACKETS_BYTES;
 /// Enough for tiles of 8 KiB among eight ranks.
 pub const TILES_BYTES: usize = 14 << 20;
 const RINGS_START: usize = TILES_START + TILES_BYTES;
-pub const AREA_BYTES: usize = 24 << 20;
+/// The first has room for as many lanes among eight ranks as NVLink needs, and the second for as many as PCIe does.
+pub const GPU_AREA_BYTES: usize = 38 << 20;
+pub const HOST_AREA_BYTES: usize = 24 << 20;
 const LANE_BYTES: usize = SLOTS_A_LANE * SLOT_BYTES;
-const _: () = assert!(RINGS_START + (MOST_RANKS - 1) * LANE_BYTES <= AREA_BYTES);
+const _: () = assert!(RINGS_START + (MOST_RANKS - 1) * LANE_BYTES <= HOST_AREA_BYTES);
 
 /// Every rank's areas, as one rank's GPU addresses them.
 pub struct Areas {
@@ -45,9 +47,10 @@ impl Areas {
         PACKETS_BYTES / 2 / self.ranks().next_power_of_two()
     }
 
-    /// The lanes of each channel of messages.
-    pub fn lanes(&self) -> usize {
-        ((AREA_BYTES - RINGS_START) / (self.ranks() - 1) / LANE_BYTES).min(MOST_LANES)
+    /// The lanes of a channel of messages between this rank and that one.
+    pub fn lanes(&self, peer: usize) -> usize {
+        let area_bytes = if self.are_mapped(self.me, peer) { GPU_AREA_BYTES } else { HOST_AREA_BYTES };
+        ((area_bytes - RINGS_START) / (self.ranks() - 1) / LANE_BYTES).min(MOST_LANES)
     }
 
     /// The area of `holder` that `sender` writes to.
@@ -61,10 +64,11 @@ impl Areas {
         self.area(holder, sender) + (sender * (MAILBOX_HEAD_BYTES + 2 * self.packet_set_bytes())) as u64
     }
 
-    /// The slots for the messages from another rank to `holder`.
-    pub fn ring(&self, holder: usize, sender: usize) -> u64 {
+    /// The slots of the channel on which this rank sends to that one, or receives from it.
+    pub fn ring(&self, peer: usize, sends: bool) -> u64 {
+        let (holder, sender) = if sends { (peer, self.me) } else { (self.me, peer) };
         let index = sender - usize::from(sender > holder);
-        self.area(holder, sender) + (RINGS_START + index * self.lanes() * LANE_BYTES) as u64
+        self.area(holder, sender) + (RINGS_START + index * self.lanes(peer) * LANE_BYTES) as u64
     }
 
     pub fn holding(&self, slot: Slot) -> u64 {

@@ -21,7 +21,8 @@ const FIRST_PACK_SHIFT: u32 = 18;
 /// `None` if the job is too long. Every rank comes to the same answer.
 pub fn lay_out(job: &Job, slots: &Slots, mut call: SlotCall) -> Result<Option<Layout>> {
     let (areas, longest) = (&slots.areas, job.transfers().map(|transfer| transfer.bytes).max().unwrap_or(0));
-    if longest > MOST_BYTES.min(slots.most_tile_bytes) {
+    // Each transfer is a move of some rank, and each move takes words of the parameter.
+    if longest > MOST_BYTES.min(slots.most_tile_bytes) || job.transfers().len() > areas.ranks() * EAGER_WORDS / 4 {
         return Ok(None);
     }
     let (schedule, packs) = (slots.schedule(job, Protocol::Eager)?, longest.div_ceil(16).next_multiple_of(WARP));

@@ -28,7 +28,7 @@ pub struct Leg {
 impl Slots {
     /// A short message is spread over the lanes too. Both ends come to the same answer.
     fn tile_bytes(&self, leg: &Leg) -> usize {
-        let a_lane = leg.bytes.div_ceil(self.areas.lanes()).max(1);
+        let a_lane = leg.bytes.div_ceil(self.areas.lanes(leg.peer)).max(1);
         a_lane.next_multiple_of(DATA_THREADS * PACK_BYTES).min(SLOT_BYTES).min(self.most_tile_bytes)
     }
 }
@@ -37,18 +37,20 @@ impl Engine {
     /// The legs of one channel must follow each other. There must be a block for each channel, and at most [`MOST_LEGS`].
     pub fn lay_out_messages(&self, slots: &Slots, legs: &[Leg]) -> SlotLaunches {
         let (areas, mut call) = (&slots.areas, self.slot_call(&slots.areas, None));
-        (call.legs, call.lanes) = (legs.len() as u32, areas.lanes() as u32);
+        call.legs = legs.len() as u32;
         let channels = || legs.chunk_by(|one, other| (one.peer, one.sends) == (other.peer, other.sends));
-        let most_blocks = (slots.blocks / channels().count()).min(areas.lanes());
+        let most_blocks = slots.blocks / channels().count();
         let mut rows = call.words[call.table_start as usize..].chunks_exact_mut(LEG_WORDS);
         let (mut first_block, mut longest_tile) = (0, 1);
         for channel in channels() {
+            let Leg { peer, sends, .. } = channel[0];
             let tiles = channel.iter().map(|leg| leg.bytes.div_ceil(slots.tile_bytes(leg))).max().unwrap_or(0);
-            let blocks = tiles.clamp(1, most_blocks);
+            let (lanes, ring) = (areas.lanes(peer), areas.ring(peer, sends));
+            let blocks = tiles.clamp(1, most_blocks.min(lanes));
+            let place = [peer | usize::from(sends) << 7, lanes, first_block, blocks];
+            let place = u64::from(u32::from_le_bytes(place.map(|number| number as u8)));
             for (leg, row) in channel.iter().zip(&mut rows) {
-                let ring = if leg.sends { areas.ring(leg.peer, areas.me) } else { areas.ring(areas.me, leg.peer) };
-                let (tile_bytes, place) = (slots.tile_bytes(leg), [leg.peer, leg.sends.into(), first_block, blocks]);
-                let place = u64::from(u32::from_le_bytes(place.map(|number| number as u8)));
+                let tile_bytes = slots.tile_bytes(leg);
                 let size = (leg.bytes | tile_bytes << TILE_SHIFT) as u64;
                 row.copy_from_slice(&[leg.address, size, ring, place << 32 | u64::from(leg.signature)]);
                 longest_tile = longest_tile.max(tile_bytes.min(leg.bytes));

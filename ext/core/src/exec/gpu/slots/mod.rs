@@ -1,4 +1,5 @@
-//! Calls between processes of one rank each, as one launch a job that moves the tensors through slots. No peer addresses a tensor,
+//! Calls between processes of one rank each, as one launch a job, or one for all messages, that moves the tensors through
+//! slots. No peer addresses a tensor,
 //! so it may come from any allocator, and a prepared call takes its tensors' addresses anew at each launch.
 
 mod abi;
@@ -11,12 +12,12 @@ mod tiled;
 #[cfg(test)]
 mod tests;
 
-pub use area::{AREA_BYTES, Areas};
+pub use area::{Areas, HOST_AREA_BYTES};
 pub use messages::{Leg, MOST_LEGS};
 pub use prepare::SlotJobs;
 
 use super::launch::spill;
-use super::{Engine, fences, ordering};
+use super::{Engine, Order, fences, ordering};
 use crate::memory::in_flight::Completion;
 use crate::memory::{self, Allocation, Device, Span};
 use abi::SlotCall;
@@ -69,7 +70,7 @@ type Tensors<'a> = [&'a [Span]; 2];
 impl Slots {
     /// A fresh area on the context's GPU.
     pub fn new_area(context: &'static Context, caller: &mut dyn Caller) -> Result<Arc<Allocation>> {
-        let memory = memory::allocate(Device::Gpu(context.device), AREA_BYTES, caller)?;
+        let memory = memory::allocate(Device::Gpu(context.device), area::GPU_AREA_BYTES, caller)?;
         caller.once(|| memory.upload(context, &vec![0; area::TILES_START]))?;
         Ok(memory)
     }
@@ -153,11 +154,11 @@ impl Engine {
         &mut self,
         call: &mut SlotLaunches,
         tensors: Tensors,
-        (stream, capture): (Stream, Capture),
+        capture: (&Order, Capture),
         held: KeepAlive,
     ) -> Result<()> {
         let held = Box::new((held, call.held.clone()));
         // SAFETY: the graph holds all that the caller has promised.
-        self.record_spinning(stream, capture, held, || unsafe { call.start(tensors, stream, None) })
+        self.record_with(capture, true, held, |streams| unsafe { call.start(tensors, streams[0], None) })
     }
 }

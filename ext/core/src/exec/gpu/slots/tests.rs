@@ -33,7 +33,7 @@ fn open() -> Result<(Vec<Rank>, Vec<Arc<Allocation>>)> {
     assert!(peer_access::connect(0, 1, TIMEOUT, caller)?);
     let mut areas = vec![];
     for gpu in 0..RANKS {
-        let on_host = Pool::of(Kind::Pinned(gpu))?.allocate(AREA_BYTES)?;
+        let on_host = Pool::of(Kind::Pinned(gpu))?.allocate(HOST_AREA_BYTES)?;
         // SAFETY: the allocation is held.
         tensor::fill(unsafe { on_host.span() }, &[0], caller)?;
         areas.extend([on_host, Slots::new_area(Context::primary(gpu)?, caller)?]);
