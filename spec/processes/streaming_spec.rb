@@ -65,6 +65,42 @@ RSpec.describe "Messages through slots" do
         RUBY
       end
 
+      it "orders replays with copied messages on another stream, and after an asynchronous call" do
+        expect(crew.run(<<~RUBY)).to eq([2, 3, 1].map { [[_1], [_1], [6]] })
+          held, third = Cuda.non_blocking_stream(comm.device), foreign([0] * 50_000)
+          graph, other = @stream.capture { pass(@sent, @received) }, Cuda.non_blocking_stream(comm.device)
+          copy = ->(sent, into, stream) { comm.send(sent, dest_rank: after, stream:).then { comm.recv(into, src_rank: before, stream:) } }
+          late = ->(&work) { Cuda.holding(held, comm.device) { |release| Thread.new { sleep(0.1).then { release.call } }.tap { work.call }.join } }
+          late.call { graph.replay(stream: held).then { copy.call(@received, third, other) } }
+          comm.barrier
+          results = [third.to_a.uniq]
+
+          C::Buffer.wrap(third).fill(rank + 1)
+          late.call { copy.call(third, @sent, held).then { graph.replay(stream: other) } }
+          comm.barrier
+          results << @received.to_a.uniq
+
+          sleep 0.1 if rank == 1
+          work = comm.all_reduce(third, into: @sent, async: rank == 0)
+          graph.replay.stream.synchronize
+          work.wait if rank == 0
+          results << @received.to_a.uniq
+        RUBY
+      end
+
+      it "lets a rank with no message in a captured group pass" do
+        expect(crew.run(<<~RUBY)).to eq([[2], [1], [0]])
+          graph = @stream.capture { comm.group { comm.exchange(@sent, to: 1 - rank, into: @received, from: 1 - rank, stream: @stream) if rank < 2 } }
+          graph.replay.stream.synchronize
+          @received.to_a.uniq
+        RUBY
+      end
+
+      it "raises nothing for replays that have ended well, when their communicator shrinks later" do
+        crew.run("@graph = @stream.capture { pass(@sent, @received) }; @graph.replay.stream.synchronize; roll_call")
+        expect(crew.run("sleep 0.1 * rank; roll_call(@comm = comm.shrink).tap { @stream.synchronize }")).to all(eq(6))
+      end
+
       it "returns from an exchange whose receiver first waits for a later call" do
         expect(crew.run(<<~RUBY)).to eq([[3], [1], [0]])
           comm.exchange(@sent, to: 1, into: @received, from: 2) if rank == 0
@@ -104,8 +140,12 @@ RSpec.describe "Messages through slots" do
 
       { "only some capture" => "rank == 1 ? pass(@sent, @received) : @stream.capture { pass(@sent, @received) }",
         "the sizes in a capture differ" => "into = rank == 1 ? buffer([0]) : @received; @stream.capture { pass(@sent, into) }",
+        "only the receiver refuses" => "many = ->(&call) { comm.group { Array.new(13, &call) } }; outcome { @stream.capture { many.call { " \
+                                       "rank > 0 ? comm.send(@sent, dest_rank: 0, stream: @stream) : " \
+                                       "[1, 2].each { comm.recv(@outputs.pop, src_rank: _1, stream: @stream) } } } }",
         "a capture meets a collective" => "rank == 1 ? comm.barrier : @stream.capture { pass(@sent, @received) }" }.each do |what, code|
         it "fails the communicator if #{what}, and shrinks" do
+          crew.run("@outputs = Array.new(26) { buffer([0] * 50_000) }; nil")
           expect(crew.try("#{code}; comm.barrier")).to all(have_raised(/Mismatch|PeerLost/, /graph|captures/))
           expect(crew.run("[@received.to_a.uniq, roll_call(@comm = comm.shrink)]")).to all(eq([[0], 6]))
         end

@@ -35,6 +35,9 @@ impl Graph {
         let order = stream::order(ruby, on, &[Device::Gpu(this.gpu)], None, &mut pins)?;
         let Some(graph) = this.graph.borrow().clone() else { bail!(Argument, "The Graph has been destroyed") };
         for status in &this.statuses {
+            if let Some(await_turn) = status.turn.get() {
+                gvl::call(ruby, await_turn)?;
+            }
             status.report()?;
             wrapper::contents::<Stream>(&on).into_iter().for_each(|stream| stream.watch(status));
         }

@@ -23,6 +23,10 @@ pub struct Stream {
     owned: RefCell<Option<OwnedStream>>,
     /// Where the calls queued since the last `synchronize` report a failure.
     watched: RefCell<Vec<Arc<Status>>>,
+    /// How often work has been queued that reports there.
+    queued: Cell<u64>,
+    /// Whether another library has captured a call here. The gem sees none of its replays.
+    has_foreign_graph: Cell<bool>,
     /// During a capture of ours, what was watched before it.
     before_capture: RefCell<Option<Vec<Arc<Status>>>>,
     /// The devices of the calls in that capture, each once.
@@ -43,6 +47,8 @@ impl Stream {
             device,
             owned: owned.into(),
             watched: RefCell::default(),
+            queued: Cell::new(0),
+            has_foreign_graph: Cell::new(false),
             before_capture: RefCell::default(),
             captured_devices: RefCell::default(),
             destroyed: Cell::new(false),
@@ -60,11 +66,12 @@ impl Stream {
 
     fn synchronize(ruby: &Ruby, this: Obj<Self>) -> Result<()> {
         let Some(stream) = this.get()? else { return Ok(()) };
-        let watched = this.watched.borrow().clone();
+        let (watched, queued) = (this.watched.borrow().clone(), this.queued.get());
         gvl::call(ruby, |caller| stream.synchronize(caller))?;
         in_flight::reap_all();
-        // Another thread may have queued more meanwhile, so only a status that has failed is forgotten.
-        this.watched.borrow_mut().retain(|status| status.check().is_ok());
+        // A communicator that fails later has not failed this stream's calls, unless another thread has queued more meanwhile.
+        let may_have_more = this.queued.get() != queued || this.has_foreign_graph.get();
+        this.watched.borrow_mut().retain(|status| may_have_more && status.check().is_ok());
         Ok(watched.iter().filter(|status| !status.is_dismissed()).try_for_each(|status| status.report())?)
     }
 
@@ -83,6 +90,7 @@ impl Stream {
     }
 
     pub fn watch(&self, status: &Arc<Status>) {
+        self.queued.set(self.queued.get() + 1);
         let mut watched = self.watched.borrow_mut();
         if !watched.iter().any(|known| Arc::ptr_eq(known, status)) {
             watched.retain(|known| Arc::strong_count(known) > 1 || known.check().is_err());
@@ -90,13 +98,15 @@ impl Stream {
         }
     }
 
+    /// For a call on this stream, whose ranks are on those devices, while it is capturing.
     fn note_captured(&self, devices: &[Device]) {
-        if self.before_capture.borrow().is_some() {
-            let mut known = self.captured_devices.borrow_mut();
-            for device in devices {
-                if !known.contains(device) {
-                    known.push(*device);
-                }
+        if self.before_capture.borrow().is_none() {
+            return self.has_foreign_graph.set(true);
+        }
+        let mut known = self.captured_devices.borrow_mut();
+        for device in devices {
+            if !known.contains(device) {
+                known.push(*device);
             }
         }
     }
@@ -154,7 +164,6 @@ pub fn order(
         let object = list.map_or(Ok(streams), |list| list.entry(rank as isize))?;
         pins.root(object);
         let stream = if let Some(ours) = wrapper::contents::<Stream>(&object) {
-            ours.note_captured(devices);
             ours.for_call(rank, device, status)?
         } else {
             let adapters: RModule = namespace(ruby).const_get("Tensor")?;
@@ -172,7 +181,14 @@ pub fn order(
         all.extend(stream);
     }
     // One null stream stands for the default stream of every GPU.
-    Ok(if all_null { Order::default() } else { Order::on(all)? })
+    let order = if all_null { Order::default() } else { Order::on(all)? };
+    if order.capture.is_some() {
+        for rank in 0..count {
+            let object = list.map_or(Ok(streams), |list| list.entry(rank as isize))?;
+            wrapper::contents::<Stream>(&object).inspect(|ours| ours.note_captured(devices));
+        }
+    }
+    Ok(order)
 }
 
 pub fn init(ruby: &Ruby, collective: RModule) -> std::result::Result<(), magnus::Error> {

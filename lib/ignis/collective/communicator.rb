@@ -145,8 +145,7 @@ module Ignis
 
       # How a call would run: its +:algorithm+, its +:transports+ and the cost model's +:predicted_us+.
       # Between nodes, +:ucx+ has its +:version+, +:transports+, +:gpu_direct+ and +:gpu_direct_on_streams+.
-      # +bytes+ is the size of one rank's
-      # input.
+      # +bytes+ is the size of one rank's input.
       def explain(collective, bytes:, dtype: :float32, op: :sum, algorithm: :auto)
         collective = { all_reduce_many: :all_reduce, broadcast!: :broadcast }.fetch(collective, collective)
         chosen, transports, predicted_us, ucx = @engine.explain(collective, bytes, dtype, op, algorithm)

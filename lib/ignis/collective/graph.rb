@@ -16,7 +16,7 @@ module Ignis
         @tensors = tensors
       end
 
-      # Queues the captured work, and returns at once.
+      # Queues the captured work after the asynchronous calls so far, and returns without waiting for it.
       def replay(stream: @stream)
         @tensors.check_in_place
         @native.launch(stream)

@@ -150,7 +150,7 @@ impl Communicator {
             }
         };
         let slot_blocks = if let Body::MultiProcess(multi) = &body { multi.slot_blocks() } else { None };
-        let shared = Shared {
+        let shared = Arc::new(Shared {
             body: body.into(),
             queue: Queue::default(),
             errors: Errors::default(),
@@ -161,9 +161,15 @@ impl Communicator {
             status,
             aborted: false.into(),
             failed: false.into(),
-        };
+        });
+        if let Some(status) = &shared.status {
+            let shared = Arc::downgrade(&shared);
+            _ = status
+                .turn
+                .set(Box::new(move |caller| shared.upgrade().map_or(Ok(()), |shared| shared.queue.await_turn(caller))));
+        }
         Ok(Self {
-            shared: shared.into(),
+            shared,
             ranks,
             options: options.clone(),
             is_on_one_node,

@@ -97,8 +97,9 @@ fn run(ruby: &Ruby, this: &Engine, calls: RArray, streams: Value) -> Result<()> 
         [request.inputs, request.outputs] = counts.map(|count| spans.split_off(..count).unwrap_or_default());
     }
     let group = CallGroup::new(&requests, order.clone(), &communicator.ranks)?;
-    let mut parts = group.collectives().into_iter().chain(group.exchange());
-    communicator.check_capture(&order, parts.find_map(|part| communicator.obstacle_to_graph(&part)))?;
+    for part in group.collectives().into_iter().chain(group.exchange()) {
+        communicator.check_capture(&order, communicator.obstacle_to_graph(&part))?;
+    }
     pins.finish(this.call_and_note(ruby, Some(&pins), |caller| communicator.run_group(&group, caller)))
 }
 

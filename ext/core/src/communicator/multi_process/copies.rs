@@ -39,7 +39,13 @@ impl MultiProcess {
     ) -> Result<()> {
         let (Some(gpus), links) = (&mut self.setup.gpus, &self.setup.links) else { return Ok(()) };
         let stays_on_gpus = |rank| links.keeps_messages_on_gpus(self.group.members.ranks.process_of(rank));
-        if request.order.waits() || ranks.all(stays_on_gpus) { Ok(()) } else { gpus.settle(&request.order, caller) }
+        if ranks.all(stays_on_gpus) {
+            return Ok(());
+        }
+        gpus.finish_with_replays(caller)?;
+        gpus.engine.status().check()?;
+        // One that waits has been settled.
+        if request.order.waits() { Ok(()) } else { gpus.settle(&request.order, caller) }
     }
 
     /// Sends the call's messages, but for those to the ranks that they have been `streamed` to.

@@ -3,7 +3,7 @@
 
 use super::pairing::{Failed, Oldest, Pairing};
 use super::rings::{Arrival, Envelope, Refusal, Rings, Unwanted};
-use super::streaming::{Accepted, Streamed};
+use super::streaming::{self, Accepted, Streamed};
 use super::{MultiProcess, Stage};
 use crate::communicator::cancellation::{LastWait, cancelled};
 use crate::communicator::jobs;
@@ -158,12 +158,7 @@ impl MultiProcess {
                 true => accepted.accept_alone(request, group, rings, pairing),
                 false => Ok(rings.awaited(recvs)),
             };
-            let stuck = self.await_senders(awaited, None, !request.is_mutual(), caller);
-            if let Err(Error::Mismatch(_)) = stuck {
-                // The sender is capturing, and waits for an answer.
-                self.stage = Stage::Running;
-            }
-            if let Some(sender) = stuck? {
+            if let Some(sender) = self.await_senders(awaited, None, !request.is_mutual(), caller)? {
                 return self.meet_collective(request, sender, caller);
             }
             if accepted.is_empty() {
@@ -197,7 +192,9 @@ impl MultiProcess {
     /// collective instead would take this one for it.
     #[cold]
     pub(super) fn await_unwanted(&mut self, caller: &mut dyn Caller) -> Result<()> {
-        let Some(sender) = self.await_senders(|_, rings, _| Ok(rings.drop_unwanted()), None, false, caller)? else {
+        let Some(sender) =
+            self.await_senders(|group, rings, _| streaming::drop_unwanted(group, rings), None, false, caller)?
+        else {
             return Ok(());
         };
         self.stage = Stage::Running;
@@ -234,7 +231,12 @@ impl MultiProcess {
             let stops = stuck != 0 || (awaited != 0 && gives_way.is_some_and(|gives_way| gives_way()));
             Ok(if stops { Pace::Done } else { Pace::until_none_of(awaited) })
         };
-        group.members.drive_until(|| needed.load(Acquire), true, caller, step)?;
+        let outcome = group.members.drive_until(|| needed.load(Acquire), true, caller, step);
+        if let Err(Error::Mismatch(_)) = outcome {
+            // The sender is capturing, and only the group's failure ends its wait.
+            self.stage = Stage::Running;
+        }
+        outcome?;
         Ok(each_of(stuck).next())
     }
 

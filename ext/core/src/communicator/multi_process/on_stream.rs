@@ -3,7 +3,7 @@
 //! Processes that share a GPU are time-sliced, so none may spin there. Their barriers are on the host or in a stream's
 //! own waits, and the first process launches for all. Processes with a GPU each have their barriers inside the kernels.
 
-use super::gpus::Gpus;
+use super::gpus::{Gpus, joining};
 use super::program::{Program, Run, Step};
 use crate::control::{Members, each_of};
 use crate::exec::Bindings;
@@ -92,16 +92,11 @@ impl StreamRunner<'_> {
         gpus.on_stream(order, held, caller, |gpus, hub, caller| {
             let has_room = || gpus.engine.status().check().map(|()| !is_crowded(self.members, self.run.first_seq));
             caller.wait(Duration::MAX, has_room)?;
-            let own = gpus.own_stream();
-            let stream = if hub.context == own.context { hub } else { own };
-            let follow = |later: Stream, earlier: Stream| {
-                if later == earlier { Ok(()) } else { later.wait_for(&earlier.record()?) }
-            };
-            follow(stream, hub)?;
-            // SAFETY: the ring is held until the call is over.
-            let mut launch = || unsafe { gpus.engine.serve(ring, stream) };
-            if launch_lock_is_free() { launch() } else { caller.once(launch) }?;
-            follow(hub, stream)?;
+            joining(hub, gpus.own_stream(), |stream| {
+                // SAFETY: the ring is held until the call is over.
+                let mut launch = || unsafe { gpus.engine.serve(ring, stream) };
+                if launch_lock_is_free() { launch() } else { caller.once(launch) }
+            })?;
             self.report(hub, self.run.last_seq)
         })
     }

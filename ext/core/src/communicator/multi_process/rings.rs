@@ -217,11 +217,9 @@ impl Rings {
         self.peers[to].posted
     }
 
-    /// How many messages have come from the pair's sender, unless one of them is pending or the next is to be dropped.
-    pub fn count_if_all_taken(&mut self, pair: Pair) -> Option<u64> {
-        let is_pending = self.collect_for(pair, 1);
-        let ring = &self.peers[self.members.ranks.process_of(pair.from)];
-        (!is_pending && ring.unwanted.is_empty()).then_some(ring.seen)
+    /// How many messages have come from that process, unless the next is to be dropped.
+    pub fn count_seen(&self, from: usize) -> Option<u64> {
+        self.peers[from].unwanted.is_empty().then_some(self.peers[from].seen)
     }
 
     /// Drops the pair's next message, now or when it comes.

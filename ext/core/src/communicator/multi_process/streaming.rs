@@ -109,8 +109,12 @@ impl Accepted {
         for pair in each_of(awaited).map(|from| Pair { from, to: members.me }) {
             let Some(proposal) = rendezvous(pair.from).open() else { continue };
             // A copy that was posted before the proposal comes first.
-            let Some(copies) = rings.count_if_all_taken(pair) else { continue };
-            let is_expected = proposal.digest == digest(request, pair, copies, round)
+            if rings.collect_for(pair, 1) {
+                continue;
+            }
+            let is_expected = rings
+                .count_seen(pair.from)
+                .is_some_and(|copies| proposal.digest == digest(request, pair, copies, round))
                 && !(pairing.watches(pair)
                     && pairing.may_have_skipped(Oldest { round, newest_round: round, is_refusal: false }, round));
             if is_expected {
@@ -279,6 +283,15 @@ struct Waiting {
     streamed_from: Set,
     /// In a capture, the processes that wait in a later collective.
     in_collective: Set,
+}
+
+/// As [`Rings::drop_unwanted`]. A sender that is capturing the message would wait for an answer for ever.
+pub fn drop_unwanted(group: &Group, rings: &mut Rings) -> Result<Set> {
+    let members = &group.members;
+    let capturing = members
+        .others_where(|from| members.segment(from).rendezvous[members.me].open().is_some_and(Proposal::is_for_graph));
+    let owing = rings.drop_unwanted();
+    each_of(capturing & owing).next().map_or(Ok(owing), |from| differs_in_graph(Pair { from, to: members.me }))
 }
 
 fn differs_in_graph<T>(Pair { from, to }: Pair) -> Result<T> {

@@ -62,6 +62,17 @@ impl Queue {
         self.is_empty()
     }
 
+    /// Waits until it is empty, or holds only receives that wait for their messages.
+    pub fn await_turn(&self, caller: &mut dyn Caller) -> Result<()> {
+        let has_turn = || {
+            self.is_empty() || {
+                let state = lock(&self.state);
+                state.is_parked && state.backlog.lets_pass([&[], &[]])
+            }
+        };
+        caller.wait(Duration::MAX, || Ok(has_turn())).map(drop)
+    }
+
     pub fn is_at_message(&self) -> bool {
         lock(&self.state).is_one_way
     }

@@ -4,6 +4,7 @@
 use crate::memory::{Allocation, Kind, Pool};
 use crate::observe::{Call, Latest};
 use ignis_error::{Error, Result};
+use ignis_sys::Caller;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -23,6 +24,9 @@ const FIRST_RECEIPT: usize = 8;
 /// Has the last word on how the calls have gone, given what the kernels say.
 pub type Judge = Box<dyn Fn(Result<()>) -> Result<()> + Send + Sync>;
 
+/// Returns once the asynchronous calls so far are out of the way.
+pub type Turn = Box<dyn Fn(&mut dyn Caller) -> Result<()> + Send + Sync>;
+
 pub struct Status {
     memory: Arc<Allocation>,
     unit_of: Vec<usize>,
@@ -30,6 +34,8 @@ pub struct Status {
     pub judge: OnceLock<Judge>,
     /// Says where every rank is, if they are not all at `latest`.
     pub whereabouts: OnceLock<Box<dyn Fn() -> String + Send + Sync>>,
+    /// For the replays of graphs, which do not pass through the communicator.
+    pub turn: OnceLock<Turn>,
     latest: AtomicU64,
     has_reported: AtomicBool,
     is_dismissed: AtomicBool,
@@ -44,6 +50,7 @@ impl Status {
             timeout,
             judge: OnceLock::new(),
             whereabouts: OnceLock::new(),
+            turn: OnceLock::new(),
             latest: 0.into(),
             has_reported: false.into(),
             is_dismissed: false.into(),

@@ -146,14 +146,8 @@ impl Gpus {
     /// Has `queue` put work on a stream of a local rank's GPU, in the hub's order.
     pub fn on_gpu_of(&self, rank: usize, hub: Stream, queue: impl FnOnce(Stream) -> Result<()>) -> Result<()> {
         let id = self.id_of(rank);
-        let side = self
-            .streams
-            .iter()
-            .map(OwnedStream::get)
-            .find(|side| side.context.device == id && hub.context.device != id);
-        side.into_iter().try_for_each(|side| side.wait_for(&hub.record()?))?;
-        queue(side.unwrap_or(hub))?;
-        side.into_iter().try_for_each(|side| hub.wait_for(&side.record()?))
+        let own = self.streams.iter().map(OwnedStream::get).find(|own| own.context.device == id);
+        joining(hub, own.unwrap_or(hub), queue)
     }
 
     /// Has `queue` put a call on one stream, the hub, between the user's streams. A call that waits must have
@@ -169,8 +163,9 @@ impl Gpus {
         let others = || order.streams.iter().filter(|&&stream| stream != hub && !order.waits());
         others().try_for_each(|stream| hub.wait_for(&stream.record()?))?;
         self.previous.iter().try_for_each(|previous| previous.precede(hub))?;
+        self.order_with_replays(hub)?;
 
-        let outcome = queue(self, hub, caller);
+        let outcome = queue(self, hub, caller).and_then(|()| self.order_with_replays(hub));
         let events: SmallVec<[Event; 1]> = smallvec![hub.record()?];
         let completion = Arc::new(Completion::new(events));
         in_flight::push(completion.clone(), Box::new((held, self.lasting.clone())));
@@ -179,6 +174,14 @@ impl Gpus {
         others().try_for_each(|stream| stream.wait_for(&completion.events[0]))?;
         in_flight::reap();
         if order.waits() { self.finish(caller) } else { Ok(()) }
+    }
+
+    /// Puts this point of a stream after the replays so far, and before later ones.
+    fn order_with_replays(&self, stream: Stream) -> Result<()> {
+        if !self.watchdog.has_graphs.load(SeqCst) {
+            return Ok(());
+        }
+        joining(stream, self.own_stream(), |stream| gpu::fences::between(&[stream], false, || Ok(())))
     }
 
     /// After the group has failed: ends this process's waits, and clears its `committed` word behind all that it has
@@ -200,4 +203,14 @@ impl Gpus {
             committed.store(0, SeqCst);
         }
     }
+}
+
+/// Has `queue` put work on the GPU of `own`, in the order of `stream`.
+pub fn joining(stream: Stream, own: Stream, queue: impl FnOnce(Stream) -> Result<()>) -> Result<()> {
+    if stream.context == own.context {
+        return queue(stream);
+    }
+    own.wait_for(&stream.record()?)?;
+    queue(own)?;
+    stream.wait_for(&own.record()?)
 }
