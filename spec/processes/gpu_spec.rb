@@ -69,6 +69,14 @@ RSpec.describe "GPUs between processes" do
         expect(crew.run("roll_call(comm.shrink)", on: [1, 2])).to eq([5, 5])
       end
 
+      it "reports a call's failure from its stream, which another thread has synchronized during the call", :kills do
+        crew = warmed(crew_of(2))
+        crew.start("sleep 0.3; Cuda.holding(@stream.handle, comm.device) { comm.all_reduce(@tensor, stream: @stream); sleep }", on: [0])
+        crew.run("other = once_waiting { @stream.synchronize }; comm.all_reduce(@tensor, stream: @stream); other.kill.join; nil", on: [1])
+        crew.signal("KILL", 0)
+        expect(crew.try("@stream.synchronize; nil", on: [1])).to all(have_raised("PeerLostError", ranks: [0]))
+      end
+
       it "uses a stream again after a shrink, without its old error", :kills do
         crew = warmed(crew_of(3))
         crew.start("Cuda.holding(@stream.handle, comm.device) { comm.all_reduce(@tensor, stream: @stream); sleep }", on: [0])

@@ -6,10 +6,19 @@ use ignis_error::bail;
 use magnus::value::{Opaque, ReprValue};
 use magnus::{Mutex, Ruby, gc};
 use std::cell::Cell;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, ThreadId};
 
 const CANNOT_WAIT: &str = "The communicator is in the middle of a call, and a trap handler or a tensor's own method cannot wait for that. Use a new Thread.";
 const WOULD_BLOCK: &str = "Another fiber of this thread is in the middle of a call, and could never end it while this one waits. Make this call in Fiber.schedule too.";
+
+/// The calls under way in this process, of all communicators. It changes only with the GVL.
+static CALLS: AtomicUsize = AtomicUsize::new(0);
+
+pub fn is_any_held() -> bool {
+    CALLS.load(Relaxed) > 0
+}
 
 pub struct CallLock {
     /// Ruby's own, so that waiting for it can be interrupted and lets other fibers run.
@@ -84,12 +93,14 @@ impl CallLock {
 
     fn guard(&self, mutex: Mutex, thread: Option<ThreadId>) -> CallGuard<'_> {
         let follows_abandoned_call = self.scheduling_thread.replace(thread).is_some();
+        CALLS.store(CALLS.load(Relaxed) + 1, Relaxed);
         CallGuard { mutex, scheduling_thread: &self.scheduling_thread, follows_abandoned_call }
     }
 }
 
 impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
+        CALLS.store(CALLS.load(Relaxed) - 1, Relaxed);
         self.scheduling_thread.set(None);
         _ = self.mutex.unlock();
     }

@@ -39,13 +39,16 @@ impl Graph {
                 gvl::call(ruby, await_turn)?;
             }
             status.report()?;
-            wrapper::contents::<Stream>(&on).into_iter().for_each(|stream| stream.watch(status));
         }
         let default = gpu::Stream::default_of(Context::primary(this.gpu)?);
         let stream = order.streams.first().copied().unwrap_or(default);
         let defaults = DefaultStreams::of(&Order { streams: [stream].into(), ..order }, &this.devices);
         // A launch blocks while the driver's queues are full.
-        gvl::once(ruby, || defaults.around(|| graph.launch(stream)))
+        let outcome = gvl::once(ruby, || defaults.around(|| graph.launch(stream)));
+        if let Some(stream) = wrapper::contents::<Stream>(&on) {
+            this.statuses.iter().for_each(|status| stream.watch(status));
+        }
+        outcome
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::errors::{Result, namespace};
 use crate::graph::Graph;
 use crate::tensor::Pins;
-use crate::{gvl, names, wrapper};
+use crate::{call_lock, gvl, names, wrapper};
 use ignis_core::exec::gpu::{Order, Status};
 use ignis_core::memory::{Device, in_flight};
 use ignis_error::bail;
@@ -67,10 +67,11 @@ impl Stream {
     fn synchronize(ruby: &Ruby, this: Obj<Self>) -> Result<()> {
         let Some(stream) = this.get()? else { return Ok(()) };
         let (watched, queued) = (this.watched.borrow().clone(), this.queued.get());
+        let may_be_queueing = call_lock::is_any_held();
         gvl::call(ruby, |caller| stream.synchronize(caller))?;
         in_flight::reap_all();
         // A communicator that fails later has not failed this stream's calls, unless another thread has queued more meanwhile.
-        let may_have_more = this.queued.get() != queued || this.has_foreign_graph.get();
+        let may_have_more = may_be_queueing || this.queued.get() != queued || this.has_foreign_graph.get();
         this.watched.borrow_mut().retain(|status| may_have_more && status.check().is_ok());
         Ok(watched.iter().filter(|status| !status.is_dismissed()).try_for_each(|status| status.report())?)
     }
