@@ -1,6 +1,6 @@
 //! Hands a call that all have agreed on to a runner.
 
-use super::across::{GpuResources, GpuSteps};
+use super::across::GpuResources;
 use super::on_stream::StreamRunner;
 use super::on_threads::{Compute, GpuQueue, ThreadRunner};
 use super::prepare::{Agreed, Scheduled, Work};
@@ -43,18 +43,12 @@ impl MultiProcess {
         };
         // SAFETY: all have agreed on the call, and the request is bound.
         let bindings = unsafe { addresses.bindings() };
-        let (launched, served) = match gpu_resources {
-            Some(GpuResources { steps: GpuSteps::Launched(movers), scratch }) => {
-                (Some((&*movers, scratch.address())), None)
-            }
-            Some(GpuResources { steps: GpuSteps::Served(served), scratch }) => {
-                (None, Some((&*served, scratch.clone())))
-            }
-            None => (None, None),
-        };
         let waits_on_gpus = match self.setup.links.shared_launch {
             Some(_) => self.setup.planner.selector.units() > 1 || program.stages || !all_settled,
-            None => self.group.members.has_gpus.load(Relaxed) && launched.is_none(),
+            None => {
+                self.group.members.has_gpus.load(Relaxed)
+                    && !matches!(gpu_resources, Some(GpuResources::Launched { .. }))
+            }
         };
         let _gpu_lock = waits_on_gpus.then(|| gpu_lock::take(&mut self.group, caller)).transpose()?;
         let first_seq = self.group.take_seqs(program.seqs());
@@ -65,11 +59,11 @@ impl MultiProcess {
 
         let on_threads = |compute| ThreadRunner { members, resources, compute, bindings, run };
         let on_stream = StreamRunner { members, bindings, launches, run };
-        match (&mut self.setup.gpus, launched, &self.setup.proxy_thread) {
+        match (&mut self.setup.gpus, &*gpu_resources, &self.setup.proxy_thread) {
             (None, ..) => on_threads(Compute::Cpu).run(program, caller)?,
-            (Some(gpus), Some((movers, scratch)), _) => {
+            (Some(gpus), Some(GpuResources::Launched { movers, scratch }), _) => {
                 let queue = GpuQueue::Stream(gpus.own_stream(), movers);
-                on_threads(Compute::Gpu { queue, scratch }).run(program, caller)?
+                on_threads(Compute::Gpu { queue, scratch: scratch.address() }).run(program, caller)?
             }
             (Some(gpus), None, None) if request.order.waits() && !program.stages => {
                 on_stream.run_from_host(program, gpus, caller).inspect_err(|_| {
@@ -77,13 +71,13 @@ impl MultiProcess {
                     deferred_free::hold_until(move || members.are_quiet(), Box::new(imports));
                 })?
             }
-            (Some(gpus), None, proxy_thread) => {
-                let (served, scratch) = served.unzip();
+            (Some(gpus), resources, proxy_thread) => {
+                let served = if let Some(GpuResources::Served(served)) = resources { Some(served) } else { None };
                 match proxy_thread {
                     Some(proxy_thread) => proxy_thread.dispatch(program.clone(), bindings, run, served.cloned()),
                     None => gpus.watchdog.exposed.add(members, last_seq, request.written(self.ranks.first)),
                 }
-                let held = (caller.keep_alive(), imports, made.clone(), staging.clone(), scratch, served.cloned());
+                let held = (caller.keep_alive(), imports, made.clone(), staging.clone(), served.cloned());
                 let held: KeepAlive = Box::new(Exported(members.clone(), Some(Box::new(held))));
                 // The stream itself reports the call's end.
                 return match served {

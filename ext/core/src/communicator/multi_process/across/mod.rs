@@ -6,4 +6,4 @@
 mod prepare;
 mod setup;
 
-pub use prepare::{GpuResources, GpuSteps, staging_share};
+pub use prepare::{GpuResources, staging_share};

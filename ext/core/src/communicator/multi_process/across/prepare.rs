@@ -34,13 +34,8 @@ pub enum Route {
 }
 
 /// What a call between nodes needs to run on GPU memory.
-pub struct GpuResources {
-    pub scratch: Arc<Allocation>,
-    pub steps: GpuSteps,
-}
-
-pub enum GpuSteps {
-    Launched(Movers),
+pub enum GpuResources {
+    Launched { movers: Movers, scratch: Arc<Allocation> },
     Served(Served),
 }
 
@@ -128,11 +123,10 @@ impl MultiProcess {
             Some(known) if known.bytes() >= bytes => known,
             scratch => scratch.insert(memory::allocate(self.ranks.devices[0], bytes.next_power_of_two(), caller)?),
         };
-        let steps = match self.setup.command_ring.clone().filter(|_| route == Route::ServedGpu) {
-            Some(ring) => GpuSteps::Served(Served { ring, scratch: scratch.address() }),
-            None => GpuSteps::Launched(movers),
-        };
-        Ok(Some(GpuResources { scratch: scratch.clone(), steps }))
+        Ok(Some(match self.setup.command_ring.clone().filter(|_| route == Route::ServedGpu) {
+            Some(ring) => GpuResources::Served(Served { ring, scratch: scratch.clone() }),
+            None => GpuResources::Launched { movers, scratch: scratch.clone() },
+        }))
     }
 
     pub(in crate::communicator::multi_process) fn program_across(&self, schedule: Schedule, route: Route) -> Program {

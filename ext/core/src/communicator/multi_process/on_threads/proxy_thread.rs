@@ -11,6 +11,7 @@ use crate::communicator::multi_process::watchdog::Watchdog;
 use crate::control::{Members, Pace};
 use crate::exec::gpu::CommandRing;
 use crate::exec::{Bindings, OwnedBindings};
+use crate::memory::Allocation;
 use ignis_error::Result;
 use ignis_sys::caller::Uninterruptible;
 use ignis_sys::os::process::spawn;
@@ -21,8 +22,7 @@ use std::sync::mpsc::{Sender, channel};
 #[derive(Clone)]
 pub struct Served {
     pub ring: Arc<CommandRing>,
-    /// The address of its scratch.
-    pub scratch: u64,
+    pub scratch: Arc<Allocation>,
 }
 
 struct Call {
@@ -67,7 +67,7 @@ impl Call {
         let has_begun =
             || Ok(if ring.has_done(ring.count_posted()) { Pace::Done } else { Pace::Waiting(1 << members.me) });
         members.drive_until(|| members.needed_in(run.round), true, &mut Uninterruptible, has_begun)?;
-        step_through(Compute::Gpu { queue: GpuQueue::Kernel(ring), scratch: *scratch })?;
+        step_through(Compute::Gpu { queue: GpuQueue::Kernel(ring), scratch: scratch.address() })?;
         ring.end_call()
     }
 }
