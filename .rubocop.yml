@@ -13,7 +13,7 @@ Style/StringLiteralsInInterpolation:
 
 # The require path is the gem's name.
 Naming/FileName:
-  Exclude: [lib/ignis-collective.rb]
+  Exclude: [lib/ignis-collective.rb, torch/lib/ignis-collective-torch.rb]
 # The public API fixes these names and keywords.
 Naming/MethodParameterName:
   AllowedNames: [id, io, of, "on", op, tb, to]

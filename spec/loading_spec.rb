@@ -60,10 +60,10 @@ RSpec.describe "Loading" do
 
   it "keeps its internals private" do
     expect(C.constants).to match_array(
-      %i[ALGORITHMS Algorithms ArrayOps Buffer CaptureError Communicator CommunicatorError CommunicatorHealer DTYPES DataParallel
-         DeviceError DeviceManager DistributedBuffer DistributedEnv Error Graph HealingError HealthMonitor MismatchError NvArrayAdapter
-         PeerLostError Plan PlanError REDUCTION_OPS Sampler Stream TimeoutError Topology TopologyError Transport TransportError
-         TransportSelector VERSION Work] + [:CLI]
+      %i[ALGORITHMS Algorithms ArrayOps Autograd Buffer CaptureError Checkpoint CheckpointError Communicator CommunicatorError CommunicatorHealer
+         DTYPES DataParallel DeviceError DeviceManager DistributedBuffer DistributedEnv Error Graph HealingError HealthMonitor MismatchError
+         NvArrayAdapter PeerLostError Plan PlanError REDUCTION_OPS Sampler ShardedOptimizer Stream SyncBatchNorm TimeoutError Topology
+         TopologyError Transport TransportError TransportSelector VERSION Work] + [:CLI]
     )
   end
 end

@@ -12,6 +12,7 @@ extensions = ["#{RUBY_VERSION[/\d+\.\d+/]}/", ""].map { |folder| "#{__dir__}/col
 require extensions.find { |path| File.exist?(path) } || "ignis/collective/ignis_collective"
 
 require_relative "collective/adapters"
+require_relative "collective/gradient_guard"
 require_relative "collective/tensor"
 require_relative "collective/buffer"
 require_relative "collective/stream"
@@ -24,7 +25,14 @@ require_relative "collective/communicator"
 require_relative "collective/distributed_env"
 require_relative "collective/distributed_buffer"
 require_relative "collective/data_parallel"
+require_relative "collective/torch_gem"
+require_relative "collective/optimizer_state"
+require_relative "collective/sharded_optimizer"
+require_relative "collective/checkpoint"
+require_relative "collective/autograd"
+require_relative "collective/sync_batch_norm"
 require_relative "collective/sampler"
+require_relative "collective/spawn"
 require_relative "collective/health_monitor"
 require_relative "collective/communicator_healer"
 # Not autoloaded: every communicator has a selector, and a program may first drop the right to read these files.
@@ -53,6 +61,16 @@ module Ignis
       # The GPUs that this process can use: 0 without a driver. With one, this starts CUDA, after which a
       # forked child cannot use a GPU. Raises DeviceError if the driver fails.
       def gpu_count = Native.gpu_count
+
+      # Forks +count+ processes of one rank each, and runs the block with each one's Communicator. Returns their values
+      # in order, or raises the first error. The keywords are those of Communicator.from_env.
+      #
+      #   spawn(4, device: :cpu) { |comm| comm.all_reduce_value(comm.rank) } # => [6, 6, 6, 6]
+      def spawn(count, device: nil, timeout: 300, reproducible: false, &block)
+        raise ArgumentError, "spawn needs a block for the ranks to run" unless block
+
+        Spawn.new(count, { device:, timeout:, reproducible: }).run(&block)
+      end
 
       # Makes the instances of a class, and of its subclasses, tensors. The class may be given by name, and need not be
       # loaded. docs/adapters.md says what +adapter+ answers.

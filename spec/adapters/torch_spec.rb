@@ -29,11 +29,15 @@ RSpec.describe "Torch tensors", needs: :torch do
         expect(values(comm.all_reduce(on_ranks(Torch.ones(1), Torch.ones(1)).map { Torch::NN::Parameter.new(_1) }))).to all(eq([2]))
       end
 
-      # The results of exp, which it saves for backward.
-      def saved(communicator) = communicator.devices.map { tensor([1, 2], _1).requires_grad!(true).exp }
+      # Tensors that a product has saved for its backward.
+      def saved(communicator)
+        communicator.devices.map { |device| tensor([1, 2], device).tap { products[_1] = _1 * _1.clone.requires_grad!(true) } }
+      end
+
+      def products = @products ||= {}.compare_by_identity
 
       def stale?(tensor)
-        tensor.sum.backward
+        products.fetch(tensor).sum.backward
         false
       rescue Torch::Error, RuntimeError => e
         e.message.include?("modified by an inplace operation") || raise
@@ -57,14 +61,14 @@ RSpec.describe "Torch tensors", needs: :torch do
         expect(calls.map { |call| saved(comm).tap(&call).map { stale?(_1) } }).to eq([[true, false], [false, true], [false, false], [false, false]])
       end
 
-      it "returns new tensors that autograd does not follow, on any number of ranks" do
+      it "returns new tensors that stop a backward, on any number of ranks" do
         [communicator(1), comm].each do |ranks|
-          inputs = saved(ranks)
+          inputs = ranks.devices.map { tensor([1, 2], _1).requires_grad!(true).exp }
           results = [ranks.all_gather(inputs), ranks.all_gather(inputs, async: true).value, ranks.reduce_scatter(inputs), ranks.gather(inputs),
                      ranks.scatter([inputs.first] * ranks.size), ranks.all_to_all(inputs.map { [_1] * ranks.size })]
-          expect(results.flatten.map(&:requires_grad?).uniq).to eq([false])
-          results.flatten.each(&:zero!)
-          expect(inputs.map { stale?(_1) }).to all(be(false))
+          results.flatten.each { |result| expect { result.zero!.sum.backward }.to raise_error(C::Error, /Autograd/) }
+          expect { inputs.each { _1.sum.backward } }.not_to raise_error
+          expect(ranks.all_gather(inputs.map(&:detach)).flatten.map(&:requires_grad?).uniq).to eq([false])
         end
       end
 

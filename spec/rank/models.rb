@@ -4,7 +4,9 @@
 
 require "torch"
 
-def place = (device = comm.device) == :cpu ? "cpu" : "cuda:#{device}"
+# Within a model, +comm+ would open another.
+def main_comm = TOPLEVEL_BINDING.receiver.__send__(:comm)
+def place = (device = main_comm.device) == :cpu ? "cpu" : "cuda:#{device}"
 def batch(range) = Torch.tensor(range.map { |row| Array.new(3) { Math.sin((3 * row) + _1) } }).to(place)
 def listed(tensor) = (tensor.dtype.start_with?("complex") ? tensor : tensor.double).detach.cpu.to_a
 def gradients(model) = model.named_parameters.sort_by(&:first).map { |_, parameter| parameter.grad && listed(parameter.grad) }

@@ -2,7 +2,7 @@
 
 # Other libraries that specs need. An example with `needs: :torch` is skipped where Torch.rb cannot be loaded.
 module Libraries
-  PATHS = { ffi: "ffi", narray: "narray", numo: "numo/narray", torch: "torch", arrow: "arrow" }.freeze
+  PATHS = { ffi: "ffi", narray: "narray", numo: "numo/narray", torch: "torch", torch_hooks: "ignis-collective-torch", arrow: "arrow" }.freeze
 
   def self.load(name)
     (@loaded ||= {}).fetch(name) do

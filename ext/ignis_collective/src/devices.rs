@@ -8,6 +8,7 @@ use ignis_core::{peer_access, threads};
 use ignis_reduce::instruction_set;
 use ignis_sys::gpu::{self, Context, DeviceManager, Driver};
 use ignis_sys::nvml;
+use ignis_sys::os::openmp;
 use magnus::{Object, RModule, Ruby, Value, function};
 use std::time::Duration;
 
@@ -98,6 +99,9 @@ pub fn init(native: RModule) -> std::result::Result<(), magnus::Error> {
         "die_with_parent",
         function!(|| -> Result<()> { Ok(ignis_sys::os::process::die_with_parent()?) }, 0),
     )?;
+    native.define_singleton_method("cuda_started?", function!(gpu::has_started, 0))?;
+    native.define_singleton_method("pause_openmp", function!(openmp::pause, 0))?;
+    native.define_singleton_method("use_openmp_threads", function!(openmp::set_threads, 1))?;
     native.define_singleton_method("host_threads", function!(threads::count, 0))?;
     native.define_singleton_method("instruction_set", function!(instruction_set, 0))
 }

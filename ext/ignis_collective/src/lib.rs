@@ -16,6 +16,7 @@ mod numbers;
 mod plan;
 mod pressure;
 mod roots;
+mod safetensors_header;
 mod sharing;
 mod stream;
 mod tensor;
@@ -43,6 +44,7 @@ fn init(ruby: &Ruby) -> Result<(), magnus::Error> {
     plan::init(ruby, native)?;
     work::init(ruby, native)?;
     distributed::init(ruby, native)?;
+    safetensors_header::init(native)?;
     sharing::init(native)?;
     bootstrap::init(ruby, native)?;
     engine::init(ruby, native)

@@ -6,7 +6,7 @@ module Ignis
     # block had run.
     module Blockless
       TAKE_BLOCKS = %i[open from_env capture define group send on_change on_failure on_recovery on_pre_heal
-                       on_post_heal].freeze
+                       on_post_heal spawn root_first join no_sync].freeze
       # Wrapping these would cost them time, so they check for themselves.
       CHECK_THEMSELVES = %i[all_reduce all_reduce_async all_reduce_many reduce reduce_scatter broadcast broadcast!
                             all_gather all_to_all gather scatter recv exchange send_recv barrier].freeze
@@ -38,8 +38,12 @@ module Ignis
           skipped = owner == Communicator ? TAKE_BLOCKS + CHECK_THEMSELVES : TAKE_BLOCKS
           own = [owner, *(owner.ancestors.take_while { |ancestor| ancestor != Object } if owner == Communicator)].uniq
           names = own.flat_map { |one| one.public_instance_methods(false).grep(/\A[a-z\d_]+[!?]?\z/) } - skipped
-          names << :initialize if owner.private_method_defined?(:initialize, false) && owner.respond_to?(:new)
+          names << :initialize if blockless_constructor?(owner)
           names.map { |name| owner.instance_method(name) }.reject { |method| reader?(method) }
+        end
+
+        def blockless_constructor?(owner)
+          owner.private_method_defined?(:initialize, false) && owner.respond_to?(:new) && owner != ShardedOptimizer
         end
 
         def reader?(method)

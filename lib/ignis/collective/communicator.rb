@@ -11,6 +11,7 @@ require_relative "communicator/results"
 require_relative "communicator/reductions"
 require_relative "communicator/moves"
 require_relative "communicator/point_to_point"
+require_relative "communicator/turns"
 require_relative "communicator/values"
 
 module Ignis
@@ -32,6 +33,7 @@ module Ignis
       include Moves
       include PointToPoint
       include Groups
+      include Turns
       include Values
 
       REDUCTION_OPS = %i[sum prod min max avg].freeze
@@ -102,6 +104,7 @@ module Ignis
           raise CommunicatorError, "Another fiber has started a communicator at #{@master} during a wait, and the " \
                                    "processes could mix the two up. Make both in one fiber."
         end
+        end_companions unless ready?
         place = [rank, world_size, @master, @job, @exits, LauncherEnv.spread?, VERSION]
         FiberRaces.watch(@master, channels) { telling_launcher { @engine.start(place) } }
         number_ranks
@@ -115,6 +118,7 @@ module Ignis
       def destroy!
         @engine.stop
       ensure
+        end_companions
         transport_selector.destroy!
         device_manager.destroy!
       end

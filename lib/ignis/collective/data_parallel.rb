@@ -1,13 +1,22 @@
 # frozen_string_literal: true
 
+require_relative "data_parallel/averaging"
+require_relative "data_parallel/bucket"
+require_relative "data_parallel/buckets"
 require_relative "data_parallel/buffer_group"
+require_relative "data_parallel/catch_up"
 require_relative "data_parallel/checksum"
+require_relative "data_parallel/clipping"
 require_relative "data_parallel/compressor"
 require_relative "data_parallel/differences"
 require_relative "data_parallel/drift_check"
+require_relative "data_parallel/join"
+require_relative "data_parallel/overlap"
 require_relative "data_parallel/replica"
 require_relative "data_parallel/replicas"
+require_relative "data_parallel/sharded_bucket"
 require_relative "data_parallel/slot"
+require_relative "data_parallel/weights"
 
 module Ignis
   module Collective
@@ -20,47 +29,74 @@ module Ignis
     #
     # Every process must make the same calls. It follows its communicator through +heal!+ and +shrink+.
     class DataParallel
-      # What a rank tells the others at the start of a step: digests of its parameters' and its buffers' outlines, the
-      # state of each BufferGroup, its parameters' checksum if a check is due, and the indices of its nil gradients.
-      Report = Struct.new(:parameters, :buffers, :buffer_states, :checksum, :missing)
-      BUFFERS_DIFFER = "The ranks' buffers differ. If they are meant to, give DataParallel sync_buffers: false"
-      private_constant :Report, :BUFFERS_DIFFER
-
-      attr_reader :model, :compress
+      attr_reader :model, :compress, :weight
 
       # Gives every rank the parameters and buffers of rank +root+. Raises MismatchError if the models differ in more
-      # than their values. With several local ranks, +model+ is an Array of one each. The other keywords are defaults
-      # for #sync_gradients.
-      def initialize(model, communicator, compress: nil, root: 0, sync_buffers: true, check: true)
+      # than their values. With several local ranks, +model+ is an Array of one each. With +overlap+, gradients are
+      # averaged during +backward+. The other keywords are defaults for #sync_gradients.
+      def initialize(model, communicator, overlap: false, compress: nil, root: 0, sync_buffers: true, check: true)
         Communicator.__send__(:check_instance, communicator)
         @model = model
         @compress = compress
         @sync_buffers = sync_buffers
         @check = check
+        @weight = 1
+        @lineage = communicator.__send__(:lineage)
         @replicas = Replicas.new(communicator)
-        @compressor = Compressor.new
-        @drift_check = DriftCheck.new(@replicas)
-        @replicas.as_one_call do
-          @replicas.join(model, root) { check_compress(compress) }
-          @replicas.broadcast("DataParallel.new", root, &:parameters_and_buffers)
-        end
+        @averaging = Averaging.new(@replicas)
+        @replicas.as_one_call { start(root, overlap) }
       end
 
       def communicator = @replicas.communicator
 
-      # Replaces every gradient by its mean over all ranks, in one operation. One that is nil on some ranks counts as
-      # zero there, and one that is nil on all stays nil. With <tt>compress: :bfloat16</tt>, float32 gradients pass
-      # between processes in that dtype. With +sync_buffers+, every rank gets the root's buffers. With +check+, it
-      # raises MismatchError within 100 calls if the ranks' parameters differ by more than rounding.
+      # How much this rank's gradients count in the mean from now on, such as the rows of its batch. With several local
+      # ranks it may be an Array of one each. With +overlap+ or SyncBatchNorm, set it before +backward+.
+      def weight=(weight)
+        weights = weight.is_a?(Array) ? communicator.__send__(:per_rank, weight) : [weight]
+        @lineage.weight = weights.map { |one| Weights.check(one) }.first
+        @weight = weight.dup.freeze
+      end
+
+      # Replaces every gradient by its mean over all ranks. One that is nil on some ranks counts as zero there, and one
+      # that is nil on all stays nil. With <tt>compress: :bfloat16</tt>, float32 gradients pass between processes in
+      # that dtype. With +sync_buffers+, every rank gets the root's buffers. With +check+, it raises MismatchError
+      # within 100 calls if the ranks' parameters differ by more than rounding.
       def sync_gradients(compress: @compress, sync_buffers: @sync_buffers, check: @check)
         @replicas.as_one_call do
-          gradients, reports = exchange_reports(compress, sync_buffers, check)
-          @replicas.compare("sync_gradients", &:parameters) if differ?(reports, :parameters)
-          @drift_check.run(reports.map(&:checksum)) if check
-          equalize_buffers(reports) if sync_buffers
-          average(gradients, reports, compress)
+          @replicas.announce("sync_gradients", check_compress(compress))
+          sync_buffers = check = false if @lineage.join&.uneven?
+          @averaging.run(local_weights, compress, sync_buffers, check)
         end
         self
+      end
+
+      # Scales the averaged gradients down, if need be, so that their Euclidean norm is at most +limit+. Returns the
+      # norm that they had.
+      def clip_grad_norm(limit)
+        @replicas.as_one_call do
+          limit = Clipping.check(limit)
+          next clip_shards(limit) if @averaging.buckets&.shards&.any?
+
+          lists = @replicas.local.map { |replica| replica.gradients.compact }
+          Math.sqrt(Clipping.sum_of_squares(lists.first)).tap { |norm| Clipping.scale(lists.flatten(1), norm, limit) }
+        end
+      end
+
+      # Runs the block, in which +backward+ only accumulates. That makes a difference only with +overlap+.
+      def no_sync(&block)
+        raise ArgumentError, "no_sync needs a block" unless block
+
+        @overlap ? @overlap.pause(&block) : block.call
+      end
+
+      # Runs a training loop in which the ranks may take different numbers of steps. Afterwards all have the same model,
+      # and the same state in its optimizers and their schedulers. +optimizer+ names those, if the model has others.
+      def join(optimizer: nil, &block)
+        raise ArgumentError, "join needs a block with the training loop" unless block
+        return block.call if @lineage.join
+
+        communicator.__send__(:check_one_local_rank, "join")
+        Join.run(@lineage, Array(optimizer), &block)
       end
 
       # Gives every rank the root's buffers, such as BatchNorm's statistics.
@@ -80,66 +116,57 @@ module Ignis
 
       private
 
+      attr_reader :replicas
+
+      def start(root, overlap)
+        number = @replicas.enroll("DataParallel.new#{" with overlap: true" if overlap}", model, root) do
+          check_compress(compress)
+          communicator.__send__(:check_one_local_rank, "overlap: true") if overlap
+          @overlap = (Overlap.new(@lineage, -> { local_weights.first }) if overlap)
+        end
+        @replicas.broadcast("DataParallel.new", root, &:parameters_and_buffers)
+        @lineage.models[number] = self
+        buckets if overlap
+      end
+
+      def buckets = @averaging.buckets ||= Buckets.new(@replicas, @lineage, @overlap)
+
       def check_compress(compress)
         return compress if [nil, false, :bfloat16].include?(compress)
 
         raise ArgumentError, "Invalid compress: #{compress.inspect}. Valid: :bfloat16 or nil"
       end
 
-      # Returns each local rank's gradients, and the different Reports of all ranks.
-      def exchange_reports(compress, sync_buffers, check)
-        gradients = nil
-        lines = @replicas.gather_lines do
-          gradients = @replicas.local.map(&:gradients)
-          has_peers = communicator.size > 1
-          with_buffers = sync_buffers && has_peers
-          is_due = check && has_peers && @drift_check.due?
-          own = @replicas.local.zip(gradients).map { |replica, list| report(replica, list, with_buffers, is_due) }
-          [subject(compress, sync_buffers, check), own]
-        end
-        [gradients, lines.uniq.map { |line| Report.new(*line.split(",", -1)) }]
+      def local_weights
+        return [0r] if @lineage.join&.finished?
+
+        weight.is_a?(Array) ? weight.map(&:to_r) : [weight.to_r] * communicator.devices.size
       end
 
-      # The call's name, with the options that every rank must share.
-      def subject(compress, sync_buffers, check)
-        options = [("compress: :#{compress}" if check_compress(compress)), ("sync_buffers: false" unless sync_buffers),
-                   ("check: false" unless check)].compact
-        options.empty? ? "sync_gradients" : "sync_gradients with #{options.join(", ")}"
+      def clip_shards(limit)
+        raise Error, "Call sync_gradients before clip_grad_norm" unless buckets.shards.any?(&:is_synced)
+
+        @replicas.announce("clip_grad_norm", limit)
+        own, common = buckets.means
+        squares = @replicas.gather_values("clip_grad_norm(#{limit})") { [Clipping.sum_of_squares(own)] }
+        Math.sqrt(squares.sum + Clipping.sum_of_squares(common)).tap { Clipping.scale(own + common, _1, limit) }
       end
 
-      # A Report as a line of text.
-      def report(replica, gradients, with_buffers, with_checksum)
-        groups = with_buffers ? replica.refresh_buffer_groups : []
-        checksum = Checksum.of(replica.parameters.values) if with_checksum
-        missing = gradients.each_index.reject { |index| gradients[index] }.join(" ") unless gradients.all?
-        "#{replica.digest},#{groups.map(&:digest).join(" ")},#{groups.map(&:state).join(" ")},#{checksum},#{missing}"
-      end
-
-      def differ?(reports, field) = reports.any? { |report| report[field] != reports.first[field] }
-
-      def equalize_buffers(reports)
-        @replicas.compare("sync_gradients", BUFFERS_DIFFER, &:buffers) if differ?(reports, :buffers)
-        reports.map { |report| report.buffer_states.split }.transpose.each_with_index do |states, index|
-          @replicas.broadcast_buffer_group(index) unless BufferGroup.equal_everywhere?(states)
+      # Makes a call that the other ranks have announced in a join.
+      def follow(name, *arguments)
+        case [name, *arguments]
+        in ["sync_gradients", compress] then sync_gradients(compress: (compress.to_sym if compress))
+        in ["clip_grad_norm", limit] then clip_grad_norm(limit)
+        in ["step", index, options] then buckets.shards[index].optimizer.__send__(:follow, options)
         end
       end
 
-      def average(gradients, reports, compress)
-        missing_everywhere = reports.map { |report| report.missing.split }.inject(:&).map(&:to_i)
-        wanted = (0...gradients.first.size).to_a - missing_everywhere
-        lists = @replicas.guarded do
-          @replicas.local.zip(gradients).map { |replica, own| replica.describe(own, wanted) }
+      # Ends a join in which +root+ was among the last to train.
+      def catch_up(root, optimizers)
+        @replicas.as_one_call do
+          @replicas.broadcast("join", root, &(@sync_buffers ? :parameters_and_buffers : :parameters))
+          CatchUp.new(@replicas, optimizers, @averaging.buckets&.shards&.map(&:optimizer) || []).run(root)
         end
-        return average_compressed(lists) if compress && communicator.world_size > 1
-
-        communicator.all_reduce_many(lists, op: :avg)
-      end
-
-      def average_compressed(lists)
-        wide, rest = lists.map { |list| list.partition { |gradient| gradient.dtype == :float32 } }.transpose
-        packed = @replicas.guarded { @compressor.narrow(wide, communicator.devices) }
-        communicator.all_reduce_many(packed.zip(rest).map { |buffer, others| [buffer, *others] }, op: :avg)
-        @compressor.widen(wide)
       end
     end
   end

@@ -47,6 +47,9 @@ module Ignis
     # A communicator cannot be rebuilt.
     class HealingError < Error; end
 
+    # A checkpoint cannot be written, is damaged, or is not of this model.
+    class CheckpointError < Error; end
+
     # A plan is not right.
     class PlanError < Error; end
   end

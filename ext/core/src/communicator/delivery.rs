@@ -47,7 +47,7 @@ impl Delivery {
         let (sends, recvs) = request.pairs();
         let mut job = Job::new(Collective::AllToAll, Placement::Usual, devices.len(), None);
         let mut delivery = Self::default();
-        let mut unmatched: Vec<_> = sends.iter().zip(inputs).collect();
+        let mut unmatched: Vec<_> = sends.iter().zip(inputs.iter().enumerate()).collect();
         for ((pair, nth), output) in numbered(recvs).zip(outputs) {
             let source = if let Some(message) = queue.peek(pair, nth) {
                 if let Some(fault) = message.misfit(pair, output.span.bytes(), output.span.dtype) {
@@ -56,7 +56,7 @@ impl Delivery {
                 delivery.taken.push(pair);
                 delivery.hold(request, pair.from, &message.content)
             } else if let Some(index) = unmatched.iter().position(|(sent, _)| **sent == pair) {
-                let (_, input) = unmatched.remove(index);
+                let (_, (_, input)) = unmatched.remove(index);
                 same_size(input, output).and(common_dtype([input, output].into_iter(), None, false))?;
                 input.place()
             } else {
@@ -64,11 +64,12 @@ impl Delivery {
             };
             job.push(output.span.bytes(), [source, output.place()]);
         }
-        for (pair, input) in unmatched {
+        for (pair, (index, input)) in unmatched {
             let bytes = input.span.bytes();
             let content = memory::allocate(devices[pair.from], bytes, caller)?;
             job.push(bytes, [input.place(), delivery.hold(request, pair.from, &content)]);
-            delivery.posted.push((*pair, Message { bytes, dtype: input.span.dtype.or(request.dtype), content }));
+            let dtype = input.span.dtype.or(request.dtype);
+            delivery.posted.push((*pair, Message { bytes, dtype, label: request.label(index), content }));
         }
         Ok((job, delivery))
     }

@@ -49,6 +49,8 @@ pub struct CallGroup {
     sends: Vec<Pair>,
     recvs: Vec<Pair>,
     of_messages: Spans,
+    /// One a send.
+    labels: Arc<[String]>,
     order: Order,
 }
 
@@ -59,6 +61,7 @@ impl CallGroup {
         let mut of_collectives = Spans::default();
         let mut of_messages = Spans::default();
         let [mut sends, mut recvs] = Pairs::default();
+        let mut labels = vec![];
         let mut accesses = Accesses::default();
         for (index, call) in calls.iter().enumerate() {
             jobs::check_own(call, ranks).and_then(|()| accesses.add(call, ranks)).map_err(|error| match error {
@@ -74,13 +77,14 @@ impl CallGroup {
             } else {
                 sends.extend(call.pairs().0);
                 recvs.extend(call.pairs().1);
+                labels.extend((0..call.pairs().0.len()).map(|input| call.label(input)));
                 of_messages.add(call);
             }
         }
         if !ranks.are_all() && sends.len().max(recvs.len()) > MOST_MESSAGES {
             bail!(Argument, "Between processes, a group takes up to {MOST_MESSAGES} sends and as many receives");
         }
-        Ok(Self { grouped: grouped.into(), of_collectives, sends, recvs, of_messages, order })
+        Ok(Self { grouped: grouped.into(), of_collectives, sends, recvs, of_messages, labels: labels.into(), order })
     }
 
     pub fn collectives(&self) -> Option<Request<'_>> {
@@ -89,9 +93,13 @@ impl CallGroup {
     }
 
     pub fn exchange(&self) -> Option<Request<'_>> {
-        let Self { sends, recvs, of_messages, order, .. } = self;
+        let Self { sends, recvs, of_messages, labels, order, .. } = self;
         let request = of_messages.request(Kind::Exchange { sends, recvs }, order);
-        (sends.len() + recvs.len() > 0).then_some(Request { is_of_group: true, ..request })
+        (sends.len() + recvs.len() > 0).then_some(Request {
+            is_of_group: true,
+            labels: Some(labels.clone()),
+            ..request
+        })
     }
 }
 

@@ -13,7 +13,16 @@ const REMEMBERED: usize = 4096;
 pub struct Message<Content> {
     pub bytes: usize,
     pub dtype: Option<DType>,
+    pub label: String,
     pub content: Content,
+}
+
+/// What a receiver can learn of a message before it takes it.
+pub struct Heading {
+    pub bytes: usize,
+    pub dtype: Option<DType>,
+    /// Empty if its sender gave none.
+    pub label: String,
 }
 
 impl<Content> Message<Content> {
@@ -51,6 +60,11 @@ impl<Content> MessageQueue<Content> {
     /// The pair's `nth` oldest message, counted from 0.
     pub fn peek(&self, pair: Pair, nth: usize) -> Option<&Message<Content>> {
         self.pending.get(&pair)?.get(nth)
+    }
+
+    pub fn heading(&self, pair: Pair) -> Result<Heading> {
+        let Some(Message { bytes, dtype, label, .. }) = self.peek(pair, 0) else { return nothing_sent(pair) };
+        Ok(Heading { bytes: *bytes, dtype: *dtype, label: label.clone() })
     }
 
     pub fn oldest_mut(&mut self, pair: Pair) -> Option<&mut Message<Content>> {

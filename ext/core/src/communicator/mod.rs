@@ -47,6 +47,7 @@ use ignis_sys::Caller;
 use ignis_sys::caller::{Abortable, KeepAlive};
 use ignis_sys::gpu::{Context, Stream, has_seen_capture};
 use ignis_sys::os::process::{Process, lock};
+use message_queue::Heading;
 use multi_process::MultiProcess;
 use observer::{Observer, Seen};
 use queue::{Errors, Queue, Stored, Task};
@@ -78,6 +79,8 @@ pub struct Communicator {
     pub ranks: Ranks,
     options: Options,
     is_on_one_node: bool,
+    /// The processes of this node.
+    pub neighbours: Vec<usize>,
     /// If calls between its processes can run wholly in their kernels, the blocks that those may take.
     slot_blocks: Option<usize>,
     /// What a shrink has formed but not returned, for want of a quorum.
@@ -136,6 +139,8 @@ impl Communicator {
         let (first, size) = (rank_map.first_of(process), rank_map.size());
         let ranks = Ranks { devices: options.devices.clone(), first, size, process, processes };
         let is_on_one_node = group.as_ref().is_none_or(|group| group.members.network().is_none());
+        let is_near = |other: &usize| group.as_ref().is_none_or(|group| group.members.is_near(*other));
+        let neighbours = (0..processes).filter(is_near).collect();
         let (body, members, status) = match group {
             Some(group) => {
                 let multi = MultiProcess::new(group, options, ranks.clone(), caller)
@@ -173,6 +178,7 @@ impl Communicator {
             ranks,
             options: options.clone(),
             is_on_one_node,
+            neighbours,
             slot_blocks,
             minority: None.into(),
             process: Process::current(),
@@ -300,6 +306,21 @@ impl Communicator {
 
     pub fn run(&self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
         self.call(Some(request), caller, |body, caller| self.shared.run(body, request, caller))
+    }
+
+    /// Says what the next receive of that pair will get, once its message has come.
+    pub fn probe(&self, pair: Pair, caller: &mut dyn Caller) -> Result<Heading> {
+        if !self.ranks.holds(pair.to) || pair.from >= self.ranks.size {
+            bail!(Argument, "Rank {} is not in this process, so it cannot receive here", pair.to);
+        }
+        let outcome = self.after_queue(None, caller, |body, caller| match body {
+            Body::MultiProcess(multi) => multi.probe(pair, caller),
+            _ => body.single_process()?.queue.heading(pair),
+        });
+        if outcome.is_err() && self.has_failed() {
+            self.acknowledge_failure();
+        }
+        outcome
     }
 
     /// A mismatch of the collectives changes nothing, and leaves no message behind.

@@ -79,7 +79,7 @@ pub struct Request<'a> {
     pub outputs: &'a [Span],
     /// Whether the call is to make its outputs, whose sizes the senders decide.
     pub makes_outputs: bool,
-    /// What the caller wants to learn of each input wherever an output is made from it.
+    /// What the caller wants to learn of each input wherever an output is made from it, or its message is probed.
     pub labels: Option<Arc<[String]>>,
     pub grouped: Option<Arc<[Grouped]>>,
     /// Whether an exchange stands for a group's messages. It is then mutual, even if it only receives.
@@ -109,6 +109,11 @@ impl<'a> Request<'a> {
             algorithm: None,
             order: Order::default(),
         }
+    }
+
+    /// That of an input, or an empty one.
+    pub fn label(&self, input: usize) -> String {
+        self.labels.as_ref().and_then(|labels| labels.get(input)).cloned().unwrap_or_default()
     }
 
     /// The inputs, and then the outputs.

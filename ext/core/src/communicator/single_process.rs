@@ -26,7 +26,7 @@ pub struct SingleProcess {
     ranks: Ranks,
     settings: Settings,
     pub planner: Planner,
-    queue: LocalQueue,
+    pub queue: LocalQueue,
     cache: CallCache<Box<Ready>>,
     /// `None` for host ranks.
     gpu: Option<gpu::Engine>,

@@ -16,6 +16,7 @@ use magnus::value::ReprValue;
 use magnus::{
     IntoValue, Module, Object, RArray, RClass, RModule, RString, Ruby, Symbol, TryConvert, Value, function, method,
 };
+use std::sync::Arc;
 
 /// Its version and transports, and whether it is given GPU memory: at all, and on streams.
 type UcxFacts = (String, Vec<String>, bool, bool);
@@ -40,19 +41,23 @@ static KINDS: Symbols<Shape> = Symbols::new(|| {
 
 const ALLOCATES: &str = "it must allocate its result. Give it tensors to write to, with into: or broadcast!.";
 
-/// A call's root, or the pairs of ranks that it sends and receives between.
+/// A call's root, or the pairs of ranks that it sends and receives between, and perhaps a label for each send.
 #[derive(Default)]
 pub(super) struct Parties {
     root: usize,
     sends: Vec<Pair>,
     recvs: Vec<Pair>,
+    pub labels: Option<Arc<[String]>>,
 }
 
 impl Parties {
     #[inline]
     pub fn read(ranks: Value) -> Result<Self> {
         Ok(match RArray::from_value(ranks) {
-            Some(lists) => Self { root: 0, sends: pairs(lists.entry(0)?), recvs: pairs(lists.entry(1)?) },
+            Some(lists) => {
+                let labels = lists.entry::<Option<Vec<String>>>(2)?.map(Into::into);
+                Self { root: 0, sends: pairs(lists.entry(0)?), recvs: pairs(lists.entry(1)?), labels }
+            }
             None => Self { root: names::natural(ranks, "root")?, ..Self::default() },
         })
     }
@@ -174,6 +179,7 @@ impl Engine {
         let parties = Parties::read(ranks)?;
         let kind = parties.kind(ruby, kind)?;
         let mut request = options(ruby, kind, dtype, algorithm)?;
+        request.labels = parties.labels.clone();
         if let Some(labels) = RString::from_value(outputs) {
             request.labels = Some(labels.to_string()?.split('\n').take(inputs.len()).map(String::from).collect());
         }
@@ -265,6 +271,15 @@ impl Engine {
         })
     }
 
+    /// The bytes, the dtype and the label of the next message between two ranks, which stays pending.
+    fn probe(ruby: &Ruby, this: &Self, from: usize, to: usize) -> Result<(usize, Option<Symbol>, String)> {
+        let (_guard, communicator) = this.lock_for_call(ruby)?;
+        // A success is not noted, since the other processes know nothing of it.
+        let heading = gvl::call_among_fibers(ruby, None, |caller| communicator.probe(Pair { from, to }, caller))
+            .or_else(|error| this.note(ruby, Err(error)))?;
+        Ok((heading.bytes, heading.dtype.map(|dtype| ruby.to_symbol(dtype.to_string())), heading.label))
+    }
+
     /// Every process's String.
     fn gather(ruby: &Ruby, this: &Self, subject: String, string: RString) -> Result<RArray> {
         // SAFETY: the bytes are copied at once.
@@ -352,6 +367,7 @@ pub fn init(class: RClass, native: RModule) -> std::result::Result<(), magnus::E
     class.define_method("await_streams", method!(Engine::await_streams, 1))?;
     class.define_method("barrier", method!(Engine::barrier, 4))?;
     class.define_method("refuse", method!(Engine::refuse, 2))?;
+    class.define_method("probe", method!(Engine::probe, 2))?;
     class.define_method("gather", method!(Engine::gather, 2))?;
     class.define_method("arrangement", method!(arrangement, 0))?;
     class.define_method("explain", method!(Engine::explain, 5))

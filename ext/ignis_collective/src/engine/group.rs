@@ -80,7 +80,8 @@ fn run(ruby: &Ruby, this: &Engine, calls: RArray, streams: Value) -> Result<()> 
     for (index, parties) in parties.iter().enumerate() {
         let (kind, .., op, scale, dtype) = call(index)?;
         let (op, scale, dtype) = (names::op(ruby, op)?, read_scale(ruby, scale)?, names::optional_dtype(ruby, dtype)?);
-        requests.push(Request { op, scale, dtype, ..Request::new(parties.kind(ruby, kind)?, &[]) });
+        let labels = parties.labels.clone();
+        requests.push(Request { op, scale, dtype, labels, ..Request::new(parties.kind(ruby, kind)?, &[]) });
     }
 
     let (_guard, communicator) = this.lock_for_call(ruby)?;

@@ -145,6 +145,10 @@ impl Engine {
         Ok(self.started()?.is_on_one_node())
     }
 
+    fn neighbours(&self) -> Result<Vec<usize>> {
+        Ok(self.started()?.neighbours.clone())
+    }
+
     /// A communicator that cannot make calls has no collective to compare claims in.
     fn claim(&self, rank: usize, share: usize, topic: String, text: String, replaces: bool) -> Result<()> {
         match self.started() {
@@ -258,6 +262,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("rank_counts", method!(Engine::rank_counts, 0))?;
     class.define_method("ready?", method!(Engine::is_ready, 0))?;
     class.define_method("single_host?", method!(Engine::is_on_one_node, 0))?;
+    class.define_method("neighbours", method!(Engine::neighbours, 0))?;
     class.define_method("reproducible?", method!(|this: &Engine| this.reproducible, 0))?;
     class.define_method("stats", method!(Engine::stats, 0))?;
     class.define_method("reset_stats", method!(|this: &Engine| this.stats.borrow().reset(), 0))?;

@@ -104,6 +104,13 @@ pub(super) fn is_loaded() -> bool {
     LOADED.get().is_some()
 }
 
+/// Whether anything in this process has initialized the driver, after which a forked child cannot use it. Asking does not do so.
+pub fn has_started() -> bool {
+    let mut count = 0;
+    // SAFETY: the library is loaded, every version has this function, and the pointer is to a local.
+    is_loaded() && unsafe { sys::cuDeviceGetCount(&raw mut count) } == CUresult::CUDA_SUCCESS
+}
+
 /// Why the driver's library cannot be loaded, unless that is because there is none.
 fn fault_of_library() -> Option<String> {
     // SAFETY: the name is a C string, and the message is copied before the thread's next call of the loader.

@@ -19,7 +19,7 @@ mod stream;
 
 pub use capture::{Capture, Graph, Relaxed, has_seen_capture};
 pub use context::{Context, Entered};
-pub use driver::{Driver, Properties, driver, gpu_count};
+pub use driver::{Driver, Properties, driver, gpu_count, has_started};
 pub use kernel::{Kernel, launch_lock, launch_lock_is_free};
 pub use manager::DeviceManager;
 pub use pointer::{Extent, locate};

@@ -8,6 +8,7 @@ pub mod futex;
 pub mod identity;
 pub mod mapping;
 pub mod memory;
+pub mod openmp;
 pub mod poll;
 pub mod process;
 pub mod socket;

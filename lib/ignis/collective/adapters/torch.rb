@@ -28,7 +28,13 @@ module Ignis
           raise ArgumentError, "The Torch::Tensor has no plain memory: #{e.message}"
         end
 
-        def written(tensor) = Torch.mark_written(tensor)
+        def written(tensor)
+          return tensor.transpose!(0, 0) unless tensor.requires_grad?
+
+          Torch.mark_written(tensor)
+          GradientGuard.add(tensor)
+        end
+
         def shape(tensor) = tensor.shape
 
         # Torch.rb takes float16 only in a conversion.

@@ -43,6 +43,12 @@ module Ignis
                                "with #{local_size} in this process makes at least #{least}"
         end
 
+        def check_one_local_rank(feature)
+          return if size == world_size
+
+          raise ArgumentError, "#{feature} needs a process a rank, as spawn and `ignis-collective run` start them"
+        end
+
         def check_rank(rank)
           return rank if rank.is_a?(Integer) && rank >= 0 && rank < @size
 

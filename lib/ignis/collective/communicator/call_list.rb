@@ -41,7 +41,7 @@ module Ignis
         def message_pairs
           messages = @calls.select { |call| MESSAGES.include?(call.kind) }
           sends = messages.flat_map { |call| call.inputs.empty? ? [] : call.ranks.first }
-          recvs = messages.flat_map { |call| call.kind == :send_recv ? call.ranks.first : call.ranks.last }
+          recvs = messages.flat_map { |call| call.kind == :send_recv ? call.ranks.first : call.ranks[1] }
           [sends, recvs]
         end
 

@@ -15,6 +15,12 @@ module Ignis
         # The number of the latest DataParallel.
         attr_accessor :last_model
 
+        # The DataParallels, by number.
+        attr_reader :models
+
+        # The join that is running, and the latest DataParallel#weight.
+        attr_accessor :join, :weight
+
         # For each local rank, its place among the local ranks at first. Healing may drop some of them.
         attr_accessor :local_ids
 
@@ -23,6 +29,9 @@ module Ignis
           @local_ids = Array.new(communicator.devices.size, &:itself).freeze
           @changes = 0
           @last_model = 0
+          @models = ObjectSpace::WeakMap.new
+          @join = nil
+          @weight = 1
           @lock = Thread::Mutex.new
         end
 

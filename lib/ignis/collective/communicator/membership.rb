@@ -25,11 +25,17 @@ module Ignis
         # Ends this communicator, and returns a new one of the processes that are left, renumbered in order.
         # Each of them calls it. If the others may be alive, as behind a broken link, only a majority may shrink, or the
         # half with the first rank. <tt>quorum: false</tt> lets any do so.
-        def shrink(quorum: true) = sibling(*@engine.shrink(quorum)).tap { |rest| lineage.continue_with(rest) }
+        def shrink(quorum: true)
+          end_companions
+          sibling(*@engine.shrink(quorum)).tap { |rest| lineage.continue_with(rest) }
+        end
 
         # Ends this communicator's calls and leaves its group, at once. Any thread may call it, and so may a
         # trap handler. The other processes raise PeerLostError.
-        def abort! = @engine.abort
+        def abort!
+          @companions.each(&:abort!)
+          @engine.abort
+        end
 
         private
 
@@ -37,6 +43,22 @@ module Ignis
         attr_writer :lineage
 
         def lineage = @lineage ||= Lineage.new(self)
+
+        # Another communicator of the same processes, which ends with this one.
+        def split_companion = split(color: 0).tap { |companion| @companions += [companion] }
+        def companion?(other) = @companions.include?(other)
+
+        # Their calls may be waiting for ones that no other process will make.
+        def end_companions
+          ending = @companions
+          @companions = []
+          ending.each do |companion|
+            companion.abort!
+            companion.destroy!
+          rescue Error
+            next
+          end
+        end
 
         # Has the next collective raise MismatchError if another rank claims something else on that topic, or the same
         # and no +share+ of its own. A claim that +replaces+ takes the place of the rank's earlier ones on the topic.
@@ -55,6 +77,7 @@ module Ignis
         # Takes over from another, which is not to be used again. What has failed here cannot fail the change.
         def become(other)
           old = @engine
+          end_companions
           adopt(other.instance_variable_get(:@engine), other.devices, timeout, other.rank, other.world_size)
           lineage.continue_with(self)
           open_devices
@@ -68,6 +91,8 @@ module Ignis
 
         def adopt(engine, devices, timeout, rank, world_size)
           @engine = engine
+          @companions = []
+          @probe_lock = Thread::Mutex.new
           @devices = devices
           @gpu_ids = devices.grep(Integer).freeze
           @timeout = timeout

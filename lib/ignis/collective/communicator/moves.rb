@@ -21,6 +21,7 @@ module Ignis
           copies = with_copies(tensor, given, dtype)
           sources = copies.dup.fill(tensor, given, 1)
           outcome = recipient.transfer(:broadcast, sources, NONE, root, nil, dtype, algorithm, stream, async)
+          GradientGuard.cover(copies.reject.with_index { |_, index| index == given }, [tensor])
           result(outcome, async) { size == 1 ? sources : copies }
         end
 
@@ -54,7 +55,7 @@ module Ignis
           inputs = flatten_pairs(send)
           options = [dtype, algorithm, stream, async]
           if (outputs = recv || into)
-            outcome = recipient.transfer(:all_to_all, inputs, flatten_pairs(outputs), 0, chunk_size, *options)
+            outcome = move(:all_to_all, inputs, flatten_pairs(outputs), 0, chunk_size, options)
             result(outcome, async) { into }
           else
             bare = bare_list?(send)
@@ -73,7 +74,7 @@ module Ignis
           return copying(:gather, inputs, root, nil, options) { |made| made if is_root } unless into
 
           outputs = is_root ? exactly(size, into) : NONE
-          result(recipient.transfer(:gather, inputs, outputs, root, nil, *options), async) { into if is_root }
+          result(move(:gather, inputs, outputs, root, nil, options), async) { into if is_root }
         end
 
         # Gives each rank a copy of its one of +parts+, which are on the root's device and may differ in size.
@@ -84,7 +85,7 @@ module Ignis
           options = [dtype, algorithm, stream, async]
           return copying(:scatter, inputs, root, nil, options, &:itself) unless into
 
-          result(recipient.transfer(:scatter, inputs, per_rank(into), root, nil, *options), async) { into }
+          result(move(:scatter, inputs, per_rank(into), root, nil, options), async) { into }
         end
 
         private
@@ -94,11 +95,13 @@ module Ignis
           inputs = per_rank(into).dup
           outputs = local?(root) ? [of_root(inputs, root)] : NONE
           inputs[local_index(root)] = of_root(tensor, root) if local?(root)
-          result(recipient.transfer(:broadcast, inputs, outputs, root, nil, *options), options.last) { into }
+          outcome = recipient.transfer(:broadcast, inputs, outputs, root, nil, *options)
+          GradientGuard.cover(per_rank(into), inputs)
+          result(outcome, options.last) { into }
         end
 
         def gather_into(inputs, into, options)
-          result(recipient.transfer(:all_gather, inputs, per_rank(into), 0, nil, *options), options.last) { into }
+          result(move(:all_gather, inputs, per_rank(into), 0, nil, options), options.last) { into }
         end
 
         def with_copies(tensor, given, dtype)

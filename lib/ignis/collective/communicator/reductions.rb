@@ -38,6 +38,7 @@ module Ignis
           inputs = all.flat_map { |list| exactly(all.first.size, list) }
           outputs = into ? lists_per_rank(into).flat_map { |list| exactly(all.first.size, list) } : NONE
           outcome = recipient.reduce(:all_reduce, inputs, outputs, 0, op, scale, dtype, algorithm, stream, async)
+          GradientGuard.cover(outputs, inputs)
           result(outcome, async) { into || lists }
         end
 
@@ -50,6 +51,7 @@ module Ignis
           reduced = of_root(into || inputs, root) if local?(check_rank(root))
           outputs = into && local?(root) ? [reduced] : NONE
           outcome = recipient.reduce(:reduce, inputs, outputs, root, op, scale, dtype, algorithm, stream, async)
+          GradientGuard.cover(outputs, inputs)
           result(outcome, async) { reduced }
         end
 
@@ -65,6 +67,7 @@ module Ignis
 
           shards = into ? per_rank(into) : new_shards(inputs, dtype, stream)
           outcome = recipient.reduce(:reduce_scatter, inputs, shards, 0, op, scale, dtype, algorithm, stream, async)
+          GradientGuard.cover(shards, inputs)
           result(outcome, async) { into || shaped_like(tensors, shards) }
         end
 
@@ -72,7 +75,9 @@ module Ignis
 
         # +options+ are the op, scale, dtype, algorithm, stream and async.
         def reduce_all(tensors, into, options)
-          outcome = recipient.reduce(:all_reduce, per_rank(tensors), into ? per_rank(into) : NONE, 0, *options)
+          inputs = per_rank(tensors)
+          outcome = recipient.reduce(:all_reduce, inputs, into ? per_rank(into) : NONE, 0, *options)
+          GradientGuard.cover(per_rank(into), inputs) if into
           result(outcome, options.last) { into || tensors }
         end
 

@@ -32,6 +32,10 @@ module Ignis
           guarded([[], []], [[[options[:src_rank], options[:dst_rank] || local_ranks.first]]]) { super }
         end
 
+        def recv_tensor(*, **options)
+          guarded([[], []], [[[options[:src_rank], options[:dst_rank] || local_ranks.first]]]) { super }
+        end
+
         def send_recv(*, **options) = guarded([[options.values_at(:src_rank, :dst_rank)]] * 2) { super }
 
         private

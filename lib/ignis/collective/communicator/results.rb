@@ -29,6 +29,13 @@ module Ignis
 
         def shape_of(tensor) = Adapters.maker_of(tensor)&.shape(tensor)
 
+        # Makes a call that fills +outputs+. +options+ are as for #copying.
+        def move(kind, inputs, outputs, ranks, nbytes, options) # rubocop:disable Metrics/ParameterLists
+          outcome = recipient.transfer(kind, inputs, outputs, ranks, nbytes, *options)
+          GradientGuard.cover(outputs, inputs)
+          outcome
+        end
+
         # Runs a call that returns copies of tensors, and yields them. +options+ are its dtype, algorithm, stream and
         # async. +nbytes+ takes only so much of each tensor.
         def copying(kind, inputs, root, nbytes, options, &finish)
@@ -38,7 +45,7 @@ module Ignis
           return copying_apart(kind, inputs, [root, nbytes, makers], options, &finish) if world_size > 1
 
           outputs = blanks(kind, inputs, [root, nbytes, makers], options) if makers
-          outcome = @engine.transfer(kind, inputs, outputs, root, nbytes, *options)
+          outcome = move(kind, inputs, outputs, root, nbytes, options)
           result(outcome, options.last) { |made| finish.call(outputs || made) }
         end
 
@@ -69,7 +76,7 @@ module Ignis
           *, stream, async = options
           result(@engine.transfer(kind, inputs, labels, root, nbytes, *options), async) do |made|
             made = unpack(made, kind, root, makers, (stream unless async)) if makers || made.any?(Array)
-            finish.call(made)
+            finish.call(GradientGuard.cover(made, inputs))
           end
         end
 

@@ -15,7 +15,8 @@ module Ignis
         HEADING = "The ranks' parameters have drifted apart, as when one rank loads weights or skips an optimizer " \
                   "step. sync_parameters makes them equal again, and check: false allows this"
 
-        def initialize(replicas)
+        def initialize(replicas, heading = HEADING)
+          @heading = heading
           @replicas = replicas
           @steps_left = 0
           @changes = nil
@@ -49,7 +50,7 @@ module Ignis
           names = parameters.first.keys
           own = names.map { |name| close_to_root(parameters.map { |named| named[name] }) }
           by_name = @replicas.gather_values("sync_gradients") { own.transpose }.transpose
-          Differences.complain(HEADING, names.zip(by_name).filter_map { |name, close| complaint(name, close) })
+          Differences.complain(@heading, names.zip(by_name).filter_map { |name, close| complaint(name, close) })
           @replicas.broadcast("sync_gradients", @replicas.root, &:parameters)
         end
 

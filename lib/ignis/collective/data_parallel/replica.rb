@@ -40,12 +40,21 @@ module Ignis
           @parameters
         end
 
+        # The same in the order of the model's own list.
+        def parameters_as_defined
+          own = parameters
+          @model.named_parameters.keys.map(&:to_s).select { |name| own.key?(name) }.to_h { |name| [name, own[name]] }
+        end
+
         def buffers
           take_stock unless fingerprint == @fingerprint
           check(distinct({}.merge(*buffer_groups.map(&:named))))
         end
 
         def parameters_and_buffers = parameters.merge(buffers)
+
+        # Those without the buffers that are registered as not persistent.
+        def persistent = parameters.merge(buffers.slice(*@model.state_dict.keys))
 
         # The BufferGroups, with the buffers that the modules have now.
         def refresh_buffer_groups = buffer_groups.each { |group| group.refresh { |named| check(named) } }

@@ -17,14 +17,20 @@ module Ignis
 
         # Takes this process's models, and agrees with the others on a number for them. Every later call carries it, so
         # that two models of one shape cannot be taken for each other. The block checks the other arguments.
-        def join(model, root)
+        def enroll(subject, model, root)
           numbers = communicator.__send__(:gather_strings) do
             yield
             @root = communicator.__send__(:check_rank, root)
             @by_local_id = @lineage.local_ids.zip(replicas_of(model)).to_h
-            ["DataParallel.new", @lineage.last_model.to_s]
+            [subject, @lineage.last_model.to_s]
           end
           @number = @lineage.last_model = numbers.map(&:to_i).max + 1
+        end
+
+        # Within a join, tells the ranks that have finished of the next call. Returns whether there is one.
+        def announce(name, *arguments)
+          @lineage.join&.announce(name, @number, *arguments)
+          !@lineage.join.nil?
         end
 
         # One Replica a local rank.

@@ -9,6 +9,13 @@ module Ignis
         # The gradient, as a tensor to reduce in place.
         attr_reader :described
 
+        def self.check(name, parameter, gradient)
+          raise ArgumentError, "The gradient of #{name} is sparse. Make its layer with sparse: false." if gradient.sparse?
+          return if gradient.shape == parameter.shape
+
+          raise ArgumentError, "#{name} has the shape #{parameter.shape}, but its gradient has #{gradient.shape}"
+        end
+
         def initialize(name, parameter)
           @name = name
           @parameter = parameter
@@ -36,7 +43,7 @@ module Ignis
 
         # Gives the parameter a gradient in new memory, with the same values.
         def replace(gradient = @parameter.grad)
-          check(gradient) if gradient
+          Slot.check(@name, @parameter, gradient) if gradient
           dense = @parameter.detach.new_zeros(@parameter.shape)
           raise ArgumentError, "#{@name} has been resized. Make a new DataParallel." if dense.numel != @count
 
@@ -58,15 +65,6 @@ module Ignis
         def plain?(gradient)
           gradient.contiguous? && gradient.numel == @count && gradient._dtype == @type_code &&
             !(@may_be_lazy && (gradient.conj? || gradient.neg?))
-        end
-
-        def check(gradient)
-          if gradient.sparse?
-            raise ArgumentError, "The gradient of #{@name} is sparse. Make its layer with sparse: false."
-          end
-          return if gradient.shape == @parameter.shape
-
-          raise ArgumentError, "#{@name} has the shape #{@parameter.shape}, but its gradient has #{gradient.shape}"
         end
       end
       private_constant :Slot

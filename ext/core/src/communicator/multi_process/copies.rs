@@ -86,7 +86,8 @@ impl MultiProcess {
         let copies = copies.inspect_err(|refusal| self.refuse_messages(sends, recvs, &refusal.to_string()))?;
         self.stage = Stage::Running;
         let mut on_stream = vec![];
-        for ((&pair, input), copy) in unsent().zip(&copies) {
+        let indices = (0..sends.len()).filter(|&index| streamed >> sends[index].to & 1 == 0);
+        for (((&pair, input), copy), index) in unsent().zip(&copies).zip(indices) {
             let to = members.ranks.process_of(pair.to);
             let on_gpus = self.keeps_on_gpus(to, input, request);
             let content = Ok(self.place(to, copy.as_ref(), on_gpus, caller)?);
@@ -97,7 +98,7 @@ impl MultiProcess {
                 tensor::copy_as_team(copy, *input, self.setup.resources.threads, caller)?;
             }
             let (round, dtype) = (self.group.round(), input.dtype.or(request.dtype));
-            let envelope = Envelope { pair, round, bytes: input.bytes(), dtype, content };
+            let envelope = Envelope { pair, round, bytes: input.bytes(), dtype, label: request.label(index), content };
             let number = self.rings.post(&envelope, copy.clone(), !on_gpus);
             if on_gpus {
                 on_stream.push(OnGpu { rank: pair.from, tensor: *input, peer: to, number, copy: address });

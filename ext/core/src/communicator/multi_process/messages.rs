@@ -7,7 +7,7 @@ use super::streaming::{self, Accepted, Streamed};
 use super::{MultiProcess, Stage};
 use crate::communicator::cancellation::{LastWait, cancelled};
 use crate::communicator::jobs;
-use crate::communicator::message_queue::{count_of, nothing_sent, numbered};
+use crate::communicator::message_queue::{Heading, count_of, nothing_sent, numbered};
 use crate::communicator::request::{Kind, Pair, Request};
 use crate::control::{Group, Pace, Set, each_of};
 use ignis_error::{Error, Result, bail};
@@ -78,6 +78,21 @@ impl MultiProcess {
         Ok(())
     }
 
+    /// Waits for the pair's next message, and leaves it pending.
+    pub fn probe(&mut self, pair: Pair, caller: &mut dyn Caller) -> Result<Heading> {
+        if !self.rings.collect_for(pair, 1) {
+            let recvs = &[pair];
+            let request = Request::new(Kind::Exchange { sends: &[], recvs }, &[]);
+            self.attempt(Stage::Exchanging, caller, |this, caller| {
+                match this.await_senders(|_, rings, _| Ok(rings.awaited(recvs)), None, true, caller)? {
+                    Some(sender) => this.meet_collective(&request, sender, caller),
+                    None => Ok(()),
+                }
+            })?;
+        }
+        self.rings.queue.heading(pair)
+    }
+
     /// Messages that have been streamed cannot be taken back, so an error in the rest of their call fails the group.
     fn fail_if_half_done(&mut self, outcome: Result<()>, streamed: Set) -> Result<()> {
         if outcome.is_err() && streamed != 0 {
@@ -122,7 +137,7 @@ impl MultiProcess {
             let messages = sends.iter().filter(goes_to_peer).filter(|other| receiver(other) == to).count();
             if rings.reclaim(to, 1) {
                 let content = Err(Refusal { reason: reason.clone(), messages });
-                rings.post(&Envelope { pair, round, bytes: 0, dtype: None, content }, None, true);
+                rings.post(&Envelope { pair, round, bytes: 0, dtype: None, label: String::new(), content }, None, true);
                 rings.publish(1 << to);
             }
         }

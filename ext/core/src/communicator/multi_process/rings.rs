@@ -27,6 +27,7 @@ pub struct Envelope {
     pub round: u64,
     pub bytes: usize,
     pub dtype: Option<DType>,
+    pub label: String,
     pub content: Result<Content, Refusal>,
 }
 
@@ -189,13 +190,13 @@ impl Rings {
             postcard::from_bytes(unsafe { message.envelope.get() }).ok()?
         };
         ring.seen = number;
-        let Envelope { pair, round, bytes, dtype, content } = envelope;
+        let Envelope { pair, round, bytes, dtype, label, content } = envelope;
         let place = ring.unwanted.iter().position(|&(unwanted, _)| unwanted == pair);
         match place.map(|place| ring.unwanted.remove(place).1) {
             Some(when) if when == Unwanted::Always || content.is_err() => self.acknowledge(from, number),
             when => {
                 let content = Arrival { number, round, content, was_missed: when.is_some() };
-                self.queue.push(pair, Message { bytes, dtype, content });
+                self.queue.push(pair, Message { bytes, dtype, label, content });
             }
         }
         Some(())

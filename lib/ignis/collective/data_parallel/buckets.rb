@@ -1,0 +1,99 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    class DataParallel
+      # Averages a process's gradients in buckets, as overlap and ShardedOptimizer need.
+      class Buckets
+        # The ShardedBuckets of one optimizer, and the number of the group that they were cut for.
+        Shards = Struct.new(:optimizer, :buckets, :changes, :is_synced)
+        SHARD_LOST = "The ranks have changed, so the ShardedOptimizer's state is no longer whole. Make a new one, " \
+                     "and fill it with Checkpoint.load."
+        REPLACED = "Parameters of the ShardedOptimizer have been replaced or moved, as by model.to. Make a new one."
+
+        attr_reader :overlap, :shards
+
+        def initialize(replicas, lineage, overlap)
+          @replicas = replicas
+          @lineage = lineage
+          @overlap = overlap
+          @shards = []
+          lay_out
+        end
+
+        # Makes ShardedBuckets of the +named+ parameters. An earlier optimizer of any of them is of no more use.
+        def shard(optimizer, named)
+          @overlap&.flush
+          @overlap&.each_averaged(0, nil) { nil }
+          @shards.reject! { |old| old.buckets.any? { |bucket| bucket.parameters.keys.intersect?(named.keys) } }
+          buckets = Bucket.partition(named).map { |part| ShardedBucket.new(part, @replicas.communicator) }
+          @shards << Shards.new(optimizer, buckets, @lineage.changes, false)
+          lay_out
+          @shards.last
+        end
+
+        def check(shards)
+          raise CommunicatorError, SHARD_LOST unless shards.changes == @lineage.changes
+          raise Error, "A newer ShardedOptimizer has taken over this one's parameters" unless owns?(shards)
+          raise Error, REPLACED unless shards.buckets.all?(&:intact?)
+        end
+
+        # Starts the rest of the early calls, and returns three words for a Report: the layout's digest, the stale
+        # buckets, and the order in which buckets became whole. It must come before anything reads a gradient.
+        def report
+          @overlap&.flush
+          stale = @all.select { |bucket| @overlap&.stale?(bucket) }
+          @shards.each { |shards| check(shards) }
+          lay_out unless @changes == replica.tap(&:parameters).changes
+          [@digest, numbers(stale), numbers(@overlap&.completed || [])]
+        end
+
+        # +names+ are those of the parameters that have a gradient on some rank.
+        def average(reports, names, weights, wire)
+          wanted = @all.select { |bucket| bucket.parameters.each_key.any? { |name| names.include?(name) } }
+          left = wanted - finish_early(wanted - listed(reports, :stale), names, weights, wire)
+          left.each do |bucket|
+            bucket.start(@replicas.communicator, weights.factor(@replicas.communicator.rank), wire, async: false)
+            bucket.finish(1, names)
+          end
+          @all.each(&:forget_touch)
+          @shards.each { |shards| shards.is_synced = true }
+          @overlap&.watch(@all)
+          @overlap&.plan((listed(reports, :completed) & wanted) | wanted, weights.mean, wire)
+        end
+
+        # This rank's parts of the mean: those that it alone has, and those that all have.
+        def means = @all.partition { |bucket| bucket.is_a?(ShardedBucket) }.map { |buckets| buckets.flat_map(&:means) }
+
+        private
+
+        def replica = @replicas.local.first
+        def owns?(shards) = @shards.any? { |own| own.equal?(shards) }
+        def numbers(buckets) = buckets.filter_map { |bucket| @all.index(bucket) }.join(" ")
+        def listed(reports, field) = reports.flat_map { |report| report[field].split }.uniq.map { @all[_1.to_i] }
+
+        def lay_out
+          named = replica.parameters_as_defined
+          sharded = @shards.flat_map(&:buckets)
+          taken = {}.merge(*sharded.map(&:parameters))
+          raise Error, REPLACED unless taken.all? { |name, parameter| named[name].equal?(parameter) }
+
+          @all = sharded + Bucket.partition(named.except(*taken.keys)).map { |part| Bucket.new(part) }
+          @digest = Native.checksum([@all.map { |bucket| bucket.parameters.keys }.inspect]).to_s(36)
+          @changes = replica.changes
+          @overlap&.watch(@all)
+        end
+
+        # Returns those of the +usable+ buckets that overlap has averaged.
+        def finish_early(usable, names, weights, wire)
+          finished = []
+          @overlap&.each_averaged(weights.mean, wire) do |bucket, correction|
+            finished << bucket.tap { bucket.finish(correction, names) } if usable.include?(bucket)
+          end
+          finished
+        end
+      end
+      private_constant :Buckets
+    end
+  end
+end

@@ -1,0 +1,50 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    class DataParallel
+      # Gives the ranks that have left a join early the state of the optimizers and schedulers that went on without them.
+      class CatchUp
+        AMBIGUOUS = "Several optimizers of one class have the same parameters. Give join the one in use, as optimizer:"
+
+        # +given+ are the optimizers that the program has named, if any. The +sharded+ ones have stepped on every rank.
+        def initialize(replicas, given, sharded)
+          @sharded = sharded
+          @replicas = replicas
+          @given = given
+        end
+
+        def run(root)
+          states = @replicas.guarded { own_states }
+          outlines = @replicas.gather_values("join") { [states.map(&:outline)] }
+          unless outlines.map { |list| list.map { |outline| outline.slice("class", "groups") } }.uniq.one?
+            raise MismatchError, "The ranks have different optimizers. Give join the one in use, as optimizer:"
+          end
+
+          states.zip(outlines[root]) { |state, outline| copy(state, outline, root) }
+        end
+
+        private
+
+        # In an order that all ranks share.
+        def own_states
+          named = @replicas.local.first.parameters
+          GC.start if @given.empty?
+          optimizers = @given.empty? ? OptimizerState.find(named) : OptimizerState.find(named) & @given
+          by_identity = (optimizers + @sharded).map { OptimizerState.new(_1, named) }.group_by { |state| state.identity.to_s }
+          raise ArgumentError, AMBIGUOUS unless by_identity.values.all?(&:one?)
+
+          by_identity.sort_by(&:first).flat_map(&:last)
+        end
+
+        def copy(state, outline, root)
+          return state.adopt_settings(outline) if state.sharded?
+
+          state.adopt(outline) unless @replicas.communicator.rank == root
+          @replicas.broadcast("join", root) { state.tensors.transform_values(&:tensor).sort_by(&:first).to_h }
+        end
+      end
+      private_constant :CatchUp
+    end
+  end
+end

@@ -1,0 +1,136 @@
+# frozen_string_literal: true
+
+require_relative "optimizer_state/schedulers"
+
+module Ignis
+  module Collective
+    # Reads and sets what a Torch.rb optimizer or a ShardedOptimizer has learnt, by the names of the parameters.
+    # Torch.rb's own +state_dict+ raises.
+    class OptimizerState
+      # A tensor of the state, or with +start+ a flat range of one.
+      Part = Struct.new(:tensor, :start)
+
+      class << self
+        # The plain optimizers of any of the +named+ parameters.
+        def find(named)
+          own = named.values.to_h { |parameter| [parameter.__id__, true] }
+          ObjectSpace.each_object(::Torch::Optim::Optimizer).select do |optimizer|
+            optimizer.param_groups&.any? { |group| group[:params].any? { |parameter| own[parameter.__id__] } }
+          end
+        end
+
+        # The settings of each group that are numbers, booleans or Arrays of those, such as +lr+.
+        def options_of(optimizer)
+          optimizer.param_groups.map do |group|
+            group.except(:params).select { |_, value| plain?(value) }.to_h { |key, value| [key.to_s, json(value)] }
+          end
+        end
+
+        def set_options(optimizer, options)
+          optimizer.param_groups.zip(options) { |group, own| group.update(own.transform_keys(&:to_sym)) }
+        end
+
+        def plain?(value) = value.is_a?(Array) ? value.all? { plain?(_1) } : (value in Numeric | true | false)
+
+        def json(value)
+          return value.map { json(_1) } if value.is_a?(Array)
+
+          value.is_a?(Numeric) && !value.integer? ? value.to_f : value
+        end
+      end
+
+      # +named+ are the model's parameters.
+      def initialize(optimizer, named)
+        @is_sharded = optimizer.is_a?(ShardedOptimizer)
+        unless @is_sharded || optimizer.is_a?(::Torch::Optim::Optimizer)
+          raise ArgumentError, "Expected a Torch::Optim::Optimizer or a ShardedOptimizer, got #{optimizer.class}"
+        end
+
+        @named = named
+        @inner, groups, pieces = @is_sharded ? optimizer.__send__(:parts) : [optimizer]
+        @groups = groups&.map { |group| names_of(group) } || optimizer.param_groups.map { names_of(_1[:params]) }
+        @pieces = pieces || @groups.flatten.to_h { |name| [name, Part.new(named[name], nil)] }
+        @schedulers = Schedulers.new([optimizer, @inner])
+      end
+
+      def sharded? = @is_sharded
+
+      # What another optimizer must share with this one to take its state.
+      def identity = { "class" => @inner.class.name, "groups" => @groups.map(&:sort) }
+
+      # All but the tensors' values, as JSON. Of a sharded state it has this rank's parameters.
+      def outline
+        states = own_states.to_h { |name, state| [name, state.to_h { |key, value| [key.to_s, entry(name, value)] }] }
+        identity.merge("options" => OptimizerState.options_of(@inner), "schedulers" => @schedulers.positions,
+                       "state" => states)
+      end
+
+      # This rank's Parts, by "parameter/key".
+      def tensors
+        own_states.flat_map do |name, state|
+          state.select { |_, value| value.is_a?(::Torch::Tensor) }
+               .map { |key, tensor| ["#{name}/#{key}", Part.new(tensor, @pieces[name].start)] }
+        end.to_h
+      end
+
+      # Why this optimizer cannot take the state of that outline, if so.
+      def misfit(outline)
+        return "is of #{outline["class"]}, not of #{identity["class"]}" if outline["class"] != identity["class"]
+        return "has other parameters or groups than this one" if outline["groups"] != identity["groups"]
+
+        "had a scheduler, and this one has none. Make that before loading" if @schedulers.lacks?(outline["schedulers"])
+      end
+
+      def adopt_settings(outline)
+        OptimizerState.set_options(@inner, outline["options"])
+        @schedulers.restore(outline["schedulers"])
+      end
+
+      # Takes all of an outline. Then #tensors has the right shapes, and is to be filled.
+      def adopt(outline)
+        adopt_settings(outline)
+        @pieces.each do |name, piece|
+          old = table.delete(piece.tensor) || {}
+          saved = outline["state"][name] or next
+          table[piece.tensor] = saved.to_h { |key, value| [key.to_sym, revive(value, piece, old[key.to_sym])] }
+        end
+      end
+
+      private
+
+      def table = @inner.instance_variable_get(:@state)
+      def own_states = @pieces.transform_values { |piece| table.fetch(piece.tensor, {}) }.reject { |_, one| one.empty? }
+
+      def names_of(parameters)
+        @names ||= @named.to_h { |name, parameter| [parameter.__id__, name] }
+        parameters.map do |parameter|
+          @names.fetch(parameter.__id__) do
+            raise ArgumentError, "The optimizer has a parameter that the model lacks. Make it after model.to, and " \
+                                 "from that model alone."
+          end
+        end
+      end
+
+      def entry(name, value)
+        if value.is_a?(::Torch::Tensor)
+          { "dtype" => value.dtype.to_s, "shape" => @is_sharded ? @named[name].shape : value.shape }
+        elsif value.nil? || OptimizerState.plain?(value)
+          OptimizerState.json(value)
+        else
+          raise ArgumentError, "The optimizer's state of #{name} has a #{value.class}, which is no tensor or number"
+        end
+      end
+
+      def revive(value, piece, old)
+        return value unless value.is_a?(Hash)
+
+        shape = @is_sharded ? piece.tensor.shape : value["shape"]
+        dtype = value["dtype"].to_sym
+        return old if old.is_a?(::Torch::Tensor) && old.shape == shape && old.dtype == dtype
+
+        piece.tensor.detach.new_empty([0]).to(dtype:).new_empty(shape)
+      end
+    end
+    private_constant :OptimizerState
+  end
+end

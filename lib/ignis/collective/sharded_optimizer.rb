@@ -1,0 +1,136 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    # Splits an optimizer's state and its work among the ranks, as ZeRO does. sync_gradients then gives each rank only
+    # its share of the mean, and #step gives all the new parameters.
+    #
+    #   optimizer = ShardedOptimizer.new(parallel) { |parameters| Torch::Optim::AdamW.new(parameters, lr: 1e-4) }
+    class ShardedOptimizer
+      # Those whose step on a range of a parameter is that range of their step on the whole.
+      ELEMENTWISE = %w[Adadelta Adagrad Adam Adamax AdamW ASGD RMSprop Rprop SGD].map { "Torch::Optim::#{_1}" }.freeze
+      UNSYNCED = "Call sync_gradients between backward and the ShardedOptimizer's step"
+      TOUCHED = "A parameter's grad has been used since sync_gradients. With a ShardedOptimizer that is this rank's " \
+                "own gradient, not the mean, and the step would ignore any change. Use it before sync_gradients, or " \
+                "call clip_grad_norm."
+      private_constant :ELEMENTWISE, :UNSYNCED, :TOUCHED
+
+      # The block gets the model's parameters, and returns a Torch.rb optimizer of any of them, in any groups.
+      def initialize(parallel, &factory)
+        raise ArgumentError, "Expected a DataParallel, got #{parallel.class}" unless parallel.is_a?(DataParallel)
+
+        @parallel = parallel
+        @replicas = parallel.__send__(:replicas)
+        @replicas.as_one_call do
+          state = build(factory)
+          outlines = @replicas.gather_values("ShardedOptimizer.new") { [state.identity] }
+          raise MismatchError, "The ranks' optimizers differ in their class or groups" unless outlines.uniq.one?
+
+          cut(state.identity["groups"].flatten)
+        end
+      end
+
+      # The wrapped optimizer's. Their +:params+ are this rank's ranges of the parameters.
+      def param_groups = @optimizer.param_groups
+
+      def zero_grad
+        @shards.buckets.each(&:zero_gradients)
+        @shards.is_synced = false
+        self
+      end
+
+      # Steps this rank's share, and gives it to the others. Raises MismatchError if their settings differ.
+      def step
+        @replicas.as_one_call do
+          check_ready
+          agree_on_options
+          @optimizer.step
+          @shards.buckets.select(&:flat).each { |bucket| bucket.share_parameters(@replicas.communicator) }
+          @shards.is_synced = false
+        end
+        self
+      end
+
+      # The bytes of the optimizer's state on this rank.
+      def state_bytes
+        tensors = @optimizer.instance_variable_get(:@state).values.flat_map(&:values).grep(::Torch::Tensor)
+        tensors.sum { |tensor| tensor.numel * tensor.element_size }
+      end
+
+      def inspect = "#<#{self.class} #{@optimizer.class} rank=#{@parallel.communicator.rank}>"
+      alias to_s inspect
+
+      private
+
+      def buckets = @parallel.__send__(:buckets)
+      def named = @replicas.local.first.parameters_as_defined
+
+      # The wrapped optimizer, the whole parameters of each group, and this rank's pieces by name.
+      def parts
+        buckets.check(@shards)
+        [@optimizer, @groups, @pieces]
+      end
+
+      def build(factory)
+        raise ArgumentError, "ShardedOptimizer.new needs a block that makes the optimizer" unless factory
+
+        @replicas.communicator.__send__(:check_one_local_rank, "ShardedOptimizer")
+        @optimizer = factory.call(named.values)
+        unless ELEMENTWISE.include?(@optimizer.class.name)
+          raise ArgumentError, "Only Torch.rb's elementwise optimizers can be sharded, got #{@optimizer.class}"
+        end
+
+        @groups = param_groups.map { |group| group[:params] }
+        OptimizerState.new(@optimizer, named).tap { |state| check_distinct(state.identity["groups"].flatten) }
+      end
+
+      def check_distinct(names)
+        name, = names.tally.find { |_, count| count > 1 }
+        raise ArgumentError, "The optimizer has #{name} twice, as model.parameters has one that is tied" if name
+      end
+
+      # Gives the optimizer this rank's pieces in place of the parameters.
+      def cut(names)
+        own = named.select { |name, _| names.include?(name) }
+        @shards = buckets.shard(self, own)
+        @pieces = {}.merge(*@shards.buckets.map(&:pieces))
+        pieces = own.to_h { |name, parameter| [parameter.__id__, @pieces[name]] }
+        own.each { |name, parameter| cut_state(parameter, @pieces[name]) }
+        param_groups.each { |group| group[:params] = group[:params].filter_map { pieces[_1.__id__]&.tensor } }
+      end
+
+      # Adagrad has a state from the start, and the block may return an optimizer that has already stepped.
+      def cut_state(parameter, piece)
+        table = @optimizer.instance_variable_get(:@state)
+        state = table.delete(parameter)
+        return unless state && piece
+
+        table[piece.tensor] = state.transform_values do |value|
+          value.is_a?(::Torch::Tensor) ? value.reshape([-1]).narrow(0, piece.start, piece.tensor.numel).clone : value
+        end
+      end
+
+      def check_ready
+        buckets.check(@shards)
+        raise Error, UNSYNCED unless @shards.is_synced
+        raise Error, TOUCHED if @shards.buckets.any? { |bucket| bucket.flat && bucket.touched? }
+      end
+
+      # Each rank would otherwise step its share at its own rate, and no check of the parameters could tell.
+      def agree_on_options
+        options = OptimizerState.options_of(@optimizer)
+        return if @replicas.announce("step", buckets.shards.index { |shards| shards.equal?(@shards) }, options)
+
+        all = @replicas.gather_values("step") { [options] }
+        other = all.index { |theirs| theirs.to_s != all.first.to_s } or return
+        raise MismatchError, "The optimizer's settings are #{all.first} on rank 0, but #{all[other]} on rank #{other}"
+      end
+
+      # For a rank that has run out of batches in a join.
+      def follow(options)
+        OptimizerState.set_options(@optimizer, options)
+        step
+      end
+    end
+  end
+end

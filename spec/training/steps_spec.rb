@@ -1,0 +1,122 @@
+# frozen_string_literal: true
+
+RSpec.describe "Training beside one process on the whole batch" do
+  Helpers::TRAINING_MODES.each do |mode|
+    context "with #{mode.name}", **mode.metadata, needs: %i[torch torch_hooks] do
+      let(:crew) { standing_crew(3).tap { _1.run("require #{File.join(ROOT, "spec/rank/training").inspect}") } }
+
+      def be_exact = all(all(be < 1e-9))
+
+      [false, true].product([false, true]).each do |sharded, overlap|
+        options = "sharded: #{sharded}, overlap: #{overlap}"
+
+        it "weights, clips and steps alike with #{options}" do
+          expect(crew.run("errors_of(#{options})")).to be_exact
+        end
+
+        it "normalizes over all ranks' rows with #{options}" do
+          expect(crew.run("errors_of(:SGD, norm: true, #{options})")).to be_exact
+        end
+
+        it "lets ranks run out of batches with #{options}" do
+          expect(crew.run("errors_of_join([0, 5, 2], #{options}) + errors_of_join([4, 1, 3], norm: true, #{options})")).to be_exact
+        end
+
+        it "takes in a second backward and a change of the gradients with #{options}" do
+          expect(crew.run("errors_of(:SGD, #{options}) { _1.model.call([3, 4]).backward }")).to be_exact
+          expect(crew.run("errors_of(:SGD, #{options}) { |run| run.model.parameters.each { _1.grad&.data&.mul!(0.25) } }")).to be_exact
+        end
+
+        it "counts a rank without rows for nothing with #{options}" do
+          expect(crew.run(<<~RUBY)).to all(be < 1e-9)
+            runs = [Run.new(on: comm, #{options}), Run.new]
+            [[4, 5, 6], [7, 8], [9], [1, 2, 3]].each { |rows| runs[0].step(share(rows)) && runs[1].step(rows) }
+            runs[0].distance(runs[1])
+          RUBY
+        end
+
+        it "compresses to bfloat16 with #{options}" do
+          expect(crew.run(<<~RUBY)).to all(eq([[-3.0] * 200]))
+            model = Bag.new.add(size: 200, a: :float32)
+            parallel = C::DataParallel.new(model, comm, overlap: #{overlap}, compress: :bfloat16)
+            optimizer = Torch::Optim::SGD.new(model.parameters, lr: 1).then { |plain| #{sharded} ? C::ShardedOptimizer.new(parallel) { plain } : plain }
+            3.times { [optimizer.zero_grad, (model.a * 1.001).sum.backward, parallel.sync_gradients, optimizer.step] }
+            state(model).values
+          RUBY
+        end
+      end
+
+      %i[Adadelta Adagrad Adam Adamax ASGD RMSprop SGD].each do |name|
+        it "shards #{name}" do
+          expect(crew.run("errors_of(:#{name}, steps: 3, sharded: true)")).to be_exact
+        end
+      end
+
+      it "gives each rank its share of the optimizer's state" do
+        bytes, whole = crew.run("run = Run.new(on: comm, sharded: true).tap { _1.step([1]) }; [run.optimizer.state_bytes, 16 * run.model.parameters.sum(&:numel)]").transpose
+        expect(bytes).to all(be_within(0.01 * whole.first).of(whole.first / 3))
+      end
+
+      it "averages during backward, but not within no_sync" do
+        expect(crew.run(<<~RUBY)).to all(match([0, be > 1, 0, be < 1e-12]))
+          run, alone = Run.new(on: comm, overlap: true), Perceptron.new
+          started = -> { run.parallel.instance_variable_get(:@overlap).instance_variable_get(:@started).size }
+          2.times { run.model.call([5]).backward.then { run.parallel.sync_gradients } }
+          run.model.zero_grad
+          comm.reset_stats
+          counts = [run.parallel.no_sync { run.model.call([rank + 2]).backward.then { started.call } }, run.model.call([rank + 5]).backward.then { started.call }]
+          run.parallel.sync_gradients
+          (alone.call([*2..7]) * 2).backward
+          [*counts, comm.stats[:by_call].dig(:all_reduce, :calls) || 0, gradients(run.model).compact.flatten.zip(gradients(alone).compact.flatten).map { (_1 - _2).abs }.max]
+        RUBY
+      end
+
+      it "overlaps where the ranks' graphs differ, and where one has no backward" do
+        expect(crew.run(<<~RUBY)).to all(eq([[2.0, 1.0, 0.0], [0.0, 2.0, 1.0], [1.0, 0.0, 2.0], [2.0, 1.0, 0.0]]))
+          model = Bag.new.add(size: 300_000, a: :float32, b: :float32, c: :float32)
+          parallel = C::DataParallel.new(model.give(a: 0, b: 0, c: 0), comm, overlap: true)
+          Array.new(4) do |step|
+            model.zero_grad
+            model.parameters.rotate(step).first(rank).sum { (_1 * 3).sum }.backward if rank.positive?
+            parallel.sync_gradients && gradients(model).map { _1.uniq.sum }
+          end
+        RUBY
+      end
+
+      it "refuses a sharded step that would go wrong", :bad_input do
+        crew.run("@run = Run.new(on: comm, sharded: true); nil")
+        expect(crew.try("@run.model.call([2]).backward; @run.optimizer.step")).to all(have_raised("Error", /Call sync_gradients/))
+        expect(crew.try("@run.parallel.sync_gradients; @run.model.parameters.first.grad; @run.optimizer.step")).to all(have_raised("Error", /own gradient/))
+        expect(crew.try("@run.optimizer.param_groups[1][:lr] = rank; @run.step([2])")).to all(have_raised("MismatchError", /settings are .* on rank 1/))
+        expect(crew.try("C::ShardedOptimizer.new(@run.parallel) { Class.new(Torch::Optim::SGD).new(_1, lr: 1) }")).to all(have_raised("ArgumentError", /elementwise/))
+        expect(crew.try("@run.model.float; @run.parallel.sync_gradients")).to all(have_raised("Error", /Make a new one/))
+        expect(crew.try("@run.parallel.weight = -1")).to all(have_raised("ArgumentError", /weight must be/))
+      end
+
+      it "names join when a rank makes another call within it" do
+        outcomes = crew.try("run = Run.new(on: comm); run.parallel.join { comm.all_reduce_value(1) if rank.zero? }")
+        expect(outcomes).to all(have_raised("MismatchError", /join/))
+      end
+
+      it "goes on overlapping after a shrink, and says that shards are lost", :kills do
+        crew = crew_of(3).tap { _1.run("require #{File.join(ROOT, "spec/rank/training").inspect}") }
+        crew.run("@runs = [Run.new(on: comm, overlap: true), Run.new, Run.new(on: comm, sharded: true)].each { _1.step([2]) }; nil")
+        crew.signal("KILL", 1)
+        expect(crew.try("@runs[0].step([2])", on: [0, 2])).to all(have_raised("PeerLostError", //))
+        after = "@comm = comm.shrink; 3.times { @runs[0].step(share(rows_of(_1))) && @runs[1].step(rows_of(_1)) }; @runs[0].distance(@runs[1])"
+        expect(crew.run(after, on: [0, 2])).to all(be < 1e-9)
+        expect(crew.try("@runs[2].step([2])", on: [0, 2])).to all(have_raised("CommunicatorError", /Checkpoint/))
+      end
+    end
+  end
+
+  it "names the second gem where it is missing", needs: :torch do
+    expect(script_output(<<~RUBY).lines).to all(include("needs the gem ignis-collective-torch")).and(have_attributes(size: 3))
+      require "torch"; require "ignis-collective"
+      Kernel.prepend(Module.new { def require(name) = name == "ignis-collective-torch" ? raise(LoadError) : super })
+      comm, model = Ignis::Collective::Communicator.open(host_ranks: 1), Torch::NN::Linear.new(1, 1)
+      [-> { Ignis::Collective::DataParallel.new(model, comm, overlap: true) }, -> { Ignis::Collective::Autograd.copy(model.weight, comm) },
+       -> { Ignis::Collective::SyncBatchNorm.convert(model, comm) }].each { |use| use.call rescue puts $!.message }
+    RUBY
+  end
+end
