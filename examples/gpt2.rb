@@ -70,28 +70,37 @@ def train_step(parallel, optimizer, rows)
   sums[:loss] / sums[:rows]
 end
 
-def report(step, loss, rows, options)
+def report(step, loss, own_rows, comm, options)
+  rows = comm.all_gather_object(own_rows)
+  return unless comm.rank.zero?
+
   line = format("step %<step>d/%<steps>d  loss %<loss>.6f", step:, steps: options[:steps], loss:)
   return puts "#{line}  rows #{rows.flatten.sort.join(",")}" if options[:verbose]
 
   print "\r[#{("#" * (30 * step / options[:steps])).ljust(30)}] #{line} #{"\n" if step == options[:steps]}"
 end
 
+# Returns the steps that the checkpoint has taken. +shape+ is that of the rows, with the size of a batch.
+def resume(folder, comm, shape, **model_and_optimizer)
+  state = C::Checkpoint.load(folder, comm, **model_and_optimizer) || { "steps" => 0, "shape" => shape }
+  raise ArgumentError, "#{folder} is of other tokens, --length or --batch" if state["shape"] != shape
+
+  puts "#{shape.first} rows on #{comm.size} ranks, from step #{state["steps"]}" if comm.rank.zero?
+  state["steps"]
+end
+
 def train(model, data, comm, options)
   parallel = C::DataParallel.new(model, comm, overlap: options[:overlap])
   optimizer = C::ShardedOptimizer.new(parallel) { |parameters| Torch::Optim::AdamW.new(parameters, lr: options[:lr]) }
-  shape = [*data.shape, options[:batch]]
-  state = C::Checkpoint.load(options[:checkpoint], comm, model:, optimizer:) || { "steps" => 0, "shape" => shape }
-  raise ArgumentError, "#{options[:checkpoint]} is of other tokens, --length or --batch" if state["shape"] != shape
-
-  puts "#{data.size(0)} rows on #{comm.size} ranks, from step #{state["steps"]}" if comm.rank.zero?
-  (state["steps"] + 1).upto(options[:steps]) do |step|
-    rows = rows_of(step - 1, data.size(0), options[:batch], comm)
+  folder, batch, steps, every = options.values_at(:checkpoint, :batch, :steps, :every)
+  shape = [*data.shape, batch]
+  (resume(folder, comm, shape, model:, optimizer:) + 1).upto(steps) do |step|
+    rows = rows_of(step - 1, data.size(0), batch, comm)
     loss = train_step(parallel, optimizer, data[Torch.tensor(rows, dtype: :int64)])
-    comm.all_gather_object(rows).then { |all| report(step, loss, all, options) if comm.rank.zero? }
-    next unless (step % options[:every]).zero? || step == options[:steps]
+    report(step, loss, rows, comm, options)
+    next unless (step % every).zero? || step == steps
 
-    C::Checkpoint.save(options[:checkpoint], comm, model:, optimizer:, state: { steps: step, shape: })
+    C::Checkpoint.save(folder, comm, model:, optimizer:, state: { steps: step, shape: })
   end
 end
 

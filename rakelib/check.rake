@@ -32,8 +32,9 @@ end
 
 desc "Validate sig/, and check it against the library while most specs run"
 task types: :compile do
-  ruby "-e", 'load Gem.bin_path("rbs", "rbs")', "--", "-I", "sig", "-r", "optparse", "validate", "--silent"
-  checker = { "RBS_TEST_TARGET" => "Ignis::Collective,Ignis::Collective::*", "RBS_TEST_OPT" => "-I sig -r optparse",
+  signatures = %w[-I sig -I torch/sig -r optparse]
+  ruby "-e", 'load Gem.bin_path("rbs", "rbs")', "--", *signatures, "validate", "--silent"
+  checker = { "RBS_TEST_TARGET" => "Ignis::Collective,Ignis::Collective::*", "RBS_TEST_OPT" => signatures.join(" "),
               "RBS_TEST_LOGLEVEL" => "error" }
   rspec.call("~bad_input", "~slow", env: checker, ruby_options: ["-rrbs/test/setup"])
 end

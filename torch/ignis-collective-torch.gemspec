@@ -13,7 +13,7 @@ Gem::Specification.new do |spec|
   spec.required_ruby_version = ">= 3.1"
   spec.metadata["rubygems_mfa_required"] = "true"
 
-  spec.files = Dir.glob(%w[lib/**/*.rb ext/**/*.{rb,cpp}], base: __dir__)
+  spec.files = Dir.glob(%w[lib/**/*.rb sig/*.rbs ext/**/*.{rb,cpp}], base: __dir__)
   spec.extensions = ["ext/ignis_collective_torch/extconf.rb"]
   spec.add_dependency "ignis-collective", Ignis::Collective::VERSION
   spec.add_dependency "rice"

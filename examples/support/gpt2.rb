@@ -52,8 +52,8 @@ class GPT2 < Torch::NN::Module
     end
 
     def forward(input)
-      attended = input + @attn.call(@ln_1.call(input)) # rubocop:disable Naming/VariableNumber
-      attended + @mlp.call(@ln_2.call(attended)) # rubocop:disable Naming/VariableNumber
+      attended = input + @attn.call(@ln_1.call(input))
+      attended + @mlp.call(@ln_2.call(attended))
     end
   end
 

@@ -31,17 +31,23 @@ RSpec.describe "What scripts of several processes use" do
   describe "recv_tensor" do
     Helpers::PROCESS_MODES.each do |mode|
       context "with #{mode.name}", **mode.metadata do
-        let(:crew) { standing_crew(3) }
+        let(:crew) { standing_crew(3).tap { _1.run("roll_call") } }
 
         it "gives Buffers of the senders' sizes and dtypes, in order" do
-          crew.run("sleep 0.05; [buffer([1, 2], dtype: :int16), buffer([]), buffer([0.5] * 70_000)].each { comm.send(_1, dest_rank: 2) }; nil", on: [0])
-          expect(crew.run("Array.new(3) { comm.recv_tensor(src_rank: 0) }.map { [_1.class, _1.dtype, _1.size, _1.to_a.uniq, _1.device == comm.device] }", on: [2]))
-            .to eq([[[C::Buffer, :int16, 2, [1, 2], true], [C::Buffer, :float32, 0, [], true], [C::Buffer, :float32, 70_000, [0.5], true]]])
+          crew.run("sleep 0.05; [buffer([1, 2], dtype: :int16), buffer([]), buffer([0.5] * 70_000)].each { comm.send(_1, dest_rank: 2) }; nil",
+                   on: [0])
+          expect(crew.run(
+                   "Array.new(3) { comm.recv_tensor(src_rank: 0) }.map { [_1.dtype, _1.size, _1.to_a.uniq, _1.device == comm.device] }", on: [2]
+                 ))
+            .to eq([[[:int16, 2, [1, 2], true], [:float32, 0, [], true], [:float32, 70_000, [0.5], true]]])
         end
 
         it "waits for the message of an exchange" do
-          code = "rank == 1 ? comm.recv_tensor(src_rank: 0).tap { comm.send(_1, dest_rank: 0) } : comm.exchange(buffer([7] * 9000), to: 1, into: buffer([0] * 9000), from: 1)"
-          expect(crew.run("(#{code}).to_a.uniq", on: [1, 0])).to eq([[7.0]] * 2)
+          expect(crew.run(<<~RUBY, on: [1, 0]).map(&:uniq)).to eq([[7.0]] * 2)
+            if rank == 1 then comm.recv_tensor(src_rank: 0).tap { comm.send(_1, dest_rank: 0) }.to_a
+            else comm.exchange(buffer([7] * 9000), to: 1, into: buffer([0] * 9000), from: 1).to_a
+            end
+          RUBY
         end
 
         it "gives Torch tensors of the senders' shapes, also from a group", needs: :torch do

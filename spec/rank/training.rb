@@ -61,7 +61,7 @@ class Run
   end
 
   def tensors = model.state_dict.compact.reject { |name, _| name.end_with?("tracked") }.values
-  def distance(other) = tensors.zip(other.tensors).map { (_1 - _2).abs.max.item }.then { |all| all.any?(&:nan?) ? 1e9 : all.max }
+  def distance(other) = Torch.stack(tensors.zip(other.tensors).map { |own, theirs| (own - theirs).abs.max }).max.item
   def save(path, on = main_comm, **state) = C::Checkpoint.save(path, on, model:, optimizer:, state:)
   def load(path, on = main_comm) = C::Checkpoint.load(path, on, model:, optimizer:)
 end
@@ -77,27 +77,33 @@ def errors_of(name = :AdamW, steps: 5, norm: false, **options, &after_backward)
   [norms.max, runs[0].distance(runs[1])]
 end
 
-# Rank +r+ has <tt>steps[r]</tt> batches. One more step of all follows, which shows whether their optimizers agree.
+# Rank +r+ has <tt>steps[r]</tt> batches. Two more steps of all follow, which show whether their optimizers agree.
 def errors_of_join(steps, norm: false, **options)
-  runs = [Run.new(on: comm, norm:, **options), Run.new(norm:)]
-  rows = ->(step, of) { Array.new(2 + of) { (9 * step) + (3 * of) + _1 } }
-  runs[0].parallel.join { steps[rank].times { |step| runs[0].step(rows.call(step, rank)) } }
-  steps.max.times { |step| runs[1].step(steps.each_index.flat_map { |of| step < steps[of] ? rows.call(step, of) : [] }) }
-  joined = runs[0].distance(runs[1])
-  2.times { |step| [runs[0].step(share(rows_of(step))), runs[1].step(rows_of(step))] }
-  [joined, runs[0].distance(runs[1])]
+  run = Run.new(on: comm, norm:, **options)
+  alone = Run.new(norm:)
+  batches = batches_of(steps)
+  run.parallel.join { batches.filter_map { _1[rank] }.each { run.step(_1) } }
+  batches.each { alone.step(_1.compact.flatten) }
+  [run.distance(alone), 2.times { run.step(share(rows_of(_1))) && alone.step(rows_of(_1)) } && run.distance(alone)]
+end
+
+# For each step, each rank's rows or nil.
+def batches_of(steps)
+  Array.new(steps.max) { |step| steps.map.with_index { |count, of| Array.new(2 + of) { (9 * step) + (3 * of) + _1 } if step < count } }
 end
 
 # Seeded values that every rank can compute for every other.
 def seeded(seed, *shape) = Torch.arange(shape.inject(:*)).double.mul(0.7).add(seed).sin.view(shape).to(place)
+def gap(one, other) = (one - other).abs.max.item
+def loss_of(result, of) = (result * seeded(10 + of, *result.shape)).sum
 
 # How far a collective's result and its input's gradient are from those of the block, which gets all ranks' inputs and gives all results.
 def errors_of_autograd(name, shapes, **options)
   inputs = shapes.each_with_index.map { |shape, of| seeded(of, *shape).requires_grad!(true) }
   expected = yield(inputs)
-  expected.each_with_index.sum { |one, of| (one * seeded(10 + of, *one.shape)).sum }.backward
+  expected.each_with_index.sum { |one, of| loss_of(one, of) }.backward
   own = inputs[rank].detach.clone.requires_grad!(true)
   result = C::Autograd.public_send(name, own, comm, **options)
-  (result * seeded(10 + rank, *result.shape)).sum.backward
-  [result - expected[rank], own.grad - inputs[rank].grad].map { _1.abs.max.item }
+  loss_of(result, rank).backward
+  [gap(result, expected[rank]), gap(own.grad, inputs[rank].grad)]
 end

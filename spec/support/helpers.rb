@@ -53,7 +53,6 @@ module Helpers
   # How users train. The specs between processes have up to four.
   A_GPU_EACH = Mode.new("a GPU each", 4, nil)
   PROCESS_MODES = [*MODES, *HOST_MODES, SERVED_MODES.first, A_GPU_EACH].freeze
-  TRAINING_MODES = [*MODES.values_at(0, 2, 5), HOST_MODES[1]].freeze
   GPU_MODES = MODES.select { |mode| mode.gpus.positive? }.freeze
   # Where kernels of different processes may wait for each other, so that calls go through slots.
   SLOT_MODES = [MODES[3], A_GPU_EACH, *(MODES.values_at(2, 4) if ENV.key?("CUDA_MPS_PIPE_DIRECTORY") || ENV.key?("STAND_IN_MPS"))].freeze

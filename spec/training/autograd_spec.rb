@@ -1,14 +1,15 @@
 # frozen_string_literal: true
 
 RSpec.describe C::Autograd do
-  Helpers::TRAINING_MODES.each do |mode|
+  TRAINING_MODES.each do |mode|
     context "with #{mode.name}", **mode.metadata, needs: %i[torch torch_hooks] do
       let(:crew) { standing_crew(3).tap { _1.run("require #{File.join(ROOT, "spec/rank/training").inspect}") } }
 
       { "all_gather" => ":all_gather, [[2, 3]] * 3) { [Torch.cat(_1)] * 3 }",
         "all_gather of unequal parts" => ":all_gather, [[2, 1], [2, 4], [2, 2]], dim: -1) { [Torch.cat(_1, 1)] * 3 }",
         "reduce_scatter" => ":reduce_scatter, [[2, 6, 2]] * 3, dim: 1) { _1.inject(:+).chunk(3, 1) }",
-        "all_to_all" => ":all_to_all, [[2, 6]] * 3, dim: 1) { |all| all.map { _1.chunk(3, 1) }.transpose.map { Torch.cat(_1, 1) } }" }.each do |name, code|
+        "all_to_all" => ":all_to_all, [[2, 6]] * 3, dim: 1) { |all| all.map { _1.chunk(3, 1) }.transpose.map { Torch.cat(_1, 1) } }" }
+        .each do |name, code|
         it "differentiates #{name} as one process would" do
           expect(crew.run("errors_of_autograd(#{code}")).to all(all(be < 1e-12))
         end

@@ -13,7 +13,7 @@ RSpec.describe C::Checkpoint do
 
   def saved_file(name) = Dir[File.join(path, "save-*", name)].min
 
-  Helpers::TRAINING_MODES.each do |mode|
+  TRAINING_MODES.each do |mode|
     context "with #{mode.name}", **mode.metadata, needs: :torch do
       [false, true].product([false, true]).each do |was_sharded, sharded|
         it "resumes #{was_sharded ? "a sharded" : "a plain"} run of three ranks as #{sharded ? "a sharded" : "a plain"} one of two" do
@@ -56,7 +56,7 @@ RSpec.describe C::Checkpoint do
 
   context "with host processes", **Helpers::MODES.first.metadata, needs: :torch do
     def save_first = crew.run("@run = Run.new(on: comm, sharded: true); @run.step([1]); @run.save(@path, step: 1)")
-    def flip(file, at) = File.open(file, "r+b") { _1.pwrite((_1.pread(1, at).ord ^ 1).chr, at) }
+    def flip(file, place) = File.open(file, "r+b") { _1.pwrite((_1.pread(1, place).ord ^ 1).chr, place) }
 
     { "a changed weight" => [/checksum has changed/, -> { flip(saved_file("model-00001*"), 9000) }],
       "a changed moment" => [/checksum has changed/, -> { flip(saved_file("optimizer-00002*"), 9000) }],
@@ -87,7 +87,8 @@ RSpec.describe C::Checkpoint do
 
     it "refuses to save ranks that differ, or a state that is no JSON", :bad_input do
       expect(crew.try("Run.new(seed: rank).save(@path)")).to all(have_raised("MismatchError", /holds one model/))
-      expect(crew.try("Run.new.tap { |run| rank.times { run.scheduler.step } }.save(@path)")).to all(have_raised("MismatchError", /optimizers differ/))
+      expect(crew.try("Run.new.tap { |run| rank.times { run.scheduler.step } }.save(@path)")).to all(have_raised("MismatchError",
+                                                                                                                 /optimizers differ/))
       expect(crew.try("Run.new.save(@path, at: Time.now)")).to all(have_raised("ArgumentError", /Only JSON values/))
       expect(File).not_to exist(path)
     end

@@ -22,7 +22,9 @@ RSpec.describe "The training examples", :slow, needs: %i[torch torch_hooks] do
   { "cpu" => {}, "cuda" => { gpus: 1 } }.each do |device, metadata|
     it "trains GPT-2 on #{device} on four ranks and then three as on one, and sees each row once", metadata do
       alone = steps(1, "--device", device, *%W[--steps 7 --checkpoint #{folder}/alone])
-      shared = [[4, 2], [3, 7]].flat_map { steps(_1, "--device", device, *%W[--overlap --steps #{_2} --checkpoint #{folder}/shared]) }
+      shared = { 4 => 2, 3 => 7 }.flat_map do |ranks, last|
+        steps(ranks, *%W[--device #{device} --overlap --steps #{last} --checkpoint #{folder}/shared])
+      end
       expect(shared).to match(alone.map { |loss, rows| [be_within(1e-4).of(loss), rows] }).and have_attributes(size: 7)
       expect(shared.first(5).flat_map(&:last)).to match_array([*0...41])
     end

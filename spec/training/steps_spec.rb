@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
 RSpec.describe "Training beside one process on the whole batch" do
-  Helpers::TRAINING_MODES.each do |mode|
+  TRAINING_MODES.each do |mode|
     context "with #{mode.name}", **mode.metadata, needs: %i[torch torch_hooks] do
       let(:crew) { standing_crew(3).tap { _1.run("require #{File.join(ROOT, "spec/rank/training").inspect}") } }
 
@@ -53,7 +53,10 @@ RSpec.describe "Training beside one process on the whole batch" do
       end
 
       it "gives each rank its share of the optimizer's state" do
-        bytes, whole = crew.run("run = Run.new(on: comm, sharded: true).tap { _1.step([1]) }; [run.optimizer.state_bytes, 16 * run.model.parameters.sum(&:numel)]").transpose
+        bytes, whole = crew.run(<<~RUBY).transpose
+          run = Run.new(on: comm, sharded: true).tap { _1.step([1]) }
+          [run.optimizer.state_bytes, 16 * run.model.parameters.sum(&:numel)]
+        RUBY
         expect(bytes).to all(be_within(0.01 * whole.first).of(whole.first / 3))
       end
 
@@ -86,9 +89,13 @@ RSpec.describe "Training beside one process on the whole batch" do
       it "refuses a sharded step that would go wrong", :bad_input do
         crew.run("@run = Run.new(on: comm, sharded: true); nil")
         expect(crew.try("@run.model.call([2]).backward; @run.optimizer.step")).to all(have_raised("Error", /Call sync_gradients/))
-        expect(crew.try("@run.parallel.sync_gradients; @run.model.parameters.first.grad; @run.optimizer.step")).to all(have_raised("Error", /own gradient/))
-        expect(crew.try("@run.optimizer.param_groups[1][:lr] = rank; @run.step([2])")).to all(have_raised("MismatchError", /settings are .* on rank 1/))
-        expect(crew.try("C::ShardedOptimizer.new(@run.parallel) { Class.new(Torch::Optim::SGD).new(_1, lr: 1) }")).to all(have_raised("ArgumentError", /elementwise/))
+        expect(crew.try("@run.parallel.sync_gradients; @run.model.parameters.first.grad; @run.optimizer.step")).to all(have_raised("Error",
+                                                                                                                                   /own gradient/))
+        expect(crew.try("@run.optimizer.param_groups[1][:lr] = rank; @run.step([2])")).to all(have_raised("MismatchError",
+                                                                                                          /settings are .* on rank 1/))
+        expect(crew.try("C::ShardedOptimizer.new(@run.parallel) { Class.new(Torch::Optim::SGD).new(_1, lr: 1) }")).to all(have_raised(
+                                                                                                                            "ArgumentError", /elementwise/
+                                                                                                                          ))
         expect(crew.try("@run.model.float; @run.parallel.sync_gradients")).to all(have_raised("Error", /Make a new one/))
         expect(crew.try("@run.parallel.weight = -1")).to all(have_raised("ArgumentError", /weight must be/))
       end

@@ -46,7 +46,9 @@ module Ignis
         Child.flush_files
         Native.pause_openmp
         @count.times do |rank|
-          Thread.handle_interrupt(Object => :never) { @children << Child.new(rank, variables(rank, name), @options, block) }
+          Thread.handle_interrupt(Object => :never) do
+            @children << Child.new(rank, variables(rank, name), @options, block)
+          end
         end
       end
 

@@ -37,12 +37,16 @@ module Ignis
         wide = input.element_size < 4 ? input.float : input
         count, mean, variance = statistics(wide)
         track(count, mean.detach, variance.detach) if setting(:track_running_stats)
-        by_channel = ->(values) { values.to(dtype: wide.dtype).view([1, -1] + ([1] * (input.dim - 2))) }
+        rescale(wide, mean, variance).to(dtype: input.dtype)
+      end
+
+      def rescale(input, mean, variance)
+        by_channel = ->(values) { values.to(dtype: input.dtype).view([1, -1] + ([1] * (input.dim - 2))) }
+        centered = input - by_channel.call(mean)
         scale = (variance + setting(:eps)).rsqrt
-        scale *= setting(:weight) if setting(:affine)
-        output = (wide - by_channel.call(mean)) * by_channel.call(scale)
-        output += by_channel.call(setting(:bias)) if setting(:affine)
-        output.to(dtype: input.dtype)
+        return centered * by_channel.call(scale) unless setting(:affine)
+
+        (centered * by_channel.call(scale * setting(:weight))) + by_channel.call(setting(:bias))
       end
 
       # The values a channel on all ranks, and each channel's mean and variance in float64.

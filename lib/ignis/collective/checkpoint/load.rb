@@ -25,7 +25,8 @@ module Ignis
         def agree_on_pointer
           digests = stage { (@pointer = @folder.pointer_text)&.then { |text| Zlib.crc32(text) } }
           other = digests.index { |digest| digest != digests.first } or return @pointer
-          raise CheckpointError, "Processes 0 and #{other} do not see the same checkpoint at #{@folder.path}. #{UNSHARED}"
+          raise CheckpointError,
+                "Processes 0 and #{other} do not see the same checkpoint at #{@folder.path}. #{UNSHARED}"
         end
 
         def open_files
@@ -56,8 +57,9 @@ module Ignis
 
         # Hosts may each have a copy, so each one's processes check all files between them.
         def verify
+          neighbours = communicator.__send__(:local_world_size)
           @files.each_with_index do |(entry, file), index|
-            next unless index % communicator.__send__(:local_world_size) == communicator.local_rank && file.crc32 != entry["crc32"]
+            next if index % neighbours != communicator.local_rank || file.crc32 == entry["crc32"]
 
             raise CheckpointError, "#{entry["name"]} in #{@folder.path} is damaged: its checksum has changed"
           end

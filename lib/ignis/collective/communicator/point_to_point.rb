@@ -52,7 +52,8 @@ module Ignis
           inputs, targets, outputs, sources = [tensor, to, into, from].map(&listed)
           sends = targets.zip(local_ranks).map { |target, rank| pair(rank, target) }
           recvs = sources.zip(local_ranks).map { |source, rank| pair(source, rank) }
-          outcome = move(:exchange, inputs, outputs, [sends, recvs, labels(inputs)], nil, [dtype, algorithm, stream, async])
+          outcome = move(:exchange, inputs, outputs, [sends, recvs, labels(inputs)], nil,
+                         [dtype, algorithm, stream, async])
           result(outcome, async, [sends, recvs]) { into }
         end
 

@@ -81,7 +81,11 @@ module Ignis
         def blank = @parameters.values.first.detach.new_zeros([@count])
 
         # Torch refuses +detach!+, as in +zero_grad+, on a tensor that it knows to be a view.
-        def views_of(flat) = @parameters.values.zip(@offsets).map { flat.narrow(0, _2, _1.numel).view(_1.shape).detach }
+        def views_of(flat)
+          @parameters.values.zip(@offsets).map do |one, offset|
+            flat.narrow(0, offset, one.numel).view(one.shape).detach
+          end
+        end
 
         # Moves in the gradients that autograd or the program has put elsewhere.
         def gather_gradients

@@ -11,7 +11,7 @@ module Ignis
                      "and fill it with Checkpoint.load."
         REPLACED = "Parameters of the ShardedOptimizer have been replaced or moved, as by model.to. Make a new one."
 
-        attr_reader :overlap, :shards
+        attr_reader :shards
 
         def initialize(replicas, lineage, overlap)
           @replicas = replicas

@@ -3,7 +3,7 @@
 module Ignis
   module Collective
     class DataParallel
-      # Gives the ranks that have left a join early the state of the optimizers and schedulers that went on without them.
+      # Gives the ranks that left a join early the state of the optimizers and schedulers that went on without them.
       class CatchUp
         AMBIGUOUS = "Several optimizers of one class have the same parameters. Give join the one in use, as optimizer:"
 
@@ -31,7 +31,8 @@ module Ignis
           named = @replicas.local.first.parameters
           GC.start if @given.empty?
           optimizers = @given.empty? ? OptimizerState.find(named) : OptimizerState.find(named) & @given
-          by_identity = (optimizers + @sharded).map { OptimizerState.new(_1, named) }.group_by { |state| state.identity.to_s }
+          states = (optimizers + @sharded).map { |optimizer| OptimizerState.new(optimizer, named) }
+          by_identity = states.group_by { |state| state.identity.to_s }
           raise ArgumentError, AMBIGUOUS unless by_identity.values.all?(&:one?)
 
           by_identity.sort_by(&:first).flat_map(&:last)

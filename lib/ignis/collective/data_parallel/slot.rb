@@ -10,7 +10,10 @@ module Ignis
         attr_reader :described
 
         def self.check(name, parameter, gradient)
-          raise ArgumentError, "The gradient of #{name} is sparse. Make its layer with sparse: false." if gradient.sparse?
+          if gradient.sparse?
+            raise ArgumentError,
+                  "The gradient of #{name} is sparse. Make its layer with sparse: false."
+          end
           return if gradient.shape == parameter.shape
 
           raise ArgumentError, "#{name} has the shape #{parameter.shape}, but its gradient has #{gradient.shape}"
