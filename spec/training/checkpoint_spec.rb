@@ -87,8 +87,8 @@ RSpec.describe C::Checkpoint do
 
     it "refuses to save ranks that differ, or a state that is no JSON", :bad_input do
       expect(crew.try("Run.new(seed: rank).save(@path)")).to all(have_raised("MismatchError", /holds one model/))
-      expect(crew.try("Run.new.tap { |run| rank.times { run.scheduler.step } }.save(@path)")).to all(have_raised("MismatchError",
-                                                                                                                 /optimizers differ/))
+      expect(crew.try("Run.new.tap { |run| rank.times { run.scheduler.step } }.save(@path)"))
+        .to all(have_raised("MismatchError", /optimizers differ/))
       expect(crew.try("Run.new.save(@path, at: Time.now)")).to all(have_raised("ArgumentError", /Only JSON values/))
       expect(File).not_to exist(path)
     end

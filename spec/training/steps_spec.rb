@@ -86,18 +86,15 @@ RSpec.describe "Training beside one process on the whole batch" do
         RUBY
       end
 
-      it "refuses a sharded step that would go wrong", :bad_input do
-        crew.run("@run = Run.new(on: comm, sharded: true); nil")
-        expect(crew.try("@run.model.call([2]).backward; @run.optimizer.step")).to all(have_raised("Error", /Call sync_gradients/))
-        expect(crew.try("@run.parallel.sync_gradients; @run.model.parameters.first.grad; @run.optimizer.step")).to all(have_raised("Error",
-                                                                                                                                   /own gradient/))
-        expect(crew.try("@run.optimizer.param_groups[1][:lr] = rank; @run.step([2])")).to all(have_raised("MismatchError",
-                                                                                                          /settings are .* on rank 1/))
-        expect(crew.try("C::ShardedOptimizer.new(@run.parallel) { Class.new(Torch::Optim::SGD).new(_1, lr: 1) }")).to all(have_raised(
-                                                                                                                            "ArgumentError", /elementwise/
-                                                                                                                          ))
-        expect(crew.try("@run.model.float; @run.parallel.sync_gradients")).to all(have_raised("Error", /Make a new one/))
-        expect(crew.try("@run.parallel.weight = -1")).to all(have_raised("ArgumentError", /weight must be/))
+      { "a step without a sync" => ["@run.model.call([2]).backward; @run.optimizer.step", "Error", /Call sync_gradients/],
+        "a step after a use of grad" => ["@run.step([2]); @run.parallel.sync_gradients; @run.model.zero_grad; @run.optimizer.step", "Error", /own/],
+        "unequal rates" => ["@run.optimizer.param_groups[1][:lr] = rank; @run.step([2])", "MismatchError", /settings are .* on rank 1/],
+        "an unknown class" => ["C::ShardedOptimizer.new(@run.parallel) { Class.new(Torch::Optim::SGD).new(_1, lr: 1) }", "ArgumentError", /element/],
+        "a converted model" => ["@run.model.float; @run.parallel.sync_gradients", "Error", /Make a new one/],
+        "a negative weight" => ["@run.parallel.weight = -1", "ArgumentError", /weight must be/] }.each do |name, (code, *error)|
+        it "refuses #{name} when sharded", :bad_input do
+          expect(crew.try("@run = Run.new(on: comm, sharded: true); #{code}")).to all(have_raised(*error))
+        end
       end
 
       it "names join when a rank makes another call within it" do

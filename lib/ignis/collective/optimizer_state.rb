@@ -62,7 +62,7 @@ module Ignis
       def outline
         states = own_states.to_h { |name, state| [name, state.to_h { |key, value| [key.to_s, entry(name, value)] }] }
         identity.merge("options" => OptimizerState.options_of(@inner), "schedulers" => @schedulers.positions,
-                       "state" => states)
+                       "state" => states, "gradients" => @groups.flatten.select { |name| @named[name].grad })
       end
 
       # This rank's Parts, by "parameter/key".
@@ -89,6 +89,7 @@ module Ignis
       # Takes all of an outline. Then #tensors has the right shapes, and is to be filled.
       def adopt(outline)
         adopt_settings(outline)
+        outline["gradients"].each { |name| give_gradient(@named[name]) }
         @pieces.each do |name, piece|
           old = table.delete(piece.tensor) || {}
           saved = outline["state"][name] or next
@@ -100,6 +101,11 @@ module Ignis
 
       def table = @inner.instance_variable_get(:@state)
       def own_states = @pieces.transform_values { |piece| table.fetch(piece.tensor, {}) }.reject { |_, one| one.empty? }
+
+      # Torch.rb's optimizers skip a parameter until its first gradient, and step it ever after, used or not.
+      def give_gradient(parameter)
+        parameter.grad = ::Torch.zeros_like(parameter.detach) if parameter.requires_grad? && !parameter.grad
+      end
 
       def names_of(parameters)
         @names ||= @named.to_h { |name, parameter| [parameter.__id__, name] }

@@ -38,11 +38,12 @@ module Ignis
           return if @states.empty?
 
           outlines = @replicas.gather_values(subject) { @states.map(&:outline) }
-          common = @states.first.sharded? ? outlines.map { |outline| outline.except("state") } : outlines
+          common = outlines.map { |outline| outline.except("gradients", ("state" if @states.first.sharded?)) }
           key = common.first.keys.find { |name| common.map { |outline| outline[name].to_s }.uniq.size > 1 }
           raise MismatchError, "The ranks' optimizers differ in their #{key}, so they cannot be saved as one" if key
 
-          outlines.first.merge("state" => {}.merge(*outlines.map { |outline| outline["state"] }))
+          outlines.first.merge("state" => {}.merge(*outlines.map { |outline| outline["state"] }),
+                               "gradients" => outlines.flat_map { |outline| outline["gradients"] }.uniq)
         end
 
         # Returns the manifest's entries for them.

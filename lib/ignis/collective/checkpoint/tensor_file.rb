@@ -99,8 +99,9 @@ module Ignis
 
         def tensors
           entries.sort.to_h do |name, entry|
-            dtype = DTYPES.key(entry.dtype) or raise CheckpointError,
-                                                     "Torch.rb has no dtype for #{name}, of #{entry.dtype}"
+            dtype = DTYPES.key(entry.dtype)
+            raise CheckpointError, "Torch.rb has no dtype for #{name}, which is of #{entry.dtype}" unless dtype
+
             tensor = Adapters::Torch.new.empty(entry.shape, dtype, :cpu)
             fill(tensor.view([-1]), name, 0)
             [name, tensor]
