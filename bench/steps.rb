@@ -78,7 +78,7 @@ device, = OptionParser.new do |flags|
   flags.on("--cases LIST", Array)
 end.parse(ARGV, into: options)
 
-C::Communicator.from_env(device: device || "cpu") do |comm|
+C::Communicator.from_env(device: device || "cpu", timeout: 30) do |comm|
   place = comm.device == :cpu ? "cpu" : "cuda:#{comm.device}"
   config = GPT2::SMALL.merge("n_layer" => options[:layers])
   trainers = options[:cases].map { |name| Trainer.new(name, GPT2.new(config).to(place).tap { GC.start }, comm) }
