@@ -82,7 +82,7 @@ C::Communicator.from_env(device: device || "cpu", timeout: 30) do |comm|
   place = comm.device == :cpu ? "cpu" : "cuda:#{comm.device}"
   config = GPT2::SMALL.merge("n_layer" => options[:layers])
   trainers = options[:cases].map { |name| Trainer.new(name, GPT2.new(config).to(place).tap { GC.start }, comm) }
-  rows = Torch.randint(config["vocab_size"], [options[:rows], options[:length] + 1]).to(place)
+  rows = Torch.randint(config["vocab_size"], [options[:rows], options[:length] + 1]).to(place, dtype: :int64)
   times = Array.new(2 + options[:steps]) { trainers.map { |trainer| timed(comm) { trainer.step(rows) } } }
   lines = trainers.zip(times.drop(2).transpose).map { |trainer, own| { case: trainer.name, ms: median(own) } }
   if (sharded = trainers.find { |trainer| trainer.name == "sharded" })

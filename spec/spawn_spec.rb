@@ -34,6 +34,7 @@ RSpec.describe "Ignis::Collective.spawn", :slow do
     "an error that is no StandardError" => ["raise NotImplementedError, 'later'", /NotImplementedError later/],
     "a value that cannot be dumped" => ["comm.barrier.then { proc {} }", /TypeError .* must return what Marshal can dump/],
     "a kill" => ["Process.kill(:KILL, $$)", /Error .* without a result: .*SIGKILL.*on rank 1/],
+    "a break" => ["break", /Error .* by next, not by return or break/],
     "an exit" => ["exit 3", /Error .* exit with status 3/] }.each do |name, (code, message)|
     it "reports #{name}" do
       expect(lines_of(<<~RUBY)).to match([message])

@@ -26,6 +26,17 @@ RSpec.describe C::Autograd do
         RUBY
       end
 
+      it "lets go of the graphs of past steps" do
+        expect(crew.run(<<~RUBY)).to all(be < 60)
+          run = Run.new(on: comm, norm: true)
+          40.times do
+            (1..10).inject(run.model.call([rank + 2, 9])) { |loss, _| C::Autograd.copy(loss, comm) }.backward
+            GC.start
+          end
+          C.const_get(:TorchHooks).instance_variable_get(:@steps).size
+        RUBY
+      end
+
       it "raises a collective's own error from backward" do
         code = "rank.zero? ? comm.barrier : C::Autograd.copy(seeded(0, 2).requires_grad!(true), comm).sum.backward"
         expect(crew.try(code)).to all(have_raised("MismatchError", /barrier/))
@@ -34,7 +45,8 @@ RSpec.describe C::Autograd do
       it "refuses shapes and ops that it cannot take, on every rank", :bad_input do
         expect(crew.try("C::Autograd.reduce_scatter(seeded(0, 4), comm)")).to all(have_raised("ArgumentError", /does not divide/))
         expect(crew.try("C::Autograd.all_reduce(seeded(0, 4), comm, op: :max)")).to all(have_raised("ArgumentError", /:sum or :avg/))
-        expect(crew.try("C::Autograd.all_gather(seeded(0, 2, rank + 1), comm)")).to all(have_raised("MismatchError", /only in dimension 0/))
+        expect(crew.try("C::Autograd.all_gather(seeded(0, 2, rank + 1), comm)")).to all(have_raised("MismatchError", /all_gather of \[:any, 1\]/))
+        expect(crew.try("C::Autograd.all_reduce(seeded(0, *[2, 3].rotate(rank)), comm)")).to all(have_raised("MismatchError", /of \[3, 2\]/))
       end
     end
 

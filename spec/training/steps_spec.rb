@@ -87,7 +87,8 @@ RSpec.describe "Training beside one process on the whole batch" do
       end
 
       { "a step without a sync" => ["@run.model.call([2]).backward; @run.optimizer.step", "Error", /Call sync_gradients/],
-        "a step after a use of grad" => ["@run.step([2]); @run.parallel.sync_gradients; @run.model.zero_grad; @run.optimizer.step", "Error", /own/],
+        "another optimizer" => ["@run.step([2]) && @run.parallel.sync_gradients && optimizer_of(:SGD, @run.model.parameters).step", "Error", /own/],
+        "a scheduler for an optimizer" => ["@run.parallel.join(optimizer: @run.scheduler) { nil }", "ArgumentError", /Expected a Torch::Optim/],
         "unequal rates" => ["@run.optimizer.param_groups[1][:lr] = rank; @run.step([2])", "MismatchError", /settings are .* on rank 1/],
         "an unknown class" => ["C::ShardedOptimizer.new(@run.parallel) { Class.new(Torch::Optim::SGD).new(_1, lr: 1) }", "ArgumentError", /element/],
         "a converted model" => ["@run.model.float; @run.parallel.sync_gradients", "Error", /Make a new one/],
@@ -95,6 +96,33 @@ RSpec.describe "Training beside one process on the whole batch" do
         it "refuses #{name} when sharded", :bad_input do
           expect(crew.try("@run = Run.new(on: comm, sharded: true); #{code}")).to all(have_raised(*error))
         end
+      end
+
+      it "leaves no gradient behind in a join, and takes one optimizer of two models" do
+        expect(crew.run(<<~RUBY)).to all(eq([[-5.5] * 2] * 2))
+          models = Array.new(2) { Bag.new(a: :float32) }
+          parallels = models.map { C::DataParallel.new(_1, comm) }
+          optimizer = Torch::Optim::SGD.new(models.map(&:a), lr: 1, momentum: 1)
+          step = -> { [models.sum { _1.a.sum * 0.55 }.backward, parallels.each(&:sync_gradients), optimizer.step, optimizer.zero_grad] }
+          2.times { parallels.first.join { rank.times { step.call } } }
+          models.map { listed(_1.a).map { |value| value.round(4) } }
+        RUBY
+      end
+
+      it "has SyncBatchNorm use its own model's weight, which must not change after backward" do
+        expect(crew.run(<<~RUBY)).to all(be < 1e-9)
+          runs, other = [Run.new(:SGD, on: comm, norm: true), Run.new(:SGD, norm: true)], Run.new(on: comm, norm: true)
+          runs[0].model.define_singleton_method(:call) { |rows| super(rows).tap { other.parallel.weight = 9 * main_comm.rank } }
+          runs[0].step(share(rows_of(0))) && runs[1].step(rows_of(0)) && runs[0].distance(runs[1])
+        RUBY
+        expect(crew.try("Run.new(on: comm, norm: true).step([2, 3]) { _1.parallel.weight = 7 }")).to all(have_raised("Error", /Set it before/))
+      end
+
+      it "lets go of the communicator of an overlap that has been dropped" do
+        expect(crew.run(<<~RUBY)).to all(be < 4)
+          8.times { C::DataParallel.new(Bag.new(a: :float32).give(a: 1), comm, overlap: true).sync_gradients && GC.start }
+          comm.instance_variable_get(:@companions).values.size
+        RUBY
       end
 
       it "names join when a rank makes another call within it" do

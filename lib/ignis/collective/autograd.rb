@@ -14,59 +14,68 @@ module Ignis
       class << self
         # The same values. Its +backward+ sums the ranks' gradients.
         def copy(tensor, communicator)
-          backward = ->(gradient) { reduced(gradient, communicator) }
-          differentiate("copy", tensor, communicator, backward, &:clone)
+          differentiate("copy", tensor, communicator) { |values| [values.clone, step(:reduced, communicator)] }
         end
 
         # The sum or mean of the ranks' tensors. Its +backward+ needs no other rank.
         def all_reduce(tensor, communicator, op: :sum)
-          backward = ->(gradient) { op == :avg ? gradient / communicator.size : gradient }
-          differentiate("all_reduce", tensor, communicator, backward) do |values|
-            reduced(values, communicator, check_op(op))
+          differentiate("all_reduce", tensor, communicator) do |values|
+            agree(communicator, "all_reduce of #{values.shape} with op: :#{check_op(op)}")
+            [reduced(values, communicator, op), step(:divided, op == :avg ? communicator.size : 1)]
           end
         end
 
         # The ranks' tensors, joined along +dim+, in which they may differ. Its +backward+ gives each rank the sum of
         # the gradients of its part.
         def all_gather(tensor, communicator, dim: 0)
-          lengths = nil
-          backward = ->(gradient) { summed_part(gradient, communicator, dim, lengths) }
-          differentiate("all_gather", tensor, communicator, backward) do |values|
-            lengths = lengths_along(values, communicator, dim)
-            joined(values, communicator, dim, lengths)
+          differentiate("all_gather", tensor, communicator) do |values|
+            shape = values.shape.tap { |own| own[dim] = :any }
+            lengths = agree(communicator, "all_gather of #{shape}", values.size(dim)).map(&:to_i)
+            [joined(values, communicator, dim, lengths), step(:summed_part, communicator, dim, lengths)]
           end
         end
 
         # This rank's part of the sum, which is split along +dim+ into equal parts. Its +backward+ is an all-gather.
         def reduce_scatter(tensor, communicator, dim: 0)
-          lengths = nil
-          backward = ->(gradient) { joined(gradient, communicator, dim, lengths) }
-          differentiate("reduce_scatter", tensor, communicator, backward) do |values|
+          differentiate("reduce_scatter", tensor, communicator) do |values|
             lengths = [part_length(values, communicator, dim)] * communicator.size
-            summed_part(values, communicator, dim, lengths)
+            agree(communicator, "reduce_scatter of #{values.shape} along #{dim % values.dim}")
+            [summed_part(values, communicator, dim, lengths), step(:joined, communicator, dim, lengths)]
           end
         end
 
         # Splits the tensor along +dim+ into a part a rank, and joins the parts that arrive. So does its +backward+.
         def all_to_all(tensor, communicator, dim: 0)
-          swap = ->(values) { swapped(values, communicator, dim) }
-          differentiate("all_to_all", tensor, communicator, swap, &swap)
+          differentiate("all_to_all", tensor, communicator) do |values|
+            agree(communicator, "all_to_all of #{values.shape} along #{dim}")
+            [swapped(values, communicator, dim), step(:swapped, communicator, dim)]
+          end
         end
 
         private
 
-        # The block computes the result from plain values, and +backward+ the input's gradient from the result's.
-        def differentiate(name, tensor, communicator, backward)
+        # The block gets plain values, and returns the result and the #step that is its +backward+.
+        def differentiate(name, tensor, communicator)
           Communicator.__send__(:check_instance, communicator)
           communicator.__send__(:guarded) do
             hooks = TorchGem.hooks("Autograd")
             check(name, tensor, communicator)
-            result = yield(tensor.detach)
+            result, backward = yield(tensor.detach)
             next result unless tensor.requires_grad? && ::Torch.grad_enabled?
 
             hooks.attach(tensor, result.detach, &backward)
           end
         end
+
+        # Calls a method on a gradient. A block that was made beside a tensor would keep that one's graph alive.
+        def step(name, *arguments) = ->(gradient) { __send__(name, gradient, *arguments) }
+
+        # The engine compares only numbers of bytes, so shapes go in the name of a call. Returns each rank's +word+.
+        def agree(communicator, call, word = nil)
+          communicator.__send__(:gather_strings) { ["Autograd.#{call}", word.to_s] }
+        end
+
+        def divided(values, count) = count == 1 ? values : values / count
 
         def check(name, tensor, communicator)
           communicator.__send__(:refuse_in_group, "Autograd.#{name}")
@@ -94,15 +103,6 @@ module Ignis
           return length if left_over.zero?
 
           raise ArgumentError, "Dimension #{dim} of #{values.shape} does not divide among #{communicator.size} ranks"
-        end
-
-        # Each rank's length in +dim+. The engine compares only the number of bytes.
-        def lengths_along(values, communicator, dim)
-          shapes = communicator.all_gather_object([values.size(dim), values.transpose(0, dim).shape.drop(1)])
-          return shapes.map(&:first) if shapes.map(&:last).uniq.one?
-
-          raise MismatchError, "The ranks' tensors may differ only in dimension #{dim}, but their other dimensions " \
-                               "are #{shapes.map(&:last).map(&:inspect).join(", ")}"
         end
 
         def joined(values, communicator, dim, lengths)

@@ -16,6 +16,7 @@ require_relative "data_parallel/replica"
 require_relative "data_parallel/replicas"
 require_relative "data_parallel/sharded_bucket"
 require_relative "data_parallel/slot"
+require_relative "data_parallel/weight"
 require_relative "data_parallel/weights"
 
 module Ignis
@@ -29,7 +30,19 @@ module Ignis
     #
     # Every process must make the same calls. It follows its communicator through +heal!+ and +shrink+.
     class DataParallel
-      attr_reader :model, :compress, :weight
+      attr_reader :model, :compress
+
+      # The Weight of the latest DataParallel that has each module.
+      @weights = ObjectSpace::WeakMap.new
+
+      class << self
+        private
+
+        attr_reader :weights
+
+        # For a layer whose +backward+ depends on it.
+        def weight_of(layer) = weights[layer]&.use_in_backward || 1
+      end
 
       # Gives every rank the parameters and buffers of rank +root+. Raises MismatchError if the models differ in more
       # than their values. With several local ranks, +model+ is an Array of one each. With +overlap+, gradients are
@@ -40,7 +53,7 @@ module Ignis
         @compress = compress
         @sync_buffers = sync_buffers
         @check = check
-        @weight = 1
+        @weight = Weight.new
         @lineage = communicator.__send__(:lineage)
         @replicas = Replicas.new(communicator)
         @averaging = Averaging.new(@replicas)
@@ -49,12 +62,14 @@ module Ignis
 
       def communicator = @replicas.communicator
 
+      def weight = @weight.value
+
       # How much this rank's gradients count in the mean from now on, such as the rows of its batch. With several local
       # ranks it may be an Array of one each. With +overlap+ or SyncBatchNorm, set it before +backward+.
       def weight=(weight)
-        weights = weight.is_a?(Array) ? communicator.__send__(:per_rank, weight) : [weight]
-        @lineage.weight = weights.map { |one| Weights.check(one) }.first
-        @weight = weight.dup.freeze
+        communicator.__send__(:per_rank, weight) if weight.is_a?(Array)
+        @weight.value = weight
+        claim_layers
       end
 
       # Replaces every gradient by its mean over all ranks. One that is nil on some ranks counts as zero there, and one
@@ -63,6 +78,7 @@ module Ignis
       # within 100 calls if the ranks' parameters differ by more than rounding.
       def sync_gradients(compress: @compress, sync_buffers: @sync_buffers, check: @check)
         @replicas.as_one_call do
+          @weight.check_unchanged
           @replicas.announce("sync_gradients", check_compress(compress))
           sync_buffers = check = false if @lineage.join&.uneven?
           @averaging.run(local_weights, compress, sync_buffers, check)
@@ -96,7 +112,7 @@ module Ignis
         return block.call if @lineage.join
 
         communicator.__send__(:check_one_local_rank, "join")
-        Join.run(@lineage, Array(optimizer), &block)
+        Join.run(@lineage, [optimizer].flatten.compact.each { |one| OptimizerState.check(one) }, &block)
       end
 
       # Gives every rank the root's buffers, such as BatchNorm's statistics.
@@ -125,9 +141,13 @@ module Ignis
           @overlap = (Overlap.new(@lineage, -> { local_weights.first }) if overlap)
         end
         @replicas.broadcast("DataParallel.new", root, &:parameters_and_buffers)
+        @replicas.local.each { |replica| Bucket.release(replica.parameters.values) }
         @lineage.models[number] = self
+        claim_layers
         buckets if overlap
       end
+
+      def claim_layers = @replicas.local.first.norms.each { |layer| DataParallel.__send__(:weights)[layer] = @weight }
 
       def buckets = @averaging.buckets ||= Buckets.new(@replicas, @lineage, @overlap)
 
@@ -137,14 +157,10 @@ module Ignis
         raise ArgumentError, "Invalid compress: #{compress.inspect}. Valid: :bfloat16 or nil"
       end
 
-      def local_weights
-        return [0r] if @lineage.join&.finished?
-
-        weight.is_a?(Array) ? weight.map(&:to_r) : [weight.to_r] * communicator.devices.size
-      end
+      def local_weights = @lineage.join&.finished? ? [0r] : @weight.of_ranks(communicator.devices.size)
 
       def clip_shards(limit)
-        raise Error, "Call sync_gradients before clip_grad_norm" unless buckets.shards.any?(&:is_synced)
+        raise Error, "Call sync_gradients before clip_grad_norm" unless buckets.shards.any?(&:synced?)
 
         @replicas.announce("clip_grad_norm", limit)
         own, common = buckets.means
@@ -161,11 +177,13 @@ module Ignis
         end
       end
 
-      # Ends a join in which +root+ was among the last to train.
-      def catch_up(root, optimizers)
+      # Ends a join in which +root+ was among the last to train. A rank that has followed has used no gradient since.
+      def catch_up(root, optimizers, has_followed)
+        sharded = @averaging.buckets&.shards&.each { |shards| shards.synced = false }&.map(&:optimizer) || []
         @replicas.as_one_call do
+          @replicas.local.first.gradients.compact.each { |gradient| gradient.detach.zero! } if has_followed
           @replicas.broadcast("join", root, &(@sync_buffers ? :parameters_and_buffers : :parameters))
-          CatchUp.new(@replicas, optimizers, @averaging.buckets&.shards&.map(&:optimizer) || []).run(root)
+          CatchUp.new(@replicas, optimizers, sharded).run(root)
         end
       end
     end

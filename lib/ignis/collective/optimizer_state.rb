@@ -11,6 +11,12 @@ module Ignis
       Part = Struct.new(:tensor, :start)
 
       class << self
+        def check(optimizer)
+          return if optimizer in ShardedOptimizer | ::Torch::Optim::Optimizer
+
+          raise ArgumentError, "Expected a Torch::Optim::Optimizer or a ShardedOptimizer, got #{optimizer.class}"
+        end
+
         # The plain optimizers of any of the +named+ parameters.
         def find(named)
           own = named.values.to_h { |parameter| [parameter.__id__, true] }
@@ -39,13 +45,11 @@ module Ignis
         end
       end
 
-      # +named+ are the model's parameters.
-      def initialize(optimizer, named)
+      # +named+ are the model's parameters. The optimizer must have no others, unless those are to be left out.
+      def initialize(optimizer, named, skips_others: false)
+        OptimizerState.check(optimizer)
         @is_sharded = optimizer.is_a?(ShardedOptimizer)
-        unless @is_sharded || optimizer.is_a?(::Torch::Optim::Optimizer)
-          raise ArgumentError, "Expected a Torch::Optim::Optimizer or a ShardedOptimizer, got #{optimizer.class}"
-        end
-
+        @skips_others = skips_others
         @named = named
         @inner, groups, pieces = @is_sharded ? optimizer.__send__(:parts) : [optimizer]
         @groups = groups&.map { |group| names_of(group) } || optimizer.param_groups.map { names_of(_1[:params]) }
@@ -109,8 +113,10 @@ module Ignis
 
       def names_of(parameters)
         @names ||= @named.to_h { |name, parameter| [parameter.__id__, name] }
-        parameters.map do |parameter|
+        parameters.filter_map do |parameter|
           @names.fetch(parameter.__id__) do
+            next if @skips_others
+
             raise ArgumentError, "The optimizer has a parameter that the model lacks. Make it after model.to, and " \
                                  "from that model alone."
           end

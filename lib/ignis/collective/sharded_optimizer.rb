@@ -10,10 +10,7 @@ module Ignis
       # Those whose step on a range of a parameter is that range of their step on the whole.
       ELEMENTWISE = %w[Adadelta Adagrad Adam Adamax AdamW ASGD RMSprop Rprop SGD].map { "Torch::Optim::#{_1}" }.freeze
       UNSYNCED = "Call sync_gradients between backward and the ShardedOptimizer's step"
-      TOUCHED = "A parameter's grad has been used since sync_gradients. With a ShardedOptimizer that is this rank's " \
-                "own gradient, not the mean, and the step would ignore any change. Use it before sync_gradients, or " \
-                "call clip_grad_norm."
-      private_constant :ELEMENTWISE, :UNSYNCED, :TOUCHED
+      private_constant :ELEMENTWISE, :UNSYNCED
 
       # The block gets the model's parameters, and returns a Torch.rb optimizer of any of them, in any groups.
       def initialize(parallel, &factory)
@@ -34,8 +31,8 @@ module Ignis
       def param_groups = @optimizer.param_groups
 
       def zero_grad
+        @shards.synced = false
         @shards.buckets.each(&:zero_gradients)
-        @shards.is_synced = false
         self
       end
 
@@ -46,7 +43,7 @@ module Ignis
           agree_on_options
           @optimizer.step
           @shards.buckets.select(&:flat).each { |bucket| bucket.share_parameters(@replicas.communicator) }
-          @shards.is_synced = false
+          @shards.synced = false
         end
         self
       end
@@ -112,8 +109,7 @@ module Ignis
 
       def check_ready
         buckets.check(@shards)
-        raise Error, UNSYNCED unless @shards.is_synced
-        raise Error, TOUCHED if @shards.buckets.any? { |bucket| bucket.flat && bucket.touched? }
+        raise Error, UNSYNCED unless @shards.synced?
       end
 
       # Each rank would otherwise step its share at its own rate, and no check of the parameters could tell.

@@ -72,14 +72,15 @@ module Ignis
         ::Torch.cat([sum, second + (shift * (first + sum)), shift.new_full([1], count)])
       end
 
+      # A block would keep +total+ alive, and with it the step that holds the block.
       def shared(own)
         total = sum_over_ranks(own.detach.clone)
-        own.requires_grad? ? @hooks.attach(own, total) { |gradient| shared_gradient(gradient) } : total
+        own.requires_grad? ? @hooks.attach(own, total, &method(:shared_gradient)) : total
       end
 
       # The ranks' losses count by DataParallel's weights, and it will multiply this rank's gradients by its own.
       def shared_gradient(gradient)
-        weight = @lineage.weight.to_f
+        weight = DataParallel.__send__(:weight_of, @layer).to_f
         total = sum_over_ranks(weight.zero? ? ::Torch.zeros_like(gradient) : gradient * weight)
         weight.zero? ? total.zero! : total.div!(weight)
       end

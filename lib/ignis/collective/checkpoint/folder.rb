@@ -11,7 +11,7 @@ module Ignis
         POINTER = "checkpoint.json"
         MANIFEST = "manifest.json"
         SAVE = /\Asave-\h{16}\z/
-        OTHERS_WEIGHTS = /\.(safetensors|pth?|bin|ckpt|distcp)\z/
+        OTHERS_WEIGHTS = /\.(safetensors|pth|ckpt|distcp)\z|(model|checkpoint).*\.(pt|bin)\z/
         LARGEST_POINTER = 4096
 
         attr_reader :path

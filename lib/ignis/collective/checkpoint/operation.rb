@@ -37,7 +37,12 @@ module Ignis
         def optimizer_states
           return [] unless @optimizer
 
-          optimizers = communicator.__send__(:per_rank, @optimizer)
+          optimizers = [@optimizer].flatten
+          if optimizers.size != communicator.devices.size
+            raise ArgumentError, "Expected one optimizer a local rank, got #{optimizers.size}. Save each further one " \
+                                 "in a folder of its own."
+          end
+
           optimizers.zip(@replicas.local).map { |own, replica| OptimizerState.new(own, replica.parameters) }
         end
 

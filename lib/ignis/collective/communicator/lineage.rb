@@ -18,8 +18,8 @@ module Ignis
         # The DataParallels, by number.
         attr_reader :models
 
-        # The join that is running, and the latest DataParallel#weight.
-        attr_accessor :join, :weight
+        # The join that is running.
+        attr_accessor :join
 
         # For each local rank, its place among the local ranks at first. Healing may drop some of them.
         attr_accessor :local_ids
@@ -31,7 +31,6 @@ module Ignis
           @last_model = 0
           @models = ObjectSpace::WeakMap.new
           @join = nil
-          @weight = 1
           @lock = Thread::Mutex.new
         end
 

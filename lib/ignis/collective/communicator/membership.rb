@@ -33,7 +33,7 @@ module Ignis
         # Ends this communicator's calls and leaves its group, at once. Any thread may call it, and so may a
         # trap handler. The other processes raise PeerLostError.
         def abort!
-          @companions.each(&:abort!)
+          @companions.each_value(&:abort!)
           @engine.abort
         end
 
@@ -44,14 +44,14 @@ module Ignis
 
         def lineage = @lineage ||= Lineage.new(self)
 
-        # Another communicator of the same processes, which ends with this one.
-        def split_companion = split(color: 0).tap { |companion| @companions += [companion] }
-        def companion?(other) = @companions.include?(other)
+        # Another communicator of the same processes, which ends with this one unless it has been dropped.
+        def split_companion = split(color: 0).tap { |companion| @companions[companion] = companion }
+        def companion?(other) = @companions.key?(other)
 
         # Their calls may be waiting for ones that no other process will make.
         def end_companions
-          ending = @companions
-          @companions = []
+          ending = @companions.values
+          @companions = ObjectSpace::WeakMap.new
           ending.each do |companion|
             companion.abort!
             companion.destroy!
@@ -91,7 +91,7 @@ module Ignis
 
         def adopt(engine, devices, timeout, rank, world_size)
           @engine = engine
-          @companions = []
+          @companions = ObjectSpace::WeakMap.new
           @probe_lock = Thread::Mutex.new
           @devices = devices
           @gpu_ids = devices.grep(Integer).freeze

@@ -31,6 +31,9 @@ module Ignis
           end
         end
 
+        # For parameters that a new DataParallel takes over.
+        def self.release(parameters) = parameters.grep(Watched).each { _1.instance_variable_set(:@ignis_bucket, nil) }
+
         # By name.
         attr_reader :parameters
 
@@ -46,13 +49,12 @@ module Ignis
         end
 
         def touch = @is_touched = true
-        def forget_touch = @is_touched = false
         def touched? = @is_touched
 
         # Starts to average the gradients, each times +factor+. +wire+ is the dtype in which float32 travels.
         def start(communicator, factor, wire, async:)
           gather_gradients
-          forget_touch
+          @is_touched = false
           wire = @flat.dtype unless wire && @flat.dtype == :float32
           @is_staged = factor != 1 || wire != @flat.dtype
           stage(factor, wire) if @is_staged

@@ -6,7 +6,14 @@ module Ignis
       # Averages a process's gradients in buckets, as overlap and ShardedOptimizer need.
       class Buckets
         # The ShardedBuckets of one optimizer, and the number of the group that they were cut for.
-        Shards = Struct.new(:optimizer, :buckets, :changes, :is_synced)
+        # They are synced from sync_gradients until its +step+ or +zero_grad+.
+        Shards = Struct.new(:optimizer, :buckets, :changes) do
+          def synced? = buckets.any?(&:is_sealed)
+
+          def synced=(is_synced)
+            buckets.each { |bucket| bucket.is_sealed = is_synced }
+          end
+        end
         SHARD_LOST = "The ranks have changed, so the ShardedOptimizer's state is no longer whole. Make a new one, " \
                      "and fill it with Checkpoint.load."
         REPLACED = "Parameters of the ShardedOptimizer have been replaced or moved, as by model.to. Make a new one."
@@ -23,11 +30,12 @@ module Ignis
 
         # Makes ShardedBuckets of the +named+ parameters. An earlier optimizer of any of them is of no more use.
         def shard(optimizer, named)
+          @shards.each { |shards| shards.synced = false }
           @overlap&.flush
           @overlap&.each_averaged(0, nil) { nil }
           @shards.reject! { |old| old.buckets.any? { |bucket| bucket.parameters.keys.intersect?(named.keys) } }
           buckets = Bucket.partition(named).map { |part| ShardedBucket.new(part, @replicas.communicator) }
-          @shards << Shards.new(optimizer, buckets, @lineage.changes, false)
+          @shards << Shards.new(optimizer, buckets, @lineage.changes)
           lay_out
           @shards.last
         end
@@ -41,6 +49,7 @@ module Ignis
         # Starts the rest of the early calls, and returns three words for a Report: the layout's digest, the stale
         # buckets, and the order in which buckets became whole. It must come before anything reads a gradient.
         def report
+          @shards.each { |shards| shards.synced = false }
           @overlap&.flush
           stale = @all.select { |bucket| @overlap&.stale?(bucket) }
           @shards.each { |shards| check(shards) }
@@ -56,8 +65,7 @@ module Ignis
             bucket.start(@replicas.communicator, weights.factor(@replicas.communicator.rank), wire, async: false)
             bucket.finish(1, names)
           end
-          @all.each(&:forget_touch)
-          @shards.each { |shards| shards.is_synced = true }
+          @shards.each { |shards| shards.synced = true }
           @overlap&.watch(@all)
           @overlap&.plan((listed(reports, :completed) & wanted) | wanted, weights.mean, wire)
         end

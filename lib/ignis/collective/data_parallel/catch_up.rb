@@ -31,7 +31,7 @@ module Ignis
           named = @replicas.local.first.parameters
           GC.start if @given.empty?
           optimizers = @given.empty? ? OptimizerState.find(named) : OptimizerState.find(named) & @given
-          states = (optimizers + @sharded).map { |optimizer| OptimizerState.new(optimizer, named) }
+          states = (optimizers + @sharded).map { |one| OptimizerState.new(one, named, skips_others: true) }
           by_identity = states.group_by { |state| state.identity.to_s }
           raise ArgumentError, AMBIGUOUS unless by_identity.values.all?(&:one?)
 

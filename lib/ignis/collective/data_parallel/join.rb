@@ -38,11 +38,13 @@ module Ignis
         # Follows the others until all have finished, and then gives every rank what the last ones have trained.
         def finish
           @has_finished = true
+          has_followed = false
           while (action = exchange(nil))
+            has_followed = true
             follow(*action)
           end
           @lineage.join = nil
-          @models.each { |number| model(number).__send__(:catch_up, @last_rank, @optimizers) }
+          @models.each { |number| model(number).__send__(:catch_up, @last_rank, @optimizers, has_followed) }
         ensure
           @lineage.join = nil
         end

@@ -99,7 +99,7 @@ module Ignis
 
         def accumulated(parameter)
           bucket = @bucket_of[parameter] or return
-          bucket.touch
+          bucket.touch if @started.key?(bucket)
           return if @is_paused || @reached.key?(parameter)
 
           @reached[parameter] = true

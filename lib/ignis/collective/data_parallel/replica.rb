@@ -14,6 +14,9 @@ module Ignis
         # The BufferGroups of the modules that #parameters last found.
         attr_reader :buffer_groups
 
+        # The BatchNorm layers among them.
+        attr_reader :norms
+
         # Writes a parameter or a buffer of any layout. The elements of an expanded one share memory, so it gets new
         # memory instead.
         def self.overwrite(tensor, values)
@@ -94,6 +97,7 @@ module Ignis
           modules = @model.named_modules
           @buffer_groups = BufferGroup.all_of(modules)
           @modules = modules.values
+          @norms = @modules.grep(::Torch::NN::BatchNorm)
           @changes += 1
           @fingerprint = fingerprint
         end

@@ -8,17 +8,26 @@ module Ignis
       class ShardedBucket < Bucket
         # This rank's elements of one parameter: a flat view, and the index of the first.
         Piece = Struct.new(:tensor, :start)
+        SEALED = "This parameter belongs to a ShardedOptimizer, so after sync_gradients its grad is still this rank's " \
+                 "own, not the mean. Use it before sync_gradients, or after that optimizer's step or zero_grad. " \
+                 "clip_grad_norm clips. For another optimizer, make a new DataParallel."
+
+        # Whether the mean is in the shards, and waits for a step.
+        attr_accessor :is_sealed
 
         # By the parameter's name.
         attr_reader :pieces
 
         def initialize(parameters, communicator)
           super(parameters)
+          @is_sealed = false
           @values = blank
           ::Torch.no_grad { parameters.values.zip(views_of(@values)) { |one, view| one.set!(view.copy!(one)) } }
           @first, @length = communicator.shard_range(@count, communicator.rank)
           @pieces = parameters.zip(@offsets).to_h { |(name, one), offset| [name, piece_of(one, offset)] }.compact
         end
+
+        def touch = @is_sealed ? raise(Error, SEALED) : super
 
         def finish(correction, names)
           take_staged if @is_staged

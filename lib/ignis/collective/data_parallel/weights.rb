@@ -5,12 +5,6 @@ module Ignis
     class DataParallel
       # How much each rank's gradients count in one step. They are Rationals, so that equal ones change no bit.
       class Weights
-        def self.check(weight)
-          return weight.to_r if weight.is_a?(Numeric) && weight.real? && weight.finite? && weight >= 0
-
-          raise ArgumentError, "weight must be a finite number from 0 up, such as batch.size; got #{weight.inspect}"
-        end
-
         attr_reader :mean
 
         def initialize(by_rank)

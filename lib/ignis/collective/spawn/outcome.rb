@@ -26,7 +26,8 @@ module Ignis
           def read(bytes, rank, status)
             new(rank, *Marshal.load(bytes)) # rubocop:disable Security/MarshalLoad
           rescue ArgumentError, EOFError
-            new(rank, 0.0, nil, [Error.name], "The process has ended without a result: #{status || "status unknown"}")
+            cause = status&.success? ? "Leave the block by next, not by return or break" : status || "status unknown"
+            new(rank, 0.0, nil, [Error.name], "The process has ended without a result: #{cause}")
           end
 
           private
