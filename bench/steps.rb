@@ -15,19 +15,22 @@ require_relative "../examples/support/gpt2"
 
 C = Ignis::Collective
 
-def timed(comm)
-  comm.barrier
+def milliseconds
   start = Process.clock_gettime(Process::CLOCK_MONOTONIC)
   yield
-  comm.barrier
   (Process.clock_gettime(Process::CLOCK_MONOTONIC) - start) * 1000
+end
+
+def timed(comm)
+  comm.barrier
+  milliseconds { yield.then { comm.barrier } }
 end
 
 def median(numbers) = numbers.sort[numbers.size / 2].round(1)
 
 # One way to train. That named "alone" averages nothing.
 class Trainer
-  attr_reader :name, :model, :optimizer
+  attr_reader :name, :model, :optimizer, :backward_ms, :sync_ms
 
   def initialize(name, model, comm)
     @name = name
@@ -39,8 +42,9 @@ class Trainer
 
   def step(rows)
     optimizer.zero_grad
-    model.call(rows).backward
-    @parallel&.sync_gradients
+    loss = model.call(rows)
+    @backward_ms = milliseconds { loss.backward }
+    @sync_ms = milliseconds { @parallel&.sync_gradients }
     optimizer.step
     GC.start
   end
@@ -84,7 +88,10 @@ C::Communicator.from_env(device: device || "cpu", timeout: 30) do |comm|
   trainers = options[:cases].map { |name| Trainer.new(name, GPT2.new(config).to(place).tap { GC.start }, comm) }
   rows = Torch.randint(config["vocab_size"], [options[:rows], options[:length] + 1]).to(place, dtype: :int64)
   times = Array.new(2 + options[:steps]) { trainers.map { |trainer| timed(comm) { trainer.step(rows) } } }
-  lines = trainers.zip(times.drop(2).transpose).map { |trainer, own| { case: trainer.name, ms: median(own) } }
+  lines = trainers.zip(times.drop(2).transpose).map do |trainer, own|
+    { case: trainer.name, ms: median(own), range: own.minmax.map(&:round), last_backward_ms: trainer.backward_ms.round,
+      last_sync_ms: trainer.sync_ms.round }
+  end
   if (sharded = trainers.find { |trainer| trainer.name == "sharded" })
     bytes = sharded.model.parameters.sum(&:numel) * 4
     lines << { case: "state", share: comm.all_reduce_value(sharded.optimizer.state_bytes, op: :max) / (2.0 * bytes) }

@@ -46,7 +46,8 @@ RSpec.describe "Training beside one process on the whole batch" do
         end
       end
 
-      %i[Adadelta Adagrad Adam Adamax ASGD RMSprop SGD].each do |name|
+      # Torch.rb's Adamax and Rprop make tensors on the host, so even alone they fail on a GPU.
+      (%i[Adadelta Adagrad Adam ASGD RMSprop SGD] + (mode.gpus.zero? ? %i[Adamax Rprop] : [])).each do |name|
         it "shards #{name}" do
           expect(crew.run("errors_of(:#{name}, steps: 3, sharded: true)")).to be_exact
         end

@@ -103,8 +103,10 @@ module Ignis
           return if @is_paused || @reached.key?(parameter)
 
           @reached[parameter] = true
-          return unless @order.any? && current? && @expected.key?(parameter)
+          count_down(bucket) if @order.any? && current? && @expected.key?(parameter)
+        end
 
+        def count_down(bucket)
           @awaited[bucket] = @awaited.fetch(bucket, 1) - 1
           start(following) while following && @awaited[following]&.zero?
         end

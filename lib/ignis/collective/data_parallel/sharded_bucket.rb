@@ -8,9 +8,9 @@ module Ignis
       class ShardedBucket < Bucket
         # This rank's elements of one parameter: a flat view, and the index of the first.
         Piece = Struct.new(:tensor, :start)
-        SEALED = "This parameter belongs to a ShardedOptimizer, so after sync_gradients its grad is still this rank's " \
-                 "own, not the mean. Use it before sync_gradients, or after that optimizer's step or zero_grad. " \
-                 "clip_grad_norm clips. For another optimizer, make a new DataParallel."
+        SEALED = "This parameter belongs to a ShardedOptimizer, so after sync_gradients its grad is still this " \
+                 "rank's own, not the mean. Use it before sync_gradients, or after that optimizer's step or " \
+                 "zero_grad. To clip, call clip_grad_norm. For another optimizer, make a new DataParallel."
 
         # Whether the mean is in the shards, and waits for a step.
         attr_accessor :is_sealed
