@@ -143,6 +143,15 @@ RSpec.describe C::Checkpoint do
     expect(described_class.read(path).transform_values { [_1.shape, _1.flatten.to_a] }).to eq("a" => [[], [0.25]], "b" => [[2, 1], [-1, 7]])
   end
 
+  # Two ranks have taken one sharded step from weights of 1, on the gradient 0...100, with lr: 0.5 and momentum: 0.5.
+  it "opens a checkpoint of version 1", needs: :torch do
+    model = Torch::NN::Linear.new(100, 1, bias: false)
+    optimizer = Torch::Optim::SGD.new(model.parameters, lr: 9)
+    expect(described_class.load(File.join(ROOT, "spec/fixtures/checkpoints/version-1"), communicator(1), model:, optimizer:)).to eq("rows" => 2)
+    optimizer.step
+    expect(model.weight.to_a).to eq([Array.new(100) { 1 - (0.75 * _1) }])
+  end
+
   it "fills each of several local ranks", needs: :torch do
     models = Array.new(3) { Torch::NN::Linear.new(2, 2) }
     described_class.save(path, communicator(1), model: models.first)
