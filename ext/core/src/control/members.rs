@@ -25,6 +25,10 @@ pub const SHRINK_ADVICE: &str = " Call shrink to go on with the rest.";
 /// Processes, a bit each.
 pub type Set = u64;
 
+pub fn has(set: Set, process: usize) -> bool {
+    set >> process & 1 == 1
+}
+
 pub fn each_of(set: Set) -> impl Iterator<Item = usize> {
     let rests = std::iter::successors(Some(set), |rest| Some(rest & rest.wrapping_sub(1)));
     rests.take_while(|&rest| rest != 0).map(|rest| rest.trailing_zeros() as usize)
@@ -94,7 +98,7 @@ impl Members {
     }
 
     pub fn is_near(&self, process: usize) -> bool {
-        self.here >> process & 1 == 1
+        has(self.here, process)
     }
 
     pub(super) fn node_of(&self, process: usize) -> usize {

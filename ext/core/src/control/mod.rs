@@ -19,7 +19,7 @@ mod stall_detector;
 mod wait;
 
 pub use claims::{Claim, Claims, PendingClaims};
-pub use members::{Members, SHRINK_ADVICE, Set, each_of};
+pub use members::{Members, SHRINK_ADVICE, Set, each_of, has};
 pub use rendezvous::Proposal;
 pub use shrink::Survivors;
 pub use wait::Pace;

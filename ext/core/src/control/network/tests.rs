@@ -1,6 +1,9 @@
 //! Workers on loopback, which connect in random orders. One thread drives all, so a case can stop at any stage.
 
-use super::Traffic;
+use super::{Access, Network, Port, Traffic};
+use ignis_error::Error;
+use ignis_plan::RankMap;
+use ignis_sys::caller::Uninterruptible;
 use ignis_sys::ucx::{Available, Library, Memory, Ticket, Worker};
 use proptest::prelude::*;
 use std::net::Ipv4Addr;
@@ -154,5 +157,24 @@ proptest! {
             survivor.perform(Act::Progress);
             survivor.traffic.take_failures().iter().any(|(peer, _)| *peer == closing)
         });
+    }
+}
+
+#[test]
+fn a_process_that_fails_before_it_is_connected_still_says_why() {
+    let library = Library::get().unwrap();
+    let (address, timeout) = (Ipv4Addr::LOCALHOST.into(), Duration::from_secs(60));
+    let devices = Available::find(library, address).unwrap().choose(false).unwrap();
+    let access = Access { address, devices, peers: 1, timeout, link_timeout: timeout };
+    let cause = Error::Transport("Too many open files".into());
+    for _ in 0..20 {
+        let [first, second] = [(); 2].map(|()| Port::open(access.clone(), &mut Uninterruptible).unwrap());
+        let addresses = vec![first.peer_address.clone(), second.peer_address.clone()];
+        let start = |port, me| Network::start(port, me, RankMap::new([1, 1]), vec![0, 1], addresses.clone()).unwrap();
+        let (staying, failing) = (start(first, 0), start(second, 1));
+        failing.fail(cause.clone());
+        drop(failing);
+        await_that(|| staying.gone() != 0);
+        assert_eq!(staying.first_error(), Some(cause.clone()));
     }
 }

@@ -2,6 +2,7 @@
 
 use super::{ASKING_INTERVAL, ProgressThread, TICK};
 use crate::control::Set;
+use crate::control::has;
 use crate::control::network::connection::ControlConnection;
 use crate::control::network::{ControlMessage, Exit};
 use crate::ipc::wire::Arrival;
@@ -22,6 +23,7 @@ impl ProgressThread<'_> {
         network.learn(network.me, ControlMessage::Gone(network.me, Exit::Left(finished)));
         self.send_pending();
         network.close();
+        self.finish_connecting();
         self.hang_up();
         network.mark_left();
     }
@@ -50,9 +52,7 @@ impl ProgressThread<'_> {
             // A peer that has gone wants nothing more. Over RDMA its flush would not even fail, since nothing answers.
             let gone = network.gone();
             for (pending, mut traffic) in flushes.iter_mut().zip(ucx_workers()) {
-                pending.retain(|&(peer, flush)| {
-                    gone >> peer & 1 == 0 && matches!(traffic.check(flush), Ticket::Pending(_))
-                });
+                pending.retain(|&(peer, flush)| !has(gone, peer) && matches!(traffic.check(flush), Ticket::Pending(_)));
             }
             if !flushes.is_empty() && flushes.iter().all(Vec::is_empty) {
                 return true;
@@ -63,6 +63,17 @@ impl ProgressThread<'_> {
                 let unflushed = flushes.iter().flatten().fold(0, |set: Set, (peer, _)| set | 1 << peer);
                 network.ask(unflushed | network.traffic().receivers(gone), true);
             }
+            self.run_once_within(TICK);
+        }
+    }
+
+    /// A peer whose connection has not come up would take this process for dead, and never hear the cause. The closed
+    /// workers have given back their descriptors, in case those were lacking.
+    fn finish_connecting(&mut self) {
+        let start = Instant::now();
+        self.next_check = start;
+        self.run_once_within(Duration::ZERO);
+        while (!self.wanted.is_empty() || self.conns.iter().any(|conn| !conn.is_up)) && start.elapsed() < CLOSING_TIME {
             self.run_once_within(TICK);
         }
     }
