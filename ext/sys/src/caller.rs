@@ -29,6 +29,11 @@ pub trait Caller {
         NAP
     }
 
+    /// Whether the program goes on meanwhile, and so has a better use for the core than a long call's polling.
+    fn is_in_background(&self) -> bool {
+        false
+    }
+
     /// Lets the other fibers of the thread run. Returns false if the caller cannot do that.
     fn let_fibers_run(&mut self) -> Result<bool> {
         Ok(false)
@@ -117,6 +122,10 @@ impl Caller for Abortable<'_> {
 
     fn longest_nap(&self) -> Duration {
         self.caller.longest_nap()
+    }
+
+    fn is_in_background(&self) -> bool {
+        self.caller.is_in_background()
     }
 
     fn let_fibers_run(&mut self) -> Result<bool> {

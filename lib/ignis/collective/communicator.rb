@@ -188,7 +188,7 @@ module Ignis
       # What a tuning file knows these ranks by, and whether +:auto+ has a choice among them.
       def arrangement = @engine.arrangement
 
-      def single_host? = world_size == 1 || @engine.single_host?
+      def single_host? = world_size == 1 || local_world_size == world_size
 
       # Runs the part of a collective that comes before the engine. With other processes, they hear if it raises.
       def guarded(_pairs = nil, _channels = nil) = yield

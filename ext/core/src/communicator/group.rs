@@ -49,8 +49,8 @@ pub struct CallGroup {
     sends: Vec<Pair>,
     recvs: Vec<Pair>,
     of_messages: Spans,
-    /// One a send.
-    labels: Arc<[String]>,
+    /// One a send, if any has one.
+    labels: Option<Arc<[String]>>,
     order: Order,
 }
 
@@ -84,7 +84,8 @@ impl CallGroup {
         if !ranks.are_all() && sends.len().max(recvs.len()) > MOST_MESSAGES {
             bail!(Argument, "Between processes, a group takes up to {MOST_MESSAGES} sends and as many receives");
         }
-        Ok(Self { grouped: grouped.into(), of_collectives, sends, recvs, of_messages, labels: labels.into(), order })
+        let labels = labels.iter().any(|label| !label.is_empty()).then(|| labels.into());
+        Ok(Self { grouped: grouped.into(), of_collectives, sends, recvs, of_messages, labels, order })
     }
 
     pub fn collectives(&self) -> Option<Request<'_>> {
@@ -95,11 +96,7 @@ impl CallGroup {
     pub fn exchange(&self) -> Option<Request<'_>> {
         let Self { sends, recvs, of_messages, labels, order, .. } = self;
         let request = of_messages.request(Kind::Exchange { sends, recvs }, order);
-        (sends.len() + recvs.len() > 0).then_some(Request {
-            is_of_group: true,
-            labels: Some(labels.clone()),
-            ..request
-        })
+        (sends.len() + recvs.len() > 0).then_some(Request { is_of_group: true, labels: labels.clone(), ..request })
     }
 }
 

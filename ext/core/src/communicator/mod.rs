@@ -78,7 +78,6 @@ pub struct Communicator {
     shared: Arc<Shared>,
     pub ranks: Ranks,
     options: Options,
-    is_on_one_node: bool,
     /// The processes of this node.
     pub neighbours: Vec<usize>,
     /// If calls between its processes can run wholly in their kernels, the blocks that those may take.
@@ -138,7 +137,6 @@ impl Communicator {
         let (process, processes) = (group.as_ref().map_or(0, |group| group.members.me), rank_map.processes());
         let (first, size) = (rank_map.first_of(process), rank_map.size());
         let ranks = Ranks { devices: options.devices.clone(), first, size, process, processes };
-        let is_on_one_node = group.as_ref().is_none_or(|group| group.members.network().is_none());
         let is_near = |other: &usize| group.as_ref().is_none_or(|group| group.members.is_near(*other));
         let neighbours = (0..processes).filter(is_near).collect();
         let (body, members, status) = match group {
@@ -177,7 +175,6 @@ impl Communicator {
             shared,
             ranks,
             options: options.clone(),
-            is_on_one_node,
             neighbours,
             slot_blocks,
             minority: None.into(),
@@ -192,10 +189,6 @@ impl Communicator {
 
     pub fn rank_map(&self) -> &RankMap {
         &self.shared.rank_map
-    }
-
-    pub fn is_on_one_node(&self) -> bool {
-        self.is_on_one_node
     }
 
     pub fn stats(&self) -> &Arc<Stats> {
@@ -281,6 +274,14 @@ impl Communicator {
         self.shared.with_body(caller, act)
     }
 
+    /// The caller is about to raise the error, so a failure of the group needs no other report.
+    fn acknowledging<T>(&self, outcome: Result<T>) -> Result<T> {
+        if outcome.is_err() && self.has_failed() {
+            self.acknowledge_failure();
+        }
+        outcome
+    }
+
     /// A blocking call, which is refused if an asynchronous one has failed unseen. Without a `request`, it is a collective
     /// on no tensors.
     fn call<T>(
@@ -298,10 +299,7 @@ impl Communicator {
             }
             _ => act(body, caller),
         });
-        if outcome.is_err() && self.has_failed() {
-            self.acknowledge_failure();
-        }
-        outcome
+        self.acknowledging(outcome)
     }
 
     pub fn run(&self, request: &Request, caller: &mut dyn Caller) -> Result<Made> {
@@ -317,10 +315,7 @@ impl Communicator {
             Body::MultiProcess(multi) => multi.probe(pair, caller),
             _ => body.single_process()?.queue.heading(pair),
         });
-        if outcome.is_err() && self.has_failed() {
-            self.acknowledge_failure();
-        }
-        outcome
+        self.acknowledging(outcome)
     }
 
     /// A mismatch of the collectives changes nothing, and leaves no message behind.

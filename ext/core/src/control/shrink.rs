@@ -4,6 +4,7 @@ use super::network::{ControlMessage, Exit, Network, Port, Successor};
 use super::roster::Seat;
 use super::segment::OwnSegment;
 use super::{Group, Members, Set, each_of};
+use crate::control::has;
 use ignis_error::{Error, Result, bail, name_ranks};
 use ignis_sys::Caller;
 use ignis_sys::os::clock::Instant;
@@ -54,7 +55,7 @@ impl Group {
             }
             None => shrink.on_one_node(own_segment.offset(), caller)?,
         };
-        if survivors >> members.me & 1 == 0 {
+        if !has(survivors, members.me) {
             own_segment.discard();
             bail!(Communicator, "The other processes have shrunk without this one, which came too late");
         }
@@ -104,9 +105,9 @@ impl Shrink<'_> {
     fn waits_for_any(&self, gone: Set, arrived: Set) -> bool {
         let members = self.members;
         let time_allowed = |process: usize| match () {
-            () if gone >> process & 1 == 1 => members.is_busy(process).then_some(BURIAL),
-            () if arrived >> process & 1 == 1 => None,
-            () if self.late >> process & 1 == 1 => Some(GRACE),
+            () if has(gone, process) => members.is_busy(process).then_some(BURIAL),
+            () if has(arrived, process) => None,
+            () if has(self.late, process) => Some(GRACE),
             () => Some(members.timeout),
         };
         members.any_where(|process| {
@@ -152,7 +153,7 @@ impl Shrink<'_> {
             let arrived = state.successors.keys().fold(0, |set: Set, process| set | 1 << process);
             let kept = proposal.map_or(Set::MAX, |(set, _)| set);
             let mut decisions = state.decisions.iter().filter(|(process, _)| kept >> **process & 1 == 1);
-            if let Some((_, &set)) = decisions.find(|(_, set)| **set >> me & 1 == 0 || **set & !arrived == 0) {
+            if let Some((_, &set)) = decisions.find(|(_, set)| !has(**set, me) || **set & !arrived == 0) {
                 return Some(set);
             }
             if proposal.is_none() && self.waits_for_any(gone, arrived) {
@@ -163,7 +164,7 @@ impl Shrink<'_> {
                 .fold(kept & arrived & !gone, |set, process| set & said(process).unwrap_or(set));
             let agreed =
                 each_of(set).filter(|&process| said(process) == Some(set)).fold(0, |all, process| all | 1 << process);
-            if set >> me & 1 == 0 || agreed == set {
+            if !has(set, me) || agreed == set {
                 return Some(set);
             }
             // A process may also be stopped in the middle of a shrink. One that has proposed anything is running.

@@ -16,6 +16,10 @@ const BRIEF: Duration = Duration::from_micros(100);
 /// Waking takes some tens of microseconds, which is noise only in a wait longer than this.
 const AWAKE: Duration = Duration::from_millis(3);
 const AWAKE_IF_CROWDED: Duration = Duration::from_micros(200);
+/// Data trickles in over a slow link. A long call in the background fetches it after naps that the sockets' buffers
+/// outlast, which costs far less than to poll or to wake for each packet. It does so until no step has ended for `TRICKLE`.
+const BACKGROUND_NAP: Duration = Duration::from_millis(1);
+const TRICKLE: Duration = Duration::from_millis(100);
 /// A waiter that has been silent for this long has been stopped.
 const HEARTBEAT: Duration = Duration::from_millis(250);
 
@@ -70,6 +74,7 @@ impl Members {
         let (mut since, [awaited, said_at]) = (None, &*self.mine().awaits);
         let (network, mut stall_detector) = (self.network(), StallDetector::default());
         let longest_nap = caller.longest_nap();
+        let spares_core = !brief && caller.is_in_background();
         let outcome = caller.drive(&mut || {
             // Read before the step, which then sees whatever a process did before it left.
             let (first_error, gone) = (self.first_error(), self.gone());
@@ -105,13 +110,17 @@ impl Members {
             if has_traffic {
                 return Ok(false);
             }
-            if waited > if crowded { AWAKE_IF_CROWDED } else { AWAKE } {
+            if waited > if crowded || spares_core { AWAKE_IF_CROWDED } else { AWAKE } {
                 self.needed_by_wait.store(needed(), Relaxed);
                 awaited.store(late, Relaxed);
                 said_at.store(clock::system_time().as_micros() as u64, Release);
-                let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(longest_nap) } else { longest_nap };
+                let mut nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(longest_nap) } else { longest_nap };
+                match network {
+                    Some(_) if spares_core && waited < TRICKLE => nap = nap.min(waited / 2).min(BACKGROUND_NAP),
+                    Some(network) => network.rest(),
+                    None => {}
+                }
                 let mut last = Ok(Pace::Waiting(late));
-                network.into_iter().for_each(|network| network.rest());
                 self.mine().doorbell.sleep(nap, || {
                     last = step();
                     !matches!(last, Ok(Pace::Waiting(_)))

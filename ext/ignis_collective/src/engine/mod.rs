@@ -141,10 +141,6 @@ impl Engine {
         Some(self.started().ok()?.rank_map().counts().collect())
     }
 
-    fn is_on_one_node(&self) -> Result<bool> {
-        Ok(self.started()?.is_on_one_node())
-    }
-
     fn neighbours(&self) -> Result<Vec<usize>> {
         Ok(self.started()?.neighbours.clone())
     }
@@ -261,7 +257,6 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     class.define_method("claim", method!(Engine::claim, 5))?;
     class.define_method("rank_counts", method!(Engine::rank_counts, 0))?;
     class.define_method("ready?", method!(Engine::is_ready, 0))?;
-    class.define_method("single_host?", method!(Engine::is_on_one_node, 0))?;
     class.define_method("neighbours", method!(Engine::neighbours, 0))?;
     class.define_method("reproducible?", method!(|this: &Engine| this.reproducible, 0))?;
     class.define_method("stats", method!(Engine::stats, 0))?;

@@ -3,8 +3,8 @@
 use super::rings::{Arrival, Content, Envelope};
 use super::{MultiProcess, Stage};
 use crate::communicator::message_queue::{Message, nothing_sent};
-use crate::communicator::request::{Pair, Request};
-use crate::control::{Pace, Set};
+use crate::communicator::request::Request;
+use crate::control::{Pace, Set, has};
 use crate::ipc::descriptor_server::DescriptorRequest;
 use crate::memory::{self, Allocation, Device, Home, Span};
 use crate::tensor::{self, Upload};
@@ -51,21 +51,21 @@ impl MultiProcess {
     /// Sends the call's messages, but for those to the ranks that they have been `streamed` to.
     pub(super) fn send_copies(&mut self, request: &Request, streamed: Set, caller: &mut dyn Caller) -> Result<()> {
         let (sends, recvs) = request.pairs();
-        let unsent = || sends.iter().zip(request.inputs).filter(|(pair, _)| streamed >> pair.to & 1 == 0);
+        let unsent = || (0..sends.len()).filter(|&index| !has(streamed, sends[index].to));
         if unsent().next().is_none() {
             return Ok(());
         }
-        self.settle_for(unsent().map(|(pair, _)| pair.to), request, caller)?;
+        self.settle_for(unsent().map(|index| sends[index].to), request, caller)?;
         let (members, rings) = (self.group.members.clone(), &mut self.rings);
-        let receivers = unsent().fold(0, |set: Set, (pair, _)| set | 1 << members.ranks.process_of(pair.to));
+        let receivers = unsent().fold(0, |set: Set, index| set | 1 << members.ranks.process_of(sends[index].to));
         if receivers & members.gone() != 0 {
             return Err(members.lose(receivers & members.gone()));
         }
-        if receivers >> members.me & 1 == 1 && !rings.reclaim(members.me, sends.len()) {
+        if has(receivers, members.me) && !rings.reclaim(members.me, sends.len()) {
             bail!(Communicator, "Too many messages are pending between this process's own ranks. Receive some first.");
         }
         let await_room = || {
-            let full = members.any_where(|to| receivers >> to & 1 == 1 && !rings.reclaim(to, sends.len()));
+            let full = members.any_where(|to| has(receivers, to) && !rings.reclaim(to, sends.len()));
             if full != 0 {
                 // The receiver may be waiting for room in the same way.
                 rings.drop_unwanted();
@@ -75,7 +75,8 @@ impl MultiProcess {
         members.drive_until(|| receivers, true, caller, await_room)?;
 
         // A message that has a slot needs no memory of its own.
-        let allocate = |(pair, input): (&Pair, &Span)| {
+        let allocate = |index: usize| {
+            let (pair, input) = (sends[index], &request.inputs[index]);
             let to = members.ranks.process_of(pair.to);
             let has_slot = self.rings.has_slot(to, input.bytes(), sends.len());
             let on_gpus = self.keeps_on_gpus(to, input, request);
@@ -86,8 +87,8 @@ impl MultiProcess {
         let copies = copies.inspect_err(|refusal| self.refuse_messages(sends, recvs, &refusal.to_string()))?;
         self.stage = Stage::Running;
         let mut on_stream = vec![];
-        let indices = (0..sends.len()).filter(|&index| streamed >> sends[index].to & 1 == 0);
-        for (((&pair, input), copy), index) in unsent().zip(&copies).zip(indices) {
+        for (index, copy) in unsent().zip(&copies) {
+            let (pair, input) = (sends[index], &request.inputs[index]);
             let to = members.ranks.process_of(pair.to);
             let on_gpus = self.keeps_on_gpus(to, input, request);
             let content = Ok(self.place(to, copy.as_ref(), on_gpus, caller)?);
@@ -159,7 +160,7 @@ impl MultiProcess {
     pub(super) fn take_copies(&mut self, request: &Request, streamed: Set, caller: &mut dyn Caller) -> Result<()> {
         let (members, (_, recvs)) = (&self.group.members, request.pairs());
         let (mut on_stream, mut uploads, mut imports) = (vec![], vec![], vec![]);
-        for (&pair, output) in recvs.iter().zip(request.outputs).filter(|(pair, _)| streamed >> pair.from & 1 == 0) {
+        for (&pair, output) in recvs.iter().zip(request.outputs).filter(|(pair, _)| !has(streamed, pair.from)) {
             let Some(Message { bytes, content: Arrival { number, content: Ok(content), .. }, .. }) =
                 self.rings.queue.take(pair)
             else {

@@ -57,7 +57,8 @@ impl MultiProcess {
         let (members, resources) = (&self.group.members, &self.setup.resources);
         members.commit(last_seq)?;
 
-        let on_threads = |compute| ThreadRunner { members, resources, compute, bindings, run };
+        let is_in_background = caller.is_in_background();
+        let on_threads = |compute| ThreadRunner { members, resources, compute, bindings, run, is_in_background };
         let on_stream = StreamRunner { members, bindings, launches, run };
         match (&mut self.setup.gpus, &*gpu_resources, &self.setup.proxy_thread) {
             (None, ..) => on_threads(Compute::Cpu).run(program, caller)?,

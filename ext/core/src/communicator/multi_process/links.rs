@@ -1,7 +1,7 @@
 //! Which of a communicator's processes can address each other's memory, and what follows from that for its calls.
 
 use crate::communicator::Options;
-use crate::control::{Group, Members, Set};
+use crate::control::{Group, Members, Set, has};
 use crate::memory::Device;
 use crate::topology::{Matrix, Selector, Wiring};
 use ignis_error::Result;
@@ -88,7 +88,7 @@ impl Links {
     }
 
     pub fn keeps_messages_on_gpus(&self, peer: usize) -> bool {
-        self.gpu_messages >> peer & 1 == 1
+        has(self.gpu_messages, peer)
     }
 
     /// Whether this process does any of a call's work itself.

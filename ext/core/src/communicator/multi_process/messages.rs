@@ -9,7 +9,7 @@ use crate::communicator::cancellation::{LastWait, cancelled};
 use crate::communicator::jobs;
 use crate::communicator::message_queue::{Heading, count_of, nothing_sent, numbered};
 use crate::communicator::request::{Kind, Pair, Request};
-use crate::control::{Group, Pace, Set, each_of};
+use crate::control::{Group, Pace, Set, each_of, has};
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use std::sync::atomic::AtomicU64;
@@ -181,7 +181,7 @@ impl MultiProcess {
             }
             *streamed = self.launch_messages(accepted, request, caller)?.from;
         }
-        let copied = || recvs.iter().filter(|pair| *streamed >> pair.from & 1 == 0);
+        let copied = || recvs.iter().filter(|pair| !has(*streamed, pair.from));
         if copied().next().is_none() {
             return Ok(());
         }
@@ -259,7 +259,7 @@ impl MultiProcess {
     fn check_messages(&mut self, request: &Request, streamed: Set) -> Result<()> {
         let (_, recvs) = request.pairs();
         for ((pair, nth), output) in
-            numbered(recvs).zip(request.outputs).filter(|((pair, _), _)| streamed >> pair.from & 1 == 0)
+            numbered(recvs).zip(request.outputs).filter(|((pair, _), _)| !has(streamed, pair.from))
         {
             self.check_pairing(request, pair, nth).inspect_err(|_| self.stage = Stage::Running)?;
             let Some(message) = self.rings.queue.peek(pair, nth) else { return nothing_sent(pair) };

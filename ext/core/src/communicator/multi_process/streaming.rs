@@ -13,7 +13,7 @@ use super::through_slots::no_slots;
 use super::{MultiProcess, Stage};
 use crate::communicator::message_queue::numbered;
 use crate::communicator::request::{Pair, Request};
-use crate::control::{Group, Pace, Proposal, Set, each_of};
+use crate::control::{Group, Pace, Proposal, Set, each_of, has};
 use crate::exec::gpu::slots::{Leg, MOST_LEGS};
 use crate::memory::Span;
 use ignis_error::{Result, bail};
@@ -43,7 +43,7 @@ pub fn fits_one_launch(request: &Request, rank: usize, blocks: usize) -> bool {
     let Streamed { to, from } = ends_of(request);
     request.tensors().count() <= MOST_LEGS
         && (to.count_ones() + from.count_ones()) as usize <= blocks
-        && (to | from) >> rank & 1 == 0
+        && !has(to | from, rank)
 }
 
 fn ends_of(request: &Request) -> Streamed {
@@ -123,9 +123,8 @@ impl Accepted {
                 return differs_in_graph(pair);
             }
         }
-        let mut copied = numbered(recvs)
-            .zip(request.outputs)
-            .filter(|((pair, _), _)| (awaited | self.streamed.from) >> pair.from & 1 == 0);
+        let mut copied =
+            numbered(recvs).zip(request.outputs).filter(|((pair, _), _)| !has(awaited | self.streamed.from, pair.from));
         let is_sound = |((pair, nth), output): ((Pair, usize), &Span)| {
             rings.queue.peek(pair, nth).is_some_and(|message| {
                 message.content.content.is_ok()
@@ -234,7 +233,7 @@ impl MultiProcess {
             // The records are read first, so that what a peer did before its collective is seen.
             let in_collective = if is_for_graph { group.waiting_ahead() } else { 0 };
             let senders = accepted.accept(request, group, rings, pairing)?;
-            let receivers = members.others_where(|to| receivers >> to & 1 == 1 && rendezvous(to).open().is_some());
+            let receivers = members.others_where(|to| has(receivers, to) && rendezvous(to).open().is_some());
             let waiting = Waiting { senders, receivers, streamed_from: accepted.streamed.from, in_collective };
             needed.store(senders | receivers, Relaxed);
             Ok(if is_over(waiting)? { Pace::Done } else { Pace::until_none_of(senders | receivers) })

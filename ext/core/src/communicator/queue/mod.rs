@@ -276,6 +276,10 @@ impl Caller for Unattended {
         Uninterruptible.drive(step)
     }
 
+    fn is_in_background(&self) -> bool {
+        true
+    }
+
     fn keep_alive(&mut self) -> KeepAlive {
         Box::new(self.0.clone())
     }

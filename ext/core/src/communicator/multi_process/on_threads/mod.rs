@@ -57,6 +57,8 @@ pub struct ThreadRunner<'a> {
     pub compute: Compute<'a>,
     pub bindings: Bindings<'a>,
     pub run: Run,
+    /// See [`Caller::is_in_background`].
+    pub is_in_background: bool,
 }
 
 impl ThreadRunner<'_> {

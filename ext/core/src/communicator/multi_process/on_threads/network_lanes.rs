@@ -4,6 +4,7 @@
 use super::gpu_queue::Mark;
 use super::{Compute, ThreadRunner};
 use crate::control::Set;
+use crate::control::has;
 use crate::exec::{Backend, Extent};
 use crate::transport::{self, Memory, Ticket, Transfer};
 use ignis_error::{Result, bail};
@@ -75,7 +76,7 @@ impl<'a> NetworkLanes<'a> {
                 match resources.transports[peer].poll(members, self.worker, ticket) {
                     Ticket::Done => return Ok(true),
                     // The receiver has all that it needs, and has left before saying so.
-                    Ticket::Failed if sends && members.needed_in(run.round) >> peer & 1 == 0 => {
+                    Ticket::Failed if sends && !has(members.needed_in(run.round), peer) => {
                         return Ok(true);
                     }
                     // A failed transfer stays pending too, so that the wait finds the cause.

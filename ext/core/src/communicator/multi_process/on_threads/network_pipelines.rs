@@ -21,6 +21,8 @@ const LEAD: usize = 8;
 const WAVE: Duration = Duration::from_millis(30);
 /// The threads also come back once all have been idle for this long.
 const IDLE: Duration = Duration::from_millis(2);
+/// In the background, a thread that has had nothing to do for this long sleeps as long, and leaves its core to the program.
+const NAP: Duration = Duration::from_micros(200);
 
 struct Pipeline<'a> {
     stepper: Stepper<'a>,
@@ -35,6 +37,7 @@ pub struct NetworkPipelines<'a> {
     all: Vec<Mutex<Pipeline<'a>>>,
     /// While every pipeline waits, the caller's thread polls them alone.
     are_lively: bool,
+    is_in_background: bool,
 }
 
 impl Pipeline<'_> {
@@ -70,7 +73,7 @@ impl<'a> NetworkPipelines<'a> {
             let lanes = NetworkLanes::new(runner, plan, ucx_worker, ordinal);
             Pipeline { stepper, chunks, lanes, is_lively: false, has_moved: false }.into()
         };
-        Self { all: (0..count).map(pipeline).collect(), are_lively: true }
+        Self { all: (0..count).map(pipeline).collect(), are_lively: true, is_in_background: runner.is_in_background }
     }
 
     pub fn step(&mut self) -> Result<Pace> {
@@ -98,13 +101,21 @@ impl<'a> NetworkPipelines<'a> {
         let (start, last_event) = (Instant::now(), AtomicU64::new(0));
         team::together(self.all.len(), |index| {
             let mut pipeline = lock(&self.all[index]);
+            let mut own_event = Duration::ZERO;
             while !pipeline.is_done() {
                 let (is_lively, now) = (pipeline.advance()?, start.elapsed());
                 let idle = now.saturating_sub(Duration::from_micros(last_event.load(Relaxed)));
                 if now > WAVE || (idle > IDLE && !is_lively) {
                     break;
                 }
-                if is_lively { last_event.store(now.as_micros() as u64, Relaxed) } else { std::thread::yield_now() }
+                if is_lively {
+                    own_event = now;
+                    last_event.store(now.as_micros() as u64, Relaxed);
+                } else if self.is_in_background && now - own_event > NAP {
+                    std::thread::sleep(NAP);
+                } else {
+                    std::thread::yield_now();
+                }
             }
             Ok(())
         })

@@ -59,7 +59,8 @@ impl Call {
     fn run(&self, members: &Members, resources: &Resources) -> Result<()> {
         let (bindings, run) = (self.bindings.get(), self.run);
         let step_through = |compute| {
-            ThreadRunner { members, resources, compute, bindings, run }.run(&self.program, &mut Uninterruptible)
+            ThreadRunner { members, resources, compute, bindings, run, is_in_background: false }
+                .run(&self.program, &mut Uninterruptible)
         };
         let Some(Served { ring, scratch }) = &self.served else { return step_through(Compute::BehindStream) };
 

@@ -9,7 +9,7 @@ mod losses;
 use super::connection::ControlConnection;
 use super::control_message::PeerStatus;
 use super::{ControlMessage, Exit, Network};
-use crate::control::{Set, each_of};
+use crate::control::{Set, each_of, has};
 use crate::ipc::wire::Arrival;
 use ignis_plan::MAX_RANKS;
 use ignis_sys::os::clock::Instant;
@@ -155,7 +155,7 @@ impl<'a> ProgressThread<'a> {
 
     fn want(&mut self, peer: usize) {
         let is_known = self.wanted.contains_key(&peer) || self.conns.iter().any(|conn| conn.peer == Some(peer));
-        if !is_known && peer != self.network.me && self.network.gone() >> peer & 1 == 0 {
+        if !is_known && peer != self.network.me && !has(self.network.gone(), peer) {
             self.wanted.insert(peer, Instant::now());
             self.dial(peer);
         }

@@ -1,6 +1,5 @@
-//! Calls between processes of one rank each, as one launch a job, or one for all messages, that moves the tensors through
-//! slots. No peer addresses a tensor,
-//! so it may come from any allocator, and a prepared call takes its tensors' addresses anew at each launch.
+//! Calls between processes of one rank each. One launch a job, or one for all messages, moves the tensors through slots. No
+//! peer addresses a tensor, so it may come from any allocator, and a prepared call takes the addresses anew at each launch.
 
 mod abi;
 mod area;
