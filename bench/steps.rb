@@ -6,6 +6,7 @@
 #
 # The cases take turns step by step, so that a change in the machine's speed meets all alike.
 
+require "benchmark"
 require "json"
 require "optparse"
 require "tmpdir"
@@ -15,11 +16,7 @@ require_relative "../examples/support/gpt2"
 
 C = Ignis::Collective
 
-def milliseconds
-  start = Process.clock_gettime(Process::CLOCK_MONOTONIC)
-  yield
-  (Process.clock_gettime(Process::CLOCK_MONOTONIC) - start) * 1000
-end
+def milliseconds(&) = Benchmark.realtime(&) * 1000
 
 def timed(comm)
   comm.barrier
@@ -35,6 +32,8 @@ class Trainer
   def initialize(name, model, comm)
     @name = name
     @model = model
+    @backward_ms = []
+    @sync_ms = []
     @parallel = C::DataParallel.new(model, comm, overlap: name.include?("overlap")) unless name == "alone"
     adamw = ->(parameters) { Torch::Optim::AdamW.new(parameters, lr: 1e-4) }
     @optimizer = name.include?("sharded") ? C::ShardedOptimizer.new(@parallel, &adamw) : adamw.call(model.parameters)
@@ -43,8 +42,8 @@ class Trainer
   def step(rows)
     optimizer.zero_grad
     loss = model.call(rows)
-    @backward_ms = milliseconds { loss.backward }
-    @sync_ms = milliseconds { @parallel&.sync_gradients }
+    @backward_ms << milliseconds { loss.backward }
+    @sync_ms << milliseconds { @parallel&.sync_gradients }
     optimizer.step
     GC.start
   end
@@ -89,8 +88,8 @@ C::Communicator.from_env(device: device || "cpu", timeout: 30) do |comm|
   rows = Torch.randint(config["vocab_size"], [options[:rows], options[:length] + 1]).to(place, dtype: :int64)
   times = Array.new(2 + options[:steps]) { trainers.map { |trainer| timed(comm) { trainer.step(rows) } } }
   lines = trainers.zip(times.drop(2).transpose).map do |trainer, own|
-    { case: trainer.name, ms: median(own), range: own.minmax.map(&:round), last_backward_ms: trainer.backward_ms.round,
-      last_sync_ms: trainer.sync_ms.round }
+    { case: trainer.name, ms: median(own), range: own.minmax.map(&:round),
+      backward_ms: median(trainer.backward_ms.drop(2)), sync_ms: median(trainer.sync_ms.drop(2)) }
   end
   if (sharded = trainers.find { |trainer| trainer.name == "sharded" })
     bytes = sharded.model.parameters.sum(&:numel) * 4

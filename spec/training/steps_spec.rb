@@ -75,6 +75,17 @@ RSpec.describe "Training beside one process on the whole batch" do
         RUBY
       end
 
+      it "shows the mean of an overlap in views of a gradient that were made earlier" do
+        expect(crew.run(<<~RUBY)).to all(eq([[[2.0]] * 2, [[3.0]] * 2, [[4.0]] * 2]))
+          model = Bag.new.add(size: 1000, a: :float32)
+          parallel = C::DataParallel.new(model, comm, overlap: true)
+          step = ->(factor) { [model.zero_grad, (model.a * (rank + factor)).sum.backward, parallel.sync_gradients] }
+          step.call(0)
+          view, buffer = model.a.grad.narrow(0, 5, 9), C::Buffer.wrap(model.a.grad)
+          (1..3).map { |factor| step.call(factor) && [listed(view).uniq, buffer.to_a.uniq] }
+        RUBY
+      end
+
       it "overlaps where the ranks' graphs differ, and where one has no backward" do
         expect(crew.run(<<~RUBY)).to all(eq([[2.0, 1.0, 0.0], [0.0, 2.0, 1.0], [1.0, 0.0, 2.0], [2.0, 1.0, 0.0]]))
           model = Bag.new.add(size: 300_000, a: :float32, b: :float32, c: :float32)

@@ -44,6 +44,9 @@ module Ignis
         # How often the tensor, or a view of it, has been written.
         def version(tensor) = Native.version(tensor)
 
+        # Exchanges the storages' memory, for all views of the two tensors. Returns false unless they are alike.
+        def swap_memory(one, other) = Native.swap_memory(one, other)
+
         # The state of the default generator of a device such as "cpu", as a tensor.
         def generator_state(device) = Native.generator_state(device)
         def restore_generator(device, state) = Native.set_generator_state(device, state)

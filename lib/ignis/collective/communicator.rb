@@ -193,6 +193,9 @@ module Ignis
       # Runs the part of a collective that comes before the engine. With other processes, they hear if it raises.
       def guarded(_pairs = nil, _channels = nil) = yield
 
+      # An error's message, as other processes are told it.
+      def reason_for(error) = error.message.to_s.encode(Encoding::UTF_8, invalid: :replace, undef: :replace).scrub
+
       # Every process's String. The block gives the name of the call, and this one's.
       def gather_strings
         refuse_in_group("A call on plain values, or of DataParallel,")

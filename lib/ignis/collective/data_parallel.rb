@@ -3,19 +3,12 @@
 require_relative "data_parallel/averaging"
 require_relative "data_parallel/bucket"
 require_relative "data_parallel/buckets"
-require_relative "data_parallel/buffer_group"
 require_relative "data_parallel/catch_up"
-require_relative "data_parallel/checksum"
 require_relative "data_parallel/clipping"
 require_relative "data_parallel/compressor"
-require_relative "data_parallel/differences"
-require_relative "data_parallel/drift_check"
 require_relative "data_parallel/join"
 require_relative "data_parallel/overlap"
-require_relative "data_parallel/replica"
-require_relative "data_parallel/replicas"
 require_relative "data_parallel/sharded_bucket"
-require_relative "data_parallel/slot"
 require_relative "data_parallel/weight"
 require_relative "data_parallel/weights"
 
@@ -89,13 +82,7 @@ module Ignis
       # Scales the averaged gradients down, if need be, so that their Euclidean norm is at most +limit+. Returns the
       # norm that they had.
       def clip_grad_norm(limit)
-        @replicas.as_one_call do
-          limit = Clipping.check(limit)
-          next clip_shards(limit) if @averaging.buckets&.shards&.any?
-
-          lists = @replicas.local.map { |replica| replica.gradients.compact }
-          Math.sqrt(Clipping.sum_of_squares(lists.first)).tap { |norm| Clipping.scale(lists.flatten(1), norm, limit) }
-        end
+        @replicas.as_one_call { Clipping.new(@replicas, limit).run(@averaging.buckets) }
       end
 
       # Runs the block, in which +backward+ only accumulates. That makes a difference only with +overlap+.
@@ -159,15 +146,6 @@ module Ignis
 
       def local_weights = @lineage.join&.finished? ? [0r] : @weight.of_ranks(communicator.devices.size)
 
-      def clip_shards(limit)
-        raise Error, "Call sync_gradients before clip_grad_norm" unless buckets.shards.any?(&:synced?)
-
-        @replicas.announce("clip_grad_norm", limit)
-        own, common = buckets.means
-        squares = @replicas.gather_values("clip_grad_norm(#{limit})") { [Clipping.sum_of_squares(own)] }
-        Math.sqrt(squares.sum + Clipping.sum_of_squares(common)).tap { Clipping.scale(own + common, _1, limit) }
-      end
-
       # Makes a call that the other ranks have announced in a join.
       def follow(name, *arguments)
         case [name, *arguments]
@@ -177,14 +155,10 @@ module Ignis
         end
       end
 
-      # Ends a join in which +root+ was among the last to train. A rank that has followed has used no gradient since.
+      # Ends a join in which +root+ was among the last to train.
       def catch_up(root, optimizers, has_followed)
-        sharded = @averaging.buckets&.shards&.each { |shards| shards.synced = false }&.map(&:optimizer) || []
-        @replicas.as_one_call do
-          @replicas.local.first.gradients.compact.each { |gradient| gradient.detach.zero! } if has_followed
-          @replicas.broadcast("join", root, &(@sync_buffers ? :parameters_and_buffers : :parameters))
-          CatchUp.new(@replicas, optimizers, sharded).run(root)
-        end
+        catch_up = CatchUp.new(@replicas, optimizers, @averaging.buckets&.shards || [])
+        @replicas.as_one_call { catch_up.run(root, has_followed, @sync_buffers) }
       end
     end
   end

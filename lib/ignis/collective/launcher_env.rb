@@ -35,6 +35,10 @@ module Ignis
 
         def address(host, port) = "#{host.b.count(":") > 1 && !host.start_with?("[") ? "[#{host}]" : host}:#{port}"
 
+        # OMP_NUM_THREADS for each of that many processes on this machine. LibTorch and BLAS would start a thread a core
+        # in every one, and those spin against each other.
+        def math_threads(processes) = ENV.fetch("OMP_NUM_THREADS") { [Native.host_threads / processes, 1].max.to_s }
+
         # Whether some of the launcher's processes are on other hosts, or nil if it does not say.
         def spread? = (same_world.map(&:spread?).compact.first if launched > 1)
 

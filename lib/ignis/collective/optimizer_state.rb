@@ -7,8 +7,8 @@ module Ignis
     # Reads and sets what a Torch.rb optimizer or a ShardedOptimizer has learnt, by the names of the parameters.
     # Torch.rb's own +state_dict+ raises.
     class OptimizerState
-      # A tensor of the state, or with +start+ a flat range of one.
-      Part = Struct.new(:tensor, :start)
+      # A parameter or a tensor of its state, or with +start+ a flat range of one from that element.
+      Piece = Struct.new(:tensor, :start)
 
       class << self
         def check(optimizer)
@@ -53,7 +53,7 @@ module Ignis
         @named = named
         @inner, groups, pieces = @is_sharded ? optimizer.__send__(:parts) : [optimizer]
         @groups = groups&.map { |group| names_of(group) } || optimizer.param_groups.map { names_of(_1[:params]) }
-        @pieces = pieces || @groups.flatten.to_h { |name| [name, Part.new(named[name], nil)] }
+        @pieces = pieces || @groups.flatten.to_h { |name| [name, Piece.new(named[name], nil)] }
         @schedulers = Schedulers.new([optimizer, @inner])
       end
 
@@ -69,11 +69,11 @@ module Ignis
                        "state" => states, "gradients" => @groups.flatten.select { |name| @named[name].grad })
       end
 
-      # This rank's Parts, by "parameter/key".
+      # This rank's Pieces, by "parameter/key".
       def tensors
         own_states.flat_map do |name, state|
           state.select { |_, value| value.is_a?(::Torch::Tensor) }
-               .map { |key, tensor| ["#{name}/#{key}", Part.new(tensor, @pieces[name].start)] }
+               .map { |key, tensor| ["#{name}/#{key}", Piece.new(tensor, @pieces[name].start)] }
         end.to_h
       end
 
@@ -140,7 +140,7 @@ module Ignis
         dtype = value["dtype"].to_sym
         return old if old.is_a?(::Torch::Tensor) && old.shape == shape && old.dtype == dtype
 
-        piece.tensor.detach.new_empty([0]).to(dtype:).new_empty(shape)
+        Adapters::Torch.empty(shape, dtype, piece.tensor.device)
       end
     end
     private_constant :OptimizerState

@@ -52,11 +52,9 @@ module Ignis
         end
       end
 
-      # LibTorch and BLAS would start a thread a core in every process, and those spin against each other.
       def variables(rank, name)
-        threads = ENV.fetch("OMP_NUM_THREADS") { [Native.host_threads / @count, 1].max }
         { "RANK" => rank, "LOCAL_RANK" => rank, "WORLD_SIZE" => @count, "LOCAL_WORLD_SIZE" => @count,
-          "IGNIS_MASTER" => "@#{name}", "IGNIS_JOB" => name, "OMP_NUM_THREADS" => threads }
+          "IGNIS_MASTER" => "@#{name}", "IGNIS_JOB" => name, "OMP_NUM_THREADS" => LauncherEnv.math_threads(@count) }
           .transform_values(&:to_s).merge("IGNIS_EXITS" => nil)
       end
 

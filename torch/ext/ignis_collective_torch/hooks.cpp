@@ -84,6 +84,16 @@ bool use_threads(bool is_on) {
   return was_on;
 }
 
+bool swap_memory(Tensor& one, Tensor& other) {
+  const c10::Storage &first = one.storage(), &second = other.storage();
+  if (one.dtype() != other.dtype() || first.device() != second.device() || first.nbytes() != second.nbytes()) return false;
+  at::DataPtr memory = first.set_data_ptr(at::DataPtr());
+  first.set_data_ptr_noswap(second.set_data_ptr(std::move(memory)));
+  torch::autograd::impl::bump_version(one);
+  torch::autograd::impl::bump_version(other);
+  return true;
+}
+
 at::Generator generator_of(const std::string& device) { return at::globalContext().defaultGenerator(at::Device(device)); }
 
 }  // namespace
@@ -94,6 +104,7 @@ extern "C" void Init_ignis_collective_torch() {
   native.define_singleton_function("attach", &attach)
       .define_singleton_function("take_released", &take_released)
       .define_singleton_function("use_threads", &use_threads)
+      .define_singleton_function("swap_memory", &swap_memory)
       .define_singleton_function("version", [](Tensor& tensor) { return tensor._version(); })
       .define_singleton_function("generator_state", [](std::string device) { return generator_of(device).get_state(); })
       .define_singleton_function("set_generator_state", [](std::string device, Tensor& state) { generator_of(device).set_state(state); });

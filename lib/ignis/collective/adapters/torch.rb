@@ -12,6 +12,9 @@ module Ignis
         # What Torch calls one of this gem's devices.
         def self.name_of(device) = device == :cpu ? "cpu" : "cuda:#{device}"
 
+        # Torch.rb takes float16 only in a conversion. +device+ is Torch's.
+        def self.empty(shape, dtype, device) = ::Torch.empty([0], device:).to(dtype:).new_empty(shape)
+
         # Advances the version count by which autograd notices that a tensor has changed since it was saved. Torch.rb
         # has no call for that, but every in-place operation does it, and this one changes nothing and launches no
         # kernel. A detached tensor shares the count, and adds no step to the graph.
@@ -37,11 +40,8 @@ module Ignis
 
         def shape(tensor) = tensor.shape
 
-        # Torch.rb takes float16 only in a conversion.
         def empty(shape, dtype, device)
-          return unless DTYPES.key?(dtype)
-
-          ::Torch.empty([0], device: Torch.name_of(device)).to(dtype:).new_empty(shape)
+          Torch.empty(shape, dtype, Torch.name_of(device)) if DTYPES.key?(dtype)
         end
 
         private

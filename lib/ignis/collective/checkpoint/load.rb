@@ -74,7 +74,7 @@ module Ignis
           saved = index("optimizer")
           @states.each do |state|
             state.adopt(@manifest["optimizer"])
-            state.tensors.each { |name, part| read(part.tensor, name, part.start || 0, saved.fetch(name)) }
+            state.tensors.each { |name, piece| read(piece.tensor, name, piece.start || 0, saved.fetch(name)) }
           end
           restore_generators
           nil
@@ -99,7 +99,7 @@ module Ignis
 
             one.file.fill(dense.view([-1]).narrow(0, first - start, count), name, (first - one.start) * size)
           end
-          DataParallel.const_get(:Replica).overwrite(tensor, dense) unless tensor.contiguous?
+          Replicas::Replica.overwrite(tensor, dense) unless tensor.contiguous?
         end
 
         # A process that the saving run did not have keeps its own.

@@ -11,7 +11,7 @@ module Ignis
 
         def initialize(path, communicator, model, optimizer)
           Communicator.__send__(:check_instance, communicator)
-          @replicas = DataParallel.const_get(:Replicas).new(communicator)
+          @replicas = Replicas.new(communicator)
           @path = path
           @model = model
           @optimizer = optimizer
@@ -57,7 +57,7 @@ module Ignis
         end
 
         def first? = communicator.rank.zero?
-        def outline(named) = DataParallel.const_get(:Differences).outline(named)
+        def outline(named) = Replicas::Differences.outline(named)
 
         # Those of Torch's generators that this process draws from.
         def generator_devices = [:cpu, *communicator.gpu_ids.uniq].map { |device| Adapters::Torch.name_of(device) }

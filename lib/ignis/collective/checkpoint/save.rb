@@ -26,11 +26,7 @@ module Ignis
         def replica = @replicas.local.first
 
         def check_equal_parameters
-          return if communicator.size == 1
-
-          checksum = DataParallel.const_get(:Checksum)
-          checksums = @replicas.gather_lines { [subject, @replicas.local.map { checksum.of(_1.parameters.values) }] }
-          DataParallel.const_get(:DriftCheck).new(@replicas, DRIFTED).run(checksums)
+          Replicas::DriftCheck.new(@replicas, subject, DRIFTED).compare if communicator.size > 1
         end
 
         # All ranks' together.
@@ -50,18 +46,18 @@ module Ignis
         def write_files
           raise CheckpointError, "Rank #{communicator.rank} does not see #{@folder.path}. #{UNSHARED}" unless shared?
 
-          parts = @states.first&.tensors || {}
-          parts = own_share(parts.transform_values(&:tensor)).to_h { [_1, parts[_1]] } unless @states.first&.sharded?
+          pieces = @states.first&.tensors || {}
+          pieces = own_share(pieces.transform_values(&:tensor)).to_h { [_1, pieces[_1]] } unless @states.first&.sharded?
           [write("model", own_weights), write("random", generator_states),
-           write("optimizer", parts.transform_values(&:tensor), parts.transform_values(&:start).compact)].compact
+           write("optimizer", pieces.transform_values(&:tensor), pieces.transform_values(&:start).compact)].compact
         end
 
         def shared? = File.directory?(File.join(@folder.path, @save))
 
         # The buffers may differ by rank, and are rank 0's.
         def own_weights
-          names = own_share(replica.parameters)
-          replica.persistent.select { |name, _| replica.parameters.key?(name) ? names.include?(name) : first? }
+          parameters = replica.parameters
+          parameters.slice(*own_share(parameters)).merge(first? ? replica.persistent.except(*parameters.keys) : {})
         end
 
         # The names of this process's share of tensors that all have. The largest go first, each to the emptiest.
@@ -83,8 +79,8 @@ module Ignis
           return if tensors.empty?
 
           name = format("%<kind>s-%<number>05d.safetensors", kind:, number: communicator.rank)
-          bytes, crc32 = TensorFile.write(@folder.file(@save, name), tensors)
-          { name:, kind:, process: communicator.rank, bytes:, crc32:, starts: }
+          crc32 = TensorFile.write(@folder.file(@save, name), tensors)
+          { name:, kind:, process: communicator.rank, crc32:, starts: }
         end
 
         def commit(state, optimizer, written)

@@ -18,7 +18,7 @@ module Ignis
         Entry = Struct.new(:dtype, :shape, :offset, :nbytes)
 
         class << self
-          # Writes tensors by name, and syncs. Returns the file's size and CRC-32.
+          # Writes tensors by name, and syncs. Returns the file's CRC-32.
           def write(path, tensors)
             tensors = tensors.sort_by { |name, tensor| [-tensor.element_size, name] }
             File.open(path, "wb") do |file|
@@ -26,7 +26,7 @@ module Ignis
               chunk = String.new
               tensors.each { |_, tensor| crc = put_tensor(file, tensor, chunk, crc) }
               file.fsync
-              [file.size, crc]
+              crc
             end
           end
 
@@ -102,7 +102,7 @@ module Ignis
             dtype = DTYPES.key(entry.dtype)
             raise CheckpointError, "Torch.rb has no dtype for #{name}, which is of #{entry.dtype}" unless dtype
 
-            tensor = Adapters::Torch.new.empty(entry.shape, dtype, :cpu)
+            tensor = Adapters::Torch.empty(entry.shape, dtype, "cpu")
             fill(tensor.view([-1]), name, 0)
             [name, tensor]
           end

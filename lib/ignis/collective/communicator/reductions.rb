@@ -37,8 +37,7 @@ module Ignis
           all = lists_per_rank(lists)
           inputs = all.flat_map { |list| exactly(all.first.size, list) }
           outputs = into ? lists_per_rank(into).flat_map { |list| exactly(all.first.size, list) } : NONE
-          outcome = recipient.reduce(:all_reduce, inputs, outputs, 0, op, scale, dtype, algorithm, stream, async)
-          GradientGuard.cover(outputs, inputs)
+          outcome = combine(:all_reduce, inputs, outputs, 0, [op, scale, dtype, algorithm, stream, async])
           result(outcome, async) { into || lists }
         end
 
@@ -50,8 +49,7 @@ module Ignis
           inputs = per_rank(tensors)
           reduced = of_root(into || inputs, root) if local?(check_rank(root))
           outputs = into && local?(root) ? [reduced] : NONE
-          outcome = recipient.reduce(:reduce, inputs, outputs, root, op, scale, dtype, algorithm, stream, async)
-          GradientGuard.cover(outputs, inputs)
+          outcome = combine(:reduce, inputs, outputs, root, [op, scale, dtype, algorithm, stream, async])
           result(outcome, async) { reduced }
         end
 
@@ -66,8 +64,7 @@ module Ignis
           end
 
           shards = into ? per_rank(into) : new_shards(inputs, dtype, stream)
-          outcome = recipient.reduce(:reduce_scatter, inputs, shards, 0, op, scale, dtype, algorithm, stream, async)
-          GradientGuard.cover(shards, inputs)
+          outcome = combine(:reduce_scatter, inputs, shards, 0, [op, scale, dtype, algorithm, stream, async])
           result(outcome, async) { into || shaped_like(tensors, shards) }
         end
 
@@ -75,10 +72,15 @@ module Ignis
 
         # +options+ are the op, scale, dtype, algorithm, stream and async.
         def reduce_all(tensors, into, options)
-          inputs = per_rank(tensors)
-          outcome = recipient.reduce(:all_reduce, inputs, into ? per_rank(into) : NONE, 0, *options)
-          GradientGuard.cover(per_rank(into), inputs) if into
+          outcome = combine(:all_reduce, per_rank(tensors), into ? per_rank(into) : NONE, 0, options)
           result(outcome, options.last) { into || tensors }
+        end
+
+        # Makes a call that fills +outputs+, or else works in place. +options+ are as for #reduce_all.
+        def combine(kind, inputs, outputs, root, options)
+          outcome = recipient.reduce(kind, inputs, outputs, root, *options)
+          GradientGuard.cover(outputs, inputs)
+          outcome
         end
 
         def new_shards(inputs, dtype, stream)

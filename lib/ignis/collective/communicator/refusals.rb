@@ -28,12 +28,11 @@ module Ignis
         end
 
         # No other process waits for a receive, and its message stays pending.
-        def recv(*, **options)
-          guarded([[], []], [[[options[:src_rank], options[:dst_rank] || local_ranks.first]]]) { super }
-        end
-
-        def recv_tensor(*, **options)
-          guarded([[], []], [[[options[:src_rank], options[:dst_rank] || local_ranks.first]]]) { super }
+        %i[recv recv_tensor].each do |name|
+          define_method(name) do |*arguments, **options, &block|
+            pair = [options[:src_rank], options[:dst_rank] || local_ranks.first]
+            guarded([[], []], [[pair]]) { super(*arguments, **options, &block) }
+          end
         end
 
         def send_recv(*, **options) = guarded([[options.values_at(:src_rank, :dst_rank)]] * 2) { super }
@@ -108,8 +107,6 @@ module Ignis
           @engine.refuse(reason_for(error), valid)
           true
         end
-
-        def reason_for(error) = error.message.to_s.encode(Encoding::UTF_8, invalid: :replace, undef: :replace).scrub
 
         def ranks?(pair) = pair.all? { |rank| rank.is_a?(Integer) && rank.between?(0, size - 1) }
       end

@@ -39,7 +39,7 @@ module Ignis
         def share_own_fault(subject, error)
           return @engine.give_up unless error.is_a?(StandardError)
 
-          gather_faults(subject, "#{error.message.encode(Encoding::UTF_8, invalid: :replace, undef: :replace).scrub}\n")
+          gather_faults(subject, "#{reason_for(error)}\n")
         rescue Error
           nil # The block's own error is the one that says what went wrong.
         end

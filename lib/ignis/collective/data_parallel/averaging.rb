@@ -19,7 +19,7 @@ module Ignis
         def initialize(replicas)
           @replicas = replicas
           @compressor = Compressor.new
-          @drift_check = DriftCheck.new(replicas)
+          @drift_check = Replicas::DriftCheck.new(replicas)
           @buckets = nil
         end
 
@@ -65,7 +65,7 @@ module Ignis
 
         def report(replica, gradients, with_buffers, with_checksum)
           groups = with_buffers ? replica.refresh_buffer_groups : []
-          checksum = Checksum.of(replica.parameters.values) if with_checksum
+          checksum = Replicas::Checksum.of(replica.parameters.values) if with_checksum
           missing = gradients.each_index.reject { |index| gradients[index] }.join(" ") unless gradients.all?
           "#{replica.digest},#{groups.map(&:digest).join(" ")},#{groups.map(&:state).join(" ")},#{checksum},#{missing}"
         end
@@ -75,7 +75,7 @@ module Ignis
         def equalize_buffers(reports)
           @replicas.compare("sync_gradients", BUFFERS_DIFFER, &:buffers) if differ?(reports, :buffers)
           reports.map { |report| report.buffer_states.split }.transpose.each_with_index do |states, index|
-            @replicas.broadcast_buffer_group(index) unless BufferGroup.equal_everywhere?(states)
+            @replicas.broadcast_buffer_group(index) unless Replicas::BufferGroup.equal_everywhere?(states)
           end
         end
 

@@ -3,8 +3,8 @@
 module Ignis
   module Collective
     class DataParallel
-      # Parameters of one dtype whose gradients are views of one flat tensor, which is averaged in one call. That call
-      # only reads it, so it can be made early, and made again if the gradients have changed since.
+      # Parameters of one dtype whose gradients are views of one flat tensor, which is averaged in one call. An
+      # asynchronous call only reads it, so it can be made early, and made again if the gradients have changed since.
       class Bucket
         # Each parameter starts at a multiple of this many elements, which keeps Torch's kernels aligned.
         ALIGNMENT = 64
@@ -55,6 +55,7 @@ module Ignis
         def start(communicator, factor, wire, async:)
           gather_gradients
           @is_touched = false
+          @is_early = async
           wire = @flat.dtype unless wire && @flat.dtype == :float32
           @is_staged = factor != 1 || wire != @flat.dtype
           stage(factor, wire) if @is_staged
@@ -64,7 +65,7 @@ module Ignis
         # Takes the mean, once its call has ended, times +correction+. The parameters of +names+ have a gradient on
         # some rank.
         def finish(correction, names)
-          @flat.copy!(@staging)
+          take_staged if @is_staged || @is_early
           @flat.mul!(correction.to_f) unless correction == 1
           @parameters.zip(@views) { |(name, one), view| one.grad = view if names.include?(name) && !one.grad }
         end
@@ -77,7 +78,13 @@ module Ignis
         def average(communicator, async)
           return communicator.all_reduce(@staging, op: :avg, async:) if @is_staged
 
-          communicator.all_reduce(@flat, op: :avg, into: staging(@flat.dtype), async:)
+          communicator.all_reduce(@flat, op: :avg, into: (staging(@flat.dtype) if async), async:)
+        end
+
+        # To trade memory spares a copy, and every view of a gradient follows. Another call may be reading the old one.
+        def take_staged
+          may_trade = @is_early && !Native.on_loan?(@flat._data_ptr, @count * @flat.element_size)
+          @flat.copy!(@staging) unless may_trade && TorchHooks.swap_memory(@flat, @staging)
         end
 
         def blank = @parameters.values.first.detach.new_zeros([@count])
@@ -96,7 +103,7 @@ module Ignis
             gradient = parameter.grad
             next if gradient.nil? || same?(gradient, view)
 
-            Slot.check(name, parameter, gradient)
+            Replicas::Slot.check(name, parameter, gradient)
             parameter.grad = view.copy!(gradient.detach).detach
           end
         end
@@ -106,7 +113,7 @@ module Ignis
         end
 
         def staging(dtype)
-          @staging = @flat.new_empty([0]).to(dtype:).new_empty([@count]) unless @staging&.dtype == dtype
+          @staging = Adapters::Torch.empty([@count], dtype, @flat.device) unless @staging&.dtype == dtype
           @staging
         end
 

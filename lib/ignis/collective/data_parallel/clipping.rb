@@ -3,33 +3,53 @@
 module Ignis
   module Collective
     class DataParallel
-      # The Euclidean norm of many gradients, and scaling them down to a limit.
-      module Clipping
+      # One clip_grad_norm: the Euclidean norm of the averaged gradients, and scaling them down to a limit.
+      class Clipping
         # As in PyTorch.
         EPSILON = 1e-6
 
-        class << self
-          def check(limit)
-            return limit.to_f if limit.is_a?(Numeric) && limit.real? && limit >= 0
-
+        def initialize(replicas, limit)
+          unless limit.is_a?(Numeric) && limit.real? && limit >= 0
             raise ArgumentError, "The largest norm must be a number from 0 up, got #{limit.inspect}"
           end
 
-          # It waits for a GPU only once.
-          def sum_of_squares(tensors)
-            return 0.0 if tensors.empty?
+          @replicas = replicas
+          @limit = limit.to_f
+        end
 
-            ::Torch.stack(tensors.map { |tensor| norm(tensor.data).double }).square.sum.item
-          end
+        # Returns the norm that the gradients had.
+        def run(buckets)
+          return clip_shards(buckets) if buckets&.shards&.any?
 
-          def scale(tensors, norm, limit)
-            factor = limit / (norm + EPSILON)
-            tensors.each { |tensor| tensor.detach.mul!(factor) } if factor < 1
-          end
+          lists = @replicas.local.map { |replica| replica.gradients.compact }
+          scale(lists.flatten(1), sum_of_squares(lists.first))
+        end
 
-          private
+        private
 
-          def norm(tensor) = tensor.element_size < 4 ? tensor.norm(2, dtype: :float32) : tensor.norm
+        def clip_shards(buckets)
+          raise Error, "Call sync_gradients before clip_grad_norm" unless buckets.shards.any?(&:synced?)
+
+          @replicas.announce("clip_grad_norm", @limit)
+          own, common = buckets.means
+          squares = @replicas.gather_values("clip_grad_norm(#{@limit})") { [sum_of_squares(own)] }
+          scale(own + common, squares.sum + sum_of_squares(common))
+        end
+
+        # It waits for a GPU only once.
+        def sum_of_squares(tensors)
+          return 0.0 if tensors.empty?
+
+          ::Torch.stack(tensors.map { |tensor| norm_of(tensor.data).double }).square.sum.item
+        end
+
+        def norm_of(tensor) = tensor.element_size < 4 ? tensor.norm(2, dtype: :float32) : tensor.norm
+
+        def scale(tensors, squares)
+          norm = Math.sqrt(squares)
+          factor = @limit / (norm + EPSILON)
+          tensors.each { |tensor| tensor.detach.mul!(factor) } if factor < 1
+          norm
         end
       end
       private_constant :Clipping

@@ -6,8 +6,6 @@ module Ignis
       # A Bucket of which each rank steps one range. Its gradients are reduce-scattered. Its parameters are views of a
       # flat tensor too, which is all-gathered in place.
       class ShardedBucket < Bucket
-        # This rank's elements of one parameter: a flat view, and the index of the first.
-        Piece = Struct.new(:tensor, :start)
         SEALED = "This parameter belongs to a ShardedOptimizer, so after sync_gradients its grad is still this " \
                  "rank's own, not the mean. Use it before sync_gradients, or after that optimizer's step or " \
                  "zero_grad. To clip, call clip_grad_norm. For another optimizer, make a new DataParallel."
@@ -15,7 +13,7 @@ module Ignis
         # Whether the mean is in the shards, and waits for a step.
         attr_accessor :is_sealed
 
-        # By the parameter's name.
+        # This rank's elements of each parameter, by name.
         attr_reader :pieces
 
         def initialize(parameters, communicator)
@@ -61,7 +59,7 @@ module Ignis
         def piece_of(parameter, offset)
           first = [offset, @first].max
           length = [offset + parameter.numel, @first + @length].min - first
-          Piece.new(@values.narrow(0, first, length).detach, first - offset) if length.positive?
+          OptimizerState::Piece.new(@values.narrow(0, first, length).detach, first - offset) if length.positive?
         end
 
         def give_gradient(tensor)

@@ -96,11 +96,8 @@ module Ignis
           def variables
             @nodes.variables.merge("ROLE_NAME" => @role, "TORCHELASTIC_USE_AGENT_STORE" => "False",
                                    "IGNIS_MASTER" => nil, "IGNIS_EXITS" => @exits.path,
-                                   "OMP_NUM_THREADS" => math_threads)
+                                   "OMP_NUM_THREADS" => LauncherEnv.math_threads(@nodes.ranks.size))
           end
-
-          # LibTorch and BLAS otherwise start a thread a core in every process, and those spin against each other.
-          def math_threads = ENV.fetch("OMP_NUM_THREADS") { [Native.host_threads / @nodes.ranks.size, 1].max.to_s }
 
           # Returns once the child runs the command, and so has its own group and its own signal handlers.
           def spawn_rank(variables, streams)

@@ -2,7 +2,7 @@
 
 module Ignis
   module Collective
-    class DataParallel
+    class Replicas
       # A parameter, and where its gradient is. Each question to a tensor costs a good part of a microsecond, so this
       # asks fewer than the adapter does.
       class Slot
@@ -70,7 +70,6 @@ module Ignis
             !(@may_be_lazy && (gradient.conj? || gradient.neg?))
         end
       end
-      private_constant :Slot
     end
   end
 end

@@ -2,7 +2,7 @@
 
 module Ignis
   module Collective
-    class DataParallel
+    class Replicas
       # One rank's model. Its tensors are always in the order of their names.
       class Replica
         # The same for two models whose parameters have the same names, shapes and dtypes.
@@ -115,7 +115,6 @@ module Ignis
 
         def distinct(named) = named.transform_keys(&:to_s).sort_by(&:first).uniq { |_, tensor| tensor.__id__ }.to_h
       end
-      private_constant :Replica
     end
   end
 end

@@ -2,7 +2,7 @@
 
 module Ignis
   module Collective
-    class DataParallel
+    class Replicas
       # Some of a model's buffers, which are compared and broadcast together. A model has up to two groups: the running
       # statistics of its normalization layers, which change in every step, and the rest, which are mostly constants.
       class BufferGroup
@@ -98,7 +98,6 @@ module Ignis
           Replica.overwrite(tensor, values) unless ::Torch.equal(tensor, values)
         end
       end
-      private_constant :BufferGroup
     end
   end
 end

@@ -2,7 +2,7 @@
 
 module Ignis
   module Collective
-    class DataParallel
+    class Replicas
       # One word for the bits of many Torch tensors on one device. It reads them where they are.
       module Checksum
         def self.of(tensors)
@@ -12,7 +12,6 @@ module Ignis
           word
         end
       end
-      private_constant :Checksum
     end
   end
 end

@@ -2,7 +2,7 @@
 
 module Ignis
   module Collective
-    class DataParallel
+    class Replicas
       # Says how the ranks' models differ.
       module Differences
         LISTED = 8
@@ -39,7 +39,6 @@ module Ignis
           end
         end
       end
-      private_constant :Differences
     end
   end
 end

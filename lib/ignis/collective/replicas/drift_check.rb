@@ -2,7 +2,7 @@
 
 module Ignis
   module Collective
-    class DataParallel
+    class Replicas
       # Notices when the ranks' parameters are no longer the same. It compares checksums in the first step, after any
       # change to the ranks or the model, and in every 100th step. Only if those differ does it compare the values.
       class DriftCheck
@@ -15,7 +15,8 @@ module Ignis
         HEADING = "The ranks' parameters have drifted apart, as when one rank loads weights or skips an optimizer " \
                   "step. sync_parameters makes them equal again, and check: false allows this"
 
-        def initialize(replicas, heading = HEADING)
+        def initialize(replicas, subject = "sync_gradients", heading = HEADING)
+          @subject = subject
           @heading = heading
           @replicas = replicas
           @steps_left = 0
@@ -30,17 +31,19 @@ module Ignis
           return if checksums.all?(&:empty?)
 
           @steps_left = 0
-          checksums = gather_checksums if checksums.any?(&:empty?)
-          reconcile if checksums.uniq.size > 1
+          checksums.any?(&:empty?) ? compare : compare(checksums)
           @steps_left = INTERVAL - 1
           @changes = @replicas.changes
         end
+
+        # Raises in every process if the ranks' parameters differ by more than rounding.
+        def compare(checksums = gather_checksums) = (reconcile if checksums.uniq.size > 1)
 
         private
 
         def gather_checksums
           @replicas.gather_lines do
-            ["sync_gradients", @replicas.local.map { |replica| Checksum.of(replica.parameters.values) }]
+            [@subject, @replicas.local.map { |replica| Checksum.of(replica.parameters.values) }]
           end
         end
 
@@ -49,9 +52,9 @@ module Ignis
           parameters = @replicas.guarded { @replicas.local.map(&:parameters) }
           names = parameters.first.keys
           own = names.map { |name| close_to_root(parameters.map { |named| named[name] }) }
-          by_name = @replicas.gather_values("sync_gradients") { own.transpose }.transpose
+          by_name = @replicas.gather_values(@subject) { own.transpose }.transpose
           Differences.complain(@heading, names.zip(by_name).filter_map { |name, close| complaint(name, close) })
-          @replicas.broadcast("sync_gradients", @replicas.root, &:parameters)
+          @replicas.broadcast(@subject, @replicas.root, &:parameters)
         end
 
         # +tensors+ has one parameter of each local rank. Says for each whether it is close to the root's.
@@ -77,7 +80,6 @@ module Ignis
           "#{name} differs from rank #{@replicas.root}'s #{Differences.on_ranks(ranks)}" if ranks.any?
         end
       end
-      private_constant :DriftCheck
     end
   end
 end
