@@ -3,6 +3,7 @@
 # Times whole training steps of GPT-2 small with AdamW, and saving it. Prints a JSON line a case.
 #
 #   ignis-collective run -n 4 bench/steps.rb cpu|cuda [--rows 2] [--length 128] [--steps 5] [--layers 12]
+#     [--vocabulary 50257] [--cases plain,overlap]
 #
 # The cases take turns step by step, so that a change in the machine's speed meets all alike.
 
@@ -74,16 +75,16 @@ def saving(trainer, comm, bytes)
   { case: "save", ms: median(saves.map(&:first)), plain_write_ms: median(writes), more_mib: saves.map(&:last).max }
 end
 
-options = { rows: 2, length: 128, steps: 5, layers: 12,
+options = { rows: 2, length: 128, steps: 5, layers: 12, vocabulary: GPT2::SMALL["vocab_size"],
             cases: ["alone", "plain", "overlap", "sharded", "sharded overlap"] }
 device, = OptionParser.new do |flags|
-  %i[rows length steps layers].each { |name| flags.on("--#{name} N", Integer) }
+  %i[rows length steps layers vocabulary].each { |name| flags.on("--#{name} N", Integer) }
   flags.on("--cases LIST", Array)
 end.parse(ARGV, into: options)
 
 C::Communicator.from_env(device: device || "cpu", timeout: 30) do |comm|
   place = comm.device == :cpu ? "cpu" : "cuda:#{comm.device}"
-  config = GPT2::SMALL.merge("n_layer" => options[:layers])
+  config = GPT2::SMALL.merge("n_layer" => options[:layers], "vocab_size" => options[:vocabulary])
   trainers = options[:cases].map { |name| Trainer.new(name, GPT2.new(config).to(place).tap { GC.start }, comm) }
   rows = Torch.randint(config["vocab_size"], [options[:rows], options[:length] + 1]).to(place, dtype: :int64)
   times = Array.new(2 + options[:steps]) { trainers.map { |trainer| timed(comm) { trainer.step(rows) } } }

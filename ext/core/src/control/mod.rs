@@ -16,6 +16,7 @@ pub mod segment;
 mod shrink;
 mod split;
 mod stall_detector;
+mod trickle;
 mod wait;
 
 pub use claims::{Claim, Claims, PendingClaims};

@@ -2,6 +2,7 @@
 //! throughout.
 
 use super::stall_detector::StallDetector;
+use super::trickle::Trickle;
 use super::{Members, Set, each_of};
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
@@ -16,10 +17,6 @@ const BRIEF: Duration = Duration::from_micros(100);
 /// Waking takes some tens of microseconds, which is noise only in a wait longer than this.
 const AWAKE: Duration = Duration::from_millis(3);
 const AWAKE_IF_CROWDED: Duration = Duration::from_micros(200);
-/// Data trickles in over a slow link. A long call in the background fetches it after naps that the sockets' buffers
-/// outlast, which costs far less than to poll or to wake for each packet. It does so until no step has ended for `TRICKLE`.
-const BACKGROUND_NAP: Duration = Duration::from_millis(1);
-const TRICKLE: Duration = Duration::from_millis(100);
 /// A waiter that has been silent for this long has been stopped.
 const HEARTBEAT: Duration = Duration::from_millis(250);
 
@@ -75,6 +72,7 @@ impl Members {
         let (network, mut stall_detector) = (self.network(), StallDetector::default());
         let longest_nap = caller.longest_nap();
         let spares_core = !brief && caller.is_in_background();
+        let mut trickle = (spares_core && network.is_some()).then(Trickle::default);
         let outcome = caller.drive(&mut || {
             // Read before the step, which then sees whatever a process did before it left.
             let (first_error, gone) = (self.first_error(), self.gone());
@@ -110,18 +108,17 @@ impl Members {
             if has_traffic {
                 return Ok(false);
             }
-            if waited > if crowded || spares_core { AWAKE_IF_CROWDED } else { AWAKE } {
+            let short_nap = trickle.as_mut().and_then(|trickle| trickle.nap(waited));
+            if short_nap.is_some() || waited > if crowded || spares_core { AWAKE_IF_CROWDED } else { AWAKE } {
                 self.needed_by_wait.store(needed(), Relaxed);
                 awaited.store(late, Relaxed);
                 said_at.store(clock::system_time().as_micros() as u64, Release);
-                let mut nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(longest_nap) } else { longest_nap };
-                match network {
-                    Some(_) if spares_core && waited < TRICKLE => nap = nap.min(waited / 2).min(BACKGROUND_NAP),
-                    Some(network) => network.rest(),
-                    None => {}
+                let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(longest_nap) } else { longest_nap };
+                if let (Some(network), None) = (network, short_nap) {
+                    network.rest();
                 }
                 let mut last = Ok(Pace::Waiting(late));
-                self.mine().doorbell.sleep(nap, || {
+                self.mine().doorbell.sleep(short_nap.unwrap_or(nap), || {
                     last = step();
                     !matches!(last, Ok(Pace::Waiting(_)))
                 });
