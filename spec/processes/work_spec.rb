@@ -25,6 +25,23 @@ RSpec.describe C::Work do
     end
   end
 
+  [*Helpers::GPU_MODES.first(3), Helpers::A_GPU_EACH, Helpers::HOST_MODES[2]].each do |mode|
+    context "with #{mode.name}", mode.metadata do
+      it "comes after what the default stream had when it was made, and not after what follows", needs: :ffi do
+        crew = crew_of(2).tap { _1.run("require 'ffi'; require #{File.join(ROOT, "spec/support/cuda").inspect}") }
+        expect(crew.run(<<~RUBY)).to all(eq([[3.0], [7.0]]))
+          tensors = Array.new(2) { Cuda::Tensor.new([0] * 5000, comm.device) }.each { comm.all_reduce(_1) }
+          fill = ->(tensor, value) { Cuda.on(comm.device) { Cuda.call(:cuMemsetD32Async, tensor.data_ptr, [value].pack("f").unpack1("L"), 5000, 0) } }
+          Cuda.holding(0, comm.device) do |release|
+            works = tensors.map.with_index { |tensor, index| fill.call(tensor, (2 * index) + rank + 1).then { comm.all_reduce(tensor, async: true) } }
+            Cuda.holding(0, comm.device) { release.call && Timeout.timeout(10) { works.each(&:wait) } }
+          end
+          tensors.map { _1.to_a.uniq }
+        RUBY
+      end
+    end
+  end
+
   it "makes progress while no Ruby thread can run", needs: :ffi do
     crew = crew_of(2).tap { _1.run("roll_call") }
     crew.start(<<~RUBY, on: [0])

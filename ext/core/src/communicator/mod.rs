@@ -349,7 +349,12 @@ impl Communicator {
     /// until the work is done.
     pub fn start(&self, request: &Request, tensors: KeepAlive, work: Work) -> Result<Arc<Work>> {
         jobs::check_own(request, &self.ranks)?;
-        self.shared.submit(Task::Call(Stored::new(request, tensors).into()), work)
+        let mut request = request.clone();
+        if !self.ranks.are_all() {
+            let gpus = self.options.gpus().into_iter().map(Context::primary).collect::<Result<Vec<_>>>()?;
+            request.order.ends = Some(request.order.mark_ends(gpus.into_iter())?.into());
+        }
+        self.shared.submit(Task::Call(Stored::new(&request, tensors).into()), work)
     }
 
     /// The calls before it keep the communicator's timeout.

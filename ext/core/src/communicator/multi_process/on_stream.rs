@@ -106,7 +106,7 @@ impl StreamRunner<'_> {
             Step::CopyIn(ref copies) => self.queue_copies(copies, 0, gpus, hub),
             Step::CopyOut(ref copies) => self.queue_copies(copies, 1, gpus, hub),
             Step::Launch(number) => {
-                let order = Order { streams: smallvec![hub], capture: None };
+                let order = Order { streams: smallvec![hub], ..Order::default() };
                 gpus.engine.run(&mut self.launches[number], &[], &order, &mut Uninterruptible)
             }
             // Between nodes, the proxy thread runs these steps of the same program.

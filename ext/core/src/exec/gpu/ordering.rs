@@ -3,7 +3,7 @@
 use super::units::Units;
 use crate::memory::in_flight::Completion;
 use ignis_error::{Result, bail};
-use ignis_sys::gpu::{Capture, Event, Stream};
+use ignis_sys::gpu::{Capture, Context, Event, Stream};
 use ignis_sys::os::process::{PerProcess, lock};
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
@@ -16,6 +16,8 @@ pub struct Order {
     pub streams: SmallVec<[Stream; 1]>,
     /// The graph that the streams are capturing.
     pub capture: Option<Capture>,
+    /// For a call that runs later: [`Self::mark_ends`] from when it was made. What has been queued since is no reason to wait.
+    pub ends: Option<Arc<[Event]>>,
 }
 
 impl Order {
@@ -26,7 +28,20 @@ impl Order {
                 bail!(Capture, "A call's streams must all capture one graph, or none. Pass one stream for all ranks.");
             }
         }
-        Ok(Self { streams, capture })
+        Ok(Self { streams, capture, ends: None })
+    }
+
+    /// An event for each of the call's streams that has work queued. It asks before it queues anything: even an event would
+    /// make a shared GPU switch to this process.
+    pub fn mark_ends(&self, gpus: impl Iterator<Item = &'static Context>) -> Result<Vec<Event>> {
+        let defaults = gpus.map(Stream::default_of).filter(|_| self.streams.is_empty());
+        let mut ends = vec![];
+        for stream in defaults.chain(self.streams.iter().copied()) {
+            if !stream.is_idle()? {
+                ends.push(stream.record()?);
+            }
+        }
+        Ok(ends)
     }
 
     /// Whether the result must be ready when the call returns.

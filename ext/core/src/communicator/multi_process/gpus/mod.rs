@@ -65,18 +65,14 @@ impl Gpus {
         self.streams[0].get()
     }
 
-    /// Waits until the call's tensors are ready. It asks before it queues anything: even an event would make
-    /// the GPU switch to this process.
+    /// Waits until the call's tensors are ready.
     pub fn settle(&mut self, order: &Order, caller: &mut dyn Caller) -> Result<()> {
         self.finish(caller)?;
-        let defaults = self.streams.iter().map(|stream| Stream::default_of(stream.get().context));
-        for stream in defaults.filter(|_| order.streams.is_empty()).chain(order.streams.iter().copied()) {
-            if !stream.is_idle()? {
-                let event = stream.record()?;
-                self.await_own(caller, || event.is_done())?;
-            }
-        }
-        Ok(())
+        let ends = match &order.ends {
+            Some(ends) => &ends[..],
+            None => &order.mark_ends(self.streams.iter().map(|stream| stream.get().context))?,
+        };
+        ends.iter().try_for_each(|event| self.await_own(caller, || event.is_done()))
     }
 
     fn await_own(&self, caller: &mut dyn Caller, mut is_done: impl FnMut() -> Result<bool> + Send) -> Result<()> {
