@@ -27,6 +27,24 @@ RSpec.describe "Training beside one process on the whole batch" do
           expect(crew.run("errors_of(:SGD, #{options}) { |run| run.model.parameters.each { _1.grad&.data&.mul!(0.25) } }")).to be_exact
         end
 
+        it "leaves the gradients the program's own tensors with #{options}" do
+          expect(crew.run(<<~RUBY)).to all(eq([[-10.0], [-10.0], [-10.0], [0.0, 1.0, 2.0, 3.0]]))
+            model = Bag.new.add(size: 1000, a: :float32, b: :float32, c: :float32)
+            parallel = C::DataParallel.new(model, comm, overlap: #{overlap})
+            optimizer = Torch::Optim::SGD.new(model.parameters, lr: 1).then { |plain| #{sharded} ? C::ShardedOptimizer.new(parallel) { plain } : plain }
+            model.a.grad = (supplied = Torch.zeros(3000, device: model.a.device)).narrow(0, 7, 1000)
+            early = nil
+            replaced = Array.new(4) do |step|
+              model.c.grad = fresh = Torch.zeros_like(model.c.detach)
+              model.parameters.sum { (_1 * (rank + step)).sum }.backward
+              early ||= model.b.grad.view([-1])
+              [parallel.sync_gradients, optimizer.step, supplied.zero!, early.zero!]
+              fresh.fill!(step)
+            end
+            [*state(model).values, replaced.flat_map { listed(_1) }].map(&:uniq)
+          RUBY
+        end
+
         it "counts a rank without rows for nothing with #{options}" do
           expect(crew.run(<<~RUBY)).to all(be < 1e-9)
             runs = [Run.new(on: comm, #{options}), Run.new]
@@ -80,9 +98,21 @@ RSpec.describe "Training beside one process on the whole batch" do
           model = Bag.new.add(size: 1000, a: :float32)
           parallel = C::DataParallel.new(model, comm, overlap: true)
           step = ->(factor) { [model.zero_grad, (model.a * (rank + factor)).sum.backward, parallel.sync_gradients] }
-          step.call(0)
+          model.a.sum.backward
           view, buffer = model.a.grad.narrow(0, 5, 9), C::Buffer.wrap(model.a.grad)
           (1..3).map { |factor| step.call(factor) && [listed(view).uniq, buffer.to_a.uniq] }
+        RUBY
+      end
+
+      it "averages again after a write through a gradient's data that was kept, and after a new gradient" do
+        expect(crew.run(<<~RUBY)).to all(eq([[0.5], [5.0]]))
+          model = Bag.new.add(size: 1000, a: :float32)
+          parallel = C::DataParallel.new(model, comm, overlap: true)
+          step = ->(change) { [model.zero_grad, (model.a * rank).sum.backward, comm.barrier, sleep(0.05), change.call, parallel.sync_gradients] }
+          step.call(-> {})
+          kept = model.a.grad.data
+          changes = [-> { kept.mul!(0.5) }, -> { model.a.grad = Torch.ones_like(model.a.detach) * (rank + 4) }]
+          changes.map { |change| step.call(change) && listed(model.a.grad).uniq }
         RUBY
       end
 

@@ -44,7 +44,7 @@ module Ignis
         # How often the tensor, or a view of it, has been written.
         def version(tensor) = Native.version(tensor)
 
-        # Exchanges the storages' memory, for all views of the two tensors. Returns false unless they are alike.
+        # Exchanges two tensors' memory, for all their views. Returns false unless they are alike, and whole storages.
         def swap_memory(one, other) = Native.swap_memory(one, other)
 
         # The state of the default generator of a device such as "cpu", as a tensor.

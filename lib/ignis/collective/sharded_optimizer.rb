@@ -42,7 +42,7 @@ module Ignis
           check_ready
           agree_on_options
           @optimizer.step
-          @shards.buckets.select(&:flat).each { |bucket| bucket.share_parameters(@replicas.communicator) }
+          @shards.buckets.select(&:trained?).each { |bucket| bucket.share_parameters(@replicas.communicator) }
           @shards.synced = false
         end
         self

@@ -84,9 +84,15 @@ bool use_threads(bool is_on) {
   return was_on;
 }
 
+// Whether the tensor is all of a storage that LibTorch has allocated.
+bool owns_storage(const Tensor& tensor) {
+  return tensor.is_contiguous() && tensor.storage().resizable() && tensor.storage().nbytes() == tensor.nbytes();
+}
+
 bool swap_memory(Tensor& one, Tensor& other) {
   const c10::Storage &first = one.storage(), &second = other.storage();
-  if (one.dtype() != other.dtype() || first.device() != second.device() || first.nbytes() != second.nbytes()) return false;
+  const bool are_alike = one.dtype() == other.dtype() && one.numel() == other.numel() && one.device() == other.device();
+  if (!are_alike || !owns_storage(one) || !owns_storage(other) || first.allocator() != second.allocator()) return false;
   at::DataPtr memory = first.set_data_ptr(at::DataPtr());
   first.set_data_ptr_noswap(second.set_data_ptr(std::move(memory)));
   torch::autograd::impl::bump_version(one);

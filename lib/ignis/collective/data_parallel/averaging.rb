@@ -83,18 +83,29 @@ module Ignis
           missing_everywhere = reports.map { |report| report.missing.split }.inject(:&).map(&:to_i)
           wanted = (0...gradients.first.size).to_a - missing_everywhere
           wire = compress if compress && communicator.world_size > 1
-          return average_in_place(gradients, wanted, weights, wire) unless @buckets
+          return average_buckets(gradients, wanted, reports, weights, wire) if @buckets
 
-          names = @replicas.local.first.parameters.keys.values_at(*wanted)
-          @buckets.average(reports, names.to_h { |name| [name, true] }, weights, wire)
+          average_in_place(describe(gradients, wanted), weights, wire)
         end
 
-        def average_in_place(gradients, wanted, weights, wire)
-          lists = @replicas.guarded do
-            @replicas.local.zip(gradients, communicator.local_ranks).map do |replica, own, rank|
-              list = replica.describe(own, wanted)
-              weights.apply(replica.gradients.compact, rank) unless weights.factor(rank) == 1
-              list
+        # For each local rank, the gradients at +indices+. Afterwards those are plain, and none is nil.
+        def describe(gradients, indices)
+          @replicas.guarded { @replicas.local.zip(gradients).map { |replica, own| replica.describe(own, indices) } }
+        end
+
+        def average_buckets(gradients, wanted, reports, weights, wire)
+          indices = @replicas.local.first.parameters.keys.values_at(*wanted).zip(wanted).to_h
+          whole = indices.reject { |name, _| @buckets.sharded?(name) }
+          described = whole.keys.zip(describe(gradients, whole.values).first).to_h
+          @buckets.average(reports, indices, weights, wire) do |left|
+            average_in_place([described.select { |name, _| left.key?(name) }.values], weights, wire)
+          end
+        end
+
+        def average_in_place(lists, weights, wire)
+          @replicas.guarded do
+            lists.zip(communicator.local_ranks) do |list, rank|
+              weights.apply(list.map { |described| described.owner.grad }, rank) unless weights.factor(rank) == 1
             end
           end
           wire ? average_compressed(lists) : communicator.all_reduce_many(lists, op: :avg)

@@ -3,11 +3,9 @@
 module Ignis
   module Collective
     class DataParallel
-      # Parameters of one dtype whose gradients are views of one flat tensor, which is averaged in one call. An
-      # asynchronous call only reads it, so it can be made early, and made again if the gradients have changed since.
+      # Parameters of one dtype whose gradients are averaged in one call during +backward+. That call only reads them,
+      # so its means can be dropped if they have changed since. The gradients stay the program's own tensors.
       class Bucket
-        # Each parameter starts at a multiple of this many elements, which keeps Torch's kernels aligned.
-        ALIGNMENT = 64
         # A bucket takes this share of the model, within these bytes.
         SHARE = 12
         BYTES = ((1 << 20)..(25 << 20))
@@ -15,9 +13,22 @@ module Ignis
         # Tells a parameter's bucket that the program has got hold of its gradient, and so may change it.
         module Watched
           def grad
+            return super unless @ignis_bucket
+
+            @ignis_bucket.touch
+            super&.tap { |gradient| gradient.instance_variable_set(:@ignis_is_watched, true) }
+          end
+
+          def grad=(gradient)
             @ignis_bucket&.touch
             super
           end
+        end
+
+        # Prepended to Torch::Tensor. Torch counts no write through +data+, so one that the program keeps of a gradient
+        # could change that unseen.
+        module CountedWrites
+          def data = @ignis_is_watched ? detach : super
         end
 
         # Splits +named+ parameters into Hashes for buckets, in about the order in which +backward+ reaches them.
@@ -37,37 +48,45 @@ module Ignis
         # By name.
         attr_reader :parameters
 
-        # All gradients, once any parameter has had one.
-        attr_reader :flat
+        # Those that the last call has read, each of which may be nil.
+        attr_reader :gradients
 
         def initialize(parameters)
           @parameters = parameters
-          @count = 0
-          @offsets = parameters.values.map { |one| @count.tap { @count += one.numel + (-one.numel % ALIGNMENT) } }
+          @dtype = parameters.values.first.dtype
+          @device = parameters.values.first.device
+          @is_on_gpu = parameters.values.first.cuda?
+          @gradients = []
           @is_touched = false
+          ::Torch::Tensor.prepend(CountedWrites)
           parameters.each_value { |one| one.extend(Watched).instance_variable_set(:@ignis_bucket, self) }
         end
 
         def touch = @is_touched = true
         def touched? = @is_touched
 
-        # Starts to average the gradients, each times +factor+. +wire+ is the dtype in which float32 travels.
-        def start(communicator, factor, wire, async:)
-          gather_gradients
-          @is_touched = false
-          @is_early = async
-          wire = @flat.dtype unless wire && @flat.dtype == :float32
-          @is_staged = factor != 1 || wire != @flat.dtype
-          stage(factor, wire) if @is_staged
-          average(communicator, async)
+        # Starts to average the gradients, each times +factor+, and returns the Work. +wire+ is the dtype in which
+        # float32 travels.
+        def start(communicator, factor, wire)
+          dtype = dtype_on(wire)
+          @means = nil unless @means&.first&.dtype == dtype
+          @means ||= @parameters.values.map { |one| Adapters::Torch.empty(one.shape, dtype, @device) }
+          sources = read_gradients.zip(@means).map do |gradient, mean|
+            ready?(gradient, factor, dtype) ? gradient : stage(gradient, factor, mean)
+          end
+          communicator.all_reduce_many(sources, op: :avg, into: @means, async: true)
         end
 
-        # Takes the mean, once its call has ended, times +correction+. The parameters of +names+ have a gradient on
-        # some rank.
+        # Takes the means, once their call has ended, times +correction+. The parameters of +names+ have a gradient on
+        # some rank, and by now a plain one on this.
         def finish(correction, names)
-          take_staged if @is_staged || @is_early
-          @flat.mul!(correction.to_f) unless correction == 1
-          @parameters.zip(@views) { |(name, one), view| one.grad = view if names.include?(name) && !one.grad }
+          @parameters.zip(@means) do |(name, parameter), mean|
+            next unless names.include?(name)
+
+            gradient = parameter.grad.detach
+            gradient.copy!(mean) unless swap(gradient, mean)
+            gradient.mul!(correction.to_f) unless correction == 1
+          end
         end
 
         # The tensors that hold this rank's part of the mean.
@@ -75,54 +94,35 @@ module Ignis
 
         private
 
-        def average(communicator, async)
-          return communicator.all_reduce(@staging, op: :avg, async:) if @is_staged
+        def dtype_on(wire) = (wire if @dtype == :float32) || @dtype
 
-          communicator.all_reduce(@flat, op: :avg, into: (staging(@flat.dtype) if async), async:)
-        end
-
-        # To trade memory spares a copy, and every view of a gradient follows. Another call may be reading the old one.
-        def take_staged
-          may_trade = @is_early && !Native.on_loan?(@flat._data_ptr, @count * @flat.element_size)
-          @flat.copy!(@staging) unless may_trade && TorchHooks.swap_memory(@flat, @staging)
-        end
-
-        def blank = @parameters.values.first.detach.new_zeros([@count])
-
-        # Torch refuses +detach!+, as in +zero_grad+, on a tensor that it knows to be a view.
-        def views_of(flat)
-          @parameters.values.zip(@offsets).map do |one, offset|
-            flat.narrow(0, offset, one.numel).view(one.shape).detach
+        def read_gradients
+          @gradients = @parameters.map do |name, parameter|
+            parameter.grad&.tap { |gradient| Replicas::Slot.check(name, parameter, gradient) }
           end
+          @is_touched = false
+          @gradients
         end
 
-        # Moves in the gradients that autograd or the program has put elsewhere.
-        def gather_gradients
-          @views ||= views_of(@flat = blank)
-          @parameters.zip(@views) do |(name, parameter), view|
-            gradient = parameter.grad
-            next if gradient.nil? || same?(gradient, view)
+        # Whether a call can read the gradient as it is.
+        def ready?(gradient, factor, dtype)
+          return false unless factor == 1 && gradient&.dtype == dtype && gradient.contiguous?
 
-            Replicas::Slot.check(name, parameter, gradient)
-            parameter.grad = view.copy!(gradient.detach).detach
-          end
-        end
-
-        def same?(gradient, view)
-          gradient.contiguous? && gradient._data_ptr == view._data_ptr && gradient.numel == view.numel
-        end
-
-        def staging(dtype)
-          @staging = Adapters::Torch.empty([@count], dtype, @flat.device) unless @staging&.dtype == dtype
-          @staging
+          gradient.cuda? == @is_on_gpu && !(gradient.requires_grad? || gradient.conj? || gradient.neg?)
         end
 
         # A rank without rows may have NaN for gradients.
-        def stage(factor, wire)
-          return staging(wire).zero! if factor.zero?
+        def stage(gradient, factor, target)
+          return target.zero! if gradient.nil? || factor.zero?
 
-          staging(wire).copy!(@flat)
-          @staging.mul!(factor.to_f) unless factor == 1
+          target.copy!(gradient.detach)
+          factor == 1 ? target : target.mul!(factor.to_f)
+        end
+
+        # To exchange memory spares a copy, and every view of the gradient follows. Another call may be reading it.
+        def swap(gradient, mean)
+          !Native.on_loan?(gradient._data_ptr, gradient.numel * gradient.element_size) &&
+            TorchHooks.swap_memory(gradient, mean)
         end
       end
       private_constant :Bucket

@@ -25,6 +25,7 @@ module Ignis
           @lineage = lineage
           @overlap = overlap
           @shards = []
+          @scratch = {}
           lay_out
         end
 
@@ -42,7 +43,7 @@ module Ignis
 
         def check(shards)
           raise CommunicatorError, SHARD_LOST unless shards.changes == @lineage.changes
-          raise Error, "A newer ShardedOptimizer has taken over this one's parameters" unless owns?(shards)
+          raise Error, "A newer ShardedOptimizer has @sharded over this one's parameters" unless owns?(shards)
           raise Error, REPLACED unless shards.buckets.all?(&:intact?)
         end
 
@@ -57,14 +58,16 @@ module Ignis
           [@digest, numbers(stale), numbers(@overlap&.completed || [])]
         end
 
-        # +names+ are those of the parameters that have a gradient on some rank.
+        def sharded?(name) = @sharded.key?(name)
+
+        # +names+ are those of the parameters that have a gradient on some rank. It yields the parameters by name that
+        # are neither sharded nor averaged yet, if there are any.
         def average(reports, names, weights, wire)
           wanted = @all.select { |bucket| bucket.parameters.each_key.any? { |name| names.include?(name) } }
           left = wanted - finish_early(wanted - listed(reports, :stale), names, weights, wire)
-          left.each do |bucket|
-            bucket.start(@replicas.communicator, weights.factor(@replicas.communicator.rank), wire, async: false)
-            bucket.finish(1, names)
-          end
+          sharded, plain = left.partition { |bucket| bucket.is_a?(ShardedBucket) }
+          sharded.each { |bucket| scatter(bucket, names, weights, wire) }
+          yield({}.merge(*plain.map(&:parameters))) if plain.any?
           @shards.each { |shards| shards.synced = true }
           @overlap&.watch(@all)
           @overlap&.plan((listed(reports, :completed) & wanted) | wanted, weights.mean, wire)
@@ -83,13 +86,19 @@ module Ignis
         def lay_out
           named = replica.parameters_as_defined
           sharded = @shards.flat_map(&:buckets)
-          taken = {}.merge(*sharded.map(&:parameters))
-          raise Error, REPLACED unless taken.all? { |name, parameter| named[name].equal?(parameter) }
+          @sharded = {}.merge(*sharded.map(&:parameters))
+          raise Error, REPLACED unless @sharded.all? { |name, parameter| named[name].equal?(parameter) }
 
-          @all = sharded + Bucket.partition(named.except(*taken.keys)).map { |part| Bucket.new(part) }
+          @all = sharded + Bucket.partition(named.except(*@sharded.keys)).map { |part| Bucket.new(part) }
           @digest = Native.checksum([@all.map { |bucket| bucket.parameters.keys }.inspect]).to_s(36)
           @changes = replica.changes
           @overlap&.watch(@all)
+        end
+
+        def scatter(bucket, names, weights, wire)
+          communicator = @replicas.communicator
+          bucket.start(communicator, weights.factor(communicator.rank), wire, @scratch)
+          bucket.finish(1, names)
         end
 
         # Returns those of the +usable+ buckets that overlap has averaged.

@@ -54,7 +54,7 @@ module Ignis
 
         def stale?(bucket)
           started = @started[bucket] or return false
-          bucket.touched? || started.factor != factor || started.version != @hooks.version(bucket.flat)
+          bucket.touched? || started.factor != factor || started.version != version_of(bucket)
         end
 
         # The buckets, in the order in which each got its last gradient.
@@ -97,6 +97,8 @@ module Ignis
 
         def factor = @weight.call / @mean_weight
 
+        def version_of(bucket) = bucket.gradients.sum { |gradient| gradient ? @hooks.version(gradient) : 0 }
+
         def accumulated(parameter)
           bucket = @bucket_of[parameter] or return
           bucket.touch if @started.key?(bucket)
@@ -114,8 +116,8 @@ module Ignis
         def following = @order[@started.size]
 
         def start(bucket)
-          work = bucket.start(@communicator, factor, @wire, async: true)
-          @started[bucket] = Started.new(work, factor, @hooks.version(bucket.flat))
+          work = bucket.start(@communicator, factor, @wire)
+          @started[bucket] = Started.new(work, factor, version_of(bucket))
         end
       end
       private_constant :Overlap

@@ -3,9 +3,11 @@
 module Ignis
   module Collective
     class DataParallel
-      # A Bucket of which each rank steps one range. Its gradients are reduce-scattered. Its parameters are views of a
-      # flat tensor too, which is all-gathered in place.
+      # A Bucket of which each rank steps one range. Its parameters are views of a flat tensor, which is all-gathered in
+      # place. Its gradients are laid out alike, and reduce-scattered.
       class ShardedBucket < Bucket
+        # Each parameter starts at a multiple of this many elements, which keeps Torch's kernels aligned.
+        ALIGNMENT = 64
         SEALED = "This parameter belongs to a ShardedOptimizer, so after sync_gradients its grad is still this " \
                  "rank's own, not the mean. Use it before sync_gradients, or after that optimizer's step or " \
                  "zero_grad. To clip, call clip_grad_norm. For another optimizer, make a new DataParallel."
@@ -19,25 +21,35 @@ module Ignis
         def initialize(parameters, communicator)
           super(parameters)
           @is_sealed = false
-          @values = blank
-          ::Torch.no_grad { parameters.values.zip(views_of(@values)) { |one, view| one.set!(view.copy!(one)) } }
+          @scratch = {}
+          lay_out_values
           @first, @length = communicator.shard_range(@count, communicator.rank)
           @pieces = parameters.zip(@offsets).to_h { |(name, one), offset| [name, piece_of(one, offset)] }.compact
         end
 
         def touch = @is_sealed ? raise(Error, SEALED) : super
 
+        # With the +scratch+ that several buckets share, which has a tensor by dtype, it waits for the call.
+        def start(communicator, factor, wire, scratch = nil)
+          source = flat_gradients(factor, dtype_on(wire), scratch || @scratch)
+          @mean = source.dtype == @dtype ? shard : own_range(source)
+          communicator.reduce_scatter(source, op: :avg, into: @mean, async: scratch.nil?)
+        end
+
         def finish(correction, names)
-          take_staged if @is_staged
+          shard.copy!(@mean) unless @mean.equal?(shard)
           shard.mul!(correction.to_f) unless correction == 1
           @pieces.each { |name, piece| give_gradient(piece.tensor) if names.include?(name) && !piece.tensor.grad }
         end
 
-        def means = [@shard].compact
+        # Whether it has ever been averaged, without which no step changes it.
+        def trained? = !@shard.nil?
 
+        def means = @pieces.values.filter_map { |piece| piece.tensor.grad }
+
+        # Torch refuses +detach!+ on a view.
         def zero_gradients
-          gather_gradients if @flat || @parameters.values.any?(&:grad)
-          @flat&.zero!
+          @parameters.values.filter_map(&:grad).each { |one| (one.requires_grad? ? one.detach! : one).zero! }
         end
 
         # Gives every rank the values that the others have stepped.
@@ -53,6 +65,32 @@ module Ignis
 
         private
 
+        def lay_out_values
+          @offsets = @parameters.values.each_with_object([0]) do |one, offsets|
+            offsets << (offsets.last + one.numel + (-one.numel % ALIGNMENT))
+          end
+          @count = @offsets[-2] + @parameters.values.last.numel
+          @values = zeros(@dtype)
+          ::Torch.no_grad { @parameters.values.zip(views_of(@values)) { |one, view| one.set!(view.copy!(one)) } }
+        end
+
+        def views_of(flat)
+          @parameters.values.zip(@offsets).map { |one, offset| flat.narrow(0, offset, one.numel).view(one.shape) }
+        end
+
+        # A large parameter has a bucket to itself and needs no copy, so scratch stays small.
+        def flat_gradients(factor, dtype, scratch)
+          gradients = read_gradients
+          is_flat = gradients.size == 1 && dtype == @dtype && ready?(gradients.first, factor, dtype)
+          return gradients.first.view([-1]) if is_flat
+
+          scratch.delete(dtype) if scratch[dtype] && scratch[dtype].numel < @count
+          flat = (scratch[dtype] ||= zeros(dtype)).narrow(0, 0, @count)
+          gradients.zip(views_of(flat)) { |gradient, view| stage(gradient, factor, view) }
+          flat
+        end
+
+        def zeros(dtype) = Adapters::Torch.empty([@count], dtype, @device).zero!
         def own_range(flat) = flat.narrow(0, @first, @length)
         def shard = @shard ||= @values.new_zeros([@length])
 
@@ -65,19 +103,6 @@ module Ignis
         def give_gradient(tensor)
           offset = (tensor._data_ptr - @values._data_ptr) / @values.element_size
           tensor.grad = shard.narrow(0, offset - @first, tensor.numel).detach
-        end
-
-        def average(communicator, async)
-          source, target = @is_staged ? [@staging, own_range(@staging)] : [@flat, shard]
-          communicator.reduce_scatter(source, op: :avg, into: target, async:)
-        end
-
-        # The point of sharding is memory, so the staged copy is not kept. Its views would keep it until they are
-        # collected.
-        def take_staged
-          shard.copy!(own_range(@staging))
-          ResultGarbage.make_room(@count * @staging.element_size, @staging.cuda? ? 0 : :cpu)
-          @staging = nil
         end
       end
       private_constant :ShardedBucket
