@@ -133,6 +133,7 @@ RSpec.describe "Training beside one process on the whole batch" do
         "a scheduler for an optimizer" => ["@run.parallel.join(optimizer: @run.scheduler) { nil }", "ArgumentError", /Expected a Torch::Optim/],
         "unequal rates" => ["@run.optimizer.param_groups[1][:lr] = rank; @run.step([2])", "MismatchError", /settings are .* on rank 1/],
         "an unknown class" => ["C::ShardedOptimizer.new(@run.parallel) { Class.new(Torch::Optim::SGD).new(_1, lr: 1) }", "ArgumentError", /element/],
+        "one that was replaced" => ["C::ShardedOptimizer.new(@run.parallel) { optimizer_of(:SGD, _1) } && @run.step([2])", "Error", /has taken over/],
         "a converted model" => ["@run.model.float; @run.parallel.sync_gradients", "Error", /Make a new one/],
         "a negative weight" => ["@run.parallel.weight = -1", "ArgumentError", /weight must be/] }.each do |name, (code, *error)|
         it "refuses #{name} when sharded", :bad_input do

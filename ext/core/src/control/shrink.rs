@@ -3,8 +3,7 @@
 use super::network::{ControlMessage, Exit, Network, Port, Successor};
 use super::roster::Seat;
 use super::segment::OwnSegment;
-use super::{Group, Members, Set, each_of};
-use crate::control::has;
+use super::{Group, Members, Set, each_of, has};
 use ignis_error::{Error, Result, bail, name_ranks};
 use ignis_sys::Caller;
 use ignis_sys::os::clock::Instant;

@@ -43,7 +43,7 @@ module Ignis
 
         def check(shards)
           raise CommunicatorError, SHARD_LOST unless shards.changes == @lineage.changes
-          raise Error, "A newer ShardedOptimizer has @sharded over this one's parameters" unless owns?(shards)
+          raise Error, "A newer ShardedOptimizer has taken over this one's parameters" unless owns?(shards)
           raise Error, REPLACED unless shards.buckets.all?(&:intact?)
         end
 

@@ -3,8 +3,7 @@
 
 use super::gpu_queue::Mark;
 use super::{Compute, ThreadRunner};
-use crate::control::Set;
-use crate::control::has;
+use crate::control::{Set, has};
 use crate::exec::{Backend, Extent};
 use crate::transport::{self, Memory, Ticket, Transfer};
 use ignis_error::{Result, bail};

@@ -1,10 +1,9 @@
 //! How a process leaves a network: it delivers what it has sent, and only then announces its departure.
 
 use super::{ASKING_INTERVAL, ProgressThread, TICK};
-use crate::control::Set;
-use crate::control::has;
 use crate::control::network::connection::ControlConnection;
 use crate::control::network::{ControlMessage, Exit};
+use crate::control::{Set, has};
 use crate::ipc::wire::Arrival;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::process::lock;
