@@ -2,5 +2,5 @@
 
 require_relative "helpers"
 
-# Where the specs of training run: on the host, on a shared GPU, on two, and between nodes.
-TRAINING_MODES = [*Helpers::MODES.values_at(0, 2, 5), Helpers::HOST_MODES[1]].freeze
+# Where the specs of training run: on the host, on a shared GPU in its three modes, on two, and between nodes.
+TRAINING_MODES = [*Helpers::MODES.values_at(0, 2, 3, 4, 5), Helpers::HOST_MODES[1]].freeze
