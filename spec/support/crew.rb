@@ -17,6 +17,9 @@ class Crew
   ADDRESS = SoftRoce::ADDRESS || "127.0.0.1"
   PATIENCE = SoftRoce.present? ? 600 : 120
 
+  # As under a launcher. LibTorch's threads, one a core in every process, would spin against each other and slow a spec many times.
+  ONE_MATH_THREAD = { "OMP_NUM_THREADS" => "1" }.freeze
+
   attr_reader :port, :pids
 
   def self.now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
@@ -41,7 +44,7 @@ class Crew
     @lines = []
     @pids = Array.new(count) do |rank|
       launch({ "RANK" => rank.to_s, "WORLD_SIZE" => count.to_s, "MASTER_ADDR" => ADDRESS, "MASTER_PORT" => port.to_s,
-               "RUBYOPT" => nil, **SoftRoce.variables, **env, **(block_given? ? yield(rank) : {}) }, *prefixes[rank])
+               "RUBYOPT" => nil, **ONE_MATH_THREAD, **SoftRoce.variables, **env, **(block_given? ? yield(rank) : {}) }, *prefixes[rank])
     end
   end
 
