@@ -151,7 +151,7 @@ impl Shrink<'_> {
             let (state, gone) = (network.state(), network.gone());
             let arrived = state.successors.keys().fold(0, |set: Set, process| set | 1 << process);
             let kept = proposal.map_or(Set::MAX, |(set, _)| set);
-            let mut decisions = state.decisions.iter().filter(|(process, _)| kept >> **process & 1 == 1);
+            let mut decisions = state.decisions.iter().filter(|(process, _)| has(kept, **process));
             if let Some((_, &set)) = decisions.find(|(_, set)| !has(**set, me) || **set & !arrived == 0) {
                 return Some(set);
             }

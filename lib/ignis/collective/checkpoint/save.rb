@@ -47,7 +47,7 @@ module Ignis
           raise CheckpointError, "Rank #{communicator.rank} does not see #{@folder.path}. #{UNSHARED}" unless shared?
 
           pieces = @states.first&.tensors || {}
-          pieces = own_share(pieces.transform_values(&:tensor)).to_h { [_1, pieces[_1]] } unless @states.first&.sharded?
+          pieces = pieces.slice(*own_share(pieces.transform_values(&:tensor))) unless @states.first&.sharded?
           [write("model", own_weights), write("random", generator_states),
            write("optimizer", pieces.transform_values(&:tensor), pieces.transform_values(&:start).compact)].compact
         end

@@ -66,10 +66,12 @@ module Ignis
         private
 
         def lay_out_values
-          @offsets = @parameters.values.each_with_object([0]) do |one, offsets|
-            offsets << (offsets.last + one.numel + (-one.numel % ALIGNMENT))
+          @count = 0
+          @offsets = @parameters.values.map do |one|
+            offset = @count + (-@count % ALIGNMENT)
+            @count = offset + one.numel
+            offset
           end
-          @count = @offsets[-2] + @parameters.values.last.numel
           @values = zeros(@dtype)
           ::Torch.no_grad { @parameters.values.zip(views_of(@values)) { |one, view| one.set!(view.copy!(one)) } }
         end

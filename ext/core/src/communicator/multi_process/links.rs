@@ -74,7 +74,7 @@ impl Links {
 
     /// Whether each of two processes can address the other's Buffers.
     pub fn maps(&self, one: usize, other: usize) -> bool {
-        self.mapped[one] >> other & 1 == 1
+        has(self.mapped[one], other)
     }
 
     /// The processes that can address the Buffers of that one.
@@ -84,7 +84,7 @@ impl Links {
 
     /// Where one process stages a tensor for another.
     pub fn staging_between(&self, one: usize, other: usize) -> Memory {
-        if (self.mapped[one] & self.on_gpus) >> other & 1 == 1 { Memory::Gpu } else { Memory::Host }
+        if has(self.mapped[one] & self.on_gpus, other) { Memory::Gpu } else { Memory::Host }
     }
 
     pub fn keeps_messages_on_gpus(&self, peer: usize) -> bool {

@@ -1,6 +1,6 @@
 //! Tests the links between the GPUs of several processes, before any is used.
 
-use crate::control::{Group, Members, Set, each_of};
+use crate::control::{Group, Members, Set, each_of, has};
 use crate::peer_access::{self, RemoteTarget};
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
@@ -21,7 +21,7 @@ pub fn test_links(group: &mut Group, gpus: &[usize], advertised: Set, caller: &m
     };
     let all = group.gather("initialize!", &working, caller)?;
     let both_ways = |process: usize| {
-        each_of(all[process]).filter(|&peer| all[peer] >> process & 1 == 1).fold(0, |set, peer| set | 1 << peer)
+        each_of(all[process]).filter(|&peer| has(all[peer], process)).fold(0, |set, peer| set | 1 << peer)
     };
     Ok((0..all.len()).map(both_ways).collect())
 }
