@@ -347,14 +347,13 @@ impl Communicator {
 
     /// Queues a call, unless this process can already tell that it is wrong. The tensors must stay where they are
     /// until the work is done.
-    pub fn start(&self, request: &Request, tensors: KeepAlive, work: Work) -> Result<Arc<Work>> {
-        jobs::check_own(request, &self.ranks)?;
-        let mut request = request.clone();
+    pub fn start(&self, mut request: Request, tensors: KeepAlive, work: Work) -> Result<Arc<Work>> {
+        jobs::check_own(&request, &self.ranks)?;
         if !self.ranks.are_all() {
             let gpus = self.options.gpus().into_iter().map(Context::primary).collect::<Result<Vec<_>>>()?;
             request.order.ends = Some(request.order.mark_ends(gpus.into_iter())?.into());
         }
-        self.shared.submit(Task::Call(Stored::new(&request, tensors).into()), work)
+        self.shared.submit(Task::Call(Stored::new(request, tensors).into()), work)
     }
 
     /// The calls before it keep the communicator's timeout.

@@ -23,6 +23,7 @@ pub use claims::{Claim, Claims, PendingClaims};
 pub use members::{Members, SHRINK_ADVICE, Set, each_of, has};
 pub use rendezvous::Proposal;
 pub use shrink::Survivors;
+pub use trickle::Trickle;
 pub use wait::Pace;
 
 use ignis_error::{Error, Result, bail};

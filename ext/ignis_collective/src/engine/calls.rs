@@ -207,7 +207,7 @@ impl Engine {
         // A call on a stream must be queued there before the caller's next work.
         if is_async && request.order.waits() && !pins.are_fragile() {
             let (key, work) = work::prepare();
-            let work = communicator.start(&request, pins.keep_alive(), work)?;
+            let work = communicator.start(request, pins.keep_alive(), work)?;
             let written = pins.written.clone();
             let work = this.note(ruby, Ok(Work::pinning(key, work, communicator, pins)))?;
             written.report(ruby)?;

@@ -98,6 +98,12 @@ impl Stream {
         caller.wait(Duration::MAX, || event.is_done()).map(drop)
     }
 
+    /// [`Self::record`], unless nothing is queued. Asking is cheaper than an event, which also makes a shared GPU switch to
+    /// this process.
+    pub fn record_if_busy(self) -> Result<Option<Event>> {
+        if self.is_idle()? { Ok(None) } else { self.record().map(Some) }
+    }
+
     /// An event for all that is queued now.
     pub fn record(self) -> Result<Event> {
         let _entered = self.context.enter()?;

@@ -250,7 +250,7 @@ fn queued_calls_mix_with_blocking_ones() {
             let works = tensors.each_mut().map(|tensor| {
                 tensor.fill(iteration, rank);
                 comm.start(
-                    &request(Kind::AllReduce, None, &[tensor.span()], &[]),
+                    request(Kind::AllReduce, None, &[tensor.span()], &[]),
                     Box::new(tensor.0.clone()),
                     Default::default(),
                 )

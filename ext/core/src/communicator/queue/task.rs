@@ -63,13 +63,13 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn new(request: &Request, tensors: KeepAlive) -> Self {
+    pub fn new(request: Request, tensors: KeepAlive) -> Self {
         let pairs = if let Kind::Exchange { sends, recvs } = request.kind {
             Some([sends.to_vec(), recvs.to_vec()])
         } else {
             None
         };
-        let Request { makes_outputs, labels, op, scale, dtype, algorithm, order, .. } = request.clone();
+        let Request { makes_outputs, labels, op, scale, dtype, algorithm, order, .. } = request;
         let kind = request.kind.owned().unwrap_or(Kind::AllToAll);
         let bare = Request { makes_outputs, labels, op, scale, dtype, algorithm, order, ..Request::new(kind, &[]) };
         Self {

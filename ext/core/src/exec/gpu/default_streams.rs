@@ -40,10 +40,8 @@ impl DefaultStreams {
         }
         let default_of = |gpu| Context::primary(gpu).map(Stream::default_of);
         for &(stream, gpu) in &self.0 {
-            let default = default_of(gpu)?;
-            // Asking is cheaper than an event and a wait.
-            if !default.is_idle()? {
-                stream.wait_for(&default.record()?)?;
+            if let Some(end) = default_of(gpu)?.record_if_busy()? {
+                stream.wait_for(&end)?;
             }
         }
         let outcome = queue()?;

@@ -31,17 +31,10 @@ impl Order {
         Ok(Self { streams, capture, ends: None })
     }
 
-    /// An event for each of the call's streams that has work queued. It asks before it queues anything: even an event would
-    /// make a shared GPU switch to this process.
+    /// An event for each of the call's streams that has work queued.
     pub fn mark_ends(&self, gpus: impl Iterator<Item = &'static Context>) -> Result<Vec<Event>> {
         let defaults = gpus.map(Stream::default_of).filter(|_| self.streams.is_empty());
-        let mut ends = vec![];
-        for stream in defaults.chain(self.streams.iter().copied()) {
-            if !stream.is_idle()? {
-                ends.push(stream.record()?);
-            }
-        }
-        Ok(ends)
+        defaults.chain(self.streams.iter().copied()).filter_map(|stream| stream.record_if_busy().transpose()).collect()
     }
 
     /// Whether the result must be ready when the call returns.

@@ -3,7 +3,7 @@
 
 use super::network_lanes::NetworkLanes;
 use super::{Compute, ThreadRunner};
-use crate::control::Pace;
+use crate::control::{Pace, Trickle};
 use crate::exec::ChunkMap;
 use crate::threads::team;
 use ignis_error::Result;
@@ -21,8 +21,6 @@ const LEAD: usize = 8;
 const WAVE: Duration = Duration::from_millis(30);
 /// The threads also come back once all have been idle for this long.
 const IDLE: Duration = Duration::from_millis(2);
-/// In the background, a thread that has had nothing to do for this long sleeps as long, and leaves its core to the program.
-const NAP: Duration = Duration::from_micros(200);
 
 struct Pipeline<'a> {
     stepper: Stepper<'a>,
@@ -101,6 +99,7 @@ impl<'a> NetworkPipelines<'a> {
         let (start, last_event) = (Instant::now(), AtomicU64::new(0));
         team::together(self.all.len(), |index| {
             let mut pipeline = lock(&self.all[index]);
+            let mut trickle = self.is_in_background.then(Trickle::default);
             let mut own_event = Duration::ZERO;
             while !pipeline.is_done() {
                 let (is_lively, now) = (pipeline.advance()?, start.elapsed());
@@ -111,8 +110,8 @@ impl<'a> NetworkPipelines<'a> {
                 if is_lively {
                     own_event = now;
                     last_event.store(now.as_micros() as u64, Relaxed);
-                } else if self.is_in_background && now - own_event > NAP {
-                    std::thread::sleep(NAP);
+                } else if let Some(nap) = trickle.as_mut().and_then(|trickle| trickle.nap(now - own_event)) {
+                    std::thread::sleep(nap);
                 } else {
                     std::thread::yield_now();
                 }
