@@ -57,7 +57,7 @@ RSpec.describe "Ignis::Collective.spawn", :slow do
   end
 
   it "refuses a bad count and a missing block", :bad_input do
-    expect { C.spawn(0) { nil } }.to raise_error(ArgumentError, /from 1 to 64 ranks/)
+    expect { C.spawn(0) { nil } }.to raise_error(ArgumentError, /from 1 to 1024 ranks/)
     expect { C.spawn(2) }.to raise_error(ArgumentError, /needs a block/)
   end
 

@@ -39,7 +39,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 /// The most ranks that a communicator takes, over all its processes.
-pub const MAX_RANKS: usize = 64;
+pub const MAX_RANKS: usize = 1024;
 
 /// The messages that a proxied link holds before its sender must wait for a credit.
 pub const SLOTS: usize = 2;

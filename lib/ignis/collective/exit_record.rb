@@ -2,12 +2,14 @@
 
 module Ignis
   module Collective
-    # A file in memory that the launcher shares with its ranks. It starts with a byte a rank: its place in the order of
-    # exits. From LOSSES on, 64 bits a rank mark the ranks because of which its last start failed. Then comes a page a
-    # local rank, for the error through which another rank has made it fail.
+    # A file in memory that the launcher shares with its ranks. It starts with 16 bits a rank: its place in the order of
+    # exits. From LOSSES on, each rank has a bit for every rank because of which its last start failed. Then comes a
+    # page a local rank, for the error through which another rank has made it fail.
     class ExitRecord
       PAGE = 1024
-      LOSSES = 512
+      LOSSES = 2 * Native::MAX_RANKS
+      LOSS_BYTES = Native::MAX_RANKS / 8
+      COMPLAINTS = LOSSES + (LOSS_BYTES * Native::MAX_RANKS)
 
       class << self
         # A rank calls this as its start begins. If it dies from now on, it is itself the cause, whatever an earlier
@@ -20,11 +22,14 @@ module Ignis
         def note_end(path, rank, lost) = edit(path) { |file| write_loss(file, rank, lost) }
 
         def read_loss(file, rank)
-          bits = file.pread(8, LOSSES + (8 * rank)).unpack1("Q<")
-          (0...bits.bit_length).select { |lost| bits[lost] == 1 }
+          bits = file.pread(LOSS_BYTES, LOSSES + (LOSS_BYTES * rank)).unpack1("b*")
+          (0...bits.size).select { |lost| bits[lost] == "1" }
         end
 
-        def write_loss(file, rank, lost) = file.pwrite([lost.sum { 1 << _1 }].pack("Q<"), LOSSES + (8 * rank))
+        def write_loss(file, rank, lost)
+          bits = lost.each_with_object("0" * Native::MAX_RANKS) { |one, all| all[one] = "1" }
+          file.pwrite([bits].pack("b*"), LOSSES + (LOSS_BYTES * rank))
+        end
 
         private
 
@@ -40,7 +45,7 @@ module Ignis
         @ranks = ranks
         @exited = []
         @file = File.for_fd(Native.memory_file, "r+b")
-        @file.truncate(PAGE * (ranks.size + 1))
+        @file.truncate(COMPLAINTS + (PAGE * ranks.size))
       end
 
       def path = "/proc/#{Process.pid}/fd/#{@file.fileno}"
@@ -51,14 +56,14 @@ module Ignis
 
         @exited << rank
         ExitRecord.write_loss(@file, rank, lost) if lost.any?
-        @file.pwrite(@exited.size.chr, rank)
+        @file.pwrite([@exited.size].pack("S<"), 2 * rank)
       end
 
       # Empty unless the rank's last start has failed.
       def lost_by(rank) = ExitRecord.read_loss(@file, rank)
 
       # Nil unless the rank has failed because of another.
-      def complaint_of(rank) = @file.pread(PAGE, PAGE * (rank - @ranks.first + 1))[/\A[^\0\n]+/n]
+      def complaint_of(rank) = @file.pread(PAGE, COMPLAINTS + (PAGE * (rank - @ranks.first)))[/\A[^\0\n]+/n]
 
       def close = @file.close
     end

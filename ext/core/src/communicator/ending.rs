@@ -124,7 +124,7 @@ impl Communicator {
         let Some(members) = self.shared.members.upgrade().filter(|_| !self.has_failed()) else { return false };
         members.network().is_some_and(|network| {
             let gone = network.gone();
-            network.traffic().receivers(gone) != 0
+            network.traffic().receivers(gone).any()
         })
     }
 

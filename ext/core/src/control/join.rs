@@ -35,7 +35,8 @@ impl Group {
         timeout: Duration,
         caller: &mut dyn Caller,
     ) -> Result<Self> {
-        let (me, server, own_segment) = (settings.rank, DescriptorServer::get()?, OwnSegment::new()?);
+        let (me, server, own_segment) =
+            (settings.rank, DescriptorServer::get()?, OwnSegment::new(settings.world_size)?);
         let mut bootstrap = Bootstrap::open(settings, local_ranks, timeout, caller)?;
         let address = bootstrap.addresses().find(|address| !address.is_loopback());
         let (contact, host_id) = (server.contact.clone(), variable("IGNIS_HOST_ID"));

@@ -4,6 +4,7 @@
 
 use super::{Cluster, Connect, Distance, Ends, Link, Matrix, Path};
 use crate::memory::Device;
+use crate::set::Set;
 use crate::settings::Isolate;
 use ignis_plan::RankMap;
 
@@ -18,8 +19,8 @@ pub struct Selector {
     units: usize,
     order: Vec<usize>,
     ranks: RankMap,
-    /// For each process, a bit for every process that it may map.
-    mapped: Vec<u64>,
+    /// For each process, those that it may map.
+    mapped: Vec<Set>,
     connect: Connect,
     cluster: Option<Cluster>,
 }
@@ -54,14 +55,14 @@ impl Selector {
             unit_of,
             units: keys.len(),
             order,
-            mapped: vec![1],
+            mapped: vec![Set::of(0)],
             connect,
             cluster: None,
         }
     }
 
-    /// For ranks that are spread over processes. `mapped` has, for each process, a bit for every one that it can map.
-    pub fn across_processes(self, ranks: RankMap, mapped: Vec<u64>) -> Self {
+    /// For ranks that are spread over processes. `mapped` has, for each process, those that it can map.
+    pub fn across_processes(self, ranks: RankMap, mapped: Vec<Set>) -> Self {
         Self { ranks, mapped, ..self }
     }
 
@@ -104,7 +105,7 @@ impl Selector {
     }
 
     fn may_map(&self, from: usize, to: usize) -> bool {
-        from == to || self.mapped[self.ranks.process_of(from)] >> self.ranks.process_of(to) & 1 == 1
+        from == to || self.mapped[self.ranks.process_of(from)].has(self.ranks.process_of(to))
     }
 
     /// The path between two ranks' GPUs, or `None` if no bytes leave the device.

@@ -8,11 +8,12 @@ use super::sharing::Sharing;
 use super::through_slots::{ADDRESSED_FROM, open_slots};
 use crate::communicator::Options;
 use crate::communicator::planner::Planner;
-use crate::control::{Group, Members, Set};
+use crate::control::{Group, Members};
 use crate::exec::gpu::{self, slots::Slots};
 use crate::ipc::descriptor_server::DescriptorServer;
 use crate::memory::{Allocation, Device};
 use crate::observe::Log;
+use crate::set::Set;
 use crate::settings::{Isolate, Settings};
 use crate::topology::Selector;
 use crate::transport::{self, Transport, peer_access};
@@ -75,10 +76,10 @@ impl Setup {
         }
         let matrix = links::discover(group, options, &devices, &bus_ids, caller)?;
         let selector = Selector::new(devices, matrix, sharing.isolate, transport::connect)
-            .across_processes(members.ranks.clone(), vec![Set::MAX; members.count()]);
+            .across_processes(members.ranks.clone(), vec![Set::ALL; members.count()]);
         let why_staged = why_staged(&selector, &options.settings, bus_ids.len());
         let is_isolated = options.settings.isolate == Isolate::Contexts;
-        let advertised = if is_isolated { 0 } else { links::advertised(&members, &selector) };
+        let advertised = if is_isolated { Set::NONE } else { links::advertised(&members, &selector) };
         let mapped = peer_access::test_links(group, &distinct, advertised, caller)?;
         let selector = selector.across_processes(members.ranks.clone(), mapped.clone());
         let links = Links::on_one_node(&members, &selector, mapped, sharing.may_spin);

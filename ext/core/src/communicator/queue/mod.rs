@@ -14,6 +14,7 @@ use super::results::Made;
 use super::work::Work;
 use super::{Body, Shared};
 use crate::memory::Span;
+use crate::set::Set;
 use backlog::{Backlog, Entry};
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
@@ -134,7 +135,7 @@ impl Shared {
 
     fn wake(&self) {
         if let Some(members) = self.members.upgrade() {
-            members.wake(1 << members.me);
+            members.wake(Set::of(members.me));
         }
     }
 

@@ -1,8 +1,8 @@
 //! The control messages that processes exchange, and the state of the group that one of them builds from those.
 
 use super::PeerAddress;
-use crate::control::Set;
 use crate::observe::Latest;
+use crate::set::Set;
 use ignis_error::Error;
 use ignis_sys::os::clock::Instant;
 use serde::{Deserialize, Serialize};
@@ -131,7 +131,7 @@ impl GroupState {
     }
 
     pub fn exited(&self, test: impl Fn(&Exit) -> bool) -> Set {
-        self.exits.iter().filter(|(_, exit)| test(exit)).fold(0, |set, (process, _)| set | 1 << process)
+        self.exits.iter().filter(|(_, exit)| test(exit)).map(|(&process, _)| process).collect()
     }
 
     pub(super) fn gone(&self) -> Set {

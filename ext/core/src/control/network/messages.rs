@@ -1,9 +1,9 @@
 //! Messages between nodes. The receiver fetches each into memory of its own as soon as it hears of it, whatever its
 //! program is doing, so that a message outlives its sender. Its sender holds back while too many lie there.
 
-use super::traffic::{ActiveMessage, Traffic};
-use crate::control::Set;
+use super::traffic::{ActiveMessage, LABEL_BITS, Traffic};
 use crate::memory::{Allocation, Kind, Pool};
+use crate::set::Set;
 use ignis_error::Result;
 use ignis_reduce::copy_bytes;
 use ignis_sys::ucx::{Memory, Ticket};
@@ -15,7 +15,7 @@ const SHORT_BYTES: usize = 8 << 10;
 /// The receiver says what it has taken once that is this many messages, or bytes.
 const RECEIPT_AFTER: (u64, u64) = (64, 16 << 20);
 /// Sets their labels apart from those of plans.
-const MESSAGE_LABELS: u64 = 1 << 56;
+const MESSAGE_LABELS: u64 = 1 << (LABEL_BITS - 1);
 
 pub struct Message {
     pub envelope: Vec<u8>,
@@ -142,6 +142,6 @@ impl Traffic {
     /// The processes that are still there, and have yet to fetch a message.
     pub fn receivers(&self, gone: Set) -> Set {
         let fetching = self.by_peer.iter().filter(|(_, with)| !with.leaving.is_empty());
-        fetching.fold(0, |set: Set, (to, _)| set | 1 << to) & !gone
+        Set::from_iter(fetching.map(|(&to, _)| to)) & !gone
     }
 }

@@ -17,7 +17,8 @@ pub use messages::Message;
 pub use progress_thread::ASKING_INTERVAL;
 pub use traffic::Traffic;
 
-use super::{Members, Set};
+use super::Members;
+use crate::set::{Set, SharedSet};
 use ignis_error::{Error, Result};
 use ignis_plan::RankMap;
 use ignis_sys::Caller;
@@ -87,7 +88,7 @@ pub struct Activity {
     pub round: AtomicU64,
     pub accepted: AtomicU64,
     pub is_agreeing: AtomicBool,
-    pub awaits: AtomicU64,
+    pub awaits: SharedSet,
     pub latest: AtomicU64,
 }
 
@@ -114,7 +115,7 @@ pub struct Network {
     data_workers: OnceLock<Vec<SharedWorker>>,
     state: Mutex<GroupState>,
     /// Copies of what every wait needs from `state`, so that it takes no lock.
-    gone: AtomicU64,
+    gone: SharedSet,
     has_error: AtomicBool,
     last_refusal: AtomicU64,
     /// How often callers have driven UCX, and that count when one last stopped.
@@ -235,14 +236,14 @@ impl Network {
     }
 
     fn wake(&self) {
-        self.members.get().and_then(Weak::upgrade).into_iter().for_each(|members| members.wake(1 << self.me));
+        self.members.get().and_then(Weak::upgrade).into_iter().for_each(|members| members.wake(Set::of(self.me)));
     }
 
     /// Applies a control message from this process or another, and has the progress thread relay it.
     fn learn(&self, from: usize, message: ControlMessage) {
         let mut state = self.state();
         state.absorb(self.me, from, message);
-        self.gone.store(state.gone(), SeqCst);
+        self.gone.store(state.gone());
         self.has_error.store(state.first_error.is_some(), SeqCst);
         self.last_refusal.store(state.last_refusal(), SeqCst);
     }
@@ -259,12 +260,12 @@ impl Network {
     }
 
     pub fn gone(&self) -> Set {
-        self.gone.load(Acquire)
+        self.gone.load()
     }
 
     /// The processes that have left only after they had done their part in the round's call.
     pub fn finished(&self, round: u64) -> Set {
-        if self.gone() == 0 { 0 } else { self.state().finished(round) }
+        if self.gone().is_empty() { Set::NONE } else { self.state().finished(round) }
     }
 
     pub fn first_error(&self) -> Option<Error> {

@@ -174,7 +174,7 @@ fn a_process_that_fails_before_it_is_connected_still_says_why() {
         let (staying, failing) = (start(first, 0), start(second, 1));
         failing.fail(cause.clone());
         drop(failing);
-        await_that(|| staying.gone() != 0);
+        await_that(|| staying.gone().any());
         assert_eq!(staying.first_error(), Some(cause.clone()));
     }
 }

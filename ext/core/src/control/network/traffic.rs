@@ -1,6 +1,8 @@
 //! All that a group sends through one UCX worker: records, messages, heartbeats and the data of plans.
 
 use super::messages::PeerMessages;
+use crate::control::relay::Summary;
+use ignis_plan::MAX_RANKS;
 use ignis_sys::ucx::{Memory, Ticket, Worker};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -9,9 +11,10 @@ use std::collections::BTreeMap;
 /// numbered.
 #[derive(Serialize, Deserialize)]
 pub(super) enum ActiveMessage<'a> {
-    /// The records follow.
+    /// The entries follow.
     Records {
         round: u64,
+        summary: Summary,
     },
     /// A short message's content follows, and a long one's goes by tag.
     Message {
@@ -24,14 +27,23 @@ pub(super) enum ActiveMessage<'a> {
     Heartbeat,
 }
 
+/// Agreement records that have come.
+struct Records {
+    round: u64,
+    from: usize,
+    summary: Summary,
+    /// The active message, and where the entries are in it.
+    encoded: Vec<u8>,
+    start: usize,
+}
+
 pub struct Traffic {
     worker: Option<Worker>,
     is_halted: bool,
     pub(super) me: usize,
     /// The address of every process's worker.
     addresses: Vec<Vec<u8>>,
-    /// The records that have come: their round, their sender, where they start in the active message, and that message.
-    records: Vec<(u64, usize, usize, Vec<u8>)>,
+    records: Vec<Records>,
     pub(super) by_peer: BTreeMap<usize, PeerMessages>,
     heartbeats: BTreeMap<usize, u64>,
     /// A peer that UCX knows no way to, or lacks the resources for, and the cause.
@@ -40,9 +52,11 @@ pub struct Traffic {
     pub(super) bulk_moves: u64,
 }
 
-/// A sender's number, with 57 bits that tell its messages apart.
+/// A tag is a sender's number, and a label that tells its transfers apart. Its top bit is for the worker's own use.
+pub const LABEL_BITS: u32 = 63 - MAX_RANKS.ilog2();
+
 fn tag(from: usize, label: u64) -> u64 {
-    label << 7 | from as u64
+    (from as u64) << LABEL_BITS | label
 }
 
 impl Traffic {
@@ -121,8 +135,8 @@ impl Traffic {
             return;
         };
         match active_message {
-            ActiveMessage::Records { round } => {
-                return self.records.push((round, from, encoded.len() - rest.len(), encoded));
+            ActiveMessage::Records { round, summary } => {
+                return self.records.push(Records { round, from, summary, start: encoded.len() - rest.len(), encoded });
             }
             ActiveMessage::Message { number, envelope, bytes } => {
                 self.accept_message(from, number, envelope, bytes, rest)
@@ -143,21 +157,19 @@ impl Traffic {
         self.worker.as_mut()?.arm()
     }
 
-    pub fn send_records(&mut self, peer: usize, round: u64, records: &[u8]) {
-        self.post(peer, &ActiveMessage::Records { round }, records);
+    pub(in crate::control) fn send_records(&mut self, peer: usize, round: u64, summary: Summary, entries: &[u8]) {
+        self.post(peer, &ActiveMessage::Records { round, summary }, entries);
     }
 
-    /// Adds a peer's records to `all`, if they have come. Those of earlier rounds, which a refusal has cut short, are
+    /// Adds a peer's entries to `all`, if its records have come. Those of earlier rounds, which a refusal has cut short, are
     /// dropped.
-    pub fn take_records(&mut self, peer: usize, round: u64, all: &mut Vec<u8>) -> bool {
-        self.records.retain(|(theirs, ..)| *theirs >= round);
-        let Some(index) = self.records.iter().position(|(theirs, from, ..)| (*theirs, *from) == (round, peer)) else {
-            return false;
-        };
-        let (.., start, encoded) = self.records.swap_remove(index);
+    pub(in crate::control) fn take_records(&mut self, peer: usize, round: u64, all: &mut Vec<u8>) -> Option<Summary> {
+        self.records.retain(|theirs| theirs.round >= round);
+        let index = self.records.iter().position(|theirs| (theirs.round, theirs.from) == (round, peer))?;
+        let Records { summary, encoded, start, .. } = self.records.swap_remove(index);
         all.extend_from_slice(&encoded[start..]);
         self.recycle(encoded);
-        true
+        Some(summary)
     }
 
     /// Returns false if there is no worker to send it.

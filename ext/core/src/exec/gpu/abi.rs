@@ -1,7 +1,8 @@
 //! What a kernel is handed. Mirrors kernels/abi.cuh, where the fields are explained.
 
 use bytemuck::{Pod, Zeroable};
-use ignis_plan::MAX_RANKS;
+
+const MAX_RANKS: usize = 64;
 
 pub const INLINE_WORDS: usize = 160;
 pub const RECEIPTS: usize = 16;

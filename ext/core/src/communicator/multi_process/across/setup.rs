@@ -7,9 +7,10 @@ use crate::communicator::multi_process::on_threads::{ProxyThread, Resources};
 use crate::communicator::multi_process::setup::{Setup, open_gpus, transports_to_peers};
 use crate::communicator::multi_process::sharing::Sharing;
 use crate::communicator::planner::{Planner, UcxReport};
-use crate::control::{Group, Members, Set};
+use crate::control::{Group, Members};
 use crate::memory::Device;
 use crate::observe::Log;
+use crate::set::Set;
 use crate::settings::Isolate;
 use crate::topology::{Cluster, Fabric, Matrix, Selector};
 use crate::transport::ucx::DataWorkers;
@@ -37,7 +38,7 @@ impl Setup {
         let node_mates = |process: usize| members.all_where(|other| members.share_a_node(process, other));
         let by_node = Vec::from_iter((0..members.count()).map(node_mates));
         let gpu_direct = data_workers.takes_gpu_memory && {
-            let advertised = if may_map_node(&members, &devices, options) { members.near() } else { 0 };
+            let advertised = if may_map_node(&members, &devices, options) { members.near() } else { Set::NONE };
             peer_access::test_links(group, &distinct, advertised, caller)? == by_node
         };
 
@@ -47,7 +48,8 @@ impl Setup {
             if is_tcp { Fabric { threads: data_workers.pipelines.max(1), ..Fabric::TCP } } else { Fabric::RDMA };
         let (has_gpus, isolated) = (members.has_gpus.load(Relaxed), settings.isolate == Isolate::Contexts);
         // A node leader's lanes reach all tensors of its node, so those are all mapped or all staged.
-        let mapped: Vec<Set> = if isolated || (has_gpus && !gpu_direct) { vec![0; members.count()] } else { by_node };
+        let mapped: Vec<Set> =
+            if isolated || (has_gpus && !gpu_direct) { vec![Set::NONE; members.count()] } else { by_node };
         let selector = Selector::new(devices, Matrix::default(), Isolate::Off, transport::connect)
             .across_processes(members.ranks.clone(), mapped.clone())
             .across_nodes(Cluster { nodes, fabric });
@@ -80,7 +82,7 @@ impl Setup {
             takes_gpu_memory: gpu_direct,
             serves_streams,
         });
-        let may_inline = !has_gpus && !isolated;
+        let may_inline = !has_gpus && !isolated && members.count() <= offer::MOST_RELAYED_PROCESSES;
         planner.inline_bytes = if may_inline { offer::inline_bytes(members.count()) / members.ranks.most() } else { 0 };
         planner.log_start(
             members.count(),

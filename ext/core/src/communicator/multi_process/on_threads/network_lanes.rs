@@ -3,8 +3,8 @@
 
 use super::gpu_queue::Mark;
 use super::{Compute, ThreadRunner};
-use crate::control::{Set, has};
 use crate::exec::{Backend, Extent};
+use crate::set::Set;
 use crate::transport::{self, Memory, Ticket, Transfer};
 use ignis_error::{Result, bail};
 use ignis_plan::Plan;
@@ -32,13 +32,13 @@ pub struct NetworkLanes<'a> {
 impl<'a> NetworkLanes<'a> {
     /// `ordinal` says which of the call's plans this is.
     pub fn new(runner: &'a ThreadRunner<'a>, plan: &'a Plan, worker: usize, ordinal: u64) -> Self {
-        let serial = (runner.run.round << 12 ^ ordinal) % (1 << 36);
-        Self { runner, plan, worker, serial, pending: FxHashMap::default(), awaited: 0 }
+        let serial = (runner.run.round << 12 ^ ordinal) % (1 << 32);
+        Self { runner, plan, worker, serial, pending: FxHashMap::default(), awaited: Set::NONE }
     }
 
     /// Must come before each pass over the lanes. Returns whether the transports have had anything to do.
     pub fn drive(&mut self) -> bool {
-        self.awaited = 0;
+        self.awaited = Set::NONE;
         transport::progress(self.runner.members, self.worker)
     }
 
@@ -75,7 +75,7 @@ impl<'a> NetworkLanes<'a> {
                 match resources.transports[peer].poll(members, self.worker, ticket) {
                     Ticket::Done => return Ok(true),
                     // The receiver has all that it needs, and has left before saying so.
-                    Ticket::Failed if sends && !has(members.needed_in(run.round), peer) => {
+                    Ticket::Failed if sends && !members.needed_in(run.round).has(peer) => {
                         return Ok(true);
                     }
                     // A failed transfer stays pending too, so that the wait finds the cause.
@@ -84,7 +84,7 @@ impl<'a> NetworkLanes<'a> {
             }
         };
         self.pending.insert(lane, pending);
-        self.awaited |= 1 << process;
+        self.awaited.insert(process);
         Ok(false)
     }
 }

@@ -1,7 +1,6 @@
 //! How the progress thread decides that a peer can no longer be reached.
 
 use super::{ASKING_INTERVAL, ProgressThread};
-use crate::control::has;
 use crate::control::network::{ControlMessage, Exit, Network};
 use ignis_error::{Error, name_ranks};
 use ignis_sys::os::clock::Instant;
@@ -62,7 +61,7 @@ impl ProgressThread<'_> {
     pub(super) fn check_peers(&mut self) {
         let (network, timeout) = (self.network, self.network.access.link_timeout);
         let (limit, gone, mut silent) = (timeout - REPORTING_TIME, network.gone(), vec![]);
-        self.wanted.retain(|&peer, _| !has(gone, peer));
+        self.wanted.retain(|&peer, _| !gone.has(peer));
         silent.extend(self.wanted.iter().filter(|(_, since)| since.elapsed() > limit).map(|(&peer, _)| peer));
         self.conns.retain_mut(|conn| {
             match conn.peer.filter(|_| conn.is_up).map(|peer| (peer, socket::silence(&conn.wire.socket))) {

@@ -9,8 +9,8 @@ mod losses;
 use super::connection::ControlConnection;
 use super::control_message::PeerStatus;
 use super::{ControlMessage, Exit, Network};
-use crate::control::{Set, each_of, has};
 use crate::ipc::wire::Arrival;
+use crate::set::Set;
 use ignis_plan::MAX_RANKS;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::poll::{Interest, poll};
@@ -155,7 +155,7 @@ impl<'a> ProgressThread<'a> {
 
     fn want(&mut self, peer: usize) {
         let is_known = self.wanted.contains_key(&peer) || self.conns.iter().any(|conn| conn.peer == Some(peer));
-        if !is_known && peer != self.network.me && !has(self.network.gone(), peer) {
+        if !is_known && peer != self.network.me && !self.network.gone().has(peer) {
             self.wanted.insert(peer, Instant::now());
             self.dial(peer);
         }
@@ -216,8 +216,8 @@ impl<'a> ProgressThread<'a> {
         match message {
             ControlMessage::Ask { heartbeats } => {
                 // The round is read before the count of messages, so that those sent before the round are counted.
-                let [round, accepted, awaits] =
-                    [&activity.round, &activity.accepted, &activity.awaits].map(|word| word.load(Acquire));
+                let [round, accepted] = [&activity.round, &activity.accepted].map(|word| word.load(Acquire));
+                let awaits = activity.awaits.load();
                 // A process that has timed out awaits nobody, and the peer would blame it if it heard that first.
                 network.first_error().into_iter().for_each(|error| conn.wire.queue(&ControlMessage::FirstError(error)));
                 let mut traffic = network.traffic();
@@ -249,19 +249,20 @@ impl<'a> ProgressThread<'a> {
             let mut state = network.state();
             (std::mem::take(&mut state.unsent), state.asks, state.successors.contains_key(&network.me))
         };
-        let everyone = Set::MAX >> (Set::BITS as usize - network.peer_addresses.len());
-        each_of(if is_shrinking { everyone } else { asks[0] | asks[1] }).for_each(|peer| self.want(peer));
-        let mut reached: Set = network.gone() | 1 << network.me;
+        let asked = asks[0] | asks[1];
+        let needed = if is_shrinking { Set::from_iter(0..network.peer_addresses.len()) } else { asked };
+        let connected = Set::from_iter(self.conns.iter().filter_map(|conn| conn.peer));
+        let mut reached = network.gone() | Set::of(network.me);
+        (needed & !connected & !reached).iter().for_each(|peer| self.want(peer));
         for conn in self.conns.iter_mut().filter(|conn| conn.is_up) {
-            let peer = conn.peer.map_or(0, |peer| 1 << peer);
             unsent.iter().for_each(|message| conn.wire.queue(message));
-            if (asks[0] | asks[1]) & peer & !reached != 0 {
-                conn.wire.queue(&ControlMessage::Ask { heartbeats: asks[1] & peer != 0 });
+            if let Some(peer) = conn.peer.filter(|&peer| asked.has(peer) && !reached.has(peer)) {
+                conn.wire.queue(&ControlMessage::Ask { heartbeats: asks[1].has(peer) });
+                reached.insert(peer);
             }
-            reached |= peer;
             conn.wire.flush();
         }
-        if asks != [0; 2] {
+        if asked.any() {
             network.state().asks.iter_mut().zip(asks).for_each(|(left, asked)| *left &= !(asked & reached));
         }
     }
