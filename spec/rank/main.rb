@@ -33,6 +33,20 @@ def open_communicator(local_ranks = 1, timeout: 30, **options)
   C::Communicator.open(**(gpus.zero? ? { host_ranks: ids.size } : { gpu_ids: ids }), rank:, world_size:, timeout:, **options)
 end
 
+# Makes +comm+ that of a newcomer to the others' job.
+def join_job(timeout: 30, **options)
+  gpus = ENV["SPEC_GPUS"].to_i
+  options[:device] = gpus.zero? ? :cpu : rank % gpus unless options.key?(:host_ranks)
+  @comm = C::Communicator.join(timeout:, **options)
+end
+
+def await_newcomers(count = 1) = (sleep 0.01 until comm.waiting >= count)
+
+def grow_by(count = 1, **options)
+  await_newcomers(count)
+  @comm = comm.grow(**options)
+end
+
 def comm = @comm ||= open_communicator
 
 # Replaces +comm+ with one that has a short timeout. The processes meet first, so that their start does not count towards it.

@@ -42,10 +42,16 @@ class Crew
     @reservation = Crew.reserve_port
     @port = @reservation.local_address.ip_port
     @lines = []
-    @pids = Array.new(count) do |rank|
-      launch({ "RANK" => rank.to_s, "WORLD_SIZE" => count.to_s, "MASTER_ADDR" => ADDRESS, "MASTER_PORT" => port.to_s,
-               "RUBYOPT" => nil, **ONE_MATH_THREAD, **SoftRoce.variables, **env, **(block_given? ? yield(rank) : {}) }, *prefixes[rank])
-    end
+    @pids = []
+    @env = { "WORLD_SIZE" => count.to_s, "MASTER_ADDR" => ADDRESS, "MASTER_PORT" => port.to_s, "RUBYOPT" => nil, **ONE_MATH_THREAD,
+             **SoftRoce.variables, **env }
+    count.times { |rank| add(env: block_given? ? yield(rank) : {}, prefix: prefixes[rank]) }
+  end
+
+  # Starts one more process, and returns its number.
+  def add(env: {}, prefix: nil)
+    pids << launch({ "RANK" => pids.size.to_s, **@env, **env }, *prefix)
+    pids.size - 1
   end
 
   def everyone = pids.each_index.to_a

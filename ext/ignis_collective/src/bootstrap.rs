@@ -3,7 +3,7 @@
 use crate::errors::Result;
 use crate::gvl;
 use crate::wrapper;
-use ignis_core::bootstrap::{self, ANY_RANK, BootstrapSettings, Job};
+use ignis_core::bootstrap::{self, ANY_RANK, BootstrapSettings, Job, Meeting};
 use ignis_core::settings::link_timeout;
 use ignis_error::Error;
 use ignis_sys::os::mapping::anonymous_file;
@@ -39,6 +39,7 @@ pub fn settings(
         is_spread,
         version,
         link_timeout: link_timeout()?,
+        choices: vec![],
     }))
 }
 
@@ -67,23 +68,26 @@ struct Bootstrap(RefCell<Option<bootstrap::Bootstrap>>);
 
 impl Bootstrap {
     /// Also returns this launcher's rank, and everyone's word. With `any_rank`, the one in `place` does not count.
+    /// `None` if the job is running already.
     fn open(
         ruby: &Ruby,
         place: Place,
         any_rank: bool,
         timeout: f64,
         word: String,
-    ) -> Result<(Self, usize, Vec<String>)> {
+    ) -> Result<Option<(Self, usize, Vec<String>)>> {
         let timeout = Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX);
-        let Some(mut settings) = settings(place)? else { return Ok((Self(None.into()), 0, vec![word])) };
+        let Some(mut settings) = settings(place)? else { return Ok(Some((Self(None.into()), 0, vec![word]))) };
         if any_rank {
             settings.rank = ANY_RANK;
         }
         gvl::call(ruby, |caller| {
-            let mut bootstrap = bootstrap::Bootstrap::open(&settings, 1, timeout, caller)?;
-            let words = bootstrap.gather(&word, caller)?;
-            let rank = bootstrap.rank();
-            Ok((Self(Some(bootstrap).into()), rank, words))
+            let Some(mut bootstrap) = bootstrap::Bootstrap::open(&settings, 1, timeout, caller)? else {
+                return Ok(None);
+            };
+            let words = <dyn Meeting>::gather(&mut bootstrap, &word, caller)?;
+            let rank = bootstrap.place().rank;
+            Ok(Some((Self(Some(bootstrap).into()), rank, words)))
         })
     }
 

@@ -23,6 +23,15 @@ module Ignis
           { rank:, world_size:, local_rank: local_rank(family, world_size) || rank }
         end
 
+        # Whether the launcher has started this process for a job that is running already.
+        def joining? = !text("IGNIS_JOIN").nil?
+
+        # A newcomer's other variables need not describe a world.
+        def joining_local_rank = FAMILIES.lazy.filter_map { |family| number(family.local_rank, 0..) }.first || 0
+
+        # How far the job may grow, if that is limited.
+        def most_ranks = number("IGNIS_MAX_RANKS", 1..Native::MAX_RANKS)
+
         # Where rank 0 listens, if the variables say. A name that starts with "@" is a Unix socket's.
         def master
           return text("IGNIS_MASTER") if text("IGNIS_MASTER")

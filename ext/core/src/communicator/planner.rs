@@ -40,6 +40,8 @@ pub struct UcxReport {
     pub takes_gpu_memory: bool,
     /// Whether it does so in calls on streams too.
     pub serves_streams: bool,
+    /// How much of the traffic is, as `explain` words it.
+    pub encrypted: &'static str,
 }
 
 /// Whose tensors a rank can address.

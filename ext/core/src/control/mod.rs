@@ -21,6 +21,7 @@ mod trickle;
 mod wait;
 
 pub use claims::{Claim, Claims, PendingClaims};
+pub use join::Terms;
 pub use members::{Members, SHRINK_ADVICE};
 pub use rendezvous::Proposal;
 pub use shrink::Survivors;

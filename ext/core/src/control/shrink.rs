@@ -58,12 +58,21 @@ impl Group {
         };
         if !survivors.has(members.me) {
             own_segment.discard();
-            bail!(Communicator, "The other processes have shrunk without this one, which came too late");
+            bail!(Communicator, "The other processes have shrunk or grown without this one, which came too late");
         }
         // On one node there is one decision for all, so no second group can form.
         let lack_of_quorum = members.network().and_then(|network| shrink.check_quorum(network, survivors).err());
         let roster = members.roster_of(&Vec::from_iter(survivors.iter()), |process| shrink.seat_of(process));
         Ok(Survivors { group: Self::form(roster, own_segment, port)?, lack_of_quorum })
+    }
+
+    /// Ends this group for one that has grown from it. A process that a failure has kept from seeing the growth succeed would
+    /// shrink this one, and go on as a rival. So this decides that no one survives.
+    pub fn supersede(self) {
+        match self.members.network() {
+            Some(network) => network.announce(ControlMessage::Decided(Set::NONE)),
+            None => _ = self.members.common().decider.compare_exchange(0, self.members.me as u64 + 1, SeqCst, SeqCst),
+        }
     }
 }
 

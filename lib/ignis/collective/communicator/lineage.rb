@@ -3,14 +3,20 @@
 module Ignis
   module Collective
     class Communicator
-      # What lasts while a communicator is healed or shrunk. A Sampler and a DataParallel hold this in place of the
-      # communicator, and so follow it.
+      # What lasts while a communicator is healed, shrunk or grown. A Sampler and a DataParallel hold this in place of
+      # the communicator, and so follow it.
       class Lineage
         # The latest communicator.
         attr_reader :communicator
 
         # How often the ranks have changed.
         attr_reader :changes
+
+        # The Entrance, unless the first communicator came from +split+.
+        attr_accessor :entrance
+
+        # What +changes+ was when this process joined a running job, if it did.
+        attr_accessor :joined_at
 
         # The number of the latest DataParallel.
         attr_accessor :last_model
@@ -30,7 +36,7 @@ module Ignis
           @changes = 0
           @last_model = 0
           @models = ObjectSpace::WeakMap.new
-          @join = nil
+          @join = @entrance = @joined_at = nil
           @lock = Thread::Mutex.new
         end
 

@@ -101,6 +101,7 @@ fn as_processes(world_size: usize, settings: Settings, work: impl Fn(&Communicat
             is_spread: Some(false),
             version: String::new(),
             link_timeout: TIMEOUT,
+            choices: vec![],
         };
         let comm = Communicator::new(options(1, settings), Some(&bootstrap), &mut Uninterruptible).unwrap();
         work(&comm, rank);

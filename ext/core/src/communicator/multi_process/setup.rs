@@ -17,7 +17,7 @@ use crate::set::Set;
 use crate::settings::{Isolate, Settings};
 use crate::topology::Selector;
 use crate::transport::{self, Transport, peer_access};
-use ignis_error::{Result, bail};
+use ignis_error::Result;
 use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::gpu::{DeviceManager, Driver};
@@ -32,8 +32,6 @@ struct Profile {
     gpus: Vec<(String, String)>,
     /// Whether its kernels run beside those of other processes on its GPUs.
     is_under_mps: bool,
-    /// The settings that all processes must share, as names and values.
-    choices: Vec<(String, String)>,
     /// Nodes that are only namespaces of one machine share its cores.
     machine: String,
     cores: Vec<usize>,
@@ -58,8 +56,7 @@ impl Setup {
     pub fn new(group: &mut Group, options: &Options, caller: &mut dyn Caller) -> Result<Self> {
         let (members, ids) = (group.members.clone(), options.gpus());
         let distinct = DeviceManager::new(&ids).ids().to_vec();
-        let profiles = group.gather("initialize!", &Profile::of(options, &ids)?, caller)?;
-        check_choices(&profiles, &members.ranks)?;
+        let profiles = group.gather("initialize!", &Profile::of(&ids)?, caller)?;
         let nearby: Vec<&Profile> =
             profiles.iter().filter(|other| other.machine == profiles[members.me].machine).collect();
         let cores = usable_cores(&nearby);
@@ -162,45 +159,18 @@ pub fn open_gpus(
 }
 
 impl Profile {
-    fn of(options: &Options, ids: &[usize]) -> Result<Self> {
-        let Settings { isolate, tile_bytes, no_peer_access, .. } = options.settings;
-        let choices = [
-            ("reproducible:", options.reproducible.to_string()),
-            ("IGNIS_ISOLATE", format!("{isolate:?}").to_lowercase()),
-            ("IGNIS_P2P", if no_peer_access { "off" } else { "on" }.into()),
-            ("IGNIS_TILE_BYTES", tile_bytes.map_or("unset".into(), |bytes| bytes.to_string())),
-            (
-                "IGNIS_TUNING",
-                options.tuning.as_ref().map_or("unset".into(), |it| format!("a file with digest {}", it.digest)),
-            ),
-        ];
+    fn of(ids: &[usize]) -> Result<Self> {
         Ok(Self {
             gpus: ids
                 .iter()
                 .map(|&id| Driver::gpu(id).map(|gpu| (gpu.uuid.clone(), gpu.pci_bus_id.clone())))
                 .collect::<Result<_>>()?,
             is_under_mps: ids.iter().all(|&id| Driver::gpu(id).is_ok_and(|gpu| gpu.is_under_mps)),
-            choices: choices.map(|(name, value)| (name.into(), value)).into(),
             machine: DescriptorServer::get()?.contact.host.0.clone(),
             cores: identity::allowed_cores(),
             threads: std::thread::available_parallelism().map_or(1, usize::from),
         })
     }
-}
-
-fn check_choices(profiles: &[Profile], ranks: &RankMap) -> Result<()> {
-    for (process, profile) in profiles.iter().enumerate() {
-        if let Some(((name, first), (_, theirs))) =
-            profiles[0].choices.iter().zip(&profile.choices).find(|(first, theirs)| first != theirs)
-        {
-            bail!(
-                Mismatch,
-                "{name} must be the same in all processes, but is {first} for rank 0 and {theirs} for rank {}",
-                ranks.first_of(process)
-            );
-        }
-    }
-    Ok(())
 }
 
 /// A launcher may bind each process to cores of its own, and a container's quota may cover fewer than it sees.

@@ -40,12 +40,13 @@ pub struct Successor {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum ControlMessage {
-    /// The first message on a connection, with the key of the process that accepts it.
+    /// The first message on a connection, and the only one in the clear. `serial` counts the connections that its sender has
+    /// made before. The two give the connection its keys.
     Hello {
-        key: u128,
         from: usize,
+        serial: u64,
     },
-    /// Only makes the other node's kernel answer.
+    /// Only makes the other node's kernel answer, or shows that its sender has the keys.
     Probe,
     Ask {
         heartbeats: bool,

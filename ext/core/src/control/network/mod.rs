@@ -2,32 +2,39 @@
 //!
 //! Data and agreement records travel on UCX, as [`Traffic`]. Failures travel as [`ControlMessage`]s on TCP connections
 //! of our own, which outlast the UCX worker, so that survivors can shrink. The progress thread serves those
-//! connections, and drives UCX while no caller does.
+//! connections, and drives UCX while no caller does. Both are encrypted with keys from the secrets of the group's ports.
 
 mod connection;
 mod control_message;
 mod messages;
 mod progress_thread;
+mod sealing;
 #[cfg(test)]
 mod tests;
+mod tiles;
 mod traffic;
 
 pub use control_message::{ControlMessage, Exit, GroupState, Successor};
 pub use messages::Message;
 pub use progress_thread::ASKING_INTERVAL;
+pub use tiles::Tile;
 pub use traffic::Traffic;
 
 use super::Members;
+use crate::ipc::cipher::Secret;
 use crate::set::{Set, SharedSet};
+use crate::settings::Encrypt;
 use ignis_error::{Error, Result};
 use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::os::poll::Waker;
-use ignis_sys::os::process::{PerProcess, Process, lock, random_bytes, spawn};
+use ignis_sys::os::process::{PerProcess, Process, lock, spawn};
 use ignis_sys::os::socket::listen_at;
 use ignis_sys::ucx::{Devices, Library, Worker};
+use sealing::{Sealing, Secrets};
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -42,17 +49,25 @@ static NETWORKS: PerProcess<Mutex<Vec<Weak<Network>>>> = PerProcess::new();
 pub struct Access {
     pub address: IpAddr,
     pub devices: Devices,
-    /// The other processes of the first group, which no group made from it exceeds.
+    /// The other processes of the group that has started or grown, which no group made from it exceeds.
     pub peers: usize,
     pub timeout: Duration,
     pub link_timeout: Duration,
+    pub encrypt: Encrypt,
+}
+
+impl Access {
+    /// Whether the bulk data to every peer is encrypted.
+    pub fn seals_all_data(&self) -> bool {
+        self.encrypt == Encrypt::All || (self.encrypt == Encrypt::Auto && !self.devices.uses_rdma)
+    }
 }
 
 /// All that a peer needs to reach a process in one group.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct PeerAddress {
     conn: SocketAddr,
-    key: u128,
+    secret: Secret,
     worker: Vec<u8>,
 }
 
@@ -74,8 +89,7 @@ impl Port {
                 Ok::<_, std::io::Error>((listener.local_addr()?.as_socket().unwrap_or(address), listener))
             };
             let (conn, listener) = listen().map_err(Error::system("Listening for other nodes"))?;
-            let peer_address =
-                PeerAddress { conn, key: u128::from_ne_bytes(random_bytes()?), worker: worker.address()? };
+            let peer_address = PeerAddress { conn, secret: Secret::random()?, worker: worker.address()? };
             Ok(Self { peer_address, access, listener, worker })
         })
     }
@@ -99,8 +113,8 @@ struct SharedWorker {
 }
 
 impl SharedWorker {
-    fn new(mut worker: Worker, me: usize, addresses: Vec<Vec<u8>>) -> Result<Self> {
-        Ok(Self { wake_up: worker.wake_up_descriptor()?, traffic: Traffic::new(worker, me, addresses).into() })
+    fn new(mut worker: Worker, me: usize, addresses: Vec<Vec<u8>>, sealing: Sealing) -> Result<Self> {
+        Ok(Self { wake_up: worker.wake_up_descriptor()?, traffic: Traffic::new(worker, me, addresses, sealing).into() })
     }
 }
 
@@ -110,7 +124,9 @@ pub struct Network {
     me: usize,
     ranks: RankMap,
     nodes: Vec<usize>,
-    peer_addresses: Vec<PeerAddress>,
+    /// Where each process takes control connections.
+    listeners: Vec<SocketAddr>,
+    secrets: Secrets,
     first_worker: SharedWorker,
     data_workers: OnceLock<Vec<SharedWorker>>,
     state: Mutex<GroupState>,
@@ -155,12 +171,12 @@ impl Network {
         nodes: Vec<usize>,
         peer_addresses: Vec<PeerAddress>,
     ) -> Result<Running> {
-        let (Port { access, listener, worker, .. }, peer_addresses) = (port, peer_addresses);
-        let first_worker = SharedWorker::new(
-            worker,
-            me,
-            peer_addresses.iter().map(|peer_address| peer_address.worker.clone()).collect(),
-        )?;
+        let Port { access, listener, worker, .. } = port;
+        let secrets = Secrets(peer_addresses.iter().map(|address| address.secret.clone()).collect());
+        let listeners = peer_addresses.iter().map(|address| address.conn).collect();
+        let workers = peer_addresses.into_iter().map(|address| address.worker).collect();
+        let first_worker =
+            SharedWorker::new(worker, me, workers, Sealing::new(access.encrypt, secrets.clone(), me, 0))?;
         let waker = Waker::new()?;
         let (activity, state, gone, has_error, last_refusal, drives, rested_at, leaving, has_left, members) =
             Default::default();
@@ -172,7 +188,8 @@ impl Network {
             nodes,
             first_worker,
             data_workers: OnceLock::new(),
-            peer_addresses,
+            listeners,
+            secrets,
             state,
             gone,
             has_error,
@@ -196,10 +213,17 @@ impl Network {
     /// `addresses` has those of each process's workers.
     pub fn add_workers(&self, workers: Vec<Worker>, addresses: &[Vec<Vec<u8>>]) -> Result<()> {
         let ucx_worker = |(index, worker)| {
-            SharedWorker::new(worker, self.me, addresses.iter().map(|all: &Vec<_>| Vec::clone(&all[index])).collect())
+            let addresses = addresses.iter().map(|all: &Vec<_>| Vec::clone(&all[index])).collect();
+            let sealing = Sealing::new(self.access.encrypt, self.secrets.clone(), self.me, 1 + index);
+            SharedWorker::new(worker, self.me, addresses, sealing)
         };
         _ = self.data_workers.set(workers.into_iter().enumerate().map(ucx_worker).collect::<Result<_>>()?);
         Ok(())
+    }
+
+    /// The addresses of the processes, each once.
+    pub fn hosts(&self) -> Vec<IpAddr> {
+        Vec::from_iter(BTreeSet::from_iter(self.listeners.iter().map(SocketAddr::ip)))
     }
 
     fn ucx_workers(&self) -> impl Iterator<Item = &SharedWorker> {

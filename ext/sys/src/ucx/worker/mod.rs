@@ -412,10 +412,19 @@ impl Worker {
     }
 
     /// The transports of the endpoints so far, such as `tcp/eth0`.
-    pub fn transports(&mut self) -> Vec<String> {
+    pub fn transports(&self) -> Vec<String> {
+        self.endpoints.keys().flat_map(|&peer| self.transports_to(peer)).collect()
+    }
+
+    fn transports_to(&self, peer: usize) -> Vec<String> {
         let (_entered, print) = (self.enter(), self.ucp().ucp_ep_print_info);
         // SAFETY: the endpoints are open.
-        self.endpoints.values().flat_map(|&endpoint| unsafe { transports_in(print, endpoint, "lane[") }).collect()
+        self.endpoints.get(&peer).map_or(vec![], |&endpoint| unsafe { transports_in(print, endpoint, "lane[") })
+    }
+
+    /// Whether the endpoint for that peer has a transport other than TCP.
+    pub fn has_rdma_to(&self, peer: usize) -> bool {
+        self.uses_rdma && self.transports_to(peer).iter().any(|name| !name.starts_with("tcp/"))
     }
 
     /// Ends every transfer, and starts no more. Unlike dropping the worker, this never waits for a GPU.

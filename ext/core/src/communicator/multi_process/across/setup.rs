@@ -11,7 +11,7 @@ use crate::control::{Group, Members};
 use crate::memory::Device;
 use crate::observe::Log;
 use crate::set::Set;
-use crate::settings::Isolate;
+use crate::settings::{Encrypt, Isolate};
 use crate::topology::{Cluster, Fabric, Matrix, Selector};
 use crate::transport::ucx::DataWorkers;
 use crate::transport::{self, peer_access};
@@ -76,11 +76,17 @@ impl Setup {
             options.tuning.as_deref(),
             Log::new(settings.log, members.own_ranks().start),
         );
+        let encrypted = match settings.encrypt {
+            Encrypt::Off => "nothing",
+            Encrypt::Auto if !is_tcp => "all_but_rdma",
+            Encrypt::Auto | Encrypt::All => "all",
+        };
         planner.ucx = Some(UcxReport {
             version: Library::get()?.version.clone(),
             transports,
             takes_gpu_memory: gpu_direct,
             serves_streams,
+            encrypted,
         });
         let may_inline = !has_gpus && !isolated && members.count() <= offer::MOST_RELAYED_PROCESSES;
         planner.inline_bytes = if may_inline { offer::inline_bytes(members.count()) / members.ranks.most() } else { 0 };

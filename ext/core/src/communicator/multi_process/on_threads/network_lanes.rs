@@ -1,11 +1,11 @@
 //! The backend for a plan's lanes between nodes. A send or a receive holds its lane until its transport has ended it, so the
-//! data needs no slot and no copy. Other lanes go on meanwhile.
+//! data needs no slot. Other lanes go on meanwhile.
 
 use super::gpu_queue::Mark;
 use super::{Compute, ThreadRunner};
 use crate::exec::{Backend, Extent};
 use crate::set::Set;
-use crate::transport::{self, Memory, Ticket, Transfer};
+use crate::transport::{self, Memory, Ticket, Tile, Transfer};
 use ignis_error::{Result, bail};
 use ignis_plan::Plan;
 use ignis_reduce::{Move, Widths};
@@ -25,6 +25,9 @@ pub struct NetworkLanes<'a> {
     worker: usize,
     /// Tells this run of a plan from those before and after it.
     serial: u64,
+    ordinal: u64,
+    /// How many each link has carried, by label.
+    tiles: FxHashMap<u64, u64>,
     pending: FxHashMap<usize, Pending<'a>>,
     pub awaited: Set,
 }
@@ -33,7 +36,16 @@ impl<'a> NetworkLanes<'a> {
     /// `ordinal` says which of the call's plans this is.
     pub fn new(runner: &'a ThreadRunner<'a>, plan: &'a Plan, worker: usize, ordinal: u64) -> Self {
         let serial = (runner.run.round << 12 ^ ordinal) % (1 << 32);
-        Self { runner, plan, worker, serial, pending: FxHashMap::default(), awaited: Set::NONE }
+        Self {
+            runner,
+            plan,
+            worker,
+            serial,
+            ordinal,
+            tiles: FxHashMap::default(),
+            pending: FxHashMap::default(),
+            awaited: Set::NONE,
+        }
     }
 
     /// Must come before each pass over the lanes. Returns whether the transports have had anything to do.
@@ -59,7 +71,11 @@ impl<'a> NetworkLanes<'a> {
         let peer = members.ranks.process_of(self.plan.lanes[if sends { link.to } else { link.from }].rank);
         let on_gpu = matches!(compute, Compute::Gpu { .. });
         let memory = Memory { address: extent.address, bytes: extent.bytes, on_gpu };
-        let transfer = Transfer { peer, sends, worker: self.worker, label: self.serial << 20 | index as u64, memory };
+        let label = self.serial << 20 | index as u64;
+        let earlier_tiles = self.tiles.entry(label).or_default();
+        let tile = Tile { peer, sends, label, occasion: [run.round, self.ordinal, label, *earlier_tiles], memory };
+        *earlier_tiles += 1;
+        let transfer = Transfer { tile, worker: self.worker };
         // SAFETY: the call holds its memory until every lane is done, or it has failed the group.
         let ticket = unsafe { resources.transports[peer].start(members, &transfer) };
         self.poll(lane, Pending::Transfer { ticket, peer, sends })
