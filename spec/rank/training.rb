@@ -55,6 +55,11 @@ class Run
     norm
   end
 
+  def sync(rows) = model.call(rows).backward.then { parallel.sync_gradients }
+
+  # How many buckets this step's backward has started.
+  def started = parallel.instance_variable_get(:@overlap).instance_variable_get(:@started).size
+
   def clip(limit)
     gradients = model.parameters.filter_map(&:grad)
     Math.sqrt(gradients.sum { _1.square.sum.item }).tap { |norm| gradients.each { _1.mul!([limit / (norm + 1e-6), 1].min) } }

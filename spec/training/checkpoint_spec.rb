@@ -33,6 +33,29 @@ RSpec.describe C::Checkpoint do
         end
       end
 
+      [false, true].each do |sharded|
+        it "takes a running #{sharded ? "sharded" : "plain"} model back to before a parameter's first gradient" do
+          expect(crew.run(<<~RUBY)).to all(be < 1e-9)
+            run, alone = Run.new(on: comm, sharded: #{sharded}), Run.new
+            [run.step([2]), run.save(@path), run.step([1]), run.load(@path), run.step([3]), run.step([1])]
+            [2, 3, 1].each { alone.step([_1]) }
+            run.distance(alone)
+          RUBY
+        end
+      end
+
+      it "gives a plain Adagrad the state of a sharded one that has an empty parameter" do
+        expect(crew.run(<<~RUBY)).to all(match([be_within(1e-6).of(-1 - Math.sqrt(0.5))]))
+          [true, false].map do |sharded|
+            parallel = C::DataParallel.new(model = Bag.new(a: :float32).add(size: 0, b: :float32), comm)
+            optimizer = Torch::Optim::Adagrad.new(model.parameters, lr: 1).then { |plain| sharded ? C::ShardedOptimizer.new(parallel) { plain } : plain }
+            C::Checkpoint.load(@path, comm, model:, optimizer:)
+            [model.parameters.sum(&:sum).backward, parallel.sync_gradients, optimizer.step, C::Checkpoint.save(@path, comm, model:, optimizer:)]
+            listed(model.a).uniq
+          end.last
+        RUBY
+      end
+
       it "keeps buffers, tied and strided tensors, and every dtype" do
         expect(crew.run(<<~RUBY)).to all(be(true))
           build = ->(seed) { Stack.new(seed:).tap { _1.add_module("bag", Bag.new(a: :bfloat16, b: :float16, c: :complex64, d: :complex128).add(size: 0, e: :float32)) } }

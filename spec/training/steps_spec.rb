@@ -27,6 +27,10 @@ RSpec.describe "Training beside one process on the whole batch" do
           expect(crew.run("errors_of(:SGD, #{options}) { |run| run.model.parameters.each { _1.grad&.data&.mul!(0.25) } }")).to be_exact
         end
 
+        it "takes a sync after each backward with #{options}" do
+          expect(crew.run("errors_of(:SGD, #{options}) { |run| [run.parallel&.sync_gradients, run.model.call([3, 4]).backward] }")).to be_exact
+        end
+
         it "leaves the gradients the program's own tensors with #{options}" do
           expect(crew.run(<<~RUBY)).to all(eq([[-10.0], [-10.0], [-10.0], [0.0, 1.0, 2.0, 3.0]]))
             model = Bag.new.add(size: 1000, a: :float32, b: :float32, c: :float32)
@@ -82,14 +86,26 @@ RSpec.describe "Training beside one process on the whole batch" do
       it "averages during backward, but not within no_sync" do
         expect(crew.run(<<~RUBY)).to all(match([0, be > 1, 0, be < 1e-12]))
           run, alone = Run.new(on: comm, overlap: true), Perceptron.new
-          started = -> { run.parallel.instance_variable_get(:@overlap).instance_variable_get(:@started).size }
           2.times { run.model.call([5]).backward.then { run.parallel.sync_gradients } }
           run.model.zero_grad
           comm.reset_stats
-          counts = [run.parallel.no_sync { run.model.call([rank + 2]).backward.then { started.call } }, run.model.call([rank + 5]).backward.then { started.call }]
+          counts = [run.parallel.no_sync { run.model.call([rank + 2]).backward.then { run.started } }, run.model.call([rank + 5]).backward.then { run.started }]
           run.parallel.sync_gradients
           (alone.call([*2..7]) * 2).backward
           [*counts, comm.stats[:by_call].dig(:all_reduce, :calls) || 0, gradients(run.model).compact.flatten.zip(gradients(alone).compact.flatten).map { (_1 - _2).abs }.max]
+        RUBY
+      end
+
+      it "averages during backward when sharded too" do
+        code = "run, started = Run.new(on: comm, overlap: true, sharded: true), []; 3.times { run.step([5]) { started << run.started } }; started"
+        expect(crew.run(code)).to all(match([0, be > 1, be > 1]))
+      end
+
+      it "keeps a large float16 gradient finite in an overlap while the weight grows" do
+        expect(crew.run(<<~RUBY)).to all(eq([[20_000.0]] * 2))
+          model = Bag.new(a: :float16)
+          parallel = C::DataParallel.new(model, comm, overlap: true)
+          [2, 8].map { [model.zero_grad, parallel.weight = _1, (model.a.float * 20_000).sum.backward, parallel.sync_gradients] && listed(model.a.grad).uniq }
         RUBY
       end
 
@@ -130,6 +146,14 @@ RSpec.describe "Training beside one process on the whole batch" do
 
       { "a step without a sync" => ["@run.model.call([2]).backward; @run.optimizer.step", "Error", /Call sync_gradients/],
         "another optimizer" => ["@run.step([2]) && @run.parallel.sync_gradients && optimizer_of(:SGD, @run.model.parameters).step", "Error", /own/],
+        "a backward after the sync" => ["@run.sync([2]); @run.model.call([1]).backward; @run.optimizer.step", "Error", /been written/],
+        "a write after the sync" => ["@run.step([1]); kept = @run.model.parameters.last.grad; @run.sync([2]); kept.div!(8); @run.optimizer.step",
+                                     "Error", /been written/],
+        "a sync that would undo clipping" => ["@run.sync([2]).clip_grad_norm(1); @run.sync([2])", "Error", /Sync once/],
+        "a sync that would undo weights" => ["@run.sync([2]); @run.parallel.weight = rank; @run.sync([2])", "Error", /Sync once/],
+        "a group that is added" => ["@run.optimizer.param_groups << @run.optimizer.param_groups[0]; @run.step([2])", "Error", /have been added/],
+        "two parameters in one memory" => ["@run.model.register_parameter('twin', Torch::NN::Parameter.new(@run.model.parameters.last.data)); " \
+                                           "C::ShardedOptimizer.new(@run.parallel) { optimizer_of(:SGD, _1) }", "ArgumentError", /share memory/],
         "a scheduler for an optimizer" => ["@run.parallel.join(optimizer: @run.scheduler) { nil }", "ArgumentError", /Expected a Torch::Optim/],
         "unequal rates" => ["@run.optimizer.param_groups[1][:lr] = rank; @run.step([2])", "MismatchError", /settings are .* on rank 1/],
         "an unknown class" => ["C::ShardedOptimizer.new(@run.parallel) { Class.new(Torch::Optim::SGD).new(_1, lr: 1) }", "ArgumentError", /element/],

@@ -28,7 +28,10 @@ module Ignis
       @steps = {}
 
       class << self
-        def watch(parameter, &callback)
+        # Returns the +earlier+ Watch of the parameter instead, if that still works.
+        def watch(parameter, earlier, &callback)
+          return earlier if earlier&.native&.on?(parameter)
+
           number = next_number
           @watches[number] = Watch.new(Native::Watch.new(parameter, number), callback)
         end

@@ -9,8 +9,10 @@ require_relative "data_parallel/compressor"
 require_relative "data_parallel/join"
 require_relative "data_parallel/overlap"
 require_relative "data_parallel/sharded_bucket"
+require_relative "data_parallel/shards"
 require_relative "data_parallel/weight"
 require_relative "data_parallel/weights"
+require_relative "data_parallel/write_check"
 
 module Ignis
   module Collective

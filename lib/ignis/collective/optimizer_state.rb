@@ -93,8 +93,11 @@ module Ignis
       # Takes all of an outline. Then #tensors has the right shapes, and is to be filled.
       def adopt(outline)
         adopt_settings(outline)
-        outline["gradients"].each { |name| give_gradient(@named[name]) }
+        adopt_gradients(outline["gradients"])
         @pieces.each do |name, piece|
+          # No rank has a share of an empty parameter, so a sharded state lacks it.
+          next if piece.tensor.numel.zero? && !outline["state"].key?(name)
+
           old = table.delete(piece.tensor) || {}
           saved = outline["state"][name] or next
           table[piece.tensor] = saved.to_h { |key, value| [key.to_sym, revive(value, piece, old[key.to_sym])] }
@@ -107,8 +110,13 @@ module Ignis
       def own_states = @pieces.transform_values { |piece| table.fetch(piece.tensor, {}) }.reject { |_, one| one.empty? }
 
       # Torch.rb's optimizers skip a parameter until its first gradient, and step it ever after, used or not.
-      def give_gradient(parameter)
-        parameter.grad = ::Torch.zeros_like(parameter.detach) if parameter.requires_grad? && !parameter.grad
+      def adopt_gradients(names)
+        @named.slice(*names).each_value do |parameter|
+          parameter.grad = ::Torch.zeros_like(parameter.detach) if parameter.requires_grad? && !parameter.grad
+        end
+        (@groups.flatten - names).each do |name|
+          [@named[name], @pieces[name]&.tensor].compact.each { |tensor| Adapters::Torch.drop_gradient(tensor) }
+        end
       end
 
       def names_of(parameters)

@@ -9,8 +9,7 @@ module Ignis
     class ShardedOptimizer
       # Those whose step on a range of a parameter is that range of their step on the whole.
       ELEMENTWISE = %w[Adadelta Adagrad Adam Adamax AdamW ASGD RMSprop Rprop SGD].map { "Torch::Optim::#{_1}" }.freeze
-      UNSYNCED = "Call sync_gradients between backward and the ShardedOptimizer's step"
-      private_constant :ELEMENTWISE, :UNSYNCED
+      private_constant :ELEMENTWISE
 
       # The block gets the model's parameters, and returns a Torch.rb optimizer of any of them, in any groups.
       def initialize(parallel, &factory)
@@ -31,7 +30,7 @@ module Ignis
       def param_groups = @optimizer.param_groups
 
       def zero_grad
-        @shards.synced = false
+        @shards.drop_mean
         @shards.buckets.each(&:zero_gradients)
         self
       end
@@ -43,7 +42,7 @@ module Ignis
           agree_on_options
           @optimizer.step
           @shards.buckets.select(&:trained?).each { |bucket| bucket.share_parameters(@replicas.communicator) }
-          @shards.synced = false
+          @shards.drop_mean
         end
         self
       end
@@ -84,6 +83,17 @@ module Ignis
       def check_distinct(names)
         name, = names.tally.find { |_, count| count > 1 }
         raise ArgumentError, "The optimizer has #{name} twice, as model.parameters has one that is tied" if name
+
+        pair = neighbours_in_memory.find { |both, gap| gap.negative? && both.intersect?(names) }&.first or return
+        raise ArgumentError, "#{pair.join(" and ")} share memory, which sharding would part. Tie them as one Parameter."
+      end
+
+      # The names of each two tensors that follow each other, with the bytes between them.
+      def neighbours_in_memory
+        tensors = @replicas.local.first.parameters_and_buffers.reject { |_, one| one.numel.zero? }
+        tensors.sort_by { |_, one| one._data_ptr }.each_cons(2).map do |(name, one), (next_name, following)|
+          [[name, next_name], following._data_ptr - one._data_ptr - (one.numel * one.element_size)]
+        end
       end
 
       # Gives the optimizer this rank's pieces in place of the parameters.
@@ -109,7 +119,10 @@ module Ignis
 
       def check_ready
         buckets.check(@shards)
-        raise Error, UNSYNCED unless @shards.synced?
+        @shards.check_mean
+        return if param_groups.sum { |group| group[:params].size } == @pieces.size && param_groups.size == @groups.size
+
+        raise Error, "Groups or parameters have been added to the ShardedOptimizer or taken out. Make a new one."
       end
 
       # Each rank would otherwise step its share at its own rate, and no check of the parameters could tell.

@@ -74,6 +74,9 @@ struct Watch {
       return outputs;
     }));
   }
+
+  // A parameter gets a new step when its memory or its dtype is replaced.
+  bool is_on(Tensor& parameter) const { return accumulator == torch::autograd::impl::try_get_grad_accumulator(parameter); }
 };
 
 // Without threads of its own, autograd runs a GPU's steps in the calling thread, which has Ruby's lock. Returns the last setting.
@@ -106,7 +109,7 @@ at::Generator generator_of(const std::string& device) { return at::globalContext
 
 extern "C" void Init_ignis_collective_torch() {
   Rice::Module native = Rice::define_module_under(hooks(), "Native");
-  Rice::define_class_under<Watch>(native, "Watch").define_constructor(Rice::Constructor<Watch, Tensor&, int64_t>());
+  Rice::define_class_under<Watch>(native, "Watch").define_constructor(Rice::Constructor<Watch, Tensor&, int64_t>()).define_method("on?", &Watch::is_on);
   native.define_singleton_function("attach", &attach)
       .define_singleton_function("take_released", &take_released)
       .define_singleton_function("use_threads", &use_threads)

@@ -20,6 +20,9 @@ module Ignis
         # kernel. A detached tensor shares the count, and adds no step to the graph.
         def self.mark_written(tensor) = (tensor.requires_grad? ? tensor.detach : tensor).transpose!(0, 0)
 
+        # A Parameter's own <tt>grad = nil</tt> crashes.
+        def self.drop_gradient(tensor) = ::Torch::Tensor.instance_method(:grad=).bind_call(tensor, nil)
+
         def memory(tensor, _access)
           @guard ||= guard
           dtype = tensor.dtype

@@ -74,7 +74,9 @@ module Ignis
           saved = index("optimizer")
           @states.each do |state|
             state.adopt(@manifest["optimizer"])
-            state.tensors.each { |name, piece| read(piece.tensor, name, piece.start || 0, saved.fetch(name)) }
+            state.tensors.each do |name, piece|
+              read(piece.tensor, name, piece.start || 0, saved.fetch(name)) if piece.tensor.numel.positive?
+            end
           end
           restore_generators
           nil

@@ -9,6 +9,8 @@ module Ignis
         # A bucket takes this share of the model, within these bytes.
         SHARE = 12
         BYTES = ((1 << 20)..(25 << 20))
+        # How far the ranks' mean weight may move in one step before floats could overflow or lose bits.
+        CORRECTIONS = (Rational(1, 8)..8)
 
         # Tells a parameter's bucket that the program has got hold of its gradient, and so may change it.
         module Watched
@@ -76,6 +78,9 @@ module Ignis
           end
           communicator.all_reduce_many(sources, op: :avg, into: @means, async: true)
         end
+
+        # Whether a mean that was made with weights off by that factor is as good. float16 has no range to spare.
+        def correctable?(correction) = correction == 1 || (@dtype != :float16 && CORRECTIONS.cover?(correction))
 
         # Takes the means, once their call has ended, times +correction+. The parameters of +names+ have a gradient on
         # some rank, and by now a plain one on this.

@@ -5,15 +5,6 @@ module Ignis
     class DataParallel
       # Averages a process's gradients in buckets, as overlap and ShardedOptimizer need.
       class Buckets
-        # The ShardedBuckets of one optimizer, and the number of the group that they were cut for.
-        # They are synced from sync_gradients until its +step+ or +zero_grad+.
-        Shards = Struct.new(:optimizer, :buckets, :changes) do
-          def synced? = buckets.any?(&:is_sealed)
-
-          def synced=(is_synced)
-            buckets.each { |bucket| bucket.is_sealed = is_synced }
-          end
-        end
         SHARD_LOST = "The ranks have changed, so the ShardedOptimizer's state is no longer whole. Make a new one, " \
                      "and fill it with Checkpoint.load."
         REPLACED = "Parameters of the ShardedOptimizer have been replaced or moved, as by model.to. Make a new one."
@@ -31,7 +22,7 @@ module Ignis
 
         # Makes ShardedBuckets of the +named+ parameters. An earlier optimizer of any of them is of no more use.
         def shard(optimizer, named)
-          @shards.each { |shards| shards.synced = false }
+          @shards.each(&:drop_mean)
           @overlap&.flush
           @overlap&.each_averaged(0, nil) { nil }
           @shards.reject! { |old| old.buckets.any? { |bucket| bucket.parameters.keys.intersect?(named.keys) } }
@@ -50,7 +41,7 @@ module Ignis
         # Starts the rest of the early calls, and returns three words for a Report: the layout's digest, the stale
         # buckets, and the order in which buckets became whole. It must come before anything reads a gradient.
         def report
-          @shards.each { |shards| shards.synced = false }
+          @shards.each(&:unseal)
           @overlap&.flush
           stale = @all.select { |bucket| @overlap&.stale?(bucket) }
           @shards.each { |shards| check(shards) }
@@ -63,12 +54,13 @@ module Ignis
         # +names+ are those of the parameters that have a gradient on some rank. It yields the parameters by name that
         # are neither sharded nor averaged yet, if there are any.
         def average(reports, names, weights, wire)
+          check_replaceable(weights)
           wanted = @all.select { |bucket| bucket.parameters.each_key.any? { |name| names.include?(name) } }
           left = wanted - finish_early(wanted - listed(reports, :stale), names, weights, wire)
           sharded, plain = left.partition { |bucket| bucket.is_a?(ShardedBucket) }
           sharded.each { |bucket| scatter(bucket, names, weights, wire) }
           yield({}.merge(*plain.map(&:parameters))) if plain.any?
-          @shards.each { |shards| shards.synced = true }
+          @shards.each { |shards| shards.hold_mean(weights) }
           @overlap&.watch(@all)
           @overlap&.plan((listed(reports, :completed) & wanted) | wanted, weights.mean, wire)
         end
@@ -95,6 +87,11 @@ module Ignis
           @overlap&.watch(@all)
         end
 
+        # A rank that follows the others in a join does not hear of their +zero_grad+.
+        def check_replaceable(weights)
+          @shards.each { |shards| shards.check_replaceable(weights) } unless @lineage.join&.finished?
+        end
+
         def scatter(bucket, names, weights, wire)
           communicator = @replicas.communicator
           bucket.start(communicator, weights.factor(communicator.rank), wire, @scratch)
@@ -105,7 +102,9 @@ module Ignis
         def finish_early(usable, names, weights, wire)
           finished = []
           @overlap&.each_averaged(weights.mean, wire) do |bucket, correction|
-            finished << bucket.tap { bucket.finish(correction, names) } if usable.include?(bucket)
+            next unless usable.include?(bucket) && bucket.correctable?(correction)
+
+            finished << bucket.tap { bucket.finish(correction, names) }
           end
           finished
         end

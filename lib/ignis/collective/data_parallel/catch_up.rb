@@ -16,7 +16,7 @@ module Ignis
 
         # A rank that has followed the others has used no gradient since.
         def run(root, has_followed, with_buffers)
-          @shards.each { |shards| shards.synced = false }
+          @shards.each(&:drop_mean)
           @replicas.local.first.gradients.compact.each { |gradient| gradient.detach.zero! } if has_followed
           @replicas.broadcast("join", root, &(with_buffers ? :parameters_and_buffers : :parameters))
           copy_optimizers(root)

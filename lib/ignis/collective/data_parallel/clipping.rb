@@ -28,8 +28,10 @@ module Ignis
         private
 
         def clip_shards(buckets)
-          raise Error, "Call sync_gradients before clip_grad_norm" unless buckets.shards.any?(&:synced?)
+          synced = buckets.shards.select(&:synced?)
+          raise Error, Shards::UNSYNCED if synced.empty?
 
+          synced.each(&:check_mean).each(&:note_clipping)
           @replicas.announce("clip_grad_norm", @limit)
           own, common = buckets.means
           squares = @replicas.gather_values("clip_grad_norm(#{@limit})") { [sum_of_squares(own)] }

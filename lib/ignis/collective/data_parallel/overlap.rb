@@ -10,8 +10,6 @@ module Ignis
       # whatever the ranks' graphs are. A bucket that has changed since its start is stale, and is averaged again.
       class Overlap
         Started = Struct.new(:work, :factor, :version)
-        # How far the ranks' mean weight may move in one step before narrow floats could overflow or lose bits.
-        CORRECTIONS = (Rational(1, 8)..8)
 
         def initialize(lineage, weight)
           @hooks = TorchGem.hooks("overlap: true")
@@ -42,7 +40,7 @@ module Ignis
               next unless parameter.requires_grad?
 
               @bucket_of[parameter] = bucket
-              @watches[parameter] = known[parameter] || @hooks.watch(parameter) { accumulated(parameter) }
+              @watches[parameter] = @hooks.watch(parameter, known[parameter]) { accumulated(parameter) }
             end
           end
         end
@@ -67,7 +65,7 @@ module Ignis
           correction = @mean_weight / mean_weight if started.any? && mean_weight.positive?
           started.each do |bucket, call|
             call.work.wait
-            yield bucket, correction if wire == @wire && CORRECTIONS.cover?(correction)
+            yield bucket, correction if correction && wire == @wire
           end
         ensure
           @order = []

@@ -13,7 +13,7 @@ module Ignis
                  "zero_grad. To clip, call clip_grad_norm. For another optimizer, make a new DataParallel."
 
         # Whether the mean is in the shards, and waits for a step.
-        attr_accessor :is_sealed
+        attr_writer :is_sealed
 
         # This rank's elements of each parameter, by name.
         attr_reader :pieces
@@ -29,8 +29,12 @@ module Ignis
 
         def touch = @is_sealed ? raise(Error, SEALED) : super
 
+        # Sealed or not. Each may be nil.
+        def own_gradients = @parameters.values.map { |one| ::Torch::Tensor.instance_method(:grad).bind_call(one) }
+
         # With the +scratch+ that several buckets share, which has a tensor by dtype, it waits for the call.
         def start(communicator, factor, wire, scratch = nil)
+          @is_sealed = false
           source = flat_gradients(factor, dtype_on(wire), scratch || @scratch)
           @mean = source.dtype == @dtype ? shard : own_range(source)
           communicator.reduce_scatter(source, op: :avg, into: @mean, async: scratch.nil?)

@@ -14,6 +14,7 @@ module Ignis
 
         # What a rank's gradients are multiplied by, to make the plain mean over ranks the weighted one.
         def factor(rank) = mean.zero? ? 0 : @by_rank[rank] / mean
+        def factors = Array.new(@by_rank.size) { |rank| factor(rank) }
 
         # A rank without rows may have NaN for gradients.
         def apply(gradients, rank)

@@ -1,0 +1,61 @@
+# frozen_string_literal: true
+
+module Ignis
+  module Collective
+    class DataParallel
+      # The ShardedBuckets of one optimizer. From sync_gradients until its +step+ or +zero_grad+ they hold the mean,
+      # while the gradients stay the rank's own. Whatever would count on the gradients being the mean is refused.
+      class Shards
+        UNSYNCED = "Call sync_gradients between backward and the ShardedOptimizer's step or clip_grad_norm"
+        WRITTEN = "The gradients have been written since sync_gradients, as by another backward, and the " \
+                  "ShardedOptimizer would not see that. Call sync_gradients after the last change."
+        RESYNCED = "With a ShardedOptimizer, a second sync_gradients before its step or zero_grad takes the mean " \
+                   "afresh, which would undo clip_grad_norm or the earlier weight. Sync once, after the last backward."
+
+        # +changes+ is the number of the group that the buckets were cut for.
+        attr_reader :optimizer, :buckets, :changes
+
+        def initialize(optimizer, buckets, changes)
+          @optimizer = optimizer
+          @buckets = buckets
+          @changes = changes
+          drop_mean
+        end
+
+        def hold_mean(weights)
+          @weights = weights
+          @is_clipped = false
+          @write_check = WriteCheck.new(gradients)
+          seal
+        end
+
+        def drop_mean
+          @weights = @write_check = nil
+          unseal
+        end
+
+        # Lets the gradients be read.
+        def unseal = @buckets.each { |bucket| bucket.is_sealed = false }
+
+        def synced? = !@weights.nil?
+        def note_clipping = @is_clipped = true
+
+        def check_mean
+          raise Error, UNSYNCED unless synced?
+          raise Error, WRITTEN if @write_check.written?(gradients)
+        end
+
+        # A new mean of the gradients must give what an unsharded one would.
+        def check_replaceable(weights)
+          raise Error, RESYNCED if synced? && (@is_clipped || weights.factors != @weights.factors)
+        end
+
+        private
+
+        def seal = @buckets.each { |bucket| bucket.is_sealed = true }
+        def gradients = @buckets.flat_map(&:own_gradients)
+      end
+      private_constant :Shards
+    end
+  end
+end
