@@ -72,15 +72,17 @@ class Member
     Process.kill("KILL", Process.pid) if @comm.rank == PER_HOST
     loop { @comm.barrier }
   rescue C::PeerLostError => e
-    start ||= now
-    raise "#{e.ranks} were named" unless e.ranks.first == PER_HOST * @comm.devices.size
+    @figures[:loss] = now - (start ||= now)
+    shrink_without(e.ranks)
+    @figures[:shrink] = now - start
+  end
 
-    @figures[:loss] = now - start
-    size = @comm.size - e.ranks.size
+  def shrink_without(ranks)
+    raise "#{ranks} were named" unless ranks.first == PER_HOST * @comm.devices.size
+
+    size = @comm.size - ranks.size
     @comm = @comm.shrink
     raise "the shrink has kept #{@comm.size} ranks" unless @comm.size == size
-
-    @figures[:shrink] = now - start
   end
 end
 

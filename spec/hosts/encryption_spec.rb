@@ -41,8 +41,9 @@ RSpec.describe "Encryption between hosts", :hosts do
     # For each way in which bytes can cross, whether the tap has seen them.
     def leaks(encrypt)
       crew = tapped_crew(encrypt)
-      calls = { start: "ENV['IGNIS_HOST_ID'] = 'MARK' * 4; comm.barrier", inline: "comm.broadcast!('MARK' * 16)", plan: "comm.broadcast!('MARK' * 99_000)",
-                object: "comm.broadcast_object('MARK' * 900)", refusal: "outcome { comm.all_reduce(+'four', op: rank.zero? ? 'MARK' * 4 : :sum) }",
+      calls = { start: "ENV['IGNIS_HOST_ID'] = 'MARK' * 4; comm.barrier", inline: "comm.broadcast!('MARK' * 16)",
+                plan: "comm.broadcast!('MARK' * 99_000)", object: "comm.broadcast_object('MARK' * 900)",
+                refusal: "outcome { comm.all_reduce(+'four', op: rank.zero? ? 'MARK' * 4 : :sum) }",
                 short_message: "comm.exchange('MARK' * 16, into: '-' * 64, to: 1 - rank, from: 1 - rank)",
                 long_message: "comm.exchange('MARK' * 99_000, into: '-' * 396_000, to: 1 - rank, from: 1 - rank)" }
       calls.transform_values do |code|
@@ -97,8 +98,14 @@ RSpec.describe "Encryption between hosts", :hosts do
     it "raises for a change in a control message" do
       crew = tapped_crew.tap { _1.run("comm.barrier") }
       tap.run("@tap.flip_last_bit { _1.start_with?('IGNS') && _1.size > 100 }")
-      crew.try("comm.all_reduce(+'four', dtype: :int32, op: rank.zero? ? 'x' * 100 : :sum)")
-      expect(crew.try("loop { comm.barrier }")).to all(have_raised("TransportError", /has been changed/))
+      # Two processes have two control connections, so the refusal may also arrive soundly.
+      expect(crew.try(<<~RUBY)).to all(have_raised("TransportError", /has been changed/))
+        begin
+          comm.all_reduce(+"four", dtype: :int32, op: rank.zero? ? "x" * 100 : :sum)
+        rescue ArgumentError, C::MismatchError
+          loop { comm.barrier }
+        end
+      RUBY
     end
   end
 end

@@ -64,7 +64,7 @@ RSpec.describe "A job that grows" do
       end
 
       it "admits several at once, with their own numbers of ranks, as far as there is room" do
-        newcomers = [2, 3, 4].each_with_index.map { |ranks, index| newcomer_at_door("join_job(host_ranks: #{ranks}).local_ranks", count: index + 1) }
+        newcomers = [2, 3, 4].each_with_index.map { |ranks, index| newcomer_at_door("join_job(#{ranks}).local_ranks", count: index + 1) }
         expect(crew.run("[comm.waiting(max_size: 9), (@comm = comm.grow(max_size: 9)).size]", on: members)).to all(eq([2, 8]))
         expect(crew.outcomes(of: newcomers.first(2))).to eq([[3, 4], [5, 6, 7]])
         expect(crew.run("comm.waiting", on: [*members, *newcomers.first(2)])).to all(eq(1))
@@ -87,7 +87,7 @@ RSpec.describe "A job that grows" do
 
     it "grows from one process, and from one node to two", :hosts do
       alone = crew_of(1).tap { _1.run("comm.waiting") }
-      alone.start("join_job; roll_call", on: [alone.add(env: { "IGNIS_HOST_ID" => "far" })])
+      alone.start("roll_call(C::Communicator.join(device: :cpu))", on: [alone.add(env: { "IGNIS_HOST_ID" => "far" })])
       expect(alone.run("grow_by; [roll_call, comm.explain(:all_reduce, bytes: 8)[:transports]]", on: [0])).to eq([[3, [:ucx]]])
     end
 

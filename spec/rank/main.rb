@@ -34,10 +34,9 @@ def open_communicator(local_ranks = 1, timeout: 30, **options)
 end
 
 # Makes +comm+ that of a newcomer to the others' job.
-def join_job(timeout: 30, **options)
+def join_job(local_ranks = 1, timeout: 30, **options)
   gpus = ENV["SPEC_GPUS"].to_i
-  options[:device] = gpus.zero? ? :cpu : rank % gpus unless options.key?(:host_ranks)
-  @comm = C::Communicator.join(timeout:, **options)
+  @comm = C::Communicator.join(**(gpus.zero? ? { host_ranks: local_ranks } : { gpu_ids: [rank % gpus] * local_ranks }), timeout:, **options)
 end
 
 def await_newcomers(count = 1) = (sleep 0.01 until comm.waiting >= count)

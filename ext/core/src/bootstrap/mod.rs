@@ -107,6 +107,7 @@ impl Bootstrap {
         caller: &mut dyn Caller,
     ) -> Result<Option<Self>> {
         let mut master = Master::new(&settings.master)?;
+        descriptors::make_room_for(settings.world_size);
         // Out of descriptors, a process could neither call nor answer, and would seem to have no one to talk to.
         let callers = if [0, ANY_RANK].contains(&settings.rank) { settings.world_size - 1 } else { 0 };
         descriptors::require("the start", HANDSHAKE_DESCRIPTORS + callers)?;

@@ -11,6 +11,7 @@ use crate::settings::Encrypt;
 use ignis_error::{Error, Result, bail};
 use ignis_plan::{MAX_RANKS, RankMap};
 use ignis_sys::Caller;
+use ignis_sys::os::descriptors;
 use ignis_sys::os::process::variable;
 use ignis_sys::ucx::{Available, Library};
 use serde::de::DeserializeOwned;
@@ -40,6 +41,7 @@ struct Introduction {
 impl Group {
     pub fn join(meeting: &mut dyn Meeting, terms: &Terms, caller: &mut dyn Caller) -> Result<Self> {
         let (me, patience) = (meeting.place().rank, meeting.patience());
+        descriptors::make_room_for(meeting.place().world_size);
         let own_segment = OwnSegment::new(meeting.place().world_size)?;
         let own = Introduction {
             local_ranks: terms.local_ranks,

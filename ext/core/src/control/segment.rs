@@ -139,7 +139,8 @@ pub struct Lifecycle {
     /// In the node leader's segment: one more than the process whose `survivors` are those that a shrink has kept.
     pub decider: AtomicU64,
     pub survivors: SharedSet,
-    pub report: Text<4096>,
+    /// It may name every rank twice.
+    pub report: Text<{ 32 * MAX_RANKS }>,
 }
 
 /// Wakes the segment's process from a wait.
