@@ -12,7 +12,7 @@ RSpec.describe "Encryption between hosts", :hosts do
     expect { communicator(1, env: { "IGNIS_ENCRYPT" => "yes" }) }.to raise_error(ArgumentError, /auto, all or off/)
   end
 
-  { nil => SoftRoce.present? ? :all_but_rdma : :all, "all" => :all, "off" => :nothing }.each do |value, encrypted|
+  { nil => Crew::ENCRYPTED, "all" => :all, "off" => :nothing }.each do |value, encrypted|
     it "gets random calls right with IGNIS_ENCRYPT=#{value}, and explains it" do
       expect(crew_on([0, 1, 1, 2], env: { "IGNIS_ENCRYPT" => value }).run(<<~RUBY)).to all(eq(encrypted))
         25.times { Trial.new(comm, _1, largest: 300_000).run }

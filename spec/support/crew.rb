@@ -16,6 +16,7 @@ class Crew
   # Over loopback the gem uses TCP, so a guest with RDMA meets at its device's address.
   ADDRESS = SoftRoce::ADDRESS || "127.0.0.1"
   PATIENCE = SoftRoce.present? ? 600 : 120
+  ENCRYPTED = SoftRoce.present? ? :all_but_rdma : :all
 
   # As under a launcher. LibTorch's threads, one a core in every process, would spin against each other and slow a spec many times.
   ONE_MATH_THREAD = { "OMP_NUM_THREADS" => "1" }.freeze
