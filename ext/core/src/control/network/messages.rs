@@ -1,7 +1,7 @@
 //! Messages between nodes. The receiver fetches each into memory of its own as soon as it hears of it, whatever its
 //! program is doing, so that a message outlives its sender. Its sender holds back while too many lie there.
 
-use super::traffic::{ActiveMessage, Fault, LABEL_BITS, Traffic, memory_of};
+use super::traffic::{ActiveMessage, Fault, LABEL_BITS, Traffic};
 use crate::ipc::cipher::{MOST_SEALED_BYTES, Seal};
 use crate::memory::{Allocation, Kind, Pool};
 use crate::set::Set;
@@ -42,6 +42,10 @@ impl PeerMessages {
     pub fn note_taken(&mut self, messages: u64, bytes: u64) {
         self.sent_and_taken = self.sent_and_taken.max((messages, bytes));
     }
+}
+
+fn memory_of(allocation: &Allocation) -> Memory {
+    Memory { address: allocation.address(), bytes: allocation.bytes(), on_gpu: false }
 }
 
 /// The pieces that are sealed one by one, each with its occasion. No plan's tile has one of that length.

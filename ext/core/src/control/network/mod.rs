@@ -106,15 +106,23 @@ pub struct Activity {
     pub latest: AtomicU64,
 }
 
-/// One UCX worker. The first carries records and messages too, and the others only the data of plans.
+/// One UCX worker. The first carries records and messages too, and the others only the data of plans. Different threads
+/// poll them, so they share no cache line.
+#[repr(align(128))]
 struct SharedWorker {
     traffic: Mutex<Traffic>,
+    /// How often callers have driven it.
+    drives: AtomicU64,
     wake_up: OwnedFd,
 }
 
 impl SharedWorker {
     fn new(mut worker: Worker, me: usize, addresses: Vec<Vec<u8>>, sealing: Sealing) -> Result<Self> {
-        Ok(Self { wake_up: worker.wake_up_descriptor()?, traffic: Traffic::new(worker, me, addresses, sealing).into() })
+        Ok(Self {
+            drives: 0.into(),
+            wake_up: worker.wake_up_descriptor()?,
+            traffic: Traffic::new(worker, me, addresses, sealing).into(),
+        })
     }
 }
 
@@ -134,8 +142,7 @@ pub struct Network {
     gone: SharedSet,
     has_error: AtomicBool,
     last_refusal: AtomicU64,
-    /// How often callers have driven UCX, and that count when one last stopped.
-    drives: AtomicU64,
+    /// What [`Self::drives`] was when a caller last stopped.
     rested_at: AtomicU64,
     /// The last round whose call this process has finished, once it is leaving.
     leaving: OnceLock<u64>,
@@ -178,7 +185,7 @@ impl Network {
         let first_worker =
             SharedWorker::new(worker, me, workers, Sealing::new(access.encrypt, secrets.clone(), me, 0))?;
         let waker = Waker::new()?;
-        let (activity, state, gone, has_error, last_refusal, drives, rested_at, leaving, has_left, members) =
+        let (activity, state, gone, has_error, last_refusal, rested_at, leaving, has_left, members) =
             Default::default();
         let network = Arc::new(Self {
             access,
@@ -194,7 +201,6 @@ impl Network {
             gone,
             has_error,
             last_refusal,
-            drives,
             rested_at,
             leaving,
             has_left,
@@ -230,8 +236,12 @@ impl Network {
         std::iter::once(&self.first_worker).chain(self.data_workers.get().into_iter().flatten())
     }
 
+    fn shared_worker(&self, index: usize) -> &SharedWorker {
+        self.ucx_workers().nth(index).expect("the worker has been added")
+    }
+
     pub fn ucx_worker(&self, index: usize) -> MutexGuard<'_, Traffic> {
-        lock(&self.ucx_workers().nth(index).expect("the worker has been added").traffic)
+        lock(&self.shared_worker(index).traffic)
     }
 
     pub fn traffic(&self) -> MutexGuard<'_, Traffic> {
@@ -245,13 +255,18 @@ impl Network {
     /// Progresses one UCX worker for a caller. While callers do so, the progress thread stays away: its wake-ups would
     /// slow every message.
     pub fn drive(&self, ucx_worker: usize) -> bool {
-        self.drives.store(self.drives.load(Relaxed) + 1, Relaxed);
-        self.ucx_worker(ucx_worker).progress()
+        let SharedWorker { traffic, drives, .. } = self.shared_worker(ucx_worker);
+        drives.store(drives.load(Relaxed) + 1, Relaxed);
+        lock(traffic).progress()
+    }
+
+    fn drives(&self) -> u64 {
+        self.ucx_workers().map(|worker| worker.drives.load(SeqCst)).sum()
     }
 
     /// Leaves UCX to the progress thread.
     pub fn rest(&self) {
-        self.rested_at.store(self.drives.load(Relaxed), SeqCst);
+        self.rested_at.store(self.drives(), SeqCst);
         self.wake_progress_thread();
     }
 

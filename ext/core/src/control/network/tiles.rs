@@ -1,12 +1,15 @@
 //! The data of plans. Where it is encrypted, UCX gets a sealed copy of each tile, and a tile that arrives reaches its place only
 //! once it has been found sound.
 
-use super::traffic::{Fault, Traffic, memory_of};
+use super::traffic::{Fault, Traffic};
 use crate::ipc::cipher::Seal;
 use crate::memory::{Allocation, Kind, Pool};
 use ignis_reduce::copy_bytes;
 use ignis_sys::ucx::{Memory, Ticket};
 use std::sync::Arc;
+
+/// A worker keeps this many copies for the next tiles, which then find them in its own core's cache.
+const SPARE_COPIES: usize = 16;
 
 /// One end of a send and its receive.
 #[derive(Clone, Copy)]
@@ -27,11 +30,15 @@ pub(super) struct SealedTile {
 }
 
 impl SealedTile {
+    fn memory(&self) -> Memory {
+        Memory { address: self.copy.address(), bytes: self.tile.memory.bytes + Seal::BYTES, on_gpu: false }
+    }
+
     /// # Safety
     /// UCX must not be using the copy.
     unsafe fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the copy is host memory that no one else has.
-        unsafe { std::slice::from_raw_parts_mut(self.copy.address() as *mut u8, self.copy.bytes()) }
+        unsafe { std::slice::from_raw_parts_mut(self.copy.address() as *mut u8, self.memory().bytes) }
     }
 }
 
@@ -54,7 +61,7 @@ impl Traffic {
             room.copy_from_slice(bytemuck::bytes_of(&self.sealing.seal_data(peer, &occasion, content)));
         }
         // SAFETY: the copy is kept until the ticket has ended, and outlasts the worker otherwise.
-        let ticket = unsafe { self.transfer(peer, sends, label, memory_of(&sealed.copy)) };
+        let ticket = unsafe { self.transfer(peer, sends, label, sealed.memory()) };
         self.settle(ticket, sealed)
     }
 
@@ -69,13 +76,13 @@ impl Traffic {
     }
 
     fn make_room_for(&mut self, tile: Tile) -> Option<SealedTile> {
-        let copy = match tile.memory.on_gpu {
-            true => {
+        let bytes = tile.memory.bytes + Seal::BYTES;
+        let copy = match self.spare_copies.iter().rposition(|copy| copy.bytes() >= bytes) {
+            _ if tile.memory.on_gpu => {
                 Err("They have no RDMA in common, and GPU memory cannot be encrypted. Set IGNIS_GPU_DIRECT=off.".into())
             }
-            false => Pool::of(Kind::Host)
-                .and_then(|pool| pool.allocate(tile.memory.bytes + Seal::BYTES))
-                .map_err(|error| error.to_string()),
+            Some(index) => Ok(self.spare_copies.remove(index)),
+            None => Pool::of(Kind::Host).and_then(|pool| pool.allocate(bytes)).map_err(|error| error.to_string()),
         };
         copy.map(|copy| SealedTile { tile, copy }).map_err(|cause| self.fail(Fault::Unusable(tile.peer, cause))).ok()
     }
@@ -83,7 +90,10 @@ impl Traffic {
     fn settle(&mut self, ticket: Ticket, mut sealed: SealedTile) -> Ticket {
         let Tile { peer, sends, occasion, memory, .. } = sealed.tile;
         match ticket {
-            Ticket::Pending(number) => _ = self.sealed_tiles.insert(number, sealed),
+            Ticket::Pending(number) => {
+                self.sealed_tiles.insert(number, sealed);
+                return ticket;
+            }
             Ticket::Done if !sends => {
                 // SAFETY: the receive has ended.
                 let opened = Seal::split_off(unsafe { sealed.bytes() })
@@ -97,6 +107,10 @@ impl Traffic {
             }
             Ticket::Done | Ticket::Failed => {}
         }
+        if self.spare_copies.len() == SPARE_COPIES {
+            self.spare_copies.remove(0);
+        }
+        self.spare_copies.push(sealed.copy);
         ticket
     }
 }

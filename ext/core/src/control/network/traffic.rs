@@ -12,6 +12,7 @@ use ignis_sys::ucx::{Memory, Ticket, Worker};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 /// An active message starts with its sender's number, which is all of it that stays in the clear.
 const SENDER_BYTES: usize = size_of::<u16>();
@@ -72,6 +73,7 @@ pub struct Traffic {
     seals_data: FxHashMap<usize, bool>,
     /// By the numbers of their tickets.
     pub(super) sealed_tiles: FxHashMap<u64, SealedTile>,
+    pub(super) spare_copies: Vec<Arc<Allocation>>,
     pub(super) fault: Option<Fault>,
     /// How often progress has found bulk data to move.
     pub(super) bulk_moves: u64,
@@ -82,10 +84,6 @@ pub const LABEL_BITS: u32 = 63 - MAX_RANKS.ilog2();
 
 fn tag(from: usize, label: u64) -> u64 {
     (from as u64) << LABEL_BITS | label
-}
-
-pub(super) fn memory_of(allocation: &Allocation) -> Memory {
-    Memory { address: allocation.address(), bytes: allocation.bytes(), on_gpu: false }
 }
 
 impl Traffic {
@@ -104,6 +102,7 @@ impl Traffic {
             sealing,
             seals_data,
             sealed_tiles,
+            spare_copies: vec![],
             fault,
             bulk_moves,
         }
@@ -268,6 +267,7 @@ impl Traffic {
     /// The worker is the caller's to drop, which may take long.
     pub(super) fn close(&mut self) -> Option<Worker> {
         self.halt();
+        self.spare_copies.clear();
         self.worker.take()
     }
 }

@@ -132,7 +132,7 @@ impl<'a> ProgressThread<'a> {
 
     /// Returns how long to sleep, and whether UCX will end that sleep.
     fn serve(&mut self) -> (Duration, bool) {
-        let drives = self.network.drives.load(SeqCst);
+        let drives = self.network.drives();
         if std::mem::replace(&mut self.drives_seen, drives) != drives && self.network.rested_at.load(SeqCst) != drives {
             return (TICK, false);
         }
