@@ -10,9 +10,9 @@ class Job
 
   # Every process starts from other weights. +models+ has the keywords of each Run.
   def initialize(*models, **options)
-    models = [{}] if models.empty?
-    @runs = models.each_with_index.map { |own, index| Run.new(own.fetch(:name, :AdamW), on: main_comm, seed: index + (9 * rank), **options, **own.except(:name)) }
-    @alone = models.each_with_index.map { |own, index| Run.new(own.fetch(:name, :AdamW), seed: index, norm: own.fetch(:norm, options[:norm])) }
+    models = (models.empty? ? [{}] : models).map { { name: :AdamW, **options, **_1 } }
+    @runs = models.map.with_index { |own, index| Run.new(own[:name], on: main_comm, seed: index + (9 * rank), **own.except(:name)) }
+    @alone = models.map.with_index { |own, index| Run.new(own[:name], seed: index, norm: own[:norm]) }
     @steps = @steps_alone = 0
   end
 

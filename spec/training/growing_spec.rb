@@ -82,7 +82,8 @@ RSpec.describe "Training in a job that grows, beside one process on the whole ba
     [false, true].each do |sharded|
       it "goes on wherever in the hand-over a newcomer dies with sharded: #{sharded}", :kills, :slow do
         begin_job("sharded: #{sharded}")
-        crew.run("def doomed(call) = fork { @comm = nil; join_job; die_at(call); Job.new(sharded: #{sharded}).hand_over; exit! }", on: [parent = spare])
+        parent = spare
+        crew.run("def doomed(call) = fork { @comm = nil; join_job; die_at(call); Job.new(sharded: #{sharded}).hand_over; exit! }", on: [parent])
         [*1..13, *(16..34).step(3)].each do |call|
           crew.start("Process.wait2(doomed(#{call})).last.signaled?", on: [parent])
           expect(crew.try("grow_by(timeout: 30); @job.hand_over; comm.barrier", on: members)).to all(have_raised("PeerLostError"))
@@ -93,11 +94,12 @@ RSpec.describe "Training in a job that grows, beside one process on the whole ba
 
       it "refuses a newcomer that is unlike the members, who go on, with sharded: #{sharded}", :bad_input do
         begin_job("{}, {}, sharded: #{sharded}")
+        newcomer = spare
         { "{}, { norm: true }" => /same model.*running_mean is missing on ranks 0, 1/m, "{}, { name: :Adam }" => /different optimizers.*Adam with/,
           "{}, { sharded: #{!sharded} }" => /different optimizers.*sharded/, "{}, { overlap: true }" => /same overlap:/ }.each do |models, message|
-          _, outcomes = admit("@job = Job.new(#{models}, sharded: #{sharded}); @job.hand_over", newcomer: @newcomer ||= spare)
+          _, outcomes = admit("@job = Job.new(#{models}, sharded: #{sharded}); @job.hand_over", newcomer:)
           expect(outcomes).to all(have_raised("MismatchError", message))
-          crew.run("comm.abort!; @comm = nil", on: [@newcomer])
+          crew.run("comm.abort!; @comm = nil", on: [newcomer])
           expect(crew.run("@comm = comm.shrink; @job.train(1)", on: members)).to be_exact
         end
       end
@@ -125,7 +127,7 @@ RSpec.describe "Training in a job that grows, beside one process on the whole ba
 
     it "gives the state of a chosen root to a rank that is a step behind" do
       begin_job("")
-      crew.run("@job.run.optimizer.zero_grad; @job.run.parallel.weight = share(rows_of(3)).size; @job.run.sync(share(rows_of(3))).clip_grad_norm(0.5)")
+      crew.run("run, rows = @job.run, share(rows_of(3)); run.optimizer.zero_grad; run.parallel.weight = rows.size; run.sync(rows).clip_grad_norm(0.5)")
       crew.run("[@job.run.optimizer, @job.run.scheduler].each(&:step); @job.instance_variable_set(:@steps, 4)", on: [1])
       expect(crew.run("@job.hand_over(root: 1)")).to all(eq(4))
       expect(crew.run("@job.train(2)")).to be_exact
@@ -136,6 +138,33 @@ RSpec.describe "Training in a job that grows, beside one process on the whole ba
       admit("@job = Job.new; nil", "Thread.new { @job.hand_over } && nil")
       lose(members, []) && crew.run("@comm = comm.shrink(quorum: false); nil", on: [2])
       expect(crew.try("@job.hand_over", on: [2])).to all(have_raised("CommunicatorError", /No rank that is left.*Checkpoint/))
+    end
+
+    it "reshards before the first step, and a state of which some ranks have nothing" do
+      make = "@model = Bag.new(a: :float64); @parallel = C::DataParallel.new(@model, comm); " \
+             "@optimizer = C::ShardedOptimizer.new(@parallel) { Torch::Optim::SGD.new(_1, lr: 1, momentum: 0.5) }"
+      step = "@parallel.hand_over; @optimizer.zero_grad; @model.a.sum.backward; @parallel.sync_gradients; @optimizer.step; listed(@model.a)"
+      crew.run("#{make}; comm.waiting")
+      expect(admit("#{make}; #{step}", step).last).to all(eq([-1.0] * 2))
+      expect(admit("#{make}; #{step}", step, on: [0, 1, 2]).last).to all(eq([-2.5] * 2))
+    end
+
+    it "does not go back to shares that a checkpoint has made out of date", :kills do
+      begin_job("sharded: true")
+      Dir.mktmpdir do |folder|
+        crew.run("@job.run.save(#{folder.inspect}); @job.train(1)")
+        admit_to_job("sharded: true")
+        crew.run("@job.run.load(#{folder.inspect})")
+      end
+      lose([2], members)
+      expect(crew.try("@job.train(1)", on: members)).to all(have_raised("CommunicatorError", /no longer whole/))
+    end
+
+    it "does not take a state for whole after a step that has failed halfway" do
+      begin_job("sharded: true")
+      crew.run("def comm.all_gather(...) = raise('cut short')")
+      expect(crew.try("@job.train(1)")).to all(have_raised("RuntimeError", /cut short/))
+      expect(crew.try("@comm = comm.shrink; @job.hand_over")).to all(have_raised("CommunicatorError", /a step has failed.*Checkpoint/))
     end
 
     it "hands over what is frozen, and leaves members their own buffers if told to" do

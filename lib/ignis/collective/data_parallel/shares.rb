@@ -11,10 +11,7 @@ module Ignis
       class Shares
         LOST = "A rank has left or a step has failed, so the ShardedOptimizer's state is no longer whole. Make a new " \
                "one, and fill it with Checkpoint.load."
-        OUTGROWN = "There are more ranks than the ShardedOptimizer has shares. After grow, call hand_over on every rank."
-
-        # The selected share's elements of each parameter, by name.
-        attr_reader :pieces
+        OUTGROWN = "The ShardedOptimizer is cut for fewer ranks. After grow, call hand_over on every rank."
 
         # How often the state has been stepped. Shares belong together only if they agree in this.
         attr_reader :steps
@@ -34,7 +31,7 @@ module Ignis
         def places = @held.keys
         def present_place = [@lineage.communicator.rank, @lineage.communicator.size]
 
-        # The wrapped optimizer, the whole parameters of each group, and the pieces.
+        # The wrapped optimizer, the whole parameters of each group, and the selected share's Pieces by name.
         def parts = [@optimizer, @groups, @pieces]
 
         # The OptimizerState of the selected share.

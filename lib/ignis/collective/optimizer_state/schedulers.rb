@@ -21,7 +21,10 @@ module Ignis
         # The class of each, with the settings of Torch.rb's own. Another's variables may change as it steps.
         def kinds
           GC.start if all.size > 1
-          all.map { |one| one.class.name&.start_with?("Torch::") ? "#{one.class} #{settings(one)}" : one.class.name.to_s }
+          all.map do |scheduler|
+            name = scheduler.class.name.to_s
+            name.start_with?("Torch::") ? "#{name} #{settings(scheduler)}" : name
+          end
         end
 
         def lacks?(positions) = positions.any? && by_name.empty?
