@@ -127,10 +127,18 @@ RSpec.describe "Training in a job that grows, beside one process on the whole ba
 
     it "gives the state of a chosen root to a rank that is a step behind" do
       begin_job("")
-      crew.run("run, rows = @job.run, share(rows_of(3)); run.optimizer.zero_grad; run.parallel.weight = rows.size; run.sync(rows).clip_grad_norm(0.5)")
+      crew.run("run = @job.run; run.model.zero_grad; run.parallel.weight = (rows = share(rows_of(3))).size; run.sync(rows).clip_grad_norm(0.5)")
       crew.run("[@job.run.optimizer, @job.run.scheduler].each(&:step); @job.instance_variable_set(:@steps, 4)", on: [1])
       expect(crew.run("@job.hand_over(root: 1)")).to all(eq(4))
       expect(crew.run("@job.train(2)")).to be_exact
+    end
+
+    it "takes no state from a rank that has got only part of another's" do
+      begin_job("")
+      crew.run("@job.run.model.parameters.each { _1.data.add!(1) }; nil", on: [0])
+      crew.run("calls = 0; comm.define_singleton_method(:broadcast!) { |one, root:| (calls += 1) == 3 ? raise('cut short') : super(one, root:) }")
+      expect(crew.try("@job.hand_over(root: 1)")).to all(have_raised("RuntimeError", /cut short/))
+      expect(crew.run("@comm = comm.shrink; @job.hand_over; @job.train(1)")).to be_exact
     end
 
     it "names Checkpoint to a newcomer whose members have all died", :kills do
