@@ -4,7 +4,8 @@
 
 pid = Process.pid
 exits = ENV.fetch("IGNIS_EXITS", "")
-offset = 1024 * (ENV.fetch("LOCAL_RANK", "0").to_i + 1)
+# The pages of the local ranks come after 130 others.
+offset = 1024 * (130 + ENV.fetch("LOCAL_RANK", "0").to_i)
 at_exit do
   kinds = %w[PeerLostError TimeoutError MismatchError].map { |name| "Ignis::Collective::#{name}" }
   causes = Enumerator.produce($!) { |error| error&.cause }.take(10) # rubocop:disable Style/SpecialGlobalVars
