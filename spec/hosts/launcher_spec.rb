@@ -91,7 +91,7 @@ RSpec.describe "ignis-collective run --nnodes", :hosts do
     expect(launch("", *nodes(600, 600))).to all(match(["", /1200 ranks together/, 2]))
   end
 
-  { "--nnodes 2" => /needs --master/, "--nnodes 2 --node-rank 2 --master a:1" => /below --nnodes/, "--nnodes 1:4" => /--nnodes takes a whole number/,
+  { "--nnodes 2" => /needs --master/, "--nnodes 2 --node-rank 2 --master a:1" => /below --nnodes/, "--nnodes 1:x" => /--nnodes takes a whole number/,
     "--master here" => /HOST:PORT/, "--master here:70000" => /HOST:PORT/ }.each do |flags, message|
     it("refuses #{flags}") { expect(launch("", flags.split)).to match([["", message, 2]]) }
   end

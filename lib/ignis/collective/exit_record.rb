@@ -1,10 +1,13 @@
 # frozen_string_literal: true
 
+require_relative "launcher_env"
+
 module Ignis
   module Collective
     # A file in memory that the launcher shares with its ranks. It starts with 16 bits a rank: its place in the order of
     # exits. From LOSSES on, each rank has a bit for every rank because of which its last start failed. Then comes a
-    # page a local rank, for the error through which another rank has made it fail.
+    # page a local rank, for the error through which another rank has made it fail. The page's last byte says whether
+    # the rank has become a member of the job.
     class ExitRecord
       PAGE = 1024
       LOSSES = 2 * Native::MAX_RANKS
@@ -19,7 +22,17 @@ module Ignis
         end
 
         # A rank calls this once its start has ended. +lost+ is empty after a success.
-        def note_end(path, rank, lost) = edit(path) { |file| write_loss(file, rank, lost) }
+        def note_end(path, rank, lost)
+          edit(path) { |file| write_loss(file, rank, lost) }
+          note_membership(path) if lost.empty?
+        end
+
+        # A rank calls this once it has started the job with the others, or they have admitted it.
+        def note_membership(path = LauncherEnv.text("IGNIS_EXITS"))
+          edit(path) { |file| file.pwrite("\1", page(LauncherEnv.joining_local_rank) + PAGE - 1) } if path
+        end
+
+        def page(local_rank) = COMPLAINTS + (PAGE * local_rank)
 
         def read_loss(file, rank)
           bits = file.pread(LOSS_BYTES, LOSSES + (LOSS_BYTES * rank)).unpack1("b*")
@@ -43,18 +56,18 @@ module Ignis
       # +ranks+ are this node's.
       def initialize(ranks)
         @ranks = ranks
-        @exited = []
+        @exited = {}
         @file = File.for_fd(Native.memory_file, "r+b")
-        @file.truncate(COMPLAINTS + (PAGE * ranks.size))
+        @file.truncate(ExitRecord.page(ranks.size))
       end
 
       def path = "/proc/#{Process.pid}/fd/#{@file.fileno}"
 
       # +lost+ is for a rank of another node, which cannot write here itself.
       def add(rank, lost = [])
-        return if @exited.include?(rank)
+        return if @exited.key?(rank)
 
-        @exited << rank
+        @exited[rank] = true
         ExitRecord.write_loss(@file, rank, lost) if lost.any?
         @file.pwrite([@exited.size].pack("S<"), 2 * rank)
       end
@@ -63,9 +76,18 @@ module Ignis
       def lost_by(rank) = ExitRecord.read_loss(@file, rank)
 
       # Nil unless the rank has failed because of another.
-      def complaint_of(rank) = @file.pread(PAGE, COMPLAINTS + (PAGE * (rank - @ranks.first)))[/\A[^\0\n]+/n]
+      def complaint_of(rank) = @file.pread(PAGE - 1, page_of(rank))[/\A[^\0\n]+/n]
+
+      def member?(rank) = @file.pread(1, page_of(rank) + PAGE - 1) == "\1"
+
+      # For a new process in the rank's place.
+      def clear(rank) = @file.pwrite("\0" * PAGE, page_of(rank))
 
       def close = @file.close
+
+      private
+
+      def page_of(rank) = ExitRecord.page(rank - @ranks.first)
     end
     private_constant :ExitRecord
   end

@@ -42,14 +42,21 @@ module Ignis
           own_socket("#{launch_id} #{text("MASTER_PORT")}") || tcp_master(1)
         end
 
+        # Where a newcomer may find a job that spans nodes, if the launcher says. The first is the master address.
+        def masters = (text("IGNIS_MASTERS")&.split(",") unless text("IGNIS_MASTER"))
+
         def address(host, port) = "#{host.b.count(":") > 1 && !host.start_with?("[") ? "[#{host}]" : host}:#{port}"
 
         # OMP_NUM_THREADS for each of that many processes on this machine. LibTorch and BLAS would start a thread a core
         # in every one, and those spin against each other.
         def math_threads(processes) = ENV.fetch("OMP_NUM_THREADS") { [Native.host_threads / processes, 1].max.to_s }
 
-        # Whether some of the launcher's processes are on other hosts, or nil if it does not say.
-        def spread? = (same_world.map(&:spread?).compact.first if launched > 1)
+        # Whether some of the launcher's processes are on other hosts or may come to be, or nil if it does not say.
+        def spread?
+          return true if masters
+
+          same_world.map(&:spread?).compact.first if launched > 1
+        end
 
         # How many processes the launcher has started.
         def launched = innermost&.then { |family| text(family.world_size).to_i } || 1

@@ -23,11 +23,14 @@ module Ignis
         # the launcher's, and may be an Array of addresses to try. It takes +device+ as from_env does, or +gpu_ids+ or
         # +host_ranks+ as ::new does.
         def join(master: nil, device: nil, timeout: 300, reproducible: false, **ranks, &block)
+          master ||= LauncherEnv.masters
           masters = (master.is_a?(Array) && master.any? ? master : [master]).map { Entrance.address(_1, "join") }
           raise ArgumentError, "join takes device:, gpu_ids: or host_ranks:, got #{ranks}" if device && ranks.any?
 
           ranks = one_rank(device) { LauncherEnv.joining_local_rank } if ranks.empty?
-          lend(unstarted(master: masters.first, timeout:, reproducible:, **ranks).__send__(:join_job, masters), &block)
+          joined = unstarted(master: masters.first, timeout:, reproducible:, **ranks).__send__(:join_job, masters)
+          ExitRecord.note_membership
+          lend(joined, &block)
         end
 
         private

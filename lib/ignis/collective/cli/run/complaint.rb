@@ -10,5 +10,5 @@ at_exit do
   kinds = %w[PeerLostError TimeoutError MismatchError].map { |name| "Ignis::Collective::#{name}" }
   causes = Enumerator.produce($!) { |error| error&.cause }.take(10) # rubocop:disable Style/SpecialGlobalVars
   cause = causes.find { |error| kinds.include?(error.class.name) }
-  File.binwrite(exits, cause.message[0, 256], offset) if cause && Process.pid == pid && File.writable?(exits)
+  File.binwrite(exits, cause.message[0, 255], offset) if cause && Process.pid == pid && File.writable?(exits)
 end

@@ -1,0 +1,101 @@
+# frozen_string_literal: true
+
+require_relative "launcher"
+require_relative "replacements"
+
+module Ignis
+  module Collective
+    module CLI
+      module Run
+        # Watches over a job that processes may join. It replaces ranks that fail, and ends those that are still waiting
+        # to be admitted when the job is over. Such a job has succeeded if the last of its members has.
+        class ElasticLauncher < Launcher
+          # With no +max_replacements+, a failure is what it is to any launcher.
+          def initialize(command, max_replacements:, **options)
+            super(command, **options)
+            @replacements = Replacements.new(max_replacements)
+            @finished_elsewhere = 0
+            @over_at = nil
+          end
+
+          private
+
+          def supervise(signals)
+            @relay.say("the job is running already, so this node's ranks wait to be admitted") if @nodes.late?
+            super
+          end
+
+          def step(signals)
+            super
+            @replacements.note_members(@job.members, now)
+            note_finishes_elsewhere
+            end_job unless @over_at || (@nodes.job_running?(@job.members.any?) && @job.running?)
+            @job.signal("KILL") if @over_at && now >= @over_at + @grace
+          end
+
+          def note_finishes_elsewhere
+            count = @nodes.finished_elsewhere
+            @replacements.take_failures if count > @finished_elsewhere
+            @finished_elsewhere = count
+          end
+
+          # No member is left, so the failures that have not been made good are the job's.
+          def end_job
+            @over_at = now
+            failures = @replacements.take_failures
+            failures.each { |failure| @failures.add(failure, now) } unless ended_by_user?
+            waiting = @job.running_ranks.map { |rank| "rank #{rank}" }.join(", ")
+            @relay.say("the job has ended before it admitted #{waiting}") if @job.running? && !stopping?
+            @job.ask_to_end("TERM", @job.running_groups)
+            blame if @failures.decide(now, may_wait: false)
+          end
+
+          def note(rank, status)
+            return note_newcomer(rank, status) if @job.waiting?(rank)
+
+            if status.success?
+              # The job has got over whatever has failed before.
+              @replacements.take_failures
+              @nodes.tell_finish
+            end
+            super
+          end
+
+          # A process that was never admitted is no part of the job, so a signal that ends it does not end the members.
+          def note_newcomer(rank, status)
+            return if @over_at || status.success?
+            return note_failure(rank, status) unless stopping? || ended_by_user?
+
+            note_end(rank, status) unless @job.members.any? || @has_success
+          end
+
+          def note_failure(rank, status)
+            return super unless replaceable?(rank)
+
+            failure = Failure.new(rank, status, @job.complaint_of(rank))
+            number = @replacements.add(failure, now)
+            return replace(failure, number) if number
+
+            @relay.say("giving up on rank #{rank}, whose #{@replacements.limit} replacements have failed", after: rank)
+            super
+          end
+
+          # If a rank ends before the job has started, the start fails for all.
+          def replaceable?(rank)
+            return false if @replacements.limit.zero? || stopping? || ended_by_user?
+
+            @job.waiting?(rank) || @job.member?(rank)
+          end
+
+          def replace(failure, number)
+            @job.ask_to_end("TERM", [failure.status.pid])
+            return unless @nodes.job_running?(@job.members.any?)
+
+            @relay.say("#{failure}; replacing it (#{number} of #{@replacements.limit})", after: failure.rank)
+            @job.start([failure.rank], joins: true) { |rank, local_rank| streams_of(rank, local_rank) }
+          end
+        end
+      end
+    end
+  end
+end
