@@ -38,6 +38,14 @@ RSpec.describe "ignis-collective run with nodes that come and go", :hosts do
     expect(remarks(spare)).to match([/running already/, "the job has ended before it admitted rank 4, rank 5"])
   end
 
+  %w[1:4 2:4].each do |range|
+    it "makes one job of four launchers that start at once on the master's host, with #{range}" do
+      await_size(4, *nodes = Array.new(4) { node("--nnodes #{range}") })
+      mark("done")
+      expect(nodes.map { ending(_1) }).to all(eq([[4], 0]))
+    end
+  end
+
   it "grows from one node, goes on without it, and takes another after that" do
     await_size(1, first = node("--nnodes 1:2"))
     await_size(2, second = node("--nnodes 1:2"))

@@ -40,6 +40,12 @@ module Ignis
             @own = Native::Door.of_launcher(@place)
           end
 
+          # A door takes a moment to listen. This waits until one does at the master's host.
+          def await_first
+            deadline = now + PATIENCE
+            sleep 0.01 until Doors.answers?(@hosts.first, @port) || now > deadline
+          end
+
           # Closes this launcher's door, and watches the others in a thread.
           def leave
             return if @search

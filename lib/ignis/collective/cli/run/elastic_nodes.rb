@@ -2,6 +2,7 @@
 
 require_relative "doors"
 require_relative "nodes"
+require_relative "turnstile"
 
 module Ignis
   module Collective
@@ -24,8 +25,6 @@ module Ignis
             @max_nodes = max_nodes
             @is_late = false
             super(count, master:, identity:, **options)
-            @doors = Doors.new([Native::ANY_RANK, 0, master, identity, nil, true, VERSION], hosts, @door_port)
-            @doors.open unless late?
           end
 
           def variables
@@ -48,12 +47,25 @@ module Ignis
 
           private
 
+          def introduce(count, place, timeout)
+            return super.tap { open_door } unless @max_nodes
+
+            Turnstile.new("#{@door_port}/#{shared_id}", place[1]).pass(timeout) { super.tap { open_door } }
+          end
+
+          def open_door
+            @doors = Doors.new([Native::ANY_RANK, 0, @master, @identity, nil, true, VERSION], hosts, @door_port)
+            @doors.open unless late?
+            @doors.await_first
+          end
+
           # The master's first, then the peers and the nodes that this launcher has met.
           def hosts = (@given_hosts | @hosts) - [NO_HOST]
           def max_ranks = ([@max_nodes * ranks.size, LauncherEnv.most_ranks || Native::MAX_RANKS].min if @max_nodes)
 
           # The ranks' token is derived from the run's id, so a late launcher must be able to compute that.
-          def own_details = [@max_nodes ? @identity.dig(0, 0)[0, 32] : random_hex, own_host]
+          def own_details = [@max_nodes ? shared_id : random_hex, own_host]
+          def shared_id = @identity.dig(0, 0)[0, 32]
 
           # This node's address on the way to the master. To connect a UDP socket sends nothing.
           def own_host
