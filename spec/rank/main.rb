@@ -14,6 +14,7 @@ C = Ignis::Collective
 Warning[:experimental] = false # IO::Buffer
 require_relative "group_trial"
 require_relative "interruptions"
+require_relative "large_world"
 require_relative "plan_trial"
 require_relative "repertoire"
 require_relative "resources"

@@ -2,7 +2,7 @@
 
 use super::Cost;
 use ignis_plan::Algorithm;
-use ignis_plan::cost::Demand;
+use ignis_plan::cost::{Load, Loads};
 
 /// About the longest message that UCX sends without asking its receiver first.
 const EAGER_BYTES: f64 = 192e3;
@@ -75,6 +75,7 @@ pub struct Cluster {
     /// The ranks of each.
     pub nodes: Vec<Vec<usize>>,
     pub fabric: Fabric,
+    node_of: Vec<usize>,
 }
 
 impl Cluster {
@@ -82,6 +83,14 @@ impl Cluster {
     pub const TILE_BYTES: [usize; 2] = [512 << 10, 4 << 20];
     /// A call takes one more thread for TCP with each of these.
     pub const PIPELINE_BYTES: usize = 128 << 10;
+
+    pub fn new(nodes: Vec<Vec<usize>>, fabric: Fabric) -> Self {
+        let mut node_of = vec![0; nodes.iter().map(Vec::len).sum()];
+        for (node, ranks) in nodes.iter().enumerate() {
+            ranks.iter().for_each(|&rank| node_of[rank] = node);
+        }
+        Self { nodes, fabric, node_of }
+    }
 
     /// What `:auto` chooses from, in the order in which they win a tie. `:direct` would connect every pair, and send
     /// each rank's input out by itself.
@@ -91,7 +100,7 @@ impl Cluster {
     }
 
     pub fn are_apart(&self, one: usize, other: usize) -> bool {
-        !self.nodes.iter().any(|ranks| ranks.contains(&one) && ranks.contains(&other))
+        self.node_of[one] != self.node_of[other]
     }
 
     /// The time of a call that is all agreement, with that many bytes of inline payload in all.
@@ -100,31 +109,22 @@ impl Cluster {
         self.fabric.call_us + self.fabric.latency_us * f64::from(rounds) + 2.0 * bytes as f64 / (self.fabric.gbps * 1e3)
     }
 
-    pub fn cost(&self, demand: &Demand) -> Cost {
-        let (fabric, ranks, mut busiest) = (&self.fabric, demand.flow.len(), 0f64);
-        for node in &self.nodes {
-            for &rank in node {
-                let flows = |other: usize| (demand.flow[rank][other], demand.flow[other][rank]);
-                let sum = |(a, b): (f64, f64), (c, d): (f64, f64)| (a + c, b + d);
-                let (all, near) = (
-                    (0..ranks).map(flows).fold((0.0, 0.0), sum),
-                    node.iter().copied().map(flows).fold((0.0, 0.0), sum),
-                );
-                let ([out, into], [written, read]) = ([all.0 - near.0, all.1 - near.1], near.into());
-                let parts = if fabric.half_duplex {
-                    (out + into) / fabric.gbps + (written + read - demand.flow[rank][rank]) / fabric.inner_gbps
-                } else {
-                    (out.max(into) / fabric.gbps).max(f64::max(written, read) / fabric.inner_gbps)
-                };
-                busiest = busiest.max(parts / 1e3);
+    pub fn cost(&self, loads: &Loads) -> Cost {
+        let fabric = &self.fabric;
+        let time = |&Load { sent, received, given, taken, own }: &Load| {
+            if fabric.half_duplex {
+                (sent + received) as f64 / fabric.gbps + (given + taken - own) as f64 / fabric.inner_gbps
+            } else {
+                (sent.max(received) as f64 / fabric.gbps).max(given.max(taken) as f64 / fabric.inner_gbps)
             }
-        }
-        let hops = demand.hops.saturating_sub(1).max(1) as f64;
+        };
+        let busiest = loads.ranks.iter().map(time).fold(0.0, f64::max) / loads.chunks as f64 / 1e3;
+        let hops = loads.hops.saturating_sub(1).max(1) as f64;
         let fixed_us = self.agreement_us(0) + hops * (fabric.latency_us + fabric.step_us);
         Cost {
             fixed_us,
             us_per_byte: busiest,
-            chain: Some(Chain { hops, chunks: demand.chunks as f64, fabric: *fabric }),
+            chain: Some(Chain { hops, chunks: loads.chunks as f64, fabric: *fabric }),
         }
     }
 }

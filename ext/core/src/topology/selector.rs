@@ -7,6 +7,7 @@ use crate::memory::Device;
 use crate::set::Set;
 use crate::settings::Isolate;
 use ignis_plan::RankMap;
+use rustc_hash::FxHashMap;
 
 /// The driver has eight hardware queues unless told otherwise, and a context takes half a gigabyte.
 pub const MOST_ISOLATED: usize = 8;
@@ -28,19 +29,21 @@ pub struct Selector {
 impl Selector {
     /// `devices` has one entry a rank.
     pub fn new(devices: Vec<Device>, matrix: Matrix, isolate: Isolate, connect: Connect) -> Self {
-        let mut keys = vec![];
-        let unit_of = devices.iter().enumerate().map(|(rank, &device)| {
-            let count = |devices: &[Device]| devices.iter().filter(|&&other| other == device).count();
-            let (index, sharers) = (count(&devices[..rank]), count(&devices));
+        let mut sharers = FxHashMap::<Device, usize>::default();
+        let indices = devices.iter().map(|&device| {
+            let count = sharers.entry(device).or_default();
+            *count += 1;
+            *count - 1
+        });
+        let (indices, mut units) = (Vec::from_iter(indices), FxHashMap::default());
+        let unit_of = devices.iter().zip(indices).map(|(&device, index)| {
             let key = match (device, isolate) {
                 (Device::Host, Isolate::Contexts) => (device, index),
                 (Device::Host, _) | (_, Isolate::Off) => (device, 0),
-                _ => (device, index * MOST_ISOLATED / sharers.max(MOST_ISOLATED)),
+                _ => (device, index * MOST_ISOLATED / sharers[&device].max(MOST_ISOLATED)),
             };
-            keys.iter().position(|&known| known == key).unwrap_or_else(|| {
-                keys.push(key);
-                keys.len() - 1
-            })
+            let next = units.len();
+            *units.entry(key).or_insert(next)
         });
         let unit_of = unit_of.collect();
 
@@ -53,7 +56,7 @@ impl Selector {
             matrix,
             isolate,
             unit_of,
-            units: keys.len(),
+            units: units.len(),
             order,
             mapped: vec![Set::of(0)],
             connect,
@@ -133,7 +136,17 @@ impl Selector {
         })
     }
 
+    /// Pairs of different ranks, in order, among which every kind of link occurs. The ranks of one process and launch unit all
+    /// have the same links, so two stand for all.
+    pub fn typical_pairs(&self) -> impl Iterator<Item = (usize, usize)> {
+        let kind = |rank: usize| (self.ranks.process_of(rank), self.unit_of[rank]);
+        let is_typical = |&rank: &usize| rank < 2 || kind(rank - 2) != kind(rank);
+        let ranks = Vec::from_iter((0..self.devices.len()).filter(is_typical));
+        let count = ranks.len();
+        (0..count * count).map(move |at| (ranks[at / count], ranks[at % count])).filter(|(from, to)| from != to)
+    }
+
     pub fn all_mapped(&self) -> bool {
-        (0..self.devices.len()).all(|from| (0..self.devices.len()).all(|to| self.link(from, to).is_mapped))
+        self.typical_pairs().all(|(from, to)| self.link(from, to).is_mapped)
     }
 }

@@ -7,6 +7,7 @@ use super::on_threads::{ProxyThread, Resources};
 use super::sharing::Sharing;
 use super::through_slots::{ADDRESSED_FROM, open_slots};
 use crate::communicator::Options;
+use crate::communicator::checks::check_gpu_ranks;
 use crate::communicator::planner::Planner;
 use crate::control::{Group, Members};
 use crate::exec::gpu::{self, slots::Slots};
@@ -64,6 +65,7 @@ impl Setup {
         members.has_gpus.store(profiles.iter().any(|profile| !profile.gpus.is_empty()), Relaxed);
 
         let (devices, bus_ids) = number_devices(&profiles, &members.ranks);
+        check_gpu_ranks(&devices, &ranks_by_node(&members))?;
         let is_under_mps = profiles.iter().all(|profile| profile.is_under_mps);
         let sharing = Sharing::new(&members, &devices, options.settings.isolate, is_under_mps);
         if members.network().is_some() {
@@ -111,6 +113,11 @@ fn why_staged(selector: &Selector, settings: &Settings, gpus: usize) -> &'static
     ];
     let cause = causes.into_iter().find_map(|(holds, cause)| holds.then_some(cause));
     cause.unwrap_or("peer access between their GPUs is missing or fails a test")
+}
+
+pub fn ranks_by_node(members: &Members) -> Vec<Vec<usize>> {
+    let ranks_of = |process: &usize| members.ranks.ranks_of(*process);
+    members.nodes().iter().map(|processes| processes.iter().flat_map(ranks_of).collect()).collect()
 }
 
 pub fn transports_to_peers(members: &Members, selector: &Selector) -> Vec<&'static dyn Transport> {

@@ -4,7 +4,7 @@ use crate::communicator::Options;
 use crate::communicator::multi_process::links::Links;
 use crate::communicator::multi_process::offer::{self, Inlining};
 use crate::communicator::multi_process::on_threads::{ProxyThread, Resources};
-use crate::communicator::multi_process::setup::{Setup, open_gpus, transports_to_peers};
+use crate::communicator::multi_process::setup::{Setup, open_gpus, ranks_by_node, transports_to_peers};
 use crate::communicator::multi_process::sharing::Sharing;
 use crate::communicator::planner::{Planner, UcxReport};
 use crate::control::{Group, Members};
@@ -42,8 +42,6 @@ impl Setup {
             peer_access::test_links(group, &distinct, advertised, caller)? == by_node
         };
 
-        let ranks_of = |process: &usize| members.ranks.ranks_of(*process);
-        let nodes = members.nodes().iter().map(|processes| processes.iter().flat_map(ranks_of).collect()).collect();
         let fabric =
             if is_tcp { Fabric { threads: data_workers.pipelines.max(1), ..Fabric::TCP } } else { Fabric::RDMA };
         let (has_gpus, isolated) = (members.has_gpus.load(Relaxed), settings.isolate == Isolate::Contexts);
@@ -52,7 +50,7 @@ impl Setup {
             if isolated || (has_gpus && !gpu_direct) { vec![Set::NONE; members.count()] } else { by_node };
         let selector = Selector::new(devices, Matrix::default(), Isolate::Off, transport::connect)
             .across_processes(members.ranks.clone(), mapped.clone())
-            .across_nodes(Cluster { nodes, fabric });
+            .across_nodes(Cluster::new(ranks_by_node(&members), fabric));
         let links = Links::across_nodes(&members, &selector, mapped, gpu_direct);
         let mut gpus = open_gpus(group, options, (&links, &selector), (&distinct, sharing.neighbours), caller)?;
         let serves_streams = gpu_direct && data_workers.serves_streams && sharing.may_spin;

@@ -12,6 +12,8 @@ use ignis_reduce::{Move, Widths};
 use rustc_hash::FxHashMap;
 
 const HAS_SIGNALS: &str = "A plan with signals cannot run between nodes";
+/// For a link's label. The largest plan sends two pieces to each of 1,024 nodes from each other one.
+const LINK_BITS: u32 = 21;
 
 /// What a lane waits for.
 enum Pending<'a> {
@@ -35,7 +37,7 @@ pub struct NetworkLanes<'a> {
 impl<'a> NetworkLanes<'a> {
     /// `ordinal` says which of the call's plans this is.
     pub fn new(runner: &'a ThreadRunner<'a>, plan: &'a Plan, worker: usize, ordinal: u64) -> Self {
-        let serial = (runner.run.round << 12 ^ ordinal) % (1 << 32);
+        let serial = (runner.run.round << 12 ^ ordinal) % (1 << 31);
         Self {
             runner,
             plan,
@@ -71,7 +73,7 @@ impl<'a> NetworkLanes<'a> {
         let peer = members.ranks.process_of(self.plan.lanes[if sends { link.to } else { link.from }].rank);
         let on_gpu = matches!(compute, Compute::Gpu { .. });
         let memory = Memory { address: extent.address, bytes: extent.bytes, on_gpu };
-        let label = self.serial << 20 | index as u64;
+        let label = self.serial << LINK_BITS | link.label as u64;
         let earlier_tiles = self.tiles.entry(label).or_default();
         let tile = Tile { peer, sends, label, occasion: [run.round, self.ordinal, label, *earlier_tiles], memory };
         *earlier_tiles += 1;
