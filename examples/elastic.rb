@@ -117,7 +117,7 @@ def options_from(arguments)
     flags.on("--wait SECONDS", OptionParser::DecimalInteger, "how long to wait at the end for a missing rank (5)")
   end
   files = parser.parse(arguments, into: options)
-  abort parser.help unless files.one? && options[:epochs].positive? && options[:ranks].between?(1, 64)
+  abort parser.help unless files.one? && options[:epochs].positive? && options[:ranks].between?(1, 1024)
   options.merge(file: files.first)
 end
 

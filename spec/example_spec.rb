@@ -37,6 +37,12 @@ RSpec.describe "the training examples", :slow do
     expect(out[/accuracy ([\d.]+)%/, 1].to_f).to be >= 95
   end
 
+  it "has the launcher replace a rank, and ends with four equal networks" do
+    launcher = [File.join(ROOT, "exe/ignis-collective"), "run", "-n", "4", "--replace"]
+    out, _, status = train(plain, "--victim", "0", "--at", "5", "--wait", "25", launcher:, example: "elastic")
+    expect([out.scan(/^weights \h+/).tally.values, status.success?]).to eq([[4], true])
+  end
+
   # The short run has ended before a process can start.
   { "during training" => %w[0 1000], "at the end" => %w[2 4] }.each do |time, (victim, epochs)|
     it "replaces rank #{victim} #{time} with pauses of under a second, and ends with four equal networks" do

@@ -15,6 +15,10 @@ RSpec.describe "Ignis::Collective.spawn", :slow do
     RUBY
   end
 
+  it "starts a job of its own in a process that has come to join another" do
+    expect(lines_of("ENV['IGNIS_JOIN'] = '1'; p C.spawn(2, device: :cpu, timeout: 5, &:size)")).to eq(["[2, 2]"])
+  end
+
   it "writes buffered output once, and runs no at_exit block in a child" do
     expect(lines_of('at_exit { puts "end" }; puts "start"; C.spawn(2, device: :cpu) { puts "rank" }')).to eq(%w[start rank rank end])
   end

@@ -40,6 +40,7 @@ pub fn settings(
         version,
         link_timeout: link_timeout()?,
         choices: vec![],
+        keeps_address: false,
     }))
 }
 
@@ -64,7 +65,7 @@ fn adopt_orphans(is_on: bool) -> Result<()> {
 
 /// The launchers of one job, each in the place of a rank.
 #[magnus::wrap(class = "Ignis::Collective::Native::Bootstrap", free_immediately)]
-struct Bootstrap(RefCell<Option<bootstrap::Bootstrap>>);
+pub struct Bootstrap(pub RefCell<Option<bootstrap::Bootstrap>>);
 
 impl Bootstrap {
     /// Also returns this launcher's rank, and everyone's word. With `any_rank`, the one in `place` does not count.
@@ -73,11 +74,13 @@ impl Bootstrap {
         ruby: &Ruby,
         place: Place,
         any_rank: bool,
+        keeps_address: bool,
         timeout: f64,
         word: String,
     ) -> Result<Option<(Self, usize, Vec<String>)>> {
         let timeout = Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX);
         let Some(mut settings) = settings(place)? else { return Ok(Some((Self(None.into()), 0, vec![word]))) };
+        settings.keeps_address = keeps_address;
         if any_rank {
             settings.rank = ANY_RANK;
         }
@@ -110,7 +113,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     native.define_singleton_method("memory_file", function!(memory_file, 0))?;
     native.define_singleton_method("adopt_orphans", function!(adopt_orphans, 1))?;
     let class = wrapper::define::<Bootstrap>(ruby, native, "Bootstrap")?;
-    class.define_singleton_method("open", function!(Bootstrap::open, 4))?;
+    class.define_singleton_method("open", function!(Bootstrap::open, 5))?;
     class.define_method("tell", method!(Bootstrap::tell, 1))?;
     class.define_method("hear", method!(Bootstrap::hear, 0))?;
     class.define_method("close", method!(|this: &Bootstrap| drop(this.0.take()), 0))?;

@@ -78,13 +78,22 @@ impl Door {
 
     /// Listens as soon as the address is free. On a node that is not the master's, that is the master's port.
     pub fn open(&self) -> Result<()> {
+        self.open_with(Reception::default())
+    }
+
+    /// As [`Self::open`], but it takes over the address if the start has kept that.
+    pub fn open_after(&self, start: &mut Bootstrap) -> Result<()> {
+        self.open_with(std::mem::take(&mut start.reception))
+    }
+
+    fn open_with(&self, reception: Reception) -> Result<()> {
         self.process.check("communicator")?;
         if !self.shared.should_listen.swap(true, SeqCst) {
             self.shared.waker.wake();
         }
         if let thread @ None = &mut *lock(&self.thread) {
             let (shared, master) = (self.shared.clone(), Master::new(&self.shared.attempt.settings.master)?);
-            *thread = Some(spawn_joinable("door", move || shared.serve(master))?);
+            *thread = Some(spawn_joinable("door", move || shared.serve(master, reception))?);
         }
         Ok(())
     }
@@ -155,9 +164,9 @@ impl Guest {
 }
 
 impl Shared {
-    fn serve(&self, mut master: Master) {
+    fn serve(&self, mut master: Master, reception: Reception) {
         // In this order, so that the listeners are marked for as long as they are open, and no longer.
-        let mut open = (vec![], Reception::default());
+        let mut open = (reception.keep_from_children(), reception);
         while !self.is_closed.load(SeqCst) {
             if self.should_listen.load(SeqCst)
                 && !open.1.is_listening()

@@ -31,6 +31,7 @@ use ignis_sys::os::clock::Instant;
 use ignis_sys::os::descriptors;
 use ignis_sys::os::socket::await_any;
 use master::{Listening, Master};
+use reception::Reception;
 use ring::hmac;
 use socket2::Socket;
 use star::Context;
@@ -61,6 +62,8 @@ pub struct BootstrapSettings {
     pub version: String,
     pub link_timeout: Duration,
     pub choices: Vec<Choice>,
+    /// Whether rank 0 goes on listening after the start, so that no one takes the address before its door does.
+    pub keeps_address: bool,
 }
 
 /// The name and the value of a setting that all processes must share.
@@ -117,10 +120,13 @@ impl Bootstrap {
             // Every process is going to need the token, so a fault in its file is reported before any wait.
             caller.once(|| attempt.token.read())?;
         }
-        let mut may_be_door = true;
+        let (mut reception, mut may_be_door) = (Reception::default(), true);
         let (rank, connections) = loop {
             match attempt.find_role(&mut master, caller)? {
-                Role::Server(listeners) => break (0, server::run(&attempt, &master, listeners, caller)?),
+                Role::Server(listeners) => {
+                    reception = Reception::new(listeners);
+                    break (0, server::run(&attempt, &master, &mut reception, caller)?);
+                }
                 Role::Client => match client::run(&attempt, &mut master, caller)? {
                     Answer::AllHaveCome(rank, connection) => break (rank, vec![(connection, 0)]),
                     Answer::MadeWay => {}
@@ -141,7 +147,9 @@ impl Bootstrap {
         let mut context = attempt.context;
         context.settings.rank = rank;
         let place = Place { rank, world_size: settings.world_size, members: settings.world_size };
-        Ok(Some(Self::new(context, place, connections)))
+        let mut bootstrap = Self::new(context, place, connections);
+        bootstrap.reception = reception;
+        Ok(Some(bootstrap))
     }
 }
 

@@ -10,7 +10,6 @@ use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::socket::await_any;
-use socket2::Socket;
 use std::time::Duration;
 
 /// After a failure, ranks that are still starting get this long to call and hear of it.
@@ -20,7 +19,7 @@ const LAST_HANDSHAKES: Duration = Duration::from_millis(300);
 
 struct Server<'a> {
     attempt: &'a Attempt,
-    reception: Reception,
+    reception: &'a mut Reception,
     clients: Vec<(Connection, usize)>,
     /// The pid of each process that has come.
     roster: Vec<Option<u32>>,
@@ -34,28 +33,22 @@ struct Server<'a> {
 pub fn run(
     attempt: &Attempt,
     master: &Master,
-    listeners: Vec<Socket>,
+    reception: &mut Reception,
     caller: &mut dyn Caller,
 ) -> Result<Vec<(Connection, usize)>> {
     let mut roster = vec![None; attempt.settings.world_size];
     roster[0] = Some(std::process::id());
     let hint = attempt.loopback_hint(master).into();
-    let mut server = Server {
-        attempt,
-        reception: Reception::new(listeners),
-        clients: vec![],
-        roster,
-        hint,
-        overdue_since: None,
-        failure: None,
-    };
+    let mut server = Server { attempt, reception, clients: vec![], roster, hint, overdue_since: None, failure: None };
     if let Err(error) = caller.drive(&mut || server.step()) {
         attempt.pass_on_exit(server.clients.iter_mut().map(|(client, _)| client));
         return Err(error);
     }
 
     // Once a client has heard that all have come, it may call again, for another communicator.
-    drop(server.reception);
+    if !attempt.settings.keeps_address {
+        *server.reception = Reception::default();
+    }
     if let Some((failure, _)) = server.failure {
         return Err(failure);
     }

@@ -1,6 +1,7 @@
 //! The connections between rank 0 and the others once all have come, or between a door and its newcomers.
 
 use super::message::{Connection, Message};
+use super::reception::Reception;
 use super::{BootstrapSettings, Meeting, Place, exit_record};
 use crate::ipc::wire::Arrival;
 use ignis_error::{Error, Result, name_ranks};
@@ -70,6 +71,8 @@ impl Context {
 pub struct Bootstrap {
     context: Context,
     place: Place,
+    /// See [`BootstrapSettings::keeps_address`].
+    pub(super) reception: Reception,
     /// Each with the process at its other end.
     connections: Vec<(Connection, usize)>,
 }
@@ -125,7 +128,7 @@ impl Bootstrap {
             connection.most_bytes = MOST_BYTES;
             ignis_sys::os::socket::watch_for_silence(&connection.socket, context.settings.link_timeout);
         }
-        Self { context, place, connections }
+        Self { context, place, reception: Reception::default(), connections }
     }
 
     /// The part of the process at the other end of each connection.

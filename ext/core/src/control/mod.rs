@@ -7,7 +7,6 @@
 mod claims;
 mod gather;
 mod join;
-mod leaders;
 mod members;
 pub mod network;
 mod relay;

@@ -4,11 +4,11 @@
 //! the result in its control segment for the rest of its node. Only payloads and signatures travel one by one, so a repeated
 //! call takes the same few bytes in a group of any size.
 
-use super::leaders::{Hop, hops};
 use super::network::Network;
 use super::segment::RELAYED_BYTES;
 use super::{Members, Pace};
 use crate::set::Set;
+use crate::topology::leaders::{Hop, hops};
 use ignis_error::{Error, Result};
 
 use ignis_reduce::copy_bytes;

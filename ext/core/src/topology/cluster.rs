@@ -7,6 +7,9 @@ use ignis_plan::cost::{Load, Loads};
 /// About the longest message that UCX sends without asking its receiver first.
 const EAGER_BYTES: f64 = 192e3;
 
+/// Threads share the memory and its caches, so n of them are only n to this power times as fast as one.
+const THREAD_SCALING: f64 = 0.8;
+
 /// What a network is like.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fabric {
@@ -15,7 +18,7 @@ pub struct Fabric {
     pub long_latency_us: f64,
     /// The bandwidth of each rank, which has a core for TCP or an adapter beside its GPU.
     pub gbps: f64,
-    /// The most threads that a rank sends on, each at that rate.
+    /// The most threads that a rank sends on.
     pub threads: usize,
     /// Whether sending and receiving share that bandwidth, as they do on a core.
     pub half_duplex: bool,
@@ -29,15 +32,17 @@ pub struct Fabric {
 impl Fabric {
     /// Fitted to loopback on a 16-core machine.
     pub const TCP: Self = Self {
-        latency_us: 13.0,
-        long_latency_us: 25.0,
-        gbps: 3.7,
+        latency_us: 7.0,
+        long_latency_us: 15.0,
+        gbps: 4.4,
         threads: 1,
         half_duplex: true,
         inner_gbps: 30.0,
         call_us: 2.0,
         step_us: 0.0,
     };
+    /// What a core seals or opens, with the copy that this takes.
+    const SEALED_GBPS: f64 = 5.0;
     /// Nominal: 400 Gb/s for each GPU, and NVLink within a node.
     pub const RDMA: Self = Self {
         latency_us: 3.0,
@@ -49,6 +54,11 @@ impl Fabric {
         call_us: 12.0,
         step_us: 10.0,
     };
+
+    /// The same network, if all data is encrypted.
+    pub fn sealed(self) -> Self {
+        Self { gbps: 1.0 / (1.0 / self.gbps + 1.0 / Self::SEALED_GBPS), half_duplex: true, ..self }
+    }
 }
 
 /// A plan's longest chain of hops between nodes. A tile must be whole at each before it goes on.
@@ -66,7 +76,7 @@ impl Chain {
         let threads = fabric.threads.min(part_bytes / Cluster::PIPELINE_BYTES).max(1) as f64;
         let tile = (part_bytes as f64 / chunks / threads).min(Cluster::TILE_BYTES[0] as f64);
         let go_aheads = if tile > EAGER_BYTES { hops * (fabric.long_latency_us - fabric.latency_us) } else { 0.0 };
-        go_aheads + (busy_us / threads).max(hops * tile / (fabric.gbps * 1e3))
+        go_aheads + (busy_us / threads.powf(THREAD_SCALING)).max(hops * tile / (fabric.gbps * 1e3))
     }
 }
 
@@ -105,8 +115,8 @@ impl Cluster {
 
     /// The time of a call that is all agreement, with that many bytes of inline payload in all.
     pub fn agreement_us(&self, bytes: usize) -> f64 {
-        let rounds = self.nodes.len().ilog2() + if self.nodes.len().is_power_of_two() { 0 } else { 2 };
-        self.fabric.call_us + self.fabric.latency_us * f64::from(rounds) + 2.0 * bytes as f64 / (self.fabric.gbps * 1e3)
+        let hops = super::leaders::longest_chain(self.nodes.len()) as f64;
+        self.fabric.call_us + self.fabric.latency_us * hops + 2.0 * bytes as f64 / (self.fabric.gbps * 1e3)
     }
 
     pub fn cost(&self, loads: &Loads) -> Cost {

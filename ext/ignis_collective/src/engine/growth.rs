@@ -15,10 +15,14 @@ struct Door(ignis_core::bootstrap::Door);
 
 impl Door {
     /// For a job's launchers. It is open at once, and tells any that come to start the job that it is running.
-    fn of_launcher(place: Place) -> Result<Self> {
+    fn of_launcher(place: Place, start: Option<&bootstrap::Bootstrap>) -> Result<Self> {
         let Some(settings) = bootstrap::settings(place)? else { bail!(Argument, "A door needs a master address") };
         let door = ignis_core::bootstrap::Door::new(settings, OnStart::Stays)?;
-        Ok(door.open().map(|()| Self(door))?)
+        match start.map(|start| start.0.borrow_mut()).as_deref_mut() {
+            Some(Some(start)) => door.open_after(start)?,
+            _ => door.open()?,
+        }
+        Ok(Self(door))
     }
 }
 
@@ -69,6 +73,6 @@ pub fn init(ruby: &Ruby, engine: RClass, native: RModule) -> std::result::Result
     engine.define_method("hosts", method!(hosts, 0))?;
     native.const_set("ANY_RANK", ANY_RANK)?;
     let class = wrapper::define::<Door>(ruby, native, "Door")?;
-    class.define_singleton_method("of_launcher", function!(Door::of_launcher, 1))?;
+    class.define_singleton_method("of_launcher", function!(Door::of_launcher, 2))?;
     class.define_method("close", method!(|door: &Door| door.0.close(), 0))
 }

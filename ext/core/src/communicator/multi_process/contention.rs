@@ -102,6 +102,7 @@ fn as_processes(world_size: usize, settings: Settings, work: impl Fn(&Communicat
             version: String::new(),
             link_timeout: TIMEOUT,
             choices: vec![],
+            keeps_address: false,
         };
         let comm = Communicator::new(options(1, settings), Some(&bootstrap), &mut Uninterruptible).unwrap();
         work(&comm, rank);

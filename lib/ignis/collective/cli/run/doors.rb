@@ -33,17 +33,12 @@ module Ignis
             @own = @search = nil
           end
 
-          def open
+          # It takes over the port from the launchers' +start+, so that no other can begin a second job there meanwhile.
+          def open(start = nil)
             return if @own
 
             close
-            @own = Native::Door.of_launcher(@place)
-          end
-
-          # A door takes a moment to listen. This waits until one does at the master's host.
-          def await_first
-            deadline = now + PATIENCE
-            sleep 0.01 until Doors.answers?(@hosts.first, @port) || now > deadline
+            @own = Native::Door.of_launcher(@place, start)
           end
 
           # Closes this launcher's door, and watches the others in a thread.

@@ -2,7 +2,6 @@
 
 require_relative "doors"
 require_relative "nodes"
-require_relative "turnstile"
 
 module Ignis
   module Collective
@@ -47,17 +46,14 @@ module Ignis
 
           private
 
-          def introduce(count, place, timeout)
-            return super.tap { open_door } unless @max_nodes
-
-            Turnstile.new("#{@door_port}/#{shared_id}", place[1]).pass(timeout) { super.tap { open_door } }
+          def introduce(...)
+            super.tap do
+              @doors = Doors.new([Native::ANY_RANK, 0, @master, @identity, nil, true, VERSION], hosts, @door_port)
+              @doors.open(@bootstrap) unless late?
+            end
           end
 
-          def open_door
-            @doors = Doors.new([Native::ANY_RANK, 0, @master, @identity, nil, true, VERSION], hosts, @door_port)
-            @doors.open unless late?
-            @doors.await_first
-          end
+          def keeps_address? = true
 
           # The master's first, then the peers and the nodes that this launcher has met.
           def hosts = (@given_hosts | @hosts) - [NO_HOST]

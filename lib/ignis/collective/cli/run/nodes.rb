@@ -115,12 +115,15 @@ module Ignis
           # Every node's word.
           def meet((node_rank, nnodes, master, identity), timeout, word)
             place = [node_rank || 0, nnodes, master, identity, nil, true, VERSION]
-            @bootstrap, @node_rank, words = Native::Bootstrap.open(place, node_rank.nil?, timeout.to_f, word)
+            @bootstrap, @node_rank, words =
+              Native::Bootstrap.open(place, node_rank.nil?, keeps_address?, timeout.to_f, word)
             words || come_late(nnodes, word)
           rescue Error => e
             message = e.message.gsub(/(?<=\A| )[Rr]ank(?=s? )/, "Rank" => "Node", "rank" => "node")
             raise e.class, message.sub("MASTER_PORT", "port in --master").sub(/world_size (\d+) \(\w+\)/, '--nnodes \1')
           end
+
+          def keeps_address? = false
 
           def come_late(_nnodes, _word)
             raise CommunicatorError, "the job at #{@master} is running already. Only --nnodes MIN:MAX adds nodes"

@@ -44,6 +44,12 @@ impl Setup {
 
         let fabric =
             if is_tcp { Fabric { threads: data_workers.pipelines.max(1), ..Fabric::TCP } } else { Fabric::RDMA };
+        let encrypted = match settings.encrypt {
+            Encrypt::Off => "nothing",
+            Encrypt::Auto if !is_tcp => "all_but_rdma",
+            Encrypt::Auto | Encrypt::All => "all",
+        };
+        let fabric = if encrypted == "all" { fabric.sealed() } else { fabric };
         let (has_gpus, isolated) = (members.has_gpus.load(Relaxed), settings.isolate == Isolate::Contexts);
         // A node leader's lanes reach all tensors of its node, so those are all mapped or all staged.
         let mapped: Vec<Set> =
@@ -74,11 +80,6 @@ impl Setup {
             options.tuning.as_deref(),
             Log::new(settings.log, members.own_ranks().start),
         );
-        let encrypted = match settings.encrypt {
-            Encrypt::Off => "nothing",
-            Encrypt::Auto if !is_tcp => "all_but_rdma",
-            Encrypt::Auto | Encrypt::All => "all",
-        };
         planner.ucx = Some(UcxReport {
             version: Library::get()?.version.clone(),
             transports,

@@ -15,19 +15,37 @@ pub enum Hop {
     Adopt(usize),
 }
 
+/// How many of that many leaders take part in the recursive doubling.
+fn doubling(count: usize) -> usize {
+    MOST_DOUBLING.min(1 << count.ilog2())
+}
+
+/// `None` for a leader that takes part in it.
+fn parent(index: usize, doubling: usize) -> Option<usize> {
+    match index.checked_sub(2 * doubling) {
+        Some(below) => Some(doubling + below / CHILDREN),
+        None => index.checked_sub(doubling),
+    }
+}
+
+/// The most hops that follow one another in a round.
+pub fn longest_chain(count: usize) -> usize {
+    let doubling = doubling(count);
+    let depth = std::iter::successors(parent(count - 1, doubling), |&index| parent(index, doubling)).count();
+    doubling.ilog2() as usize + 2 * depth
+}
+
 /// The steps of the leader with that index.
 pub fn hops(leaders: &[usize], index: usize) -> Vec<Hop> {
-    let doubling = MOST_DOUBLING.min(1 << leaders.len().ilog2());
-    let parent = |child: usize| match child.checked_sub(2 * doubling) {
-        Some(below) => doubling + below / CHILDREN,
-        None => child - doubling,
-    };
-    let children = (doubling..leaders.len()).filter(|&child| parent(child) == index).map(|child| leaders[child]);
-    let exchange = if index < doubling {
-        let partners = (0..doubling.ilog2()).map(|bit| leaders[index ^ 1 << bit]);
-        partners.flat_map(|partner| [Hop::Give(partner), Hop::Add(partner)]).collect()
-    } else {
-        vec![Hop::Give(leaders[parent(index)]), Hop::Adopt(leaders[parent(index)])]
+    let doubling = doubling(leaders.len());
+    let children =
+        (doubling..leaders.len()).filter(|&child| parent(child, doubling) == Some(index)).map(|child| leaders[child]);
+    let exchange = match parent(index, doubling) {
+        Some(parent) => vec![Hop::Give(leaders[parent]), Hop::Adopt(leaders[parent])],
+        None => {
+            let partners = (0..doubling.ilog2()).map(|bit| leaders[index ^ 1 << bit]);
+            partners.flat_map(|partner| [Hop::Give(partner), Hop::Add(partner)]).collect()
+        }
     };
     children.clone().map(Hop::Add).chain(exchange).chain(children.map(Hop::Give)).collect()
 }
