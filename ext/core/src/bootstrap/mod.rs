@@ -23,6 +23,7 @@ pub use meeting::{Meeting, Place};
 pub use message::Newcomer;
 pub use star::Bootstrap;
 
+use aws_lc_rs::hmac;
 use client::Answer;
 use ignis_error::{Error, Result, bail};
 use ignis_plan::RankMap;
@@ -32,7 +33,6 @@ use ignis_sys::os::descriptors;
 use ignis_sys::os::socket::await_any;
 use master::{Listening, Master};
 use reception::Reception;
-use ring::hmac;
 use socket2::Socket;
 use star::Context;
 use std::io::Write;

@@ -1,15 +1,16 @@
 //! Encrypts and authenticates what one process sends another, with AES-256-GCM under keys that HKDF derives from their secrets.
 
+use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use aws_lc_rs::hkdf::{HKDF_SHA256, Prk, Salt};
 use ignis_error::Result;
 use ignis_sys::os::process::random_bytes;
-use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, Tag, UnboundKey};
-use ring::hkdf::{HKDF_SHA256, Prk, Salt};
 use serde::{Deserialize, Serialize};
 
 /// Each 64 GiB have a key of their own, which keeps far below what one key may encrypt.
 const BYTES_A_KEY: u64 = 1 << 36;
 /// Longer content must be sealed in pieces.
 pub const MOST_SEALED_BYTES: usize = 1 << 30;
+const FITS: &str = "a piece is short enough for AES-GCM";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Secret([u8; 32]);
@@ -53,7 +54,7 @@ pub struct Cipher {
     source: Prk,
     purpose: Vec<u8>,
     /// The last key that was used, with its number.
-    key: Option<(u64, Box<LessSafeKey>)>,
+    key: Option<(u64, LessSafeKey)>,
     position: u64,
 }
 
@@ -67,11 +68,17 @@ impl Cipher {
 
     /// Encrypts in place. The content opens only in the same `context`.
     pub fn seal(&mut self, context: &[u8], content: &mut [u8]) -> Seal {
-        let (key, nonce) = self.key_and_nonce(self.position);
-        let tag = key.seal_in_place_separate_tag(nonce, Aad::from(context), content).expect("a piece is short enough");
-        let seal = Seal { tag: bytemuck::pod_read_unaligned(tag.as_ref()), position: self.position.to_le_bytes() };
-        self.position = seal.next_position(content.len());
+        let (mut seal, key, nonce) = self.begin_seal(content.len());
+        key.seal_in_place_scatter(nonce, Aad::from(context), content, &[], &mut seal.tag).expect(FITS);
         seal
+    }
+
+    /// As [`Self::seal`], but into `sealed`, which has just room for the content and the seal after it.
+    pub fn seal_into(&mut self, context: &[u8], content: &[u8], sealed: &mut [u8]) {
+        let ((mut seal, key, nonce), (target, room)) =
+            (self.begin_seal(content.len()), sealed.split_at_mut(content.len()));
+        key.seal_out_of_place_scatter(nonce, Aad::from(context), content, target, &[], &mut seal.tag).expect(FITS);
+        room.copy_from_slice(bytemuck::bytes_of(&seal));
     }
 
     /// Encrypts a message from `start` on, and appends the seal.
@@ -84,7 +91,7 @@ impl Cipher {
     #[must_use]
     pub fn open(&mut self, context: &[u8], content: &mut [u8], seal: Seal) -> bool {
         let (key, nonce) = self.key_and_nonce(seal.position());
-        key.open_in_place_separate_tag(nonce, Aad::from(context), Tag::from(seal.tag), content, 0..).is_ok()
+        key.open_in_place_separate_tag(nonce, Aad::from(context), &seal.tag, content).is_ok()
     }
 
     /// As [`Self::open`], for a stream. It opens only what follows the last.
@@ -97,13 +104,21 @@ impl Cipher {
         Some(content)
     }
 
+    /// Takes the next position. The seal has no tag yet.
+    fn begin_seal(&mut self, bytes: usize) -> (Seal, &LessSafeKey, Nonce) {
+        let seal = Seal { tag: [0; 16], position: self.position.to_le_bytes() };
+        self.position = seal.next_position(bytes);
+        let (key, nonce) = self.key_and_nonce(seal.position());
+        (seal, key, nonce)
+    }
+
     fn key_and_nonce(&mut self, position: u64) -> (&LessSafeKey, Nonce) {
         let number = position / BYTES_A_KEY;
         self.key.take_if(|(known, _)| *known != number);
         let (_, key) = self.key.get_or_insert_with(|| {
             let info = [&number.to_le_bytes(), &self.purpose[..]];
             let material = self.source.expand(&info, &AES_256_GCM).expect("a key is short enough");
-            (number, LessSafeKey::new(UnboundKey::from(material)).into())
+            (number, LessSafeKey::new(UnboundKey::from(material)))
         });
         let mut nonce = [0; 12];
         nonce[..8].copy_from_slice(&position.to_le_bytes());

@@ -32,9 +32,9 @@ pub struct Fabric {
 impl Fabric {
     /// Fitted to loopback on a 16-core machine.
     pub const TCP: Self = Self {
-        latency_us: 7.0,
-        long_latency_us: 15.0,
-        gbps: 4.4,
+        latency_us: 8.5,
+        long_latency_us: 17.0,
+        gbps: 3.9,
         threads: 1,
         half_duplex: true,
         inner_gbps: 30.0,
@@ -42,7 +42,7 @@ impl Fabric {
         step_us: 0.0,
     };
     /// What a core seals or opens, with the copy that this takes.
-    const SEALED_GBPS: f64 = 5.0;
+    const SEALED_GBPS: f64 = 9.0;
     /// Nominal: 400 Gb/s for each GPU, and NVLink within a node.
     pub const RDMA: Self = Self {
         latency_us: 3.0,

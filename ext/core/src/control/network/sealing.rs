@@ -105,6 +105,10 @@ impl Sealing {
         self.with(to).data[0].seal(bytemuck::cast_slice(occasion), content)
     }
 
+    pub fn seal_data_into(&mut self, to: usize, occasion: &[u64], content: &[u8], sealed: &mut [u8]) {
+        self.with(to).data[0].seal_into(bytemuck::cast_slice(occasion), content, sealed)
+    }
+
     #[must_use]
     pub fn open_data(&mut self, from: usize, occasion: &[u64], content: &mut [u8], seal: Seal) -> bool {
         self.with(from).data[1].open(bytemuck::cast_slice(occasion), content, seal)

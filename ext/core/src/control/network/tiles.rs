@@ -54,11 +54,9 @@ impl Traffic {
         let Some(mut sealed) = self.make_room_for(tile) else { return Ticket::Failed };
         if sends {
             // SAFETY: the caller's promise. UCX has yet to be given the copy.
-            let (content, room) = unsafe {
-                copy_bytes(sealed.copy.address(), memory.address, memory.bytes);
-                sealed.bytes().split_at_mut(memory.bytes)
-            };
-            room.copy_from_slice(bytemuck::bytes_of(&self.sealing.seal_data(peer, &occasion, content)));
+            let (content, copy) =
+                unsafe { (std::slice::from_raw_parts(memory.address as *const u8, memory.bytes), sealed.bytes()) };
+            self.sealing.seal_data_into(peer, &occasion, content, copy);
         }
         // SAFETY: the copy is kept until the ticket has ended, and outlasts the worker otherwise.
         let ticket = unsafe { self.transfer(peer, sends, label, sealed.memory()) };

@@ -1,7 +1,8 @@
 //! The progress thread, which serves a network's control connections, and drives UCX while no caller does.
 //!
-//! Each process is connected to those 1, 2, 4, ... places away in either direction. So a control message reaches all in
-//! a few hops, also past a node that has stopped. Other connections are made when there is something to ask.
+//! Each process is connected to those 1, 2, 4, ... places away in either direction, or in a large group to as many that are further
+//! apart. So a control message reaches all in a few hops, also past a node that has stopped. Other connections are made when there is
+//! something to ask.
 
 mod departure;
 mod losses;
@@ -29,6 +30,8 @@ const TICK: Duration = Duration::from_millis(2);
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// Besides one for each peer. One more pushes out the oldest.
 const MOST_UNVERIFIED: usize = 128;
+/// The control connections that a process makes at the start. It accepts as many.
+const MOST_DIALLED: i32 = 6;
 pub const ASKING_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct ProgressThread<'a> {
@@ -67,7 +70,9 @@ impl<'a> ProgressThread<'a> {
             heartbeats,
         };
         let count = network.listeners.len();
-        let steps = std::iter::successors(Some(1), |step| Some(2 * step)).take_while(|step| 2 * step <= count);
+        let ratio = (count as f64).powf(1.0 / f64::from(MOST_DIALLED)).max(2.0);
+        let steps =
+            (0..MOST_DIALLED).map(|power| ratio.powi(power).round() as usize).take_while(|step| 2 * step <= count);
         steps.for_each(|step| thread.want((network.me + step) % count));
         thread
     }
