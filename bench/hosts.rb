@@ -15,7 +15,7 @@ class HostTargets < Judge
             "64 MiB" => "-b 64M -e 64M -n 2 -w 1" }.freeze
   EXPLAIN = <<~RUBY
     ENV["IGNIS_HOST_ID"] = ENV["RANK"]
-    comm = Ignis::Collective::Communicator.from_env(device: :cpu)
+    comm = Ignis::Collective::Communicator.from_env(device: ARGV.first == "cpu" ? :cpu : 0)
     rows = [10, 16, 20, 26].map { { size: 1 << _1, **comm.explain(:all_reduce, bytes: 1 << _1) } }
     rows.each { puts JSON.generate(_1) } if comm.rank.zero?
   RUBY
@@ -39,6 +39,7 @@ class HostTargets < Judge
     gpu if C.gpu_count.positive?
     puts "", "| size | IGNIS_ENCRYPT | measured | the model | its error | its choice |", "|---|---|---|---|---|---|"
     SIZES.keys.product(%w[auto off]) { |size, encrypt| compare(size, encrypt) }
+    compare("64 MiB", "auto", 0) if C.gpu_count.positive?
   end
 
   private
@@ -55,19 +56,20 @@ class HostTargets < Judge
     end
   end
 
-  def compare(size, encrypt)
-    row = rows(size, encrypt:).call.first
-    explained = explanations(encrypt).find { _1[:size] == row[:size] }
+  def compare(size, encrypt, device = "cpu")
+    row = rows(size, device, encrypt:).call.first
+    explained = explanations(encrypt, device).find { _1[:size] == row[:size] }
     measured = row[:time_us]
     predicted = explained[:predicted_us]
     error = format("%+.0f%%", 100 * ((predicted / measured) - 1))
-    puts "| #{size} | #{encrypt} | #{measured.round(1)} us | #{predicted} us | #{error} | #{explained[:algorithm]} |"
+    name = device == "cpu" ? size : "#{size} on the GPU"
+    puts "| #{name} | #{encrypt} | #{measured.round(1)} us | #{predicted} us | #{error} | #{explained[:algorithm]} |"
   end
 
-  def explanations(encrypt)
+  def explanations(encrypt, device)
     Tempfile.create(["explain", ".rb"]) do |script|
       File.write(script, "require 'json'; require 'ignis-collective'\n#{EXPLAIN}")
-      rows_from("env", "IGNIS_ENCRYPT=#{encrypt}", RbConfig.ruby, COMMAND, "run", "-n", "4", script.path)
+      rows_from("env", "IGNIS_ENCRYPT=#{encrypt}", RbConfig.ruby, COMMAND, "run", "-n", "4", script.path, device.to_s)
     end
   end
 end

@@ -46,7 +46,8 @@ class PlanTargets < Judge
     rounds = Array.new(ROUNDS) do
       @measured.clear
       algorithms.map do |algorithm|
-        bench("all_reduce #{sweep} --ranks 4 --device 0 -d #{dtype} --algorithm #{algorithm}", "IGNIS_ISOLATE" => isolate)
+        bench("all_reduce #{sweep} --ranks 4 --device 0 -d #{dtype} --algorithm #{algorithm}",
+              "IGNIS_ISOLATE" => isolate)
       end
     end
     own, other = rounds.transpose.map { |runs| runs.transpose.map { |rows| rows.sort_by { _1[:time_us] }[ROUNDS / 2] } }

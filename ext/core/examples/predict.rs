@@ -12,13 +12,13 @@ fn main() {
     for count in (0..8).map(|power| 1 << power) {
         let nodes = (0..count).map(|node| (node * GPUS_A_NODE..(node + 1) * GPUS_A_NODE).collect()).collect();
         let (cluster, mut costs) = (Cluster::new(nodes, Fabric::RDMA), HashMap::new());
-        for algorithm in Cluster::candidates(0) {
+        for &algorithm in Cluster::candidates(usize::MAX) {
             let layout = TwoLevel::between_nodes(algorithm, Collective::AllReduce, &cluster.nodes);
             costs.insert(algorithm, cluster.cost(&layout.loads()));
         }
         let best = SIZES.map(|bytes| {
             let (algorithm, time) =
-                fastest(Cluster::candidates(bytes).map(|one| (one, costs[&one].microseconds(bytes))));
+                fastest(Cluster::candidates(bytes).iter().copied().map(|one| (one, costs[&one].microseconds(bytes))));
             if count == 1 {
                 format!("{time:.0}")
             } else {

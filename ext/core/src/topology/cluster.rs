@@ -42,7 +42,7 @@ impl Fabric {
         step_us: 0.0,
     };
     /// What a core seals or opens, with the copy that this takes.
-    const SEALED_GBPS: f64 = 9.0;
+    const SEALED_GBPS: f64 = 6.5;
     /// Nominal: 400 Gb/s for each GPU, and NVLink within a node.
     pub const RDMA: Self = Self {
         latency_us: 3.0,
@@ -104,9 +104,14 @@ impl Cluster {
 
     /// What `:auto` chooses from, in the order in which they win a tie. `:direct` would connect every pair, and send
     /// each rank's input out by itself.
-    pub fn candidates(part_bytes: usize) -> [Algorithm; 3] {
+    pub fn candidates(part_bytes: usize) -> &'static [Algorithm] {
         use Algorithm::*;
-        if part_bytes < Self::TILE_BYTES[0] { [Tree, Ring, DoubleBinaryTree] } else { [Ring, DoubleBinaryTree, Tree] }
+        match part_bytes {
+            // A double tree sends more messages, whose cost the model does not know. Here they outweigh the bytes.
+            ..4096 => &[Tree, Ring],
+            _ if part_bytes < Self::TILE_BYTES[0] => &[Tree, Ring, DoubleBinaryTree],
+            _ => &[Ring, DoubleBinaryTree, Tree],
+        }
     }
 
     pub fn are_apart(&self, one: usize, other: usize) -> bool {
