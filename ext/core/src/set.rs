@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 const WORDS: usize = MAX_RANKS.div_ceil(64);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "Vec<u64>", from = "Vec<u64>")]
 pub struct Set([u64; WORDS]);
 
 impl Set {
@@ -65,6 +66,19 @@ impl FromIterator<usize> for Set {
         let mut set = Self::NONE;
         processes.into_iter().for_each(|process| set.insert(process));
         set
+    }
+}
+
+/// A set travels without its last words if those are empty, so that a small group's is short.
+impl From<Set> for Vec<u64> {
+    fn from(Set(words): Set) -> Self {
+        words[..words.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1)].into()
+    }
+}
+
+impl From<Vec<u64>> for Set {
+    fn from(words: Vec<u64>) -> Self {
+        Self(std::array::from_fn(|index| words.get(index).copied().unwrap_or(0)))
     }
 }
 
@@ -139,6 +153,7 @@ mod tests {
             prop_assert!((a | b).iter().eq(one.union(&other).copied()));
             prop_assert!((a & !b).iter().eq(one.difference(&other).copied()));
             prop_assert!((0..=MAX_RANKS).all(|process| a.has(process) == one.contains(&process)));
+            prop_assert_eq!(postcard::from_bytes(&postcard::to_stdvec(&a).unwrap()), Ok(a));
             prop_assert_eq!((a.len(), a.is_empty(), a.first()), (one.len(), one.is_empty(), one.first().copied()));
         }
     }
