@@ -64,10 +64,18 @@ RSpec.describe "A job that grows" do
       end
 
       it "admits several at once, with their own numbers of ranks, as far as there is room" do
-        newcomers = [2, 3, 4].each_with_index.map { |ranks, index| newcomer_at_door("join_job(#{ranks}).local_ranks", count: index + 1) }
+        large, *small = [7, 2, 3].each_with_index.map { |ranks, index| newcomer_at_door("join_job(#{ranks}).local_ranks", count: index + 1) }
         expect(crew.run("[comm.waiting(max_size: 9), (@comm = comm.grow(max_size: 9)).size]", on: members)).to all(eq([2, 8]))
-        expect(crew.outcomes(of: newcomers.first(2))).to eq([[3, 4], [5, 6, 7]])
-        expect(crew.run("comm.waiting", on: [*members, *newcomers.first(2)])).to all(eq(1))
+        expect(crew.outcomes(of: small)).to eq([[3, 4], [5, 6, 7]]).or eq([[6, 7], [3, 4, 5]])
+        expect(crew.run("grow_by.size", on: members + small) + crew.outcomes(of: [large])).to eq([*[15] * 5, [*8..14]])
+      end
+
+      it "grows although a process that has been stopped and left out still has its door", :slow do
+        crew.run("reopen(timeout: 1.5); comm.waiting; sleep 0.1")
+        crew.signal("STOP", 0)
+        crew.run("outcome { roll_call }; @comm = comm.shrink; nil", on: [1, 2])
+        crew.start("join_job(timeout: 60).rank", on: [newcomer = crew.add])
+        expect(crew.run("grow_by while comm.size == 2", on: [1, 2]).then { crew.outcomes(of: [newcomer]) }).to eq([2])
       end
 
       it "frees the address for another start of the job, and takes it back" do

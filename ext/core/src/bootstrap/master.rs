@@ -2,7 +2,7 @@
 
 use ignis_error::{Error, Result, bail};
 use ignis_sys::os::clock::Instant;
-use ignis_sys::os::socket::listen_at;
+use ignis_sys::os::socket::{listen_at, listen_beside_others};
 use socket2::{SockAddr, Socket, Type};
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
@@ -12,6 +12,8 @@ use std::time::Duration;
 /// A name is looked up again this often, since a new pod's or machine's record may come late or replace an old one.
 const LOOKUP_INTERVAL: Duration = Duration::from_millis(500);
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(250);
+
+type Listen = fn(&SockAddr) -> std::io::Result<Socket>;
 
 pub enum Listening {
     At(Vec<Socket>),
@@ -118,17 +120,28 @@ impl Master {
 
     /// Listens at each of the addresses that is this node's.
     pub fn listen(&self, may_have_other_nodes: bool) -> Listening {
-        listen_at_each(&self.addresses_to_listen_at(may_have_other_nodes), self.lookup_failure().unwrap_or_default())
+        self.listen_with(listen_at, may_have_other_nodes)
     }
 
-    /// As [`Self::listen`], but on another node than the master's it listens at the master's port on every interface.
+    fn listen_with(&self, listen: Listen, may_have_other_nodes: bool) -> Listening {
+        listen_at_each(
+            listen,
+            &self.addresses_to_listen_at(may_have_other_nodes),
+            self.lookup_failure().unwrap_or_default(),
+        )
+    }
+
+    /// As [`Self::listen`], but on another node than the master's it listens at the master's port on every interface. It shares the
+    /// port with other doors, since one may be that of a process which has been stopped.
     pub fn listen_on_any_node(&self, may_have_other_nodes: bool) -> Listening {
         let port = match &self.name {
             Some(name) => name.last_answer.map(|_| name.port),
             None => self.ip_addresses().next().map(|address| address.port()),
         };
-        match (self.listen(may_have_other_nodes), port) {
-            (Listening::NotHere(failure), Some(port)) => listen_at_each(&everywhere(port), failure),
+        match (self.listen_with(listen_beside_others, may_have_other_nodes), port) {
+            (Listening::NotHere(failure), Some(port)) => {
+                listen_at_each(listen_beside_others, &everywhere(port), failure)
+            }
             (listening, _) => listening,
         }
     }
@@ -145,10 +158,10 @@ fn everywhere(port: u16) -> [SockAddr; 2] {
 }
 
 /// `failure` is the reason to give if there are no addresses.
-fn listen_at_each(addresses: &[SockAddr], mut failure: String) -> Listening {
+fn listen_at_each(listen: Listen, addresses: &[SockAddr], mut failure: String) -> Listening {
     let mut listeners = vec![];
     for address in addresses {
-        match listen_at(address) {
+        match listen(address) {
             Ok(listener) => listeners.push(listener),
             Err(error) if error.kind() == ErrorKind::AddrInUse => return Listening::InUse,
             Err(error) => failure = error.to_string(),

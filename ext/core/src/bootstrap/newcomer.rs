@@ -16,7 +16,8 @@ use std::time::Duration;
 
 /// How often it shows the door that it has not been stopped, or calls again.
 const INTERVAL: Duration = Duration::from_millis(100);
-const UNANSWERED: Duration = Duration::from_secs(2);
+/// A call that no door has answered for this long is made again.
+const UNANSWERED: Duration = Duration::from_secs(1);
 
 struct Knock<'a> {
     attempt: Attempt,
@@ -26,6 +27,8 @@ struct Knock<'a> {
     call: Option<Call>,
     dialled_at: Instant,
     is_at_door: bool,
+    /// What has come of the last call that has ended.
+    setback: Option<&'static str>,
     spoke_at: Option<Instant>,
     place: Option<Place>,
 }
@@ -49,6 +52,7 @@ impl Bootstrap {
             call: None,
             dialled_at: since,
             is_at_door: false,
+            setback: None,
             spoke_at: None,
             place: None,
         };
@@ -69,7 +73,12 @@ impl Knock<'_> {
                 Arrival::Message(Message::Waiting) => self.is_at_door = true,
                 Arrival::Message(Message::Admitted(place)) => self.place = Some(place),
                 // Another process may take the door over.
-                _ => (self.call, self.is_at_door) = (None, false),
+                _ => {
+                    if std::mem::take(&mut self.is_at_door) {
+                        self.setback = Some("the job was there, but has ended or stopped listening");
+                    }
+                    self.call = None;
+                }
             }
         }
         if self.place.is_some() {
@@ -89,7 +98,10 @@ impl Knock<'_> {
         match &mut self.call {
             Some(call) if self.is_at_door => call.connection.send(&Message::Waiting),
             // A process that is stopped may be holding the address, and another may have a door.
-            Some(_) if self.dialled_at.elapsed() > UNANSWERED => self.call = None,
+            Some(_) if self.dialled_at.elapsed() > UNANSWERED => {
+                self.setback = Some("something listens there but does not answer, such as a process that is stopped");
+                self.call = None;
+            }
             Some(_) => {}
             None => {
                 self.dialled_at = Instant::now();
@@ -103,12 +115,13 @@ impl Knock<'_> {
     }
 
     fn timed_out(&self) -> Error {
-        let cause = match self.masters.iter().find_map(Master::lookup_failure) {
+        let cause = match (self.setback, self.masters.iter().find_map(Master::lookup_failure)) {
             _ if self.is_at_door => "the job is there, but has not admitted this process with grow".into(),
-            Some(failure) => failure,
-            None => {
-                "no job takes newcomers there. One does from its first call of waiting on, at that port of each of \
-                     its nodes"
+            (Some(setback), _) => setback.into(),
+            (None, Some(failure)) => failure,
+            (None, None) => {
+                "no job takes newcomers there. One does from its first call of waiting on, at that port of \
+                             each of its nodes"
                     .into()
             }
         };

@@ -55,23 +55,25 @@ impl Communicator {
     /// How many processes [`Self::grow`] would admit now. It is a collective, and gives all the same answer.
     pub fn waiting(&self, vacancy: &Vacancy, caller: &mut dyn Caller) -> Result<usize> {
         let own = vacancy.door.waiting(vacancy.name);
-        Ok(self.count_admitted("waiting", vacancy, own, caller)?.iter().sum())
+        Ok(self.choose_newcomers("waiting", vacancy, own, caller)?.concat().len())
     }
 
     /// Ends this communicator, and returns one that has the waiting processes too, at its end. If none is waiting, or one of them
     /// fails or keeps the others waiting for longer than `patience`, it returns `None` and this one goes on.
     pub fn grow(&self, vacancy: &Vacancy, patience: Duration, caller: &mut dyn Caller) -> Result<Option<Self>> {
-        let (mut guests, me, members) = (vacancy.door.take(vacancy.name), self.ranks.process, self.ranks.processes);
-        let admitted = self.count_admitted("grow", vacancy, guests.iter().map(|it| it.ranks()).collect(), caller)?;
-        vacancy.door.put_back(guests.split_off(admitted[me]));
-        let place = Place { rank: me, world_size: members + admitted.iter().sum::<usize>(), members };
+        let (mut waiting, me, members) = (vacancy.door.take(vacancy.name), self.ranks.process, self.ranks.processes);
+        let admitted = self.choose_newcomers("grow", vacancy, waiting.iter().map(|it| it.ranks()).collect(), caller)?;
+        let mut indices = 0..;
+        let guests = waiting.extract_if(.., |_| indices.next().is_some_and(|it| admitted[me].contains(&it))).collect();
+        vacancy.door.put_back(waiting);
+        let place = Place { rank: me, world_size: members + admitted.concat().len(), members };
         if place.world_size == members {
             return Ok(None);
         }
 
         // The members wait for each other with the usual timeout, which one that waits for a newcomer must not use up.
         let patience = patience.min(self.options.timeout / 3);
-        let first = Place { rank: members + admitted[..me].iter().sum::<usize>(), ..place };
+        let first = Place { rank: members + admitted[..me].concat().len(), ..place };
         let mut reunion =
             Reunion { old: self, guests: vacancy.door.admit(guests, first, patience), place, state: State::UnderWay };
         let caller = &mut Abortable::new(caller, &self.shared.aborted);
@@ -124,25 +126,25 @@ impl Communicator {
         meeting.gather(&(), caller).inspect_err(|_| grown.give_up_because("could not join")).map(|_| grown)
     }
 
-    /// For each member, how many of the newcomers at its door there is room for. `own` has the ranks of each at this one's.
-    fn count_admitted(
+    /// For each member, the indices of the newcomers at its door for whom there is room. `own` has the ranks of each at this one's.
+    fn choose_newcomers(
         &self,
         subject: &str,
         vacancy: &Vacancy,
         own: Vec<usize>,
         caller: &mut dyn Caller,
-    ) -> Result<Vec<usize>> {
+    ) -> Result<Vec<Vec<usize>>> {
         if self.neighbours[0] == self.ranks.process {
             vacancy.door.open().inspect_err(|error| _ = self.refuse(&error.to_string(), None, caller))?;
         }
         let mut room = vacancy.most_ranks.min(MAX_RANKS).saturating_sub(self.ranks.size);
-        let mut fits = |ranks: &&usize| room.checked_sub(**ranks).map(|left| room = left).is_some();
+        let mut fits = |ranks: usize| room.checked_sub(ranks).map(|left| room = left).is_some();
         let subject = match vacancy.most_ranks {
             MAX_RANKS.. => subject,
             most => &format!("{subject} up to {most} ranks"),
         };
         let all = self.gather_lists(subject, &own, caller)?;
-        Ok(all.iter().map(|door| door.iter().take_while(&mut fits).count()).collect())
+        Ok(all.iter().map(|door| (0..door.len()).filter(|&index| fits(door[index])).collect()).collect())
     }
 
     /// An empty list takes no room in the agreement.
