@@ -100,6 +100,11 @@ RSpec.describe "ignis-collective run with nodes that come and go", :hosts do
       expect(both.map { ending(_1) }).to eq([[[], 0], [[2, 2], 0]])
     end
 
+    it "fails on a node whose rank does after its last collective, though the other nodes finish later" do
+      both = nodes(elastic_script("comm.barrier; exit 3 if rank.zero?; sleep 1"))
+      expect(both.map { _1.result.last }).to eq([3, 0])
+    end
+
     it "fails on every node when all ranks have failed" do
       expect(nodes(elastic_script("comm.barrier; exit 3")).map(&:result)).to all(match([/failed first: it exited with status 3/, 3]))
     end

@@ -55,6 +55,14 @@ RSpec.describe "A job that grows" do
         end
       end
 
+      it "cancels a receive that has had no message, and blames nobody" do
+        newcomer = newcomer_at_door
+        crew.run("@work = comm.recv(C::Buffer.zeros(4), src_rank: 1, async: true); nil", on: [0])
+        crew.run("grow_by; nil", on: members) && crew.outcomes(of: [newcomer])
+        expect(crew.try("@work.wait", on: [0])).to all(have_raised("CommunicatorError", /cancelled/))
+        expect(crew.run("roll_call")).to all(eq(10))
+      end
+
       it "lets a newcomer try again when another that came with it has died" do
         doomed, sound = [1, 2].map { |count| newcomer_at_door(count:) }
         crew.signal("STOP", doomed)

@@ -32,6 +32,13 @@ RSpec.describe "ignis-collective run --replace" do
     expect([job.result.last, remarks(job)]).to eq([4, ["rank 1 failed first: it exited with status 4"]])
   end
 
+  { "a founder" => "", "a replacement" => "comm; exit 3 if rank == 1 && !joining?; mark('done') if joining?; work" }.each do |who, prelude|
+    it "fails if #{who} does after its last collective, though the others finish later" do
+      job = replacing(2, "sleep if marked?('failed'); #{prelude}; comm.barrier; (mark('failed'); exit 4) if rank == 1; sleep 1")
+      expect([job.result.last, remarks(job).last]).to match([4, /rank 1 failed first: it exited with status 4/])
+    end
+  end
+
   { "before" => "exit 5 if joining?; comm; exit 5 if rank == 1", "after" => "comm; exit 5 if rank == 1" }.each do |time, code|
     it "gives up on a rank whose replacements fail #{time} their admission, and stops the job" do
       job = replacing(2, "#{code}; work", flags: %w[--max-replacements 2])
@@ -49,7 +56,7 @@ RSpec.describe "ignis-collective run --replace" do
 
   it "counts anew once a replacement has been a member for a minute" do
     replacements = C::CLI.const_get(:Run)::Replacements.new(1)
-    failure = C::CLI.const_get(:Run)::Failure.new(0, Process.wait2(spawn("false")).last, nil)
+    failure = C::CLI.const_get(:Run)::Failure.new(0, Process.wait2(spawn("false")).last, nil, 1)
     numbers = [[0.0, 100.0], [160.0, 300.0], [359.0, 400.0]].map do |failed_at, admitted_at|
       replacements.add(failure, failed_at).tap { replacements.note_members([0], admitted_at) }
     end

@@ -133,6 +133,24 @@ RSpec.describe "Training in a job that grows, beside one process on the whole ba
       expect(crew.run("@job.train(2)")).to be_exact
     end
 
+    it "takes no state from the first rank after it has returned" do
+      begin_job("")
+      crew.run("(@healer = C::CommunicatorHealer.new(comm)).heal!([0], quorum: false)")
+      crew.run("@job.train(2)", on: [1])
+      expect(crew.run("@healer.recover!(0); [comm.rank, @job.hand_over]")).to eq([[0, 5], [1, 5]])
+      expect(crew.run("@job.train(2)")).to be_exact
+    end
+
+    it "does not train from a newcomer's first values when the members have died before its DataParallel.new", :kills do
+      begin_job("")
+      admit("nil", "nil")
+      lose(members, [])
+      crew.run("comm.barrier rescue @comm = comm.shrink(quorum: false); @job = Job.new; nil", on: [2])
+      expect(crew.try("@job.train(1)", on: [2])).to all(have_raised("CommunicatorError", /not got the job's weights/))
+      expect(crew.try("@job.hand_over", on: [2])).to all(have_raised("CommunicatorError", /No rank that is left.*Checkpoint/))
+      expect(crew.run("@job = Job.new; @job.hand_over; @job.train(1); @job.steps", on: [2])).to eq([1])
+    end
+
     it "takes no state from a rank that has got only part of another's" do
       begin_job("")
       crew.run("@job.run.model.parameters.each { _1.data.add!(1) }; nil", on: [0])

@@ -111,7 +111,7 @@ module Ignis
 
       # Gives every rank the root's model, optimizers and schedulers, and returns its +state+, which is any JSON value.
       # All call it between two steps: the members after +grow+, and a newcomer once it has made those objects. A
-      # ShardedOptimizer is cut anew. +root+ defaults to the first rank that is no newcomer, and +optimizer+ is as in
+      # ShardedOptimizer is cut anew. +root+ defaults to the first of the oldest members, and +optimizer+ is as in
       # #join.
       def hand_over(optimizer: nil, state: nil, root: nil)
         @replicas.as_one_call do
@@ -148,6 +148,7 @@ module Ignis
           number = @replicas.agree_on_number("DataParallel.new#{" with overlap: true" if overlap}")
           @replicas.broadcast("DataParallel.new", root, &:parameters_and_buffers)
           @lineage.models[number] = self
+          @hand_over.note_common_start
         end
         @replicas.local.each { |replica| Bucket.release(replica.parameters.values) }
         claim_layers

@@ -6,10 +6,11 @@ module Ignis
   module Collective
     # A file in memory that the launcher shares with its ranks. It starts with 16 bits a rank: its place in the order of
     # exits. From LOSSES on, each rank has a bit for every rank because of which its last start failed. Then comes a
-    # page a local rank, for the error through which another rank has made it fail. The page's last byte says whether
-    # the rank has become a member of the job.
+    # page a local rank, for the error through which another rank has made it fail. The page's last four bytes have the
+    # rank's generation: 0 until it is a member of the job, and then 1 plus the number of shrinks and grows so far.
     class ExitRecord
       PAGE = 1024
+      GENERATION = PAGE - 4
       LOSSES = 2 * Native::MAX_RANKS
       LOSS_BYTES = Native::MAX_RANKS / 8
       COMPLAINTS = LOSSES + (LOSS_BYTES * Native::MAX_RANKS)
@@ -24,12 +25,12 @@ module Ignis
         # A rank calls this once its start has ended. +lost+ is empty after a success.
         def note_end(path, rank, lost)
           edit(path) { |file| write_loss(file, rank, lost) }
-          note_membership(path) if lost.empty?
+          note_membership(path, 0) if lost.empty?
         end
 
-        # A rank calls this once it has started the job with the others, or they have admitted it.
-        def note_membership(path = LauncherEnv.text("IGNIS_EXITS"))
-          edit(path) { |file| file.pwrite("\1", page(LauncherEnv.joining_local_rank) + PAGE - 1) } if path
+        # A rank calls this for each group that it is a member of, with the number of changes that have led to that.
+        def note_membership(path, changes)
+          edit(path) { |file| file.pwrite([changes + 1].pack("L<"), page(LauncherEnv.joining_local_rank) + GENERATION) }
         end
 
         def page(local_rank) = COMPLAINTS + (PAGE * local_rank)
@@ -76,9 +77,9 @@ module Ignis
       def lost_by(rank) = ExitRecord.read_loss(@file, rank)
 
       # Nil unless the rank has failed because of another.
-      def complaint_of(rank) = @file.pread(PAGE - 1, page_of(rank))[/\A[^\0\n]+/n]
+      def complaint_of(rank) = @file.pread(GENERATION, page_of(rank))[/\A[^\0\n]+/n]
 
-      def member?(rank) = @file.pread(1, page_of(rank) + PAGE - 1) == "\1"
+      def generation_of(rank) = @file.pread(4, page_of(rank) + GENERATION).unpack1("L<")
 
       # For a new process in the rank's place.
       def clear(rank) = @file.pwrite("\0" * PAGE, page_of(rank))

@@ -29,6 +29,9 @@ pub struct Vacancy<'a> {
     pub most_ranks: usize,
 }
 
+/// Numbers that the job's first process passes on to the newcomers. They mean nothing to the engine.
+pub type Briefing = Vec<u64>;
+
 /// A member's side of the meeting with the newcomers.
 struct Reunion<'a> {
     old: &'a Communicator,
@@ -60,7 +63,13 @@ impl Communicator {
 
     /// Ends this communicator, and returns one that has the waiting processes too, at its end. If none is waiting, or one of them
     /// fails or keeps the others waiting for longer than `patience`, it returns `None` and this one goes on.
-    pub fn grow(&self, vacancy: &Vacancy, patience: Duration, caller: &mut dyn Caller) -> Result<Option<Self>> {
+    pub fn grow(
+        &self,
+        vacancy: &Vacancy,
+        briefing: Briefing,
+        patience: Duration,
+        caller: &mut dyn Caller,
+    ) -> Result<Option<Self>> {
         let (mut waiting, me, members) = (vacancy.door.take(vacancy.name), self.ranks.process, self.ranks.processes);
         let admitted = self.choose_newcomers("grow", vacancy, waiting.iter().map(|it| it.ranks()).collect(), caller)?;
         let mut indices = 0..;
@@ -77,11 +86,13 @@ impl Communicator {
         let mut reunion =
             Reunion { old: self, guests: vacancy.door.admit(guests, first, patience), place, state: State::UnderWay };
         let caller = &mut Abortable::new(caller, &self.shared.aborted);
-        match Self::meet(&mut reunion, &self.options, caller) {
-            Ok(grown) => self.hand_over_to(&grown, caller).map(|()| Some(grown)),
-            Err(Error::Interrupted) => Err(Error::Interrupted).inspect_err(|_| self.give_up()),
-            Err(error) => reunion.call_off(error, caller).map(|()| None),
-        }
+        self.shared.queue.growing(|| {
+            match Self::meet(&mut reunion, &self.options, (me == 0).then_some(briefing), caller) {
+                Ok((grown, _)) => self.hand_over_to(&grown, caller).map(|()| Some(grown)),
+                Err(Error::Interrupted) => Err(Error::Interrupted).inspect_err(|_| self.give_up()),
+                Err(error) => reunion.call_off(error, caller).map(|()| None),
+            }
+        })
     }
 
     /// For a newcomer. It waits up to `timeout` for a running job to admit it, and tries again if a process is lost meanwhile.
@@ -91,7 +102,7 @@ impl Communicator {
         name: Option<String>,
         timeout: Duration,
         caller: &mut dyn Caller,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Briefing)> {
         options.check(1)?;
         let settings = &BootstrapSettings { choices: options.choices(), ..settings.clone() };
         let newcomer = Newcomer { local_ranks: options.devices.len(), name, job_name: variable("IGNIS_JOB") };
@@ -108,7 +119,7 @@ impl Communicator {
                 }
                 (outcome, _) => outcome?,
             };
-            match Self::meet(&mut bootstrap, &options, caller) {
+            match Self::meet(&mut bootstrap, &options, None, caller) {
                 Err(error @ (Error::PeerLost { .. } | Error::Timeout { .. })) => setback = Some(error),
                 outcome => return outcome,
             }
@@ -116,14 +127,20 @@ impl Communicator {
     }
 
     /// Forms the new communicator, and waits until all have.
-    fn meet(meeting: &mut dyn Meeting, options: &Options, caller: &mut dyn Caller) -> Result<Self> {
+    fn meet(
+        meeting: &mut dyn Meeting,
+        options: &Options,
+        briefing: Option<Briefing>,
+        caller: &mut dyn Caller,
+    ) -> Result<(Self, Briefing)> {
         deferred_free::sweep();
         let group = Group::join(meeting, &options.terms(), caller)?;
         let never = &false.into();
         let impatient = &mut Abortable { patience: Some(meeting.patience()), ..Abortable::new(caller, never) };
         let grown = Self::of(Some(group), options, impatient).map_err(|(error, _)| error)?;
         // A group that has not failed would wait to deliver what it has sent, even to a process that is stopped.
-        meeting.gather(&(), caller).inspect_err(|_| grown.give_up_because("could not join")).map(|_| grown)
+        let briefings = meeting.gather(&briefing, caller).inspect_err(|_| grown.give_up_because("could not join"))?;
+        Ok((grown, briefings.into_iter().flatten().next().unwrap_or_default()))
     }
 
     /// For each member, the indices of the newcomers at its door for whom there is room. `own` has the ranks of each at this one's.

@@ -28,7 +28,7 @@ mod tests;
 
 pub use crate::control::Claim;
 pub use group::CallGroup;
-pub use growth::Vacancy;
+pub use growth::{Briefing, Vacancy};
 pub use method::Method;
 pub use options::Options;
 pub use planner::{Explanation, Planner, UcxReport};

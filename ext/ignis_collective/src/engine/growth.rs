@@ -5,7 +5,7 @@ use crate::bootstrap::{self, Place};
 use crate::errors::Result;
 use crate::{gvl, work, wrapper};
 use ignis_core::bootstrap::{ANY_RANK, OnStart};
-use ignis_core::communicator::{Communicator, Vacancy};
+use ignis_core::communicator::{Briefing, Communicator, Vacancy};
 use ignis_error::bail;
 use ignis_sys::Caller;
 use magnus::{Module, Object, RClass, RModule, Ruby, function, method};
@@ -43,21 +43,24 @@ fn grow(
     door: &Door,
     most_ranks: usize,
     name: Option<String>,
+    briefing: Briefing,
     patience: f64,
 ) -> Result<Option<Derived>> {
     let ((_guard, communicator), vacancy) =
         (engine.lock_for_call(ruby)?, Vacancy { door: &door.0, name: name.as_deref(), most_ranks });
-    let grown = gvl::call_among_fibers(ruby, None, |caller| communicator.grow(&vacancy, duration(patience), caller));
+    let grown =
+        gvl::call_among_fibers(ruby, None, |caller| communicator.grow(&vacancy, briefing, duration(patience), caller));
     work::unpin_done(ruby);
     Ok(engine.note(ruby, grown)?.map(|grown| engine.derive(ruby, grown)))
 }
 
 /// The engine only lends its options to the one that is returned.
-fn join(ruby: &Ruby, engine: &Engine, place: Place, name: Option<String>, timeout: f64) -> Result<Derived> {
+fn join(ruby: &Ruby, engine: &Engine, place: Place, name: Option<String>, timeout: f64) -> Result<(Derived, Briefing)> {
     let Some(settings) = bootstrap::settings(place)? else { bail!(Argument, "A join needs a master address") };
     let options = engine.options(ruby)?;
     let join = |caller: &mut dyn Caller| Communicator::join(options, &settings, name, duration(timeout), caller);
-    Ok(engine.derive(ruby, gvl::call_among_fibers(ruby, None, join)?))
+    let (joined, briefing) = gvl::call_among_fibers(ruby, None, join)?;
+    Ok((engine.derive(ruby, joined), briefing))
 }
 
 /// They are known for as long as the communicator has not been destroyed, even if it has failed.
@@ -68,7 +71,7 @@ fn hosts(engine: &Engine) -> Vec<String> {
 pub fn init(ruby: &Ruby, engine: RClass, native: RModule) -> std::result::Result<(), magnus::Error> {
     engine.define_method("door", method!(door, 1))?;
     engine.define_method("waiting", method!(waiting, 2))?;
-    engine.define_method("grow", method!(grow, 4))?;
+    engine.define_method("grow", method!(grow, 5))?;
     engine.define_method("join", method!(join, 3))?;
     engine.define_method("hosts", method!(hosts, 0))?;
     native.const_set("ANY_RANK", ANY_RANK)?;

@@ -28,7 +28,9 @@ module Ignis
 
         # With a +name+, only the newcomers that have given it count.
         def admit(name, max_size, patience)
-          grown = @engine.grow(*vacancy("grow", max_size), name, check_timeout(patience).to_f) or return self
+          grown = @engine.grow(*vacancy("grow", max_size), name, lineage.briefing, check_timeout(patience).to_f)
+          return self unless grown
+
           end_companions
           sibling(*grown).tap { |communicator| lineage.continue_with(communicator) }
         end
@@ -44,14 +46,13 @@ module Ignis
         # Returns the communicator that this process gets in a running job, which one of +masters+ must lead to.
         def ask_to_join(masters, name: nil, timeout: self.timeout)
           unstarted = Native::Engine.new(devices, self.timeout.to_f, @engine.reproducible?)
-          sibling(*unstarted.join(lineage.entrance.place(masters), name, timeout.to_f))
+          joined, briefing = unstarted.join(lineage.entrance.place(masters), name, timeout.to_f)
+          sibling(*joined).tap { |communicator| lineage.join_with(communicator, briefing) }
         end
 
         def join_job(masters)
-          ask_to_join(masters).tap do |joined|
-            lineage.continue_with(joined)
-            lineage.joined_at = lineage.changes
-          end
+          lineage.exits = LauncherEnv.text("IGNIS_EXITS")
+          ask_to_join(masters).tap { lineage.awaits_weights = lineage.last_model.positive? }
         end
 
         # The master address, and its port on each node.

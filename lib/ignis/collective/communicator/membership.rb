@@ -123,7 +123,7 @@ module Ignis
         end
 
         # Only a communicator whose ranks are the launcher's can make sense of the launcher's record of exits.
-        def watch_launcher = tap { @exits = ENV.fetch("IGNIS_EXITS", nil) }
+        def watch_launcher = tap { @exits = lineage.exits = ENV.fetch("IGNIS_EXITS", nil) }
 
         # Records whose fault it is if the start in the block fails, for ranks that come after this one has exited.
         def telling_launcher

@@ -29,7 +29,6 @@ module Ignis
 
           ranks = one_rank(device) { LauncherEnv.joining_local_rank } if ranks.empty?
           joined = unstarted(master: masters.first, timeout:, reproducible:, **ranks).__send__(:join_job, masters)
-          ExitRecord.note_membership
           lend(joined, &block)
         end
 

@@ -24,6 +24,14 @@ module Ignis
           @is_whole = !is_newcomer
         end
 
+        # For a DataParallel that all ranks have made together. If all are still waiting for the job's weights, the
+        # members have died before handing them over, and the ranks have only a newcomer's first values.
+        def note_common_start
+          waiting = communicator.all_gather_object(@lineage.awaits_weights)
+          @lineage.awaits_weights = waiting.all?
+          @is_whole = !waiting.all?
+        end
+
         def check_whole = (raise CommunicatorError, NOT_YET unless @is_whole)
 
         # Returns the root's +state+. +buckets+ is nil without overlap and sharding.
@@ -52,15 +60,13 @@ module Ignis
 
         # Returns what each rank says of itself.
         def meet(given, root, shards)
-          reports = Replicas::RollCall.await_all(communicator) do
+          Replicas::RollCall.await_all(communicator) do
             check_arguments(given, root, shards)
             shards.each(&:drop_mean)
-            { number: @replicas.number, last_model: @lineage.last_model, root:, whole: @is_whole, overlap: @has_overlap,
-              checksum: Replicas::Checksum.of(replica.parameters.values),
+            { number: @replicas.number, joined_at: @lineage.joined_at || 0, root:, whole: @is_whole,
+              overlap: @has_overlap, checksum: Replicas::Checksum.of(replica.parameters.values),
               layout: Native.checksum([shards.map(&:layout).inspect]) }
           end
-          @lineage.last_model = reports.map { |report| report["last_model"] }.max
-          reports
         end
 
         def check_arguments(given, root, shards)
@@ -73,16 +79,23 @@ module Ignis
           raise ArgumentError, "The #{other.class} given to hand_over has none of this model's parameters"
         end
 
+        # The default is the oldest member, since one that has returned to its old place has missed steps.
         def choose_root(reports)
           asked = reports.map { |report| report["root"] }.uniq
           raise MismatchError, "The ranks give hand_over different roots: #{asked}" unless asked.one? || asked == [nil]
 
           whole = reports.each_index.select { |other| reports[other]["whole"] }
-          @replicas.guarded { raise CommunicatorError, NO_SOURCE } if whole.empty?
-          return asked.first || whole.first if (asked.compact - whole).empty?
+          raise_no_source if whole.empty?
+          return asked.first || whole.min_by { |other| reports[other]["joined_at"] } if (asked.compact - whole).empty?
 
           raise MismatchError, "Rank #{asked.first} has not got the job's weights yet, so it cannot be the root of " \
                                "hand_over. Leave out root:, or give one of #{whole}."
+        end
+
+        # The program now knows, so its next DataParallel is a new beginning.
+        def raise_no_source
+          @lineage.awaits_weights = false
+          @replicas.guarded { raise CommunicatorError, NO_SOURCE }
         end
 
         # Raises in every process unless all can take the root's state. Returns the Optimizers.
@@ -124,7 +137,7 @@ module Ignis
         # Buckets depend on which parameters are frozen, so all ranks make theirs afresh.
         def finish(buckets)
           buckets&.lay_out
-          @is_newcomer = false
+          @is_newcomer = @lineage.awaits_weights = false
           @is_whole = true
         end
       end

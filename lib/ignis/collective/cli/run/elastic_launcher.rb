@@ -8,13 +8,15 @@ module Ignis
     module CLI
       module Run
         # Watches over a job that processes may join. It replaces ranks that fail, and ends those that are still waiting
-        # to be admitted when the job is over. Such a job has succeeded if the last of its members has.
+        # to be admitted when the job is over. A failure is made good by a replacement, or by members that
+        # shrink and then finish.
         class ElasticLauncher < Launcher
           # With no +max_replacements+, a failure is what it is to any launcher.
           def initialize(command, max_replacements:, **options)
             super(command, **options)
             @replacements = Replacements.new(max_replacements)
-            @finished_elsewhere = 0
+            # The generations in which this node's members have exited with 0.
+            @finishes = []
             @over_at = nil
           end
 
@@ -28,21 +30,15 @@ module Ignis
           def step(signals)
             super
             @replacements.note_members(@job.members, now)
-            note_finishes_elsewhere
             end_job unless @over_at || (@nodes.job_running?(@job.members.any?) && @job.running?)
             @job.signal("KILL") if @over_at && now >= @over_at + @grace
-          end
-
-          def note_finishes_elsewhere
-            count = @nodes.finished_elsewhere
-            @replacements.take_failures if count > @finished_elsewhere
-            @finished_elsewhere = count
           end
 
           # No member is left, so the failures that have not been made good are the job's.
           def end_job
             @over_at = now
-            failures = @replacements.take_failures
+            last_finish = [0, *@finishes, *@nodes.finishes].max
+            failures = @replacements.failures.select { |failure| failure.generation >= last_finish }
             failures.each { |failure| @failures.add(failure, now) } unless ended_by_user?
             waiting = @job.running_ranks.map { |rank| "rank #{rank}" }.join(", ")
             @relay.say("the job has ended before it admitted #{waiting}") if @job.running? && !stopping?
@@ -54,9 +50,8 @@ module Ignis
             return note_newcomer(rank, status) if @job.waiting?(rank)
 
             if status.success?
-              # The job has got over whatever has failed before.
-              @replacements.take_failures
-              @nodes.tell_finish
+              @finishes << @job.generation_of(rank)
+              @nodes.tell_finish(@finishes.last)
             end
             super
           end
@@ -72,7 +67,7 @@ module Ignis
           def note_failure(rank, status)
             return super unless replaceable?(rank)
 
-            failure = Failure.new(rank, status, @job.complaint_of(rank))
+            failure = @job.failure_of(rank, status)
             number = @replacements.add(failure, now)
             return replace(failure, number) if number
 

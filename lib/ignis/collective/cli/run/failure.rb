@@ -6,13 +6,15 @@ module Ignis
       module Run
         # How a rank has failed.
         class Failure
-          attr_reader :rank, :status, :complaint
+          attr_reader :rank, :status, :complaint, :generation
 
-          # +complaint+ is the error through which another rank has made it fail, if any.
-          def initialize(rank, status, complaint)
+          # +complaint+ is the error through which another rank has made it fail, if any. +generation+ is as in
+          # ExitRecord.
+          def initialize(rank, status, complaint, generation)
             @rank = rank
             @status = status
             @complaint = complaint
+            @generation = generation
           end
 
           def exit_status = status.exitstatus || (128 + status.termsig)

@@ -1,7 +1,5 @@
 # frozen_string_literal: true
 
-require_relative "failure"
-
 module Ignis
   module Collective
     module CLI

@@ -3,6 +3,7 @@
 require_relative "../../exit_record"
 require_relative "descendants"
 require_relative "descriptor_limit"
+require_relative "failure"
 require_relative "watchdog"
 
 module Ignis
@@ -52,7 +53,8 @@ module Ignis
           def waiting?(rank) = @newcomers.include?(rank)
 
           # Whether the rank has got as far as a communicator with the others.
-          def member?(rank) = @exits.member?(rank)
+          def member?(rank) = generation_of(rank).positive?
+          def generation_of(rank) = @exits.generation_of(rank)
 
           # Whether any process of the job is alive, be it a rank or not.
           def alive? = running? || @descendants.groups.any?
@@ -73,6 +75,7 @@ module Ignis
 
           def reap_orphans = @descendants.reap(@pids.values)
           def complaint_of(rank) = @exits.complaint_of(rank)
+          def failure_of(rank, status) = Failure.new(rank, status, complaint_of(rank), generation_of(rank))
 
           # Signals the ranks, and the children that have stayed in their groups.
           def signal(name) = @pids.each_value { |pid| signal_group(name, pid) }

@@ -140,7 +140,7 @@ module Ignis
           end
 
           def note_failure(rank, status)
-            @failures.add(Failure.new(rank, status, @job.complaint_of(rank)), now)
+            @failures.add(@job.failure_of(rank, status), now)
             @job.ask_to_end("TERM", [status.pid]) unless stopping?
             report(rank) if @failures.culprit && @keep_going
           end

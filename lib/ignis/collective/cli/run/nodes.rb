@@ -44,10 +44,10 @@ module Ignis
 
           def tell_exit(rank, lost) = tell([rank, *lost].join(","))
           def tell_failure = (tell("failing") if may_restart?)
-          def tell_finish = tell("finished")
+          def tell_finish(generation) = tell("finished:#{generation}")
 
-          # How many members of the job have exited with 0 on other nodes, as far as their launchers have told.
-          def finished_elsewhere = messages.count { |_, word| word == "finished" }
+          # The generations in which members have exited with 0 on other nodes, as far as their launchers have told.
+          def finishes = messages.filter_map { |_, word| word[/\Afinished:(\d+)/, 1]&.to_i }
 
           # Whether the job was running before this launcher came.
           def late? = false

@@ -36,8 +36,8 @@ module Ignis
             end
           end
 
-          # Returns the failures that have not been made good, the earliest first, and forgets them.
-          def take_failures = @failures.values.tap { @failures.clear }
+          # Those that no replacement has made good, the earliest first.
+          def failures = @failures.values
         end
       end
     end
