@@ -134,6 +134,21 @@ RSpec.describe "ignis-collective run with nodes that come and go", :hosts do
       expect([second, again].map { ending(_1) }).to all(eq([[2], 0]))
     end
 
+    it "keeps a waiting node through a short cut of its link, and fails it after a long one" do
+      with_env("IGNIS_LINK_TIMEOUT" => "5") do
+        founders = [0, 1].map { |host| node_in(host, "--nnodes 1:2").tap { await_size(host + 1, _1) } }
+        await_output(spare = node_in(2, "--nnodes 1:2"), /running already/)
+        sleep(1).then { network.cut(2) }
+        sleep(4.5).then { network.mend(2) }
+        sleep 2
+        expect(remarks(spare)).to match([/running already/])
+        network.cut(2)
+        expect([spare.result.last, remarks(spare).last]).to match([1, /the job at #{network.address(0)} has become unreachable/])
+        mark("done")
+        expect(founders.map { ending(_1) }).to all(eq([[2], 0]))
+      end
+    end
+
     it "replaces a node's only rank and takes a new node when node 0 has gone" do
       await_size(3, *(first, second, third = Array.new(3) { node_in(_1) }))
       first.signal("KILL")

@@ -27,6 +27,17 @@ RSpec.describe "ignis-collective run --replace" do
     end
   end
 
+  it "ends a stopped rank that the others have dropped, once they have finished" do
+    job = replacing(3, <<~RUBY, flags: %w[--grace 0.3])
+      $comm = Ignis::Collective::Communicator.from_env(device: :cpu, timeout: 3)
+      Process.kill("STOP", $$) if rank == 2
+      comm.barrier rescue $comm = comm.shrink
+      mark("done")
+      work
+    RUBY
+    expect([ending(job), remarks(job)]).to eq([[[2, 2], 0], ["the job has ended without rank 2"]])
+  end
+
   it "fails if the last member does, though another has finished" do
     job = replacing(2, 'comm.barrier; (sleep 0.01 until File.binread(ENV["IGNIS_EXITS"], 1) != "\0"; exit 4) if rank == 1')
     expect([job.result.last, remarks(job)]).to eq([4, ["rank 1 failed first: it exited with status 4"]])

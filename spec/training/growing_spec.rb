@@ -69,11 +69,22 @@ RSpec.describe "Training in a job that grows, beside one process on the whole ba
         expect(crew.run("@job.train(2)")).to be_exact
       end
 
-      it "says that a shard is lost when a newcomer takes the place of a member", :kills do
+      it "says that a shard is lost when a newcomer takes the place of a member, and goes on as that advises", :kills do
         begin_job("sharded: true")
-        lose([1], []) && crew.run("@comm = comm.shrink(quorum: false); comm.waiting", on: [0])
-        expect(admit_to_job("sharded: true", on: [0]).last).to all(have_raised("CommunicatorError", /no longer whole.*Checkpoint/))
-        expect(crew.run("roll_call", on: [0, 2])).to all(eq(4))
+        Dir.mktmpdir do |folder|
+          crew.run("@job.run.save(#{folder.inspect})")
+          lose([1], []) && crew.run("@comm = comm.shrink(quorum: false); comm.waiting", on: [0])
+          expect(admit_to_job("sharded: true", on: [0]).last).to all(have_raised("CommunicatorError", /no longer whole.*DataParallel.*Checkpoint/))
+          anew = "@job = Job.new(sharded: true); @job.run.load(#{folder.inspect}); @job.instance_variable_set(:@steps, 3)"
+          expect(crew.run("#{anew}; @job.train(2)", on: [0, 2])).to be_exact
+        end
+      end
+
+      it "lets the fastest rank shrink as soon as it has resharded" do
+        begin_job("sharded: true")
+        crew.run("comm.class.prepend(Module.new { def group(&) = super { yield.tap { sleep 0.3 } } }); nil", on: [1])
+        hand_over = "@job.hand_over; @comm = comm.shrink; @job.train(1)"
+        expect(admit("@job = Job.new(sharded: true); #{hand_over}", hand_over).last).to be_exact
       end
     end
   end
@@ -145,9 +156,8 @@ RSpec.describe "Training in a job that grows, beside one process on the whole ba
       begin_job("")
       admit("nil", "nil")
       lose(members, [])
-      crew.run("comm.barrier rescue @comm = comm.shrink(quorum: false); @job = Job.new; nil", on: [2])
-      expect(crew.try("@job.train(1)", on: [2])).to all(have_raised("CommunicatorError", /not got the job's weights/))
-      expect(crew.try("@job.hand_over", on: [2])).to all(have_raised("CommunicatorError", /No rank that is left.*Checkpoint/))
+      crew.run("comm.barrier rescue @comm = comm.shrink(quorum: false); nil", on: [2])
+      expect(crew.try("Job.new", on: [2])).to all(have_raised("CommunicatorError", /No rank that is left.*Checkpoint/))
       expect(crew.run("@job = Job.new; @job.hand_over; @job.train(1); @job.steps", on: [2])).to eq([1])
     end
 

@@ -146,9 +146,9 @@ module Ignis
         @hand_over = HandOver.new(@replicas, @lineage, is_late, !@overlap.nil?)
         unless is_late
           number = @replicas.agree_on_number("DataParallel.new#{" with overlap: true" if overlap}")
+          @hand_over.check_common_start
           @replicas.broadcast("DataParallel.new", root, &:parameters_and_buffers)
           @lineage.models[number] = self
-          @hand_over.note_common_start
         end
         @replicas.local.each { |replica| Bucket.release(replica.parameters.values) }
         claim_layers

@@ -24,6 +24,11 @@ impl Door {
         }
         Ok(Self(door))
     }
+
+    /// The seconds of silence after which a node counts as lost.
+    fn link_timeout() -> Result<f64> {
+        Ok(ignis_core::settings::link_timeout()?.as_secs_f64())
+    }
 }
 
 fn door(engine: &Engine, place: Place) -> Result<Door> {
@@ -77,5 +82,6 @@ pub fn init(ruby: &Ruby, engine: RClass, native: RModule) -> std::result::Result
     native.const_set("ANY_RANK", ANY_RANK)?;
     let class = wrapper::define::<Door>(ruby, native, "Door")?;
     class.define_singleton_method("of_launcher", function!(Door::of_launcher, 2))?;
+    class.define_singleton_method("link_timeout", function!(Door::link_timeout, 0))?;
     class.define_method("close", method!(|door: &Door| door.0.close(), 0))
 }

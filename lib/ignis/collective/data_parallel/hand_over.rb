@@ -9,7 +9,8 @@ module Ignis
       # by equal ones, so a hand-over that fails at any point leaves it able to train, and to be the next root.
       class HandOver
         SUBJECT = "hand_over"
-        NOT_YET = "This rank has not got the job's weights and optimizer yet. Call hand_over on every rank first."
+        NOT_YET = "This rank has not got the job's weights and optimizer yet. Call hand_over on every rank first. " \
+                  "If that has found something lost, make a new DataParallel."
         NO_SOURCE = "No rank that is left has the job's weights. Make a new DataParallel, and use Checkpoint.load."
         MODELS_DIFFER = "hand_over needs the same model on every rank, so start a newcomer with the job's own script " \
                         "and settings. The models differ"
@@ -24,12 +25,11 @@ module Ignis
           @is_whole = !is_newcomer
         end
 
-        # For a DataParallel that all ranks have made together. If all are still waiting for the job's weights, the
-        # members have died before handing them over, and the ranks have only a newcomer's first values.
-        def note_common_start
-          waiting = communicator.all_gather_object(@lineage.awaits_weights)
-          @lineage.awaits_weights = waiting.all?
-          @is_whole = !waiting.all?
+        # For a DataParallel that all ranks make together. If all are still waiting for the job's weights, the members
+        # have died before handing them over, and training would go on from a newcomer's first values.
+        def check_common_start
+          raise_no_source if communicator.all_gather_object(@lineage.awaits_weights).all?
+          @lineage.awaits_weights = false
         end
 
         def check_whole = (raise CommunicatorError, NOT_YET unless @is_whole)

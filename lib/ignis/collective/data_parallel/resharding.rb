@@ -98,6 +98,8 @@ module Ignis
             end
           end
           outgoing.flatten(1).each(&:set!)
+          # A rank that went on to shrink would drop the messages that others have yet to receive.
+          communicator.barrier
         end
       end
       private_constant :Resharding

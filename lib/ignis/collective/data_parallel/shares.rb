@@ -10,7 +10,7 @@ module Ignis
       # can go back to it if a newcomer leaves.
       class Shares
         LOST = "A rank has left or a step has failed, so the ShardedOptimizer's state is no longer whole. Make a new " \
-               "one, and fill it with Checkpoint.load."
+               "DataParallel and a new ShardedOptimizer, and fill them with Checkpoint.load."
         OUTGROWN = "The ShardedOptimizer is cut for fewer ranks. After grow, call hand_over on every rank."
 
         # How often the state has been stepped. Shares belong together only if they agree in this.

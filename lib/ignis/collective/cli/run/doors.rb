@@ -16,13 +16,15 @@ module Ignis
 
           # One of the +hosts+ at whose +port+ something listens. All are tried at once, as a dead one is slow to tell.
           def self.find(hosts, port)
-            hosts.map { |host| Thread.new { host if answers?(host, port) } }.filter_map(&:value).first
+            hosts.map { |host| Thread.new { host if knock(host, port) == :open } }.filter_map(&:value).first
           end
 
-          def self.answers?(host, port)
-            Socket.tcp(host, port, connect_timeout: CONNECT_TIMEOUT) { true }
+          def self.knock(host, port)
+            Socket.tcp(host, port, connect_timeout: CONNECT_TIMEOUT) { :open }
+          rescue Errno::ECONNREFUSED
+            :closed
           rescue SocketError, SystemCallError, IOError
-            false
+            :unreachable
           end
 
           # +place+ is for this launcher's own door. The others are at +port+ of the +hosts+.
@@ -51,6 +53,9 @@ module Ignis
 
           def all_closed? = !@search.nil? && !@search.alive?
 
+          # The host that had the last open door, if it has become unreachable. The job may then still be running.
+          def lost_host = (@search.value if all_closed?)
+
           def close
             @own&.close
             @search&.kill
@@ -61,13 +66,19 @@ module Ignis
 
           def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
 
+          # Returns the lost host, if any. A link may be down for as long as the job's members would put up with.
           def await_silence
             answered_at = now
             host = nil
-            while now < answered_at + PATIENCE
+            loop do
               sleep INTERVAL
-              host = Doors.find(@hosts, @port) unless host && Doors.answers?(host, @port)
-              answered_at = now if host
+              state = host && Doors.knock(host, @port)
+              if (found = state == :open ? host : Doors.find(@hosts, @port))
+                host = found
+                answered_at = now
+              elsif now > answered_at + PATIENCE + (state == :unreachable ? Native::Door.link_timeout : 0)
+                return (host if state == :unreachable)
+              end
             end
           end
         end

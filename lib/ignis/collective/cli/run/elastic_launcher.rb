@@ -17,6 +17,7 @@ module Ignis
             @replacements = Replacements.new(max_replacements)
             # The generations in which this node's members have exited with 0.
             @finishes = []
+            @member_seen_at = now
             @over_at = nil
           end
 
@@ -30,20 +31,37 @@ module Ignis
           def step(signals)
             super
             @replacements.note_members(@job.members, now)
-            end_job unless @over_at || (@nodes.job_running?(@job.members.any?) && @job.running?)
+            end_job unless @over_at || (job_running? && @job.running?)
             @job.signal("KILL") if @over_at && now >= @over_at + @grace
+          end
+
+          def last_finish = [0, *@finishes, *@nodes.finishes].max
+
+          # A rank that the others have dropped, and then finished without, counts only for the grace period. It may
+          # have been stopped, and would keep the launcher waiting for ever.
+          def job_running?
+            is_dropped = @job.members.all? { |rank| (1...last_finish).cover?(@job.generation_of(rank)) }
+            @member_seen_at = now unless is_dropped
+            @nodes.job_running?(@job.members.any? && !(is_dropped && now > @member_seen_at + @grace))
           end
 
           # No member is left, so the failures that have not been made good are the job's.
           def end_job
             @over_at = now
-            last_finish = [0, *@finishes, *@nodes.finishes].max
             failures = @replacements.failures.select { |failure| failure.generation >= last_finish }
             failures.each { |failure| @failures.add(failure, now) } unless ended_by_user?
-            waiting = @job.running_ranks.map { |rank| "rank #{rank}" }.join(", ")
-            @relay.say("the job has ended before it admitted #{waiting}") if @job.running? && !stopping?
+            dismiss_the_rest if @job.running? && !stopping?
             @job.ask_to_end("TERM", @job.running_groups)
             blame if @failures.decide(now, may_wait: false)
+          end
+
+          def dismiss_the_rest
+            ranks = @job.running_ranks.map { |rank| "rank #{rank}" }.join(", ")
+            host = @nodes.lost_host
+            @stop_status = 1 if host
+            return @relay.say("the job at #{host} has become unreachable; stopping #{ranks}") if host
+
+            @relay.say("the job has ended #{@job.members.any? ? "without" : "before it admitted"} #{ranks}")
           end
 
           def note(rank, status)
@@ -84,7 +102,7 @@ module Ignis
 
           def replace(failure, number)
             @job.ask_to_end("TERM", [failure.status.pid])
-            return unless @nodes.job_running?(@job.members.any?)
+            return unless job_running?
 
             @relay.say("#{failure}; replacing it (#{number} of #{@replacements.limit})", after: failure.rank)
             @job.start([failure.rank], joins: true) { |rank, local_rank| streams_of(rank, local_rank) }

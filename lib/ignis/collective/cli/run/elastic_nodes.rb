@@ -39,6 +39,8 @@ module Ignis
             is_running_here || !@doors.all_closed?
           end
 
+          def lost_host = @doors.lost_host
+
           def close
             @doors.close
             super

@@ -55,6 +55,9 @@ module Ignis
           # Whether the job has a member on any node, given whether it has one on this.
           def job_running?(is_running_here) = is_running_here
 
+          # The host at which the job was last seen, if this launcher has given up on reaching it.
+          def lost_host = nil
+
           # The ranks of other nodes that have exited in this attempt, each followed by any ranks that made its start
           # fail. Those of a launcher that has gone all have exited.
           def exits
