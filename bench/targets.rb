@@ -106,9 +106,7 @@ class Targets < Judge
   end
 
   def both(command, isolate = nil, device = "0")
-    %w[float32 bfloat16].flat_map do |dtype|
-      bench("#{command} -d #{dtype} --device #{device}", "IGNIS_ISOLATE" => isolate)
-    end
+    %w[float32 bfloat16].flat_map { |dtype| bench("#{command} -d #{dtype} --device #{device}", isolate) }
   end
 end
 

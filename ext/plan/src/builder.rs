@@ -6,6 +6,8 @@ use rustc_hash::FxHashMap;
 pub struct Builder {
     plan: Plan,
     named_lanes: FxHashMap<(usize, usize), usize>,
+    /// Whether partial results are to be kept in float32.
+    pub widens: bool,
 }
 
 impl std::ops::Deref for Builder {
@@ -35,12 +37,7 @@ impl Builder {
     }
 
     pub fn extending(plan: Plan) -> Self {
-        Self { plan, named_lanes: FxHashMap::default() }
-    }
-
-    pub fn placed(mut self, placement: Placement) -> Self {
-        self.plan.placement = placement;
-        self
+        Self { plan, named_lanes: FxHashMap::default(), widens: false }
     }
 
     /// The rank's lane of that name, made on first use.
@@ -56,9 +53,11 @@ impl Builder {
         Chunk { rank, buffer: Buffer::Scratch, index: self.plan.scratch[rank] - 1 }
     }
 
-    /// Has a chunk of scratch hold float32.
-    pub fn widen(&mut self, chunk: Chunk) {
-        self.plan.wide.insert(chunk);
+    /// Scratch for a partial result.
+    pub fn new_partial(&mut self, rank: usize) -> Chunk {
+        let chunk = self.new_scratch(rank);
+        self.plan.wide.extend(self.widens.then_some(chunk));
+        chunk
     }
 
     pub fn new_channel(&mut self, from: usize, to: usize, credits: usize) -> usize {
@@ -75,28 +74,18 @@ impl Builder {
     }
 
     pub fn new_link(&mut self, from: usize, to: usize) -> usize {
-        self.plan.links.push(Link { from, to, piece: None, label: self.plan.links.len() });
+        self.plan.links.push(Link { from, to, piece: None });
         self.plan.links.len() - 1
     }
 
     /// A link between nodes.
     pub fn new_link_for(&mut self, piece: Piece, from: usize, to: usize) -> usize {
-        self.new_labelled_link(self.plan.links.len(), piece, from, to)
-    }
-
-    /// The same in a plan that may lack some of the links before it.
-    pub fn new_labelled_link(&mut self, label: usize, piece: Piece, from: usize, to: usize) -> usize {
-        self.plan.links.push(Link { from, to, piece: Some(piece), label });
+        self.plan.links.push(Link { from, to, piece: Some(piece) });
         self.plan.links.len() - 1
     }
 
     pub fn push(&mut self, lane: usize, step: Step) {
-        let steps = &mut self.plan.lanes[lane].steps;
-        // A plan of pairs has very many lanes, with one step each.
-        if steps.is_empty() {
-            steps.reserve_exact(1);
-        }
-        steps.push(step);
+        self.plan.lanes[lane].steps.push(step);
     }
 
     /// A move of a finished piece, or the fold that finishes it. Copies nothing onto itself.

@@ -2,7 +2,6 @@
 
 mod cluster;
 mod discovery;
-pub mod leaders;
 mod link;
 mod matrix;
 mod model;

@@ -15,18 +15,16 @@ module Ignis
         # Whether the mean is in the shards, and waits for a step.
         attr_writer :is_sealed
 
-        def initialize(parameters)
-          super
+        # This rank's elements of each parameter, by name.
+        attr_reader :pieces
+
+        def initialize(parameters, communicator)
+          super(parameters)
           @is_sealed = false
           @scratch = {}
           lay_out_values
-        end
-
-        # Takes the range of that rank, before any other call. Returns its elements of each parameter, by name.
-        def cut(rank, size)
-          @first, @length = Native.shard_range(@count, size, rank)
-          @shard = @mean = nil
-          @pieces = @parameters.zip(@offsets).to_h { |(name, one), offset| [name, piece_of(one, offset)] }.compact
+          @first, @length = communicator.shard_range(@count, communicator.rank)
+          @pieces = parameters.zip(@offsets).to_h { |(name, one), offset| [name, piece_of(one, offset)] }.compact
         end
 
         def touch = @is_sealed ? raise(Error, SEALED) : super
@@ -48,7 +46,7 @@ module Ignis
           @pieces.each { |name, piece| give_gradient(piece.tensor) if names.include?(name) && !piece.tensor.grad }
         end
 
-        # Whether it has been averaged since it was cut, without which no step changes it.
+        # Whether it has ever been averaged, without which no step changes it.
         def trained? = !@shard.nil?
 
         def means = @pieces.values.filter_map { |piece| piece.tensor.grad }

@@ -29,10 +29,8 @@ module Ignis
         def check_unchanged
           raise Error, CHANGED if @used.any? { |weight| weight != of_ranks(1).first }
         ensure
-          forget_use
+          @used.clear
         end
-
-        def forget_use = @used.clear
       end
       private_constant :Weight
     end

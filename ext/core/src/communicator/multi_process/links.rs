@@ -1,9 +1,8 @@
 //! Which of a communicator's processes can address each other's memory, and what follows from that for its calls.
 
 use crate::communicator::Options;
-use crate::control::{Group, Members};
+use crate::control::{Group, Members, Set, has};
 use crate::memory::Device;
-use crate::set::Set;
 use crate::topology::{Matrix, Selector, Wiring};
 use ignis_error::Result;
 use ignis_plan::job::Memory;
@@ -46,7 +45,7 @@ impl Links {
         Self {
             on_gpus,
             gpu_messages: mapped[members.me] & on_gpus,
-            share_host_memory: all_mapped && on_gpus.is_empty(),
+            share_host_memory: all_mapped && on_gpus == 0,
             shared_launch,
             has_slots: may_spin
                 && on_gpus == everyone
@@ -64,7 +63,7 @@ impl Links {
         Self {
             mapped,
             on_gpus,
-            gpu_messages: Set::NONE,
+            gpu_messages: 0,
             share_host_memory: false,
             shared_launch: None,
             has_slots: false,
@@ -75,7 +74,7 @@ impl Links {
 
     /// Whether each of two processes can address the other's Buffers.
     pub fn maps(&self, one: usize, other: usize) -> bool {
-        self.mapped[one].has(other)
+        has(self.mapped[one], other)
     }
 
     /// The processes that can address the Buffers of that one.
@@ -85,11 +84,11 @@ impl Links {
 
     /// Where one process stages a tensor for another.
     pub fn staging_between(&self, one: usize, other: usize) -> Memory {
-        if (self.mapped[one] & self.on_gpus).has(other) { Memory::Gpu } else { Memory::Host }
+        if has(self.mapped[one] & self.on_gpus, other) { Memory::Gpu } else { Memory::Host }
     }
 
     pub fn keeps_messages_on_gpus(&self, peer: usize) -> bool {
-        self.gpu_messages.has(peer)
+        has(self.gpu_messages, peer)
     }
 
     /// Whether this process does any of a call's work itself.

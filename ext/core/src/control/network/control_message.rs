@@ -1,8 +1,8 @@
 //! The control messages that processes exchange, and the state of the group that one of them builds from those.
 
 use super::PeerAddress;
+use crate::control::Set;
 use crate::observe::Latest;
-use crate::set::Set;
 use ignis_error::Error;
 use ignis_sys::os::clock::Instant;
 use serde::{Deserialize, Serialize};
@@ -40,13 +40,12 @@ pub struct Successor {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum ControlMessage {
-    /// The first message on a connection, and the only one in the clear. `serial` counts the connections that its sender has
-    /// made before. The two give the connection its keys.
+    /// The first message on a connection, with the key of the process that accepts it.
     Hello {
+        key: u128,
         from: usize,
-        serial: u64,
     },
-    /// Only makes the other node's kernel answer, or shows that its sender has the keys.
+    /// Only makes the other node's kernel answer.
     Probe,
     Ask {
         heartbeats: bool,
@@ -132,7 +131,7 @@ impl GroupState {
     }
 
     pub fn exited(&self, test: impl Fn(&Exit) -> bool) -> Set {
-        self.exits.iter().filter(|(_, exit)| test(exit)).map(|(&process, _)| process).collect()
+        self.exits.iter().filter(|(_, exit)| test(exit)).fold(0, |set, (process, _)| set | 1 << process)
     }
 
     pub(super) fn gone(&self) -> Set {

@@ -12,37 +12,45 @@ module Ignis
           # The rank that failed first, once that is decided.
           attr_reader :culprit
 
-          def initialize
-            @failures = {}
+          def initialize(job)
+            @job = job
+            @statuses = {}
             @first_time = @culprit = nil
           end
 
-          def add(failure, time)
-            @first_time = time if @failures.empty?
-            @failures[failure.rank] ||= failure
+          def add(rank, status, time)
+            @first_time = time if @statuses.empty?
+            @statuses[rank] = status
           end
 
-          def ranks = @failures.keys
+          def ranks = @statuses.keys
 
           # Returns true when it has just found the culprit. +may_wait+ says that the cause may still be running.
           def decide(time, may_wait:)
-            return false if culprit || @failures.empty?
+            return false if culprit || @statuses.empty?
 
-            cause = ranks.find { |rank| !@failures[rank].complaint }
+            cause = ranks.find { |rank| !@job.complaint_of(rank) }
             return false if cause.nil? && may_wait && time < @first_time + WAIT_FOR_CAUSE
 
             @culprit = cause || ranks.first
             true
           end
 
-          def exit_status = @failures[culprit]&.exit_status
+          def exit_status = @statuses[culprit]&.then { |status| status.exitstatus || (128 + status.termsig) }
 
           def describe(rank)
-            failure = @failures.fetch(rank)
-            return failure.to_s unless rank == culprit
+            return "rank #{rank} #{fate(@statuses[rank])}" unless rank == culprit
 
-            complaint = failure.complaint&.then { |text| " because of another rank (#{text})" }
-            "rank #{rank} failed first: it #{failure.fate}#{complaint}"
+            complaint = @job.complaint_of(rank)&.then { |text| " because of another rank (#{text})" }
+            "rank #{rank} failed first: it #{fate(@statuses[rank])}#{complaint}"
+          end
+
+          private
+
+          def fate(status)
+            return "exited with status #{status.exitstatus}" if status.exited?
+
+            "was killed by signal #{status.termsig} (SIG#{Signal.signame(status.termsig)})"
           end
         end
       end

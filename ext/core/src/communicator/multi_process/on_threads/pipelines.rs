@@ -6,14 +6,13 @@
 
 use super::{Cursor, ThreadRunner};
 use crate::communicator::multi_process::program::Program;
-use crate::control::Pace;
-use crate::set::{Set, SharedSet};
+use crate::control::{Pace, Set};
 use crate::threads::team;
 use ignis_error::Result;
 use ignis_sys::Caller;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 /// The time between two chances to interrupt the call.
@@ -28,7 +27,7 @@ struct Pipeline<'a> {
     /// `None` once it is done.
     cursor: Mutex<Option<Cursor<'a>>>,
     /// The processes that it last had to wait for.
-    late: SharedSet,
+    late: AtomicU64,
 }
 
 pub struct Pipelines<'a> {
@@ -41,7 +40,7 @@ impl<'a> Pipelines<'a> {
     pub fn new(runner: &'a ThreadRunner<'a>, program: &'a Program) -> Self {
         let all = program.pipelines.iter().enumerate().map(|(index, steps)| Pipeline {
             cursor: Some(Cursor::new(runner, steps, Some(index))).into(),
-            late: SharedSet::default(),
+            late: 0.into(),
         });
         Self { runner, all: all.collect(), unfinished: program.pipelines.len().into() }
     }
@@ -49,7 +48,7 @@ impl<'a> Pipelines<'a> {
     pub fn run(&self, caller: &mut dyn Caller) -> Result<()> {
         let mut is_first = true;
         self.runner.members.drive_until(
-            || Set::ALL,
+            || Set::MAX,
             false,
             caller,
             || {
@@ -59,7 +58,7 @@ impl<'a> Pipelines<'a> {
                     let end = Instant::now() + WAVE;
                     team::together(self.all.len(), |own| self.work(own, end))?;
                 }
-                let late = self.all.iter().fold(Set::NONE, |set, pipeline| set | pipeline.late.load());
+                let late = self.all.iter().fold(0, |set, pipeline| set | pipeline.late.load(Relaxed));
                 Ok(match (self.is_done(), moved) {
                     (true, _) => Pace::Done,
                     (_, true) => Pace::Moved,
@@ -109,8 +108,8 @@ impl<'a> Pipelines<'a> {
             *slot = None;
             self.unfinished.fetch_sub(1, Release);
         }
-        let late = if let Pace::Waiting(late) = pace { late } else { Set::NONE };
-        pipeline.late.store(late);
+        let late = if let Pace::Waiting(late) = pace { late } else { 0 };
+        pipeline.late.store(late, Relaxed);
         Ok(!matches!(pace, Pace::Waiting(_)))
     }
 }
