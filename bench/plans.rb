@@ -45,7 +45,10 @@ class PlanTargets < Judge
   def in_turns(algorithms, dtype, sweep, isolate = nil)
     rounds = Array.new(ROUNDS) do
       @measured.clear
-      algorithms.map { bench("all_reduce #{sweep} --ranks 4 --device 0 -d #{dtype} --algorithm #{_1}", isolate) }
+      algorithms.map do |algorithm|
+        bench("all_reduce #{sweep} --ranks 4 --device 0 -d #{dtype} --algorithm #{algorithm}",
+              "IGNIS_ISOLATE" => isolate)
+      end
     end
     own, other = rounds.transpose.map { |runs| runs.transpose.map { |rows| rows.sort_by { _1[:time_us] }[ROUNDS / 2] } }
     own.zip(other).map { |row, beside| row.merge(other_us: beside[:time_us]) }

@@ -1,12 +1,15 @@
 # frozen_string_literal: true
 
-# Random collectives with random kills: ruby bench/soak.rb KILLS SEED GPUS
+# Random collectives with random faults: ruby bench/soak.rb FAULTS SEED GPUS
 
 require_relative "../spec/support/soak"
 
-kills, seed, gpus = ARGV.map { |text| Integer(text, exception: false) }
-abort "Usage: soak.rb KILLS SEED GPUS" unless kills&.positive? && seed && gpus
+faults, seed, gpus = ARGV.map { |text| Integer(text, exception: false) }
+abort "Usage: soak.rb FAULTS SEED GPUS" unless faults&.positive? && seed && gpus
 
-delays = Soak.new(seed:, env: { "SPEC_GPUS" => gpus.to_s }).run(kills).delays.sort.map { |seconds| seconds * 1000 }
-puts format("%<kills>d kills, no hang and no wrong result. The last survivor raised after %<median>.0f ms " \
-            "(median), %<most>.0f ms at most.", kills:, median: delays[delays.size / 2], most: delays.last)
+soak = Soak.new(seed:, env: { "SPEC_GPUS" => gpus.to_s }).run(faults)
+counts = soak.counts.sort.map { |kind, count| "#{count} #{kind}" }
+puts "#{faults} faults, no hang and no wrong result: #{counts.join(", ")}."
+delays = soak.delays.sort.map { |seconds| (seconds * 1000).round }
+median = delays[delays.size / 2]
+puts "After a kill, the last survivor raised in #{median} ms (median), #{delays.last} ms at most." if median

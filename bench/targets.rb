@@ -106,7 +106,9 @@ class Targets < Judge
   end
 
   def both(command, isolate = nil, device = "0")
-    %w[float32 bfloat16].flat_map { |dtype| bench("#{command} -d #{dtype} --device #{device}", isolate) }
+    %w[float32 bfloat16].flat_map do |dtype|
+      bench("#{command} -d #{dtype} --device #{device}", "IGNIS_ISOLATE" => isolate)
+    end
   end
 end
 

@@ -8,7 +8,7 @@ module SoftRoceGuest
   CANNOT_RUN = 125
   # Those of the specs between hosts that set no limit on time, and are quick enough on an emulated processor.
   QUICK = %w[spec/hosts/descriptors_spec.rb spec/processes/point_to_point_spec.rb spec/processes/split_spec.rb
-             spec/processes/collectives_spec.rb].freeze
+             spec/processes/collectives_spec.rb spec/hosts/encryption_spec.rb].freeze
 
   def self.rspec(*arguments, seconds:, env: {})
     abort "The extension has not been built. Run `rake compile` first." unless File.exist?(Extension::INSTALLED)

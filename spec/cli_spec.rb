@@ -129,7 +129,7 @@ RSpec.describe "The ignis-collective command" do
   { "frobnicate" => /unknown command/, "bench" => /takes one of all_reduce/, "bench all_reduce -b lots" => /"lots" is not a size/,
     "bench all_reduce -b 2K -e 1K" => /above --maxbytes/, "bench all_reduce -n 0" => /--iters takes/,
     "bench all_reduce -d float128" => /--datatype takes/, "bench reduce -r 4" => /--root takes/,
-    "bench all_reduce -b 8 -e 16 -i 0" => /over \d+ sizes/, "bench all_reduce --ranks 65" => /1 to 64/,
+    "bench all_reduce -b 8 -e 16 -i 0" => /over \d+ sizes/, "bench all_reduce --ranks 1025" => /1 to 1024/,
     "bench all_reduce_many" => /needs --sizes/, "bench all_reduce_many --sizes /none" => /cannot read/,
     "bench all_reduce -D 1" => /particular to NCCL/, "bench all_reduce -G 1 -z 1" => /cannot wait between calls/,
     "bench all_reduce -G 1 --device cpu" => /--cudagraph needs GPUs/,

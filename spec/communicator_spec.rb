@@ -48,8 +48,8 @@ RSpec.describe Ignis::Collective::Communicator do
   describe "its arguments", :bad_input do
     {
       { gpu_ids: [] } => "gpu_ids cannot be empty", {} => /either gpu_ids: .* or host_ranks:/,
-      { gpu_ids: [0], host_ranks: 1 } => /either/, { host_ranks: 65 } => /from 1 to 64, got 65/,
-      { gpu_ids: [0] * 65 } => /from 1 to 64, got 65/, { gpu_ids: ["0"] } => /Give an Array/,
+      { gpu_ids: [0], host_ranks: 1 } => /either/, { host_ranks: 1025 } => /from 1 to 1024, got 1025/,
+      { gpu_ids: [0] * 1025 } => /from 1 to 1024, got 1025/, { gpu_ids: ["0"] } => /Give an Array/,
       { host_ranks: 1, timeout: 0 } => /timeout must be/, { host_ranks: 1, rank: 1 } => /rank must be/,
       { host_ranks: 1, world_size: 2 } => /needs master:/
     }.each do |options, message|

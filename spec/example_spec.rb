@@ -29,12 +29,30 @@ RSpec.describe "the training examples", :slow do
     end
   end
 
-  { "by itself" => [], "under the launcher" => [File.join(ROOT, "exe/ignis-collective"), "run", "-n", "4", "--keep-going"] }.each do |way, launcher|
-    it "goes on with three equal networks when rank 0 is killed, #{way}" do
-      out, = train(plain, "--victim", "0", "--at", "5", launcher:, example: "elastic")
-      expect(out).to include("lost rank 0; 3 ranks go on from step 5")
-      expect(out.scan(/^weights \h+/).tally.values).to eq([3])
+  it "goes on with three equal networks when rank 0 is killed under a launcher that does not replace it" do
+    launcher = [File.join(ROOT, "exe/ignis-collective"), "run", "-n", "4", "--keep-going"]
+    out, = train(plain, "--victim", "0", "--at", "5", launcher:, example: "elastic")
+    expect(out).to include("lost rank 0; 3 ranks go on from step 5")
+    expect(out.scan(/^weights \h+/).tally.values).to eq([3])
+    expect(out[/accuracy ([\d.]+)%/, 1].to_f).to be >= 95
+  end
+
+  it "has the launcher replace a rank, and ends with four equal networks" do
+    launcher = [File.join(ROOT, "exe/ignis-collective"), "run", "-n", "4", "--replace"]
+    out, _, status = train(plain, "--victim", "0", "--at", "5", "--wait", "25", launcher:, example: "elastic")
+    expect([out.scan(/^weights \h+/).tally.values, status.success?]).to eq([[4], true])
+  end
+
+  # The short run has ended before a process can start.
+  { "during training" => %w[0 1000], "at the end" => %w[2 4] }.each do |time, (victim, epochs)|
+    it "replaces rank #{victim} #{time} with pauses of under a second, and ends with four equal networks" do
+      out, _, status = train(plain, "--victim", victim, "--at", "5", "--epochs", epochs, "--wait", "25", example: "elastic")
+      expect(out).to include("lost rank #{victim}; 3 ranks go on from step 5")
+      expect(out[/admitted rank 3; 4 ranks go on from step (\d+)/, 1].to_i).to be_between(6, 2999)
+      expect(out.scan(/pause of (\S+) s/).flatten.map(&:to_f)).to match([be < 1, be < 1])
+      expect(out.scan(/^weights \h+/).tally.values).to eq([4])
       expect(out[/accuracy ([\d.]+)%/, 1].to_f).to be >= 95
+      expect(status).to be_success
     end
   end
 

@@ -2,7 +2,7 @@
 
 RSpec.describe "The engine's modules" do
   # From the bottom up, as docs/architecture.md lists them.
-  layers = %w[lru threads observe settings memory ipc topology exec peer_access tensor sharing bootstrap control transport communicator]
+  layers = %w[lru set threads observe settings memory ipc topology exec peer_access tensor sharing bootstrap control transport communicator]
   source = File.join(ROOT, "ext/core/src")
 
   before { skip "the precompiled gem has no Rust source" unless Dir.exist?(source) }

@@ -15,6 +15,10 @@ RSpec.describe "Ignis::Collective.spawn", :slow do
     RUBY
   end
 
+  it "starts a job of its own in a process that has come to join another" do
+    expect(lines_of("ENV['IGNIS_JOIN'] = '1'; p C.spawn(2, device: :cpu, timeout: 5, &:size)")).to eq(["[2, 2]"])
+  end
+
   it "writes buffered output once, and runs no at_exit block in a child" do
     expect(lines_of('at_exit { puts "end" }; puts "start"; C.spawn(2, device: :cpu) { puts "rank" }')).to eq(%w[start rank rank end])
   end
@@ -57,7 +61,7 @@ RSpec.describe "Ignis::Collective.spawn", :slow do
   end
 
   it "refuses a bad count and a missing block", :bad_input do
-    expect { C.spawn(0) { nil } }.to raise_error(ArgumentError, /from 1 to 64 ranks/)
+    expect { C.spawn(0) { nil } }.to raise_error(ArgumentError, /from 1 to 1024 ranks/)
     expect { C.spawn(2) }.to raise_error(ArgumentError, /needs a block/)
   end
 

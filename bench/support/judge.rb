@@ -67,16 +67,16 @@ class Judge
 
   def size_text(bytes) = bytes < 1024 ? "#{bytes} B" : "#{bytes >> 10} KiB"
 
-  def bench(command, isolate = nil)
-    @measured[[command, isolate]] ||= begin
-      ENV["IGNIS_ISOLATE"] = isolate
+  def bench(command, variables = {})
+    @measured[[command, variables]] ||= begin
+      ENV.update(variables)
       out = StringIO.new
       arguments = ["bench", *command.split, *REPEATING]
       abort "failed: #{command}\n#{out.string}" unless C::CLI.run(arguments, out:).zero?
-      @log.puts "# #{command} #{isolate}", out.string
+      @log.puts "# #{command} #{variables.values.join(" ")}", out.string
       out.string.lines.map { |line| JSON.parse(line, symbolize_names: true) }
     ensure
-      ENV["IGNIS_ISOLATE"] = nil
+      variables.each_key { |name| ENV.delete(name) }
     end
   end
 end

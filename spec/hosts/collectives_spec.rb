@@ -77,7 +77,7 @@ RSpec.describe "Collectives across hosts", :hosts do
         expect([small[:algorithm], large[:algorithm], small[:predicted_us] < large[:predicted_us]]).to eq([:tree, :ring, true])
         transport = SoftRoce.present? ? SoftRoce::TRANSPORT : "tcp/lo"
         expect(large[:ucx]).to match(version: /\A1\.\d+\.\d+\z/, transports: include(transport), gpu_direct: !mode.gpu_direct.nil?,
-                                     gpu_direct_on_streams: false)
+                                     gpu_direct_on_streams: false, encrypted: mode.gpu_direct ? :nothing : Crew::ENCRYPTED)
       end
 
       it "refuses a DistributedBuffer in every process, for want of fabric handles, and goes on" do

@@ -101,13 +101,18 @@ RSpec.describe "Faults across hosts", :hosts do
     expect(crew_on([0, 1]).run("roll_call; Process.wait(fork { nil }); sleep 0.2; roll_call")).to eq([3, 3])
   end
 
-  it "is not disturbed by strangers at the port of its lines" do
+  it "goes on with right results through joins, kills, pauses, interrupts and cut links", :kills, :slow do
+    expect(Soak.new(seed: 3, env: mode.env).run(20).counts.keys).to include(:kill, :join, :pause, :interrupt)
+  end
+
+  it "is not disturbed by strangers at its own port or UCX's" do
     expect(crew_on([0, 1]).run(<<~'RUBY')).to eq([3, 3])
       roll_call
       own = Dir["/proc/self/fd/*"].filter_map { File.readlink(_1)[/socket:\[(\d+)/, 1] if File.symlink?(_1) }
-      port = File.readlines("/proc/net/tcp").map(&:split).select { _1[3] == "0A" && own.include?(_1[9]) }.min_by { _1[9].to_i }[1][-4..].hex
-      hello = "IGNS\x03\0\0\0\0\x07\0"
-      @strays = (["", "GET / HTTP/1.0\r\n\r\n", "IGNS\xFF\xFF\xFF\x7F", hello] * 50).map { |bytes| TCPSocket.new(Crew::ADDRESS, port).tap { _1.write(bytes) } }
+      ports = File.readlines("/proc/net/tcp").map(&:split).select { _1[3] == "0A" && own.include?(_1[9]) }.map { _1[1][-4..].hex }
+      hello = "IGNS\x03\0\0\0\0\0\x07"
+      strays = ["", "GET / HTTP/1.0\r\n\r\n", "IGNS\xFF\xFF\xFF\x7F", hello, "#{hello}IGNS\x19\0\0\0#{"\0" * 25}"] * 40
+      @strays = strays.product(ports).map { |bytes, port| TCPSocket.new(Crew::ADDRESS, port).tap { _1.write(bytes) } }
       @strays.first(100).each(&:close).then { sleep 0.2 }
       roll_call
     RUBY

@@ -88,10 +88,10 @@ RSpec.describe "ignis-collective run --nnodes", :hosts do
   it "names a node that never comes, or that disagrees" do
     expect(launch("", nodes(1, 1, flags: %w[--timeout 1]).first)).to match([["", /node 1 never arrived/, 1]])
     expect(launch("", nodes(1, 1).first, nodes(1, 1, 1)[1])).to all(match(["", /Node 1 has --nnodes 3, but node 0 has 2/, 1]))
-    expect(launch("", *nodes(40, 40))).to all(match(["", /80 ranks together/, 2]))
+    expect(launch("", *nodes(600, 600))).to all(match(["", /1200 ranks together/, 2]))
   end
 
-  { "--nnodes 2" => /needs --master/, "--nnodes 2 --node-rank 2 --master a:1" => /below --nnodes/, "--nnodes 1:4" => /--nnodes takes a whole number/,
+  { "--nnodes 2" => /needs --master/, "--nnodes 2 --node-rank 2 --master a:1" => /below --nnodes/, "--nnodes 1:x" => /--nnodes takes a whole number/,
     "--master here" => /HOST:PORT/, "--master here:70000" => /HOST:PORT/ }.each do |flags, message|
     it("refuses #{flags}") { expect(launch("", flags.split)).to match([["", message, 2]]) }
   end

@@ -69,6 +69,20 @@ RSpec.describe "Hosts in network namespaces", :hosts, :slow do
     expect(crew.try("outcome { roll_call }; @healer.heal!; roll_call")).to match([3, 3, *[have_attributes(message: /no quorum/)] * 2])
   end
 
+  it "takes back processes in any order, while the master's host has none" do
+    crew = crew_in([0, 1, 2, 2])
+    expect(crew.run("@healer = C::CommunicatorHealer.new(comm); @healer.heal!([0, 2])")).to eq([false, true, false, true])
+    expect(crew.run("@healer.recover!(2)", on: [1, 2, 3])).to all(be(true))
+    expect(crew.run("[@healer.recover!(0), comm.rank, roll_call]")).to eq(Array.new(4) { [true, _1, 10] })
+  end
+
+  it "admits a newcomer through another host once the master's has gone" do
+    crew = crew_in([0, 1, 1]).tap { _1.signal("KILL", 0) }
+    newcomer = crew.add(prefix: network.prefix(2))
+    crew.start("roll_call(join_job(master: '#{network.address(1)}:#{crew.port}'))", on: [newcomer])
+    expect(crew.run("outcome { roll_call }; @comm = comm.shrink; roll_call(grow_by)", on: [1, 2]) + crew.outcomes(of: [newcomer])).to all(eq(9))
+  end
+
   it "lets a minority shrink if the others are known to be dead" do
     crew = crew_in([0, 0, 1])
     [0, 1].each { crew.signal("KILL", _1) }

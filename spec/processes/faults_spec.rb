@@ -125,7 +125,7 @@ RSpec.describe "Faults between processes" do
       end
 
       it "survives random kills in random calls", :kills, :slow do
-        expect(Soak.new(seed: 7, env: mode.env).run(mode.gpus.zero? ? 12 : 3).delays).to all(be < 1)
+        expect(Soak.new(seed: 7, env: mode.env, kinds: [:kill]).run(mode.gpus.zero? ? 12 : 3).delays).to all(be < 1)
       end
     end
   end

@@ -19,7 +19,7 @@ RSpec.describe "Communicator#split" do
     crew.run("@part = comm.split(color: rank / 2); comm.destroy!; nil")
     crew.signal("KILL", 2)
     expect(crew.run("roll_call(@part.split(color: 0))", on: [0, 1])).to eq([3, 3])
-    expect(crew.try("@part.destroy!; @part.initialize!", on: [0])).to all(have_raised("CommunicatorError", /split or shrink/))
+    expect(crew.try("@part.destroy!; @part.initialize!", on: [0])).to all(have_raised("CommunicatorError", /split, shrink, grow or join/))
   end
 
   it "returns a communicator even if a faster process has already ended it" do

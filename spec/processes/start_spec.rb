@@ -88,7 +88,7 @@ RSpec.describe "Starting several processes" do
     { "WORLD_SIZE" => nil } => /WORLD_SIZE is not set/, { "LOCAL_WORLD_SIZE" => "3" } => /LOCAL_WORLD_SIZE is 3/,
     { "LOCAL_RANK" => "1", "LOCAL_WORLD_SIZE" => "1" } => /LOCAL_RANK is 1.*LOCAL_WORLD_SIZE is 1/,
     { "MASTER_PORT" => "70000" } => /MASTER_PORT is 70000/, { "MASTER_ADDR" => nil } => /MASTER_ADDR/,
-    { "WORLD_SIZE" => "65" } => /up to 64 ranks/, { "IGNIS_MASTER" => "here" } => /HOST:PORT.*"here"/,
+    { "WORLD_SIZE" => "1025" } => /up to 1024 ranks/, { "IGNIS_MASTER" => "here" } => /HOST:PORT.*"here"/,
     { "IGNIS_MASTER" => "here:70000" } => /port from 1 to 65535/, { "MASTER_ADDR" => "http://a" } => /not a host's name/,
     { "MASTER_ADDR" => "\xFF" } => /HOST:PORT/, { "RANK" => "\xFF" } => /not a whole number/
   }.each do |variables, message|

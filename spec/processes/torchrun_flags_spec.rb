@@ -27,7 +27,7 @@ RSpec.describe "ignis-collective run with torchrun's flags" do
   end
 
   it "starts a rank a core or a GPU" do
-    cores = [Etc.nprocessors, 64].min
+    cores = [Etc.nprocessors, 1024].min
     expect(%w[cpu auto].map { variables("--nproc-per-node #{_1}", "RANK").size }).to eq([cores, C.gpu_count.nonzero? || cores])
   end
 

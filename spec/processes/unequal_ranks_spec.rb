@@ -44,8 +44,8 @@ RSpec.describe "Processes with unequal numbers of ranks" do
     end
   end
 
-  it "refuses more than 64 in all, in every process" do
-    expect(crew_of(2).try("open_communicator([60, 5])")).to all(have_raised("ArgumentError", /up to 64 ranks.* have 65/))
+  it "refuses more than 1,024 in all, in every process" do
+    expect(crew_of(2).try("open_communicator([1020, 5])")).to all(have_raised("ArgumentError", /up to 1024 ranks.* have 1025/))
   end
 
   it "has a healer drop a process by any of its ranks, and take it back" do

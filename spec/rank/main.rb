@@ -14,6 +14,7 @@ C = Ignis::Collective
 Warning[:experimental] = false # IO::Buffer
 require_relative "group_trial"
 require_relative "interruptions"
+require_relative "large_world"
 require_relative "plan_trial"
 require_relative "repertoire"
 require_relative "resources"
@@ -31,6 +32,19 @@ def open_communicator(local_ranks = 1, timeout: 30, **options)
   counts = local_ranks.is_a?(Array) ? local_ranks : [local_ranks] * [world_size, rank + 1].max
   ids = Array.new(counts[rank]) { |index| (counts.first(rank).sum + index) * gpus / counts.sum }
   C::Communicator.open(**(gpus.zero? ? { host_ranks: ids.size } : { gpu_ids: ids }), rank:, world_size:, timeout:, **options)
+end
+
+# Makes +comm+ that of a newcomer to the others' job.
+def join_job(local_ranks = 1, timeout: 30, **options)
+  gpus = ENV["SPEC_GPUS"].to_i
+  @comm = C::Communicator.join(**(gpus.zero? ? { host_ranks: local_ranks } : { gpu_ids: [rank % gpus] * local_ranks }), timeout:, **options)
+end
+
+def await_newcomers(count = 1) = (sleep 0.01 until comm.waiting >= count)
+
+def grow_by(count = 1, **options)
+  await_newcomers(count)
+  @comm = comm.grow(**options)
 end
 
 def comm = @comm ||= open_communicator

@@ -16,6 +16,7 @@ class Crew
   # Over loopback the gem uses TCP, so a guest with RDMA meets at its device's address.
   ADDRESS = SoftRoce::ADDRESS || "127.0.0.1"
   PATIENCE = SoftRoce.present? ? 600 : 120
+  ENCRYPTED = SoftRoce.present? ? :all_but_rdma : :all
 
   # As under a launcher. LibTorch's threads, one a core in every process, would spin against each other and slow a spec many times.
   ONE_MATH_THREAD = { "OMP_NUM_THREADS" => "1" }.freeze
@@ -42,10 +43,16 @@ class Crew
     @reservation = Crew.reserve_port
     @port = @reservation.local_address.ip_port
     @lines = []
-    @pids = Array.new(count) do |rank|
-      launch({ "RANK" => rank.to_s, "WORLD_SIZE" => count.to_s, "MASTER_ADDR" => ADDRESS, "MASTER_PORT" => port.to_s,
-               "RUBYOPT" => nil, **ONE_MATH_THREAD, **SoftRoce.variables, **env, **(block_given? ? yield(rank) : {}) }, *prefixes[rank])
-    end
+    @pids = []
+    @env = { "WORLD_SIZE" => count.to_s, "MASTER_ADDR" => ADDRESS, "MASTER_PORT" => port.to_s, "RUBYOPT" => nil, **ONE_MATH_THREAD,
+             **SoftRoce.variables, **env }
+    count.times { |rank| add(env: block_given? ? yield(rank) : {}, prefix: prefixes[rank]) }
+  end
+
+  # Starts one more process, and returns its number.
+  def add(env: {}, prefix: nil)
+    pids << launch({ "RANK" => pids.size.to_s, **@env, **env }, *prefix)
+    pids.size - 1
   end
 
   def everyone = pids.each_index.to_a

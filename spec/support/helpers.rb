@@ -17,7 +17,7 @@ module Helpers
     def ucx
       return { "IGNIS_GPU_DIRECT" => "off" } unless gpu_direct
 
-      { "IGNIS_UCX" => gpus > 1 ? StandIn.adapter : ENV.fetch("SPEC_CUDA_UCX"), "IGNIS_GPU_DIRECT" => gpu_direct,
+      { "IGNIS_UCX" => gpus > 1 ? StandIn.adapter : ENV.fetch("SPEC_CUDA_UCX"), "IGNIS_GPU_DIRECT" => gpu_direct, "IGNIS_ENCRYPT" => "off",
         "UCX_MEMTYPE_COPY_ENABLE" => ("y" if gpu_direct == "streams") }
     end
 

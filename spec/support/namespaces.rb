@@ -31,6 +31,7 @@ class Namespaces
 
   def address(host, link = "front") = "#{LINKS.fetch(link)}.#{host + 1}"
   def prefix(host) = ["ip", "netns", "exec", @hosts.fetch(host)]
+  def hub_prefix = ["ip", "netns", "exec", @hub]
 
   # Takes a host's link off its switch. Both ends stay up, so its packets just vanish.
   def cut(host, link = "front") = Crew.now.tap { ip(@hub, "link set #{link}#{host} nomaster") }

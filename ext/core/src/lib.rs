@@ -9,6 +9,7 @@ mod lru;
 pub mod memory;
 pub mod observe;
 pub mod peer_access;
+pub mod set;
 pub mod settings;
 pub mod sharing;
 pub mod tensor;

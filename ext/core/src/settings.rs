@@ -29,6 +29,16 @@ pub enum GpuDirect {
     Streams,
 }
 
+/// What is encrypted of all that UCX carries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Encrypt {
+    /// All but the bulk data that RDMA moves.
+    #[default]
+    Auto,
+    All,
+    Off,
+}
+
 /// The most that `IGNIS_MAX_BLOCKS` may be.
 pub const MOST_BLOCKS: usize = 128;
 const DEFAULT_BLOCKS: usize = 32;
@@ -44,6 +54,7 @@ pub struct Settings {
     /// Stage between any two GPUs, whatever their link.
     pub no_peer_access: bool,
     pub gpu_direct: GpuDirect,
+    pub encrypt: Encrypt,
     pub log: Level,
 }
 
@@ -92,8 +103,14 @@ impl Settings {
                 bail!(Argument, "IGNIS_GPU_DIRECT is {other:?}. Set it to on or off, or to streams, or unset it.")
             }
         };
+        let encrypt = match variable("IGNIS_ENCRYPT").as_deref() {
+            None | Some("auto") => Encrypt::Auto,
+            Some("all") => Encrypt::All,
+            Some("off") => Encrypt::Off,
+            Some(other) => bail!(Argument, "IGNIS_ENCRYPT is {other:?}. Set it to auto, all or off, or unset it."),
+        };
         let no_peer_access = is_peer_access_off()?;
-        Ok(Self { isolate, tile_bytes, max_blocks, portable_kernels, no_peer_access, gpu_direct, log })
+        Ok(Self { isolate, tile_bytes, max_blocks, portable_kernels, no_peer_access, gpu_direct, encrypt, log })
     }
 
     /// The blocks that a launch may take for each of its ranks, if it waits for another. The rest of the GPU is the program's.

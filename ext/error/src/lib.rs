@@ -50,10 +50,14 @@ pub fn system_failure(doing: &str, error: impl std::fmt::Display) -> String {
     message + advice
 }
 
-/// "rank 2", or "ranks 2, 3".
+/// "rank 2", or "ranks 2, 3". A long list has runs, such as "ranks 0 to 99, 101".
 pub fn name_ranks(ranks: &[usize]) -> String {
-    let list: Vec<String> = ranks.iter().map(usize::to_string).collect();
-    format!("rank{} {}", if list.len() == 1 { "" } else { "s" }, list.join(", "))
+    let runs = ranks.chunk_by(|rank, next| ranks.len() > 16 && rank + 1 == *next);
+    let name = |run: &[usize]| match run {
+        [first, .., last] => format!("{first} to {last}"),
+        _ => run[0].to_string(),
+    };
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, Vec::from_iter(runs.map(name)).join(", "))
 }
 
 /// Returns the given variant of [`Error`] with a formatted message.
@@ -62,4 +66,16 @@ macro_rules! bail {
     ($variant:ident, $($message:tt)+) => {
         return Err($crate::Error::$variant(format!($($message)+)).into())
     };
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_long_list_of_ranks_has_runs() {
+        assert_eq!(super::name_ranks(&[1, 2, 3]), "ranks 1, 2, 3");
+        assert_eq!(
+            super::name_ranks(&Vec::from_iter((0..100).chain([101, 103, 104]))),
+            "ranks 0 to 99, 101, 103 to 104"
+        );
+    }
 }

@@ -3,7 +3,7 @@
 use crate::errors::Result;
 use crate::gvl;
 use crate::wrapper;
-use ignis_core::bootstrap::{self, ANY_RANK, BootstrapSettings, Job};
+use ignis_core::bootstrap::{self, ANY_RANK, BootstrapSettings, Job, Meeting};
 use ignis_core::settings::link_timeout;
 use ignis_error::Error;
 use ignis_sys::os::mapping::anonymous_file;
@@ -39,6 +39,8 @@ pub fn settings(
         is_spread,
         version,
         link_timeout: link_timeout()?,
+        choices: vec![],
+        keeps_address: false,
     }))
 }
 
@@ -63,27 +65,32 @@ fn adopt_orphans(is_on: bool) -> Result<()> {
 
 /// The launchers of one job, each in the place of a rank.
 #[magnus::wrap(class = "Ignis::Collective::Native::Bootstrap", free_immediately)]
-struct Bootstrap(RefCell<Option<bootstrap::Bootstrap>>);
+pub struct Bootstrap(pub RefCell<Option<bootstrap::Bootstrap>>);
 
 impl Bootstrap {
     /// Also returns this launcher's rank, and everyone's word. With `any_rank`, the one in `place` does not count.
+    /// `None` if the job is running already.
     fn open(
         ruby: &Ruby,
         place: Place,
         any_rank: bool,
+        keeps_address: bool,
         timeout: f64,
         word: String,
-    ) -> Result<(Self, usize, Vec<String>)> {
+    ) -> Result<Option<(Self, usize, Vec<String>)>> {
         let timeout = Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX);
-        let Some(mut settings) = settings(place)? else { return Ok((Self(None.into()), 0, vec![word])) };
+        let Some(mut settings) = settings(place)? else { return Ok(Some((Self(None.into()), 0, vec![word]))) };
+        settings.keeps_address = keeps_address;
         if any_rank {
             settings.rank = ANY_RANK;
         }
         gvl::call(ruby, |caller| {
-            let mut bootstrap = bootstrap::Bootstrap::open(&settings, 1, timeout, caller)?;
-            let words = bootstrap.gather(&word, caller)?;
-            let rank = bootstrap.rank();
-            Ok((Self(Some(bootstrap).into()), rank, words))
+            let Some(mut bootstrap) = bootstrap::Bootstrap::open(&settings, 1, timeout, caller)? else {
+                return Ok(None);
+            };
+            let words = <dyn Meeting>::gather(&mut bootstrap, &word, caller)?;
+            let rank = bootstrap.place().rank;
+            Ok(Some((Self(Some(bootstrap).into()), rank, words)))
         })
     }
 
@@ -106,7 +113,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     native.define_singleton_method("memory_file", function!(memory_file, 0))?;
     native.define_singleton_method("adopt_orphans", function!(adopt_orphans, 1))?;
     let class = wrapper::define::<Bootstrap>(ruby, native, "Bootstrap")?;
-    class.define_singleton_method("open", function!(Bootstrap::open, 4))?;
+    class.define_singleton_method("open", function!(Bootstrap::open, 5))?;
     class.define_method("tell", method!(Bootstrap::tell, 1))?;
     class.define_method("hear", method!(Bootstrap::hear, 0))?;
     class.define_method("close", method!(|this: &Bootstrap| drop(this.0.take()), 0))?;

@@ -13,8 +13,7 @@ use ignis_sys::os::process::Process;
 use magnus::typed_data::Obj;
 use magnus::value::{Opaque, ReprValue};
 use magnus::{
-    DataTypeFunctions, IntoValue, Module, Object, RArray, RModule, RString, Ruby, Symbol, TypedData, Value, function,
-    gc, method,
+    DataTypeFunctions, Module, Object, RArray, RModule, RString, Ruby, Symbol, TypedData, Value, function, gc, method,
 };
 use std::cell::{Cell, Ref, RefCell};
 use std::sync::Arc;
@@ -138,13 +137,24 @@ impl Buffer {
     pub fn all_of(ruby: &Ruby, made: Made) -> Option<RArray> {
         let (dtype, mut labels) = (made.dtype?, made.labels.into_iter());
         pressure::tell();
-        Some(ruby.ary_from_iter(made.memory.into_iter().map(|allocation| {
-            let buffer = Self::one_of_many(allocation, dtype);
-            match labels.next().filter(|label| !label.is_empty()) {
-                Some(label) => (buffer, label).into_value_with(ruby),
-                None => buffer.into_value_with(ruby),
+        let all = ruby.ary_new();
+        let mut add = |buffer: Self| match labels.next().filter(|label| !label.is_empty()) {
+            Some(label) => all.push((buffer, label)),
+            None => all.push(buffer),
+        };
+        for allocation in made.memory {
+            let whole = Self::one_of_many(allocation, dtype);
+            if made.lengths.is_empty() {
+                add(whole).ok()?;
+                continue;
             }
-        })))
+            let (whole, mut offset) = (ruby.obj_wrap(whole), 0);
+            for &bytes in &made.lengths {
+                add(Self::view(whole, offset, bytes)).ok()?;
+                offset += bytes;
+            }
+        }
+        Some(all)
     }
 
     /// Without `dtype`, plain bytes are taken as `plain`; without that too, as float32 if they divide into it.
@@ -170,9 +180,13 @@ impl Buffer {
         if offset + count > size {
             bail!(Argument, "Cannot take {count} elements from offset {offset} of a Buffer of {size}");
         }
-        let mut view = Self::new(this.dtype, this.device, count * this.dtype.bytes());
-        (view.source, view.offset) = (Some(this.as_value().into()), offset * this.dtype.bytes());
-        Ok(view)
+        Ok(Self::view(this, offset * this.dtype.bytes(), count * this.dtype.bytes()))
+    }
+
+    fn view(whole: Obj<Self>, offset: usize, bytes: usize) -> Self {
+        let mut view = Self::new(whole.dtype, whole.device, bytes);
+        (view.source, view.offset) = (Some(whole.as_value().into()), offset);
+        view
     }
 
     fn address(ruby: &Ruby, this: Obj<Self>) -> Result<u64> {

@@ -7,7 +7,7 @@ use ignis_core::settings::{Isolate, is_peer_access_off};
 use ignis_core::topology::{self, Selector};
 use ignis_error::bail;
 use ignis_plan::cost::Demand;
-use ignis_plan::{Algorithm, Collective, MAX_RANKS};
+use ignis_plan::{Algorithm, Collective, KERNEL_RANKS};
 use ignis_sys::gpu::DeviceManager;
 use magnus::{Module, Object, RArray, RModule, Ruby, Symbol, Value, function, method};
 
@@ -50,8 +50,8 @@ impl Matrix {
             names::natural(bytes, "A size")?,
         );
         let algorithm = names::ALGORITHMS.expect(ruby, algorithm, "algorithm")?.unwrap_or(Algorithm::Direct);
-        if !(1..=MAX_RANKS).contains(&ids.len()) {
-            bail!(Argument, "A communicator takes 1 to {MAX_RANKS} ranks");
+        if !(1..=KERNEL_RANKS).contains(&ids.len()) {
+            bail!(Argument, "With GPUs, one node takes 1 to {KERNEL_RANKS} ranks");
         }
         let demand = || Demand::of(&algorithm.plan(Collective::AllReduce, selector.order()));
         gvl::once(ruby, || demand().map(|demand| selector.cost(&demand).microseconds(bytes)))

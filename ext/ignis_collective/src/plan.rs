@@ -5,7 +5,7 @@ use crate::{gvl, names, wrapper};
 use ignis_core::communicator::Method;
 use ignis_core::topology::Tuning;
 use ignis_error::bail;
-use ignis_plan::custom::{Custom, Event, Lines, MOST_BYTES};
+use ignis_plan::custom::{Custom, Event, Lines, MOST_BYTES, MOST_RANKS};
 use ignis_plan::{Algorithm, Collective, MAX_RANKS};
 use magnus::rb_sys::{AsRawId, AsRawValue, FromRawValue};
 use magnus::value::LazyId;
@@ -90,6 +90,7 @@ fn tuning_fault(ruby: &Ruby, path: String) -> Result<Option<String>> {
 pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Error> {
     let class = wrapper::define::<Plan>(ruby, native, "Plan")?;
     class.const_set("MOST_BYTES", MOST_BYTES)?;
+    class.const_set("MOST_RANKS", MOST_RANKS)?;
     class.define_singleton_method("read", function!(Plan::read, 3))?;
     class.define_singleton_method("builtin", function!(Plan::builtin, 4))?;
     class.define_singleton_method("check_header", function!(Plan::check_header, 1))?;

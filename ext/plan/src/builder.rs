@@ -6,8 +6,6 @@ use rustc_hash::FxHashMap;
 pub struct Builder {
     plan: Plan,
     named_lanes: FxHashMap<(usize, usize), usize>,
-    /// Whether partial results are to be kept in float32.
-    pub widens: bool,
 }
 
 impl std::ops::Deref for Builder {
@@ -37,7 +35,12 @@ impl Builder {
     }
 
     pub fn extending(plan: Plan) -> Self {
-        Self { plan, named_lanes: FxHashMap::default(), widens: false }
+        Self { plan, named_lanes: FxHashMap::default() }
+    }
+
+    pub fn placed(mut self, placement: Placement) -> Self {
+        self.plan.placement = placement;
+        self
     }
 
     /// The rank's lane of that name, made on first use.
@@ -53,11 +56,9 @@ impl Builder {
         Chunk { rank, buffer: Buffer::Scratch, index: self.plan.scratch[rank] - 1 }
     }
 
-    /// Scratch for a partial result.
-    pub fn new_partial(&mut self, rank: usize) -> Chunk {
-        let chunk = self.new_scratch(rank);
-        self.plan.wide.extend(self.widens.then_some(chunk));
-        chunk
+    /// Has a chunk of scratch hold float32.
+    pub fn widen(&mut self, chunk: Chunk) {
+        self.plan.wide.insert(chunk);
     }
 
     pub fn new_channel(&mut self, from: usize, to: usize, credits: usize) -> usize {
@@ -74,18 +75,28 @@ impl Builder {
     }
 
     pub fn new_link(&mut self, from: usize, to: usize) -> usize {
-        self.plan.links.push(Link { from, to, piece: None });
+        self.plan.links.push(Link { from, to, piece: None, label: self.plan.links.len() });
         self.plan.links.len() - 1
     }
 
     /// A link between nodes.
     pub fn new_link_for(&mut self, piece: Piece, from: usize, to: usize) -> usize {
-        self.plan.links.push(Link { from, to, piece: Some(piece) });
+        self.new_labelled_link(self.plan.links.len(), piece, from, to)
+    }
+
+    /// The same in a plan that may lack some of the links before it.
+    pub fn new_labelled_link(&mut self, label: usize, piece: Piece, from: usize, to: usize) -> usize {
+        self.plan.links.push(Link { from, to, piece: Some(piece), label });
         self.plan.links.len() - 1
     }
 
     pub fn push(&mut self, lane: usize, step: Step) {
-        self.plan.lanes[lane].steps.push(step);
+        let steps = &mut self.plan.lanes[lane].steps;
+        // A plan of pairs has very many lanes, with one step each.
+        if steps.is_empty() {
+            steps.reserve_exact(1);
+        }
+        steps.push(step);
     }
 
     /// A move of a finished piece, or the fold that finishes it. Copies nothing onto itself.

@@ -64,6 +64,11 @@ impl Collective {
         matches!(self, Self::AllReduce | Self::Reduce { .. } | Self::ReduceScatter)
     }
 
+    /// Whether every rank ends with every part.
+    pub fn spreads(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Broadcast { .. } | Self::AllGather)
+    }
+
     pub fn parts(self, ranks: usize) -> usize {
         match self {
             Self::AllGather | Self::ReduceScatter => ranks,

@@ -12,6 +12,46 @@ pub struct Demand {
     pub flow: Vec<Vec<f64>>,
 }
 
+/// What a plan between nodes asks of each rank.
+#[derive(Debug, PartialEq)]
+pub struct Loads {
+    /// As in [`Demand`].
+    pub hops: usize,
+    pub chunks: usize,
+    pub ranks: Vec<Load>,
+}
+
+/// In chunks.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Load {
+    /// To and from other nodes.
+    pub sent: usize,
+    pub received: usize,
+    /// To and from the ranks of its node. Its accesses to its `own` memory count as both.
+    pub given: usize,
+    pub taken: usize,
+    pub own: usize,
+}
+
+impl Loads {
+    pub(crate) fn new(ranks: usize, chunks: usize) -> Self {
+        Self { hops: 1, chunks, ranks: vec![Load::default(); ranks] }
+    }
+
+    pub(crate) fn within_node(&mut self, from: usize, to: usize, chunks: usize) {
+        self.ranks[from].given += chunks;
+        self.ranks[to].taken += chunks;
+        if from == to {
+            self.ranks[from].own += chunks;
+        }
+    }
+
+    pub(crate) fn between_nodes(&mut self, from: usize, to: usize) {
+        self.ranks[from].sent += 1;
+        self.ranks[to].received += 1;
+    }
+}
+
 struct Tally<'a> {
     plan: &'a Plan,
     signals: Signals<usize>,
@@ -55,6 +95,22 @@ impl Demand {
             flow[from][to] += 1.0;
         }
         Self { hops: 1, chunks: 1, flow }
+    }
+
+    /// `are_apart` says whether two ranks are on different nodes.
+    pub fn loads(&self, are_apart: impl Fn(usize, usize) -> bool) -> Loads {
+        let mut loads = Loads { hops: self.hops, ..Loads::new(self.flow.len(), self.chunks) };
+        for (from, row) in self.flow.iter().enumerate() {
+            for (to, parts) in row.iter().enumerate() {
+                let chunks = (parts * self.chunks as f64).round() as usize;
+                if are_apart(from, to) {
+                    (0..chunks).for_each(|_| loads.between_nodes(from, to));
+                } else {
+                    loads.within_node(from, to, chunks);
+                }
+            }
+        }
+        loads
     }
 
     /// Takes the plan as it is before lowering.

@@ -1,9 +1,12 @@
 //! A checked call, as every executor sees it: a list of transfers of one shape. A job has no addresses, so one serves
 //! every call on tensors of its sizes.
 
-use crate::{Chunk, Collective, Piece, Placement, Plan, Reduction, Shape};
+use crate::{Chunk, Collective, Piece, Placement, Plan, Reduction, Shape, is_large};
 use smallvec::SmallVec;
+use std::cmp::Ordering;
 use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
 
 /// Where staging memory is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -71,6 +74,10 @@ pub struct Job {
     pub reduction: Option<Reduction>,
     bytes: SmallVec<[usize; 8]>,
     places: SmallVec<[Place; 8]>,
+    /// The part that each transfer stands for, if the ranks of its places do not tell.
+    parts: Vec<usize>,
+    /// If the job has been cropped, the column that stands for each of its collective's own.
+    columns: Option<Arc<[usize]>>,
 }
 
 impl Job {
@@ -85,6 +92,8 @@ impl Job {
             reduction,
             bytes: SmallVec::new(),
             places: SmallVec::new(),
+            parts: vec![],
+            columns: None,
         }
     }
 
@@ -98,7 +107,7 @@ impl Job {
 
     /// A job of the same kind with no transfers.
     pub fn emptied(&self) -> Self {
-        Self { bytes: SmallVec::new(), places: SmallVec::new(), ..*self }
+        Self { bytes: SmallVec::new(), places: SmallVec::new(), parts: vec![], columns: self.columns.clone(), ..*self }
     }
 
     /// Whether the two could be one job.
@@ -117,6 +126,12 @@ impl Job {
         self.bytes.push(bytes);
         self.places.extend(places);
         assert_eq!(self.places.len(), self.bytes.len() * self.shape.width());
+    }
+
+    /// For a job whose places may be in another rank's staging memory. All its transfers must be added so.
+    pub fn push_part(&mut self, part: usize, bytes: usize, places: impl IntoIterator<Item = Place>) {
+        self.parts.push(part);
+        self.push(bytes, places);
     }
 
     /// Moves the first `count` transfers to the end.
@@ -158,6 +173,11 @@ impl Job {
         self.bytes() / self.collective.parts(self.ranks)
     }
 
+    /// Roughly the memory that it takes.
+    pub fn footprint(&self) -> usize {
+        self.places.len() * size_of::<Place>()
+    }
+
     /// The fewest bytes that must be read and written.
     pub fn traffic(&self) -> usize {
         self.bytes().saturating_mul(self.shape.sources + self.shape.targets)
@@ -168,26 +188,74 @@ impl Job {
         self.bytes() == 0 || (self.ranks == 1 && is_in_place && self.reduction.is_none())
     }
 
-    /// The job with its transfers in the order of a plan's parts. A list of pairs may lack some and repeat
-    /// others, so it is padded with empty transfers into as many whole rounds as it needs.
-    pub fn in_plan_order(&self) -> Self {
-        if self.collective != Collective::AllToAll {
-            return self.clone();
+    /// The part of the collective that a transfer stands for.
+    pub fn part_of(&self, index: usize) -> usize {
+        if let Some(&part) = self.parts.get(index) {
+            return part;
+        }
+        let places = self.transfer(index).places;
+        match self.collective {
+            Collective::AllGather => places[0].rank,
+            Collective::ReduceScatter => places[self.shape.first_target].rank,
+            Collective::AllToAll => places[0].rank * self.ranks + places[1].rank,
+            _ => 0,
+        }
+    }
+
+    /// The transfers that each run of a plan covers. They stand for its parts in rising order, and may lack some.
+    pub fn groups(&self) -> impl Iterator<Item = Range<usize>> {
+        let (count, mut next) = (self.bytes.len(), 0);
+        std::iter::from_fn(move || {
+            let first = next;
+            next = (first + 1..count).find(|&at| self.part_of(at) <= self.part_of(at - 1)).unwrap_or(count);
+            (first < count).then_some(first..next)
+        })
+    }
+
+    /// The job with a transfer for every part of every group, as a kernel needs it. A list of pairs may lack some and repeat
+    /// others, so it is padded with empty transfers into as many whole rounds as it needs. A large world has too many pairs for
+    /// that, and no kernel runs its plans.
+    pub fn in_plan_order(self) -> Self {
+        if self.collective != Collective::AllToAll || is_large(self.ranks) {
+            return self;
         }
         let parts = self.ranks * self.ranks;
         let mut dense = self.emptied();
         let mut rounds_used = vec![0; parts];
-        for transfer in self.transfers() {
-            let part = transfer.places[0].rank * self.ranks + transfer.places[1].rank;
+        for (index, transfer) in self.transfers().enumerate() {
+            let part = self.part_of(index);
             let row = rounds_used[part] * parts + part;
             rounds_used[part] += 1;
             if row >= dense.bytes.len() {
-                (0..parts).for_each(|_| dense.push(0, [Place::default(); 2]));
+                (0..parts).for_each(|part| dense.push_part(part, 0, [Place::default(); 2]));
             }
             dense.bytes[row] = transfer.bytes;
             dense.places[2 * row..][..2].copy_from_slice(transfer.places);
         }
         dense
+    }
+
+    /// Whether it has a place for every pair of ranks: each part has one owner, and a column for every rank.
+    pub fn is_square(&self) -> bool {
+        matches!(self.collective, Collective::AllGather | Collective::ReduceScatter)
+    }
+
+    /// A square job with only the owners' column, and those of the ranks that it `keeps`. It serves a share of a plan that touches
+    /// no others.
+    pub fn cropped(&self, keeps: impl Fn(usize) -> bool) -> Self {
+        let ranks = (0..self.ranks).filter(|&rank| keeps(rank));
+        let kept: Vec<usize> = match self.collective {
+            Collective::AllGather => [0].into_iter().chain(ranks.map(|rank| 1 + rank)).collect(),
+            _ => ranks.chain([self.ranks]).collect(),
+        };
+        let mut columns = vec![usize::MAX; self.shape.width()];
+        kept.iter().enumerate().for_each(|(new, &old)| columns[old] = new);
+        let shape = self.collective.shape(kept.len() - 1, self.placement);
+        let mut cropped = Self { shape, columns: Some(columns.into()), ..self.emptied() };
+        for transfer in self.transfers() {
+            cropped.push(transfer.bytes, kept.iter().map(|&column| transfer.places[column]));
+        }
+        cropped
     }
 }
 
@@ -198,24 +266,30 @@ pub struct Tiling<'a> {
     pub plan: &'a Plan,
     pub job: &'a Job,
     pub tile_bytes: usize,
-    /// For each group, the number of tiles in it and all before it.
-    ends: Vec<usize>,
+    groups: Vec<Group>,
+}
+
+#[derive(Clone)]
+struct Group {
+    transfers: Range<usize>,
+    tiles: Range<usize>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Tile {
-    first_transfer: usize,
+    group: usize,
     offset: usize,
 }
 
 impl<'a> Tiling<'a> {
     pub fn new(plan: &'a Plan, job: &'a Job, tile_bytes: usize) -> Self {
-        let mut tiles = 0;
-        let ends = job.bytes.chunks(plan.parts()).map(|group| {
-            tiles += Self::longest(plan, group).div_ceil(tile_bytes);
-            tiles
+        let mut end = 0;
+        let groups = job.groups().map(|transfers| {
+            let start = end;
+            end += Self::longest(plan, &job.bytes[transfers.clone()]).div_ceil(tile_bytes);
+            Group { transfers, tiles: start..end }
         });
-        Self { plan, job, tile_bytes, ends: ends.collect() }
+        Self { plan, job, tile_bytes, groups: groups.collect() }
     }
 
     /// Chunks start a whole number of cache lines apart, or of vectors if they are short.
@@ -243,38 +317,53 @@ impl<'a> Tiling<'a> {
     }
 
     pub fn tiles(&self) -> usize {
-        self.ends.last().copied().unwrap_or(0)
+        self.groups.last().map_or(0, |group| group.tiles.end)
     }
 
-    pub fn tiles_of(&self, group: usize) -> std::ops::Range<usize> {
-        group.checked_sub(1).map_or(0, |previous| self.ends[previous])..self.ends[group]
+    pub fn tiles_of(&self, group: usize) -> Range<usize> {
+        self.groups[group].tiles.clone()
     }
 
     pub fn tile(&self, index: usize) -> Tile {
-        let group = self.ends.partition_point(|&end| end <= index);
-        Tile {
-            first_transfer: group * self.plan.parts(),
-            offset: (index - self.tiles_of(group).start) * self.tile_bytes,
-        }
+        let group = self.groups.partition_point(|group| group.tiles.end <= index);
+        Tile { group, offset: (index - self.groups[group].tiles.start) * self.tile_bytes }
     }
 
-    /// Where a tile of a piece starts in its transfer, and its length.
-    fn extent(&self, tile: Tile, piece: Piece) -> (usize, usize) {
-        let bytes = self.job.bytes[tile.first_transfer + piece.part];
+    /// `None` if the tile's group lacks that part.
+    fn transfer(&self, tile: Tile, part: usize) -> Option<Transfer<'a>> {
+        let Range { mut start, mut end } = self.groups[tile.group].transfers;
+        if end - start == self.plan.parts() {
+            return Some(self.job.transfer(start + part));
+        }
+        while start < end {
+            let middle = start.midpoint(end);
+            match self.job.part_of(middle).cmp(&part) {
+                Ordering::Equal => return Some(self.job.transfer(middle)),
+                Ordering::Less => start = middle + 1,
+                Ordering::Greater => end = middle,
+            }
+        }
+        None
+    }
+
+    /// Where a tile of a piece starts in a transfer of that many bytes, and its length.
+    fn extent(&self, tile: Tile, piece: Piece, bytes: usize) -> (usize, usize) {
         let chunk_bytes = Self::chunk_bytes(self.plan, bytes);
         let (start, end) = (piece.index * chunk_bytes + tile.offset, ((piece.index + 1) * chunk_bytes).min(bytes));
         (start, end.saturating_sub(start).min(self.tile_bytes))
     }
 
     pub fn length(&self, tile: Tile, piece: Piece) -> usize {
-        self.extent(tile, piece).1
+        self.transfer(tile, piece.part).map_or(0, |transfer| self.extent(tile, piece, transfer.bytes).1)
     }
 
     /// The place and length of a tile of a tensor's chunk. `None` for scratch, which executors place.
     pub fn locate(&self, tile: Tile, chunk: Chunk) -> Option<(Place, usize)> {
         let piece = self.plan.piece_of(chunk)?;
-        let (transfer, (start, length)) =
-            (self.job.transfer(tile.first_transfer + piece.part), self.extent(tile, piece));
-        Some((transfer.places[self.plan.column_of(chunk)].plus(start), length))
+        let Some(transfer) = self.transfer(tile, piece.part) else { return Some((Place::default(), 0)) };
+        let (start, length) = self.extent(tile, piece, transfer.bytes);
+        let column = self.plan.column_of(chunk);
+        let column = self.job.columns.as_ref().map_or(column, |columns| columns[column]);
+        Some((transfer.places[column].plus(start), length))
     }
 }

@@ -25,7 +25,7 @@ mod verify;
 #[cfg(test)]
 mod tests;
 
-pub use algorithms::Algorithm;
+pub use algorithms::{Algorithm, TwoLevel};
 pub use builder::Builder;
 pub use collective::{Collective, Piece, Placement, Shape};
 pub use dtype::{DType, Op, Reduction, Scale};
@@ -39,7 +39,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 /// The most ranks that a communicator takes, over all its processes.
-pub const MAX_RANKS: usize = 64;
+pub const MAX_RANKS: usize = 1024;
+
+/// The most ranks that a kernel serves, and so the most on the GPUs of one node. A move on a GPU has at most as many sources, and
+/// as many targets.
+pub const KERNEL_RANKS: usize = 64;
+
+/// Up to this many ranks, a process builds the whole of a plan and has it proved before its first use. That takes time and memory
+/// for every pair of ranks, so in a larger world a process builds only its own share, and the tests have proved the whole.
+pub const SMALL_WORLD: usize = 64;
+
+pub fn is_large(ranks: usize) -> bool {
+    ranks > SMALL_WORLD
+}
 
 /// The messages that a proxied link holds before its sender must wait for a credit.
 pub const SLOTS: usize = 2;
@@ -86,6 +98,17 @@ pub enum Step {
     },
 }
 
+impl Step {
+    pub fn chunks(&self) -> impl Iterator<Item = &Chunk> {
+        let [first, second]: [&[Chunk]; 2] = match self {
+            Self::Move { sources, targets, .. } => [sources, targets],
+            Self::Send { chunk, .. } | Self::Recv { chunk, .. } => [std::slice::from_ref(chunk), &[]],
+            Self::Signal(_) | Self::Wait(_) => [&[], &[]],
+        };
+        first.iter().chain(second)
+    }
+}
+
 /// Steps that run one after another: a thread block on a GPU.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Lane {
@@ -111,6 +134,8 @@ pub struct Link {
     pub to: usize,
     /// A link between nodes carries this one piece, and has no slots: a send lasts until it has been received.
     pub piece: Option<Piece>,
+    /// Its index in the whole plan. The shares of its two ends have other indices.
+    pub label: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -141,6 +166,15 @@ impl Plan {
         let mut held = self.scratch.clone();
         self.links.iter().for_each(|link| held[self.lanes[link.to].rank] += SLOTS);
         held.into_iter().max().unwrap_or(0)
+    }
+
+    /// The most sources or targets that one move has.
+    pub fn widest_move(&self) -> usize {
+        let width = |step: &Step| match step {
+            Step::Move { sources, targets, .. } => sources.len().max(targets.len()),
+            _ => 0,
+        };
+        self.lanes.iter().flat_map(|lane| &lane.steps).map(width).max().unwrap_or(0)
     }
 
     /// How many times longer than a tile a chunk of scratch is in that job.

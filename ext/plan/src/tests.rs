@@ -1,5 +1,5 @@
 use crate::cost::Demand;
-use crate::{MAX_RANKS, *};
+use crate::*;
 use ignis_error::Error;
 use proptest::prelude::*;
 use smallvec::smallvec;
@@ -46,7 +46,7 @@ fn rejection(plan: &Plan) -> String {
 
 #[test]
 fn proves_every_built_in_plan_for_1_to_64_ranks() {
-    for ranks in 1..=MAX_RANKS {
+    for ranks in 1..=SMALL_WORLD {
         built_ins(&in_order(ranks), ranks / 3)
             .for_each(|(algorithm, plan)| assert_proved(algorithm, &plan, &everywhere));
     }
@@ -54,7 +54,7 @@ fn proves_every_built_in_plan_for_1_to_64_ranks() {
 
 #[test]
 fn proves_every_built_in_plan_with_every_link_proxied() {
-    for ranks in (1..=17).chain([33, MAX_RANKS]) {
+    for ranks in (1..=17).chain([33, SMALL_WORLD]) {
         for (algorithm, plan) in built_ins(&in_order(ranks), ranks / 3) {
             assert_proved(algorithm, &lower(&plan, &nowhere), &nowhere);
         }
@@ -64,16 +64,18 @@ fn proves_every_built_in_plan_with_every_link_proxied() {
 /// Every built-in plan for ranks on those nodes.
 fn across(node_of: &[usize], root: usize, widens: bool) -> Vec<(Algorithm, Plan)> {
     let on = |node| Vec::from_iter((0..node_of.len()).filter(|&rank| node_of[rank] == node));
-    let nodes: Vec<_> = (0..MAX_RANKS).map(on).filter(|ranks| !ranks.is_empty()).collect();
-    let plan =
-        |(algorithm, plan): (Algorithm, Plan)| (algorithm, algorithm.plan_across(plan.collective, &nodes, widens));
+    let nodes: Vec<_> = (0..SMALL_WORLD).map(on).filter(|ranks| !ranks.is_empty()).collect();
+    let plan = |(algorithm, plan): (Algorithm, Plan)| {
+        let layout = TwoLevel::between_nodes(algorithm, plan.collective, &nodes);
+        (algorithm, layout.plan(Placement::Usual, widens, 0..node_of.len()))
+    };
     built_ins(&in_order(node_of.len()), root).map(plan).collect()
 }
 
 #[test]
 fn proves_every_built_in_plan_for_64_ranks_on_several_nodes() {
     for per_node in [1, 4, 31] {
-        let node_of = Vec::from_iter((0..MAX_RANKS).map(|rank| rank / per_node));
+        let node_of = Vec::from_iter((0..SMALL_WORLD).map(|rank| rank / per_node));
         for (algorithm, plan) in across(&node_of, 9, false) {
             assert_proved(algorithm, &plan, &|a, b| node_of[a] == node_of[b]);
         }
@@ -109,7 +111,8 @@ fn rejects_an_out_of_place_plan_that_writes_an_input() {
 #[test]
 fn a_ring_of_nodes_sends_each_piece_twice_round_and_only_to_the_next_node() {
     let nodes = [vec![0, 1, 2], vec![3], vec![4, 5], vec![6, 7]];
-    let flow = Demand::of(&Algorithm::Ring.plan_across(Collective::AllReduce, &nodes, false)).unwrap().flow;
+    let layout = TwoLevel::between_nodes(Algorithm::Ring, Collective::AllReduce, &nodes);
+    let flow = Demand::of(&layout.plan(Placement::Usual, false, 0..8)).unwrap().flow;
     for (from, to) in (0..4).flat_map(|from| (0..4).map(move |to| (from, to))).filter(|(from, to)| from != to) {
         let parts: f64 = nodes[from]
             .iter()
@@ -265,6 +268,20 @@ fn names_what_is_wrong_with_a_move() {
     for (plan, expected) in cases {
         assert!(rejection(&plan).contains(expected), "{}", rejection(&plan));
     }
+}
+
+#[test]
+fn rejects_a_wide_partial_result_among_the_late_sources_of_a_move() {
+    let nodes = [Vec::from_iter(0..70), vec![70, 71]];
+    let layout = TwoLevel::between_nodes(Algorithm::Tree, Collective::Reduce { root: 0 }, &nodes);
+    let mut plan = layout.plan(Placement::Usual, true, 0..72);
+    assert!(verify(&plan, &everywhere).is_ok());
+    for step in plan.lanes.iter_mut().flat_map(|lane| &mut lane.steps) {
+        if let Step::Move { sources, .. } = step {
+            sources.reverse();
+        }
+    }
+    assert!(rejection(&plan).contains("after its first 64 sources"));
 }
 
 #[test]

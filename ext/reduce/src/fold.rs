@@ -17,7 +17,7 @@ pub struct Move<'a> {
 /// Which operands of a fold of narrow floats are partial results in float32.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Widths {
-    /// A bit each.
+    /// A bit for each of the first 64. Any others are narrow.
     pub sources: u64,
     pub targets: bool,
 }
@@ -183,7 +183,7 @@ unsafe fn fold_mixed_block<E: Element<Wide = f32>, const OP: u8, const F16C: boo
     // SAFETY: the caller's promise.
     unsafe {
         for (index, &source) in work.sources.iter().enumerate() {
-            let next = match widths.sources >> index & 1 {
+            let next = match widths.sources.unbounded_shr(index as u32) & 1 {
                 1 => read::<Plain<f32>, F16C>(source + 4 * first as u64, 4 * count),
                 _ => read::<E, F16C>(source + (narrow * first) as u64, narrow * count),
             };

@@ -113,11 +113,27 @@ impl Caller for Uninterruptible {
 pub struct Abortable<'a> {
     pub caller: &'a mut dyn Caller,
     pub aborted: &'a AtomicBool,
+    /// The longest that any one wait may take.
+    pub patience: Option<Duration>,
+}
+
+impl<'a> Abortable<'a> {
+    pub fn new(caller: &'a mut dyn Caller, aborted: &'a AtomicBool) -> Self {
+        Self { caller, aborted, patience: None }
+    }
 }
 
 impl Caller for Abortable<'_> {
     fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()> {
-        self.caller.drive(&mut || if self.aborted.load(Ordering::Relaxed) { Err(Error::aborted()) } else { step() })
+        let limit = self.patience.map(|patience| (crate::os::clock::Instant::now(), patience));
+        self.caller.drive(&mut || match limit {
+            _ if self.aborted.load(Ordering::Relaxed) => Err(Error::aborted()),
+            Some((start, patience)) if start.elapsed() > patience => {
+                let message = format!("Timed out after {} s of waiting for another process", patience.as_secs_f64());
+                Err(Error::Timeout { message, ranks: vec![] })
+            }
+            _ => step(),
+        })
     }
 
     fn longest_nap(&self) -> Duration {

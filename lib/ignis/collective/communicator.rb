@@ -4,8 +4,10 @@ require_relative "job_identity"
 require_relative "launcher_env"
 require_relative "communicator/arguments"
 require_relative "communicator/groups"
+require_relative "communicator/growth"
 require_relative "communicator/lineage"
 require_relative "communicator/membership"
+require_relative "communicator/opening"
 require_relative "communicator/refusals"
 require_relative "communicator/results"
 require_relative "communicator/reductions"
@@ -27,8 +29,10 @@ module Ignis
     # collective takes +stream:+, +algorithm:+, +dtype:+, which says what plain bytes hold, and +async:+, with which
     # it returns a {Work}. Threads may share a communicator: their calls take turns.
     class Communicator
+      extend Opening
       include Arguments
       include Membership
+      include Growth
       include Reductions
       include Moves
       include PointToPoint
@@ -42,48 +46,6 @@ module Ignis
       attr_reader :gpu_ids, :devices, :rank, :world_size, :size, :local_ranks, :timeout, :device_manager,
                   :transport_selector
 
-      class << self
-        # An initialized communicator. With a block, it is destroyed afterwards and the block's value returned.
-        def open(**options, &) = lend(new(**options).initialize!, &)
-
-        # The same with one local rank, placed by the launcher's variables. +device+ defaults to the local rank's GPU
-        # if there is one, else +:cpu+.
-        def from_env(device: nil, timeout: 300, reproducible: false, &block)
-          place = LauncherEnv.place
-          device ||= Native.gpu_count.zero? ? :cpu : :cuda
-          device = DeviceNames.resolve(device) { place[:local_rank] % [Native.gpu_count, 1].max }
-          ranks = device == :cpu ? { host_ranks: 1 } : { gpu_ids: [device] }
-          communicator = new(**ranks, **place.slice(:rank, :world_size), timeout:, reproducible:)
-          lend(communicator.__send__(:watch_launcher).initialize!, &block)
-        end
-
-        private
-
-        def lend(communicator)
-          return communicator unless block_given?
-
-          begin
-            yield communicator
-          rescue StandardError, SignalException
-            destroy_after_error(communicator)
-            raise
-          ensure
-            communicator.destroy!
-          end
-        end
-
-        # The block's own error is the one that says what went wrong.
-        def destroy_after_error(communicator)
-          communicator.destroy!
-        rescue Error
-          nil
-        end
-
-        def check_instance(object)
-          raise ArgumentError, "Expected a Communicator, got #{object.class}" unless object.is_a?(Communicator)
-        end
-      end
-
       # Takes +gpu_ids+, one a rank and repeats allowed, or a number of +host_ranks+. +timeout+ is in seconds.
       # With +reproducible+, +:auto+ folds in rank order on any hardware. This is process +rank+ of +world_size+,
       # and process 0 listens for the others at +master+.
@@ -94,6 +56,7 @@ module Ignis
         check_world(rank, world_size, devices.size)
         adopt(Native::Engine.new(devices, timeout.to_f, reproducible), devices, timeout, rank, world_size)
         find_master(master) if world_size > 1
+        lineage.entrance = Entrance.new(@master || master, @job)
       end
 
       # Meets the other processes, and sets up the devices and the links between them. May be repeated, also
@@ -118,6 +81,7 @@ module Ignis
       def destroy!
         @engine.stop
       ensure
+        close_door
         end_companions
         transport_selector.destroy!
         device_manager.destroy!
@@ -148,12 +112,13 @@ module Ignis
       end
 
       # How a call would run: its +:algorithm+, its +:transports+ and the cost model's +:predicted_us+.
-      # Between nodes, +:ucx+ has its +:version+, +:transports+, +:gpu_direct+ and +:gpu_direct_on_streams+.
-      # +bytes+ is the size of one rank's input.
+      # Between nodes, +:ucx+ has its +:version+, +:transports+, +:gpu_direct+, +:gpu_direct_on_streams+, and
+      # what is +:encrypted+. +bytes+ is the size of one rank's input.
       def explain(collective, bytes:, dtype: :float32, op: :sum, algorithm: :auto)
         collective = { all_reduce_many: :all_reduce, broadcast!: :broadcast }.fetch(collective, collective)
         chosen, transports, predicted_us, ucx = @engine.explain(collective, bytes, dtype, op, algorithm)
-        ucx &&= %i[version transports gpu_direct gpu_direct_on_streams].zip(ucx).to_h
+        ucx &&= %i[version transports gpu_direct gpu_direct_on_streams encrypted].zip(ucx).to_h
+        ucx[:encrypted] = ucx[:encrypted].to_sym if ucx
         { algorithm: chosen || algorithm, transports:, predicted_us: predicted_us.round(1), ucx: }.compact
       end
 

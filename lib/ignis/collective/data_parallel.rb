@@ -6,10 +6,14 @@ require_relative "data_parallel/buckets"
 require_relative "data_parallel/catch_up"
 require_relative "data_parallel/clipping"
 require_relative "data_parallel/compressor"
+require_relative "data_parallel/hand_over"
 require_relative "data_parallel/join"
+require_relative "data_parallel/optimizers"
 require_relative "data_parallel/overlap"
+require_relative "data_parallel/resharding"
 require_relative "data_parallel/sharded_bucket"
 require_relative "data_parallel/shards"
+require_relative "data_parallel/shares"
 require_relative "data_parallel/weight"
 require_relative "data_parallel/weights"
 require_relative "data_parallel/write_check"
@@ -23,7 +27,7 @@ module Ignis
     #   parallel.sync_gradients
     #   optimizer.step
     #
-    # Every process must make the same calls. It follows its communicator through +heal!+ and +shrink+.
+    # Every process must make the same calls. It follows its communicator through +heal!+, +shrink+ and +grow+.
     class DataParallel
       attr_reader :model, :compress
 
@@ -41,7 +45,8 @@ module Ignis
 
       # Gives every rank the parameters and buffers of rank +root+. Raises MismatchError if the models differ in more
       # than their values. With several local ranks, +model+ is an Array of one each. With +overlap+, gradients are
-      # averaged during +backward+. The other keywords are defaults for #sync_gradients.
+      # averaged during +backward+. The other keywords are defaults for #sync_gradients. If the other ranks are in
+      # #hand_over, the values come with that call instead.
       def initialize(model, communicator, overlap: false, compress: nil, root: 0, sync_buffers: true, check: true)
         Communicator.__send__(:check_instance, communicator)
         @model = model
@@ -72,7 +77,7 @@ module Ignis
       # that dtype. With +sync_buffers+, every rank gets the root's buffers. With +check+, it raises MismatchError
       # within 100 calls if the ranks' parameters differ by more than rounding.
       def sync_gradients(compress: @compress, sync_buffers: @sync_buffers, check: @check)
-        @replicas.as_one_call do
+        when_whole do
           @weight.check_unchanged
           @replicas.announce("sync_gradients", check_compress(compress))
           sync_buffers = check = false if @lineage.join&.uneven?
@@ -104,15 +109,28 @@ module Ignis
         Join.run(@lineage, [optimizer].flatten.compact.each { |one| OptimizerState.check(one) }, &block)
       end
 
+      # Gives every rank the root's model, optimizers and schedulers, and returns its +state+, which is any JSON value.
+      # All call it between two steps: the members after +grow+, and a newcomer once it has made those objects. A
+      # ShardedOptimizer is cut anew. +root+ defaults to the first of the oldest members, and +optimizer+ is as in
+      # #join.
+      def hand_over(optimizer: nil, state: nil, root: nil)
+        @replicas.as_one_call do
+          state = @hand_over.run([optimizer].flatten.compact, state, root, @averaging.buckets, @sync_buffers)
+          @weight.forget_use
+          @lineage.models[@replicas.number] = self
+          state
+        end
+      end
+
       # Gives every rank the root's buffers, such as BatchNorm's statistics.
       def sync_buffers
-        @replicas.as_one_call { @replicas.broadcast("sync_buffers", @replicas.root, &:buffers) }
+        when_whole { @replicas.broadcast("sync_buffers", @replicas.root, &:buffers) }
         self
       end
 
       # Gives every rank the root's parameters and buffers again, as after one rank has loaded them.
       def sync_parameters(root: @replicas.root)
-        @replicas.as_one_call { @replicas.broadcast("sync_parameters", root, &:parameters_and_buffers) }
+        when_whole { @replicas.broadcast("sync_parameters", root, &:parameters_and_buffers) }
         self
       end
 
@@ -124,17 +142,35 @@ module Ignis
       attr_reader :replicas
 
       def start(root, overlap)
-        number = @replicas.enroll("DataParallel.new#{" with overlap: true" if overlap}", model, root) do
-          check_compress(compress)
-          communicator.__send__(:check_one_local_rank, "overlap: true") if overlap
-          @overlap = (Overlap.new(@lineage, -> { local_weights.first }) if overlap)
+        is_late = Replicas::RollCall.late?(communicator) { prepare(root, overlap) }
+        @hand_over = HandOver.new(@replicas, @lineage, is_late, !@overlap.nil?)
+        unless is_late
+          number = @replicas.agree_on_number("DataParallel.new#{" with overlap: true" if overlap}")
+          @hand_over.check_common_start
+          @replicas.broadcast("DataParallel.new", root, &:parameters_and_buffers)
+          @lineage.models[number] = self
         end
-        @replicas.broadcast("DataParallel.new", root, &:parameters_and_buffers)
         @replicas.local.each { |replica| Bucket.release(replica.parameters.values) }
-        @lineage.models[number] = self
         claim_layers
         buckets if overlap
       end
+
+      def prepare(root, overlap)
+        check_compress(compress)
+        communicator.__send__(:check_one_local_rank, "overlap: true") if overlap
+        @overlap = (Overlap.new(@lineage, -> { local_weights.first }) if overlap)
+        @replicas.take(model, root)
+      end
+
+      # Runs the block as one call, which a rank refuses while it waits for #hand_over.
+      def when_whole
+        @replicas.as_one_call do
+          check_whole
+          yield
+        end
+      end
+
+      def check_whole = @hand_over.check_whole
 
       def claim_layers = @replicas.local.first.norms.each { |layer| DataParallel.__send__(:weights)[layer] = @weight }
 

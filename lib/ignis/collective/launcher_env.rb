@@ -23,6 +23,15 @@ module Ignis
           { rank:, world_size:, local_rank: local_rank(family, world_size) || rank }
         end
 
+        # Whether the launcher has started this process for a job that is running already.
+        def joining? = !text("IGNIS_JOIN").nil?
+
+        # A newcomer's other variables need not describe a world.
+        def joining_local_rank = FAMILIES.lazy.filter_map { |family| number(family.local_rank, 0..) }.first || 0
+
+        # How far the job may grow, if that is limited.
+        def most_ranks = number("IGNIS_MAX_RANKS", 1..Native::MAX_RANKS)
+
         # Where rank 0 listens, if the variables say. A name that starts with "@" is a Unix socket's.
         def master
           return text("IGNIS_MASTER") if text("IGNIS_MASTER")
@@ -33,14 +42,21 @@ module Ignis
           own_socket("#{launch_id} #{text("MASTER_PORT")}") || tcp_master(1)
         end
 
+        # Where a newcomer may find a job that spans nodes, if the launcher says. The first is the master address.
+        def masters = (text("IGNIS_MASTERS")&.split(",") unless text("IGNIS_MASTER"))
+
         def address(host, port) = "#{host.b.count(":") > 1 && !host.start_with?("[") ? "[#{host}]" : host}:#{port}"
 
         # OMP_NUM_THREADS for each of that many processes on this machine. LibTorch and BLAS would start a thread a core
         # in every one, and those spin against each other.
         def math_threads(processes) = ENV.fetch("OMP_NUM_THREADS") { [Native.host_threads / processes, 1].max.to_s }
 
-        # Whether some of the launcher's processes are on other hosts, or nil if it does not say.
-        def spread? = (same_world.map(&:spread?).compact.first if launched > 1)
+        # Whether some of the launcher's processes are on other hosts or may come to be, or nil if it does not say.
+        def spread?
+          return true if masters
+
+          same_world.map(&:spread?).compact.first if launched > 1
+        end
 
         # How many processes the launcher has started.
         def launched = innermost&.then { |family| text(family.world_size).to_i } || 1

@@ -36,6 +36,12 @@ module Ignis
           optimizer.param_groups.zip(options) { |group, own| group.update(own.transform_keys(&:to_sym)) }
         end
 
+        # The entries of an outline in which the shares of a sharded state differ, for all of them together.
+        def union(outlines)
+          { "state" => {}.merge(*outlines.map { |outline| outline["state"] }),
+            "gradients" => outlines.flat_map { |outline| outline["gradients"] }.uniq }
+        end
+
         def plain?(value) = value.is_a?(Array) ? value.all? { plain?(_1) } : (value in Numeric | true | false)
 
         def json(value)
@@ -46,18 +52,20 @@ module Ignis
       end
 
       # +named+ are the model's parameters. The optimizer must have no others, unless those are to be left out.
-      def initialize(optimizer, named, skips_others: false)
+      # +parts+ are those of one share of a ShardedOptimizer, by default the one in use.
+      def initialize(optimizer, named, skips_others: false, parts: nil)
         OptimizerState.check(optimizer)
         @is_sharded = optimizer.is_a?(ShardedOptimizer)
         @skips_others = skips_others
         @named = named
-        @inner, groups, pieces = @is_sharded ? optimizer.__send__(:parts) : [optimizer]
+        @inner, groups, pieces = @is_sharded ? parts || optimizer.__send__(:parts) : [optimizer]
         @groups = groups&.map { |group| names_of(group) } || optimizer.param_groups.map { names_of(_1[:params]) }
         @pieces = pieces || @groups.flatten.to_h { |name| [name, Piece.new(named[name], nil)] }
         @schedulers = Schedulers.new([optimizer, @inner])
       end
 
       def sharded? = @is_sharded
+      def scheduler_kinds = @schedulers.kinds
 
       # What another optimizer must share with this one to take its state.
       def identity = { "class" => @inner.class.name, "groups" => @groups.map(&:sort) }

@@ -5,13 +5,19 @@ require_relative "replicas/checksum"
 require_relative "replicas/differences"
 require_relative "replicas/drift_check"
 require_relative "replicas/replica"
+require_relative "replicas/roll_call"
 require_relative "replicas/slot"
 
 module Ignis
   module Collective
     # All the ranks' copies of one model: this process's, and the calls that compare or copy them between ranks.
     class Replicas
+      # Every call carries it, so that two models of one shape cannot be taken for each other. A newcomer's is nil until
+      # hand_over.
+      attr_accessor :number
+
       def initialize(communicator)
+        @number = nil
         @lineage = communicator.__send__(:lineage)
       end
 
@@ -21,13 +27,23 @@ module Ignis
       # Runs several collectives as one. No other thread's come between, and if an interrupt does, the others hear.
       def as_one_call(&calls) = @lineage.exclusively { guarded { calls.call } }
 
-      # Takes this process's models, and agrees with the others on a number for them. Every later call carries it, so
-      # that two models of one shape cannot be taken for each other. The block checks the other arguments.
+      # Takes this process's models, and agrees with the others on a number for them. The block checks the other
+      # arguments.
       def enroll(subject, model, root)
-        numbers = communicator.__send__(:gather_strings) do
+        agree_on_number(subject) do
           yield
-          @root = communicator.__send__(:check_rank, root)
-          @by_local_id = @lineage.local_ids.zip(replicas_of(model)).to_h
+          take(model, root)
+        end
+      end
+
+      def take(model, root)
+        @root = communicator.__send__(:check_rank, root)
+        @by_local_id = @lineage.local_ids.zip(replicas_of(model)).to_h
+      end
+
+      def agree_on_number(subject)
+        numbers = communicator.__send__(:gather_strings) do
+          yield if block_given?
           [subject, @lineage.last_model.to_s]
         end
         @number = @lineage.last_model = numbers.map(&:to_i).max + 1
@@ -84,7 +100,20 @@ module Ignis
         end
       end
 
-      # The same for one BufferGroup of every replica, in a call for each dtype.
+      # The same for one local rank. A failed call leaves its tensor undefined, so this receives each in spare memory
+      # first. With +keeps_own+, this rank only takes part.
+      def deliver(subject, root, keeps_own: false, &pick)
+        compare(subject, &pick)
+        pick.call(local.first).each_value do |tensor|
+          next communicator.broadcast!(guarded { tensor.detach.contiguous }, root:) if communicator.rank == root
+
+          received = communicator.broadcast!(guarded { tensor.detach.new_empty(tensor.shape) }, root:)
+          Replica.overwrite(tensor, received) unless keeps_own
+          received.set!
+        end
+      end
+
+      # Broadcasts one BufferGroup of every replica, in a call for each dtype.
       def broadcast_buffer_group(index)
         groups = local.map { |replica| replica.buffer_groups[index] }
         senders, receivers = groups.partition.with_index { |_, place| communicator.local_ranks[place] == root }

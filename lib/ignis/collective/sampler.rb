@@ -4,8 +4,8 @@ require_relative "sampler/row_count"
 
 module Ignis
   module Collective
-    # Shares out a dataset's indices among the ranks that a communicator has at the time, also after +heal!+ or
-    # +shrink+. It waits for no other rank. If the ranks' Samplers disagree, their next collective raises MismatchError.
+    # Shares out a dataset's indices among the ranks that a communicator has at the time, also after +heal!+, +shrink+
+    # or +grow+. It waits for no other rank. If the ranks' Samplers disagree, the next collective raises MismatchError.
     #
     #   sampler = Sampler.new(dataset, comm)
     #   epochs.times { |epoch| sampler.batches(epoch, 32).each { |indices| ... } }

@@ -11,18 +11,19 @@ module Ignis
       ELEMENTWISE = %w[Adadelta Adagrad Adam Adamax AdamW ASGD RMSprop Rprop SGD].map { "Torch::Optim::#{_1}" }.freeze
       private_constant :ELEMENTWISE
 
-      # The block gets the model's parameters, and returns a Torch.rb optimizer of any of them, in any groups.
+      # The block gets the model's parameters, and returns a Torch.rb optimizer of any of them, in any groups. If the
+      # other ranks are in DataParallel#hand_over, this rank gets its share with that call.
       def initialize(parallel, &factory)
         raise ArgumentError, "Expected a DataParallel, got #{parallel.class}" unless parallel.is_a?(DataParallel)
 
         @parallel = parallel
         @replicas = parallel.__send__(:replicas)
         @replicas.as_one_call do
-          state = build(factory)
-          outlines = @replicas.gather_values("ShardedOptimizer.new") { [state.identity] }
-          raise MismatchError, "The ranks' optimizers differ in their class or groups" unless outlines.uniq.one?
-
-          cut(state.identity["groups"].flatten)
+          identity = nil
+          is_late = Replicas::RollCall.late?(@replicas.communicator) { identity = build(factory).identity }
+          compare(identity) unless is_late
+          @shards = buckets.shard(self, @optimizer, named.slice(*(named.keys & identity["groups"].flatten)))
+          shares.hold unless is_late
         end
       end
 
@@ -40,8 +41,10 @@ module Ignis
         @replicas.as_one_call do
           check_ready
           agree_on_options
-          @optimizer.step
-          @shards.buckets.select(&:trained?).each { |bucket| bucket.share_parameters(@replicas.communicator) }
+          shares.step do
+            @optimizer.step
+            @shards.buckets.select(&:trained?).each { |bucket| bucket.share_parameters(@replicas.communicator) }
+          end
           @shards.drop_mean
         end
         self
@@ -59,12 +62,22 @@ module Ignis
       private
 
       def buckets = @parallel.__send__(:buckets)
+      def shares = @shards.shares
       def named = @replicas.local.first.parameters_as_defined
 
-      # The wrapped optimizer, the whole parameters of each group, and this rank's pieces by name.
+      # For a Checkpoint, which may overwrite the state. A share from before a resharding would then be out of date.
       def parts
         buckets.check(@shards)
-        [@optimizer, @groups, @pieces]
+        shares.keep_only
+        shares.parts
+      end
+
+      def compare(identity)
+        identities = @replicas.gather_values("ShardedOptimizer.new") do
+          @parallel.__send__(:check_whole)
+          [identity]
+        end
+        raise MismatchError, "The ranks' optimizers differ in their class or groups" unless identities.uniq.one?
       end
 
       def build(factory)
@@ -76,7 +89,6 @@ module Ignis
           raise ArgumentError, "Only Torch.rb's elementwise optimizers can be sharded, got #{@optimizer.class}"
         end
 
-        @groups = param_groups.map { |group| group[:params] }
         OptimizerState.new(@optimizer, named).tap { |state| check_distinct(state.identity["groups"].flatten) }
       end
 
@@ -96,31 +108,11 @@ module Ignis
         end
       end
 
-      # Gives the optimizer this rank's pieces in place of the parameters.
-      def cut(names)
-        own = named.select { |name, _| names.include?(name) }
-        @shards = buckets.shard(self, own)
-        @pieces = {}.merge(*@shards.buckets.map(&:pieces))
-        pieces = own.to_h { |name, parameter| [parameter.__id__, @pieces[name]] }
-        own.each { |name, parameter| cut_state(parameter, @pieces[name]) }
-        param_groups.each { |group| group[:params] = group[:params].filter_map { pieces[_1.__id__]&.tensor } }
-      end
-
-      # Adagrad has a state from the start, and the block may return an optimizer that has already stepped.
-      def cut_state(parameter, piece)
-        table = @optimizer.instance_variable_get(:@state)
-        state = table.delete(parameter)
-        return unless state && piece
-
-        table[piece.tensor] = state.transform_values do |value|
-          value.is_a?(::Torch::Tensor) ? value.reshape([-1]).narrow(0, piece.start, piece.tensor.numel).clone : value
-        end
-      end
-
       def check_ready
         buckets.check(@shards)
         @shards.check_mean
-        return if param_groups.sum { |group| group[:params].size } == @pieces.size && param_groups.size == @groups.size
+        _, groups, pieces = shares.parts
+        return if param_groups.sum { |group| group[:params].size } == pieces.size && param_groups.size == groups.size
 
         raise Error, "Groups or parameters have been added to the ShardedOptimizer or taken out. Make a new one."
       end

@@ -55,7 +55,7 @@ module Ignis
       def variables(rank, name)
         { "RANK" => rank, "LOCAL_RANK" => rank, "WORLD_SIZE" => @count, "LOCAL_WORLD_SIZE" => @count,
           "IGNIS_MASTER" => "@#{name}", "IGNIS_JOB" => name, "OMP_NUM_THREADS" => LauncherEnv.math_threads(@count) }
-          .transform_values(&:to_s).merge("IGNIS_EXITS" => nil)
+          .transform_values(&:to_s).merge(%w[IGNIS_EXITS IGNIS_JOIN IGNIS_MASTERS IGNIS_MAX_RANKS].to_h { [_1, nil] })
       end
 
       def failures = @children.filter_map(&:outcome).select(&:failed?)

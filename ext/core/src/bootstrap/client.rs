@@ -1,26 +1,26 @@
 //! Every other rank's side of the bootstrap. It calls until rank 0 answers.
 
-use super::local_key::Inbox;
+use super::Attempt;
+use super::call::{Call, cannot_join};
 use super::master::Master;
-use super::message::{Connection, Handshake, Message, Nonce};
-use super::{ANY_RANK, Attempt, Entry, job};
+use super::message::{Connection, Message, Wish};
 use crate::ipc::wire::Arrival;
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::os::clock::Instant;
-use ignis_sys::os::process::random_bytes;
 use ignis_sys::os::socket::await_any;
 use std::time::Duration;
 
 /// Rank 0 counts as stopped if it takes longer than this to answer a client that is overdue.
 const ANSWER_WAIT: Duration = Duration::from_secs(1);
 
-/// One connection to the master address.
-struct Call {
-    connection: Connection,
-    nonce: Nonce,
-    inbox: Option<Inbox>,
-    has_sent_proof: bool,
+/// What has come of a client's calls.
+pub enum Answer {
+    /// With this process's rank, and its connection to rank 0.
+    AllHaveCome(usize, Connection),
+    /// A door has answered. See [`Message::MadeWay`].
+    MadeWay,
+    Running,
 }
 
 struct Client<'a> {
@@ -32,58 +32,39 @@ struct Client<'a> {
     missing: Option<Vec<usize>>,
     /// When this process told rank 0 that its timeout has passed.
     overdue_since: Option<Instant>,
-    all_have_come: bool,
+    answer: Option<Answer>,
 }
 
-/// Returns this process's rank, and its connection to rank 0.
-pub fn run(attempt: &Attempt, master: &mut Master, caller: &mut dyn Caller) -> Result<(usize, Connection)> {
+pub fn run(attempt: &Attempt, master: &mut Master, caller: &mut dyn Caller) -> Result<Answer> {
     let rank = attempt.settings.rank;
-    let mut client =
-        Client { attempt, master, rank, call: None, missing: None, overdue_since: None, all_have_come: false };
+    let mut client = Client { attempt, master, rank, call: None, missing: None, overdue_since: None, answer: None };
     if let Err(error) = caller.drive(&mut || client.step()) {
         attempt.pass_on_exit(client.call.iter_mut().map(|call| &mut call.connection));
         return Err(error);
     }
-    client.call.map(|call| (client.rank, call.connection)).ok_or(Error::Interrupted)
-}
-
-/// The start of an error's message.
-fn cannot_join(attempt: &Attempt) -> String {
-    match attempt.settings.rank {
-        ANY_RANK => format!("This rank cannot join at {}", attempt.settings.master),
-        rank => format!("Rank {rank} cannot join at {}", attempt.settings.master),
-    }
+    client.answer.ok_or(Error::Interrupted)
 }
 
 impl Client<'_> {
     fn step(&mut self) -> Result<bool> {
         await_any(self.call.iter().map(|call| &call.connection.socket));
         while self.hear()? {}
-        if self.all_have_come {
+        if self.answer.is_some() {
             return Ok(true);
         }
         // Once the proof is sent, rank 0 says who is lost. If this process left by itself, rank 0 would blame it.
-        if !self.call.as_ref().is_some_and(|call| call.has_sent_proof) {
+        if !self.call.as_ref().is_some_and(Call::has_sent_proof) {
             self.attempt.check_exits()?;
         }
         if self.attempt.is_overdue() {
             self.time_out()?;
         }
         if self.call.is_none() {
-            self.say_hello()?;
+            let settings = &self.attempt.settings;
+            let wish = Wish::Start { rank: settings.rank, world_size: settings.world_size, pid: std::process::id() };
+            self.call = Call::dial(self.attempt, self.master, wish)?;
         }
         Ok(false)
-    }
-
-    fn say_hello(&mut self) -> Result<()> {
-        self.master.refresh()?;
-        let Some(socket) = self.master.call() else { return Ok(()) };
-        let nonce = random_bytes()?;
-        let inbox = self.attempt.local_key_host.as_ref().and_then(|host_id| Inbox::open(&nonce, host_id));
-        let mut connection = Connection::new(socket);
-        connection.send(&Message::Hello(nonce));
-        self.call = Some(Call { connection, nonce, inbox, has_sent_proof: false });
-        Ok(())
     }
 
     /// Once rank 0 has let this process in, it is asked first: those that it still waits for may be waiting for it.
@@ -126,64 +107,21 @@ impl Client<'_> {
     /// Returns whether there may be more to hear.
     fn hear(&mut self) -> Result<bool> {
         let attempt = self.attempt;
-        let Some(call) = self.call.as_mut().filter(|_| !self.all_have_come) else { return Ok(false) };
-        match call.connection.receive() {
+        let Some(call) = self.call.as_mut().filter(|_| self.answer.is_none()) else { return Ok(false) };
+        match call.receive(attempt)? {
             Arrival::Nothing => return Ok(false),
             Arrival::Closed(_) if self.missing.is_some() => return Err(attempt.lost(&[0])),
             Arrival::Closed(_) => self.call = None,
-            Arrival::Message(Message::Challenge { nonce, proof, version }) => {
-                call.answer(attempt, nonce, &proof, &version)?
-            }
-            Arrival::Message(Message::OtherJob) => bail!(
-                Communicator,
-                "{}: the port is in use by another job of yours, with another command, script or name. {}",
-                cannot_join(attempt),
-                job::ADVICE
-            ),
             Arrival::Message(Message::Rank(rank)) => self.rank = rank,
             Arrival::Message(Message::Missing(missing)) => self.missing = Some(missing),
-            Arrival::Message(Message::Refusal(text)) => return Err(Error::Mismatch(text)),
-            Arrival::Message(Message::Outcome(Ok(_))) => self.all_have_come = true,
+            Arrival::Message(Message::MadeWay) => self.answer = Some(Answer::MadeWay),
+            Arrival::Message(Message::Running) => self.answer = Some(Answer::Running),
+            Arrival::Message(Message::Outcome(Ok(_))) => {
+                self.answer = self.call.take().map(|call| Answer::AllHaveCome(self.rank, call.connection))
+            }
             Arrival::Message(Message::Outcome(Err(error))) => return Err(self.in_own_words(error)),
-            _ => bail!(
-                Transport,
-                "{}: the port is in use by another program. Choose another MASTER_PORT.",
-                cannot_join(attempt)
-            ),
+            _ => bail!(Transport, "{}: a message from there has been changed on its way.", cannot_join(attempt)),
         }
         Ok(true)
-    }
-}
-
-impl Call {
-    /// Checks rank 0's proof, and sends this process's own.
-    fn answer(&mut self, attempt: &Attempt, server_nonce: Nonce, proof: &[u8], server_version: &str) -> Result<()> {
-        let settings = &attempt.settings;
-        let secret = match self.inbox.take().and_then(|inbox| inbox.take()) {
-            Some(key) => key,
-            None => attempt.token.read()?,
-        };
-        let handshake = Handshake { secret, client_nonce: self.nonce, server_nonce };
-        if !handshake.verifies("host", proof) {
-            let mut advice = attempt.token.advice();
-            if server_version != settings.version {
-                advice += &format!(" The versions differ too: {server_version:?} there, {:?} here.", settings.version);
-            }
-            bail!(
-                Communicator,
-                "{}: its token is not rank 0's, or the port is in use by another job. {advice}",
-                cannot_join(attempt)
-            );
-        }
-        let entry =
-            Entry { job: settings.job.sign(&handshake), world_size: settings.world_size, pid: std::process::id() };
-        self.connection.send(&Message::Proof {
-            proof: handshake.sign("guest"),
-            version: settings.version.clone(),
-            rank: settings.rank,
-            entry: postcard::to_stdvec(&entry).unwrap_or_default(),
-        });
-        self.has_sent_proof = true;
-        Ok(())
     }
 }

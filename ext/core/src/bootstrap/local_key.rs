@@ -44,7 +44,7 @@ pub fn deliver(nonce: &Nonce, host_id: &str) -> Option<Vec<u8>> {
     if !is_same_user(&socket) {
         return None;
     }
-    let key = random_bytes().ok()?;
+    let key: [u8; 16] = random_bytes().ok()?;
     send(&socket, &key).ok()?;
     Some(key.into())
 }

@@ -2,7 +2,7 @@
 
 use ignis_error::{Error, Result, bail};
 use ignis_sys::os::clock::Instant;
-use ignis_sys::os::socket::listen_at;
+use ignis_sys::os::socket::{listen_at, listen_beside_others};
 use socket2::{SockAddr, Socket, Type};
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
@@ -12,6 +12,8 @@ use std::time::Duration;
 /// A name is looked up again this often, since a new pod's or machine's record may come late or replace an old one.
 const LOOKUP_INTERVAL: Duration = Duration::from_millis(500);
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(250);
+
+type Listen = fn(&SockAddr) -> std::io::Result<Socket>;
 
 pub enum Listening {
     At(Vec<Socket>),
@@ -111,32 +113,61 @@ impl Master {
         let hides_behind_loopback = may_have_other_nodes && !self.means_loopback();
         let means_everywhere = |ip: IpAddr| ip == Ipv6Addr::UNSPECIFIED || (ip.is_loopback() && hides_behind_loopback);
         match self.ip_addresses().find(|address| means_everywhere(address.ip())) {
-            Some(address) => {
-                let everywhere = [IpAddr::from(Ipv4Addr::UNSPECIFIED), IpAddr::from(Ipv6Addr::UNSPECIFIED)];
-                everywhere.map(|ip| SocketAddr::new(ip, address.port()).into()).into()
-            }
+            Some(address) => everywhere(address.port()).into(),
             None => self.addresses.clone(),
         }
     }
 
     /// Listens at each of the addresses that is this node's.
     pub fn listen(&self, may_have_other_nodes: bool) -> Listening {
-        let mut listeners = vec![];
-        let mut failure = self.lookup_failure().unwrap_or_default();
-        for address in self.addresses_to_listen_at(may_have_other_nodes) {
-            match listen_at(&address) {
-                Ok(listener) => listeners.push(listener),
-                Err(error) if error.kind() == ErrorKind::AddrInUse => return Listening::InUse,
-                Err(error) => failure = error.to_string(),
+        self.listen_with(listen_at, may_have_other_nodes)
+    }
+
+    fn listen_with(&self, listen: Listen, may_have_other_nodes: bool) -> Listening {
+        listen_at_each(
+            listen,
+            &self.addresses_to_listen_at(may_have_other_nodes),
+            self.lookup_failure().unwrap_or_default(),
+        )
+    }
+
+    /// As [`Self::listen`], but on another node than the master's it listens at the master's port on every interface. It shares the
+    /// port with other doors, since one may be that of a process which has been stopped.
+    pub fn listen_on_any_node(&self, may_have_other_nodes: bool) -> Listening {
+        let port = match &self.name {
+            Some(name) => name.last_answer.map(|_| name.port),
+            None => self.ip_addresses().next().map(|address| address.port()),
+        };
+        match (self.listen_with(listen_beside_others, may_have_other_nodes), port) {
+            (Listening::NotHere(failure), Some(port)) => {
+                listen_at_each(listen_beside_others, &everywhere(port), failure)
             }
+            (listening, _) => listening,
         }
-        if listeners.is_empty() { Listening::NotHere(failure) } else { Listening::At(listeners) }
     }
 
     /// A connection to the first of the addresses that answers.
     pub fn call(&self) -> Option<Socket> {
         self.addresses.iter().find_map(connect)
     }
+}
+
+fn everywhere(port: u16) -> [SockAddr; 2] {
+    [IpAddr::from(Ipv4Addr::UNSPECIFIED), IpAddr::from(Ipv6Addr::UNSPECIFIED)]
+        .map(|ip| SocketAddr::new(ip, port).into())
+}
+
+/// `failure` is the reason to give if there are no addresses.
+fn listen_at_each(listen: Listen, addresses: &[SockAddr], mut failure: String) -> Listening {
+    let mut listeners = vec![];
+    for address in addresses {
+        match listen(address) {
+            Ok(listener) => listeners.push(listener),
+            Err(error) if error.kind() == ErrorKind::AddrInUse => return Listening::InUse,
+            Err(error) => failure = error.to_string(),
+        }
+    }
+    if listeners.is_empty() { Listening::NotHere(failure) } else { Listening::At(listeners) }
 }
 
 fn connect(address: &SockAddr) -> Option<Socket> {

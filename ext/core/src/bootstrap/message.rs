@@ -1,13 +1,8 @@
-//! The bootstrap's messages.
-//!
-//! The client opens with a nonce, and rank 0 answers with its own and a proof that it knows the secret. Only then
-//! does the client prove the same, and say who it is. A proof is an HMAC of both nonces, so the secret never crosses
-//! the wire, and a recorded proof is of no use.
+//! The bootstrap's messages. All after the `Proof` are encrypted.
 
-use hmac::{Hmac, KeyInit, Mac};
+use super::{Choice, Job, Place};
 use ignis_error::Error;
 use serde::{Deserialize, Serialize};
-use sha2::Sha256;
 
 pub type Connection = crate::ipc::wire::Connection<Message>;
 pub type Nonce = [u8; 16];
@@ -21,16 +16,13 @@ pub enum Message {
         proof: Vec<u8>,
         version: String,
     },
-    Proof {
-        proof: Vec<u8>,
-        version: String,
-        rank: usize,
-        entry: Vec<u8>,
-    },
+    /// It holds a new secret, the client's version, and its [`Entry`].
+    Proof(Vec<u8>),
     /// The client's timeout has passed.
     Overdue,
-    /// The start has failed, in these words.
+    /// The start has failed, or the newcomer cannot join, in these words.
     Refusal(String),
+    /// Whom the start still waits for. A client gets it once it has been let in, and again before a timeout.
     Missing(Vec<usize>),
     /// Everyone's parts, or none when all have just come. A client sends only the error for which it leaves.
     Outcome(Result<Vec<Vec<u8>>, Error>),
@@ -41,29 +33,34 @@ pub enum Message {
     OtherJob,
     /// The rank that a client gets if it has come without one.
     Rank(usize),
+    /// A door's answer to a start: it has made way, or its job is running and the client could only join that.
+    MadeWay,
+    Running,
+    /// A newcomer says so again and again, and a door answers once.
+    Waiting,
+    Admitted(Place),
 }
 
-/// What both ends of one connection know, if they have the same secret.
-pub struct Handshake {
-    pub secret: Vec<u8>,
-    pub client_nonce: Nonce,
-    pub server_nonce: Nonce,
+/// What a client says of itself.
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    pub job: Job,
+    pub choices: Vec<Choice>,
+    pub wish: Wish,
 }
 
-impl Handshake {
-    fn mac(&self, subject: &str) -> Hmac<Sha256> {
-        keyed(&self.secret).chain_update(subject).chain_update(self.client_nonce).chain_update(self.server_nonce)
-    }
-
-    pub fn sign(&self, subject: &str) -> Vec<u8> {
-        self.mac(subject).finalize().into_bytes().to_vec()
-    }
-
-    pub fn verifies(&self, subject: &str, proof: &[u8]) -> bool {
-        self.mac(subject).verify_slice(proof).is_ok()
-    }
+#[derive(Serialize, Deserialize)]
+pub enum Wish {
+    Start { rank: usize, world_size: usize, pid: u32 },
+    Join(Newcomer),
 }
 
-pub fn keyed(secret: &[u8]) -> Hmac<Sha256> {
-    Hmac::new_from_slice(secret).expect("an HMAC takes a key of any length")
+/// A process that asks to join a running job.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Newcomer {
+    pub local_ranks: usize,
+    /// It is admitted only by those who ask for this name. Most have none.
+    pub name: Option<String>,
+    /// Its `IGNIS_JOB`. Its command may well differ from the job's, so nothing else tells the two apart.
+    pub job_name: Option<String>,
 }

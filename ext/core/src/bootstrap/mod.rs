@@ -1,29 +1,38 @@
 //! How the processes of a job find each other. Rank 0 listens at the master address, and the others call it. The
-//! address is free again before any of them goes on.
+//! address is free again before any of them goes on. A job that is to grow then opens a [`Door`] there.
 
+mod call;
 mod client;
+mod door;
 mod exit_record;
+mod handshake;
 mod job;
 mod local_key;
 mod master;
+mod meeting;
 mod message;
+mod newcomer;
+mod reception;
 mod server;
 mod star;
 mod token;
 
+pub use door::{Door, Guest, OnStart};
 pub use job::Job;
+pub use meeting::{Meeting, Place};
+pub use message::Newcomer;
 pub use star::Bootstrap;
 
-use hmac::Mac;
+use aws_lc_rs::hmac;
+use client::Answer;
 use ignis_error::{Error, Result, bail};
 use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::descriptors;
 use ignis_sys::os::socket::await_any;
-use job::SignedJob;
 use master::{Listening, Master};
-use serde::{Deserialize, Serialize};
+use reception::Reception;
 use socket2::Socket;
 use star::Context;
 use std::io::Write;
@@ -31,7 +40,7 @@ use std::time::Duration;
 use token::Token;
 
 /// In place of a rank: the process that can listen at the master address becomes rank 0, and numbers the others as
-/// they come.
+/// they come. A newcomer has none either.
 pub const ANY_RANK: usize = usize::MAX;
 /// A misspelt name looks like one that is late, so after this long the user is told what the wait is for.
 const SILENT_WAIT: Duration = Duration::from_secs(10);
@@ -52,14 +61,18 @@ pub struct BootstrapSettings {
     pub is_spread: Option<bool>,
     pub version: String,
     pub link_timeout: Duration,
+    pub choices: Vec<Choice>,
+    /// Whether rank 0 goes on listening after the start, so that no one takes the address before its door does.
+    pub keeps_address: bool,
 }
 
-/// What a client tells rank 0 about itself.
-#[derive(Serialize, Deserialize)]
-struct Entry {
-    job: SignedJob,
-    world_size: usize,
-    pid: u32,
+/// The name and the value of a setting that all processes must share.
+pub type Choice = (String, String);
+
+/// Its name, our value and theirs.
+pub fn differing_choice<'a>(ours: &'a [Choice], theirs: &'a [Choice]) -> Option<(&'a str, &'a str, &'a str)> {
+    let ((name, ours), (_, theirs)) = ours.iter().zip(theirs).find(|(ours, theirs)| ours != theirs)?;
+    Some((name, ours, theirs))
 }
 
 /// One process's attempt to find the others.
@@ -89,13 +102,15 @@ enum Role {
 }
 
 impl Bootstrap {
+    /// `None` if the job is running already, and has a door there that stays.
     pub fn open(
         settings: &BootstrapSettings,
         local_ranks: usize,
         timeout: Duration,
         caller: &mut dyn Caller,
-    ) -> Result<Self> {
+    ) -> Result<Option<Self>> {
         let mut master = Master::new(&settings.master)?;
+        descriptors::make_room_for(settings.world_size);
         // Out of descriptors, a process could neither call nor answer, and would seem to have no one to talk to.
         let callers = if [0, ANY_RANK].contains(&settings.rank) { settings.world_size - 1 } else { 0 };
         descriptors::require("the start", HANDSHAKE_DESCRIPTORS + callers)?;
@@ -105,17 +120,36 @@ impl Bootstrap {
             // Every process is going to need the token, so a fault in its file is reported before any wait.
             caller.once(|| attempt.token.read())?;
         }
-        let (rank, connections) = match attempt.find_role(&mut master, caller)? {
-            Role::Server(listeners) => (0, server::run(&attempt, &master, listeners, caller)?),
-            Role::Client => {
-                let (rank, connection) = client::run(&attempt, &mut master, caller)?;
-                (rank, vec![(connection, 0)])
+        let (mut reception, mut may_be_door) = (Reception::default(), true);
+        let (rank, connections) = loop {
+            match attempt.find_role(&mut master, caller)? {
+                Role::Server(listeners) => {
+                    reception = Reception::new(listeners);
+                    break (0, server::run(&attempt, &master, &mut reception, caller)?);
+                }
+                Role::Client => match client::run(&attempt, &mut master, caller)? {
+                    Answer::AllHaveCome(rank, connection) => break (rank, vec![(connection, 0)]),
+                    Answer::MadeWay => {}
+                    Answer::Running => return Ok(None),
+                },
+                Role::Displaced if !may_be_door => bail!(
+                    Transport,
+                    "Rank 0 cannot listen at {}: the port is in use by another program or job. Choose another MASTER_PORT.",
+                    settings.master
+                ),
+                // A door may also have made way for another process just now, so the address gets one more try.
+                Role::Displaced => match attempt.call_usurper(&mut master, caller)? {
+                    Some(Answer::Running) => return Ok(None),
+                    answer => may_be_door = answer.is_some() && !attempt.is_overdue(),
+                },
             }
-            Role::Displaced => return Err(attempt.port_in_use(&mut master, caller)),
         };
         let mut context = attempt.context;
         context.settings.rank = rank;
-        Ok(Self::new(context, connections))
+        let place = Place { rank, world_size: settings.world_size, members: settings.world_size };
+        let mut bootstrap = Self::new(context, place, connections);
+        bootstrap.reception = reception;
+        Ok(Some(bootstrap))
     }
 }
 
@@ -123,8 +157,8 @@ impl Bootstrap {
 pub fn derive_token(run: &str, caller: &mut dyn Caller) -> Result<String> {
     let token = Token::from_env();
     let secret = caller.once(|| token.read())?;
-    let digest = message::keyed(&secret).chain_update("run ").chain_update(run).finalize().into_bytes();
-    Ok(token::hex(&digest[..16]))
+    let digest = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &secret), format!("run {run}").as_bytes());
+    Ok(token::hex(&digest.as_ref()[..16]))
 }
 
 impl Attempt {
@@ -192,17 +226,14 @@ impl Attempt {
         Ok(())
     }
 
-    /// The listener may be another rank 0 of this very job, which should hear of that too.
-    fn port_in_use(&self, master: &mut Master, caller: &mut dyn Caller) -> Error {
+    /// What listens in rank 0's place may be the job's own door, or another rank 0 of it, which should hear of that too.
+    fn call_usurper(&self, master: &mut Master, caller: &mut dyn Caller) -> Result<Option<Answer>> {
         let mut call = Self { start: Instant::now(), ..self.clone() };
         call.context.timeout = Duration::from_millis(300);
-        if let Err(error @ (Error::Mismatch(_) | Error::Interrupted)) = client::run(&call, master, caller) {
-            return error;
+        match client::run(&call, master, caller) {
+            Err(error @ (Error::Mismatch(_) | Error::Interrupted)) => Err(error),
+            outcome => Ok(outcome.ok()),
         }
-        Error::Transport(format!(
-            "Rank 0 cannot listen at {}: the port is in use by another program or job. Choose another MASTER_PORT.",
-            self.settings.master
-        ))
     }
 
     /// For a timeout's message.

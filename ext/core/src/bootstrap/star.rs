@@ -1,15 +1,14 @@
-//! The connections between rank 0 and the others, once all have come.
+//! The connections between rank 0 and the others once all have come, or between a door and its newcomers.
 
 use super::message::{Connection, Message};
-use super::{BootstrapSettings, exit_record};
+use super::reception::Reception;
+use super::{BootstrapSettings, Meeting, Place, exit_record};
 use crate::ipc::wire::Arrival;
 use ignis_error::{Error, Result, name_ranks};
 use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::socket::await_any;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -70,7 +69,10 @@ impl Context {
 }
 
 pub struct Bootstrap {
-    pub(crate) context: Context,
+    context: Context,
+    place: Place,
+    /// See [`BootstrapSettings::keeps_address`].
+    pub(super) reception: Reception,
     /// Each with the process at its other end.
     connections: Vec<(Connection, usize)>,
 }
@@ -81,67 +83,70 @@ impl Drop for Bootstrap {
     }
 }
 
-impl Bootstrap {
-    pub(super) fn new(context: Context, mut connections: Vec<(Connection, usize)>) -> Self {
-        for (connection, _) in &mut connections {
-            connection.most_bytes = MOST_BYTES;
-            ignis_sys::os::socket::watch_for_silence(&connection.socket, context.settings.link_timeout);
-        }
-        Self { context, connections }
+impl Meeting for Bootstrap {
+    fn place(&self) -> Place {
+        self.place
     }
 
-    pub fn rank(&self) -> usize {
-        self.context.settings.rank
+    fn settings(&self) -> &BootstrapSettings {
+        &self.context.settings
     }
 
-    /// This process's addresses, as the others have reached it or it them. IPv4 comes first.
-    pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+    fn patience(&self) -> Duration {
+        self.context.timeout
+    }
+
+    fn addresses(&self) -> Vec<IpAddr> {
         let own_address =
             |connection: &Connection| Some(connection.socket.local_addr().ok()?.as_socket()?.ip().to_canonical());
         let mut addresses: Vec<IpAddr> =
             self.connections.iter().filter_map(|(connection, _)| own_address(connection)).collect();
         addresses.sort_by_key(IpAddr::is_ipv6);
-        addresses.into_iter()
+        addresses
     }
 
-    /// Gives every process everyone's value.
-    pub fn gather<T: Serialize + DeserializeOwned>(&mut self, value: &T, caller: &mut dyn Caller) -> Result<Vec<T>> {
-        let part = postcard::to_stdvec(value).unwrap_or_default();
-        let parts = if self.context.settings.rank == 0 {
-            let outcome = self.collect(part, caller);
-            if outcome != Err(Error::Interrupted) {
-                self.connections
-                    .iter_mut()
-                    .for_each(|(connection, _)| connection.send(&Message::Outcome(outcome.clone())));
-            }
-            let parts = outcome?;
-            let (connections, timeout) = (&mut self.connections, self.context.timeout);
-            caller.wait(timeout, || {
-                Ok(connections.iter_mut().fold(true, |sent, (connection, _)| connection.flush() & sent))
-            })?;
-            parts
-        } else {
-            self.contribute(part, caller)?
-        };
-        let parts = parts.iter().map(|part| postcard::from_bytes(part)).collect::<postcard::Result<_>>();
-        parts.map_err(|_| Error::Mismatch("Another process has come to the master address for something else".into()))
+    fn number_ranks(&mut self, rank_map: RankMap) {
+        self.context.rank_map = rank_map;
     }
 
-    fn collect(&mut self, own: Vec<u8>, caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
-        let (Self { context, connections }, start) = (self, Instant::now());
-        let mut parts = vec![None; context.settings.world_size];
-        parts[0] = Some(own);
+    fn gather_parts(&mut self, own: Vec<u8>, caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
+        if self.place.rank != 0 {
+            return self.contribute(own, caller);
+        }
+        let outcome = self.collect(caller).map(|others| [own].into_iter().chain(others).collect());
+        if outcome != Err(Error::Interrupted) {
+            self.distribute(outcome.clone(), caller)?;
+        }
+        outcome
+    }
+}
+
+impl Bootstrap {
+    pub(super) fn new(context: Context, place: Place, mut connections: Vec<(Connection, usize)>) -> Self {
+        connections.sort_by_key(|(_, process)| *process);
+        for (connection, _) in &mut connections {
+            connection.most_bytes = MOST_BYTES;
+            ignis_sys::os::socket::watch_for_silence(&connection.socket, context.settings.link_timeout);
+        }
+        Self { context, place, reception: Reception::default(), connections }
+    }
+
+    /// The part of the process at the other end of each connection.
+    pub(crate) fn collect(&mut self, caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
+        let (Self { context, connections, .. }, start) = (self, Instant::now());
+        let mut parts = vec![None; connections.len()];
         caller.drive(&mut || {
-            for (connection, process) in connections.iter_mut() {
+            let mut missing = vec![];
+            for ((connection, process), place) in connections.iter_mut().zip(&mut parts) {
                 match connection.receive() {
-                    // A client may have become overdue just as the last one came.
-                    Arrival::Nothing | Arrival::Message(Message::Overdue) => {}
-                    Arrival::Message(Message::Part(part)) => parts[*process] = Some(part),
+                    // A client may have said one of those just before it heard that its wait was over.
+                    Arrival::Nothing | Arrival::Message(Message::Overdue | Message::Waiting) => {}
+                    Arrival::Message(Message::Part(part)) => *place = Some(part),
                     Arrival::Message(Message::Outcome(Err(cause))) => return Err(cause),
                     _ => return Err(context.lost(&[*process])),
                 }
+                missing.extend(place.is_none().then_some(*process));
             }
-            let missing: Vec<usize> = (0..parts.len()).filter(|&process| parts[process].is_none()).collect();
             if !missing.is_empty() {
                 if start.elapsed() > context.timeout {
                     return Err(context.timed_out(&missing, ""));
@@ -151,6 +156,15 @@ impl Bootstrap {
             Ok(missing.is_empty())
         })?;
         Ok(parts.into_iter().flatten().collect())
+    }
+
+    /// Ends a gather for the processes at the other ends. It waits until parts have been sent, but not an error.
+    pub(crate) fn distribute(&mut self, outcome: Result<Vec<Vec<u8>>>, caller: &mut dyn Caller) -> Result<()> {
+        let (Self { context, connections, .. }, has_failed) = (self, outcome.is_err());
+        let message = Message::Outcome(outcome);
+        connections.iter_mut().for_each(|(connection, _)| connection.send(&message));
+        let flush = || Ok(connections.iter_mut().fold(true, |sent, (connection, _)| connection.flush() & sent));
+        if has_failed { Ok(()) } else { caller.wait(context.timeout, flush).map(drop) }
     }
 
     fn contribute(&mut self, part: Vec<u8>, caller: &mut dyn Caller) -> Result<Vec<Vec<u8>>> {
@@ -166,14 +180,14 @@ impl Bootstrap {
                 Arrival::Message(Message::Outcome(outcome)) => parts = outcome?,
                 _ => return Err(context.lost(&[0])),
             }
-            Ok(parts.len() == context.settings.world_size)
+            Ok(!parts.is_empty())
         })?;
         Ok(parts)
     }
 
     /// Sends to everyone, and does not wait.
     pub fn tell(&mut self, payload: &[u8]) {
-        let from = self.context.settings.rank;
+        let from = self.place.rank;
         self.connections
             .iter_mut()
             .for_each(|(connection, _)| connection.send(&Message::Broadcast(from, Some(payload.into()))));
@@ -192,7 +206,7 @@ impl Bootstrap {
             }
             false
         });
-        for (from, payload) in heard.iter().filter(|_| self.context.settings.rank == 0) {
+        for (from, payload) in heard.iter().filter(|_| self.place.rank == 0) {
             let others = self.connections.iter_mut().filter(|(_, process)| process != from);
             others.for_each(|(connection, _)| connection.send(&Message::Broadcast(*from, payload.clone())));
         }

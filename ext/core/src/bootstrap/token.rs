@@ -57,7 +57,7 @@ fn read_or_make(path: &Path) -> Result<Vec<u8>> {
         Error::Communicator(format!("The token file {} {problem}. {remedy}, or {ALTERNATIVE}.", path.display()))
     };
     if !path.exists() {
-        make(path, &hex(&random_bytes()?), &hex(&random_bytes()?))
+        make(path, &hex(&random_bytes::<16>()?), &hex(&random_bytes::<16>()?))
             .map_err(|error| fault(&format!("cannot be made: {error}"), "Copy it from another node"))?;
     }
     let unreadable = |error: std::io::Error| fault(&format!("cannot be read: {error}"), "Mend it");

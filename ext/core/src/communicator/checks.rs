@@ -3,8 +3,8 @@
 use super::request::{Kind, Ranks, Request};
 use crate::memory::{Device, Span};
 use ignis_error::{Result, bail};
-use ignis_plan::DType;
 use ignis_plan::job::Place;
+use ignis_plan::{DType, KERNEL_RANKS};
 use smallvec::SmallVec;
 use std::fmt;
 
@@ -96,6 +96,23 @@ pub fn identify<'a>(request: &Request<'a>, ranks: &Ranks) -> Result<(Tensors<'a>
         side(request.inputs, expected.0, false)?,
         side(request.outputs, if request.makes_outputs { 0 } else { expected.1 }, true)?,
     ))
+}
+
+/// `devices` are those of all ranks, and `nodes` has the ranks of each. On one node a kernel may fold every rank's tensor, also
+/// those on the host. Between nodes the host can do so in its place.
+pub fn check_gpu_ranks(devices: &[Device], nodes: &[Vec<usize>]) -> Result<()> {
+    for ranks in nodes {
+        let on_gpus = ranks.iter().filter(|&&rank| devices[rank] != Device::Host).count();
+        let served = if nodes.len() == 1 && on_gpus > 0 { ranks.len() } else { on_gpus };
+        if served > KERNEL_RANKS {
+            bail!(
+                Argument,
+                "With GPUs, one node takes up to {KERNEL_RANKS} ranks, but that of rank {} has {served}. Use more nodes, or ranks on the host.",
+                ranks[0]
+            );
+        }
+    }
+    Ok(())
 }
 
 fn check_device(tensor: &Tensor, expected: Device) -> Result<()> {

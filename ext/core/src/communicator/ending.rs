@@ -20,8 +20,12 @@ impl Communicator {
     /// called again without that need.
     pub fn shrink(&self, needs_quorum: bool, caller: &mut dyn Caller) -> Result<Self> {
         let minority = lock(&self.minority).take();
-        let group = if minority.is_none() { self.dissolve(caller)? } else { None };
-        let caller = &mut Abortable { caller, aborted: &self.shared.aborted };
+        let group = if minority.is_none() {
+            self.dissolve("has ended in a shrink. Use the one that it returned, if it did", caller)?
+        } else {
+            None
+        };
+        let caller = &mut Abortable::new(caller, &self.shared.aborted);
         let mut survivors = group.map(|group| group.shrink(caller)).transpose()?.or(minority);
         loop {
             if let Some(Survivors { lack_of_quorum: Some(error), .. }) = &survivors
@@ -46,17 +50,27 @@ impl Communicator {
         }
     }
 
-    /// Ends all but the group, if there is one.
-    fn dissolve(&self, caller: &mut dyn Caller) -> Result<Option<Group>> {
+    /// Ends this communicator for the one that has grown from it.
+    pub(super) fn hand_over_to(&self, grown: &Self, caller: &mut dyn Caller) -> Result<()> {
+        if let Some(group) = self.dissolve("has ended in a grow. Use the one that it returned", caller)? {
+            group.supersede();
+        }
+        deferred_free::sweep();
+        grown.shared.errors.adopt_from(&self.shared.errors);
+        Ok(())
+    }
+
+    /// Ends all but the group, if there is one. `how` completes "This communicator ...".
+    fn dissolve(&self, how: &'static str, caller: &mut dyn Caller) -> Result<Option<Group>> {
         self.shared.queue.close();
         let group = self.after_queue(None, caller, |body, caller| {
-            if let Body::Ended(how) = body {
-                return Body::ended(how);
+            if let Body::Ended(earlier) = body {
+                return Body::ended(earlier);
             }
             self.dismiss_raised_failure();
             self.acknowledge_failure();
             let finished = body.finish(caller);
-            let group = body.end("has ended in a shrink. Use the one that it returned, if it did");
+            let group = body.end(how);
             if finished == Err(Error::Interrupted) { Err(Error::Interrupted) } else { Ok(group) }
         });
         self.shared.queue.join();
@@ -124,7 +138,7 @@ impl Communicator {
         let Some(members) = self.shared.members.upgrade().filter(|_| !self.has_failed()) else { return false };
         members.network().is_some_and(|network| {
             let gone = network.gone();
-            network.traffic().receivers(gone) != 0
+            network.traffic().receivers(gone).any()
         })
     }
 

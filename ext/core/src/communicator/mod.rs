@@ -7,11 +7,13 @@ mod checks;
 mod delivery;
 mod ending;
 mod group;
+mod growth;
 mod jobs;
 mod message_queue;
 mod method;
 mod multi_process;
 mod observer;
+mod options;
 mod planner;
 mod queue;
 mod ranges;
@@ -26,22 +28,22 @@ mod tests;
 
 pub use crate::control::Claim;
 pub use group::CallGroup;
+pub use growth::{Briefing, Vacancy};
 pub use method::Method;
+pub use options::Options;
 pub use planner::{Explanation, Planner, UcxReport};
 pub use request::{Kind, Pair, Pairs, Ranks, Request, shard_range};
 pub use results::Made;
 pub use work::Work;
 
-use crate::bootstrap::BootstrapSettings;
+use crate::bootstrap::{Bootstrap, BootstrapSettings};
+use crate::control::network::Network;
 use crate::control::{Claims, Group, Members, PendingClaims, SHRINK_ADVICE, Survivors};
 use crate::exec::gpu;
 use crate::memory::{Device, Span, deferred_free};
-use crate::observe::{Stats, TraceFile};
-use crate::settings::Settings;
-use crate::topology::Tuning;
+use crate::observe::Stats;
 use body::Body;
 use ignis_error::{Error, Result, bail};
-use ignis_plan::MAX_RANKS;
 use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::caller::{Abortable, KeepAlive};
@@ -52,26 +54,10 @@ use multi_process::MultiProcess;
 use observer::{Observer, Seen};
 use queue::{Errors, Queue, Stored, Task};
 use single_process::SingleProcess;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
-
-#[derive(Clone)]
-pub struct Options {
-    /// One a local rank: all GPUs, or all the host.
-    pub devices: Vec<Device>,
-    pub timeout: Duration,
-    pub reproducible: bool,
-    pub settings: Settings,
-    pub trace: Option<Arc<TraceFile>>,
-    pub tuning: Option<Arc<Tuning>>,
-}
-
-impl Options {
-    fn gpus(&self) -> Vec<usize> {
-        self.devices.iter().filter_map(|device| if let Device::Gpu(id) = device { Some(*id) } else { None }).collect()
-    }
-}
 
 /// One caller at a time may make calls. Any thread may abort.
 pub struct Communicator {
@@ -80,6 +66,8 @@ pub struct Communicator {
     options: Options,
     /// The processes of this node.
     pub neighbours: Vec<usize>,
+    /// The address of each node, if there are several.
+    pub hosts: Vec<IpAddr>,
     /// If calls between its processes can run wholly in their kernels, the blocks that those may take.
     slot_blocks: Option<usize>,
     /// What a shrink has formed but not returned, for want of a quorum.
@@ -106,17 +94,21 @@ const NO_TENSORS: Option<[&[Span]; 2]> = Some([&[], &[]]);
 impl Communicator {
     /// Without `bootstrap` settings, this process is the only one.
     pub fn new(options: Options, bootstrap: Option<&BootstrapSettings>, caller: &mut dyn Caller) -> Result<Self> {
-        let (local, processes) = (options.devices.len(), bootstrap.map_or(1, |bootstrap| bootstrap.world_size));
-        if local == 0 || local.saturating_add(processes) > MAX_RANKS + 1 || ![0, local].contains(&options.gpus().len())
-        {
-            bail!(
-                Argument,
-                "A communicator takes 1 to {MAX_RANKS} ranks, and a process's are all on GPUs or all on the host"
-            );
-        }
+        options.check(bootstrap.map_or(0, |settings| settings.world_size.saturating_sub(1)))?;
         deferred_free::sweep();
-        let join = |bootstrap| Group::join(bootstrap, local, options.timeout, caller);
-        let group = bootstrap.map(join).transpose()?;
+        let start = |settings: &BootstrapSettings| {
+            let settings = BootstrapSettings { choices: options.choices(), ..settings.clone() };
+            let Some(mut bootstrap) = Bootstrap::open(&settings, options.devices.len(), options.timeout, caller)?
+            else {
+                bail!(
+                    Communicator,
+                    "The launchers of a running job listen at {}. Choose another port.",
+                    settings.master
+                )
+            };
+            Group::join(&mut bootstrap, &options.terms(), caller)
+        };
+        let group = bootstrap.map(start).transpose()?;
         Self::of(group, &options, caller).map_err(|(error, _)| match error {
             // There is no communicator to shrink.
             Error::PeerLost { message, ranks } => {
@@ -139,6 +131,7 @@ impl Communicator {
         let ranks = Ranks { devices: options.devices.clone(), first, size, process, processes };
         let is_near = |other: &usize| group.as_ref().is_none_or(|group| group.members.is_near(*other));
         let neighbours = (0..processes).filter(is_near).collect();
+        let hosts = group.as_ref().and_then(|group| group.members.network()).map_or(vec![], Network::hosts);
         let (body, members, status) = match group {
             Some(group) => {
                 let multi = MultiProcess::new(group, options, ranks.clone(), caller)
@@ -176,6 +169,7 @@ impl Communicator {
             ranks,
             options: options.clone(),
             neighbours,
+            hosts,
             slot_blocks,
             minority: None.into(),
             process: Process::current(),
@@ -456,7 +450,7 @@ impl Shared {
             return Err(Error::aborted());
         }
         let mut body = lock(&self.body);
-        let outcome = act(&mut body, &mut Abortable { caller, aborted: &self.aborted });
+        let outcome = act(&mut body, &mut Abortable::new(caller, &self.aborted));
         if body.has_failed() {
             self.failed.store(true, Ordering::Release);
         }

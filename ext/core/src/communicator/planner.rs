@@ -9,13 +9,16 @@ use crate::transport;
 use ignis_error::{Error, Result, bail};
 use ignis_plan::cost::Demand;
 use ignis_plan::job::Job;
-use ignis_plan::{Algorithm, Collective, Op, Placement, Plan, Reduction, lower, verify};
+use ignis_plan::{Algorithm, Collective, Op, Placement, Plan, Reduction, TwoLevel, is_large, lower, verify};
 use ignis_sys::Caller;
 use rustc_hash::FxHashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// Enough for every built-in plan with each of 64 roots.
 const KEPT_PLANS: usize = 512;
+/// In a large world, one plan may take tens of megabytes.
+const KEPT_LARGE_PLANS: usize = 32;
 const KEPT_CUSTOM_PLANS: usize = 32;
 /// Scratch chunks and links, so that the smallest tiles of all fit in an executor's memory.
 const MOST_HELD: usize = 1 << 18;
@@ -40,6 +43,8 @@ pub struct UcxReport {
     pub takes_gpu_memory: bool,
     /// Whether it does so in calls on streams too.
     pub serves_streams: bool,
+    /// How much of the traffic is, as `explain` words it.
+    pub encrypted: &'static str,
 }
 
 /// Whose tensors a rank can address.
@@ -95,7 +100,8 @@ impl Planner {
     pub fn new(selector: Selector, reproducible: bool, tuning: Option<&Tuning>, log: Log) -> Self {
         let (all_mapped, rank_order) = (selector.all_mapped(), reproducible || selector.one_memory());
         let winners = tuning.map(|tuning| tuning.winners_for(&selector.arrangement())).unwrap_or_default();
-        let ((ucx, inline_bytes, costs), plans) = (Default::default(), [KEPT_PLANS, KEPT_CUSTOM_PLANS].map(Lru::new));
+        let kept = if is_large(selector.devices().len()) { KEPT_LARGE_PLANS } else { KEPT_PLANS };
+        let ((ucx, inline_bytes, costs), plans) = (Default::default(), [kept, KEPT_CUSTOM_PLANS].map(Lru::new));
         Self { selector, all_mapped, log, ucx, inline_bytes, slots_below: 0, rank_order, winners, plans, costs }
     }
 
@@ -123,7 +129,7 @@ impl Planner {
             (Some(Method::BuiltIn(algorithm)), _) => algorithm.for_collective(collective),
             (Some(custom), _) => return Ok(custom.clone()),
             _ if self.rank_order || self.would_round(reduction) => Algorithm::Direct,
-            _ if self.takes_slots(collective, part_bytes) => Algorithm::Direct,
+            _ if collective == Collective::AllToAll || self.takes_slots(collective, part_bytes) => Algorithm::Direct,
             _ => match self.tuned(collective, part_bytes) {
                 Some(winner) => winner,
                 None => fastest(self.times(collective, part_bytes)?).0,
@@ -162,8 +168,7 @@ impl Planner {
     /// What the model predicts for each algorithm that `:auto` may choose.
     pub(super) fn times(&mut self, collective: Collective, part_bytes: usize) -> Result<Vec<(Algorithm, f64)>> {
         let candidates = match self.selector.cluster() {
-            _ if collective == Collective::AllToAll => vec![Algorithm::Direct],
-            Some(_) => Cluster::candidates(part_bytes).into(),
+            Some(_) => Cluster::candidates(part_bytes).to_vec(),
             None => Algorithm::ALL.into(),
         };
         let time = |algorithm| Ok((algorithm, self.cost(collective, algorithm)?.microseconds(part_bytes)));
@@ -174,21 +179,24 @@ impl Planner {
         if let Some(&cost) = self.costs.get(&(collective, algorithm)) {
             return Ok(cost);
         }
-        let cost = self.selector.cost(&Demand::of(&draft(
-            &self.selector,
-            collective,
-            &Method::BuiltIn(algorithm),
-            Partials::Exact,
-        ))?);
+        let (selector, ranks) = (&self.selector, self.selector.devices().len());
+        let cost = match selector.cluster() {
+            Some(cluster) => cluster.cost(&TwoLevel::between_nodes(algorithm, collective, &cluster.nodes).loads()),
+            None if collective == Collective::AllToAll => selector.cost(&Demand::of_pairs(ranks, all_pairs(ranks))),
+            None => {
+                selector.cost(&Demand::of(&draft(selector, collective, &Method::BuiltIn(algorithm), Partials::Exact))?)
+            }
+        };
         Ok(*self.costs.entry((collective, algorithm)).or_insert(cost))
     }
 
-    /// `None` for `:direct` over mapped links, which needs no plan.
+    /// `None` for `:direct` over mapped links, which needs no plan. In a large world, the plan has only the steps of the ranks in
+    /// `share`, which must be the same in every call.
     pub fn plan(
         &mut self,
-        &Job { collective, placement, .. }: &Job,
+        &Job { collective, placement, ranks, .. }: &Job,
         method: Method,
-        reach: Reach,
+        (reach, share): (Reach, Range<usize>),
         partials: Partials,
         caller: &mut dyn Caller,
     ) -> Result<Option<Arc<Plan>>> {
@@ -201,6 +209,9 @@ impl Planner {
         let (selector, recipe) = (&self.selector, Recipe { collective, placement, method, reach, partials });
         let is_custom = matches!(recipe.method, Method::Custom(_));
         let make = || {
+            if let Some(layout) = two_level(selector, collective, &recipe.method).filter(|_| is_large(ranks)) {
+                return Ok(Arc::new(layout.plan(placement, partials == Partials::Wide, share)));
+            }
             let unit_of = selector.unit_of();
             let mapped = |from: usize, to: usize| {
                 if let Some(cluster) = selector.cluster() {
@@ -241,42 +252,76 @@ impl Planner {
             bytes
         };
         let algorithm = self.choose(collective, asked, Some(reduction).filter(|_| collective.folds()), part_bytes)?;
-        let demand = match kind {
-            Kind::Gather { root } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (rank, root))),
-            Kind::Scatter { root } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (root, rank))),
-            Kind::SendRecv(pair) => Demand::of_pairs(ranks, [(pair.from, pair.to)]),
-            Kind::Exchange { .. } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (rank, (rank + 1) % ranks))),
-            _ => Demand::of(&draft(&self.selector, collective, &algorithm, Partials::Exact))?,
+        let demand = self.demand(kind, &algorithm)?;
+        let cost = match (&demand, &algorithm) {
+            (Some(demand), _) => self.selector.cost(demand),
+            (None, &Method::BuiltIn(algorithm)) => self.cost(collective, algorithm)?,
+            (None, custom) => bail!(Plan, "{custom} cannot run on {ranks} ranks"),
         };
-        let pairs = || (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
-        let is_used = |link: &&Link| {
-            pairs().any(|(from, to)| {
-                (ranks == 1 || from != to && demand.flow[from][to] > 0.0) && self.selector.link(from, to) == *link
-            })
-        };
-        let transports = transport::all_links().filter(is_used).map(|link| link.name).collect();
         let is_inline =
             kind.is_collective() && bytes <= self.inline_bytes && asked.is_none_or(|asked| *asked == Method::DIRECT);
         let predicted_us = match self.selector.cluster().filter(|_| is_inline) {
             Some(cluster) => cluster.agreement_us(bytes * ranks),
-            None => self.selector.cost(&demand).microseconds(part_bytes),
+            None => cost.microseconds(part_bytes),
         };
-        Ok(Explanation { algorithm, transports, predicted_us, ucx: self.ucx.clone() })
+        Ok(Explanation { algorithm, transports: self.transports(demand.as_ref()), predicted_us, ucx: self.ucx.clone() })
     }
+
+    /// `None` if it would take the whole plan of a large world to tell.
+    pub(super) fn demand(&self, kind: Kind, method: &Method) -> Result<Option<Demand>> {
+        let ranks = self.selector.devices().len();
+        Ok(Some(match kind {
+            Kind::Gather { root } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (rank, root))),
+            Kind::Scatter { root } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (root, rank))),
+            Kind::SendRecv(pair) => Demand::of_pairs(ranks, [(pair.from, pair.to)]),
+            Kind::Exchange { .. } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (rank, (rank + 1) % ranks))),
+            _ if is_large(ranks) => return Ok(None),
+            _ => Demand::of(&draft(&self.selector, kind.collective(), method, Partials::Exact))?,
+        }))
+    }
+
+    /// The names of the links that carry a demand, or without one, of all links.
+    pub(super) fn transports(&self, demand: Option<&Demand>) -> Vec<&'static str> {
+        let ranks = self.selector.devices().len();
+        let is_used = |link: &&Link| {
+            let has_link = |(from, to)| self.selector.link(from, to) == *link;
+            let Some(demand) = demand else { return self.selector.typical_pairs().any(has_link) };
+            all_pairs(ranks).filter(|&(from, to)| ranks == 1 || from != to && demand.flow[from][to] > 0.0).any(has_link)
+        };
+        transport::all_links().filter(is_used).map(|link| link.name).collect()
+    }
+}
+
+fn all_pairs(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..ranks).flat_map(move |from| (0..ranks).map(move |to| (from, to)))
 }
 
 fn rounds(reduction: Option<Reduction>) -> bool {
     reduction.is_some_and(|reduction| reduction.dtype.is_narrow_float() && reduction.needs_wide_partials())
 }
 
-/// As it is before lowering.
-fn draft(selector: &Selector, collective: Collective, method: &Method, partials: Partials) -> Plan {
-    match (method, selector.cluster().map(|cluster| &cluster.nodes[..])) {
-        (Method::Custom(plan), nodes) => plan.compile(collective, partials == Partials::Exact, nodes),
-        (Method::BuiltIn(algorithm), Some(nodes)) => {
-            algorithm.plan_across(collective, nodes, partials == Partials::Wide)
+/// The layout of a built-in plan, if it is in two levels.
+fn two_level(selector: &Selector, collective: Collective, method: &Method) -> Option<TwoLevel> {
+    let &Method::BuiltIn(algorithm) = method else { return None };
+    match selector.cluster() {
+        Some(cluster) => Some(TwoLevel::between_nodes(algorithm, collective, &cluster.nodes)),
+        None if is_large(selector.devices().len()) && algorithm != Algorithm::Direct => {
+            Some(TwoLevel::on_one_node(algorithm, collective, selector.order()))
         }
-        (Method::BuiltIn(algorithm), None) => algorithm.plan(collective, selector.order()),
+        None => None,
+    }
+}
+
+/// The whole plan, as it is before lowering.
+fn draft(selector: &Selector, collective: Collective, method: &Method, partials: Partials) -> Plan {
+    if let Some(layout) = two_level(selector, collective, method) {
+        return layout.plan(Placement::Usual, partials == Partials::Wide, 0..selector.devices().len());
+    }
+    match method {
+        Method::Custom(plan) => {
+            plan.compile(collective, partials == Partials::Exact, selector.cluster().map(|cluster| &cluster.nodes[..]))
+        }
+        Method::BuiltIn(algorithm) => algorithm.plan(collective, selector.order()),
     }
 }
 

@@ -8,7 +8,7 @@ use crate::observe::Level;
 use crate::transport::{self, pinned};
 use ignis_error::Result;
 use ignis_plan::job::Job;
-use ignis_plan::{Collective, DType, Op, Reduction};
+use ignis_plan::{Collective, Reduction};
 
 impl Planner {
     /// `why_staged` is what the processes have found out about the links that they cannot map.
@@ -27,10 +27,9 @@ impl Planner {
             let (nodes, over) = (cluster.nodes.len(), ucx.transports.join(", "));
             self.log.say(Level::Info, format_args!("{nodes} nodes, joined by UCX {} over {over}", ucx.version));
         }
-        let pairs = (0..devices.len()).flat_map(|from| (0..devices.len()).map(move |to| (from, to)));
         for link in transport::all_links() {
             if let Some((from, to)) =
-                pairs.clone().find(|&(from, to)| from != to && self.selector.link(from, to) == link)
+                self.selector.typical_pairs().find(|&(from, to)| self.selector.link(from, to) == link)
             {
                 let why = why_staged.filter(|_| pinned::LINKS.contains(link)).unwrap_or(link.reason);
                 self.log.say(
@@ -77,9 +76,8 @@ impl Planner {
         if !self.log.is_new(format!("{} {what} {} {chosen} {variant}", kind.name(), bytes.ilog2())) {
             return Ok(());
         }
-        let reduction = job.reduction.unwrap_or(Reduction { dtype: DType::UInt8, op: Op::Sum, scale: None });
         let explained = if kind == Kind::Group { job.collective.into() } else { kind };
-        let transports = self.explain(explained, bytes, Some(chosen), reduction.partial())?.transports;
+        let transports = self.transports(self.demand(explained, chosen)?.as_ref());
         let transports: Vec<String> = transports.iter().map(|transport| format!(":{transport}")).collect();
         let why = why(self)?;
         let over = transports.join(" and ");

@@ -4,15 +4,17 @@ use super::checks::{Tensor, common_dtype};
 use super::request::{Kind, Ranks};
 use crate::memory::{self, Allocation, Span};
 use ignis_error::Result;
-use ignis_plan::DType;
+use ignis_plan::{DType, is_large};
 use ignis_sys::Caller;
 use std::sync::Arc;
 
 #[derive(Clone, Default)]
 pub struct Made {
     pub memory: Vec<Arc<Allocation>>,
+    /// If there are any, each memory holds results of these lengths, end to end. Otherwise it is one result.
+    pub lengths: Vec<usize>,
     pub dtype: Option<DType>,
-    /// For each, the label of the input that it is a copy of. Empty if no input has one.
+    /// For each result, the label of the input that it is a copy of. Empty if no input has one.
     pub labels: Vec<String>,
 }
 
@@ -43,6 +45,15 @@ pub fn make(
     caller: &mut dyn Caller,
 ) -> Result<Made> {
     let mut made = Made { dtype: Some(dtype), ..Made::default() };
+    // With a tensor for every pair of ranks, each process of a large world would have to learn of a million.
+    if kind == Kind::AllGather && is_large(ranks.size) {
+        made.lengths = inputs.iter().map(|input| input.span.bytes()).collect();
+        for &device in &ranks.devices {
+            made.memory.push(memory::allocate_collecting(device, made.lengths.iter().sum(), caller)?);
+            made.labels.extend_from_slice(labels);
+        }
+        return Ok(made);
+    }
     for (rank, &device) in (ranks.first..).zip(&ranks.devices) {
         let (first, step, count) = match kind {
             Kind::AllToAll => (rank, ranks.size, ranks.size),

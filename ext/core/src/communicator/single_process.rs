@@ -11,11 +11,12 @@ use crate::exec::{Bindings, gpu, host};
 use crate::memory::{Allocation, Device};
 use crate::observe::Log;
 use crate::peer_access;
-use crate::settings::Settings;
+use crate::settings::{Isolate, Settings};
 use crate::topology::{Matrix, Selector};
 use crate::transport;
 use ignis_error::{Error, Result, bail};
-use ignis_plan::Plan;
+use ignis_plan::job::Job;
+use ignis_plan::{Plan, is_large};
 use ignis_sys::Caller;
 use ignis_sys::gpu::{Capture, DeviceManager, Relaxed};
 use smallvec::{SmallVec, smallvec};
@@ -64,6 +65,7 @@ fn addresses_of(request: &Request, delivery: &Delivery) -> SmallVec<[u64; 16]> {
 impl SingleProcess {
     pub fn new(options: &Options, ranks: Ranks, caller: &mut dyn Caller) -> Result<Self> {
         let (&Options { ref devices, timeout, reproducible, settings, .. }, gpus) = (options, &options.gpus());
+        checks::check_gpu_ranks(devices, &[Vec::from_iter(0..devices.len())])?;
         let advertised = caller.once(|| Matrix::discover(&DeviceManager::new(gpus), !settings.no_peer_access))?;
         let matrix = advertised.connected(|one, other| match peer_access::connect(one, other, timeout, caller) {
             Err(Error::Timeout { message, .. }) => {
@@ -72,7 +74,9 @@ impl SingleProcess {
             }
             outcome => outcome,
         })?;
-        let selector = Selector::new(devices.clone(), matrix, settings.isolate, transport::connect);
+        // Proxied links between all pairs of a large world would take gigabytes.
+        let isolate = if is_large(devices.len()) { Isolate::Off } else { settings.isolate };
+        let selector = Selector::new(devices.clone(), matrix, isolate, transport::connect);
         let layout = gpu::Layout {
             unit_of: selector.unit_of(),
             first_rank: 0,
@@ -105,8 +109,8 @@ impl SingleProcess {
             return self.run_into(request, &[], caller).map(|()| Made::default());
         }
         let (inputs, _) = checks::identify(request, &self.ranks)?;
-        let made =
-            results::make(request.kind, results::dtype(&inputs, request.dtype)?, (&inputs, &[]), &self.ranks, caller)?;
+        let dtype = results::dtype(&inputs, request.dtype)?;
+        let made = results::make(request.kind, dtype, (&inputs, &[]), &self.ranks, caller)?;
         self.run_into(
             &Request { outputs: &made.spans(), makes_outputs: false, ..request.clone() },
             &made.memory,
@@ -176,7 +180,10 @@ impl SingleProcess {
     ) -> Result<Slot> {
         self.cache.find(kind, request, reachable.into(), |span| span.device() != Device::Host).or_else(|miss| {
             let ready = self.build(request, reachable, &mut Delivery::default(), caller)?;
-            Ok(self.cache.insert(miss, ready))
+            let bytes = ready.jobs.iter().map(Job::footprint).sum();
+            let slot = self.cache.insert(miss, ready);
+            self.cache.charge(slot, bytes);
+            Ok(slot)
         })
     }
 
@@ -225,7 +232,11 @@ impl SingleProcess {
             let method = if job.ranks == 1 { Method::DIRECT } else { method };
             self.planner.log_choice(request.kind, job, asked, &method, note)?;
             let partials = self.planner.partials(asked, job, &ready.jobs);
-            let plan = if job.is_idle() { None } else { self.planner.plan(job, method, reach, partials, caller)? };
+            let plan = if job.is_idle() {
+                None
+            } else {
+                self.planner.plan(job, method, (reach, 0..job.ranks), partials, caller)?
+            };
             if let (Some(engine), false) = (&mut self.gpu, job.is_idle()) {
                 let mapped = self.planner.all_mapped && reachable;
                 engine.prepare(&mut ready.gpu, (job, bindings), plan.as_ref(), mapped, &mut gpu::Alone, caller)?;

@@ -3,6 +3,7 @@
 use super::*;
 use crate::memory::Span;
 use crate::settings::Isolate;
+use crate::settings::Settings;
 use ignis_plan::{Algorithm, DType};
 use ignis_sys::caller::Uninterruptible;
 use proptest::prelude::*;

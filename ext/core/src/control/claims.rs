@@ -3,7 +3,7 @@
 //! Making a claim waits for no one. It travels with the process's next record, where every process compares the ranks'
 //! claims. A rank may make claims that others do not, so two ranks disagree only if each has one that the other lacks.
 
-use super::{Set, each_of};
+use crate::set::Set;
 use ignis_error::{Result, bail};
 use ignis_plan::RankMap;
 use ignis_sys::os::process::lock;
@@ -49,7 +49,7 @@ impl Topic {
         if self.keeps_only_latest {
             self.by_text.retain(|_, known| {
                 *known = Claimants { ranks: known.ranks & !new.ranks, shares: known.shares & !new.ranks };
-                known.ranks != 0
+                known.ranks.any()
             });
         }
         if self.by_text.len() < most_kept || self.by_text.contains_key(&text) {
@@ -58,7 +58,7 @@ impl Topic {
             return;
         }
         let digest = Sha256::new_with_prefix(text).chain_update([u8::from(new.ranks == new.shares)]).finalize();
-        each_of(new.ranks).for_each(|rank| self.add_checksum(rank, bytemuck::pod_read_unaligned(&digest[..8])));
+        new.ranks.iter().for_each(|rank| self.add_checksum(rank, bytemuck::pod_read_unaligned(&digest[..8])));
     }
 
     fn add_checksum(&mut self, rank: usize, checksum: u64) {
@@ -69,9 +69,9 @@ impl Topic {
     /// No two ranks disagree just if the claims, in order of their number of ranks, each have the ranks of the one before.
     fn compare_texts(&self) -> Result<()> {
         let mut claims: Vec<_> = self.by_text.iter().map(|(text, claimants)| (claimants.ranks, text)).collect();
-        claims.sort_by_key(|(ranks, _)| ranks.count_ones());
+        claims.sort_by_key(|(ranks, _)| ranks.len());
         for (&(these, this), &(those, that)) in claims.iter().zip(claims.iter().skip(1)) {
-            if let (Some(one), Some(another)) = (each_of(these & !those).next(), each_of(those & !these).next()) {
+            if let (Some(one), Some(another)) = ((these & !those).first(), (those & !these).first()) {
                 let ((rank, ours), (other, theirs)) =
                     if one < another { ((one, this), (another, that)) } else { ((another, that), (one, this)) };
                 bail!(
@@ -87,10 +87,10 @@ impl Topic {
     /// A process with several ranks cannot say which of them takes another process's share, and claims it for its first.
     fn compare_shares(&self, rank_map: &RankMap) -> Result<()> {
         for (text, &Claimants { ranks, shares }) in &self.by_text {
-            let processes = each_of(ranks).fold(0, |set: Set, rank| set | 1 << rank_map.process_of(rank));
-            let must_cover_all = shares != ranks && processes.count_ones() as usize == rank_map.processes();
-            if shares.count_ones() < if must_cover_all { rank_map.size() as u32 } else { ranks.count_ones() } {
-                let [ranks, shares] = [ranks, shares].map(|set| each_of(set).collect::<Vec<_>>());
+            let processes = Set::from_iter(ranks.iter().map(|rank| rank_map.process_of(rank)));
+            let must_cover_all = shares != ranks && processes.len() == rank_map.processes();
+            if shares.len() < if must_cover_all { rank_map.size() } else { ranks.len() } {
+                let [ranks, shares] = [ranks, shares].map(|set| set.iter().collect::<Vec<_>>());
                 bail!(
                     Mismatch,
                     "Ranks {ranks:?} have {text}, but take only the shares {shares:?}, so rows would be doubled and lost. \
@@ -125,7 +125,7 @@ impl Claims {
 
     fn add(&mut self, Claim { rank, share, topic, text, replaces }: Claim) {
         if let Some(topic) = self.topic(topic, replaces, KEPT) {
-            topic.add(text, Claimants { ranks: 1 << rank, shares: 1 << share }, KEPT);
+            topic.add(text, Claimants { ranks: Set::of(rank), shares: Set::of(share) }, KEPT);
         }
     }
 

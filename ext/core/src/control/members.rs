@@ -2,36 +2,34 @@
 
 use super::network::{Exit, Network, Running};
 use super::roster::{Member, Roster};
-use super::segment::{ControlSegment, Lifecycle, OwnSegment};
+use super::segment::{ControlSegment, Lifecycle, MessageRing, OwnSegment};
 use crate::ipc::descriptor_server::{DescriptorRequest, Handle, Reply};
 use crate::ipc::{Import, Peer};
 use crate::memory::Allocation;
 use crate::observe::{Call, Latest};
+use crate::set::{Set, SharedSet};
 use ignis_error::{Error, Result, name_ranks};
 use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::os::mapping::Mapping;
 use ignis_sys::os::process::lock;
+use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, fence};
 use std::time::Duration;
 
 /// Ends the message of a loss.
 pub const SHRINK_ADVICE: &str = " Call shrink to go on with the rest.";
 
-/// Processes, a bit each.
-pub type Set = u64;
-
-pub fn has(set: Set, process: usize) -> bool {
-    set >> process & 1 == 1
-}
-
-pub fn each_of(set: Set) -> impl Iterator<Item = usize> {
-    let rests = std::iter::successors(Some(set), |rest| Some(rest & rest.wrapping_sub(1)));
-    rests.take_while(|&rest| rest != 0).map(|rest| rest.trailing_zeros() as usize)
+/// A process on this node.
+struct Neighbour {
+    peer: Arc<Peer>,
+    segment: Mapping,
+    /// Among the processes of the node.
+    index: usize,
 }
 
 pub struct Members {
@@ -45,10 +43,11 @@ pub struct Members {
     /// Whether a thread waits for another's blocking call, in order to destroy the communicator.
     pub is_destroy_waiting: AtomicBool,
     /// The processes that a wait needs, if one is asleep or has been interrupted.
-    pub(super) needed_by_wait: AtomicU64,
+    pub(super) needed_by_wait: SharedSet,
     /// `None` for a process on another node.
-    near: Vec<Option<(Arc<Peer>, Mapping)>>,
-    /// The processes on this node.
+    near: Vec<Option<Neighbour>>,
+    /// The processes on this node, in order and as a set.
+    neighbours: Vec<usize>,
     here: Set,
     nodes: Vec<usize>,
     pub(super) origins: Vec<usize>,
@@ -60,13 +59,14 @@ pub struct Members {
 
 impl Members {
     pub(super) fn new(roster: Roster, mut own_segment: OwnSegment, network: Option<Running>) -> Result<Self> {
-        let map = |Member { peer, seat, .. }: &Member| {
-            let Some(peer) = peer else { return Ok(None) };
-            Ok(Some((peer.clone(), peer.map(seat.segment_offset, ControlSegment::BYTES)?)))
-        };
-        let near = roster.members.iter().map(map).collect::<Result<Vec<_>>>()?;
-        let users = near.iter().enumerate().filter_map(|(process, entry)| Some((process, entry.as_ref()?.0.clone())));
-        let here = own_segment.users.insert(users.collect()).iter().fold(0, |set, (process, _)| set | 1 << process);
+        let on_node = |(process, member): (usize, &Member)| Some((process, member.peer.clone()?));
+        let users = own_segment.users.insert(roster.members.iter().enumerate().filter_map(on_node).collect());
+        let mut near = Vec::from_iter(roster.members.iter().map(|_| None));
+        for (index, (process, peer)) in users.iter().cloned().enumerate() {
+            let segment = peer.map(roster.members[process].seat.segment_offset, ControlSegment::bytes(users.len()))?;
+            near[process] = Some(Neighbour { peer, segment, index });
+        }
+        let neighbours = Vec::from_iter(users.iter().map(|(process, _)| *process));
         let (crowded, (has_gpus, has_reported, has_called_abort)) = (true.into(), Default::default());
         Ok(Self {
             me: roster.me,
@@ -75,9 +75,10 @@ impl Members {
             crowded,
             has_gpus,
             is_destroy_waiting: false.into(),
-            needed_by_wait: 0.into(),
+            needed_by_wait: SharedSet::default(),
             near,
-            here,
+            here: Set::from_iter(neighbours.iter().copied()),
+            neighbours,
             nodes: roster.nodes(),
             origins: roster.members.iter().map(|member| member.origin).collect(),
             network,
@@ -98,7 +99,7 @@ impl Members {
     }
 
     pub fn is_near(&self, process: usize) -> bool {
-        has(self.here, process)
+        self.here.has(process)
     }
 
     pub(super) fn node_of(&self, process: usize) -> usize {
@@ -111,33 +112,42 @@ impl Members {
 
     /// The processes of each node.
     pub fn nodes(&self) -> Vec<Vec<usize>> {
-        let with =
-            |first: usize| (0..self.count()).filter(|&process| self.nodes[process] == self.nodes[first]).collect();
-        (0..self.count()).filter(|&first| !self.nodes[..first].contains(&self.nodes[first])).map(with).collect()
+        let mut nodes = BTreeMap::<usize, Vec<usize>>::new();
+        self.nodes.iter().enumerate().for_each(|(process, &node)| nodes.entry(node).or_default().push(process));
+        let mut nodes = Vec::from_iter(nodes.into_values());
+        nodes.sort_unstable();
+        nodes
     }
 
     /// The node leader: the first process of this node.
     pub fn leader(&self) -> usize {
-        self.here.trailing_zeros() as usize
+        self.neighbours[0]
     }
 
-    fn neighbour(&self, process: usize) -> &(Arc<Peer>, Mapping) {
+    fn neighbour(&self, process: usize) -> &Neighbour {
         self.near[process].as_ref().expect("the process is on this node")
     }
 
     /// The process must be on this node.
     pub fn peer(&self, process: usize) -> &Arc<Peer> {
-        &self.neighbour(process).0
+        &self.neighbour(process).peer
     }
 
     pub fn peers(&self) -> impl Iterator<Item = &Arc<Peer>> {
-        each_of(self.here).map(|process| self.peer(process))
+        self.here.iter().map(|process| self.peer(process))
     }
 
     /// The process must be on this node.
     pub fn segment(&self, process: usize) -> &ControlSegment {
         // SAFETY: the mapping is of a control segment, whose fields may all be shared and hold any bytes.
-        unsafe { &*(self.neighbour(process).1.address() as *const ControlSegment) }
+        unsafe { &*(self.neighbour(process).segment.address() as *const ControlSegment) }
+    }
+
+    /// Both processes must be on this node.
+    pub fn ring(&self, from: usize, to: usize) -> &MessageRing {
+        let offset = ControlSegment::ring_offset(self.neighbour(to).index) as u64;
+        // SAFETY: the mapping has a ring for each process of the node, which may be shared and hold any bytes.
+        unsafe { &*((self.neighbour(from).segment.address() + offset) as *const MessageRing) }
     }
 
     pub fn mine(&self) -> &ControlSegment {
@@ -150,7 +160,7 @@ impl Members {
 
     /// The other processes on this node for which `test` holds.
     pub fn others_where(&self, mut test: impl FnMut(usize) -> bool) -> Set {
-        each_of(self.others()).fold(0, |set, process| set | Set::from(test(process)) << process)
+        self.neighbours.iter().copied().filter(|&process| process != self.me && test(process)).collect()
     }
 
     /// The other processes on any node for which `test` holds.
@@ -160,7 +170,7 @@ impl Members {
 
     /// The processes for which `test` holds, this one included.
     pub fn all_where(&self, mut test: impl FnMut(usize) -> bool) -> Set {
-        (0..self.count()).fold(0, |set, process| set | Set::from(test(process)) << process)
+        (0..self.count()).filter(|&process| test(process)).collect()
     }
 
     /// The processes on this node, this one included.
@@ -170,7 +180,7 @@ impl Members {
 
     /// The other processes on this node.
     pub fn others(&self) -> Set {
-        self.here & !(1 << self.me)
+        self.here & !Set::of(self.me)
     }
 
     /// The processes of `set` that are on other nodes.
@@ -180,7 +190,7 @@ impl Members {
 
     /// The processes without which the call that was agreed on in `round` cannot end.
     pub fn needed_in(&self, round: u64) -> Set {
-        !self.network().map_or(0, |network| network.finished(round))
+        !self.network().map_or(Set::NONE, |network| network.finished(round))
     }
 
     pub fn own_ranks(&self) -> Range<usize> {
@@ -188,26 +198,26 @@ impl Members {
     }
 
     pub(super) fn ranks_in(&self, set: Set) -> Vec<usize> {
-        each_of(set).flat_map(|process| self.ranks.ranks_of(process)).collect()
+        set.iter().flat_map(|process| self.ranks.ranks_of(process)).collect()
     }
 
     /// The processes that have died or left.
     pub fn gone(&self) -> Set {
         self.others_where(|process| self.segment(process).lifecycle.left.load(Acquire) || self.peer(process).is_dead())
-            | self.network().map_or(0, |network| self.far(network.gone()))
+            | self.network().map_or(Set::NONE, |network| self.far(network.gone()))
     }
 
     /// The processes that have gone without leaving.
     fn died(&self) -> Set {
         let far = |network: &Network| self.far(network.state().exited(|exit| !matches!(exit, Exit::Left(_))));
         self.others_where(|process| self.peer(process).is_dead() && !self.segment(process).lifecycle.left.load(Acquire))
-            | self.network().map_or(0, far)
+            | self.network().map_or(Set::NONE, far)
     }
 
     /// Wakes the processes of `set` that sleep, after a store that they may be waiting for.
     pub fn wake(&self, set: Set) {
         fence(SeqCst);
-        each_of(set & self.here).for_each(|process| self.segment(process).doorbell.wake());
+        (set & self.here).iter().for_each(|process| self.segment(process).doorbell.wake());
     }
 
     pub fn leave(&self) {
@@ -215,7 +225,7 @@ impl Members {
             self.give_up("has left in the middle of a call");
         }
         self.mine().lifecycle.left.store(true, SeqCst);
-        self.wake(Set::MAX);
+        self.wake(Set::ALL);
         if let Some(network) = self.network() {
             network.leave(network.activity.round.load(Acquire));
         }
@@ -251,7 +261,7 @@ impl Members {
             _ = self.common().reporter.compare_exchange(0, self.me as u64 + 1, SeqCst, SeqCst);
         }
         self.common().aborted_from.fetch_max(!(self.mine().progress.load(Acquire) + 1), SeqCst);
-        self.wake(Set::MAX);
+        self.wake(Set::ALL);
         let first_error = self.first_error().unwrap_or(error);
         self.network().into_iter().for_each(|network| network.fail(first_error.clone()));
         first_error
@@ -276,11 +286,11 @@ impl Members {
     ///
     /// An earlier loss is named instead: a launcher stops this process for that very loss, before it has noticed it.
     pub fn give_up(&self, reason: &str) -> Error {
-        let lost = self.died() | (self.gone() & self.needed_by_wait.load(Relaxed));
-        if lost != 0 {
+        let lost = self.died() | (self.gone() & self.needed_by_wait.load());
+        if lost.any() {
             return self.lose(lost);
         }
-        let (ranks, reason) = (self.ranks_in(1 << self.me), reason.chars().take(400).collect::<String>());
+        let (ranks, reason) = (self.ranks_in(Set::of(self.me)), reason.chars().take(400).collect::<String>());
         self.fail(Error::PeerLost { message: format!("Lost {}, whose process {reason}", name_ranks(&ranks)), ranks })
     }
 
@@ -289,15 +299,18 @@ impl Members {
         // Processes that left may have done so only because others died, so the dead ones are named.
         let died = gone & self.died();
         let how = self.network().map(Network::state).and_then(|state| {
-            each_of(self.far(died)).find_map(|process| match &state.exits[&process] {
+            self.far(died).iter().find_map(|process| match &state.exits[&process] {
                 Exit::Unreachable(how) => Some(how.clone()),
                 _ => None,
             })
         });
-        let (lost, how) =
-            if died == 0 { (gone, "has left the communicator") } else { (died, how.as_deref().unwrap_or("has ended")) };
+        let (lost, how) = if died.is_empty() {
+            (gone, "has left the communicator")
+        } else {
+            (died, how.as_deref().unwrap_or("has ended"))
+        };
         let ranks = self.ranks_in(lost);
-        let whose = if lost.count_ones() > 1 { "each of whose processes" } else { "whose process" };
+        let whose = if lost.len() > 1 { "each of whose processes" } else { "whose process" };
         let message = format!("Lost {}, {whose} {how}.{SHRINK_ADVICE}", name_ranks(&ranks));
         self.fail(Error::PeerLost { message, ranks })
     }
@@ -357,7 +370,7 @@ impl Members {
     }
 
     pub fn is_busy(&self, process: usize) -> bool {
-        self.near[process].as_ref().is_some_and(|(peer, _)| {
+        self.near[process].as_ref().is_some_and(|Neighbour { peer, .. }| {
             let segment = self.segment(process);
             segment.committed.load(SeqCst) > segment.progress.load(Acquire) && !peer.is_torn_down()
         })
@@ -365,7 +378,7 @@ impl Members {
 
     /// Whether no process can be touching another's memory.
     pub fn are_quiet(&self) -> bool {
-        !(0..self.count()).any(|process| self.is_busy(process))
+        !self.neighbours.iter().any(|&process| self.is_busy(process))
     }
 
     /// Arrives at the barrier `seq` without waiting. With `on_streams`, it also sets the flags that the peers' streams
@@ -373,10 +386,10 @@ impl Members {
     pub fn arrive(&self, seq: u64, on_streams: bool) {
         self.mine().progress.store(seq, Release);
         if on_streams {
-            each_of(self.others()).for_each(|process| self.segment(process).flags[self.me].store(seq, Release));
+            self.others().iter().for_each(|process| self.segment(process).flags[self.me].store(seq, Release));
         }
         fence(SeqCst);
-        if self.behind(seq) == 0 {
+        if self.behind(seq).is_empty() {
             self.wake(self.others());
         }
     }
@@ -394,7 +407,7 @@ impl Members {
     ) -> Result<Option<Handle>> {
         let mut answer = None;
         self.drive_until(
-            || 1 << process,
+            || Set::of(process),
             false,
             caller,
             || match request.poll()? {
@@ -402,7 +415,7 @@ impl Members {
                     answer = handle;
                     Ok(super::Pace::Done)
                 }
-                Reply::NotYet | Reply::Closed => Ok(super::Pace::Waiting(1 << process)),
+                Reply::NotYet | Reply::Closed => Ok(super::Pace::Waiting(Set::of(process))),
             },
         )?;
         Ok(answer)
@@ -425,7 +438,7 @@ impl Members {
         if handle.is_none() {
             handle = self.await_reply(process, DescriptorRequest::ask(&peer.contact, id)?, caller)?;
         }
-        let handle = handle.ok_or_else(|| self.lose(1 << process))?;
+        let handle = handle.ok_or_else(|| self.lose(Set::of(process)))?;
         caller.once(|| peer.import(id, handle, devices))
     }
 }
@@ -433,7 +446,6 @@ impl Members {
 impl Drop for Members {
     fn drop(&mut self) {
         self.leave();
-        each_of(self.here)
-            .for_each(|process| _ = self.segment(process).lifecycle.released.fetch_or(1 << self.me, SeqCst));
+        self.here.iter().for_each(|process| self.segment(process).lifecycle.released.insert(self.me));
     }
 }

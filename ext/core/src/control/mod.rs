@@ -20,12 +20,14 @@ mod trickle;
 mod wait;
 
 pub use claims::{Claim, Claims, PendingClaims};
-pub use members::{Members, SHRINK_ADVICE, Set, each_of, has};
+pub use join::Terms;
+pub use members::{Members, SHRINK_ADVICE};
 pub use rendezvous::Proposal;
 pub use shrink::Survivors;
 pub use trickle::Trickle;
 pub use wait::Pace;
 
+use crate::set::Set;
 use ignis_error::{Error, Result, bail};
 use ignis_plan::RankMap;
 use ignis_sys::Caller;
@@ -121,7 +123,7 @@ impl Group {
         let ahead = answers.iter().filter(|(process, (status, _))| {
             status.accepted == self.round + 1 && status.messages == network.traffic().messages_collected(**process)
         });
-        near | self.members.far(ahead.fold(0, |set, (process, _)| set | 1 << process))
+        near | self.members.far(ahead.map(|(&process, _)| process).collect())
     }
 
     fn post(
@@ -160,7 +162,7 @@ impl Group {
         // A process that has refused the call may leave.
         let needed = || members.needed_in(round) & !members.refusing(round);
         let step = || match members.others_where(|process| !members.has_posted(process, round)) {
-            0 => relay(),
+            Set::NONE => relay(),
             absent => Ok(Pace::Waiting(absent)),
         };
         members.drive_within(timeout, needed, true, caller, step)
@@ -218,10 +220,12 @@ impl Group {
             Self::await_records(members, round, timeout, || Ok(Pace::Done), caller)?;
             members.wake(members.others());
             return Ok(call_id != 0
-                && members.others_where(|process| self.record_of(process).call_id.load(Relaxed) != call_id) == 0);
+                && members
+                    .others_where(|process| self.record_of(process).call_id.load(Relaxed) != call_id)
+                    .is_empty());
         };
 
-        members.wake(1 << members.leader() & members.others());
+        members.wake(Set::of(members.leader()) & members.others());
         network.activity.accepted.store(round, Release);
         network.activity.is_agreeing.store(true, Relaxed);
         relay.begin();
@@ -230,7 +234,7 @@ impl Group {
             match members.refusing(round) {
                 _ if relay.refusal.is_some() => Ok(Pace::Done),
                 // Other nodes may have gone ahead, so an error here cannot be a mere refusal.
-                0 => relay
+                Set::NONE => relay
                     .step(members, network, round)
                     .map_err(|error| members.give_up(&format!("has failed: {error}"))),
                 refusing => Ok(Pace::Waiting(refusing)),
@@ -240,8 +244,7 @@ impl Group {
         network.activity.is_agreeing.store(false, Relaxed);
         outcome?;
         members.wake(members.others());
-        let all_gave = |call_id: u64| relay.records.iter().all(|record| record.call_id == call_id);
-        if relay.refusal.is_some() || all_gave(call_id) {
+        if relay.refusal.is_some() || relay.summary.call_id.is_some() {
             return Ok(relay.refusal.is_none() && call_id != 0);
         }
         // The ids differ, and records with an id were relayed without their signatures.
@@ -250,7 +253,7 @@ impl Group {
 
     pub fn all_settled(&self) -> bool {
         let on_segments = || (0..self.members.count()).all(|process| self.record_of(process).settled.load(Relaxed));
-        self.relay.as_ref().map_or_else(on_segments, |relay| relay.records.iter().all(|record| record.settled))
+        self.relay.as_ref().map_or_else(on_segments, |relay| relay.summary.settled)
     }
 
     /// Refuses the next call, and does not wait for the others to get there.

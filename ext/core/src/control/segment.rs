@@ -5,6 +5,7 @@ use super::rendezvous::Rendezvous;
 use crate::SCRATCH_BUDGET;
 use crate::ipc::Peer;
 use crate::memory::{Allocation, arena, deferred_free};
+use crate::set::SharedSet;
 use crate::threads::team;
 use ignis_error::Result;
 use ignis_plan::MAX_RANKS;
@@ -116,9 +117,11 @@ pub struct Message {
     pub envelope: Text<ENVELOPE_BYTES>,
 }
 
+/// The messages from a segment's process to one process of its node. The rings follow the segment, in the order of those.
 #[repr(C)]
 pub struct MessageRing {
     messages: [Message; RING_ENTRIES],
+    slots: [Pages<SLOT_BYTES>; SLOTS],
 }
 
 /// Written once or twice in a control segment's life, so it stays in every reader's cache.
@@ -126,16 +129,18 @@ pub struct MessageRing {
 pub struct Lifecycle {
     pub left: AtomicBool,
     /// The processes that will not touch this control segment again.
-    pub released: AtomicU64,
+    pub released: SharedSet,
     /// One more than the offset of this process's control segment after a shrink.
     pub successor: AtomicU64,
     /// In the node leader's segment: one more than the process whose `report` is the group's first error.
     pub reporter: AtomicU64,
     /// In the node leader's segment: the complement of the first sequence number that some process has aborted.
     pub aborted_from: AtomicU64,
-    /// In the node leader's segment: the processes that a shrink has kept.
-    pub survivors: AtomicU64,
-    pub report: Text<4096>,
+    /// In the node leader's segment: one more than the process whose `survivors` are those that a shrink has kept.
+    pub decider: AtomicU64,
+    pub survivors: SharedSet,
+    /// It may name every rank twice.
+    pub report: Text<{ 32 * MAX_RANKS }>,
 }
 
 /// Wakes the segment's process from a wait.
@@ -145,9 +150,20 @@ pub struct Doorbell {
     sleeping: AtomicBool,
 }
 
-/// GPUs address the fields up to the rings that are in use.
+/// GPUs address the fields from `progress` on, and the rings.
 #[repr(C)]
 pub struct ControlSegment {
+    /// By receiver.
+    pub rendezvous: [Padded<Rendezvous>; MAX_RANKS],
+    /// For even and odd rounds. A process that posts has read all the records of the round before.
+    pub records: [Record; 2],
+    /// The last sequence number of each pipeline of a long staged call.
+    pub pipelines: [Padded<AtomicU64>; PIPELINES],
+    /// The signals of a plan that this process's lanes wait for.
+    pub signals: [AtomicU64; CHANNELS],
+    /// For the lanes of a plan on the host. Ranks on GPUs have their slots here instead.
+    pub scratch: Pages<SCRATCH_BUDGET>,
+    pub staging: Pages<STAGING_BYTES>,
     /// The last sequence number that the process has reached. Every process counts the same sequence numbers through
     /// its calls.
     pub progress: Padded<AtomicU64>,
@@ -164,45 +180,41 @@ pub struct ControlSegment {
     pub relayed: Padded<[AtomicU64; 3]>,
     pub doorbell: Padded<Doorbell>,
     /// Whom the process waits for, and when it last said so.
-    pub awaits: Padded<[AtomicU64; 2]>,
+    pub awaits: Padded<(SharedSet, AtomicU64)>,
     /// The process's [`crate::observe::Latest`] call.
     pub latest: Padded<AtomicU64>,
     pub lifecycle: Padded<Lifecycle>,
-    pub rings: [MessageRing; MAX_RANKS],
-    /// By receiver.
-    pub rendezvous: [Padded<Rendezvous>; MAX_RANKS],
-    /// For even and odd rounds. A process that posts has read all the records of the round before.
-    pub records: [Record; 2],
-    /// The last sequence number of each pipeline of a long staged call.
-    pub pipelines: [Padded<AtomicU64>; PIPELINES],
-    /// The signals of a plan that this process's lanes wait for.
-    pub signals: [AtomicU64; CHANNELS],
-    slots: [[Pages<SLOT_BYTES>; SLOTS]; MAX_RANKS],
-    /// For the lanes of a plan on the host. Ranks on GPUs have their slots here instead.
-    pub scratch: Pages<SCRATCH_BUDGET>,
-    pub staging: Pages<STAGING_BYTES>,
 }
 
 #[repr(C, align(4096))]
 pub struct Pages<const N: usize>(pub Bytes<N>);
 
 impl ControlSegment {
-    pub const BYTES: usize = size_of::<Self>().next_multiple_of(64 << 10);
-
-    /// The address of the slot for that message to a process.
-    pub fn slot(&self, to: usize, number: u64) -> u64 {
-        self.slots[to][number as usize % SLOTS].0.address()
+    /// Where the ring for the node's process with that index starts.
+    pub(super) fn ring_offset(index: usize) -> usize {
+        size_of::<Self>() + index * size_of::<MessageRing>()
     }
 
-    /// How much of a segment's start a GPU must be able to address.
-    pub fn head_bytes(processes: usize) -> usize {
-        (std::mem::offset_of!(Self, rings) + processes * size_of::<MessageRing>()).next_multiple_of(4096)
+    /// With the rings, on a node of that many processes.
+    pub(super) fn bytes(processes: usize) -> usize {
+        Self::ring_offset(processes).next_multiple_of(64 << 10)
+    }
+
+    /// The address and the length of what a GPU must be able to address, on a node of that many processes.
+    pub fn for_gpus(&self, processes: usize) -> (u64, usize) {
+        let start = std::mem::offset_of!(Self, progress);
+        (std::ptr::from_ref(self) as u64 + start as u64, Self::ring_offset(processes) - start)
     }
 }
 
 impl MessageRing {
     pub fn message(&self, number: u64) -> &Message {
         &self.messages[number as usize % RING_ENTRIES]
+    }
+
+    /// The address of that message's slot.
+    pub fn slot(&self, number: u64) -> u64 {
+        self.slots[number as usize % SLOTS].0.address()
     }
 }
 
@@ -240,9 +252,10 @@ pub struct OwnSegment {
 }
 
 impl OwnSegment {
-    pub fn new() -> Result<Self> {
+    /// For a group that has no more than that many processes on this node.
+    pub fn new(processes: usize) -> Result<Self> {
         Ok(Self {
-            slab: Some(arena::Slab::zeroed(ControlSegment::BYTES)?),
+            slab: Some(arena::Slab::zeroed(ControlSegment::bytes(processes))?),
             overflow: None.into(),
             exposed: None.into(),
             users: None,
@@ -276,9 +289,8 @@ impl Drop for OwnSegment {
         let lifecycle = unsafe { &(*(slab.address() as *const ControlSegment)).lifecycle };
         lifecycle.left.store(true, SeqCst);
         let Some(users) = self.users.take() else { return std::mem::forget((slab, lock(&self.exposed).take())) };
-        let is_done = move |(user, peer): &(usize, Arc<Peer>)| {
-            lifecycle.released.load(Acquire) >> user & 1 == 1 || peer.is_torn_down()
-        };
+        let is_done =
+            move |(user, peer): &(usize, Arc<Peer>)| lifecycle.released.load().has(*user) || peer.is_torn_down();
         // Holding a peer keeps all of its arena alive.
         let users: Vec<_> = users.into_iter().filter(|user| !is_done(user)).collect();
         let held = (slab, lock(&self.overflow).take(), lock(&self.exposed).take());

@@ -3,16 +3,16 @@
 use super::network::Port;
 use super::roster::{Roster, Seat};
 use super::segment::OwnSegment;
-use super::{Group, Members, Set};
+use super::{Group, Members};
+use crate::set::Set;
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 
 impl Members {
     /// Translates the error of a split-off group that could not start, since its caller knows only this group's ranks.
     pub fn adopt_failure(&self, part: &Self, error: Error) -> Error {
-        let named = |ranks: &[usize]| {
-            ranks.iter().fold(0, |set: Set, &rank| set | 1 << part.origins[part.ranks.process_of(rank)])
-        };
+        let named =
+            |ranks: &[usize]| Set::from_iter(ranks.iter().map(|&rank| part.origins[part.ranks.process_of(rank)]));
         match &error {
             Error::PeerLost { ranks, .. } => self.lose(named(ranks)),
             Error::Timeout { ranks, .. } => self.time_out(named(ranks)),
@@ -24,7 +24,7 @@ impl Members {
 impl Group {
     /// The group of the processes with this one's `color`, in the order of their keys and then their ranks.
     pub fn split(&mut self, color: Option<i64>, key: i64, caller: &mut dyn Caller) -> Result<Option<Self>> {
-        let own_segment = OwnSegment::new()?;
+        let own_segment = OwnSegment::new(self.members.near().len())?;
         match self.choose(color, key, own_segment.offset(), caller) {
             Ok((roster, port)) if color.is_some() => Self::form(roster, own_segment, port).map(Some),
             outcome @ (Ok(_) | Err(Error::Mismatch(_))) => {

@@ -1,7 +1,8 @@
 //! The stall detector of a long wait. It cannot read the control segments of other nodes, so it asks their processes.
 
+use super::Members;
 use super::network::{ASKING_INTERVAL, Network};
-use super::{Members, Set, each_of};
+use crate::set::Set;
 use ignis_sys::os::clock::Instant;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -26,7 +27,7 @@ impl StallDetector {
     }
 
     pub fn enquire(&mut self, network: &Network, late: Set, waited: Duration) {
-        if late != 0 && waited > FIRST_QUESTION && self.asked_at.is_none_or(|last| last.elapsed() >= ASKING_INTERVAL) {
+        if late.any() && waited > FIRST_QUESTION && self.asked_at.is_none_or(|last| last.elapsed() >= ASKING_INTERVAL) {
             let due = self.asked_at.map(|last| last + ASKING_INTERVAL).filter(|due| due.elapsed() < ASKING_INTERVAL);
             self.asked_at = Some(due.unwrap_or_else(Instant::now));
             network.ask(late, true);
@@ -44,13 +45,16 @@ impl StallDetector {
             }));
         let state = network.state();
         let status = |process| state.answers.get(&process).filter(|(_, at)| *at >= since).map(|(status, _)| status);
-        if since.elapsed() < SURVEY && each_of(others).any(|process| status(process).is_none()) {
+        if since.elapsed() < SURVEY && others.iter().any(|process| status(process).is_none()) {
             return None;
         }
         if network.activity.is_agreeing.load(Relaxed) {
             let round = network.activity.round.load(Relaxed);
             late |= others & members.any_where(|process| status(process).is_none_or(|status| status.round < round));
         }
-        Some(members.follow(late, |process| status(process).map_or(0, |status| status.awaits & !(1 << process))))
+        Some(
+            members
+                .follow(late, |process| status(process).map_or(Set::NONE, |status| status.awaits & !Set::of(process))),
+        )
     }
 }

@@ -1,9 +1,10 @@
 //! Every wait for another process: it spins, then yields, then sleeps, and checks for deaths and the deadline
 //! throughout.
 
+use super::Members;
 use super::stall_detector::StallDetector;
 use super::trickle::Trickle;
-use super::{Members, Set, each_of};
+use crate::set::Set;
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 use ignis_sys::os::clock;
@@ -33,7 +34,7 @@ impl Pace {
     }
 
     pub fn until_none_of(late: Set) -> Self {
-        if late == 0 { Self::Done } else { Self::Waiting(late) }
+        if late.is_empty() { Self::Done } else { Self::Waiting(late) }
     }
 }
 
@@ -68,7 +69,7 @@ impl Members {
         if brief && self.briefly(spin, &mut step)? {
             return Ok(());
         }
-        let (mut since, [awaited, said_at]) = (None, &*self.mine().awaits);
+        let (mut since, (awaited, said_at)) = (None, &*self.mine().awaits);
         let (network, mut stall_detector) = (self.network(), StallDetector::default());
         let longest_nap = caller.longest_nap();
         let spares_core = !brief && caller.is_in_background();
@@ -86,17 +87,17 @@ impl Members {
                 Pace::Waiting(late) => late,
             };
             let waited = since.get_or_insert_with(clock::Instant::now).elapsed();
-            let lost = if gone == 0 { 0 } else { gone & needed() };
-            if (first_error.is_some() || lost != 0)
+            let lost = if gone.is_empty() { gone } else { gone & needed() };
+            if (first_error.is_some() || lost.any())
                 && (network.is_none() || self.has_given_up() || stall_detector.has_lagged())
             {
                 return Err(first_error.map_or_else(|| self.lose(lost), |first_error| self.fail(first_error)));
             }
             if let Some(network) = network {
-                network.activity.awaits.store(late, Relaxed);
+                network.activity.awaits.store(late);
                 stall_detector.enquire(network, self.far(late), waited);
             }
-            if waited > timeout && first_error.is_none() && lost == 0 {
+            if waited > timeout && first_error.is_none() && lost.is_empty() {
                 let culprits = network.map_or_else(
                     || Some(self.holding_up(late, timeout)),
                     |network| stall_detector.culprits(self, network, late),
@@ -110,8 +111,8 @@ impl Members {
             }
             let short_nap = trickle.as_mut().and_then(|trickle| trickle.nap(waited));
             if short_nap.is_some() || waited > if crowded || spares_core { AWAKE_IF_CROWDED } else { AWAKE } {
-                self.needed_by_wait.store(needed(), Relaxed);
-                awaited.store(late, Relaxed);
+                self.needed_by_wait.store(needed());
+                awaited.store(late);
                 said_at.store(clock::system_time().as_micros() as u64, Release);
                 let nap = if self.has_gpus.load(Relaxed) { (waited / 16).min(longest_nap) } else { longest_nap };
                 if let (Some(network), None) = (network, short_nap) {
@@ -132,9 +133,9 @@ impl Members {
         });
         said_at.store(0, Release);
         if !matches!(outcome, Err(Error::Interrupted)) {
-            self.needed_by_wait.store(0, Relaxed);
+            self.needed_by_wait.store(Set::NONE);
         }
-        network.into_iter().for_each(|network| network.activity.awaits.store(0, Release));
+        network.into_iter().for_each(|network| network.activity.awaits.store(Set::NONE));
         outcome
     }
 
@@ -142,7 +143,7 @@ impl Members {
     fn drive_network(&self) -> bool {
         let has_traffic = self.network().is_some_and(|network| network.drive(0));
         if has_traffic {
-            self.wake(1 << self.me);
+            self.wake(Set::of(self.me));
         }
         has_traffic
     }
@@ -150,17 +151,21 @@ impl Members {
     fn holding_up(&self, late: Set, timeout: Duration) -> Set {
         let fresh_since = clock::system_time().saturating_sub(HEARTBEAT.min(timeout / 2)).as_micros() as u64;
         self.follow(late, |process| {
-            let [awaited, said_at] = &*self.segment(process).awaits;
-            if said_at.load(Acquire) > fresh_since { awaited.load(Relaxed) } else { 0 }
+            let (awaited, said_at) = &*self.segment(process).awaits;
+            if said_at.load(Acquire) > fresh_since { awaited.load() } else { Set::NONE }
         })
     }
 
     /// Follows `late` to the processes that do not themselves wait. If all do, it is a deadlock among them.
     pub(super) fn follow(&self, late: Set, awaited_by: impl Fn(usize) -> Set) -> Set {
-        let reached =
-            (0..self.count()).fold(late, |set, _| each_of(set).fold(set, |set, process| set | awaited_by(process)));
-        let causes = reached & self.any_where(|process| awaited_by(process) == 0);
-        if causes == 0 { late } else { causes }
+        let (mut reached, mut newest) = (late, late);
+        while newest.any() {
+            newest = newest.iter().fold(Set::NONE, |set, process| set | awaited_by(process)) & !reached;
+            reached |= newest;
+        }
+        let causes =
+            Set::from_iter(reached.iter().filter(|&process| process != self.me && awaited_by(process).is_empty()));
+        if causes.is_empty() { late } else { causes }
     }
 
     fn briefly(&self, spin: Duration, step: &mut impl FnMut() -> Result<Pace>) -> Result<bool> {
@@ -187,6 +192,6 @@ impl Members {
     /// Arrives at the barrier `seq`, and waits for all the others.
     pub fn barrier(&self, seq: u64, on_streams: bool, caller: &mut dyn Caller) -> Result<()> {
         self.arrive(seq, on_streams);
-        self.drive_until(|| Set::MAX, true, caller, || Ok(Pace::until_none_of(self.behind(seq))))
+        self.drive_until(|| Set::ALL, true, caller, || Ok(Pace::until_none_of(self.behind(seq))))
     }
 }

@@ -1,5 +1,6 @@
-//! How processes reach each other: their memory, whether they live, and framed messages over sockets.
+//! How processes reach each other: their memory, whether they live, and framed, encrypted messages over sockets.
 
+pub mod cipher;
 pub mod descriptor_server;
 mod liveness;
 mod peer;

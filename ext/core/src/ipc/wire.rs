@@ -1,5 +1,6 @@
 //! Messages over sockets that never block.
 
+use super::cipher::Cipher;
 use ignis_sys::os::socket;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,7 +15,7 @@ pub enum Arrival<M> {
     Message(M),
     /// With the error, unless the other end has closed in good order.
     Closed(Option<ErrorKind>),
-    /// The other end does not speak this protocol.
+    /// The other end does not speak this protocol, or a message has been changed on its way.
     Garbage,
 }
 
@@ -26,18 +27,36 @@ pub struct Connection<M> {
     unsent: Vec<u8>,
     /// The system tells of an error only once, and perhaps to a send.
     error: Option<ErrorKind>,
+    /// For sending and for receiving, once the ends have a secret.
+    ciphers: Option<Box<[Cipher; 2]>>,
     messages: PhantomData<M>,
 }
 
 impl<M: Serialize + DeserializeOwned> Connection<M> {
     pub fn new(socket: Socket) -> Self {
         _ = (socket.set_nonblocking(true), socket.set_tcp_nodelay(true));
-        Self { socket, most_bytes: 64 << 10, unread: vec![], unsent: vec![], error: None, messages: PhantomData }
+        Self {
+            socket,
+            most_bytes: 64 << 10,
+            unread: vec![],
+            unsent: vec![],
+            error: None,
+            ciphers: None,
+            messages: PhantomData,
+        }
+    }
+
+    /// Takes the ciphers for all further messages: to the other end, and from it.
+    pub fn encrypt(&mut self, ciphers: [Cipher; 2]) {
+        self.ciphers = Some(ciphers.into());
     }
 
     /// The message goes with the next flush.
     pub fn queue(&mut self, message: &M) {
-        let body = postcard::to_stdvec(message).unwrap_or_default();
+        let mut body = postcard::to_stdvec(message).unwrap_or_default();
+        if let Some([sending, _]) = self.ciphers.as_deref_mut() {
+            sending.seal_message(&mut body, 0);
+        }
         self.unsent.extend([MAGIC, &(body.len() as u32).to_le_bytes(), &body[..]].concat());
     }
 
@@ -69,8 +88,13 @@ impl<M: Serialize + DeserializeOwned> Connection<M> {
                     return Arrival::Garbage;
                 }
                 if self.unread.len() >= end {
-                    let frame: Vec<u8> = self.unread.drain(..end).collect();
-                    return postcard::from_bytes(&frame[8..]).map_or(Arrival::Garbage, Arrival::Message);
+                    let mut body: Vec<u8> = self.unread.drain(..end).skip(8).collect();
+                    let content = match self.ciphers.as_deref_mut() {
+                        Some([_, receiving]) => receiving.open_next(&mut body),
+                        None => Some(&body[..]),
+                    };
+                    let message = content.and_then(|content| postcard::from_bytes(content).ok());
+                    return message.map_or(Arrival::Garbage, Arrival::Message);
                 }
             }
             let mut piece = [0; 4096];

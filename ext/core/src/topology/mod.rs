@@ -2,6 +2,7 @@
 
 mod cluster;
 mod discovery;
+pub mod leaders;
 mod link;
 mod matrix;
 mod model;

@@ -55,7 +55,7 @@ enum Resource {
 impl Selector {
     pub fn cost(&self, demand: &Demand) -> Cost {
         if let Some(cluster) = self.cluster() {
-            return cluster.cost(demand);
+            return cluster.cost(&demand.loads(|one, other| cluster.are_apart(one, other)));
         }
         let mut load: FxHashMap<Resource, f64> = FxHashMap::default();
         let mut slowest_link_us: f64 = 0.0;

@@ -4,8 +4,10 @@
 
 use super::{Cluster, Connect, Distance, Ends, Link, Matrix, Path};
 use crate::memory::Device;
+use crate::set::Set;
 use crate::settings::Isolate;
 use ignis_plan::RankMap;
+use rustc_hash::FxHashMap;
 
 /// The driver has eight hardware queues unless told otherwise, and a context takes half a gigabyte.
 pub const MOST_ISOLATED: usize = 8;
@@ -18,8 +20,8 @@ pub struct Selector {
     units: usize,
     order: Vec<usize>,
     ranks: RankMap,
-    /// For each process, a bit for every process that it may map.
-    mapped: Vec<u64>,
+    /// For each process, those that it may map.
+    mapped: Vec<Set>,
     connect: Connect,
     cluster: Option<Cluster>,
 }
@@ -27,19 +29,21 @@ pub struct Selector {
 impl Selector {
     /// `devices` has one entry a rank.
     pub fn new(devices: Vec<Device>, matrix: Matrix, isolate: Isolate, connect: Connect) -> Self {
-        let mut keys = vec![];
-        let unit_of = devices.iter().enumerate().map(|(rank, &device)| {
-            let count = |devices: &[Device]| devices.iter().filter(|&&other| other == device).count();
-            let (index, sharers) = (count(&devices[..rank]), count(&devices));
+        let mut sharers = FxHashMap::<Device, usize>::default();
+        let indices = devices.iter().map(|&device| {
+            let count = sharers.entry(device).or_default();
+            *count += 1;
+            *count - 1
+        });
+        let (indices, mut units) = (Vec::from_iter(indices), FxHashMap::default());
+        let unit_of = devices.iter().zip(indices).map(|(&device, index)| {
             let key = match (device, isolate) {
                 (Device::Host, Isolate::Contexts) => (device, index),
                 (Device::Host, _) | (_, Isolate::Off) => (device, 0),
-                _ => (device, index * MOST_ISOLATED / sharers.max(MOST_ISOLATED)),
+                _ => (device, index * MOST_ISOLATED / sharers[&device].max(MOST_ISOLATED)),
             };
-            keys.iter().position(|&known| known == key).unwrap_or_else(|| {
-                keys.push(key);
-                keys.len() - 1
-            })
+            let next = units.len();
+            *units.entry(key).or_insert(next)
         });
         let unit_of = unit_of.collect();
 
@@ -52,16 +56,16 @@ impl Selector {
             matrix,
             isolate,
             unit_of,
-            units: keys.len(),
+            units: units.len(),
             order,
-            mapped: vec![1],
+            mapped: vec![Set::of(0)],
             connect,
             cluster: None,
         }
     }
 
-    /// For ranks that are spread over processes. `mapped` has, for each process, a bit for every one that it can map.
-    pub fn across_processes(self, ranks: RankMap, mapped: Vec<u64>) -> Self {
+    /// For ranks that are spread over processes. `mapped` has, for each process, those that it can map.
+    pub fn across_processes(self, ranks: RankMap, mapped: Vec<Set>) -> Self {
         Self { ranks, mapped, ..self }
     }
 
@@ -104,7 +108,7 @@ impl Selector {
     }
 
     fn may_map(&self, from: usize, to: usize) -> bool {
-        from == to || self.mapped[self.ranks.process_of(from)] >> self.ranks.process_of(to) & 1 == 1
+        from == to || self.mapped[self.ranks.process_of(from)].has(self.ranks.process_of(to))
     }
 
     /// The path between two ranks' GPUs, or `None` if no bytes leave the device.
@@ -132,7 +136,17 @@ impl Selector {
         })
     }
 
+    /// Pairs of different ranks, in order, among which every kind of link occurs. The ranks of one process and launch unit all
+    /// have the same links, so two stand for all.
+    pub fn typical_pairs(&self) -> impl Iterator<Item = (usize, usize)> {
+        let kind = |rank: usize| (self.ranks.process_of(rank), self.unit_of[rank]);
+        let is_typical = |&rank: &usize| rank < 2 || kind(rank - 2) != kind(rank);
+        let ranks = Vec::from_iter((0..self.devices.len()).filter(is_typical));
+        let count = ranks.len();
+        (0..count * count).map(move |at| (ranks[at / count], ranks[at % count])).filter(|(from, to)| from != to)
+    }
+
     pub fn all_mapped(&self) -> bool {
-        (0..self.devices.len()).all(|from| (0..self.devices.len()).all(|to| self.link(from, to).is_mapped))
+        self.typical_pairs().all(|(from, to)| self.link(from, to).is_mapped)
     }
 }

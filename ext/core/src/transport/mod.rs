@@ -8,6 +8,7 @@ pub mod shared_memory;
 pub mod ucx;
 
 use crate::control::Members;
+pub use crate::control::network::Tile;
 use crate::ipc::Import;
 use crate::memory::Home;
 use crate::topology::{Ends, Link};
@@ -80,15 +81,11 @@ pub struct Mapped {
     pub import: Option<Import>,
 }
 
-/// One end of a send and its receive.
+/// A tile, and the worker that moves it.
 pub struct Transfer {
-    pub peer: usize,
-    pub sends: bool,
+    pub tile: Tile,
     /// The same at both ends. Each worker is driven by one thread.
     pub worker: usize,
-    /// The same at both ends, and unlike that of any other transfer between them that is under way.
-    pub label: u64,
-    pub memory: Memory,
 }
 
 pub fn connect(ends: &Ends) -> &'static Link {

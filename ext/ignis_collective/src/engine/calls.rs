@@ -19,7 +19,7 @@ use magnus::{
 use std::sync::Arc;
 
 /// Its version and transports, and whether it is given GPU memory: at all, and on streams.
-type UcxFacts = (String, Vec<String>, bool, bool);
+type UcxFacts = (String, Vec<String>, bool, bool, &'static str);
 
 /// Builds a kind from its root, or from the pairs of ranks that send and receive.
 type Shape = for<'a> fn(usize, &'a [Pair], &'a [Pair]) -> Kind<'a>;
@@ -319,7 +319,9 @@ impl Engine {
             },
             transports,
             explanation.predicted_us,
-            explanation.ucx.map(|ucx| (ucx.version, ucx.transports, ucx.takes_gpu_memory, ucx.serves_streams)),
+            explanation
+                .ucx
+                .map(|ucx| (ucx.version, ucx.transports, ucx.takes_gpu_memory, ucx.serves_streams, ucx.encrypted)),
         ))
     }
 }

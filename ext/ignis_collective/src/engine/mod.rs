@@ -3,6 +3,7 @@
 mod calls;
 mod fast_path;
 mod group;
+mod growth;
 mod outcome;
 
 use crate::bootstrap::{self, Place};
@@ -166,24 +167,31 @@ impl Engine {
         }
         let (world_size, bootstrap) = (place.1, bootstrap::settings(place)?.filter(|settings| settings.world_size > 1));
         if world_size > 1 && bootstrap.is_none() {
-            bail!(Communicator, "A communicator that split or shrink has made cannot be initialized again");
+            bail!(Communicator, "A communicator that split, shrink, grow or join has made cannot be initialized again");
         }
         if let Ok(failed) = this.started() {
             failed.acknowledge_failure();
         }
         this.end(ruby)?;
-        let (devices, settings) = (this.devices.clone(), Settings::from_env()?);
-        // Before the bootstrap, so that no process takes the others' trace for an old one.
-        let trace = gvl::once(ruby, TraceFile::from_env)?;
-        let tuning = gvl::once(ruby, Tuning::from_env)?;
-        let options =
-            Options { devices, timeout: this.timeout, reproducible: this.reproducible, settings, trace, tuning };
+        let options = this.options(ruby)?;
         this.aborted.store(false, Ordering::Relaxed);
         let start = |caller: &mut dyn Caller| {
-            Communicator::new(options, bootstrap.as_ref(), &mut Abortable { caller, aborted: &this.aborted })
+            Communicator::new(options, bootstrap.as_ref(), &mut Abortable::new(caller, &this.aborted))
         };
         this.install(gvl::call_among_fibers(ruby, None, start)?);
         Ok(())
+    }
+
+    /// Reads the variables. That comes before the bootstrap, so that no process takes the others' trace for an old one.
+    fn options(&self, ruby: &Ruby) -> Result<Options> {
+        Ok(Options {
+            devices: self.devices.clone(),
+            timeout: self.timeout,
+            reproducible: self.reproducible,
+            settings: Settings::from_env()?,
+            trace: gvl::once(ruby, TraceFile::from_env)?,
+            tuning: gvl::once(ruby, Tuning::from_env)?,
+        })
     }
 
     fn stop(ruby: &Ruby, this: &Self) -> Result<()> {
@@ -264,6 +272,7 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     calls::init(class, native)?;
     fast_path::init(class, native)?;
     group::init(class)?;
+    growth::init(ruby, class, native)?;
     outcome::init(class)?;
     Ok(())
 }

@@ -16,7 +16,7 @@ impl Pattern for DoubleBinaryTree {
             Route::on_tree(&builder, piece, &edges, top, [2 * piece.index, 2 * piece.index + 1])
         });
         let routes = routes.collect();
-        route::follow(builder, routes, &|_, _| true)
+        route::follow(builder, routes)
     }
 
     fn trees(&self, order: &[usize], _: usize) -> Vec<Edges> {

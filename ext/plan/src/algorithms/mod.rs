@@ -1,11 +1,13 @@
 //! The built-in plans.
 
-mod across_nodes;
 mod direct;
 mod double_binary_tree;
 mod ring;
 mod route;
 mod tree;
+mod two_level;
+
+pub use two_level::TwoLevel;
 
 use crate::{Collective, Plan, named};
 
@@ -63,7 +65,7 @@ impl Algorithm {
         if collective == Collective::AllToAll { Self::Direct } else { self }
     }
 
-    /// `order` holds every rank once, with well-connected ranks side by side.
+    /// In one level, on one node. `order` holds every rank once, with well-connected ranks side by side.
     pub fn plan(self, collective: Collective, order: &[usize]) -> Plan {
         self.for_collective(collective).pattern().plan(collective, order)
     }
@@ -72,10 +74,5 @@ impl Algorithm {
     pub fn parents(self, ranks: usize, root: usize) -> Vec<Vec<usize>> {
         let trees = self.pattern().trees(&Vec::from_iter(0..ranks), root);
         trees.into_iter().map(|edges| route::Tree::new(ranks, edges, root).parent).collect()
-    }
-
-    /// `nodes` has the ranks of each. A plan that `widens` keeps partial results in float32.
-    pub fn plan_across(self, collective: Collective, nodes: &[Vec<usize>], widens: bool) -> Plan {
-        across_nodes::plan(self, collective, nodes, widens)
     }
 }

@@ -18,7 +18,7 @@ impl Pattern for Ring {
             let [up, down] = edges(order, owner).map(|chain| Tree::new(ranks, chain, owner));
             Route { piece, up, down, lanes: [0, 0] }
         });
-        route::follow(builder, routes.collect(), &|_, _| true)
+        route::follow(builder, routes.collect())
     }
 
     fn trees(&self, order: &[usize], root: usize) -> Vec<Edges> {

@@ -2,27 +2,28 @@
 //! ranks, then copied down another. A ring's trees are chains.
 //!
 //! Going up, a rank reads its children's partial sums where they lie. Going down, it writes straight into its
-//! children's outputs. So leaves have no steps, and nothing is copied only to be copied again. Over an edge between
-//! nodes, the piece is sent instead.
+//! children's outputs. So leaves have no steps, and nothing is copied only to be copied again.
 
 use crate::{Buffer, Builder, Chunk, Chunks, Collective, Piece, Plan, Step};
 use rustc_hash::FxHashMap;
-use smallvec::smallvec;
+use smallvec::{SmallVec, smallvec};
 
 pub struct Tree {
     root: usize,
     pub parent: Vec<usize>,
-    children: Vec<Vec<usize>>,
+    pub children: Vec<SmallVec<[usize; 3]>>,
+    /// From the root on, each after its parent.
+    pub downwards: Vec<usize>,
     /// The steps from the root.
     depth: Vec<usize>,
     /// The steps from the farthest leaf.
-    height: Vec<usize>,
+    pub height: Vec<usize>,
 }
 
 impl Tree {
     /// Hangs the edges, whichever way they point, from `root`.
     pub fn new(ranks: usize, edges: impl IntoIterator<Item = (usize, usize)>, root: usize) -> Self {
-        let mut children = vec![vec![]; ranks];
+        let mut children = vec![SmallVec::new(); ranks];
         for (a, b) in edges {
             children[a].push(b);
             children[b].push(a);
@@ -30,7 +31,7 @@ impl Tree {
         let (mut parent, mut depth, mut height) = (vec![root; ranks], vec![0; ranks], vec![0; ranks]);
         let (mut found, mut next) = (vec![root], 0);
         while let Some(&rank) = found.get(next) {
-            children[rank].retain(|&neighbour| neighbour != parent[rank]);
+            children[rank].retain(|neighbour| *neighbour != parent[rank]);
             for &child in &children[rank] {
                 (parent[child], depth[child]) = (rank, depth[rank] + 1);
                 found.push(child);
@@ -40,16 +41,13 @@ impl Tree {
         for &rank in found[1..].iter().rev() {
             height[parent[rank]] = height[parent[rank]].max(height[rank] + 1);
         }
-        Self { root, parent, children, depth, height }
+        Self { root, parent, children, downwards: found, depth, height }
     }
 
-    fn has_steps(&self, rank: usize, is_near: Near) -> bool {
-        rank == self.root || !self.children[rank].is_empty() || !is_near(rank, self.parent[rank])
+    fn has_steps(&self, rank: usize) -> bool {
+        rank == self.root || !self.children[rank].is_empty()
     }
 }
-
-/// Whether two ranks are on one node.
-type Near<'a> = &'a dyn Fn(usize, usize) -> bool;
 
 pub struct Route {
     pub piece: Piece,
@@ -80,8 +78,6 @@ pub fn fixed_root(collective: Collective, piece: Piece) -> Option<usize> {
 #[derive(Clone, Default)]
 struct Inbox {
     waits: Vec<usize>,
-    /// Links from other nodes, each with its sender and the chunk that it fills.
-    arrivals: Vec<(usize, usize, Chunk)>,
     /// Children's partial sums, by child.
     partials: Vec<(usize, Chunk)>,
     /// Channels that give those children their scratch back.
@@ -91,19 +87,19 @@ struct Inbox {
 /// By rank, and by whether the piece is on its way down.
 type Inboxes = FxHashMap<(usize, bool), Inbox>;
 
-pub fn follow(mut builder: Builder, routes: Vec<Route>, is_near: Near) -> Plan {
+pub fn follow(mut builder: Builder, routes: Vec<Route>) -> Plan {
     let collective = builder.collective;
-    let spreads = !matches!(collective, Collective::Reduce { .. } | Collective::ReduceScatter);
+    let spreads = collective.spreads();
 
     // Every lane takes its hops in the one order in which each comes after those it needs: no deadlock.
     let mut hops = vec![];
     for (index, route) in routes.iter().enumerate() {
         for rank in 0..builder.ranks {
-            if collective.folds() && route.up.has_steps(rank, is_near) {
+            if collective.folds() && route.up.has_steps(rank) {
                 hops.push((false, route.up.height[rank], index, rank));
             }
             // The last fold also takes the first hop down.
-            if spreads && route.down.has_steps(rank, is_near) && !(collective.folds() && rank == route.down.root) {
+            if spreads && route.down.has_steps(rank) && !(collective.folds() && rank == route.down.root) {
                 hops.push((true, route.down.depth[rank], index, rank));
             }
         }
@@ -114,12 +110,10 @@ pub fn follow(mut builder: Builder, routes: Vec<Route>, is_near: Near) -> Plan {
     for (down, _, index, rank) in hops {
         let (route, inboxes) = (&routes[index], &mut inboxes[index]);
         let lane = builder.lane(rank, route.lanes[usize::from(down)]);
-        let mut inbox = inboxes.remove(&(rank, down)).unwrap_or_default();
+        let inbox = inboxes.remove(&(rank, down)).unwrap_or_default();
         inbox.waits.iter().for_each(|&channel| builder.push(lane, Step::Wait(channel)));
-        inbox.arrivals.sort_by_key(|(_, from, _)| route.up.children[rank].iter().position(|child| child == from));
-        inbox.arrivals.iter().for_each(|&(link, _, chunk)| builder.push(lane, Step::Recv { link, chunk }));
 
-        let mut hop = Hop { builder: &mut builder, route, inboxes, is_near, rank, lane };
+        let mut hop = Hop { builder: &mut builder, route, inboxes, rank, lane };
         let sources = if down { hop.finished_piece() } else { hop.shares(&inbox) };
         if down || rank == route.up.root {
             hop.pass_down(sources, spreads)
@@ -136,7 +130,6 @@ struct Hop<'a> {
     builder: &'a mut Builder,
     route: &'a Route,
     inboxes: &'a mut Inboxes,
-    is_near: Near<'a>,
     rank: usize,
     lane: usize,
 }
@@ -161,32 +154,13 @@ impl Hop<'_> {
             .collect()
     }
 
-    /// Sends the piece to a rank on another node, where it lands in `target`.
-    fn send(&mut self, chunk: Chunk, to: usize, down: bool, target: Chunk) {
-        let receiver = self.builder.lane(to, self.route.lanes[usize::from(down)]);
-        let link = self.builder.new_link_for(self.route.piece, self.lane, receiver);
-        self.builder.push(self.lane, Step::Send { link, chunk });
-        self.inboxes.entry((to, down)).or_default().arrivals.push((link, self.rank, target));
-    }
-
     fn pass_up(&mut self, sources: Chunks) {
         let parent = self.route.up.parent[self.rank];
         // Only an all-reduce may overwrite every rank's input.
-        let partial = match (self.builder.collective, &sources[..]) {
-            (_, &[input]) => input,
-            (Collective::AllReduce, _) if !self.builder.widens => self.builder.input(self.rank, self.route.piece),
-            _ => self.builder.new_partial(self.rank),
+        let partial = match self.builder.collective {
+            Collective::AllReduce => self.builder.input(self.rank, self.route.piece),
+            _ => self.builder.new_scratch(self.rank),
         };
-        if !(self.is_near)(self.rank, parent) {
-            let landing = if sources.len() > 1 {
-                self.builder.push(self.lane, Step::Move { sources, targets: smallvec![partial], completes: false });
-                self.builder.new_partial(parent)
-            } else {
-                self.builder.new_scratch(parent)
-            };
-            self.send(partial, parent, false, landing);
-            return self.inboxes.entry((parent, false)).or_default().partials.push((self.rank, landing));
-        }
         let parent_lane = self.builder.lane(parent, self.route.lanes[0]);
         let inbox = self.inboxes.entry((parent, false)).or_default();
         if partial.buffer == Buffer::Scratch {
@@ -204,15 +178,9 @@ impl Hop<'_> {
     fn pass_down(&mut self, sources: Chunks, spreads: bool) {
         let Route { down, piece, lanes, .. } = self.route;
         let children = if spreads { &down.children[self.rank][..] } else { &[] };
-        let (near, far): (Vec<usize>, Vec<usize>) =
-            children.iter().partition(|&&child| (self.is_near)(self.rank, child));
-        let output = |builder: &Builder, rank: usize| builder.output(rank, *piece);
-        let targets = [&self.rank].into_iter().chain(&near).map(|&rank| output(self.builder, rank)).collect();
-        let finished = if let [source] = sources[..] { source } else { output(self.builder, self.rank) };
-
+        let targets = [&self.rank].into_iter().chain(children).map(|&rank| self.builder.output(rank, *piece)).collect();
         self.builder.deliver(self.lane, sources, targets);
-        far.into_iter().for_each(|child| self.send(finished, child, true, output(self.builder, child)));
-        for child in near.into_iter().filter(|&child| down.has_steps(child, self.is_near)) {
+        for &child in children.iter().filter(|&&child| down.has_steps(child)) {
             let child_lane = self.builder.lane(child, lanes[1]);
             let ready = self.builder.new_channel(self.lane, child_lane, 0);
             self.builder.push(self.lane, Step::Signal(ready));

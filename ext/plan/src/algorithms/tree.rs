@@ -10,7 +10,7 @@ impl Pattern for BinaryTree {
     fn plan(&self, collective: Collective, order: &[usize]) -> Plan {
         let (edges, builder) = (edges(order), Builder::new(collective, order.len(), 1));
         let routes = builder.pieces().map(|piece| Route::on_tree(&builder, piece, &edges, order[0], [0, 1])).collect();
-        route::follow(builder, routes, &|_, _| true)
+        route::follow(builder, routes)
     }
 
     fn trees(&self, order: &[usize], _: usize) -> Vec<Edges> {

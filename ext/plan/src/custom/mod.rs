@@ -13,11 +13,14 @@ mod tests;
 pub use files::MOST_BYTES;
 pub use timeline::Event;
 
-use crate::{Algorithm, Collective, MAX_RANKS, Plan};
+use crate::{Algorithm, Collective, KERNEL_RANKS, Plan};
 use ignis_error::{Error, Result, bail};
 use proof::Proof;
 use script::{Header, Op, Script, Sites};
 use sha2::{Digest, Sha256};
+
+/// The most ranks of a script. Its proof keeps a set of them in one word, and its steps must suit a kernel.
+pub const MOST_RANKS: usize = KERNEL_RANKS;
 
 /// A script that has been proved right.
 pub struct Custom {
@@ -51,10 +54,10 @@ impl Custom {
     }
 
     pub fn builtin(collective: Collective, algorithm: Algorithm, ranks: usize) -> Result<Self> {
-        if !(1..=MAX_RANKS).contains(&ranks) || collective.root().is_some_and(|root| root >= ranks) {
+        if !(1..=MOST_RANKS).contains(&ranks) || collective.root().is_some_and(|root| root >= ranks) {
             bail!(
                 Plan,
-                "The ranks or the root are out of range: a plan has 1 to {MAX_RANKS} ranks, the root among them"
+                "The ranks or the root are out of range: a plan has 1 to {MOST_RANKS} ranks, the root among them"
             );
         }
         Self::prove(builtin::script(collective, algorithm, ranks))

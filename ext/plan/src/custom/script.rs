@@ -1,6 +1,7 @@
 //! A plan as its author wrote it. These types are also our file format, which docs/plan-files.md describes.
 
-use crate::{Buffer, Chunk, Collective, MAX_RANKS};
+use crate::custom::MOST_RANKS;
+use crate::{Buffer, Chunk, Collective};
 use ignis_error::{Result, bail};
 use serde::{Deserialize, Serialize};
 
@@ -163,7 +164,7 @@ impl Header {
     pub fn check(&self) -> Result<(Collective, usize)> {
         let (ranks, chunks, root) = (self.ranks as usize, self.chunks as usize, self.root as usize);
         let collective = Collective::named(&self.collective, root)?;
-        let ranges = [("ranks", ranks, MAX_RANKS), ("chunks", chunks, MOST_CHUNKS)];
+        let ranges = [("ranks", ranks, MOST_RANKS), ("chunks", chunks, MOST_CHUNKS)];
         for (name, value, most) in ranges.into_iter().chain([("instances", self.instances as usize, MOST_BLOCKS)]) {
             if !(1..=most).contains(&value) {
                 bail!(Plan, "The number of {name} is out of range: it must be from 1 to {most}, and is {value}");

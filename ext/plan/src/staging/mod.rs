@@ -10,14 +10,16 @@ mod proof;
 mod tasks;
 
 #[cfg(test)]
+mod large_tests;
+#[cfg(test)]
 mod tests;
 
-pub use inline::inline_shares;
+pub use inline::{inline_moves, inline_shares};
 pub use phases::{Barrier, Barriers, PHASES_A_WINDOW, Share, Step};
 pub use proof::{Setting, prove};
 
 use crate::job::{Job, Memory, Place};
-use crate::{Plan, RankMap};
+use crate::{Plan, RankMap, is_large};
 use packer::Packer;
 use std::ops::Range;
 use std::sync::Arc;
@@ -74,11 +76,30 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// With the shares of those `processes` only.
+    /// With the shares of those `processes` only. The plans need have no steps but theirs.
     pub fn new(jobs: &[Planned], terms: &Terms, processes: Range<usize>) -> Self {
+        let is_cropped = |(job, plan): &Planned| job.is_square() && plan.is_some();
+        if !(is_large(terms.ranks.size()) && terms.division == Division::Shared && jobs.iter().any(is_cropped)) {
+            return Self::pack(jobs, terms, processes);
+        }
+        // A process must know what all others do without their columns, so they stage every tensor or none.
+        let mut places = jobs.iter().flat_map(|(job, _)| job.transfers()).flat_map(|transfer| transfer.places);
+        let is_direct = places.all(|place| (terms.is_direct)(None, place));
+        let crop = |(job, plan): &Planned| match plan {
+            Some(share) if job.is_square() => {
+                let is_touched = touched_processes(share, terms.ranks, processes.clone());
+                (job.cropped(|rank| is_touched[terms.ranks.process_of(rank)]), plan.clone())
+            }
+            _ => (job.clone(), plan.clone()),
+        };
+        let terms = Terms { is_direct: &|_, _| is_direct, ..*terms };
+        Self::pack(&Vec::from_iter(jobs.iter().map(crop)), &terms, processes)
+    }
+
+    fn pack(jobs: &[Planned], terms: &Terms, processes: Range<usize>) -> Self {
         let mut queues = tasks::divide(jobs, terms);
         let mut packer = Packer::new(jobs, terms, processes.clone());
-        let (buffer_bytes, pipelines) = packer.choose_buffers(&queues);
+        let (buffer_bytes, pipelines) = packer.choose_buffers(&mut queues);
 
         // Window `w` belongs to pipeline `w % pipelines`, which has three buffers of its own.
         let mut dealt = Vec::from_iter(processes.map(|_| Vec::from_iter((0..pipelines).map(|_| vec![]))));
@@ -99,6 +120,14 @@ impl Schedule {
     pub fn uses(&self, memory: Memory) -> bool {
         self.staging_bytes.iter().any(|bytes| bytes[memory as usize] > 0)
     }
+}
+
+/// For each process, whether it is one of `own`, or the plan's steps use its memory.
+fn touched_processes(plan: &Plan, ranks: &RankMap, own: Range<usize>) -> Vec<bool> {
+    let mut is_touched = Vec::from_iter((0..ranks.processes()).map(|process| own.contains(&process)));
+    let chunks = plan.lanes.iter().flat_map(|lane| &lane.steps).flat_map(crate::Step::chunks);
+    chunks.for_each(|chunk| is_touched[ranks.process_of(chunk.rank)] = true);
+    is_touched
 }
 
 /// The job among `moves` that folds as `like` does, and into that many targets.

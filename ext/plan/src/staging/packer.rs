@@ -3,7 +3,9 @@
 use super::phases::Window;
 use super::tasks::Task;
 use super::{ALIGNMENT, Division, Planned, Terms, moves_like};
+use crate::is_large;
 use crate::job::{Job, Memory, Place, Region};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,8 +13,11 @@ use std::sync::Arc;
 
 type Places = SmallVec<[Place; 16]>;
 
+/// In a large world, a window takes fewer of a plan's parts rather than cut each shorter than this.
+const SHORTEST_CUT: usize = 16 << 10;
+
 /// One staging memory.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Holder {
     rank: usize,
     memory: Memory,
@@ -37,6 +42,8 @@ pub struct Packer<'a> {
     /// Where the window's buffer is in every staging memory, and how much of it is filled in each.
     buffer: Range<usize>,
     filled: Vec<[usize; 2]>,
+    /// In a large world, how much of it counts as filled in all. See [`Self::slots`].
+    charged: usize,
     pub staging_bytes: Vec<[usize; 2]>,
     /// Whether any process copies anything in.
     pub stages_in: bool,
@@ -53,13 +60,14 @@ impl<'a> Packer<'a> {
             shared_work: vec![],
             buffer: 0..0,
             filled: zeros.clone(),
+            charged: 0,
             staging_bytes: zeros,
             stages_in: false,
         }
     }
 
-    /// The size of a buffer, and the number of pipelines.
-    pub fn choose_buffers(&self, queues: &[VecDeque<Task>]) -> (usize, usize) {
+    /// The size of a buffer, and the number of pipelines. Splits the tasks that have too many parts for such a buffer.
+    pub fn choose_buffers(&self, queues: &mut [VecDeque<Task>]) -> (usize, usize) {
         let mut needs = vec![[0; 2]; self.terms.ranks.size()];
         let (mut most_slots, mut stages_all) = (0, true);
         for task in queues.iter().flatten() {
@@ -73,7 +81,17 @@ impl<'a> Packer<'a> {
         let whole = needs.into_iter().flatten().max().unwrap_or(0);
         let pipelined = if stages_all && whole > 0 { (self.terms.pipelines)(whole) } else { None };
         let (bytes, pipelines) = pipelined.unwrap_or_else(|| ((self.terms.buffer_bytes)(whole), 1));
+        if self.is_large_and_whole() {
+            queues[0] = queues[0].iter().flat_map(|task| self.split(task, bytes)).collect();
+            most_slots = queues[0].iter().map(|task| self.depth(task)).max().unwrap_or(0);
+        }
         (bytes.max(most_slots * ALIGNMENT).next_multiple_of(ALIGNMENT), pipelines)
+    }
+
+    fn split(&self, task: &Task, buffer_bytes: usize) -> impl Iterator<Item = Task> {
+        let needed = self.depth(task) * task.bytes.len().min(SHORTEST_CUT).next_multiple_of(ALIGNMENT);
+        let count = needed.div_ceil(buffer_bytes.max(1)).clamp(1, task.transfers.len().min(self.terms.ranks.size()));
+        task.in_batches(&self.jobs[task.job].0, count)
     }
 
     /// Takes as much from each queue as fits in that buffer. Returns each wanted process's share of the window.
@@ -83,6 +101,7 @@ impl<'a> Packer<'a> {
         self.drafts = self.processes.clone().map(draft).collect();
         self.buffer = buffer;
         self.filled.fill([0; 2]);
+        self.charged = 0;
         for (worker, queue) in queues.iter_mut().enumerate() {
             if let Some(draft) = self.draft_of(worker) {
                 draft.before_own = [draft.copies_in.transfers().len(), draft.copies_out.transfers().len()];
@@ -108,6 +127,11 @@ impl<'a> Packer<'a> {
         self.terms.division == Division::Slices
     }
 
+    /// Whether tasks are whole groups of parts in a large world, whose jobs may have been cropped.
+    fn is_large_and_whole(&self) -> bool {
+        is_large(self.terms.ranks.size()) && !self.is_sliced()
+    }
+
     /// The staging memory that stands in for a place, if it is staged. A slice's is all with its worker.
     fn holder(&self, task: &Task, place: &Place) -> Option<Holder> {
         if !task.is_fused && (self.terms.is_direct)(task.worker, place) {
@@ -121,10 +145,31 @@ impl<'a> Packer<'a> {
         Some(Holder { rank, memory: (self.terms.memory)(task.worker, place.rank) })
     }
 
-    /// How many slots each holder needs for a task.
-    fn slots(&self, task: &Task) -> SmallVec<[(Holder, usize); 8]> {
-        let (job, mut slots) = (&self.jobs[task.job].0, SmallVec::<[(Holder, usize); 8]>::new());
-        for transfer in task.transfers.clone().map(|index| job.transfer(index)).filter(|transfer| transfer.bytes > 0) {
+    /// How many slots each holder is charged for a task. Processes that have cropped a job see different holders, and must still
+    /// cut the same windows. So in a large world, one holder stands for all, and is charged the most that any could need.
+    fn slots(&self, task: &Task) -> Vec<(Holder, usize)> {
+        if !self.is_large_and_whole() {
+            return self.needed_slots(task).into_iter().collect();
+        }
+        let depth = self.depth(task);
+        if depth == 0 { vec![] } else { vec![(Holder { rank: 0, memory: Memory::Host }, depth)] }
+    }
+
+    /// The most slots that any holder could need for a task, however its job has been cropped.
+    fn depth(&self, task: &Task) -> usize {
+        let most = self.needed_slots(task).into_values().max().unwrap_or(0);
+        if most == 0 || !self.jobs[task.job].0.is_square() {
+            return most;
+        }
+        // Each of the holder's ranks has a place in every part, and may own one.
+        let (parts, ranks) =
+            (task.transfers.len(), if self.terms.stages_by_rank { 1 } else { self.terms.ranks.most() });
+        parts * ranks + parts.min(ranks)
+    }
+
+    fn needed_slots(&self, task: &Task) -> FxHashMap<Holder, usize> {
+        let (job, mut slots) = (&self.jobs[task.job].0, FxHashMap::default());
+        for transfer in task.transfers.iter().map(|&index| job.transfer(index)).filter(|transfer| transfer.bytes > 0) {
             let mut has_slot = [false; 2];
             for (column, place) in transfer.places.iter().enumerate() {
                 let Some(holder) = self.holder(task, place) else { continue };
@@ -133,10 +178,7 @@ impl<'a> Packer<'a> {
                 if had_slot && self.is_sliced() && column >= job.shape.sources {
                     continue;
                 }
-                match slots.iter_mut().find(|(known, _)| *known == holder) {
-                    Some((_, count)) => *count += 1,
-                    None => slots.push((holder, 1)),
-                }
+                *slots.entry(holder).or_default() += 1;
             }
         }
         slots
@@ -144,15 +186,20 @@ impl<'a> Packer<'a> {
 
     fn take(&mut self, queue: &mut VecDeque<Task>) {
         while let Some(task) = queue.front_mut() {
-            let fits = |(holder, count): (Holder, usize)| {
-                (self.buffer.len() - self.filled[holder.rank][holder.memory as usize]) / count / ALIGNMENT * ALIGNMENT
+            let fits = |&(holder, count): &(Holder, usize)| {
+                let filled = self.filled[holder.rank][holder.memory as usize].max(self.charged);
+                (self.buffer.len() - filled) / count / ALIGNMENT * ALIGNMENT
             };
-            let bytes = self.slots(task).into_iter().map(fits).fold(task.bytes.len(), usize::min);
+            let slots = self.slots(task);
+            let bytes = slots.iter().map(fits).fold(task.bytes.len(), usize::min);
             if bytes == 0 {
                 break;
             }
             let part = Task { bytes: task.bytes.start..task.bytes.start + bytes, ..task.clone() };
-            part.transfers.clone().for_each(|transfer| self.add(&part, transfer));
+            part.transfers.iter().for_each(|&transfer| self.add(&part, transfer));
+            if self.is_large_and_whole() {
+                self.charged += slots.iter().map(|(_, count)| count * bytes.next_multiple_of(ALIGNMENT)).sum::<usize>();
+            }
             task.bytes.start += bytes;
             if task.bytes.is_empty() {
                 queue.pop_front();
@@ -186,7 +233,7 @@ impl<'a> Packer<'a> {
         if let Some((last, _)) = work.last_mut()
             && !(task.is_fused && last.lengthen(ALIGNMENT, bytes, &places))
         {
-            last.push(bytes, places);
+            last.push_part(job.part_of(transfer), bytes, places);
         }
     }
 
@@ -212,7 +259,7 @@ impl<'a> Packer<'a> {
             };
             let first = *first_slots[holder.memory as usize].get_or_insert(slot);
             let result = if self.is_sliced() && !self.terms.refills_slots { first } else { slot };
-            if is_target && !results.contains(&result) {
+            if is_target && !(result == first && results.contains(&result)) {
                 results.push(result);
             }
             self.stages_in |= is_source;

@@ -2,6 +2,8 @@
 
 use super::{Division, Planned, Terms};
 use crate::Collective;
+use crate::job::Job;
+use smallvec::{SmallVec, smallvec};
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -9,11 +11,27 @@ use std::ops::Range;
 #[derive(Clone)]
 pub struct Task {
     pub job: usize,
-    pub transfers: Range<usize>,
+    pub transfers: SmallVec<[usize; 2]>,
     pub bytes: Range<usize>,
     /// The one process that does it, if there is one.
     pub worker: Option<usize>,
     pub is_fused: bool,
+}
+
+impl Task {
+    /// Deals the parts of a whole task out to at most `count` tasks. Each gets parts from all over the ranks, so that all links and
+    /// all staging memories have about as much of it.
+    pub fn in_batches(&self, job: &Job, count: usize) -> impl Iterator<Item = Self> {
+        let empty = Self { transfers: smallvec![], bytes: 0..0, ..*self };
+        let mut batches = vec![empty; count];
+        for &transfer in &self.transfers {
+            let part = job.part_of(transfer);
+            let batch = &mut batches[(part + part / job.ranks) % job.ranks % count];
+            batch.transfers.push(transfer);
+            batch.bytes.end = batch.bytes.end.max(job.transfer(transfer).bytes);
+        }
+        batches.into_iter().filter(|batch| !batch.bytes.is_empty())
+    }
 }
 
 /// A queue for each process that takes slices, or one for all.
@@ -21,15 +39,18 @@ pub fn divide(jobs: &[Planned], terms: &Terms) -> Vec<VecDeque<Task>> {
     let (is_sliced, processes) = (terms.division == Division::Slices, terms.ranks.processes());
     let mut queues = vec![VecDeque::new(); if is_sliced { processes } else { 1 }];
     for (index, (job, plan)) in jobs.iter().enumerate() {
-        let group = plan.as_ref().map_or(1, |plan| plan.parts());
-        for first in (0..job.transfers().len()).step_by(group) {
-            let transfers = first..first + group;
+        let groups: Vec<_> = match plan {
+            Some(_) => job.groups().collect(),
+            None => (0..job.transfers().len()).map(|transfer| transfer..transfer + 1).collect(),
+        };
+        for transfers in groups {
+            let first = transfers.start;
             let longest = transfers.clone().map(|transfer| job.transfer(transfer).bytes).max().unwrap_or(0);
             let is_fused =
                 job.collective == Collective::AllReduce && job.transfers().len() > 1 && longest < terms.fuses_below;
             let mut add = |worker: Option<usize>, bytes: Range<usize>| {
                 if !bytes.is_empty() {
-                    let task = Task { job: index, transfers: transfers.clone(), bytes, worker, is_fused };
+                    let task = Task { job: index, transfers: transfers.clone().collect(), bytes, worker, is_fused };
                     queues[worker.unwrap_or(0)].push_back(task);
                 }
             };

@@ -71,10 +71,11 @@ impl Run<'_> {
         let values: Vec<Value> =
             sources.iter().map(|&chunk| self.memory.read(at, clock, chunk)).collect::<Result<_>>()?;
         let value = self.memory.fold(at, values, completes)?;
+        let value = self.memory.keep(value);
         for &target in targets {
             // Copying a chunk onto itself changes no bit, so it races with no reader.
             if !matches!(sources, [source] if self.memory.same(*source, target)) {
-                self.memory.write(at, clock, target, value.clone())?;
+                self.memory.write(at, clock, target, value)?;
             }
         }
         Ok(())
@@ -108,6 +109,7 @@ impl Machine for Run<'_> {
             Step::Recv { link, chunk } => {
                 let Some((sender, value)) = self.links[link].pop_front() else { return Ok(false) };
                 self.clocks[at.lane].join(&sender);
+                let value = self.memory.keep(value);
                 self.memory.write(at, &self.clocks[at.lane], chunk, value)?;
             }
         }

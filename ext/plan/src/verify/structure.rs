@@ -46,6 +46,10 @@ pub fn check(plan: &Plan, mapped: &dyn Fn(usize, usize) -> bool) -> Result<()> {
                     if ![sources, targets].iter().all(|chunks| (1..=MAX_RANKS).contains(&chunks.len())) {
                         bail!(Plan, "{} needs 1 to {MAX_RANKS} sources and as many targets", name());
                     }
+                    // Executors have a bit for each of the first.
+                    if sources.iter().skip(u64::BITS as usize).any(|chunk| plan.wide.contains(chunk)) {
+                        bail!(Plan, "{} has a partial result in float32 after its first 64 sources", name());
+                    }
                     sources.iter().chain(targets).try_for_each(reach)?;
                 }
                 Step::Signal(channel) => count(&mut channels, *channel, 0)?,

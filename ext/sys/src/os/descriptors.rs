@@ -1,7 +1,15 @@
 //! The limit on the process's file descriptors.
 
 use ignis_error::{Result, bail};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// The usual soft limit of 1,024 is too low for a large group, so that raises it to the hard one.
+pub fn make_room_for(processes: usize) {
+    if processes > 64 {
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    }
+}
 
 /// Fails unless the process can open `needed` more file descriptors. `user` says what they are for.
 pub fn require(user: &str, needed: usize) -> Result<()> {

@@ -134,8 +134,10 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()).filter(|value| !value.is_empty())
 }
 
-pub fn random_bytes() -> Result<[u8; 16]> {
-    let mut bytes = [0; 16];
+pub fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+    // The kernel never cuts a request of this size short.
+    const { assert!(N <= 256) };
+    let mut bytes = [0; N];
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
         .map_err(ignis_error::Error::system("Drawing random bytes"))?;
     Ok(bytes)

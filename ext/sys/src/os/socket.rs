@@ -8,7 +8,19 @@ use std::time::Duration;
 
 /// A listener that never blocks.
 pub fn listen_at(address: &SockAddr) -> io::Result<Socket> {
+    listen(address, false)
+}
+
+/// As [`listen_at`], but a TCP port may have more such listeners of this user. The kernel deals the calls out among them.
+pub fn listen_beside_others(address: &SockAddr) -> io::Result<Socket> {
+    listen(address, address.as_socket().is_some())
+}
+
+fn listen(address: &SockAddr, shares_port: bool) -> io::Result<Socket> {
     let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+    if shares_port {
+        socket.set_reuse_port(true)?;
+    }
     // Only a port that was asked for by number can be held by an earlier job's closed connections.
     socket.set_reuse_address(address.as_socket().is_some_and(|address| address.port() != 0))?;
     if address.as_socket_ipv6().is_some_and(|address| address.ip().is_unspecified()) {

@@ -54,7 +54,7 @@ impl Available {
         for (transport, device) in resources.iter().filter_map(|resource| resource.split_once('/')) {
             if transport == "tcp" {
                 available.tcp.insert(device.into());
-            } else if RDMA_TRANSPORTS.iter().any(|start| transport.starts_with(start)) {
+            } else if is_rdma(transport) {
                 available.rdma.insert(device.into());
             }
         }
@@ -79,6 +79,15 @@ impl Available {
         }
         Ok(Devices { uses_rdma: all_have_rdma, names: names.join(",") })
     }
+}
+
+fn is_rdma(transport: &str) -> bool {
+    RDMA_TRANSPORTS.iter().any(|start| transport.starts_with(start))
+}
+
+/// Whether these transports reach another node by RDMA alone. Any that copy within a node do not matter.
+pub(super) fn are_rdma_alone(transports: &[String]) -> bool {
+    transports.iter().any(|name| is_rdma(name)) && !transports.iter().any(|name| name.starts_with("tcp/"))
 }
 
 fn interface_of(address: IpAddr) -> Option<String> {
@@ -111,6 +120,13 @@ fn interface_of(address: IpAddr) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn takes_nothing_for_rdma_that_might_use_tcp() {
+        let are_alone = |names: &str| are_rdma_alone(&Vec::from_iter(names.split_whitespace().map(String::from)));
+        assert!(are_alone("rc_mlx5/mlx5_0:1 cuda_copy/cuda"));
+        assert!(!["", "cma/memory", "tcp/eth0 cuda_copy/cuda", "rc_verbs/rxe0:1 tcp/eth0"].into_iter().any(are_alone));
+    }
 
     #[test]
     fn tells_rdma_devices_from_interfaces_and_from_the_rest() {

@@ -38,8 +38,7 @@ module Ignis
           key = common.first.keys.find { |name| common.map { |outline| outline[name].to_s }.uniq.size > 1 }
           raise MismatchError, "The ranks' optimizers differ in their #{key}, so they cannot be saved as one" if key
 
-          outlines.first.merge("state" => {}.merge(*outlines.map { |outline| outline["state"] }),
-                               "gradients" => outlines.flat_map { |outline| outline["gradients"] }.uniq)
+          outlines.first.merge(OptimizerState.union(outlines))
         end
 
         # Returns the manifest's entries for them.

@@ -1,8 +1,8 @@
 # frozen_string_literal: true
 
 require "rbconfig"
-require_relative "run/launcher"
-require_relative "run/nodes"
+require_relative "run/elastic_launcher"
+require_relative "run/elastic_nodes"
 require_relative "run/options"
 
 module Ignis
@@ -19,14 +19,14 @@ module Ignis
             options = Options.new(arguments)
             return out.puts(options.help) || 0 if options.help
 
-            nodes = Nodes.new(options.count, **options.for_nodes)
+            nodes = (options.elastic_nodes? ? ElasticNodes : Nodes).new(options.count, **options.for_nodes)
             launch(options.command, nodes:, out:, err:, **options.for_launcher)
           end
 
           # Runs +command+ on this node's ranks, again as long as the job fails and may be restarted.
           def launch(command, nodes:, **options)
             loop do
-              launcher = Launcher.new(command, nodes:, **options)
+              launcher = (options.key?(:max_replacements) ? ElasticLauncher : Launcher).new(command, nodes:, **options)
               status = launcher.run
               return status unless nodes.restart?(status.zero?, launcher.ended_by_user?)
             end

@@ -3,14 +3,26 @@
 module Ignis
   module Collective
     class Communicator
-      # What lasts while a communicator is healed or shrunk. A Sampler and a DataParallel hold this in place of the
-      # communicator, and so follow it.
+      # What lasts while a communicator is healed, shrunk or grown. A Sampler and a DataParallel hold this in place of
+      # the communicator, and so follow it.
       class Lineage
         # The latest communicator.
         attr_reader :communicator
 
-        # How often the ranks have changed.
+        # How often the job's ranks have changed. All its processes have the same count.
         attr_reader :changes
+
+        # The Entrance, unless the first communicator came from +split+.
+        attr_accessor :entrance
+
+        # What +changes+ was when this process last joined the running job, if it did.
+        attr_reader :joined_at
+
+        # Whether this process has joined a job that has models, and has got none of them yet.
+        attr_accessor :awaits_weights
+
+        # The path of the launcher's ExitRecord, if the job is the launcher's.
+        attr_accessor :exits
 
         # The number of the latest DataParallel.
         attr_accessor :last_model
@@ -30,7 +42,8 @@ module Ignis
           @changes = 0
           @last_model = 0
           @models = ObjectSpace::WeakMap.new
-          @join = nil
+          @awaits_weights = false
+          @join = @entrance = @joined_at = @exits = nil
           @lock = Thread::Mutex.new
         end
 
@@ -38,6 +51,16 @@ module Ignis
           @communicator = communicator
           @changes += 1
           communicator.__send__(:lineage=, self)
+          ExitRecord.note_membership(exits, changes) if exits
+        end
+
+        # What a process that joins must know of the job's past.
+        def briefing = [changes, last_model]
+
+        def join_with(communicator, briefing)
+          @changes, @last_model = briefing
+          continue_with(communicator)
+          @joined_at = changes
         end
 
         # Runs the block while no other thread runs one, so that two threads' series of calls cannot interleave.

@@ -33,6 +33,7 @@ module Ignis
         # Ends this communicator's calls and leaves its group, at once. Any thread may call it, and so may a
         # trap handler. The other processes raise PeerLostError.
         def abort!
+          close_door
           @companions.each_value(&:abort!)
           @engine.abort
         end
@@ -86,9 +87,6 @@ module Ignis
           nil
         end
 
-        def meeting_place = [@master, @job]
-        def for_job(job) = tap { @job = job }
-
         def adopt(engine, devices, timeout, rank, world_size)
           @engine = engine
           @companions = ObjectSpace::WeakMap.new
@@ -121,15 +119,11 @@ module Ignis
 
         def find_master(master)
           @job = JobIdentity.of_process(rank, world_size)
-          @master = master || LauncherEnv.master
-          return if @master.is_a?(String) && @master.valid_encoding? && @master.match?(/\A(@.+|.+:0*[1-9]\d{0,4})\z/)
-          raise ArgumentError, "master: or IGNIS_MASTER must be \"HOST:PORT\", got #{@master.inspect}" if @master
-
-          raise ArgumentError, "world_size #{world_size} needs master: \"HOST:PORT\", or MASTER_ADDR and MASTER_PORT"
+          @master = Entrance.address(master, "world_size #{world_size}")
         end
 
         # Only a communicator whose ranks are the launcher's can make sense of the launcher's record of exits.
-        def watch_launcher = tap { @exits = ENV.fetch("IGNIS_EXITS", nil) }
+        def watch_launcher = tap { @exits = lineage.exits = ENV.fetch("IGNIS_EXITS", nil) }
 
         # Records whose fault it is if the start in the block fails, for ranks that come after this one has exited.
         def telling_launcher

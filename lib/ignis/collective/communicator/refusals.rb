@@ -16,7 +16,7 @@ module Ignis
         }.freeze
 
         %i[all_reduce all_reduce_async all_reduce_many reduce reduce_scatter broadcast broadcast! all_gather all_to_all
-           gather scatter barrier split all_reduce_value broadcast_object all_gather_object].each do |name|
+           gather scatter barrier split waiting grow all_reduce_value broadcast_object all_gather_object].each do |name|
           module_eval <<~RUBY, __FILE__, __LINE__ + 1
             def #{name}(...) = guarded { super } # def reduce(...) = guarded { super }
           RUBY

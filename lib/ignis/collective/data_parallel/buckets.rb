@@ -5,8 +5,6 @@ module Ignis
     class DataParallel
       # Averages a process's gradients in buckets, as overlap and ShardedOptimizer need.
       class Buckets
-        SHARD_LOST = "The ranks have changed, so the ShardedOptimizer's state is no longer whole. Make a new one, " \
-                     "and fill it with Checkpoint.load."
         REPLACED = "Parameters of the ShardedOptimizer have been replaced or moved, as by model.to. Make a new one."
 
         attr_reader :shards
@@ -21,21 +19,27 @@ module Ignis
         end
 
         # Makes ShardedBuckets of the +named+ parameters. An earlier optimizer of any of them is of no more use.
-        def shard(optimizer, named)
-          @shards.each(&:drop_mean)
-          @overlap&.flush
-          @overlap&.each_averaged(0, nil) { nil }
-          @shards.reject! { |old| old.buckets.any? { |bucket| bucket.parameters.keys.intersect?(named.keys) } }
-          buckets = Bucket.partition(named).map { |part| ShardedBucket.new(part, @replicas.communicator) }
-          @shards << Shards.new(optimizer, buckets, @lineage.changes)
+        def shard(optimizer, wrapped, named)
+          drain
+          @shards.reject! { |old| old.parameters.keys.intersect?(named.keys) }
+          buckets = Bucket.partition(named).map { |part| ShardedBucket.new(part) }
+          @shards << Shards.new(optimizer, wrapped, buckets, @replicas, @lineage)
           lay_out
           @shards.last
         end
 
+        # Ends the calls that overlap has planned, and drops all means. Every rank must do so.
+        def drain
+          @shards.each(&:drop_mean)
+          @overlap&.flush
+          @overlap&.each_averaged(0, nil) { nil }
+        end
+
         def check(shards)
-          raise CommunicatorError, SHARD_LOST unless shards.changes == @lineage.changes
           raise Error, "A newer ShardedOptimizer has taken over this one's parameters" unless owns?(shards)
           raise Error, REPLACED unless shards.buckets.all?(&:intact?)
+
+          shards.shares.follow_ranks
         end
 
         # Starts the rest of the early calls, and returns three words for a Report: the layout's digest, the stale
@@ -68,13 +72,7 @@ module Ignis
         # This rank's parts of the mean: those that it alone has, and those that all have.
         def means = @all.partition { |bucket| bucket.is_a?(ShardedBucket) }.map { |buckets| buckets.flat_map(&:means) }
 
-        private
-
-        def replica = @replicas.local.first
-        def owns?(shards) = @shards.any? { |own| own.equal?(shards) }
-        def numbers(buckets) = buckets.filter_map { |bucket| @all.index(bucket) }.join(" ")
-        def listed(reports, field) = reports.flat_map { |report| report[field].split }.uniq.map { @all[_1.to_i] }
-
+        # Puts the parameters that are not sharded in new buckets.
         def lay_out
           named = replica.parameters_as_defined
           sharded = @shards.flat_map(&:buckets)
@@ -86,6 +84,13 @@ module Ignis
           @changes = replica.changes
           @overlap&.watch(@all)
         end
+
+        private
+
+        def replica = @replicas.local.first
+        def owns?(shards) = @shards.any? { |own| own.equal?(shards) }
+        def numbers(buckets) = buckets.filter_map { |bucket| @all.index(bucket) }.join(" ")
+        def listed(reports, field) = reports.flat_map { |report| report[field].split }.uniq.map { @all[_1.to_i] }
 
         # A rank that follows the others in a join does not hear of their +zero_grad+.
         def check_replaceable(weights)

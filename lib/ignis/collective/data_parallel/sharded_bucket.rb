@@ -15,16 +15,18 @@ module Ignis
         # Whether the mean is in the shards, and waits for a step.
         attr_writer :is_sealed
 
-        # This rank's elements of each parameter, by name.
-        attr_reader :pieces
-
-        def initialize(parameters, communicator)
-          super(parameters)
+        def initialize(parameters)
+          super
           @is_sealed = false
           @scratch = {}
           lay_out_values
-          @first, @length = communicator.shard_range(@count, communicator.rank)
-          @pieces = parameters.zip(@offsets).to_h { |(name, one), offset| [name, piece_of(one, offset)] }.compact
+        end
+
+        # Takes the range of that rank, before any other call. Returns its elements of each parameter, by name.
+        def cut(rank, size)
+          @first, @length = Native.shard_range(@count, size, rank)
+          @shard = @mean = nil
+          @pieces = @parameters.zip(@offsets).to_h { |(name, one), offset| [name, piece_of(one, offset)] }.compact
         end
 
         def touch = @is_sealed ? raise(Error, SEALED) : super
@@ -46,7 +48,7 @@ module Ignis
           @pieces.each { |name, piece| give_gradient(piece.tensor) if names.include?(name) && !piece.tensor.grad }
         end
 
-        # Whether it has ever been averaged, without which no step changes it.
+        # Whether it has been averaged since it was cut, without which no step changes it.
         def trained? = !@shard.nil?
 
         def means = @pieces.values.filter_map { |piece| piece.tensor.grad }

@@ -12,14 +12,24 @@ module Ignis
         RESYNCED = "With a ShardedOptimizer, a second sync_gradients before its step or zero_grad takes the mean " \
                    "afresh, which would undo clip_grad_norm or the earlier weight. Sync once, after the last backward."
 
-        # +changes+ is the number of the group that the buckets were cut for.
-        attr_reader :optimizer, :buckets, :changes
+        attr_reader :optimizer, :buckets, :shares
 
-        def initialize(optimizer, buckets, changes)
+        # +wrapped+ is the Torch.rb optimizer within the ShardedOptimizer.
+        def initialize(optimizer, wrapped, buckets, replicas, lineage)
           @optimizer = optimizer
           @buckets = buckets
-          @changes = changes
+          @shares = Shares.new(self, wrapped, replicas, lineage)
+        end
+
+        def parameters = {}.merge(*@buckets.map(&:parameters))
+
+        # The names in each bucket.
+        def layout = @buckets.map { |bucket| bucket.parameters.keys }
+
+        # Has every bucket work on the range of that rank. Returns its elements of each parameter, by name.
+        def cut(rank, size)
           drop_mean
+          {}.merge(*@buckets.map { |bucket| bucket.cut(rank, size) })
         end
 
         def hold_mean(weights)

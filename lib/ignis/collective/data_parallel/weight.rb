@@ -29,8 +29,10 @@ module Ignis
         def check_unchanged
           raise Error, CHANGED if @used.any? { |weight| weight != of_ranks(1).first }
         ensure
-          @used.clear
+          forget_use
         end
+
+        def forget_use = @used.clear
       end
       private_constant :Weight
     end

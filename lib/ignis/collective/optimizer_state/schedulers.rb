@@ -18,6 +18,15 @@ module Ignis
           by_name.transform_values { |same| same.map { |one| COUNTERS.map { one.instance_variable_get(_1) } }.max }
         end
 
+        # The class of each, with the settings of Torch.rb's own. Another's variables may change as it steps.
+        def kinds
+          GC.start if all.size > 1
+          all.map do |scheduler|
+            name = scheduler.class.name.to_s
+            name.start_with?("Torch::") ? "#{name} #{settings(scheduler)}" : name
+          end
+        end
+
         def lacks?(positions) = positions.any? && by_name.empty?
 
         def restore(positions)

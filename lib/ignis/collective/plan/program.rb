@@ -121,7 +121,7 @@ module Ignis
         def header(collective, numbers, double_scratch)
           chunks = numbers[:chunks] || (["all_reduce", *SPLIT].include?(collective) ? numbers[:ranks] : 1)
           numbers = { **numbers, chunks: }.to_h { |what, value| [what, Program.number(value, "#{what}:")] }
-          each = Array.new([numbers[:ranks], Native::MAX_RANKS].min)
+          each = Array.new([numbers[:ranks], Native::Plan::MOST_RANKS].min)
           checked({ collective:, **numbers, in_place: !["all_gather", *SPLIT].include?(collective),
                     overwrites_input: false, double_scratch: double_scratch ? true : false,
                     scratch: each.map { 0 }, semaphores: each.map { [] } })

@@ -101,6 +101,8 @@ fn as_processes(world_size: usize, settings: Settings, work: impl Fn(&Communicat
             is_spread: Some(false),
             version: String::new(),
             link_timeout: TIMEOUT,
+            choices: vec![],
+            keeps_address: false,
         };
         let comm = Communicator::new(options(1, settings), Some(&bootstrap), &mut Uninterruptible).unwrap();
         work(&comm, rank);
@@ -297,4 +299,18 @@ fn survivors_read_one_error_and_shrink() {
             all_reduces(&rest, None, Memory::Shared, 3000, 3);
         });
     }
+}
+
+#[test]
+fn a_process_that_has_missed_a_growth_cannot_go_on_as_a_rival() {
+    as_processes(3, Settings::default(), |comm, rank| {
+        comm.barrier(TIMEOUT, &mut Uninterruptible).unwrap();
+        if rank == 0 {
+            let grown = Communicator::new(options(1, Settings::default()), None, &mut Uninterruptible).unwrap();
+            comm.hand_over_to(&grown, &mut Uninterruptible).unwrap();
+        } else {
+            let refusal = comm.shrink(true, &mut Uninterruptible).err().map(|error| error.to_string());
+            assert!(refusal.is_some_and(|text| text.contains("grown without this one")));
+        }
+    });
 }

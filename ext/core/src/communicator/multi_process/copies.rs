@@ -4,9 +4,10 @@ use super::rings::{Arrival, Content, Envelope};
 use super::{MultiProcess, Stage};
 use crate::communicator::message_queue::{Message, nothing_sent};
 use crate::communicator::request::Request;
-use crate::control::{Pace, Set, has};
+use crate::control::Pace;
 use crate::ipc::descriptor_server::DescriptorRequest;
 use crate::memory::{self, Allocation, Device, Home, Span};
+use crate::set::Set;
 use crate::tensor::{self, Upload};
 use crate::transport::{self, PeerMemory, RemoteAddress};
 use ignis_error::{Error, Result, bail};
@@ -51,22 +52,23 @@ impl MultiProcess {
     /// Sends the call's messages, but for those to the ranks that they have been `streamed` to.
     pub(super) fn send_copies(&mut self, request: &Request, streamed: Set, caller: &mut dyn Caller) -> Result<()> {
         let (sends, recvs) = request.pairs();
-        let unsent = || (0..sends.len()).filter(|&index| !has(streamed, sends[index].to));
+        let unsent = || (0..sends.len()).filter(|&index| !streamed.has(sends[index].to));
         if unsent().next().is_none() {
             return Ok(());
         }
         self.settle_for(unsent().map(|index| sends[index].to), request, caller)?;
         let (members, rings) = (self.group.members.clone(), &mut self.rings);
-        let receivers = unsent().fold(0, |set: Set, index| set | 1 << members.ranks.process_of(sends[index].to));
-        if receivers & members.gone() != 0 {
+        let receivers = Set::from_iter(unsent().map(|index| members.ranks.process_of(sends[index].to)));
+        if (receivers & members.gone()).any() {
             return Err(members.lose(receivers & members.gone()));
         }
-        if has(receivers, members.me) && !rings.reclaim(members.me, sends.len()) {
+        if receivers.has(members.me) && !rings.reclaim(members.me, sends.len()) {
             bail!(Communicator, "Too many messages are pending between this process's own ranks. Receive some first.");
         }
         let await_room = || {
-            let full = members.any_where(|to| has(receivers, to) && !rings.reclaim(to, sends.len()));
-            if full != 0 {
+            let full =
+                Set::from_iter(receivers.iter().filter(|&to| to != members.me && !rings.reclaim(to, sends.len())));
+            if full.any() {
                 // The receiver may be waiting for room in the same way.
                 rings.drop_unwanted();
             }
@@ -113,7 +115,7 @@ impl MultiProcess {
                     // SAFETY: the tensor, the copy and the control segments are held until the call is over.
                     unsafe {
                         gpus.copy(hub, rank, copy, tensor.address(), tensor.bytes())?;
-                        hub.write(&members.mine().rings[peer].message(number).filled, number)?;
+                        hub.write(&members.ring(members.me, peer).message(number).filled, number)?;
                     }
                 }
                 // Published last: a receiver's stream must not wait long for work that has yet to be queued.
@@ -160,7 +162,7 @@ impl MultiProcess {
     pub(super) fn take_copies(&mut self, request: &Request, streamed: Set, caller: &mut dyn Caller) -> Result<()> {
         let (members, (_, recvs)) = (&self.group.members, request.pairs());
         let (mut on_stream, mut uploads, mut imports) = (vec![], vec![], vec![]);
-        for (&pair, output) in recvs.iter().zip(request.outputs).filter(|(pair, _)| !has(streamed, pair.from)) {
+        for (&pair, output) in recvs.iter().zip(request.outputs).filter(|(pair, _)| !streamed.has(pair.from)) {
             let Some(Message { bytes, content: Arrival { number, content: Ok(content), .. }, .. }) =
                 self.rings.queue.take(pair)
             else {
@@ -168,7 +170,7 @@ impl MultiProcess {
             };
             let from = members.ranks.process_of(pair.from);
             let source = match content {
-                Content::Slot => members.segment(from).slot(members.me, number),
+                Content::Slot => members.ring(from, members.me).slot(number),
                 Content::Local(address) => address,
                 Content::Remote(remote) => {
                     let memory = PeerMemory { process: from, remote, bytes, gpus: &self.setup.distinct };
@@ -205,7 +207,7 @@ impl MultiProcess {
                 gpus.on_gpu_of(rank, hub, |stream| unsafe { upload.queue(stream, tensor.address()) })?;
             }
             for OnGpu { rank, tensor, peer: from, number, copy } in on_stream {
-                let message = members.segment(from).rings[members.me].message(number);
+                let message = members.ring(from, members.me).message(number);
                 // SAFETY: the tensor, the mapping and the control segments are held until the call is over.
                 unsafe {
                     if message.filled.load(Acquire) != number && from != members.me {

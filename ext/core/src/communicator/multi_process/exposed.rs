@@ -25,7 +25,7 @@ impl Exposed {
     /// After the group has failed, takes the Buffers of the aborted calls away from the peers.
     pub fn revoke(&self, members: &Members) {
         let mut buffers = lock(&self.0);
-        if members.others_where(|process| members.is_busy(process)) != 0 {
+        if members.others_where(|process| members.is_busy(process)).any() {
             for (_, span) in buffers.drain(..).filter(|&(seq, _)| members.check_not_aborted(seq).is_err()) {
                 memory::revoke(&span);
             }

@@ -1,8 +1,9 @@
 //! Which of a communicator's processes can address each other's memory, and what follows from that for its calls.
 
 use crate::communicator::Options;
-use crate::control::{Group, Members, Set, has};
+use crate::control::{Group, Members};
 use crate::memory::Device;
+use crate::set::Set;
 use crate::topology::{Matrix, Selector, Wiring};
 use ignis_error::Result;
 use ignis_plan::job::Memory;
@@ -45,7 +46,7 @@ impl Links {
         Self {
             on_gpus,
             gpu_messages: mapped[members.me] & on_gpus,
-            share_host_memory: all_mapped && on_gpus == 0,
+            share_host_memory: all_mapped && on_gpus.is_empty(),
             shared_launch,
             has_slots: may_spin
                 && on_gpus == everyone
@@ -63,7 +64,7 @@ impl Links {
         Self {
             mapped,
             on_gpus,
-            gpu_messages: 0,
+            gpu_messages: Set::NONE,
             share_host_memory: false,
             shared_launch: None,
             has_slots: false,
@@ -74,7 +75,7 @@ impl Links {
 
     /// Whether each of two processes can address the other's Buffers.
     pub fn maps(&self, one: usize, other: usize) -> bool {
-        has(self.mapped[one], other)
+        self.mapped[one].has(other)
     }
 
     /// The processes that can address the Buffers of that one.
@@ -84,11 +85,11 @@ impl Links {
 
     /// Where one process stages a tensor for another.
     pub fn staging_between(&self, one: usize, other: usize) -> Memory {
-        if has(self.mapped[one] & self.on_gpus, other) { Memory::Gpu } else { Memory::Host }
+        if (self.mapped[one] & self.on_gpus).has(other) { Memory::Gpu } else { Memory::Host }
     }
 
     pub fn keeps_messages_on_gpus(&self, peer: usize) -> bool {
-        has(self.gpu_messages, peer)
+        self.gpu_messages.has(peer)
     }
 
     /// Whether this process does any of a call's work itself.

@@ -9,11 +9,11 @@ use crate::communicator::cancellation::{LastWait, cancelled};
 use crate::communicator::jobs;
 use crate::communicator::message_queue::{Heading, count_of, nothing_sent, numbered};
 use crate::communicator::request::{Kind, Pair, Request};
-use crate::control::{Group, Pace, Set, each_of, has};
+use crate::control::{Group, Pace};
+use crate::set::{Set, SharedSet};
 use ignis_error::{Error, Result, bail};
 use ignis_sys::Caller;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::Acquire;
 
 impl MultiProcess {
     /// A message outlives its sender, even one that has failed the group as it left. But a stream whose flags a failure
@@ -23,7 +23,7 @@ impl MultiProcess {
             && self.group.members.first_error().is_some()
             && jobs::check_own(request, &self.ranks).is_ok()
             && !self.peers_of(request).any(|peer| self.setup.links.keeps_messages_on_gpus(peer))
-            && self.rings.awaited(request.pairs().1) == 0;
+            && self.rings.awaited(request.pairs().1).is_empty();
         if is_salvage { Stage::Salvaging } else { Stage::Exchanging }
     }
 
@@ -95,7 +95,7 @@ impl MultiProcess {
 
     /// Messages that have been streamed cannot be taken back, so an error in the rest of their call fails the group.
     fn fail_if_half_done(&mut self, outcome: Result<()>, streamed: Set) -> Result<()> {
-        if outcome.is_err() && streamed != 0 {
+        if outcome.is_err() && streamed.any() {
             self.stage = Stage::Running;
         }
         outcome
@@ -138,7 +138,7 @@ impl MultiProcess {
             if rings.reclaim(to, 1) {
                 let content = Err(Refusal { reason: reason.clone(), messages });
                 rings.post(&Envelope { pair, round, bytes: 0, dtype: None, label: String::new(), content }, None, true);
-                rings.publish(1 << to);
+                rings.publish(Set::of(to));
             }
         }
     }
@@ -161,7 +161,7 @@ impl MultiProcess {
     ) -> Result<bool> {
         let (_, recvs) = request.pairs();
         self.await_senders(|_, rings, _| Ok(rings.awaited(recvs)), Some(gives_way), false, caller)?;
-        Ok(self.rings.awaited(recvs) == 0)
+        Ok(self.rings.awaited(recvs).is_empty())
     }
 
     /// Receives the call's messages, but for those from the ranks that have `streamed` them. More may come to do that.
@@ -181,7 +181,7 @@ impl MultiProcess {
             }
             *streamed = self.launch_messages(accepted, request, caller)?.from;
         }
-        let copied = || recvs.iter().filter(|pair| !has(*streamed, pair.from));
+        let copied = || recvs.iter().filter(|pair| !streamed.has(pair.from));
         if copied().next().is_none() {
             return Ok(());
         }
@@ -232,34 +232,35 @@ impl MultiProcess {
         caller: &mut dyn Caller,
     ) -> Result<Option<usize>> {
         let Self { group, rings, pairing, .. } = self;
-        let (needed, mut stuck) = (AtomicU64::new(0), 0);
+        let (needed, mut stuck) = (SharedSet::default(), Set::NONE);
         let last_wait = LastWait::default();
         let step = || {
             // The records are read first, so that a message that was sent before its sender's record is seen.
             let (ahead, awaited) =
-                (if gives_way.is_some() { 0 } else { group.waiting_ahead() }, awaited(group, rings, pairing)?);
-            needed.store(awaited, Release);
+                (if gives_way.is_some() { Set::NONE } else { group.waiting_ahead() }, awaited(group, rings, pairing)?);
+            needed.store(awaited);
             stuck = ahead & awaited;
-            if awaited != 0 && is_cancellable && group.members.is_destroy_waiting.load(Acquire) && last_wait.is_over() {
+            if awaited.any() && is_cancellable && group.members.is_destroy_waiting.load(Acquire) && last_wait.is_over()
+            {
                 return Err(cancelled());
             }
-            let stops = stuck != 0 || (awaited != 0 && gives_way.is_some_and(|gives_way| gives_way()));
+            let stops = stuck.any() || (awaited.any() && gives_way.is_some_and(|gives_way| gives_way()));
             Ok(if stops { Pace::Done } else { Pace::until_none_of(awaited) })
         };
-        let outcome = group.members.drive_until(|| needed.load(Acquire), true, caller, step);
+        let outcome = group.members.drive_until(|| needed.load(), true, caller, step);
         if let Err(Error::Mismatch(_)) = outcome {
             // The sender is capturing, and only the group's failure ends its wait.
             self.stage = Stage::Running;
         }
         outcome?;
-        Ok(each_of(stuck).next())
+        Ok(stuck.first())
     }
 
     /// Fails unless each message that has come is the one for its output.
     fn check_messages(&mut self, request: &Request, streamed: Set) -> Result<()> {
         let (_, recvs) = request.pairs();
         for ((pair, nth), output) in
-            numbered(recvs).zip(request.outputs).filter(|((pair, _), _)| !has(streamed, pair.from))
+            numbered(recvs).zip(request.outputs).filter(|((pair, _), _)| !streamed.has(pair.from))
         {
             self.check_pairing(request, pair, nth).inspect_err(|_| self.stage = Stage::Running)?;
             let Some(message) = self.rings.queue.peek(pair, nth) else { return nothing_sent(pair) };

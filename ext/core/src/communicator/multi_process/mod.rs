@@ -218,7 +218,7 @@ impl MultiProcess {
         // A dead process's kernels may still run, but its threads do not.
         let may_write =
             |process| members.is_busy(process) && (self.setup.gpus.is_some() || !members.peer(process).is_dead());
-        if members.others_where(may_write) & self.setup.links.mappers_of(members.me) != 0 {
+        if (members.others_where(may_write) & self.setup.links.mappers_of(members.me)).any() {
             request.written(self.ranks.first).for_each(memory::revoke);
         }
     }

@@ -13,9 +13,12 @@ use serde::{Deserialize, Serialize};
 use std::fmt::Write;
 
 /// Addresses carry their process above this bit, so that those of two processes never seem to overlap.
-pub const PROCESS_SHIFT: u32 = 57;
+pub const PROCESS_SHIFT: u32 = 63 - ignis_plan::MAX_RANKS.ilog2();
 /// In an all-reduce each process reads all the payloads. Above this much, it is faster for each to take a slice.
 const MOST_FOLDED_BYTES: usize = 32 << 10;
+
+/// Between nodes each process would get every payload, so in a larger group the inputs go by a plan.
+pub const MOST_RELAYED_PROCESSES: usize = 64;
 
 /// Which inputs can travel with the agreement, as inline payloads.
 #[derive(Clone, Copy, PartialEq)]

@@ -5,7 +5,7 @@
 
 use super::gpus::{Gpus, joining};
 use super::program::{Program, Run, Step};
-use crate::control::{Members, each_of};
+use crate::control::Members;
 use crate::exec::Bindings;
 use crate::exec::gpu::{self, Order};
 use ignis_error::Result;
@@ -140,8 +140,8 @@ impl StreamRunner<'_> {
                 return hub.wait_until(&members.mine().flags[members.me], seq);
             }
             self.report(hub, seq)?;
-            each_of(members.others()).try_for_each(|peer| hub.write(&members.segment(peer).flags[members.me], seq))?;
-            each_of(members.others()).try_for_each(|peer| hub.wait_until(&members.mine().flags[peer], seq))
+            members.others().iter().try_for_each(|peer| hub.write(&members.segment(peer).flags[members.me], seq))?;
+            members.others().iter().try_for_each(|peer| hub.wait_until(&members.mine().flags[peer], seq))
         }
     }
 

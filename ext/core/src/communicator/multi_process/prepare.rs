@@ -15,10 +15,12 @@ use crate::ipc::Import;
 use crate::memory::Allocation;
 use crate::transport::shared_memory;
 use ignis_error::Result;
+use ignis_plan::Plan;
 use ignis_plan::job::{Job, Memory};
 use ignis_plan::staging::{Planned, Schedule};
 use ignis_sys::Caller;
 use ignis_sys::gpu::{Imported, Retired};
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 /// A rank's staging memory on a GPU. It is large, since each window costs processes that share a GPU a context switch.
@@ -84,9 +86,10 @@ impl MultiProcess {
             let work = Work::Slots(self.prepare_slots((call, &jobs), request, caller)?);
             return Ok((Agreed { call_id, work, addresses: Addresses::default() }, vec![]));
         }
-        let planned =
-            jobs.iter().map(|job| self.plan(call, job, &jobs, request, caller)).collect::<Result<Vec<_>>>()?;
-        let outcome = self.schedule(call, request, &planned, caller).and_then(|(work, addresses, imports)| {
+        let plans = jobs.iter().map(|job| self.plan(call, job, &jobs, request, caller)).collect::<Result<Vec<_>>>()?;
+        let jobs = jobs.into_iter().map(|job| if members.network().is_some() { job.in_plan_order() } else { job });
+        let planned = Vec::from_iter(jobs.zip(plans));
+        let outcome = self.schedule(call, request, planned, caller).and_then(|(work, addresses, imports)| {
             // A process that has failed above refuses this round, so all go ahead or none does.
             self.group.gather(request.kind.name(), &(), caller)?;
             Ok((Agreed { call_id, work: Work::Scheduled(work), addresses }, imports))
@@ -101,15 +104,17 @@ impl MultiProcess {
         &mut self,
         call: &Call,
         request: &Request,
-        planned: &[Planned],
+        planned: Vec<Planned>,
         caller: &mut dyn Caller,
     ) -> Result<(Scheduled, Addresses, Vec<Import>)> {
         let is_across = self.group.members.network().is_some();
-        let route = self.route_across(call);
+        let route = self.route_across(call, &planned, caller)?;
         let schedule = match is_across {
-            true => self.schedule_across(call, planned, route, caller)?,
-            false => self.schedule_on_node(call, planned, caller)?,
+            true => self.schedule_across(call, &planned, route, caller)?,
+            false => self.schedule_on_node(call, &planned, caller)?,
         };
+        // In a large world the jobs may take tens of megabytes, and the rounds below wait for every process.
+        drop(planned);
         let (addresses, imports) = self.map_schedule(call, request, &schedule, caller)?;
         let staging =
             if schedule.uses(Memory::Gpu) { self.staging.iter().flatten().cloned().collect() } else { vec![] };
@@ -129,7 +134,8 @@ impl MultiProcess {
         all: &[Job],
         request: &Request,
         caller: &mut dyn Caller,
-    ) -> Result<Planned> {
+    ) -> Result<Option<Arc<Plan>>> {
+        let share = self.stepped_ranks();
         let (planner, asked) = (&mut self.setup.planner, request.algorithm.as_ref());
         let mut method = planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
         let is_across = planner.selector.cluster().is_some();
@@ -144,13 +150,20 @@ impl MultiProcess {
             ""
         };
         planner.log_choice(request.kind, job, asked, &method, note)?;
-        let plan = planner.plan(job, method, Reach::All, planner.partials(asked, job, all), caller)?;
+        let plan = planner.plan(job, method, (Reach::All, share), planner.partials(asked, job, all), caller)?;
         if let Some(plan) = &plan
             && self.setup.links.share_host_memory
         {
             shared_memory::check_fits(plan)?;
         }
-        Ok((if is_across { job.in_plan_order() } else { job.clone() }, plan))
+        Ok(plan)
+    }
+
+    /// The ranks whose lanes this process steps through. Where the processes of a node cannot work together, the first has all.
+    fn stepped_ranks(&self) -> Range<usize> {
+        let members = &self.group.members;
+        let runs_all = members.me == 0 && members.network().is_none() && !self.setup.links.share_host_memory;
+        if runs_all { 0..self.ranks.size } else { members.own_ranks() }
     }
 
     fn prepare_launches(

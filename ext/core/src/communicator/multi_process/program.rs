@@ -3,7 +3,7 @@
 
 use crate::exec::host::BRIEF_TRAFFIC;
 use ignis_plan::Plan;
-use ignis_plan::job::{Job, Memory, Place};
+use ignis_plan::job::{Job, Memory};
 use ignis_plan::staging::{self, Barrier, PHASES_A_WINDOW, Schedule};
 use std::sync::Arc;
 
@@ -87,8 +87,7 @@ impl Program {
 
     /// Roughly the memory that it takes.
     pub fn footprint(&self) -> usize {
-        let places = |job: &Job| job.transfers().len() * job.shape.width() * size_of::<Place>();
-        self.pipelines.iter().flatten().map(|step| size_of::<Step>() + step.job().map_or(0, places)).sum()
+        self.pipelines.iter().flatten().map(|step| size_of::<Step>() + step.job().map_or(0, Job::footprint)).sum()
     }
 }
 

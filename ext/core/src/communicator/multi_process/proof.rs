@@ -4,6 +4,7 @@ use super::MultiProcess;
 use super::call::Call;
 use crate::control::segment::PAYLOAD_BYTES;
 use ignis_error::{Error, Result};
+use ignis_plan::is_large;
 use ignis_plan::job::{Job, Memory, Place, Region};
 use ignis_plan::staging::{self, Planned, Schedule, Setting, Share, Terms};
 use ignis_sys::Caller;
@@ -13,7 +14,8 @@ const BRIEF_PROOF: usize = 1000;
 
 impl MultiProcess {
     /// A schedule whose first share is this process's. The first process builds every share and proves them together. If that
-    /// fails, it refuses the round that ends the preparation, so that none runs.
+    /// fails, it refuses the round that ends the preparation, so that none runs. In a large world each builds only its own
+    /// share, and checks that it stays within the staging memory.
     pub(super) fn proved_schedule(
         &self,
         call: &Call,
@@ -23,8 +25,12 @@ impl MultiProcess {
         caller: &mut dyn Caller,
     ) -> Result<Schedule> {
         let (members, links) = (&self.group.members, &self.setup.links);
-        if members.me > 0 {
-            return Ok(Schedule::new(planned, terms, members.me..members.me + 1));
+        if members.me > 0 || is_large(members.ranks.size()) {
+            let schedule = Schedule::new(planned, terms, members.me..members.me + 1);
+            return match schedule.staging_bytes.iter().find(|[on_host, _]| *on_host > host_bytes) {
+                Some([needed, _]) => Err(internal(Error::Plan(format!("It takes {needed} of {host_bytes} bytes")))),
+                None => Ok(schedule),
+            };
         }
         let schedule = Schedule::new(planned, terms, 0..members.count());
         let reaches = |process: usize, place: &Place| {
@@ -45,11 +51,15 @@ impl MultiProcess {
         Ok(schedule)
     }
 
-    /// What this process does in an inline call. No round follows, so each process proves its own.
+    /// What this process does in an inline call. No round follows, so each process of a small world proves its own.
     pub(super) fn proved_inline_moves(&self, call: &Call, jobs: &[Job]) -> Result<Vec<Job>> {
         let members = &self.group.members;
-        let shares =
-            staging::inline_shares(jobs, &members.ranks, members.me, |number| call.origins[number].payload_offset);
+        let payload_offset = |number: usize| call.origins[number].payload_offset;
+        if is_large(members.ranks.size()) {
+            let moves = staging::inline_moves(jobs, &members.ranks, members.me, payload_offset);
+            return Ok(moves.into_iter().map(|(job, _)| job).collect());
+        }
+        let shares = staging::inline_shares(jobs, &members.ranks, members.me, payload_offset);
         let setting = Setting {
             ranks: &members.ranks,
             reaches: &|process, place| place.is_staging() || members.ranks.process_of(place.rank) == process,

@@ -4,10 +4,11 @@
 
 use crate::communicator::message_queue::{Message, MessageQueue, numbered};
 use crate::communicator::request::Pair;
+use crate::control::Members;
 use crate::control::network::{self, Network};
 use crate::control::segment::{ENVELOPE_BYTES, RING_ENTRIES, SLOT_BYTES, SLOTS};
-use crate::control::{Members, Set, each_of};
 use crate::memory::{Allocation, deferred_free};
+use crate::set::Set;
 use crate::transport::RemoteAddress;
 use ignis_plan::DType;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -104,7 +105,7 @@ impl Rings {
             let (messages, bytes) = network.traffic().messages_pending(to);
             return messages + count <= RING_ENTRIES && bytes <= MOST_PENDING_BYTES;
         }
-        let (ring, entries) = (&mut self.peers[to], &self.members.mine().rings[to]);
+        let (ring, entries) = (&mut self.peers[to], self.members.ring(self.members.me, to));
         // Each look is a cache miss, so it is put off while there is nothing to free and a slot to spare.
         if ring.untaken_bytes == 0 && ring.untaken.len() < SLOTS {
             return true;
@@ -125,7 +126,7 @@ impl Rings {
 
     /// The address of the slot for the next message to that process.
     pub fn next_slot(&self, to: usize) -> u64 {
-        self.members.mine().slot(to, self.peers[to].posted + 1)
+        self.members.ring(self.members.me, to).slot(self.peers[to].posted + 1)
     }
 
     /// Whether that process has yet to be given this slab of ours.
@@ -147,7 +148,7 @@ impl Rings {
             }
             return 0;
         }
-        let (ring, entries) = (&mut self.peers[to], &self.members.mine().rings[to]);
+        let (ring, entries) = (&mut self.peers[to], self.members.ring(self.members.me, to));
         ring.posted += 1;
         ring.untaken_bytes += copy.as_ref().map_or(0, |copy| copy.footprint());
         ring.untaken.push_back(copy);
@@ -160,8 +161,8 @@ impl Rings {
     }
 
     pub fn publish(&mut self, receivers: Set) {
-        for to in each_of(receivers) {
-            let (ring, entries) = (&mut self.peers[to], &self.members.mine().rings[to]);
+        for to in (receivers & self.members.near()).iter() {
+            let (ring, entries) = (&mut self.peers[to], self.members.ring(self.members.me, to));
             let new = std::mem::replace(&mut ring.published, ring.posted) + 1..=ring.posted;
             new.for_each(|number| entries.message(number).posted.store(number, Release));
         }
@@ -184,7 +185,7 @@ impl Rings {
             ring.fetched.insert(number, message);
             envelope
         } else {
-            let message = self.members.segment(from).rings[self.members.me].message(number);
+            let message = self.members.ring(from, self.members.me).message(number);
             (message.posted.load(Acquire) == number).then_some(())?;
             // SAFETY: a message stays as it is until it has been taken.
             postcard::from_bytes(unsafe { message.envelope.get() }).ok()?
@@ -248,8 +249,8 @@ impl Rings {
         let pairs: FxHashSet<Pair> = self.peers.iter().flat_map(|peer| &peer.unwanted).map(|&(pair, _)| pair).collect();
         pairs.into_iter().for_each(|pair| _ = self.collect_for(pair, 1));
         let owes = |from: usize| self.peers[from].unwanted.iter().any(|&(_, when)| when == Unwanted::Always);
-        let owing = self.members.any_where(owes) & !(1 << self.members.me);
-        self.has_unwanted = owing != 0;
+        let owing = self.members.any_where(owes);
+        self.has_unwanted = owing.any();
         owing
     }
 
@@ -262,17 +263,20 @@ impl Rings {
                 .into_iter()
                 .for_each(|message| network.traffic().take_message(from, message));
         }
-        self.members.segment(from).rings[self.members.me].message(number).taken.store(number, Release);
+        self.members.ring(from, self.members.me).message(number).taken.store(number, Release);
         // With no fence, a sender that is just falling asleep for lack of room may miss this, and wake only after its nap.
         self.members.segment(from).doorbell.wake();
     }
 
     /// The other processes from which one of these messages has yet to come.
     pub fn awaited(&mut self, recvs: &[Pair]) -> Set {
-        let missing = numbered(recvs).fold(0, |set, (pair, nth)| {
-            set | Set::from(!self.collect_for(pair, nth + 1)) << self.members.ranks.process_of(pair.from)
-        });
-        missing & !(1 << self.members.me)
+        let mut missing = Set::NONE;
+        for (pair, nth) in numbered(recvs) {
+            if !self.collect_for(pair, nth + 1) {
+                missing.insert(self.members.ranks.process_of(pair.from));
+            }
+        }
+        missing & !Set::of(self.members.me)
     }
 }
 

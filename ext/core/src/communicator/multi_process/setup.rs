@@ -7,16 +7,18 @@ use super::on_threads::{ProxyThread, Resources};
 use super::sharing::Sharing;
 use super::through_slots::{ADDRESSED_FROM, open_slots};
 use crate::communicator::Options;
+use crate::communicator::checks::check_gpu_ranks;
 use crate::communicator::planner::Planner;
-use crate::control::{Group, Members, Set};
+use crate::control::{Group, Members};
 use crate::exec::gpu::{self, slots::Slots};
 use crate::ipc::descriptor_server::DescriptorServer;
 use crate::memory::{Allocation, Device};
 use crate::observe::Log;
+use crate::set::Set;
 use crate::settings::{Isolate, Settings};
 use crate::topology::Selector;
 use crate::transport::{self, Transport, peer_access};
-use ignis_error::{Result, bail};
+use ignis_error::Result;
 use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::gpu::{DeviceManager, Driver};
@@ -31,8 +33,6 @@ struct Profile {
     gpus: Vec<(String, String)>,
     /// Whether its kernels run beside those of other processes on its GPUs.
     is_under_mps: bool,
-    /// The settings that all processes must share, as names and values.
-    choices: Vec<(String, String)>,
     /// Nodes that are only namespaces of one machine share its cores.
     machine: String,
     cores: Vec<usize>,
@@ -57,8 +57,7 @@ impl Setup {
     pub fn new(group: &mut Group, options: &Options, caller: &mut dyn Caller) -> Result<Self> {
         let (members, ids) = (group.members.clone(), options.gpus());
         let distinct = DeviceManager::new(&ids).ids().to_vec();
-        let profiles = group.gather("initialize!", &Profile::of(options, &ids)?, caller)?;
-        check_choices(&profiles, &members.ranks)?;
+        let profiles = group.gather("initialize!", &Profile::of(&ids)?, caller)?;
         let nearby: Vec<&Profile> =
             profiles.iter().filter(|other| other.machine == profiles[members.me].machine).collect();
         let cores = usable_cores(&nearby);
@@ -66,6 +65,7 @@ impl Setup {
         members.has_gpus.store(profiles.iter().any(|profile| !profile.gpus.is_empty()), Relaxed);
 
         let (devices, bus_ids) = number_devices(&profiles, &members.ranks);
+        check_gpu_ranks(&devices, &ranks_by_node(&members))?;
         let is_under_mps = profiles.iter().all(|profile| profile.is_under_mps);
         let sharing = Sharing::new(&members, &devices, options.settings.isolate, is_under_mps);
         if members.network().is_some() {
@@ -75,10 +75,10 @@ impl Setup {
         }
         let matrix = links::discover(group, options, &devices, &bus_ids, caller)?;
         let selector = Selector::new(devices, matrix, sharing.isolate, transport::connect)
-            .across_processes(members.ranks.clone(), vec![Set::MAX; members.count()]);
+            .across_processes(members.ranks.clone(), vec![Set::ALL; members.count()]);
         let why_staged = why_staged(&selector, &options.settings, bus_ids.len());
         let is_isolated = options.settings.isolate == Isolate::Contexts;
-        let advertised = if is_isolated { 0 } else { links::advertised(&members, &selector) };
+        let advertised = if is_isolated { Set::NONE } else { links::advertised(&members, &selector) };
         let mapped = peer_access::test_links(group, &distinct, advertised, caller)?;
         let selector = selector.across_processes(members.ranks.clone(), mapped.clone());
         let links = Links::on_one_node(&members, &selector, mapped, sharing.may_spin);
@@ -113,6 +113,11 @@ fn why_staged(selector: &Selector, settings: &Settings, gpus: usize) -> &'static
     ];
     let cause = causes.into_iter().find_map(|(holds, cause)| holds.then_some(cause));
     cause.unwrap_or("peer access between their GPUs is missing or fails a test")
+}
+
+pub fn ranks_by_node(members: &Members) -> Vec<Vec<usize>> {
+    let ranks_of = |process: &usize| members.ranks.ranks_of(*process);
+    members.nodes().iter().map(|processes| processes.iter().flat_map(ranks_of).collect()).collect()
 }
 
 pub fn transports_to_peers(members: &Members, selector: &Selector) -> Vec<&'static dyn Transport> {
@@ -161,45 +166,18 @@ pub fn open_gpus(
 }
 
 impl Profile {
-    fn of(options: &Options, ids: &[usize]) -> Result<Self> {
-        let Settings { isolate, tile_bytes, no_peer_access, .. } = options.settings;
-        let choices = [
-            ("reproducible:", options.reproducible.to_string()),
-            ("IGNIS_ISOLATE", format!("{isolate:?}").to_lowercase()),
-            ("IGNIS_P2P", if no_peer_access { "off" } else { "on" }.into()),
-            ("IGNIS_TILE_BYTES", tile_bytes.map_or("unset".into(), |bytes| bytes.to_string())),
-            (
-                "IGNIS_TUNING",
-                options.tuning.as_ref().map_or("unset".into(), |it| format!("a file with digest {}", it.digest)),
-            ),
-        ];
+    fn of(ids: &[usize]) -> Result<Self> {
         Ok(Self {
             gpus: ids
                 .iter()
                 .map(|&id| Driver::gpu(id).map(|gpu| (gpu.uuid.clone(), gpu.pci_bus_id.clone())))
                 .collect::<Result<_>>()?,
             is_under_mps: ids.iter().all(|&id| Driver::gpu(id).is_ok_and(|gpu| gpu.is_under_mps)),
-            choices: choices.map(|(name, value)| (name.into(), value)).into(),
             machine: DescriptorServer::get()?.contact.host.0.clone(),
             cores: identity::allowed_cores(),
             threads: std::thread::available_parallelism().map_or(1, usize::from),
         })
     }
-}
-
-fn check_choices(profiles: &[Profile], ranks: &RankMap) -> Result<()> {
-    for (process, profile) in profiles.iter().enumerate() {
-        if let Some(((name, first), (_, theirs))) =
-            profiles[0].choices.iter().zip(&profile.choices).find(|(first, theirs)| first != theirs)
-        {
-            bail!(
-                Mismatch,
-                "{name} must be the same in all processes, but is {first} for rank 0 and {theirs} for rank {}",
-                ranks.first_of(process)
-            );
-        }
-    }
-    Ok(())
 }
 
 /// A launcher may bind each process to cores of its own, and a container's quota may cover fewer than it sees.

@@ -2,9 +2,11 @@
 
 use crate::control::Members;
 use crate::memory::Device;
+use crate::set::Set;
 use crate::settings::Isolate;
 use crate::topology::MOST_ISOLATED;
 use ignis_sys::os::process::variable;
+use rustc_hash::FxHashMap;
 
 pub struct Sharing {
     /// Under MPS, processes of one rank take the route of distinct GPUs.
@@ -18,10 +20,13 @@ pub struct Sharing {
 impl Sharing {
     /// `devices` are those of all ranks. `asked` is what `IGNIS_ISOLATE` says.
     pub fn new(members: &Members, devices: &[Device], asked: Isolate, is_under_mps: bool) -> Self {
+        let mut users = FxHashMap::<usize, Set>::default();
+        let gpu_of = |rank: usize| if let Device::Gpu(gpu) = devices[rank] { Some(gpu) } else { None };
+        for (rank, gpu) in (0..devices.len()).filter_map(|rank| Some((rank, gpu_of(rank)?))) {
+            users.entry(gpu).or_default().insert(members.ranks.process_of(rank));
+        }
         let sharers = |process: usize| {
-            let own = &devices[members.ranks.ranks_of(process)];
-            let shares = |rank: usize| devices[rank] != Device::Host && own.contains(&devices[rank]);
-            members.all_where(|other| members.ranks.ranks_of(other).any(shares)).count_ones() as usize
+            members.ranks.ranks_of(process).filter_map(gpu_of).fold(Set::NONE, |all, gpu| all | users[&gpu]).len()
         };
         let most = (0..members.count()).map(sharers).max().unwrap_or(0);
         let is_side_by_side = is_under_mps && (2..=MOST_ISOLATED).contains(&most) && members.ranks.most() == 1;

@@ -13,15 +13,16 @@ use super::through_slots::no_slots;
 use super::{MultiProcess, Stage};
 use crate::communicator::message_queue::numbered;
 use crate::communicator::request::{Pair, Request};
-use crate::control::{Group, Pace, Proposal, Set, each_of, has};
+use crate::control::{Group, Pace, Proposal};
 use crate::exec::gpu::slots::{Leg, MOST_LEGS};
 use crate::memory::Span;
+use crate::set::{Set, SharedSet};
 use ignis_error::{Result, bail};
+use ignis_plan::MAX_RANKS;
 use ignis_sys::Caller;
 use smallvec::SmallVec;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 
 /// How long a proposal stays open. The least is within the time for which a wait keeps Ruby's lock.
@@ -41,16 +42,15 @@ pub struct Streamed {
 /// Whether one launch of that many blocks could stream all the messages of a call of `rank`.
 pub fn fits_one_launch(request: &Request, rank: usize, blocks: usize) -> bool {
     let Streamed { to, from } = ends_of(request);
-    request.tensors().count() <= MOST_LEGS
-        && (to.count_ones() + from.count_ones()) as usize <= blocks
-        && !has(to | from, rank)
+    request.tensors().count() <= MOST_LEGS && to.len() + from.len() <= blocks && !(to | from).has(rank)
 }
 
 fn ends_of(request: &Request) -> Streamed {
-    let ((sends, recvs), bit) = (request.pairs(), |rank: usize| Set::checked_shl(1, rank as u32).unwrap_or(0));
+    let (sends, recvs) = request.pairs();
+    let is_rank = |rank: &usize| *rank < MAX_RANKS;
     Streamed {
-        to: sends.iter().fold(0, |set, pair| set | bit(pair.to)),
-        from: recvs.iter().fold(0, |set, pair| set | bit(pair.from)),
+        to: sends.iter().map(|pair| pair.to).filter(is_rank).collect(),
+        from: recvs.iter().map(|pair| pair.from).filter(is_rank).collect(),
     }
 }
 
@@ -79,7 +79,7 @@ pub struct Accepted {
 impl Accepted {
     /// For a call that has already streamed the messages from those ranks.
     pub fn after(from: Set) -> Self {
-        Self { streamed: Streamed { to: 0, from }, ..Self::default() }
+        Self { streamed: Streamed { to: Set::NONE, from }, ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -88,7 +88,8 @@ impl Accepted {
 
     fn add(&mut self, request: &Request, pair: Pair, sends: bool, number: u64) {
         let peer = if sends { pair.to } else { pair.from };
-        *if sends { &mut self.streamed.to } else { &mut self.streamed.from } |= 1 << peer;
+        let peers = if sends { &mut self.streamed.to } else { &mut self.streamed.from };
+        peers.insert(peer);
         let leg = |tensor: &Span| Leg {
             peer,
             sends,
@@ -106,7 +107,7 @@ impl Accepted {
         let awaited = rings.awaited(recvs) & !self.streamed.from;
         let rendezvous = |from: usize| &members.segment(from).rendezvous[members.me];
         let mut proposals = SmallVec::<[(Pair, Proposal); 2]>::new();
-        for pair in each_of(awaited).map(|from| Pair { from, to: members.me }) {
+        for pair in awaited.iter().map(|from| Pair { from, to: members.me }) {
             let Some(proposal) = rendezvous(pair.from).open() else { continue };
             // A copy that was posted before the proposal comes first.
             if rings.collect_for(pair, 1) {
@@ -123,8 +124,9 @@ impl Accepted {
                 return differs_in_graph(pair);
             }
         }
-        let mut copied =
-            numbered(recvs).zip(request.outputs).filter(|((pair, _), _)| !has(awaited | self.streamed.from, pair.from));
+        let mut copied = numbered(recvs)
+            .zip(request.outputs)
+            .filter(|((pair, _), _)| !(awaited | self.streamed.from).has(pair.from));
         let is_sound = |((pair, nth), output): ((Pair, usize), &Span)| {
             rings.queue.peek(pair, nth).is_some_and(|message| {
                 message.content.content.is_ok()
@@ -132,7 +134,7 @@ impl Accepted {
                     && message.misfit(pair, output.bytes(), output.dtype.or(request.dtype)).is_none()
             })
         };
-        if awaited == 0 || proposals.len() < awaited.count_ones() as usize || !copied.all(is_sound) {
+        if awaited.is_empty() || proposals.len() < awaited.len() || !copied.all(is_sound) {
             return Ok(awaited);
         }
         if request.order.capture.is_none() && self.lock.is_none() {
@@ -160,7 +162,7 @@ impl Accepted {
             self.lock = None;
             return Ok(awaited);
         }
-        Ok(0)
+        Ok(Set::NONE)
     }
 }
 
@@ -184,10 +186,10 @@ impl MultiProcess {
     pub(super) fn capture_messages(&mut self, request: &Request, caller: &mut dyn Caller) -> Result<()> {
         let (senders, me) = (ends_of(request).from, self.ranks.first);
         let check = |waiting: Waiting| {
-            if let Some(from) = each_of(senders & !waiting.streamed_from & !waiting.senders).next() {
+            if let Some(from) = (senders & !waiting.streamed_from & !waiting.senders).first() {
                 return differs_in_graph(Pair { from, to: me });
             }
-            match each_of(waiting.in_collective & (waiting.senders | waiting.receivers)).next() {
+            match (waiting.in_collective & (waiting.senders | waiting.receivers)).first() {
                 Some(peer) => {
                     bail!(Mismatch, "Rank {me} captures a message with rank {peer}, which makes a collective instead")
                 }
@@ -225,20 +227,20 @@ impl MultiProcess {
             let pair = Pair { from: members.me, to };
             (pair, rendezvous(to).propose(digest(request, pair, rings.count_posted(to), group.round()), is_for_graph))
         };
-        let proposals = SmallVec::<[_; 2]>::from_iter(each_of(receivers).map(propose));
+        let proposals = SmallVec::<[_; 2]>::from_iter(receivers.iter().map(propose));
         members.wake(receivers);
 
-        let needed = AtomicU64::new(0);
+        let needed = SharedSet::default();
         let step = || {
             // The records are read first, so that what a peer did before its collective is seen.
-            let in_collective = if is_for_graph { group.waiting_ahead() } else { 0 };
+            let in_collective = if is_for_graph { group.waiting_ahead() } else { Set::NONE };
             let senders = accepted.accept(request, group, rings, pairing)?;
-            let receivers = members.others_where(|to| has(receivers, to) && rendezvous(to).open().is_some());
+            let receivers = members.others_where(|to| receivers.has(to) && rendezvous(to).open().is_some());
             let waiting = Waiting { senders, receivers, streamed_from: accepted.streamed.from, in_collective };
-            needed.store(senders | receivers, Relaxed);
+            needed.store(senders | receivers);
             Ok(if is_over(waiting)? { Pace::Done } else { Pace::until_none_of(senders | receivers) })
         };
-        let outcome = members.drive_until(|| needed.load(Relaxed), true, caller, step);
+        let outcome = members.drive_until(|| needed.load(), true, caller, step);
         for (pair, number) in proposals {
             let is_withdrawn = rendezvous(pair.to).open().is_some_and(|own| rendezvous(pair.to).settle(own));
             if !is_withdrawn {
@@ -261,7 +263,7 @@ impl MultiProcess {
         let stage = std::mem::replace(&mut self.stage, Stage::Running);
         let (Some(gpus), Some(slots)) = (&mut self.setup.gpus, &self.setup.slots) else { return no_slots() };
         let (launches, held) = (&mut gpus.engine.lay_out_messages(slots, &accepted.legs), caller.keep_alive());
-        gpus.watchdog.is_receiving.fetch_or(accepted.streamed.from != 0, Release);
+        gpus.watchdog.is_receiving.fetch_or(accepted.streamed.from.any(), Release);
         // SAFETY: the launch has the addresses of the request's tensors, which `held` keeps.
         unsafe {
             match request.order.capture {
@@ -290,7 +292,7 @@ pub fn drop_unwanted(group: &Group, rings: &mut Rings) -> Result<Set> {
     let capturing = members
         .others_where(|from| members.segment(from).rendezvous[members.me].open().is_some_and(Proposal::is_for_graph));
     let owing = rings.drop_unwanted();
-    each_of(capturing & owing).next().map_or(Ok(owing), |from| differs_in_graph(Pair { from, to: members.me }))
+    (capturing & owing).first().map_or(Ok(owing), |from| differs_in_graph(Pair { from, to: members.me }))
 }
 
 fn differs_in_graph<T>(Pair { from, to }: Pair) -> Result<T> {

@@ -47,7 +47,7 @@ pub fn open_slots(
             _ => 0,
         };
     }
-    let mapped = (0..members.count()).map(|process| links.mappers_of(process)).collect();
+    let mapped = (0..members.count()).map(|process| links.mappers_of(process).first_word()).collect();
     let blocks = all.iter().map(|&(_, blocks)| blocks).fold(usize::MAX, usize::min);
     let areas = Areas { me: members.me, addresses, mapped };
     Ok(Slots { areas, blocks, most_tile_bytes: settings.most_window_bytes(), message_kernel })

@@ -2,8 +2,9 @@
 //! that it has died, so this thread does, and ends the wait. It never calls the driver, which may be blocked.
 
 use super::exposed::Exposed;
-use crate::control::{Members, Set, each_of};
+use crate::control::Members;
 use crate::exec::gpu::Status;
+use crate::set::Set;
 use ignis_error::{Error, Result};
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::process::{lock, spawn};
@@ -92,8 +93,7 @@ impl Watchdog {
         let (members, mine) = (&*self.members, self.members.mine());
         let (gone, mut messages) = (members.gone(), lock(&self.messages));
         let is_streaming = self.watch_slots(gone);
-        let filled =
-            |message: &Awaited| &members.segment(message.sender).rings[members.me].message(message.number).filled;
+        let filled = |message: &Awaited| &members.ring(message.sender, members.me).message(message.number).filled;
         messages.retain(|message| filled(message).load(Acquire) < message.number);
         let (committed, progress) = (mine.committed.load(SeqCst), mine.progress.load(Acquire));
         let is_busy = committed > progress;
@@ -106,15 +106,15 @@ impl Watchdog {
 
         let deadline = members.timeout.saturating_add(HEAD_START);
         let senders = |test: &dyn Fn(&Awaited) -> bool| {
-            messages.iter().filter(|message| test(message)).fold(0, |set: Set, message| set | 1 << message.sender)
+            Set::from_iter(messages.iter().filter(|message| test(message)).map(|message| message.sender))
         };
-        let lost = gone & (senders(&|_| true) | if is_busy { members.behind(committed) } else { 0 });
+        let lost = gone & (senders(&|_| true) | if is_busy { members.behind(committed) } else { Set::NONE });
         let late = senders(&|message| message.since.elapsed() > deadline)
-            | if last_move.1.elapsed() > deadline { self.slowest() } else { 0 };
+            | if last_move.1.elapsed() > deadline { self.slowest() } else { Set::NONE };
         match self.status.check().err().or_else(|| members.first_error().filter(|_| !messages.is_empty())) {
             Some(failure) => members.fail(failure),
-            None if lost != 0 => members.lose(lost),
-            None if late != 0 => members.time_out(late),
+            None if lost.any() => members.lose(lost),
+            None if late.any() => members.time_out(late),
             None => return true,
         };
         self.force_flags();
@@ -133,7 +133,7 @@ impl Watchdog {
             return false;
         }
         // With slots, each process has one rank.
-        self.status.tell_gone(gone);
+        self.status.tell_gone(gone.first_word());
         let has_failed = self.members.first_error().is_some();
         if has_failed {
             self.status.abort();
@@ -143,9 +143,9 @@ impl Watchdog {
 
     fn slowest(&self) -> Set {
         let (members, progress) = (&self.members, |process| self.members.segment(process).progress.load(Acquire));
-        let near = || each_of(members.near());
+        let near = || members.near().iter();
         let least = near().map(progress).min().unwrap_or(0);
-        near().filter(|&process| progress(process) <= least).fold(0, |set, process| set | 1 << process)
+        near().filter(|&process| progress(process) <= least).collect()
     }
 
     /// Ends every wait of this process's streams and kernels, after the group has failed. A late store by a peer may
@@ -153,14 +153,14 @@ impl Watchdog {
     pub fn force_flags(&self) {
         self.exposed.revoke(&self.members);
         self.status.abort();
-        self.members.mine().flags.iter().for_each(|flag| flag.store(OPEN, SeqCst));
+        self.members.mine().flags[..self.members.count()].iter().for_each(|flag| flag.store(OPEN, SeqCst));
     }
 }
 
 /// The error to raise for the one in the status words. If a kernel has found it, the group fails.
 fn fail_for_kernel(members: &Members, error: Error) -> Error {
     let first_error = match error {
-        Error::PeerLost { ranks, .. } => members.lose(1 << members.ranks.process_of(ranks[0])),
+        Error::PeerLost { ranks, .. } => members.lose(Set::of(members.ranks.process_of(ranks[0]))),
         Error::Timeout { .. } | Error::Mismatch(_) => members.fail(error),
         _ => return members.first_error().unwrap_or(error),
     };

@@ -14,6 +14,7 @@ use super::results::Made;
 use super::work::Work;
 use super::{Body, Shared};
 use crate::memory::Span;
+use crate::set::Set;
 use backlog::{Backlog, Entry};
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
@@ -40,6 +41,8 @@ struct State {
     /// Whether the last task that the thread has begun is a `send` or a `recv`.
     is_one_way: bool,
     is_closing: bool,
+    /// Whether a sender that leaves does so for a communicator that has grown from this one.
+    is_growing: bool,
     /// The outputs of the calls that have been cancelled, if any have.
     unwritten: Option<Ranges>,
 }
@@ -80,6 +83,14 @@ impl Queue {
     /// Has the thread cancel the receives whose messages do not come, and end once it has nothing to do.
     pub fn close(&self) {
         self.update(|state| state.is_closing = true);
+    }
+
+    /// While `grow` runs, a receive whose sender leaves is cancelled, as it is when this process leaves first.
+    pub fn growing<T>(&self, grow: impl FnOnce() -> T) -> T {
+        self.update(|state| state.is_growing = true);
+        let result = grow();
+        self.update(|state| state.is_growing = false);
+        result
     }
 
     /// Closes the queue, and if it is empty, returns once the thread has ended.
@@ -134,7 +145,7 @@ impl Shared {
 
     fn wake(&self) {
         if let Some(members) = self.members.upgrade() {
-            members.wake(1 << members.me);
+            members.wake(Set::of(members.me));
         }
     }
 
@@ -255,6 +266,9 @@ impl Shared {
             let waited = self.queue.changed.wait_while(lock(&self.queue.state), |state| state.is_passed);
             let mut state = waited.unwrap_or_else(PoisonError::into_inner);
             state.is_parked = false;
+            if state.is_growing && matches!(has_come, Err(Error::PeerLost { .. })) {
+                return Err(cancelled());
+            }
             if has_come? {
                 return Ok(());
             }

@@ -17,8 +17,10 @@ pub struct ControlConnection {
     /// First, so that it ends while the descriptor is still ours.
     _parent_only: ParentOnly,
     pub wire: Connection<ControlMessage>,
-    /// `None` for an accepted connection whose `Hello` has not come.
+    /// `None` for an accepted connection that has yet to prove who has made it.
     pub peer: Option<usize>,
+    /// What its `Hello` has said.
+    pub claim: Option<(usize, u64)>,
     pub is_up: bool,
     pub since: Instant,
 }
@@ -27,7 +29,7 @@ impl ControlConnection {
     pub fn new(socket: Socket, peer: Option<usize>, timeout: Duration) -> Self {
         watch_for_silence(&socket, timeout);
         let _parent_only = ParentOnly::new(&socket);
-        Self { _parent_only, wire: Connection::new(socket), peer, is_up: false, since: Instant::now() }
+        Self { _parent_only, wire: Connection::new(socket), peer, claim: None, is_up: false, since: Instant::now() }
     }
 
     /// The socket becomes writable once the connection is made or has failed.

@@ -1,8 +1,8 @@
 //! The control messages that processes exchange, and the state of the group that one of them builds from those.
 
 use super::PeerAddress;
-use crate::control::Set;
 use crate::observe::Latest;
+use crate::set::Set;
 use ignis_error::Error;
 use ignis_sys::os::clock::Instant;
 use serde::{Deserialize, Serialize};
@@ -40,12 +40,13 @@ pub struct Successor {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum ControlMessage {
-    /// The first message on a connection, with the key of the process that accepts it.
+    /// The first message on a connection, and the only one in the clear. `serial` counts the connections that its sender has
+    /// made before. The two give the connection its keys.
     Hello {
-        key: u128,
         from: usize,
+        serial: u64,
     },
-    /// Only makes the other node's kernel answer.
+    /// Only makes the other node's kernel answer, or shows that its sender has the keys.
     Probe,
     Ask {
         heartbeats: bool,
@@ -131,7 +132,7 @@ impl GroupState {
     }
 
     pub fn exited(&self, test: impl Fn(&Exit) -> bool) -> Set {
-        self.exits.iter().filter(|(_, exit)| test(exit)).fold(0, |set, (process, _)| set | 1 << process)
+        self.exits.iter().filter(|(_, exit)| test(exit)).map(|(&process, _)| process).collect()
     }
 
     pub(super) fn gone(&self) -> Set {

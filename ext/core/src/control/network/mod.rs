@@ -2,31 +2,39 @@
 //!
 //! Data and agreement records travel on UCX, as [`Traffic`]. Failures travel as [`ControlMessage`]s on TCP connections
 //! of our own, which outlast the UCX worker, so that survivors can shrink. The progress thread serves those
-//! connections, and drives UCX while no caller does.
+//! connections, and drives UCX while no caller does. Both are encrypted with keys from the secrets of the group's ports.
 
 mod connection;
 mod control_message;
 mod messages;
 mod progress_thread;
+mod sealing;
 #[cfg(test)]
 mod tests;
+mod tiles;
 mod traffic;
 
 pub use control_message::{ControlMessage, Exit, GroupState, Successor};
 pub use messages::Message;
 pub use progress_thread::ASKING_INTERVAL;
+pub use tiles::Tile;
 pub use traffic::Traffic;
 
-use super::{Members, Set};
+use super::Members;
+use crate::ipc::cipher::Secret;
+use crate::set::{Set, SharedSet};
+use crate::settings::Encrypt;
 use ignis_error::{Error, Result};
 use ignis_plan::RankMap;
 use ignis_sys::Caller;
 use ignis_sys::os::poll::Waker;
-use ignis_sys::os::process::{PerProcess, Process, lock, random_bytes, spawn};
+use ignis_sys::os::process::{PerProcess, Process, lock, spawn};
 use ignis_sys::os::socket::listen_at;
 use ignis_sys::ucx::{Devices, Library, Worker};
+use sealing::{Sealing, Secrets};
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -41,17 +49,25 @@ static NETWORKS: PerProcess<Mutex<Vec<Weak<Network>>>> = PerProcess::new();
 pub struct Access {
     pub address: IpAddr,
     pub devices: Devices,
-    /// The other processes of the first group, which no group made from it exceeds.
+    /// The other processes of the group that has started or grown, which no group made from it exceeds.
     pub peers: usize,
     pub timeout: Duration,
     pub link_timeout: Duration,
+    pub encrypt: Encrypt,
+}
+
+impl Access {
+    /// Whether the bulk data to every peer is encrypted.
+    pub fn seals_all_data(&self) -> bool {
+        self.encrypt == Encrypt::All || (self.encrypt == Encrypt::Auto && !self.devices.uses_rdma)
+    }
 }
 
 /// All that a peer needs to reach a process in one group.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct PeerAddress {
     conn: SocketAddr,
-    key: u128,
+    secret: Secret,
     worker: Vec<u8>,
 }
 
@@ -73,8 +89,7 @@ impl Port {
                 Ok::<_, std::io::Error>((listener.local_addr()?.as_socket().unwrap_or(address), listener))
             };
             let (conn, listener) = listen().map_err(Error::system("Listening for other nodes"))?;
-            let peer_address =
-                PeerAddress { conn, key: u128::from_ne_bytes(random_bytes()?), worker: worker.address()? };
+            let peer_address = PeerAddress { conn, secret: Secret::random()?, worker: worker.address()? };
             Ok(Self { peer_address, access, listener, worker })
         })
     }
@@ -87,19 +102,27 @@ pub struct Activity {
     pub round: AtomicU64,
     pub accepted: AtomicU64,
     pub is_agreeing: AtomicBool,
-    pub awaits: AtomicU64,
+    pub awaits: SharedSet,
     pub latest: AtomicU64,
 }
 
-/// One UCX worker. The first carries records and messages too, and the others only the data of plans.
+/// One UCX worker. The first carries records and messages too, and the others only the data of plans. Different threads
+/// poll them, so they share no cache line.
+#[repr(align(128))]
 struct SharedWorker {
     traffic: Mutex<Traffic>,
+    /// How often callers have driven it.
+    drives: AtomicU64,
     wake_up: OwnedFd,
 }
 
 impl SharedWorker {
-    fn new(mut worker: Worker, me: usize, addresses: Vec<Vec<u8>>) -> Result<Self> {
-        Ok(Self { wake_up: worker.wake_up_descriptor()?, traffic: Traffic::new(worker, me, addresses).into() })
+    fn new(mut worker: Worker, me: usize, addresses: Vec<Vec<u8>>, sealing: Sealing) -> Result<Self> {
+        Ok(Self {
+            drives: 0.into(),
+            wake_up: worker.wake_up_descriptor()?,
+            traffic: Traffic::new(worker, me, addresses, sealing).into(),
+        })
     }
 }
 
@@ -109,16 +132,17 @@ pub struct Network {
     me: usize,
     ranks: RankMap,
     nodes: Vec<usize>,
-    peer_addresses: Vec<PeerAddress>,
+    /// Where each process takes control connections.
+    listeners: Vec<SocketAddr>,
+    secrets: Secrets,
     first_worker: SharedWorker,
     data_workers: OnceLock<Vec<SharedWorker>>,
     state: Mutex<GroupState>,
     /// Copies of what every wait needs from `state`, so that it takes no lock.
-    gone: AtomicU64,
+    gone: SharedSet,
     has_error: AtomicBool,
     last_refusal: AtomicU64,
-    /// How often callers have driven UCX, and that count when one last stopped.
-    drives: AtomicU64,
+    /// What [`Self::drives`] was when a caller last stopped.
     rested_at: AtomicU64,
     /// The last round whose call this process has finished, once it is leaving.
     leaving: OnceLock<u64>,
@@ -154,14 +178,14 @@ impl Network {
         nodes: Vec<usize>,
         peer_addresses: Vec<PeerAddress>,
     ) -> Result<Running> {
-        let (Port { access, listener, worker, .. }, peer_addresses) = (port, peer_addresses);
-        let first_worker = SharedWorker::new(
-            worker,
-            me,
-            peer_addresses.iter().map(|peer_address| peer_address.worker.clone()).collect(),
-        )?;
+        let Port { access, listener, worker, .. } = port;
+        let secrets = Secrets(peer_addresses.iter().map(|address| address.secret.clone()).collect());
+        let listeners = peer_addresses.iter().map(|address| address.conn).collect();
+        let workers = peer_addresses.into_iter().map(|address| address.worker).collect();
+        let first_worker =
+            SharedWorker::new(worker, me, workers, Sealing::new(access.encrypt, secrets.clone(), me, 0))?;
         let waker = Waker::new()?;
-        let (activity, state, gone, has_error, last_refusal, drives, rested_at, leaving, has_left, members) =
+        let (activity, state, gone, has_error, last_refusal, rested_at, leaving, has_left, members) =
             Default::default();
         let network = Arc::new(Self {
             access,
@@ -171,12 +195,12 @@ impl Network {
             nodes,
             first_worker,
             data_workers: OnceLock::new(),
-            peer_addresses,
+            listeners,
+            secrets,
             state,
             gone,
             has_error,
             last_refusal,
-            drives,
             rested_at,
             leaving,
             has_left,
@@ -195,18 +219,29 @@ impl Network {
     /// `addresses` has those of each process's workers.
     pub fn add_workers(&self, workers: Vec<Worker>, addresses: &[Vec<Vec<u8>>]) -> Result<()> {
         let ucx_worker = |(index, worker)| {
-            SharedWorker::new(worker, self.me, addresses.iter().map(|all: &Vec<_>| Vec::clone(&all[index])).collect())
+            let addresses = addresses.iter().map(|all: &Vec<_>| Vec::clone(&all[index])).collect();
+            let sealing = Sealing::new(self.access.encrypt, self.secrets.clone(), self.me, 1 + index);
+            SharedWorker::new(worker, self.me, addresses, sealing)
         };
         _ = self.data_workers.set(workers.into_iter().enumerate().map(ucx_worker).collect::<Result<_>>()?);
         Ok(())
+    }
+
+    /// The addresses of the processes, each once.
+    pub fn hosts(&self) -> Vec<IpAddr> {
+        Vec::from_iter(BTreeSet::from_iter(self.listeners.iter().map(SocketAddr::ip)))
     }
 
     fn ucx_workers(&self) -> impl Iterator<Item = &SharedWorker> {
         std::iter::once(&self.first_worker).chain(self.data_workers.get().into_iter().flatten())
     }
 
+    fn shared_worker(&self, index: usize) -> &SharedWorker {
+        self.ucx_workers().nth(index).expect("the worker has been added")
+    }
+
     pub fn ucx_worker(&self, index: usize) -> MutexGuard<'_, Traffic> {
-        lock(&self.ucx_workers().nth(index).expect("the worker has been added").traffic)
+        lock(&self.shared_worker(index).traffic)
     }
 
     pub fn traffic(&self) -> MutexGuard<'_, Traffic> {
@@ -220,13 +255,18 @@ impl Network {
     /// Progresses one UCX worker for a caller. While callers do so, the progress thread stays away: its wake-ups would
     /// slow every message.
     pub fn drive(&self, ucx_worker: usize) -> bool {
-        self.drives.store(self.drives.load(Relaxed) + 1, Relaxed);
-        self.ucx_worker(ucx_worker).progress()
+        let SharedWorker { traffic, drives, .. } = self.shared_worker(ucx_worker);
+        drives.store(drives.load(Relaxed) + 1, Relaxed);
+        lock(traffic).progress()
+    }
+
+    fn drives(&self) -> u64 {
+        self.ucx_workers().map(|worker| worker.drives.load(SeqCst)).sum()
     }
 
     /// Leaves UCX to the progress thread.
     pub fn rest(&self) {
-        self.rested_at.store(self.drives.load(Relaxed), SeqCst);
+        self.rested_at.store(self.drives(), SeqCst);
         self.wake_progress_thread();
     }
 
@@ -235,14 +275,14 @@ impl Network {
     }
 
     fn wake(&self) {
-        self.members.get().and_then(Weak::upgrade).into_iter().for_each(|members| members.wake(1 << self.me));
+        self.members.get().and_then(Weak::upgrade).into_iter().for_each(|members| members.wake(Set::of(self.me)));
     }
 
     /// Applies a control message from this process or another, and has the progress thread relay it.
     fn learn(&self, from: usize, message: ControlMessage) {
         let mut state = self.state();
         state.absorb(self.me, from, message);
-        self.gone.store(state.gone(), SeqCst);
+        self.gone.store(state.gone());
         self.has_error.store(state.first_error.is_some(), SeqCst);
         self.last_refusal.store(state.last_refusal(), SeqCst);
     }
@@ -259,12 +299,12 @@ impl Network {
     }
 
     pub fn gone(&self) -> Set {
-        self.gone.load(Acquire)
+        self.gone.load()
     }
 
     /// The processes that have left only after they had done their part in the round's call.
     pub fn finished(&self, round: u64) -> Set {
-        if self.gone() == 0 { 0 } else { self.state().finished(round) }
+        if self.gone().is_empty() { Set::NONE } else { self.state().finished(round) }
     }
 
     pub fn first_error(&self) -> Option<Error> {

@@ -1,6 +1,8 @@
 //! Workers on loopback, which connect in random orders. One thread drives all, so a case can stop at any stage.
 
-use super::{Access, Network, Port, Traffic};
+use super::{Access, Network, Port, Sealing, Secrets, Tile, Traffic};
+use crate::ipc::cipher::Secret;
+use crate::settings::Encrypt;
 use ignis_error::Error;
 use ignis_plan::RankMap;
 use ignis_sys::caller::Uninterruptible;
@@ -45,8 +47,9 @@ fn content(sender: usize, length: usize) -> Vec<u8> {
     (0..length).map(|index| (index % 251 + sender + 1) as u8).collect()
 }
 
-fn memory_of(buffer: &mut [u8]) -> Memory {
-    Memory { address: buffer.as_mut_ptr() as u64, bytes: buffer.len(), on_gpu: false }
+fn tile(peer: usize, sends: bool, index: usize, buffer: &mut [u8]) -> Tile {
+    let memory = Memory { address: buffer.as_mut_ptr() as u64, bytes: buffer.len(), on_gpu: false };
+    Tile { peer, sends, label: index as u64, occasion: [index as u64; 4], memory }
 }
 
 /// Nodes 0 and 1 after the script, and a third node that is slow to receive from both. A worker with such a transfer
@@ -58,11 +61,21 @@ fn nodes_after(script: &[(usize, Act)]) -> ([Node; 2], Traffic) {
     let devices = Available::find(library, Ipv4Addr::LOCALHOST.into()).unwrap().choose(false).unwrap();
     let mut workers = [0, 1, 2].map(|me| (me, Worker::new(library, &devices, 2, None).unwrap()));
     let addresses = Vec::from_iter(workers.iter_mut().map(|(_, worker)| worker.address().unwrap()));
-    let [first, second, mut third] = workers.map(|(me, worker)| Traffic::new(worker, me, addresses.clone()));
+    let secrets = Secrets([(); 3].map(|()| Secret::random().unwrap()).into());
+    let [first, second, mut third] = workers.map(|(me, worker)| {
+        Traffic::new(worker, me, addresses.clone(), Sealing::new(Encrypt::Auto, secrets.clone(), me, 0))
+    });
     let mut nodes = [first, second].map(Node::new);
     for Node { traffic, .. } in &mut nodes {
         // SAFETY: the memory is static, and only read.
-        unsafe { traffic.send(2, 0, Memory { address: UNRECEIVED.as_ptr() as u64, bytes: LENGTHS[1], on_gpu: false }) };
+        unsafe {
+            traffic.transfer(
+                2,
+                true,
+                0,
+                Memory { address: UNRECEIVED.as_ptr() as u64, bytes: LENGTHS[1], on_gpu: false },
+            )
+        };
         traffic.heartbeat(2);
         await_that(|| {
             traffic.progress();
@@ -106,12 +119,12 @@ impl Node {
             Act::Send(index) => {
                 let (buffer, ticket) = &mut self.outgoing[index];
                 // SAFETY: the buffer outlives the worker.
-                ticket.get_or_insert_with(|| unsafe { traffic.send(*peer, index as u64, memory_of(buffer)) });
+                ticket.get_or_insert_with(|| unsafe { traffic.start_tile(tile(*peer, true, index, buffer)) });
             }
             Act::Receive(index) => {
                 let (buffer, ticket) = &mut self.incoming[index];
                 // SAFETY: as above.
-                ticket.get_or_insert_with(|| unsafe { traffic.receive(*peer, index as u64, memory_of(buffer)) });
+                ticket.get_or_insert_with(|| unsafe { traffic.start_tile(tile(*peer, false, index, buffer)) });
             }
         }
     }
@@ -119,7 +132,7 @@ impl Node {
     fn has_done_all_transfers(&mut self) -> bool {
         let mut tickets = self.outgoing.iter_mut().chain(&mut self.incoming).filter_map(|(_, ticket)| ticket.as_mut());
         tickets.all(|ticket| {
-            *ticket = self.traffic.check(*ticket);
+            *ticket = self.traffic.check_tile(*ticket);
             matches!(ticket, Ticket::Done)
         })
     }
@@ -165,7 +178,7 @@ fn a_process_that_fails_before_it_is_connected_still_says_why() {
     let library = Library::get().unwrap();
     let (address, timeout) = (Ipv4Addr::LOCALHOST.into(), Duration::from_secs(60));
     let devices = Available::find(library, address).unwrap().choose(false).unwrap();
-    let access = Access { address, devices, peers: 1, timeout, link_timeout: timeout };
+    let access = Access { address, devices, peers: 1, timeout, link_timeout: timeout, encrypt: Encrypt::Auto };
     let cause = Error::Transport("Too many open files".into());
     for _ in 0..20 {
         let [first, second] = [(); 2].map(|()| Port::open(access.clone(), &mut Uninterruptible).unwrap());
@@ -174,7 +187,7 @@ fn a_process_that_fails_before_it_is_connected_still_says_why() {
         let (staying, failing) = (start(first, 0), start(second, 1));
         failing.fail(cause.clone());
         drop(failing);
-        await_that(|| staying.gone() != 0);
+        await_that(|| staying.gone().any());
         assert_eq!(staying.first_error(), Some(cause.clone()));
     }
 }

@@ -1,7 +1,7 @@
 //! What a kernel is handed. Mirrors kernels/abi.cuh, where the fields are explained.
 
 use bytemuck::{Pod, Zeroable};
-use ignis_plan::MAX_RANKS;
+use ignis_plan::KERNEL_RANKS;
 
 pub const INLINE_WORDS: usize = 160;
 pub const RECEIPTS: usize = 16;
@@ -93,15 +93,15 @@ pub struct Barrier {
     pub finished: u64,
     pub me: u64,
     pub units: u64,
-    pub inbox: [u64; MAX_RANKS],
-    pub outbox: [u64; MAX_RANKS],
+    pub inbox: [u64; KERNEL_RANKS],
+    pub outbox: [u64; KERNEL_RANKS],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Mixed {
-    pub sources: [u64; MAX_RANKS],
-    pub targets: [u64; MAX_RANKS],
+    pub sources: [u64; KERNEL_RANKS],
+    pub targets: [u64; KERNEL_RANKS],
     pub wide_sources: u64,
     pub source_count: u32,
     pub target_count: u32,

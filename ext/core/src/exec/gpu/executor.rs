@@ -34,7 +34,7 @@ pub fn prepare(
     let programs = resources.programs(plan, peers, caller)?;
     let units = resources.units.clone();
 
-    let job = &job.in_plan_order();
+    let job = &job.clone().in_plan_order();
     let (longest, blocks_a_rank) = (Tiling::longest_chunk(plan, job), resources.settings.blocks_a_rank());
     // A launch takes few blocks, but at least one instance of the plan.
     let allowed = |unit: usize| (blocks_a_rank * units.ranks_of(unit) / programs.lanes[unit].max(1)).max(1);

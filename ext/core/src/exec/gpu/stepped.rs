@@ -43,7 +43,7 @@ impl Stepped {
     ) -> Result<Self> {
         let kernels = resources.kernels(Module::Direct(job.reduction.map(|reduction| reduction.dtype)), caller)?;
         let copiers = resources.kernels(Module::Direct(None), caller)?;
-        let (units, job) = (resources.units.clone(), job.in_plan_order());
+        let (units, job) = (resources.units.clone(), job.clone().in_plan_order());
         let instances = units.all[0].streams.len();
         let wanted =
             TILE_BYTES.min(Tiling::longest_chunk(plan, &job).next_multiple_of(512)).min(Tiling::limit(plan, &job));

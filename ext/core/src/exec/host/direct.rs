@@ -38,7 +38,8 @@ pub struct Direct<'a> {
 impl<'a> Direct<'a> {
     pub fn new(job: &'a Job, bindings: Bindings<'a>, most_threads: usize) -> Self {
         let threads = threads::for_traffic(job.traffic()).min(most_threads);
-        let tile_bytes = (job.bytes() / (4 * threads)).clamp(4096, TILE_BYTES) / 4096 * 4096;
+        let within_wave = WAVE_TRAFFIC / (job.shape.sources + job.shape.targets);
+        let tile_bytes = (job.bytes() / (4 * threads)).min(within_wave).clamp(4096, TILE_BYTES) / 4096 * 4096;
         let mut tiles = 0;
         let ends = job.transfers().map(|transfer| {
             tiles += transfer.bytes.div_ceil(tile_bytes);

@@ -8,20 +8,20 @@ use crate::settings::Settings;
 use crate::threads;
 use ignis_error::{Result, bail};
 use ignis_plan::job::{Job, Tiling};
-use ignis_plan::{Plan, Progress, Signals, Stepper};
+use ignis_plan::{Collective, Plan, Progress, Signals, Stepper};
 use ignis_reduce::{Move, Widths, copy_bytes};
 use ignis_sys::Caller;
 
 /// What one tile of all the chunks may fill, so that a partial sum is still in cache at its next hop.
 const CACHE_BYTES: usize = 512 << 10;
 
-fn chunks_touched(plan: &Plan, job: &Job) -> usize {
-    plan.parts() * plan.chunks * job.shape.width()
+fn chunks_touched(plan: &Plan) -> usize {
+    plan.parts() * plan.chunks * plan.collective.shape(plan.ranks, plan.placement).width()
 }
 
-/// The tile for a job in plan order, when a rank's scratch budget must hold `copies` times what the plan needs.
+/// The tile for a job, when a rank's scratch budget must hold `copies` times what the plan needs.
 pub fn plan_tile_bytes(plan: &Plan, job: &Job, settings: &Settings, copies: usize) -> usize {
-    let wanted = (CACHE_BYTES / chunks_touched(plan, job)).max(4096).min(Tiling::longest_chunk(plan, job));
+    let wanted = (CACHE_BYTES / chunks_touched(plan)).max(4096).min(Tiling::longest_chunk(plan, job));
     settings.tile_bytes(wanted.min(Tiling::limit(plan, job)), plan.tiles_held() * copies)
 }
 
@@ -32,7 +32,8 @@ pub fn run_plan(
     settings: &Settings,
     caller: &mut dyn Caller,
 ) -> Result<()> {
-    let job = &job.in_plan_order();
+    let rounds = (job.collective == Collective::AllToAll).then(|| job.clone().in_plan_order());
+    let job = rounds.as_ref().unwrap_or(job);
     let instances = threads::for_traffic(job.traffic());
     let tiling = Tiling::new(plan, job, plan_tile_bytes(plan, job, settings, instances));
 
@@ -41,7 +42,7 @@ pub fn run_plan(
     let instance_bytes = scratch_bytes + Slots::<()>::bytes(plan, tiling.tile_bytes);
     let memory = Pool::of(Kind::Host)?.allocate(instances * instance_bytes)?;
 
-    let wave = instances * (WAVE_TRAFFIC / (4 * chunks_touched(plan, job) * tiling.tile_bytes)).max(1);
+    let wave = instances * (WAVE_TRAFFIC / (4 * chunks_touched(plan) * tiling.tile_bytes)).max(1);
     let mut done = 0;
     let mut run_wave = || {
         let tiles = wave.min(tiling.tiles() - done);

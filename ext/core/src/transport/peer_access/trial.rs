@@ -1,7 +1,8 @@
 //! Tests the links between the GPUs of several processes, before any is used.
 
-use crate::control::{Group, Members, Set, each_of, has};
+use crate::control::{Group, Members};
 use crate::peer_access::{self, RemoteTarget};
+use crate::set::Set;
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 use ignis_sys::gpu::DeviceManager;
@@ -10,7 +11,7 @@ use ignis_sys::gpu::DeviceManager;
 /// without which it maps no one. `advertised` is what this process expects of that, and `gpus` are its own, each once.
 pub fn test_links(group: &mut Group, gpus: &[usize], advertised: Set, caller: &mut dyn Caller) -> Result<Vec<Set>> {
     let members = group.members.clone();
-    let offered = if advertised & members.others() == 0 { &[] } else { gpus };
+    let offered = if (advertised & members.others()).is_empty() { &[] } else { gpus };
     let own = caller.once(|| offered.iter().map(|&gpu| RemoteTarget::of(gpu)).collect::<Result<Vec<_>>>())?;
     let targets = group.gather("initialize!", &own, caller)?;
     let working = match test_own_links(&members, gpus, advertised, &targets, caller) {
@@ -20,9 +21,7 @@ pub fn test_links(group: &mut Group, gpus: &[usize], advertised: Set, caller: &m
         outcome => outcome?,
     };
     let all = group.gather("initialize!", &working, caller)?;
-    let both_ways = |process: usize| {
-        each_of(all[process]).filter(|&peer| has(all[peer], process)).fold(0, |set, peer| set | 1 << peer)
-    };
+    let both_ways = |process: usize| all[process].iter().filter(|&peer| all[peer].has(process)).collect();
     Ok((0..all.len()).map(both_ways).collect())
 }
 
@@ -34,17 +33,19 @@ fn test_own_links(
     targets: &[Vec<RemoteTarget>],
     caller: &mut dyn Caller,
 ) -> Result<Set> {
-    let mut working = advertised & 1 << members.me;
-    if working == 0 {
-        return Ok(0);
+    let mut working = advertised & Set::of(members.me);
+    if working.is_empty() {
+        return Ok(working);
     }
     for (one, other) in DeviceManager::new(gpus).pairs().filter(|(one, other)| one < other) {
         if !peer_access::connect(one, other, members.timeout, caller)? {
-            return Ok(0);
+            return Ok(Set::NONE);
         }
     }
-    for process in each_of(advertised & members.others()) {
-        working |= Set::from(reaches(members, gpus, process, &targets[process], caller)?) << process;
+    for process in (advertised & members.others()).iter() {
+        if reaches(members, gpus, process, &targets[process], caller)? {
+            working.insert(process);
+        }
     }
     Ok(working)
 }

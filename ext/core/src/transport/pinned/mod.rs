@@ -2,8 +2,8 @@
 //! and the slot areas of the control segments. Within one, it is the slots of a lowered plan.
 
 use super::Transport;
+use crate::control::Members;
 use crate::control::segment::STAGING_BYTES;
-use crate::control::{Members, each_of};
 use crate::exec::gpu::slots::HOST_AREA_BYTES;
 use crate::topology::{Ends, Link};
 use ignis_error::Result;
@@ -32,9 +32,9 @@ impl Transport for Pinned {
 /// # Safety
 /// `members` must outlive the result.
 pub unsafe fn pin(members: &Members, context: &'static Context, has_slots: bool) -> Result<Vec<Registered>> {
-    let staging = each_of(members.near()).map(|process| (members.segment(process).staging.0.address(), STAGING_BYTES));
+    let staging = members.near().iter().map(|process| (members.segment(process).staging.0.address(), STAGING_BYTES));
     let areas =
-        each_of(members.near()).filter(|_| has_slots).map(|process| (slot_area(members, process), HOST_AREA_BYTES));
+        members.near().iter().filter(|_| has_slots).map(|process| (slot_area(members, process), HOST_AREA_BYTES));
     // SAFETY: the caller's promise.
     staging.chain(areas).map(|(address, bytes)| unsafe { Registered::new(context, address, bytes) }).collect()
 }

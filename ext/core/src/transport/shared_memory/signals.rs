@@ -2,8 +2,9 @@
 //! sender writes.
 
 use crate::control::segment::CHANNELS;
-use crate::control::{Members, Pace, Set};
+use crate::control::{Members, Pace};
 use crate::exec::{Backend, ChunkMap, Extent};
+use crate::set::Set;
 use ignis_error::{Result, bail};
 use ignis_plan::{Plan, Progress, Stepper};
 use ignis_reduce::{Move, Widths};
@@ -42,10 +43,10 @@ impl<'a> SharedSignals<'a> {
         let plan = chunks.tiling.plan;
         self.sent.resize(plan.channels.len(), 0);
         self.taken.resize(plan.channels.len(), 0);
-        let mut pass = Pass { signals: self, plan, signalled: 0, awaited: 0 };
+        let mut pass = Pass { signals: self, plan, signalled: Set::NONE, awaited: Set::NONE };
         let progress = stepper.advance(&mut chunks.interpreter(&mut pass))?;
         let Pass { signalled, awaited, .. } = pass;
-        if signalled != 0 {
+        if signalled.any() {
             self.members.wake(signalled);
         }
         Ok(match progress {
@@ -78,14 +79,14 @@ impl Backend for Pass<'_, '_> {
         let receiver = self.process_of(self.plan.channels[channel].to);
         self.signals.sent[channel] += 1;
         self.signals.members.segment(receiver).signals[channel].store(self.signals.sent[channel], Release);
-        self.signalled |= 1 << receiver;
+        self.signalled.insert(receiver);
         Ok(())
     }
 
     fn try_wait(&mut self, _: usize, channel: usize) -> Result<bool> {
         let arrived = self.signals.members.mine().signals[channel].load(Acquire);
         if arrived + self.plan.channels[channel].credits as u64 <= self.signals.taken[channel] {
-            self.awaited |= 1 << self.process_of(self.plan.channels[channel].from);
+            self.awaited.insert(self.process_of(self.plan.channels[channel].from));
             return Ok(false);
         }
         self.signals.taken[channel] += 1;

@@ -1,4 +1,4 @@
-//! Between nodes, by UCX's tagged sends and receives. They need no slot and no copy.
+//! Between nodes, by UCX's tagged sends and receives. They need no slot, and no copy unless they are encrypted.
 
 mod workers;
 
@@ -22,16 +22,16 @@ impl Transport for Ucx {
         Some(&LINKS[0])
     }
 
-    unsafe fn start(&self, members: &Members, &Transfer { peer, sends, worker, label, memory }: &Transfer) -> Ticket {
+    unsafe fn start(&self, members: &Members, &Transfer { tile, worker }: &Transfer) -> Ticket {
         let Some(mut traffic) = members.network().map(|network| network.ucx_worker(worker)) else {
             return Ticket::Failed;
         };
         // SAFETY: the caller's promise. A failure halts the worker.
-        unsafe { if sends { traffic.send(peer, label, memory) } else { traffic.receive(peer, label, memory) } }
+        unsafe { traffic.start_tile(tile) }
     }
 
     fn poll(&self, members: &Members, worker: usize, ticket: Ticket) -> Ticket {
-        members.network().map_or(Ticket::Failed, |network| network.ucx_worker(worker).check(ticket))
+        members.network().map_or(Ticket::Failed, |network| network.ucx_worker(worker).check_tile(ticket))
     }
 
     /// Worker 0 is left out, since every wait drives it.

@@ -35,7 +35,8 @@ impl DataWorkers {
         let network = members.network().ok_or(Error::Interrupted)?;
         let Access { devices, peers, .. } = &network.access;
         let open = |gpu: Option<GpuAccess>| Worker::new(library, devices, *peers, gpu);
-        let access = gpu_access(settings, gpus, is_tcp, library)?;
+        // Only the host encrypts.
+        let access = if network.access.seals_all_data() { None } else { gpu_access(settings, gpus, is_tcp, library)? };
         let for_gpu = access.map(|gpu| caller.once(|| open(Some(gpu)))).transpose()?.filter(Worker::takes_gpu_memory);
         let serves_streams = access.is_some_and(|gpu| gpu.avoids_copies);
 

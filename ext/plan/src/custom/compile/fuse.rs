@@ -1,7 +1,7 @@
 //! Fuses the steps of one rank, so that a value is not stored only to be loaded again. No data takes another link, and no
 //! bit of a result changes.
 
-use crate::MAX_RANKS;
+use crate::custom::MOST_RANKS;
 use crate::custom::proof::flow::{Cell, Cells, Flow};
 use rustc_hash::FxHashMap;
 
@@ -85,7 +85,7 @@ impl Fusion {
                     .previous
                     .is_none_or(|old| self.last_use[old] <= holder && cells[old].writer != Some(holder))
             };
-            (1..=MAX_RANKS - targets.len()).contains(&transfers[holder].targets.len()) && targets.iter().all(is_free)
+            (1..=MOST_RANKS - targets.len()).contains(&transfers[holder].targets.len()) && targets.iter().all(is_free)
         };
         let holder = copied.and_then(|source| self.in_hand.get(&(source, rank)).copied()).filter(has_room);
         if let (Some(holder), Some(source)) = (holder, copied) {

@@ -3,9 +3,10 @@
 //! A cell stays in its author's slot where it can. It moves to scratch if that slot is in a tensor that the caller keeps,
 //! is meant for another piece, whose length may differ, or may be the memory of an input that is still needed.
 
+use crate::custom::MOST_RANKS;
 use crate::custom::proof::flow::{Cell, Flow};
 use crate::custom::proof::layout::Layout;
-use crate::{Buffer, Builder, Chunk, Chunks, Collective, MAX_RANKS, Piece};
+use crate::{Buffer, Builder, Chunk, Chunks, Collective, Piece};
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
@@ -85,7 +86,8 @@ fn deliver(moves: &mut Vec<Placed>, strays: impl Iterator<Item = (Piece, Chunk, 
     let (mut blocks, mut copies) = (FxHashMap::default(), FxHashMap::default());
     for (index, Placed { rank, block, sources, targets, .. }) in moves.iter().enumerate() {
         blocks.insert(*rank, *block);
-        if matches!(sources[..], [own] if own.rank == *rank && own.buffer == Buffer::Input) && targets.len() < MAX_RANKS
+        if matches!(sources[..], [own] if own.rank == *rank && own.buffer == Buffer::Input)
+            && targets.len() < MOST_RANKS
         {
             copies.insert(sources[0], index);
         }

@@ -2,8 +2,9 @@
 //! index its GPU's.
 
 use super::Source;
+use crate::custom::MOST_RANKS;
 use crate::custom::script::{Block, Header, Move, Op, Operand, Script, Sites};
-use crate::{Buffer, Collective, MAX_RANKS};
+use crate::{Buffer, Collective};
 use ignis_error::{Error, Result, bail};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
@@ -164,8 +165,8 @@ fn header(file: &File) -> Result<Header> {
         other => bail!(Plan, "The plan is for {other:.40}, and not allreduce, allgather, reducescatter or alltoall"),
     };
     let ranks = file.gpus.len();
-    if !(1..=MAX_RANKS).contains(&ranks) {
-        bail!(Plan, "The number of gpus is out of range: it must be from 1 to {MAX_RANKS}, and is {ranks}");
+    if !(1..=MOST_RANKS).contains(&ranks) {
+        bail!(Plan, "The number of gpus is out of range: it must be from 1 to {MOST_RANKS}, and is {ranks}");
     }
     let chunks = file.gpus[0].input_chunks as usize;
     let outputs = match collective {

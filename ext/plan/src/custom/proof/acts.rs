@@ -1,8 +1,9 @@
 //! Unrolls a script into acts, each on single slots, and checks all that needs no order.
 
 use super::layout::Layout;
+use crate::custom::MOST_RANKS;
 use crate::custom::script::{MOST_BLOCKS, Move, Op, Script};
-use crate::{Buffer, Chunk, MAX_RANKS};
+use crate::{Buffer, Chunk};
 use ignis_error::{Result, bail};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -258,8 +259,8 @@ impl Unroller<'_> {
 
     fn check_move(&self, what: &Move, me: &dyn Fn() -> String) -> Result<()> {
         let (layout, count, (index, blocks)) = (&self.acts.layout, what.count as usize, what.share.unwrap_or((0, 1)));
-        if ![what.from.len(), what.targets().count()].iter().all(|length| (1..=MAX_RANKS).contains(length)) {
-            bail!(Plan, "A step takes 1 to {MAX_RANKS} sources and 1 to {MAX_RANKS} targets, unlike {}", me());
+        if ![what.from.len(), what.targets().count()].iter().all(|length| (1..=MOST_RANKS).contains(length)) {
+            bail!(Plan, "A step takes 1 to {MOST_RANKS} sources and 1 to {MOST_RANKS} targets, unlike {}", me());
         }
         if count == 0 || index >= blocks || blocks as usize > MOST_BLOCKS {
             bail!(Plan, "The count, or the place in its thread block group, is out of range for {}", me());

@@ -6,7 +6,7 @@
 mod greeting;
 
 use super::context::Context;
-use super::devices::Devices;
+use super::devices::{Devices, are_rdma_alone};
 use super::library::{Library, transports_in};
 use super::sys::*;
 use super::{census, limits};
@@ -412,10 +412,20 @@ impl Worker {
     }
 
     /// The transports of the endpoints so far, such as `tcp/eth0`.
-    pub fn transports(&mut self) -> Vec<String> {
+    pub fn transports(&self) -> Vec<String> {
+        self.endpoints.keys().flat_map(|&peer| self.transports_to(peer, "lane[")).collect()
+    }
+
+    /// Of the lanes whose descriptions have that `mark`.
+    fn transports_to(&self, peer: usize, mark: &str) -> Vec<String> {
         let (_entered, print) = (self.enter(), self.ucp().ucp_ep_print_info);
         // SAFETY: the endpoints are open.
-        self.endpoints.values().flat_map(|&endpoint| unsafe { transports_in(print, endpoint, "lane[") }).collect()
+        self.endpoints.get(&peer).map_or(vec![], |&endpoint| unsafe { transports_in(print, endpoint, mark) })
+    }
+
+    /// Whether only RDMA carries bulk data to that peer. The lanes for that have the roles `am_bw` and `rma_bw`.
+    pub fn has_rdma_to(&self, peer: usize) -> bool {
+        self.uses_rdma && are_rdma_alone(&self.transports_to(peer, "_bw#"))
     }
 
     /// Ends every transfer, and starts no more. Unlike dropping the worker, this never waits for a GPU.

@@ -12,45 +12,37 @@ module Ignis
           # The rank that failed first, once that is decided.
           attr_reader :culprit
 
-          def initialize(job)
-            @job = job
-            @statuses = {}
+          def initialize
+            @failures = {}
             @first_time = @culprit = nil
           end
 
-          def add(rank, status, time)
-            @first_time = time if @statuses.empty?
-            @statuses[rank] = status
+          def add(failure, time)
+            @first_time = time if @failures.empty?
+            @failures[failure.rank] ||= failure
           end
 
-          def ranks = @statuses.keys
+          def ranks = @failures.keys
 
           # Returns true when it has just found the culprit. +may_wait+ says that the cause may still be running.
           def decide(time, may_wait:)
-            return false if culprit || @statuses.empty?
+            return false if culprit || @failures.empty?
 
-            cause = ranks.find { |rank| !@job.complaint_of(rank) }
+            cause = ranks.find { |rank| !@failures[rank].complaint }
             return false if cause.nil? && may_wait && time < @first_time + WAIT_FOR_CAUSE
 
             @culprit = cause || ranks.first
             true
           end
 
-          def exit_status = @statuses[culprit]&.then { |status| status.exitstatus || (128 + status.termsig) }
+          def exit_status = @failures[culprit]&.exit_status
 
           def describe(rank)
-            return "rank #{rank} #{fate(@statuses[rank])}" unless rank == culprit
+            failure = @failures.fetch(rank)
+            return failure.to_s unless rank == culprit
 
-            complaint = @job.complaint_of(rank)&.then { |text| " because of another rank (#{text})" }
-            "rank #{rank} failed first: it #{fate(@statuses[rank])}#{complaint}"
-          end
-
-          private
-
-          def fate(status)
-            return "exited with status #{status.exitstatus}" if status.exited?
-
-            "was killed by signal #{status.termsig} (SIG#{Signal.signame(status.termsig)})"
+            complaint = failure.complaint&.then { |text| " because of another rank (#{text})" }
+            "rank #{rank} failed first: it #{failure.fate}#{complaint}"
           end
         end
       end

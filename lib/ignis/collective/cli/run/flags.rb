@@ -51,9 +51,10 @@ module Ignis
             on(:count, "-n", "--nproc-per-node N", "the ranks on this node (1), or gpu, cpu or auto") do |text|
               %w[gpu cpu auto].include?(text) ? text.to_sym : number(text, RANKS, "-n", ", or gpu, cpu or auto")
             end
-            on(:nnodes, "--nnodes N", "the nodes, each with a launcher of its own (1)") { |text| node_count(text) }
+            on(:nnodes, "--nnodes N", "the nodes (1), or MIN:MAX if they may come and go") { |text| node_range(text) }
             on(:node_rank, "--node-rank R", "this node's number (0)") { |text| number(text, INDEXES, "--node-rank") }
             @parser.on("--master HOST:PORT", "where node 0 listens") { |text| take_master(text) }
+            on(:peers, "--peers HOST,...", "with MIN:MAX, other nodes where the job may be running") { _1.split(",") }
             on(:name, "--job NAME", "names a job whose commands differ by node") { |text| name(text, "--job") }
             on(:timeout, "--timeout SECONDS", "how long to wait for the other nodes (600)") do |text|
               number(text, SECONDS, "--timeout")
@@ -63,6 +64,10 @@ module Ignis
           def define_behaviour
             on(:max_restarts, "--max-restarts N", "how often a job that fails is started again (0)") do |text|
               number(text, 0..1_000_000, "--max-restarts")
+            end
+            on(:replace, "--replace", "start a new process for a rank that fails, while the others go on")
+            on(:max_replacements, "--max-replacements N", "how many in a row may fail in a rank's place (3)") do |text|
+              number(text, 1..1_000_000, "--max-replacements")
             end
             on(:grace, "--grace SECONDS", "--shutdown-timeout", "from SIGTERM to SIGKILL (30)") { |text| grace(text) }
             on(:keep_going, "--keep-going", "leave the other ranks running when one fails")
@@ -100,8 +105,12 @@ module Ignis
 
           def number(...) = WholeNumber.parse(...)
 
-          def node_count(text)
-            number(text.sub(/\A(\d+):\1\z/, '\1'), RANKS, "--nnodes", text.include?(":") ? " and not a range" : "")
+          def node_range(text)
+            bounds = text.match(/\A(.+):(.+)\z/)&.captures || [text, text]
+            least, most = bounds.map { |bound| number(bound, RANKS, "--nnodes", ", or two as MIN:MAX") }
+            raise ArgumentError, "--nnodes is #{text}, but MIN must not be above MAX" if least > most
+
+            least..most
           end
 
           def grace(text)

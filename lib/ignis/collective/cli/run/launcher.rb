@@ -25,7 +25,7 @@ module Ignis
             @console = Console.new(console, nodes)
             @relay = Relay.new(out, err, @console, **output)
             @job = Job.new(command, nodes, role:)
-            @failures = Failures.new(@job)
+            @failures = Failures.new
             # The signals that the ranks have been sent.
             @sent = []
             @kill_time = @stop_signal = @stop_status = nil
@@ -51,11 +51,13 @@ module Ignis
 
           def supervise(signals)
             @relay.say("restarting the job (#{@nodes.restarts} of #{@nodes.max_restarts})") if @nodes.restarts.positive?
-            @job.start { |rank, local_rank| { in: @console.input_of(rank), **@relay.outputs_for(rank, local_rank) } }
+            @job.start(@nodes.ranks, joins: @nodes.late?) { |rank, local_rank| streams_of(rank, local_rank) }
             step(signals) while @job.running?
             stop("TERM") if @failures.culprit && !stopping?
             step(signals) while stopping? && now < @kill_time + LAST_WAIT && @job.alive?
           end
+
+          def streams_of(rank, local_rank) = { in: @console.input_of(rank), **@relay.outputs_for(rank, local_rank) }
 
           def step(signals)
             @relay.pass_on(signals.io, TICK)
@@ -119,9 +121,9 @@ module Ignis
             @job.kill
           end
 
-          def note(rank, status)
-            return @has_success = true if status.success?
+          def note(rank, status) = status.success? ? @has_success = true : note_end(rank, status)
 
+          def note_end(rank, status)
             # A shell that a signal ends exits with 128 plus its number.
             signal = @sent.find { |name| Signal.list[name] == (status.termsig || (status.exitstatus - 128)) }
             signal ||= @stop_signal if @job.complaint_of(rank)
@@ -138,7 +140,7 @@ module Ignis
           end
 
           def note_failure(rank, status)
-            @failures.add(rank, status, now)
+            @failures.add(@job.failure_of(rank, status), now)
             @job.ask_to_end("TERM", [status.pid]) unless stopping?
             report(rank) if @failures.culprit && @keep_going
           end

@@ -13,7 +13,8 @@ module Ignis
           attr_reader :ranks, :world_size, :restarts, :max_restarts
 
           # +master+ is "HOST:PORT". Without it, a single node takes a free port on loopback. Without a +node_rank+,
-          # nodes are numbered as they come. +name+ is the user's for the job, and +identity+ a JobIdentity.
+          # nodes are numbered as they come. +name+ is the user's for the job, and +identity+ a JobIdentity, which
+          # a launcher needs unless it is the only one.
           def initialize(count, nnodes: 1, node_rank: 0, master: nil, name: nil, identity: nil, timeout: 600,
                          max_restarts: 0)
             @port = reserve_port unless master
@@ -23,7 +24,7 @@ module Ignis
             @restarts = 0
             @messages = Hash.new { |all, attempt| all[attempt] = [] }
             @gone = []
-            @counts = introduce(count, [node_rank, nnodes, (@master if nnodes > 1), identity], timeout)
+            @counts = introduce(count, [node_rank, nnodes, (@master if identity), identity], timeout)
             @world_size = @counts.sum
             @ranks = ranks_of(@node_rank)
             return if world_size <= Native::MAX_RANKS
@@ -43,6 +44,19 @@ module Ignis
 
           def tell_exit(rank, lost) = tell([rank, *lost].join(","))
           def tell_failure = (tell("failing") if may_restart?)
+          def tell_finish(generation) = tell("finished:#{generation}")
+
+          # The generations in which members have exited with 0 on other nodes, as far as their launchers have told.
+          def finishes = messages.filter_map { |_, word| word[/\Afinished:(\d+)/, 1]&.to_i }
+
+          # Whether the job was running before this launcher came.
+          def late? = false
+
+          # Whether the job has a member on any node, given whether it has one on this.
+          def job_running?(is_running_here) = is_running_here
+
+          # The host at which the job was last seen, if this launcher has given up on reaching it.
+          def lost_host = nil
 
           # The ranks of other nodes that have exited in this attempt, each followed by any ranks that made its start
           # fail. Those of a launcher that has gone all have exited.
@@ -69,12 +83,12 @@ module Ignis
           private
 
           def may_restart? = restarts < max_restarts
-          def tell(word) = @bootstrap.tell("#{restarts} #{word}")
+          def tell(word) = @bootstrap&.tell("#{restarts} #{word}")
           def outcomes = messages.select { |_, word| %w[succeeded failed].include?(word) }.to_h
 
           # What each node has said in this attempt. One may be an attempt ahead.
           def messages
-            @bootstrap.hear.each do |node, text|
+            @bootstrap&.hear&.each do |node, text|
               text ? text.split.then { |attempt, word| @messages[attempt.to_i] << [node, word] } : @gone |= [node]
             end
             @messages[restarts]
@@ -82,14 +96,20 @@ module Ignis
 
           # Returns each node's number of ranks.
           def introduce(count, place, timeout)
-            words = meet(place, timeout, "#{count} #{max_restarts} #{random_hex}").map(&:split)
-            @run_id = words.first.last
-            @token = LauncherEnv.text("IGNIS_TOKEN") || (words.one? ? random_hex : Native.derive_token(@run_id))
-            limits = words.map { |word| word[1].to_i }
+            words = meet(place, timeout, [count, max_restarts, *own_details].join(" ")).map(&:split)
+            raise ArgumentError, "the nodes must agree on --replace" unless words.map(&:size).uniq.one?
+
+            counts, limits, run_ids, @hosts = words.transpose
+            @run_id = run_ids.first
+            @token = LauncherEnv.text("IGNIS_TOKEN") || (place.last ? Native.derive_token(@run_id) : random_hex)
+            limits = limits.map(&:to_i)
             raise ArgumentError, "the nodes must agree on --max-restarts, but have #{limits}" unless limits.uniq.one?
 
-            words.map { |word| word.first.to_i }
+            counts.map(&:to_i)
           end
+
+          # The run's id, of which node 0's counts. ElasticNodes adds this node's host.
+          def own_details = [random_hex]
 
           def ranks_of(node) = @counts.first(node).sum.then { |first| first...(first + @counts[node]) }
 
@@ -98,11 +118,18 @@ module Ignis
           # Every node's word.
           def meet((node_rank, nnodes, master, identity), timeout, word)
             place = [node_rank || 0, nnodes, master, identity, nil, true, VERSION]
-            @bootstrap, @node_rank, words = Native::Bootstrap.open(place, node_rank.nil?, timeout.to_f, word)
-            words
+            @bootstrap, @node_rank, words =
+              Native::Bootstrap.open(place, node_rank.nil?, keeps_address?, timeout.to_f, word)
+            words || come_late(nnodes, word)
           rescue Error => e
             message = e.message.gsub(/(?<=\A| )[Rr]ank(?=s? )/, "Rank" => "Node", "rank" => "node")
             raise e.class, message.sub("MASTER_PORT", "port in --master").sub(/world_size (\d+) \(\w+\)/, '--nnodes \1')
+          end
+
+          def keeps_address? = false
+
+          def come_late(_nnodes, _word)
+            raise CommunicatorError, "the job at #{@master} is running already. Only --nnodes MIN:MAX adds nodes"
           end
 
           # Bound but not listening, so that only rank 0 can listen there, however late it starts.

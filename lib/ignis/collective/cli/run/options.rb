@@ -11,13 +11,15 @@ module Ignis
         class Options
           MASTER_PORT = 29_500
           ENDPOINT_PORT = 29_400
+          MAX_REPLACEMENTS = 3
+          WITH_PORT = /\A(\[.+\]|[^:]+):\d+\z/
 
           # Nil unless it was asked for.
           attr_reader :help
 
           def initialize(arguments)
             flags = Flags.new(arguments)
-            @values = { count: 1, nnodes: 1, **flags.values }
+            @values = { count: 1, nnodes: 1..1, **flags.values }
             @program, *@arguments = flags.rest
             @help = (flags.help if @values[:help])
             return if help
@@ -25,6 +27,7 @@ module Ignis
 
             check_program
             check_nodes
+            check_elasticity
           end
 
           def command = @values[:no_ruby] ? [@program, *@arguments] : [*RUBY, "--", @program, *@arguments]
@@ -39,15 +42,30 @@ module Ignis
             end
           end
 
+          # Whether processes may join a job of several nodes.
+          def elastic_nodes? = range? || (nnodes > 1 && replace?)
+
           def for_nodes
-            { **@values.slice(:nnodes, :timeout, :max_restarts), node_rank:, master:, name:, identity: }
+            counts = range? ? { nnodes: min_nodes, max_nodes: nnodes, peers: } : { nnodes: }
+            { **@values.slice(:timeout, :max_restarts), **counts, node_rank:, master:, name:, identity: }
           end
 
-          def for_launcher = @values.slice(:console, :grace, :keep_going, :role, :tag, :shown)
+          def for_launcher
+            { **@values.slice(:console, :grace, :keep_going, :role, :tag, :shown), max_replacements: }.compact
+          end
 
           private
 
-          def nnodes = @values[:nnodes]
+          # The most that the job may have.
+          def nnodes = @values[:nnodes].max
+          def min_nodes = @values[:nnodes].min
+          def range? = min_nodes < nnodes
+          def replace? = @values.key?(:replace)
+          def nnodes_flag = "--nnodes #{[min_nodes, nnodes].uniq.join(":")}"
+
+          # Nil if no process can join the job.
+          def max_replacements = replace? ? @values.fetch(:max_replacements, MAX_REPLACEMENTS) : (0 if range?)
+
           def core_count = [Etc.nprocessors, Native::MAX_RANKS / nnodes].min
           def name = @values[:name] || LauncherEnv.text("IGNIS_JOB")
 
@@ -55,11 +73,14 @@ module Ignis
             return if nnodes == 1
 
             identity = name ? JobIdentity.named(name) : JobIdentity.of_command(@program, @arguments)
-            JobIdentity.for_purpose(identity, "launchers")
+            # A late launcher learns nothing from the others, so it must have the numbers that limit the job's size.
+            JobIdentity.for_purpose(identity, range? ? "launchers #{nnodes_flag} -n #{count}" : "launchers")
           end
 
           # Nil where the nodes are to be numbered as they come.
           def node_rank
+            return if range?
+
             is_dynamic = @values[:backend] == "c10d" || (@values[:endpoint] && @values[:backend] != "static")
             @values.fetch(:node_rank) { 0 unless is_dynamic }
           end
@@ -86,10 +107,18 @@ module Ignis
             address(host, port) unless takes_free_port
           end
 
-          def address(host, port)
-            raise ArgumentError, "#{host.inspect} is not a host's name or address" unless host.match?(/\A[!-~]+\z/n)
+          def address(host, port) = LauncherEnv.address(check_host(host), port)
 
-            LauncherEnv.address(host, port)
+          def peers
+            @values.fetch(:peers, []).map do |host|
+              raise ArgumentError, "--peers takes hosts without ports, got #{host.inspect}" if host.match?(WITH_PORT)
+
+              check_host(host).delete("[]")
+            end
+          end
+
+          def check_host(host)
+            host.match?(/\A[!-~]+\z/n) ? host : raise(ArgumentError, "#{host.inspect} is not a host's name or address")
           end
 
           def check_program
@@ -112,8 +141,25 @@ module Ignis
               raise ArgumentError, "--node-rank is #{node_rank}, but must be below --nnodes (#{nnodes})"
             end
             return if nnodes == 1
-            raise ArgumentError, "--standalone is for one node, not --nnodes #{nnodes}" if @values[:standalone]
-            raise ArgumentError, "--nnodes #{nnodes} needs --master HOST:PORT, or --rdzv-endpoint" unless master
+            raise ArgumentError, "--standalone is for one node, not #{nnodes_flag}" if @values[:standalone]
+            raise ArgumentError, "#{nnodes_flag} needs --master HOST:PORT, or --rdzv-endpoint" unless master
+          end
+
+          def check_elasticity
+            raise ArgumentError, "--max-replacements needs --replace" if @values[:max_replacements] && !replace?
+            raise ArgumentError, "--peers needs --nnodes MIN:MAX" if @values[:peers] && !range?
+
+            check_elastic_nodes if elastic_nodes?
+          end
+
+          def check_elastic_nodes
+            if master.end_with?(":65535")
+              raise ArgumentError, "the master's port must be below 65535, because the ranks take the next one"
+            end
+            return if @values.fetch(:max_restarts, 0).zero?
+
+            raise ArgumentError, "--max-restarts cannot restart nodes that go on without each other, as they do with " \
+                                 "#{range? ? nnodes_flag : "--replace"}. Leave it out: --replace restarts single ranks"
           end
         end
       end

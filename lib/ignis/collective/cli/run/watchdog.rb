@@ -5,16 +5,16 @@ module Ignis
     module CLI
       module Run
         # If the launcher is killed, the kernel kills the ranks but not their children, which do the work when a rank is
-        # a shell script. So a small shell waits for the launcher's end, and kills the groups that it was last told of.
+        # a shell script. So a small shell waits for the launcher's end, and kills the groups that it is to watch.
         class Watchdog
           SCRIPT = <<~SH
             trap '' HUP INT QUIT TERM USR1 USR2
-            while read -r line; do groups=$line; done
-            for group in $groups; do kill -s KILL -- "-$group"; done
+            groups=
+            while read -r group action; do groups="$groups $group"; eval "action_$group=$action"; done
+            for group in $groups; do eval "[ \\$action_$group = watch ]" && kill -s KILL -- "-$group"; done
           SH
 
           def initialize
-            @groups = []
             reader, @pipe = IO.pipe
             @pid = spawn("/bin/sh", "-c", SCRIPT, in: reader, %i[out err] => File::NULL, pgroup: true)
           rescue Errno::ENOENT
@@ -24,20 +24,23 @@ module Ignis
             reader&.close
           end
 
-          def watch(groups)
-            @pipe.write_nonblock("#{groups.join(" ")}\n", exception: false) unless groups == @groups
-            @groups = groups
-          rescue Errno::EPIPE
-            nil
+          def watch(group) = tell(group, "watch")
+          def forget(group) = tell(group, "forget")
+
+          # The shell is killed first, so that it does not take the end of its input for the launcher's death.
+          def close
+            Process.wait(@pid) if @pid && Process.kill("KILL", @pid)
+          ensure
+            @pipe.close
           end
 
-          def close
-            watch([])
-            @pipe.close
-            return unless @pid
+          private
 
-            Process.kill("KILL", @pid)
-            Process.wait(@pid)
+          # A line this short is written whole or not at all, and the pipe holds those of the largest job.
+          def tell(group, action)
+            @pipe.write_nonblock("#{group} #{action}\n", exception: false)
+          rescue Errno::EPIPE
+            nil
           end
         end
       end

@@ -10,10 +10,9 @@ use crate::memory::{self, Allocation, Device};
 use crate::settings::Settings;
 use crate::topology::Cluster;
 use ignis_error::Result;
-use ignis_plan::Plan;
-use ignis_plan::RankMap;
 use ignis_plan::job::{Job, Memory, Place, Tiling};
 use ignis_plan::staging::{BUFFERS, Barrier, Barriers, Division, Planned, Schedule, Terms};
+use ignis_plan::{KERNEL_RANKS, Plan, RankMap};
 use ignis_sys::Caller;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -40,12 +39,24 @@ pub enum GpuResources {
 }
 
 impl MultiProcess {
-    pub(in crate::communicator::multi_process) fn route_across(&self, call: &Call) -> Route {
-        match (self.setup.links.ucx_takes_gpu_memory, call.all_wait, &self.setup.command_ring) {
+    pub(in crate::communicator::multi_process) fn route_across(
+        &mut self,
+        call: &Call,
+        planned: &[Planned],
+        caller: &mut dyn Caller,
+    ) -> Result<Route> {
+        let route = match (self.setup.links.ucx_takes_gpu_memory, call.all_wait, &self.setup.command_ring) {
             (true, true, _) => Route::Gpu,
             (true, false, Some(_)) => Route::ServedGpu,
             _ => Route::Host,
+        };
+        if route == Route::Host || self.ranks.size <= KERNEL_RANKS {
+            return Ok(route);
         }
+        // Each process knows only its own moves.
+        let suits_kernels = planned.iter().flat_map(|(_, plan)| plan).all(|plan| plan.widest_move() <= KERNEL_RANKS);
+        let all = self.group.gather("a plan", &suits_kernels, caller)?;
+        Ok(if all.contains(&false) { Route::Host } else { route })
     }
 
     pub(in crate::communicator::multi_process) fn schedule_across(
@@ -149,10 +160,8 @@ fn cut(plan: &Plan, job: &Job, settings: &Settings, ranks: &RankMap, pipelines: 
     let pipelines = pipelines.unwrap_or(1).min(worthwhile).max(1);
     let wanted = (largest / widening).min(Tiling::longest_chunk(plan, job).div_ceil(pipelines).next_multiple_of(512));
     let wanted = wanted.min(Tiling::limit(plan, job));
-    (
-        settings.tile_bytes(wanted, pipelines * ranks.most() * widening * plan.scratch.iter().max().unwrap_or(&0)),
-        pipelines,
-    )
+    let (_, held) = plan.pack_scratch(ranks.processes(), |rank| ranks.process_of(rank));
+    (settings.tile_bytes(wanted, pipelines * widening * held.into_iter().max().unwrap_or(0)), pipelines)
 }
 
 /// The part of a control segment's staging memory that is each rank's, between nodes.

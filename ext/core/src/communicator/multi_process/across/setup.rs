@@ -4,13 +4,14 @@ use crate::communicator::Options;
 use crate::communicator::multi_process::links::Links;
 use crate::communicator::multi_process::offer::{self, Inlining};
 use crate::communicator::multi_process::on_threads::{ProxyThread, Resources};
-use crate::communicator::multi_process::setup::{Setup, open_gpus, transports_to_peers};
+use crate::communicator::multi_process::setup::{Setup, open_gpus, ranks_by_node, transports_to_peers};
 use crate::communicator::multi_process::sharing::Sharing;
 use crate::communicator::planner::{Planner, UcxReport};
-use crate::control::{Group, Members, Set};
+use crate::control::{Group, Members};
 use crate::memory::Device;
 use crate::observe::Log;
-use crate::settings::Isolate;
+use crate::set::Set;
+use crate::settings::{Encrypt, Isolate};
 use crate::topology::{Cluster, Fabric, Matrix, Selector};
 use crate::transport::ucx::DataWorkers;
 use crate::transport::{self, peer_access};
@@ -37,20 +38,25 @@ impl Setup {
         let node_mates = |process: usize| members.all_where(|other| members.share_a_node(process, other));
         let by_node = Vec::from_iter((0..members.count()).map(node_mates));
         let gpu_direct = data_workers.takes_gpu_memory && {
-            let advertised = if may_map_node(&members, &devices, options) { members.near() } else { 0 };
+            let advertised = if may_map_node(&members, &devices, options) { members.near() } else { Set::NONE };
             peer_access::test_links(group, &distinct, advertised, caller)? == by_node
         };
 
-        let ranks_of = |process: &usize| members.ranks.ranks_of(*process);
-        let nodes = members.nodes().iter().map(|processes| processes.iter().flat_map(ranks_of).collect()).collect();
         let fabric =
             if is_tcp { Fabric { threads: data_workers.pipelines.max(1), ..Fabric::TCP } } else { Fabric::RDMA };
+        let encrypted = match settings.encrypt {
+            Encrypt::Off => "nothing",
+            Encrypt::Auto if !is_tcp => "all_but_rdma",
+            Encrypt::Auto | Encrypt::All => "all",
+        };
+        let fabric = if encrypted == "all" { fabric.sealed() } else { fabric };
         let (has_gpus, isolated) = (members.has_gpus.load(Relaxed), settings.isolate == Isolate::Contexts);
         // A node leader's lanes reach all tensors of its node, so those are all mapped or all staged.
-        let mapped: Vec<Set> = if isolated || (has_gpus && !gpu_direct) { vec![0; members.count()] } else { by_node };
+        let mapped: Vec<Set> =
+            if isolated || (has_gpus && !gpu_direct) { vec![Set::NONE; members.count()] } else { by_node };
         let selector = Selector::new(devices, Matrix::default(), Isolate::Off, transport::connect)
             .across_processes(members.ranks.clone(), mapped.clone())
-            .across_nodes(Cluster { nodes, fabric });
+            .across_nodes(Cluster::new(ranks_by_node(&members), fabric));
         let links = Links::across_nodes(&members, &selector, mapped, gpu_direct);
         let mut gpus = open_gpus(group, options, (&links, &selector), (&distinct, sharing.neighbours), caller)?;
         let serves_streams = gpu_direct && data_workers.serves_streams && sharing.may_spin;
@@ -79,8 +85,9 @@ impl Setup {
             transports,
             takes_gpu_memory: gpu_direct,
             serves_streams,
+            encrypted,
         });
-        let may_inline = !has_gpus && !isolated;
+        let may_inline = !has_gpus && !isolated && members.count() <= offer::MOST_RELAYED_PROCESSES;
         planner.inline_bytes = if may_inline { offer::inline_bytes(members.count()) / members.ranks.most() } else { 0 };
         planner.log_start(
             members.count(),

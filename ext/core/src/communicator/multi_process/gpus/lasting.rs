@@ -1,8 +1,8 @@
 //! What must outlast a communicator for as long as any of its GPU work is queued.
 
 use crate::communicator::multi_process::links::Links;
+use crate::control::Members;
 use crate::control::segment::ControlSegment;
-use crate::control::{Members, each_of};
 use crate::ipc::Import;
 use crate::transport::pinned;
 use ignis_error::Result;
@@ -22,11 +22,12 @@ pub struct Lasting {
 impl Lasting {
     /// Lets the GPUs address the control segments' counters, and their other memory if any link goes through the host.
     pub fn new(members: &Arc<Members>, gpu: usize, links: &Links) -> Result<Self> {
-        let (context, head_bytes) = (Context::primary(gpu)?, ControlSegment::head_bytes(members.count()));
-        let heads = each_of(members.near()).map(|process| std::ptr::from_ref(members.segment(process)) as u64);
+        let (context, near) = (Context::primary(gpu)?, members.near());
+        let counters = near.iter().map(|process| members.segment(process).for_gpus(near.len()));
         // SAFETY: `members` keeps the control segments mapped, and is dropped last.
-        let mut registered =
-            heads.map(|head| unsafe { Registered::new(context, head, head_bytes) }).collect::<Result<Vec<_>>>()?;
+        let mut registered = counters
+            .map(|(start, bytes)| unsafe { Registered::new(context, start, bytes) })
+            .collect::<Result<Vec<_>>>()?;
         if links.shared_launch.is_none() {
             // SAFETY: as above.
             registered.extend(unsafe { pinned::pin(members, context, links.has_slots)? });

@@ -10,6 +10,7 @@ use super::watchdog::Watchdog;
 use crate::control::Members;
 use crate::exec::gpu::{self, Order};
 use crate::memory::in_flight::{self, Completion};
+use crate::set::Set;
 use counted::Counters;
 use ignis_error::Result;
 use ignis_sys::Caller;
@@ -80,7 +81,7 @@ impl Gpus {
         let deadline = members.timeout.saturating_add(GRACE);
         match caller.wait(deadline, || status.check().and_then(|()| is_done()))? {
             true => status.check(),
-            false => Err(members.time_out(1 << members.me)),
+            false => Err(members.time_out(Set::of(members.me))),
         }
     }
 
@@ -117,7 +118,7 @@ impl Gpus {
         self.finish(caller)?;
         for stream in &self.streams {
             if !stream.get().context.synchronize(timeout, caller)? {
-                return Err(self.members.time_out_after(timeout, 1 << self.members.me));
+                return Err(self.members.time_out_after(timeout, Set::of(self.members.me)));
             }
         }
         Ok(())

@@ -10,9 +10,10 @@ pub use gpu_queue::{GpuQueue, Movers};
 pub use proxy_thread::{ProxyThread, Served};
 
 use super::program::{Lanes, PlanStep, Program, Run, Step};
-use crate::control::{Members, Pace, Set};
+use crate::control::{Members, Pace};
 use crate::exec::host::{self, Direct};
 use crate::exec::{Bindings, ChunkMap};
+use crate::set::Set;
 use crate::settings::Settings;
 use crate::transport::Transport;
 use crate::transport::shared_memory::SharedSignals;
@@ -114,7 +115,7 @@ impl<'a> Cursor<'a> {
             if !matches!(self.state, State::InBarrier(_)) {
                 members.check_not_aborted(self.runner.run.last_seq)?;
             }
-            let own_gpu = Pace::Waiting(1 << members.me);
+            let own_gpu = Pace::Waiting(Set::of(members.me));
             let pace = match &mut self.state {
                 State::Idle => {
                     let Some(step) = self.steps.next() else { return Ok(Pace::Done) };
@@ -132,7 +133,7 @@ impl<'a> Cursor<'a> {
                 }
                 State::AwaitingCopies(_) => own_gpu,
                 &mut State::InBarrier(seq) => match self.behind(seq) {
-                    0 if is_behind_stream => {
+                    Set::NONE if is_behind_stream => {
                         self.state = State::Releasing(seq);
                         continue;
                     }

@@ -1,17 +1,19 @@
 //! The backend for a plan's lanes between nodes. A send or a receive holds its lane until its transport has ended it, so the
-//! data needs no slot and no copy. Other lanes go on meanwhile.
+//! data needs no slot. Other lanes go on meanwhile.
 
 use super::gpu_queue::Mark;
 use super::{Compute, ThreadRunner};
-use crate::control::{Set, has};
 use crate::exec::{Backend, Extent};
-use crate::transport::{self, Memory, Ticket, Transfer};
+use crate::set::Set;
+use crate::transport::{self, Memory, Ticket, Tile, Transfer};
 use ignis_error::{Result, bail};
 use ignis_plan::Plan;
 use ignis_reduce::{Move, Widths};
 use rustc_hash::FxHashMap;
 
 const HAS_SIGNALS: &str = "A plan with signals cannot run between nodes";
+/// For a link's label. The largest plan sends two pieces to each of 1,024 nodes from each other one.
+const LINK_BITS: u32 = 21;
 
 /// What a lane waits for.
 enum Pending<'a> {
@@ -25,6 +27,9 @@ pub struct NetworkLanes<'a> {
     worker: usize,
     /// Tells this run of a plan from those before and after it.
     serial: u64,
+    ordinal: u64,
+    /// How many each link has carried, by label.
+    tiles: FxHashMap<u64, u64>,
     pending: FxHashMap<usize, Pending<'a>>,
     pub awaited: Set,
 }
@@ -32,13 +37,22 @@ pub struct NetworkLanes<'a> {
 impl<'a> NetworkLanes<'a> {
     /// `ordinal` says which of the call's plans this is.
     pub fn new(runner: &'a ThreadRunner<'a>, plan: &'a Plan, worker: usize, ordinal: u64) -> Self {
-        let serial = (runner.run.round << 12 ^ ordinal) % (1 << 36);
-        Self { runner, plan, worker, serial, pending: FxHashMap::default(), awaited: 0 }
+        let serial = (runner.run.round << 12 ^ ordinal) % (1 << 31);
+        Self {
+            runner,
+            plan,
+            worker,
+            serial,
+            ordinal,
+            tiles: FxHashMap::default(),
+            pending: FxHashMap::default(),
+            awaited: Set::NONE,
+        }
     }
 
     /// Must come before each pass over the lanes. Returns whether the transports have had anything to do.
     pub fn drive(&mut self) -> bool {
-        self.awaited = 0;
+        self.awaited = Set::NONE;
         transport::progress(self.runner.members, self.worker)
     }
 
@@ -59,7 +73,11 @@ impl<'a> NetworkLanes<'a> {
         let peer = members.ranks.process_of(self.plan.lanes[if sends { link.to } else { link.from }].rank);
         let on_gpu = matches!(compute, Compute::Gpu { .. });
         let memory = Memory { address: extent.address, bytes: extent.bytes, on_gpu };
-        let transfer = Transfer { peer, sends, worker: self.worker, label: self.serial << 20 | index as u64, memory };
+        let label = self.serial << LINK_BITS | link.label as u64;
+        let earlier_tiles = self.tiles.entry(label).or_default();
+        let tile = Tile { peer, sends, label, occasion: [run.round, self.ordinal, label, *earlier_tiles], memory };
+        *earlier_tiles += 1;
+        let transfer = Transfer { tile, worker: self.worker };
         // SAFETY: the call holds its memory until every lane is done, or it has failed the group.
         let ticket = unsafe { resources.transports[peer].start(members, &transfer) };
         self.poll(lane, Pending::Transfer { ticket, peer, sends })
@@ -75,7 +93,7 @@ impl<'a> NetworkLanes<'a> {
                 match resources.transports[peer].poll(members, self.worker, ticket) {
                     Ticket::Done => return Ok(true),
                     // The receiver has all that it needs, and has left before saying so.
-                    Ticket::Failed if sends && !has(members.needed_in(run.round), peer) => {
+                    Ticket::Failed if sends && !members.needed_in(run.round).has(peer) => {
                         return Ok(true);
                     }
                     // A failed transfer stays pending too, so that the wait finds the cause.
@@ -84,7 +102,7 @@ impl<'a> NetworkLanes<'a> {
             }
         };
         self.pending.insert(lane, pending);
-        self.awaited |= 1 << process;
+        self.awaited.insert(process);
         Ok(false)
     }
 }

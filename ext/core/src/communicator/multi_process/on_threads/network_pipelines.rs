@@ -5,6 +5,7 @@ use super::network_lanes::NetworkLanes;
 use super::{Compute, ThreadRunner};
 use crate::control::{Pace, Trickle};
 use crate::exec::ChunkMap;
+use crate::set::Set;
 use crate::threads::team;
 use ignis_error::Result;
 use ignis_plan::job::Tiling;
@@ -80,7 +81,7 @@ impl<'a> NetworkPipelines<'a> {
         } else {
             self.all.iter().try_for_each(|pipeline| lock(pipeline).advance().map(drop))?;
         }
-        let (mut is_done, mut has_moved, mut awaited) = (true, false, 0);
+        let (mut is_done, mut has_moved, mut awaited) = (true, false, Set::NONE);
         self.are_lively = false;
         for mut pipeline in self.all.iter().map(lock) {
             self.are_lively |= std::mem::take(&mut pipeline.is_lively);

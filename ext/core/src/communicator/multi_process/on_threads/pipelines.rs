@@ -6,13 +6,14 @@
 
 use super::{Cursor, ThreadRunner};
 use crate::communicator::multi_process::program::Program;
-use crate::control::{Pace, Set};
+use crate::control::Pace;
+use crate::set::{Set, SharedSet};
 use crate::threads::team;
 use ignis_error::Result;
 use ignis_sys::Caller;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 /// The time between two chances to interrupt the call.
@@ -27,7 +28,7 @@ struct Pipeline<'a> {
     /// `None` once it is done.
     cursor: Mutex<Option<Cursor<'a>>>,
     /// The processes that it last had to wait for.
-    late: AtomicU64,
+    late: SharedSet,
 }
 
 pub struct Pipelines<'a> {
@@ -40,7 +41,7 @@ impl<'a> Pipelines<'a> {
     pub fn new(runner: &'a ThreadRunner<'a>, program: &'a Program) -> Self {
         let all = program.pipelines.iter().enumerate().map(|(index, steps)| Pipeline {
             cursor: Some(Cursor::new(runner, steps, Some(index))).into(),
-            late: 0.into(),
+            late: SharedSet::default(),
         });
         Self { runner, all: all.collect(), unfinished: program.pipelines.len().into() }
     }
@@ -48,7 +49,7 @@ impl<'a> Pipelines<'a> {
     pub fn run(&self, caller: &mut dyn Caller) -> Result<()> {
         let mut is_first = true;
         self.runner.members.drive_until(
-            || Set::MAX,
+            || Set::ALL,
             false,
             caller,
             || {
@@ -58,7 +59,7 @@ impl<'a> Pipelines<'a> {
                     let end = Instant::now() + WAVE;
                     team::together(self.all.len(), |own| self.work(own, end))?;
                 }
-                let late = self.all.iter().fold(0, |set, pipeline| set | pipeline.late.load(Relaxed));
+                let late = self.all.iter().fold(Set::NONE, |set, pipeline| set | pipeline.late.load());
                 Ok(match (self.is_done(), moved) {
                     (true, _) => Pace::Done,
                     (_, true) => Pace::Moved,
@@ -108,8 +109,8 @@ impl<'a> Pipelines<'a> {
             *slot = None;
             self.unfinished.fetch_sub(1, Release);
         }
-        let late = if let Pace::Waiting(late) = pace { late } else { 0 };
-        pipeline.late.store(late, Relaxed);
+        let late = if let Pace::Waiting(late) = pace { late } else { Set::NONE };
+        pipeline.late.store(late);
         Ok(!matches!(pace, Pace::Waiting(_)))
     }
 }

@@ -12,6 +12,7 @@ use crate::control::{Members, Pace};
 use crate::exec::gpu::CommandRing;
 use crate::exec::{Bindings, OwnedBindings};
 use crate::memory::Allocation;
+use crate::set::Set;
 use ignis_error::Result;
 use ignis_sys::caller::Uninterruptible;
 use ignis_sys::os::process::spawn;
@@ -66,7 +67,7 @@ impl Call {
 
         ring.begin_call()?;
         let has_begun =
-            || Ok(if ring.has_done(ring.count_posted()) { Pace::Done } else { Pace::Waiting(1 << members.me) });
+            || Ok(if ring.has_done(ring.count_posted()) { Pace::Done } else { Pace::Waiting(Set::of(members.me)) });
         members.drive_until(|| members.needed_in(run.round), true, &mut Uninterruptible, has_begun)?;
         step_through(Compute::Gpu { queue: GpuQueue::Kernel(ring), scratch: scratch.address() })?;
         ring.end_call()

@@ -3,8 +3,8 @@
 use super::{ASKING_INTERVAL, ProgressThread, TICK};
 use crate::control::network::connection::ControlConnection;
 use crate::control::network::{ControlMessage, Exit};
-use crate::control::{Set, has};
 use crate::ipc::wire::Arrival;
+use crate::set::Set;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::process::lock;
 use ignis_sys::os::socket::await_any;
@@ -35,7 +35,7 @@ impl ProgressThread<'_> {
         // The flushes of each UCX worker, once they have begun.
         let mut flushes: Vec<Vec<(usize, Ticket)>> = vec![];
         loop {
-            let is_cut_off = network.state().exited(|exit| matches!(exit, Exit::Unreachable(_))) != 0;
+            let is_cut_off = network.state().exited(|exit| matches!(exit, Exit::Unreachable(_))).any();
             let ucx_workers = || network.ucx_workers().map(|ucx_worker| lock(&ucx_worker.traffic));
             let moves = ucx_workers().map(|traffic| traffic.bulk_moves).sum::<u64>();
             if moves != last_move.0 {
@@ -45,13 +45,13 @@ impl ProgressThread<'_> {
             if is_cut_off || network.traffic().is_halted() || last_move.1.elapsed() > network.access.timeout {
                 return false;
             }
-            if flushes.is_empty() && network.traffic().receivers(network.gone()) == 0 {
+            if flushes.is_empty() && network.traffic().receivers(network.gone()).is_empty() {
                 flushes.extend(ucx_workers().map(|mut traffic| traffic.flush()));
             }
             // A peer that has gone wants nothing more. Over RDMA its flush would not even fail, since nothing answers.
             let gone = network.gone();
             for (pending, mut traffic) in flushes.iter_mut().zip(ucx_workers()) {
-                pending.retain(|&(peer, flush)| !has(gone, peer) && matches!(traffic.check(flush), Ticket::Pending(_)));
+                pending.retain(|&(peer, flush)| !gone.has(peer) && matches!(traffic.check(flush), Ticket::Pending(_)));
             }
             if !flushes.is_empty() && flushes.iter().all(Vec::is_empty) {
                 return true;
@@ -59,7 +59,7 @@ impl ProgressThread<'_> {
             // The heartbeats tell a silent network from a stopped receiver.
             if asked_at.elapsed() >= ASKING_INTERVAL {
                 asked_at = Instant::now();
-                let unflushed = flushes.iter().flatten().fold(0, |set: Set, (peer, _)| set | 1 << peer);
+                let unflushed = Set::from_iter(flushes.iter().flatten().map(|(peer, _)| *peer));
                 network.ask(unflushed | network.traffic().receivers(gone), true);
             }
             self.run_once_within(TICK);

@@ -1,7 +1,7 @@
 //! How the progress thread decides that a peer can no longer be reached.
 
 use super::{ASKING_INTERVAL, ProgressThread};
-use crate::control::has;
+use crate::control::network::traffic::Fault;
 use crate::control::network::{ControlMessage, Exit, Network};
 use ignis_error::{Error, name_ranks};
 use ignis_sys::os::clock::Instant;
@@ -62,7 +62,7 @@ impl ProgressThread<'_> {
     pub(super) fn check_peers(&mut self) {
         let (network, timeout) = (self.network, self.network.access.link_timeout);
         let (limit, gone, mut silent) = (timeout - REPORTING_TIME, network.gone(), vec![]);
-        self.wanted.retain(|&peer, _| !has(gone, peer));
+        self.wanted.retain(|&peer, _| !gone.has(peer));
         silent.extend(self.wanted.iter().filter(|(_, since)| since.elapsed() > limit).map(|(&peer, _)| peer));
         self.conns.retain_mut(|conn| {
             match conn.peer.filter(|_| conn.is_up).map(|peer| (peer, socket::silence(&conn.wire.socket))) {
@@ -89,17 +89,27 @@ impl ProgressThread<'_> {
         self.check_endpoints();
     }
 
+    pub(super) fn report(&self, fault: Fault) {
+        let network = self.network;
+        let name = |process: usize| name_ranks(&[network.ranks.first_of(process)]);
+        let message = match fault {
+            Fault::Unusable(peer, cause) => {
+                format!("There is no way from {} to {}. {cause}", name(network.me), name(peer))
+            }
+            Fault::Tampered(sender) => format!(
+                "A message to {}{} has been changed, replayed or forged on its way. It has not reached any tensor.",
+                name(network.me),
+                sender.map_or(String::new(), |sender| format!(" from {}", name(sender)))
+            ),
+        };
+        network.learn(network.me, ControlMessage::FirstError(Error::Transport(message)));
+        network.wake();
+    }
+
     fn check_endpoints(&mut self) {
         let network = self.network;
-        if let Some((peer, cause)) =
-            network.ucx_workers().find_map(|ucx_worker| lock(&ucx_worker.traffic).unusable.clone())
-        {
-            let [from, to] = [network.me, peer].map(|process| name_ranks(&[network.ranks.first_of(process)]));
-            network.learn(
-                network.me,
-                ControlMessage::FirstError(Error::Transport(format!("There is no way from {from} to {to}. {cause}"))),
-            );
-            network.wake();
+        if let Some(fault) = network.ucx_workers().find_map(|ucx_worker| lock(&ucx_worker.traffic).fault.clone()) {
+            self.report(fault);
         }
         for (peer, cause) in network.ucx_workers().flat_map(|ucx_worker| lock(&ucx_worker.traffic).take_failures()) {
             self.want(peer);

@@ -1,23 +1,25 @@
 //! The progress thread, which serves a network's control connections, and drives UCX while no caller does.
 //!
-//! Each process is connected to those 1, 2, 4, ... places away in either direction. So a control message reaches all in
-//! a few hops, also past a node that has stopped. Other connections are made when there is something to ask.
+//! Each process is connected to those 1, 2, 4, ... places away in either direction, or in a large group to as many that are further
+//! apart. So a control message reaches all in a few hops, also past a node that has stopped. Other connections are made when there is
+//! something to ask.
 
 mod departure;
 mod losses;
 
 use super::connection::ControlConnection;
 use super::control_message::PeerStatus;
+use super::sealing::Purpose;
+use super::traffic::Fault;
 use super::{ControlMessage, Exit, Network};
-use crate::control::{Set, each_of, has};
 use crate::ipc::wire::Arrival;
-use ignis_plan::MAX_RANKS;
+use crate::set::Set;
 use ignis_sys::os::clock::Instant;
 use ignis_sys::os::poll::{Interest, poll};
 use ignis_sys::os::process::{ParentOnly, lock};
 use losses::Heartbeats;
 use socket2::Socket;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
@@ -26,7 +28,10 @@ use std::time::Duration;
 /// How soon the progress thread notices that callers have stopped driving UCX.
 const TICK: Duration = Duration::from_millis(2);
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
-const MOST_UNVERIFIED: usize = 2 * MAX_RANKS;
+/// Besides one for each peer. One more pushes out the oldest.
+const MOST_UNVERIFIED: usize = 128;
+/// The control connections that a process makes at the start. It accepts as many.
+const MOST_DIALLED: i32 = 6;
 pub const ASKING_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct ProgressThread<'a> {
@@ -38,6 +43,9 @@ pub struct ProgressThread<'a> {
     conns: Vec<ControlConnection>,
     /// The peers that should have a control connection and have none, and since when.
     wanted: BTreeMap<usize, Instant>,
+    /// How many connections this process has made, and the claims of those that it has accepted. No two have the same keys.
+    dialled: u64,
+    accepted: BTreeSet<(usize, u64)>,
     drives_seen: u64,
     next_check: Instant,
     broken: Vec<(usize, String, Instant)>,
@@ -46,12 +54,25 @@ pub struct ProgressThread<'a> {
 
 impl<'a> ProgressThread<'a> {
     pub fn new(network: &'a Network, listener: Socket) -> Self {
-        let (conns, wanted, drives_seen, broken, heartbeats) = Default::default();
+        let (conns, wanted, dialled, accepted, drives_seen, broken, heartbeats) = Default::default();
         let (listener, next_check) = ((ParentOnly::new(&listener), listener), Instant::now());
-        let mut thread =
-            Self { network, listener, is_accepting: true, conns, wanted, drives_seen, next_check, broken, heartbeats };
-        let count = network.peer_addresses.len();
-        let steps = std::iter::successors(Some(1), |step| Some(2 * step)).take_while(|step| 2 * step <= count);
+        let mut thread = Self {
+            network,
+            listener,
+            is_accepting: true,
+            conns,
+            wanted,
+            dialled,
+            accepted,
+            drives_seen,
+            next_check,
+            broken,
+            heartbeats,
+        };
+        let count = network.listeners.len();
+        let ratio = (count as f64).powf(1.0 / f64::from(MOST_DIALLED)).max(2.0);
+        let steps =
+            (0..MOST_DIALLED).map(|power| ratio.powi(power).round() as usize).take_while(|step| 2 * step <= count);
         steps.for_each(|step| thread.want((network.me + step) % count));
         thread
     }
@@ -116,7 +137,7 @@ impl<'a> ProgressThread<'a> {
 
     /// Returns how long to sleep, and whether UCX will end that sleep.
     fn serve(&mut self) -> (Duration, bool) {
-        let drives = self.network.drives.load(SeqCst);
+        let drives = self.network.drives();
         if std::mem::replace(&mut self.drives_seen, drives) != drives && self.network.rested_at.load(SeqCst) != drives {
             return (TICK, false);
         }
@@ -137,7 +158,7 @@ impl<'a> ProgressThread<'a> {
     }
 
     fn accept(&mut self) {
-        for _ in 0..MAX_RANKS {
+        for _ in 0..MOST_UNVERIFIED / 2 {
             let socket = match self.listener.1.accept() {
                 Ok((socket, _)) => socket,
                 Err(error) => {
@@ -146,7 +167,9 @@ impl<'a> ProgressThread<'a> {
                 }
             };
             let mut unverified = (0..self.conns.len()).filter(|&index| self.conns[index].peer.is_none());
-            if let (Some(oldest), MOST_UNVERIFIED..) = (unverified.next(), unverified.count()) {
+            if let Some(oldest) = unverified.next()
+                && unverified.count() >= MOST_UNVERIFIED + self.network.listeners.len()
+            {
                 self.conns.remove(oldest);
             }
             self.conns.push(ControlConnection::new(socket, None, self.network.access.link_timeout));
@@ -155,14 +178,14 @@ impl<'a> ProgressThread<'a> {
 
     fn want(&mut self, peer: usize) {
         let is_known = self.wanted.contains_key(&peer) || self.conns.iter().any(|conn| conn.peer == Some(peer));
-        if !is_known && peer != self.network.me && !has(self.network.gone(), peer) {
+        if !is_known && peer != self.network.me && !self.network.gone().has(peer) {
             self.wanted.insert(peer, Instant::now());
             self.dial(peer);
         }
     }
 
     fn dial(&mut self, peer: usize) {
-        match ControlConnection::dial(self.network.peer_addresses[peer].conn, peer, self.network.access.link_timeout) {
+        match ControlConnection::dial(self.network.listeners[peer], peer, self.network.access.link_timeout) {
             Ok(conn) => self.conns.push(conn),
             Err(error) => self.note_failed_call(peer, error.kind()),
         }
@@ -183,25 +206,32 @@ impl<'a> ProgressThread<'a> {
 
     /// Returns whether the control connection stays.
     fn serve_connection(&mut self, conn: &mut ControlConnection) -> bool {
-        let Network { me, ref peer_addresses, .. } = *self.network;
+        let Network { me, ref listeners, ref secrets, .. } = *self.network;
         if let (Some(peer), false) = (conn.peer, conn.is_up) {
             if let Ok(Some(error)) | Err(error) = conn.wire.socket.take_error() {
                 self.note_failed_call(peer, error.kind());
                 return false;
             }
-            conn.wire.queue(&ControlMessage::Hello { key: peer_addresses[peer].key, from: me });
+            conn.wire.queue(&ControlMessage::Hello { from: me, serial: self.dialled });
+            conn.wire.encrypt(secrets.ciphers(me, peer, Purpose::Connection(me, self.dialled)));
+            conn.wire.queue(&ControlMessage::Probe);
+            self.dialled += 1;
             self.bring_up(conn, peer);
         }
         loop {
             match (conn.wire.receive(), conn.peer) {
                 (Arrival::Nothing, _) => return true,
-                (Arrival::Message(ControlMessage::Hello { key, from }), None)
-                    if key == peer_addresses[me].key && from < peer_addresses.len() =>
-                {
-                    self.bring_up(conn, from)
-                }
+                (Arrival::Message(message), None) => match (message, conn.claim) {
+                    (ControlMessage::Hello { from, serial }, None) if from < listeners.len() => {
+                        conn.claim = Some((from, serial));
+                        conn.wire.encrypt(secrets.ciphers(me, from, Purpose::Connection(from, serial)));
+                    }
+                    (ControlMessage::Probe, Some(claim)) if self.accepted.insert(claim) => self.bring_up(conn, claim.0),
+                    _ => return false,
+                },
                 (Arrival::Message(message), Some(peer)) => self.handle(conn, peer, message),
                 (_, None) => return false,
+                (Arrival::Garbage, Some(peer)) => break self.report(Fault::Tampered(Some(peer))),
                 (Arrival::Closed(None | Some(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)), Some(peer)) => {
                     break self.lose(peer, Exit::Ended);
                 }
@@ -216,8 +246,8 @@ impl<'a> ProgressThread<'a> {
         match message {
             ControlMessage::Ask { heartbeats } => {
                 // The round is read before the count of messages, so that those sent before the round are counted.
-                let [round, accepted, awaits] =
-                    [&activity.round, &activity.accepted, &activity.awaits].map(|word| word.load(Acquire));
+                let [round, accepted] = [&activity.round, &activity.accepted].map(|word| word.load(Acquire));
+                let awaits = activity.awaits.load();
                 // A process that has timed out awaits nobody, and the peer would blame it if it heard that first.
                 network.first_error().into_iter().for_each(|error| conn.wire.queue(&ControlMessage::FirstError(error)));
                 let mut traffic = network.traffic();
@@ -234,7 +264,7 @@ impl<'a> ProgressThread<'a> {
                 }));
             }
             ControlMessage::Gone(process, _) | ControlMessage::Refusal { process, .. }
-                if process >= network.peer_addresses.len() => {}
+                if process >= network.listeners.len() => {}
             ControlMessage::Answer(PeerStatus { has_sent_heartbeat: true, .. }) => {
                 network.learn(peer, message);
                 self.expect_heartbeat(peer);
@@ -249,19 +279,20 @@ impl<'a> ProgressThread<'a> {
             let mut state = network.state();
             (std::mem::take(&mut state.unsent), state.asks, state.successors.contains_key(&network.me))
         };
-        let everyone = Set::MAX >> (Set::BITS as usize - network.peer_addresses.len());
-        each_of(if is_shrinking { everyone } else { asks[0] | asks[1] }).for_each(|peer| self.want(peer));
-        let mut reached: Set = network.gone() | 1 << network.me;
+        let asked = asks[0] | asks[1];
+        let needed = if is_shrinking { Set::from_iter(0..network.listeners.len()) } else { asked };
+        let connected = Set::from_iter(self.conns.iter().filter_map(|conn| conn.peer));
+        let mut reached = network.gone() | Set::of(network.me);
+        (needed & !connected & !reached).iter().for_each(|peer| self.want(peer));
         for conn in self.conns.iter_mut().filter(|conn| conn.is_up) {
-            let peer = conn.peer.map_or(0, |peer| 1 << peer);
             unsent.iter().for_each(|message| conn.wire.queue(message));
-            if (asks[0] | asks[1]) & peer & !reached != 0 {
-                conn.wire.queue(&ControlMessage::Ask { heartbeats: asks[1] & peer != 0 });
+            if let Some(peer) = conn.peer.filter(|&peer| asked.has(peer) && !reached.has(peer)) {
+                conn.wire.queue(&ControlMessage::Ask { heartbeats: asks[1].has(peer) });
+                reached.insert(peer);
             }
-            reached |= peer;
             conn.wire.flush();
         }
-        if asks != [0; 2] {
+        if asked.any() {
             network.state().asks.iter_mut().zip(asks).for_each(|(left, asked)| *left &= !(asked & reached));
         }
     }
