@@ -132,7 +132,9 @@ RSpec.describe "Training in a job that grows, beside one process on the whole ba
       crew.run("@scheduler = Torch::Optim::LRScheduler::StepLR.new(@optimizer, step_size: 3, gamma: 0.5); nil", on: [2])
       expect(crew.try("(@parallel ||= @job.run.parallel).hand_over")).to all(have_raised("MismatchError", /Make the same ones/))
       expect(crew.try("@parallel.hand_over(root: 2)")).to all(have_raised("MismatchError", /cannot be the root/))
-      expect(crew.try("@parallel.hand_over(root: rank)")).to all(have_raised("MismatchError", /different roots/))
+      ["rank", "[nil, 1, 1][rank]", "[1, nil, nil][rank]"].each do |root|
+        expect(crew.try("@parallel.hand_over(root: #{root})")).to all(have_raised("MismatchError", /different roots/))
+      end
       expect(crew.try("@parallel.hand_over(optimizer: Run.new.optimizer)")).to all(have_raised("ArgumentError", /none of this model's/))
     end
 

@@ -82,7 +82,7 @@ module Ignis
         # The default is the oldest member, since one that has returned to its old place has missed steps.
         def choose_root(reports)
           asked = reports.map { |report| report["root"] }.uniq
-          raise MismatchError, "The ranks give hand_over different roots: #{asked}" unless asked.one? || asked == [nil]
+          raise MismatchError, "The ranks give hand_over different roots: #{asked}" if asked.size > 1
 
           whole = reports.each_index.select { |other| reports[other]["whole"] }
           raise_no_source if whole.empty?
