@@ -3,6 +3,7 @@
 require_relative "collective/version"
 require_relative "collective/errors"
 require_relative "collective/blockless"
+require_relative "collective/clock"
 require_relative "collective/trap_safe"
 require_relative "collective/fiber_races"
 require_relative "collective/device_names"

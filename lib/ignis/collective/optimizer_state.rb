@@ -25,6 +25,15 @@ module Ignis
           end
         end
 
+        # A plain optimizer's own Hash of states, by tensor.
+        def table_of(optimizer) = optimizer.instance_variable_get(:@state)
+
+        # The states that it has for the Pieces, by their names.
+        def states_of(optimizer, pieces)
+          table = table_of(optimizer)
+          pieces.transform_values { |piece| table.fetch(piece.tensor, {}) }.reject { |_, state| state.empty? }
+        end
+
         # The settings of each group that are numbers, booleans or Arrays of those, such as +lr+.
         def options_of(optimizer)
           optimizer.param_groups.map do |group|
@@ -114,8 +123,8 @@ module Ignis
 
       private
 
-      def table = @inner.instance_variable_get(:@state)
-      def own_states = @pieces.transform_values { |piece| table.fetch(piece.tensor, {}) }.reject { |_, one| one.empty? }
+      def table = OptimizerState.table_of(@inner)
+      def own_states = OptimizerState.states_of(@inner, @pieces)
 
       # Torch.rb's optimizers skip a parameter until its first gradient, and step it ever after, used or not.
       def adopt_gradients(names)

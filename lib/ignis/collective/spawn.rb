@@ -67,8 +67,8 @@ module Ignis
 
       # Until every child has ended, or the block returns true.
       def wait(seconds)
-        deadline = Outcome.now + seconds
-        sleep POLL_SECONDS until @children.all?(&:outcome) || yield || Outcome.now > deadline
+        deadline = Clock.now + seconds
+        sleep POLL_SECONDS until @children.all?(&:outcome) || yield || Clock.now > deadline
       end
 
       def stop

@@ -83,17 +83,15 @@ module Ignis
 
         # Nil if the process does not come. The first member says when the time is up.
         def await(name, timeout)
-          deadline = now + timeout
+          deadline = Clock.now + timeout
           loop do
             grown = @communicator.__send__(:admit, name, Native::MAX_RANKS, timeout)
             return grown unless grown.equal?(@communicator)
-            return if @communicator.broadcast_object(now > deadline)
+            return if @communicator.broadcast_object(Clock.now > deadline)
 
             sleep PAUSE
           end
         end
-
-        def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
       end
     end
   end

@@ -83,8 +83,8 @@ module Ignis
 
         private
 
-        def table = @optimizer.instance_variable_get(:@state)
-        def selected_states = @pieces.transform_values { |piece| table.fetch(piece.tensor, nil) }.compact
+        def table = OptimizerState.table_of(@optimizer)
+        def selected_states = OptimizerState.states_of(@optimizer, @pieces)
 
         def give_pieces
           by_id = @shards.parameters.to_h { |name, parameter| [parameter.__id__, @pieces[name]&.tensor] }

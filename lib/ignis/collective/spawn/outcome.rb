@@ -11,15 +11,14 @@ module Ignis
         end
 
         class << self
-          def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
-
           # Runs the block in the child, and returns what the parent is to read.
           def of
-            Marshal.dump([now, dump_value(yield)])
+            Marshal.dump([Clock.now, dump_value(yield)])
           rescue SystemExit => e
             of { raise Error, "The block of spawn has called exit with status #{e.status}", e.backtrace }
           rescue Exception => e # rubocop:disable Lint/RescueException
-            Marshal.dump([now, dump_error(e), e.class.ancestors.grep(Class).filter_map(&:name), e.message, e.backtrace])
+            class_names = e.class.ancestors.grep(Class).filter_map(&:name)
+            Marshal.dump([Clock.now, dump_error(e), class_names, e.message, e.backtrace])
           end
 
           # +status+ is the child's, if known.

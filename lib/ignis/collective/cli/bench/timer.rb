@@ -34,15 +34,14 @@ module Ignis
           private
 
           def blocking = @options[:blocking]
-          def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
 
           def timed
             @stream&.synchronize
             line_up
-            start = now
+            start = Clock.now
             yield
             @stream&.synchronize if @options[:cpu_time].zero?
-            now - start
+            Clock.now - start
           ensure
             @stream&.synchronize
           end

@@ -64,19 +64,17 @@ module Ignis
 
           private
 
-          def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
-
           # Returns the lost host, if any. A link may be down for as long as the job's members would put up with.
           def await_silence
-            answered_at = now
+            answered_at = Clock.now
             host = nil
             loop do
               sleep INTERVAL
               state = host && Doors.knock(host, @port)
               if (found = state == :open ? host : Doors.find(@hosts, @port))
                 host = found
-                answered_at = now
-              elsif now > answered_at + PATIENCE + (state == :unreachable ? Native::Door.link_timeout : 0)
+                answered_at = Clock.now
+              elsif Clock.now > answered_at + PATIENCE + (state == :unreachable ? Native::Door.link_timeout : 0)
                 return (host if state == :unreachable)
               end
             end

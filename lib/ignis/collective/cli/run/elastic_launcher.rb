@@ -17,7 +17,7 @@ module Ignis
             @replacements = Replacements.new(max_replacements)
             # The generations in which this node's members have exited with 0.
             @finishes = []
-            @member_seen_at = now
+            @member_seen_at = Clock.now
             @over_at = nil
           end
 
@@ -30,9 +30,9 @@ module Ignis
 
           def step(signals)
             super
-            @replacements.note_members(@job.members, now)
+            @replacements.note_members(@job.members, Clock.now)
             end_job unless @over_at || (job_running? && @job.running?)
-            @job.signal("KILL") if @over_at && now >= @over_at + @grace
+            @job.signal("KILL") if @over_at && Clock.now >= @over_at + @grace
           end
 
           def last_finish = [0, *@finishes, *@nodes.finishes].max
@@ -41,18 +41,18 @@ module Ignis
           # have been stopped, and would keep the launcher waiting for ever.
           def job_running?
             is_dropped = @job.members.all? { |rank| (1...last_finish).cover?(@job.generation_of(rank)) }
-            @member_seen_at = now unless is_dropped
-            @nodes.job_running?(@job.members.any? && !(is_dropped && now > @member_seen_at + @grace))
+            @member_seen_at = Clock.now unless is_dropped
+            @nodes.job_running?(@job.members.any? && !(is_dropped && Clock.now > @member_seen_at + @grace))
           end
 
           # No member is left, so the failures that have not been made good are the job's.
           def end_job
-            @over_at = now
+            @over_at = Clock.now
             failures = @replacements.failures.select { |failure| failure.generation >= last_finish }
-            failures.each { |failure| @failures.add(failure, now) } unless ended_by_user?
+            failures.each { |failure| @failures.add(failure, Clock.now) } unless ended_by_user?
             dismiss_the_rest if @job.running? && !stopping?
             @job.ask_to_end("TERM", @job.running_groups)
-            blame if @failures.decide(now, may_wait: false)
+            blame if @failures.decide(Clock.now, may_wait: false)
           end
 
           def dismiss_the_rest
@@ -86,7 +86,7 @@ module Ignis
             return super unless replaceable?(rank)
 
             failure = @job.failure_of(rank, status)
-            number = @replacements.add(failure, now)
+            number = @replacements.add(failure, Clock.now)
             return replace(failure, number) if number
 
             @relay.say("giving up on rank #{rank}, whose #{@replacements.limit} replacements have failed", after: rank)

@@ -46,7 +46,6 @@ module Ignis
 
           private
 
-          def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
           def stopping? = !@kill_time.nil?
 
           def supervise(signals)
@@ -54,7 +53,7 @@ module Ignis
             @job.start(@nodes.ranks, joins: @nodes.late?) { |rank, local_rank| streams_of(rank, local_rank) }
             step(signals) while @job.running?
             stop("TERM") if @failures.culprit && !stopping?
-            step(signals) while stopping? && now < @kill_time + LAST_WAIT && @job.alive?
+            step(signals) while stopping? && Clock.now < @kill_time + LAST_WAIT && @job.alive?
           end
 
           def streams_of(rank, local_rank) = { in: @console.input_of(rank), **@relay.outputs_for(rank, local_rank) }
@@ -63,9 +62,9 @@ module Ignis
             @relay.pass_on(signals.io, TICK)
             signals.take.each { |name| handle(name) }
             @job.reap.each { |rank, status| note(rank, status) }
-            blame if @failures.decide(now, may_wait: @job.running? && !@has_success)
+            blame if @failures.decide(Clock.now, may_wait: @job.running? && !@has_success)
             stop("TERM") if @nodes.failed_elsewhere? && !stopping? && !@keep_going
-            kill if stopping? && now >= @kill_time
+            kill if stopping? && Clock.now >= @kill_time
           end
 
           # The ranks have sessions of their own, so the terminal's signals reach them only from here.
@@ -88,7 +87,7 @@ module Ignis
 
           def end_for_user(name)
             @is_ended_by_user = true
-            return @kill_time = now if name == "INT" && @sent.include?(name)
+            return @kill_time = Clock.now if name == "INT" && @sent.include?(name)
             return stop(name) if name == "TERM"
 
             # The ranks may trap the others and go on, so the grace period starts only when one of them ends.
@@ -108,7 +107,7 @@ module Ignis
 
           def start_grace_period(signal)
             @stop_signal = signal
-            @kill_time = now + @grace
+            @kill_time = Clock.now + @grace
             @relay.keep_open
           end
 
@@ -140,7 +139,7 @@ module Ignis
           end
 
           def note_failure(rank, status)
-            @failures.add(@job.failure_of(rank, status), now)
+            @failures.add(@job.failure_of(rank, status), Clock.now)
             @job.ask_to_end("TERM", [status.pid]) unless stopping?
             report(rank) if @failures.culprit && @keep_going
           end

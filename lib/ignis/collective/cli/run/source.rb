@@ -28,7 +28,7 @@ module Ignis
 
           def add(text)
             line_end = text.rindex("\n")
-            @line_start = now if line_end || @held.empty?
+            @line_start = Clock.now if line_end || @held.empty?
             @whole = @held.bytesize + line_end + 1 if line_end
             @held << text
           end
@@ -40,7 +40,7 @@ module Ignis
           def take
             return take_rest if @whole.zero? && @held.bytesize > LONGEST_LINE
 
-            is_overdue = @is_live && !@held.empty? && ((mid_line? && @whole.zero?) || now - @line_start > PATIENCE)
+            is_overdue = @is_live && !@held.empty? && ((mid_line? && @whole.zero?) || waited > PATIENCE)
             cut(is_overdue ? @held.bytesize : @whole)
           end
 
@@ -56,7 +56,7 @@ module Ignis
 
           private
 
-          def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
+          def waited = Clock.now - @line_start
 
           def cut(bytes)
             return "" if bytes.zero?
