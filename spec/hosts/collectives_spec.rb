@@ -100,6 +100,14 @@ RSpec.describe "Collectives across hosts", :hosts do
     RUBY
   end
 
+  it "predicts the time that a GPU's tensor takes through the host", gpus: 1 do
+    on_host, on_gpu = crew_on([0, 1], env: { "IGNIS_GPU_DIRECT" => "off" }).run(<<~RUBY).first
+      [:cpu, 0].map { |device| C::Communicator.from_env(device:) { _1.explain(:all_reduce, bytes: 1 << 26)[:predicted_us] } }
+    RUBY
+    # 64 MiB down and up again, at the 8 GB/s of PCIe 3 x8 or the 64 GB/s of PCIe 5 x16.
+    expect(on_gpu - on_host).to be_between((2 << 26) / 64_000, (2 << 26) / 8000)
+  end
+
   it "splits into parts within a host and parts across hosts" do
     expect(crew_on([0, 0, 1, 1]).run(<<~RUBY)).to eq([[3, 4], [3, 6], [7, 4], [7, 6]].map { _1.zip([true, false]) })
       [rank / 2, rank % 2].map { comm.split(color: _1) }.map { [roll_call(_1), C::DistributedEnv.new(_1).single_host?] }

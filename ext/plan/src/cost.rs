@@ -46,9 +46,9 @@ impl Loads {
         }
     }
 
-    pub(crate) fn between_nodes(&mut self, from: usize, to: usize) {
-        self.ranks[from].sent += 1;
-        self.ranks[to].received += 1;
+    pub(crate) fn between_nodes(&mut self, from: usize, to: usize, chunks: usize) {
+        self.ranks[from].sent += chunks;
+        self.ranks[to].received += chunks;
     }
 }
 
@@ -104,7 +104,7 @@ impl Demand {
             for (to, parts) in row.iter().enumerate() {
                 let chunks = (parts * self.chunks as f64).round() as usize;
                 if are_apart(from, to) {
-                    (0..chunks).for_each(|_| loads.between_nodes(from, to));
+                    loads.between_nodes(from, to, chunks);
                 } else {
                     loads.within_node(from, to, chunks);
                 }

@@ -3,8 +3,9 @@
 use super::Method;
 use super::request::Kind;
 use crate::lru::Lru;
+use crate::memory::Device;
 use crate::observe::Log;
-use crate::topology::{Cluster, Cost, Link, Selector, Tuning, Winners, fastest};
+use crate::topology::{Cluster, Cost, Link, Path, Selector, Tuning, Winners, fastest};
 use crate::transport;
 use ignis_error::{Error, Result, bail};
 use ignis_plan::cost::Demand;
@@ -262,9 +263,20 @@ impl Planner {
             kind.is_collective() && bytes <= self.inline_bytes && asked.is_none_or(|asked| *asked == Method::DIRECT);
         let predicted_us = match self.selector.cluster().filter(|_| is_inline) {
             Some(cluster) => cluster.agreement_us(bytes * ranks),
-            None => cost.microseconds(part_bytes),
+            None => cost.microseconds(part_bytes) + self.staging_us(kind, bytes),
         };
         Ok(Explanation { algorithm, transports: self.transports(demand.as_ref()), predicted_us, ucx: self.ucx.clone() })
+    }
+
+    /// Between nodes, the time of the copies between a GPU and pinned memory. No algorithm changes it.
+    fn staging_us(&self, kind: Kind, bytes: usize) -> f64 {
+        let devices = self.selector.devices();
+        let has_gpus = devices.iter().any(|&device| device != Device::Host);
+        if !has_gpus || self.ucx.as_ref().is_none_or(|ucx| ucx.takes_gpu_memory) {
+            return 0.0;
+        }
+        let inputs = if matches!(kind, Kind::AllGather | Kind::Gather { .. }) { devices.len() } else { 1 };
+        bytes as f64 * inputs as f64 / (Path::STAGED_GBPS * 1e3)
     }
 
     /// `None` if it would take the whole plan of a large world to tell.

@@ -30,6 +30,9 @@ pub struct Path {
 }
 
 impl Path {
+    /// Nominal gigabytes a second from a GPU to host memory and on to a GPU.
+    pub const STAGED_GBPS: f64 = 12.0;
+
     /// Peer access across sockets is slower than staging, where it works at all.
     pub fn interconnect(self) -> Interconnect {
         match self.distance {
@@ -49,7 +52,7 @@ impl Path {
         match (self.interconnect(), self.distance) {
             (Interconnect::Nvlink, Distance::Nvlink(links)) => 50.0 * f64::from(links),
             (Interconnect::PcieP2p, _) => 32.0,
-            _ => 12.0,
+            _ => Self::STAGED_GBPS,
         }
     }
 

@@ -24,7 +24,7 @@ impl TwoLevel {
                 self.count_copies(&way, tree, &mut loads);
             }
             for leader in self.acknowledged(&way) {
-                loads.between_nodes(way.leaders[way.home], leader);
+                loads.between_nodes(way.leaders[way.home], leader, 1);
                 loads.hops = 3;
             }
             let heights = [&way.up, &way.down].into_iter().flatten().map(|tree| tree.height[way.home]);
@@ -57,7 +57,7 @@ impl TwoLevel {
             if self.nodes[node].len() + children.len() > 1 {
                 self.count_fold(way, node, children.len(), loads);
             }
-            children.iter().for_each(|&child| loads.between_nodes(way.leaders[child], way.leaders[node]));
+            children.iter().for_each(|&child| loads.between_nodes(way.leaders[child], way.leaders[node], 1));
         }
     }
 
@@ -79,7 +79,7 @@ impl TwoLevel {
             };
             loads.within_node(leader, leader, own_accesses);
             members.iter().filter(|&&rank| rank != leader).for_each(|&rank| loads.within_node(leader, rank, 1));
-            tree.children[node].iter().for_each(|&child| loads.between_nodes(leader, way.leaders[child]));
+            tree.children[node].iter().for_each(|&child| loads.between_nodes(leader, way.leaders[child], 1));
         }
     }
 }
@@ -90,5 +90,5 @@ fn count_send(from: usize, sender: usize, to: usize, loads: &mut Loads) {
         loads.within_node(from, sender, 1);
         loads.within_node(sender, sender, 1);
     }
-    loads.between_nodes(sender, to);
+    loads.between_nodes(sender, to, 1);
 }
