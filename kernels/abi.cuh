@@ -11,6 +11,7 @@ constexpr u32 SPILL_WORDS = 496;
 constexpr u32 CONVERSIONS = 124, CONVERTED_A_BLOCK = 2048;
 constexpr u32 EXTENTS = 160, HASHED_A_BLOCK = 256 << 10;
 constexpr u32 MIXED_A_BLOCK = 2048;
+constexpr u32 TRANSFORMED_A_BLOCK = 16 << 10;
 
 // The status words in host memory, by their offsets: a Fault above a peer's number, the time, a bit for each rank
 // that has gone, and whether the host has acted on the fault.
@@ -97,6 +98,18 @@ struct Mixed {
   float scale;
 };
 
+// One pass over the elements of a tensor.
+enum TransformKind : u32 { MULTIPLY, DIVIDE, TO_KEYS_FOR_MIN, TO_KEYS_FOR_MAX, FROM_KEYS };
+
+struct Transform {
+  u64 source, target, bytes;
+  u64 factor;      // the bits of an element, or with `factor_bytes` its address
+  u64 reciprocal;  // as in a Call
+  u32 factor_bytes, divisor;
+  TransformKind kind;
+  u32 element;  // the number of the dtype
+};
+
 // One step of a call that the proxy thread serves.
 enum CommandKind : u32 { COPY, FOLD, MIXED_FOLD, END };
 
@@ -158,7 +171,7 @@ constexpr i32 IN_PACKETS = -2;
 constexpr u32 SENDER_SHIFT = 57;  // above it, the address of packets has one more than the unit that sends them
 
 static_assert(sizeof(Call) == 1408 && sizeof(Spill) == 3984 && sizeof(Barrier) == 1056);
-static_assert(sizeof(Program) == 56 && sizeof(Instruction) == 24 && sizeof(Operand) == 16);
+static_assert(sizeof(Program) == 56 && sizeof(Instruction) == 24 && sizeof(Operand) == 16 && sizeof(Transform) == 56);
 static_assert(sizeof(Conversions) == 3976 && sizeof(Extents) == 3856 && sizeof(Mixed) == 1064 && sizeof(Command) == 1104);
 
 // The entry of Conversions or Extents that this block works on.

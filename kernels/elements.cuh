@@ -165,6 +165,17 @@ using UInt16 = Integer<u16, u16, i32, i32>;
 using Int8 = Integer<signed char, u8, i32, i32>;
 using UInt8 = Integer<u8, u8, i32, i32>;
 
+// For kernels that have every dtype. The order is that of `DType` in ext/plan/src/dtype.rs.
+template <class... All>
+struct ElementList {
+  template <class Visit>
+  static DEVICE void visit(u32 element, Visit visit) {
+    u32 index = 0;
+    ((index++ == element ? visit(All{}) : void()), ...);
+  }
+};
+using Elements = ElementList<Float64, Float32, Float16, BFloat16, Float8E4M3, Float8E5M2, Int64, Int32, Int16, Int8, UInt64, UInt32, UInt16, UInt8>;
+
 // Moved, never folded.
 struct Bytes {
   using Bits = u8;

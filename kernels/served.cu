@@ -15,16 +15,6 @@ DEVICE void fold_tile(const Move<const u64*>& move) {
   fold_packs<E, Single<Bits>, 1, 1>(move, move.offset + 16 * packs, (move.bytes - 16 * packs) / sizeof(Bits));
 }
 
-// In the order of `DType` in ext/plan/src/dtype.rs.
-template <class... Elements>
-struct ElementList {
-  static DEVICE void fold(u32 element, const Move<const u64*>& move) {
-    u32 index = 0;
-    ((index++ == element ? fold_tile<Elements>(move) : void()), ...);
-  }
-};
-using Elements = ElementList<Float64, Float32, Float16, BFloat16, Float8E4M3, Float8E5M2, Int64, Int32, Int16, Int8, UInt64, UInt32, UInt16, UInt8>;
-
 DEVICE void carry_mixed(const Command& command) {
   constexpr u32 A_BLOCK = THREADS * MIXED_A_THREAD;
   ROLLED for (u32 first = block_index() * A_BLOCK; first < command.operands.count; first += block_count() * A_BLOCK) {
@@ -42,7 +32,7 @@ DEVICE void carry(const Command& command) {
   ROLLED for (move.offset = block_index() * TILE_BYTES; move.offset < command.bytes; move.offset += block_count() * TILE_BYTES) {
     move.bytes = command.bytes - move.offset < TILE_BYTES ? u32(command.bytes - move.offset) : TILE_BYTES;
     if (command.kind == COPY) copy<4>(move);
-    else Elements::fold(command.element, move);
+    else Elements::visit(command.element, [&](auto element) { fold_tile<decltype(element)>(move); });
   }
 }
 

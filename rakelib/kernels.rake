@@ -19,7 +19,7 @@ module Kernels
   NARROW_FLOATS = ["Float16", *HOPPER_ELEMENTS].freeze
   VARIANTS = ELEMENTS.product([70]) + HOPPER_ELEMENTS.product([90])
   # Source, element and architecture of each module.
-  MODULES = [["spill", "Bytes", 70], ["checksum", "Bytes", 70], ["served", "Bytes", 70], ["convert", "BFloat16", 70],
+  MODULES = [*%w[spill checksum served transform].product(["Bytes"], [70]), ["convert", "BFloat16", 70],
              *["mixed"].product(NARROW_FLOATS, [70]),
              *%w[aligned direct plan packets].product(VARIANTS).map(&:flatten),
              *%w[eager slots].product(ELEMENTS, [70, 90]), *["message"].product(["Bytes"], [70, 90])].freeze

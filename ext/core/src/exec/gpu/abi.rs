@@ -13,6 +13,7 @@ pub const CONVERTED_A_BLOCK: usize = 2048;
 pub const EXTENTS: usize = 160;
 pub const HASHED_A_BLOCK: usize = 256 << 10;
 pub const MIXED_A_BLOCK: usize = 2048;
+pub const TRANSFORMED_A_BLOCK: usize = 16 << 10;
 pub const COMMANDS: usize = 64;
 pub const NO_PART: u32 = u32::MAX;
 pub const IN_PACKETS: i32 = -2;
@@ -113,6 +114,28 @@ pub struct Mixed {
     pub scale: f32,
 }
 
+pub enum TransformKind {
+    Multiply,
+    Divide,
+    ToKeysForMin,
+    ToKeysForMax,
+    FromKeys,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Transform {
+    pub source: u64,
+    pub target: u64,
+    pub bytes: u64,
+    pub factor: u64,
+    pub reciprocal: u64,
+    pub factor_bytes: u32,
+    pub divisor: u32,
+    pub kind: u32,
+    pub element: u32,
+}
+
 pub enum CommandKind {
     Copy,
     Fold,
@@ -180,4 +203,4 @@ pub struct Operand {
 const _: () = assert!(size_of::<Call>() == 1408 && size_of::<Spill>() == 3984 && size_of::<Barrier>() == 1056);
 const _: () = assert!(size_of::<Program>() == 56 && size_of::<Instruction>() == 24 && size_of::<Operand>() == 16);
 const _: () = assert!(size_of::<Conversions>() == 3976 && size_of::<Extents>() == 3856 && size_of::<Mixed>() == 1064);
-const _: () = assert!(size_of::<Command>() == 1104);
+const _: () = assert!(size_of::<Command>() == 1104 && size_of::<Transform>() == 56);

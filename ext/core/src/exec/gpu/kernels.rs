@@ -26,6 +26,7 @@ pub enum Module {
     Spill,
     Checksum,
     Convert,
+    Transform,
     /// For a float that is narrower than float32.
     Mixed(DType),
 }
@@ -45,6 +46,7 @@ impl Module {
             Self::Spill => c"spill",
             Self::Checksum => c"checksum",
             Self::Convert => c"convert",
+            Self::Transform => c"transform",
             Self::Mixed(_) => c"mixed",
         }
     }
@@ -58,7 +60,7 @@ impl Module {
             }
             Self::Slots(dtype) | Self::Eager(dtype) => (dtype, true),
             Self::Message => (None, true),
-            Self::Served | Self::Spill | Self::Checksum => (None, false),
+            Self::Served | Self::Spill | Self::Checksum | Self::Transform => (None, false),
             Self::Convert => (Some(DType::BFloat16), false),
             Self::Mixed(dtype) => (Some(dtype), false),
         };
@@ -104,7 +106,8 @@ mod tests {
 
     #[test]
     fn the_archive_has_every_module() {
-        let mut modules = vec![Module::Message, Module::Served, Module::Spill, Module::Checksum, Module::Convert];
+        let mut modules =
+            vec![Module::Message, Module::Served, Module::Spill, Module::Checksum, Module::Convert, Module::Transform];
         for dtype in DType::ALL.iter().copied().map(Some).chain([None]) {
             modules.extend([Module::Direct, Module::DirectAligned, Module::Plan, Module::Packets].map(|of| of(dtype)));
             modules.extend([Module::Slots(dtype), Module::Eager(dtype)]);

@@ -23,6 +23,7 @@ pub mod slots;
 mod status;
 mod stepped;
 mod table;
+mod transform;
 mod units;
 
 pub use checksum::hash_pieces;
@@ -34,6 +35,7 @@ pub use ordering::Order;
 pub use peers::{Alone, Peers};
 pub use served::CommandRing;
 pub use status::Status;
+pub use transform::{Factor, Transform};
 pub use units::Layout;
 
 use crate::exec::Bindings;
