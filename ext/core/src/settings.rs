@@ -3,6 +3,7 @@
 use crate::observe::Level;
 use ignis_error::{Result, bail};
 use ignis_sys::os::process::variable;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// How far ranks that share a device are treated as if they did not.
@@ -140,12 +141,21 @@ pub fn is_peer_access_off() -> Result<bool> {
 
 /// The time within which a link that has gone silent is reported.
 pub fn link_timeout() -> Result<Duration> {
-    let Some(text) = variable("IGNIS_LINK_TIMEOUT") else { return Ok(Duration::from_secs(10)) };
+    seconds("IGNIS_LINK_TIMEOUT", 2.0..=86_400.0, 10)
+}
+
+/// How long a rank of NCCL's interface waits for another. That interface has no argument for it.
+pub fn nccl_timeout() -> Result<Duration> {
+    seconds("IGNIS_TIMEOUT", 0.1..=31_536_000.0, 1800)
+}
+
+fn seconds(name: &str, allowed: RangeInclusive<f64>, default: u64) -> Result<Duration> {
+    let Some(text) = variable(name) else { return Ok(Duration::from_secs(default)) };
     match text.parse() {
-        Ok(seconds @ 2.0..=86_400.0) => Ok(Duration::from_secs_f64(seconds)),
-        _ => bail!(
-            Argument,
-            "IGNIS_LINK_TIMEOUT is {text:?}. Set it to a number of seconds from 2 to 86400, or unset it."
-        ),
+        Ok(seconds) if allowed.contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
+        _ => {
+            let (least, most) = allowed.into_inner();
+            bail!(Argument, "{name} is {text:?}. Set it to a number of seconds from {least} to {most}, or unset it.")
+        }
     }
 }

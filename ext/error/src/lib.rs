@@ -37,6 +37,25 @@ impl Error {
         Self::Communicator("The communicator has been aborted".into())
     }
 
+    /// The same kind of error with another message.
+    pub fn reworded(mut self, reword: impl FnOnce(&str) -> String) -> Self {
+        match &mut self {
+            Self::Argument(message)
+            | Self::Communicator(message)
+            | Self::Mismatch(message)
+            | Self::Timeout { message, .. }
+            | Self::PeerLost { message, .. }
+            | Self::Device(message)
+            | Self::OutOfMemory(message)
+            | Self::Transport(message)
+            | Self::Topology(message)
+            | Self::Plan(message)
+            | Self::Capture(message) => *message = reword(message),
+            Self::Interrupted => {}
+        }
+        self
+    }
+
     /// For `map_err` on a system call that a transport depends on.
     pub fn system<E: std::fmt::Display>(doing: &str) -> impl Fn(E) -> Self {
         move |error| Self::Transport(system_failure(doing, error))

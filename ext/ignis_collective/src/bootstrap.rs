@@ -35,6 +35,7 @@ pub fn settings(
         world_size,
         master,
         job,
+        secret: None,
         exits,
         is_spread,
         version,

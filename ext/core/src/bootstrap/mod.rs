@@ -55,6 +55,8 @@ pub struct BootstrapSettings {
     /// `HOST:PORT`, or `@NAME` for an abstract Unix socket.
     pub master: String,
     pub job: Job,
+    /// Takes the place of the user's token.
+    pub secret: Option<Vec<u8>>,
     /// The path of the launcher's [`exit_record`].
     pub exits: Option<String>,
     /// Whether some processes are on other nodes, if the launcher says.
@@ -163,7 +165,7 @@ pub fn derive_token(run: &str, caller: &mut dyn Caller) -> Result<String> {
 
 impl Attempt {
     fn new(context: Context) -> Self {
-        let token = Token::from_env();
+        let token = context.settings.secret.clone().map_or_else(Token::from_env, Token::Given);
         let may_do_without = matches!(token, Token::File(_)) && context.settings.is_spread != Some(true);
         let local_key_host =
             may_do_without.then(|| ignis_sys::os::process::variable("IGNIS_HOST_ID").unwrap_or_default());

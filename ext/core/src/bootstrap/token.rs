@@ -13,7 +13,7 @@ const ALTERNATIVE: &str = "set IGNIS_TOKEN to the same secret on every node";
 
 #[derive(Clone)]
 pub enum Token {
-    Variable(Vec<u8>),
+    Given(Vec<u8>),
     /// `None` if the user has no home folder.
     File(Option<PathBuf>),
 }
@@ -21,14 +21,14 @@ pub enum Token {
 impl Token {
     pub fn from_env() -> Self {
         match std::env::var_os("IGNIS_TOKEN").filter(|value| !value.is_empty()) {
-            Some(value) => Self::Variable(value.into_vec()),
+            Some(value) => Self::Given(value.into_vec()),
             None => Self::File(std::env::home_dir().map(|home| home.join(FILE))),
         }
     }
 
     pub fn read(&self) -> Result<Vec<u8>> {
         match self {
-            Self::Variable(token) => Ok(token.clone()),
+            Self::Given(token) => Ok(token.clone()),
             Self::File(Some(path)) => read_or_make(path),
             Self::File(None) => {
                 bail!(Communicator, "There is no home folder for the token file. Set HOME, or {ALTERNATIVE}.")

@@ -21,6 +21,7 @@ mod reasons;
 mod request;
 mod results;
 mod single_process;
+pub mod stream_rank;
 mod work;
 
 #[cfg(test)]
@@ -109,13 +110,8 @@ impl Communicator {
             Group::join(&mut bootstrap, &options.terms(), caller)
         };
         let group = bootstrap.map(start).transpose()?;
-        Self::of(group, &options, caller).map_err(|(error, _)| match error {
-            // There is no communicator to shrink.
-            Error::PeerLost { message, ranks } => {
-                Error::PeerLost { message: message.replace(SHRINK_ADVICE, ""), ranks }
-            }
-            error => error,
-        })
+        // There is no communicator to shrink.
+        Self::of(group, &options, caller).map_err(|(error, _)| error.reworded(|text| text.replace(SHRINK_ADVICE, "")))
     }
 
     /// After a failure, the group comes back with the error.

@@ -296,6 +296,10 @@ impl Members {
 
     /// Fails the group for the loss of `gone`.
     pub fn lose(&self, gone: Set) -> Error {
+        self.fail(self.loss_of(gone))
+    }
+
+    pub fn loss_of(&self, gone: Set) -> Error {
         // Processes that left may have done so only because others died, so the dead ones are named.
         let died = gone & self.died();
         let how = self.network().map(Network::state).and_then(|state| {
@@ -312,7 +316,7 @@ impl Members {
         let ranks = self.ranks_in(lost);
         let whose = if lost.len() > 1 { "each of whose processes" } else { "whose process" };
         let message = format!("Lost {}, {whose} {how}.{SHRINK_ADVICE}", name_ranks(&ranks));
-        self.fail(Error::PeerLost { message, ranks })
+        Error::PeerLost { message, ranks }
     }
 
     /// Notes the call that this process begins, for timeouts to name. `None` is a collective that it has refused.

@@ -31,6 +31,8 @@ pub const SLOT_BYTES: usize = 4 << 10;
 pub const ENVELOPE_BYTES: usize = 228;
 pub const PIPELINES: usize = team::LARGEST;
 pub const CHANNELS: usize = 1 << 16;
+/// More than a stream holds before a launch waits for room.
+pub const LOGGED_CALLS: usize = 4096;
 pub const STAGING_BYTES: usize = 12 << 20;
 
 /// Keeps a word off its neighbours' pair of cache lines.
@@ -161,6 +163,8 @@ pub struct ControlSegment {
     pub pipelines: [Padded<AtomicU64>; PIPELINES],
     /// The signals of a plan that this process's lanes wait for.
     pub signals: [AtomicU64; CHANNELS],
+    /// The last calls that were launched without an agreement, for naming a mismatch.
+    pub call_log: [[AtomicU64; 4]; LOGGED_CALLS],
     /// For the lanes of a plan on the host. Ranks on GPUs have their slots here instead.
     pub scratch: Pages<SCRATCH_BUDGET>,
     pub staging: Pages<STAGING_BYTES>,

@@ -6,6 +6,7 @@ use ignis_sys::caller::KeepAlive;
 use ignis_sys::gpu::{Event, Stream};
 use ignis_sys::os::process::{PerProcess, lock};
 use smallvec::{SmallVec, smallvec};
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -124,6 +125,7 @@ impl Calls {
 }
 
 static CALLS: PerProcess<Calls> = PerProcess::new();
+thread_local!(static MAY_REAP: Cell<bool> = const { Cell::new(true) });
 /// The calls that share one entry.
 const MOST_MERGED: usize = 16;
 
@@ -156,9 +158,14 @@ pub fn count() -> usize {
     CALLS.get().count.load(Ordering::Relaxed)
 }
 
+/// For a thread that a stream waits for. Asking whether a call is over may wait for the driver, which may wait for that stream.
+pub fn never_reap_here() {
+    MAY_REAP.set(false);
+}
+
 /// Lets go of the oldest calls that are over.
 pub fn reap() {
-    if count() > 0 {
+    if count() > 0 && MAY_REAP.get() {
         CALLS.get().remove(|entries| {
             let over = entries.iter().take_while(|entry| entry.is_over()).count();
             entries.drain(..over).collect()
@@ -168,10 +175,12 @@ pub fn reap() {
 
 /// Also looks behind a call that is stuck.
 pub fn reap_all() {
-    CALLS.get().remove(|entries| {
-        let over;
-        (over, *entries) = entries.drain(..).partition(Entry::is_over);
-        over
-    });
+    if MAY_REAP.get() {
+        CALLS.get().remove(|entries| {
+            let over;
+            (over, *entries) = entries.drain(..).partition(Entry::is_over);
+            over
+        });
+    }
     crate::memory::deferred_free::sweep();
 }

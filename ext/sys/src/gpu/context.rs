@@ -30,6 +30,20 @@ impl Context {
         Self::find(device, None)
     }
 
+    /// That of the GPU which `cudaGetDevice` would name in this thread.
+    pub fn of_current_gpu() -> Result<&'static Self> {
+        let (mut current, mut ordinal) = (std::ptr::null_mut(), 0);
+        super::driver()?;
+        // SAFETY: the pointers are to locals.
+        unsafe {
+            cuda!(cuCtxGetCurrent(&mut current))?;
+            if !current.is_null() {
+                cuda!(cuCtxGetDevice(&mut ordinal))?;
+            }
+        }
+        Self::primary(ordinal as usize)
+    }
+
     /// A context of our own, which stands in for another GPU.
     pub fn isolated(device: usize, index: usize) -> Result<&'static Self> {
         Self::find(device, Some(index))

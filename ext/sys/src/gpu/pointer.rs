@@ -1,7 +1,7 @@
-//! What the driver knows about another library's pointer.
+//! Memory that is in no pool of ours: what the driver knows about a pointer, and allocations that a program frees itself.
 
 use super::Context;
-use super::driver::is_loaded;
+use super::driver::{cuda, is_loaded};
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
 use ignis_error::Result;
 use std::num::NonZeroU64;
@@ -58,5 +58,22 @@ impl Context {
             sys::cuPointerGetAttribute((&raw mut flags).cast(), Attribute::CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, address)
         };
         Ok(status == CUresult::CUDA_SUCCESS && flags == READ_WRITE)
+    }
+
+    /// As `cudaMalloc`.
+    pub fn allocate(&self, bytes: usize) -> Result<u64> {
+        let (_entered, mut address) = (self.enter()?, 0);
+        // SAFETY: the pointer is to a local.
+        unsafe { cuda!(cuMemAlloc_v2(&mut address, bytes)) }.map(|()| address)
+    }
+
+    /// As `cudaFree`, which waits for the GPU.
+    ///
+    /// # Safety
+    /// No later work may use the memory.
+    pub unsafe fn free(&self, address: u64) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: the caller's promise. The driver refuses an address that it has not allocated.
+        unsafe { cuda!(cuMemFree_v2(address)) }
     }
 }

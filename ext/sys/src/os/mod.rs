@@ -6,6 +6,7 @@ pub mod descriptors;
 pub mod file_lock;
 pub mod futex;
 pub mod identity;
+pub mod interfaces;
 pub mod mapping;
 pub mod memory;
 pub mod openmp;

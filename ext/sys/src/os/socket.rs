@@ -3,6 +3,7 @@
 use super::poll::{Interest, poll};
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
@@ -30,6 +31,16 @@ fn listen(address: &SockAddr, shares_port: bool) -> io::Result<Socket> {
     socket.bind(address)?;
     socket.listen(1024)?;
     socket.set_nonblocking(true).map(|()| socket)
+}
+
+/// Keeps a free port from being dealt to anyone else. [`listen_at`] can still take it, in any process.
+pub fn reserve_port(ip: IpAddr) -> io::Result<(Socket, SocketAddr)> {
+    let any_port = SockAddr::from(SocketAddr::new(ip, 0));
+    let socket = Socket::new(any_port.domain(), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&any_port)?;
+    let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidData)?;
+    Ok((socket, address))
 }
 
 /// Starts to connect a socket that does not block. It becomes writable once that has succeeded or failed.

@@ -6,9 +6,7 @@ use super::{census, limits};
 use crate::os::process::variable;
 use ignis_error::{Result, bail};
 use std::collections::BTreeSet;
-use std::ffi::CStr;
 use std::net::IpAddr;
-use std::ptr::null_mut;
 
 /// How the names of UCX's RDMA transports begin.
 const RDMA_TRANSPORTS: [&str; 6] = ["rc_", "dc_", "ud_", "gga_", "srd", "ugni_"];
@@ -94,27 +92,7 @@ fn interface_of(address: IpAddr) -> Option<String> {
     if address.is_loopback() {
         return Some("lo".into());
     }
-    let mut list = null_mut();
-    // SAFETY: the list is read before it is freed, and each address as the type that its family names.
-    unsafe {
-        if libc::getifaddrs(&mut list) != 0 {
-            return None;
-        }
-        let has_address = |entry: &&libc::ifaddrs| match entry.ifa_addr.as_ref().map(|any| any.sa_family.into()) {
-            Some(libc::AF_INET) => {
-                IpAddr::from((*entry.ifa_addr.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes()) == address
-            }
-            Some(libc::AF_INET6) => {
-                IpAddr::from((*entry.ifa_addr.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr) == address
-            }
-            _ => false,
-        };
-        let entry = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()).find(has_address);
-        // An alias is labelled like `eth0:1`.
-        let label = entry.map(|entry| CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned());
-        libc::freeifaddrs(list);
-        label?.split(':').next().map(String::from)
-    }
+    crate::os::interfaces::all().into_iter().find(|interface| interface.address == address).map(|found| found.name)
 }
 
 #[cfg(test)]

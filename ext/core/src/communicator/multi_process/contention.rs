@@ -103,6 +103,7 @@ fn as_processes(world_size: usize, settings: Settings, work: impl Fn(&Communicat
             link_timeout: TIMEOUT,
             choices: vec![],
             keeps_address: false,
+            secret: None,
         };
         let comm = Communicator::new(options(1, settings), Some(&bootstrap), &mut Uninterruptible).unwrap();
         work(&comm, rank);

@@ -29,6 +29,8 @@ mod streaming;
 mod through_slots;
 mod watchdog;
 
+pub use gpus::{Ending, Gpus};
+pub use setup::{Setup, could_have_slots};
 pub use streaming::fits_one_launch;
 
 #[cfg(test)]
@@ -55,7 +57,6 @@ use offer::Offer;
 use pairing::{Failed, Pairing};
 use prepare::{Agreed, Work};
 use rings::Rings;
-use setup::Setup;
 use std::cell::LazyCell;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, LazyLock, Weak};
@@ -147,13 +148,7 @@ impl MultiProcess {
         let members = group.members.clone();
         let setup = match Setup::new(&mut group, options, caller) {
             Ok(setup) => setup,
-            Err(error) => {
-                // Every process sees a mismatch for itself, and must not hear of a lost peer first.
-                if !matches!(error, Error::Mismatch(_)) {
-                    report(&members, &error);
-                }
-                return Err((error, group).into());
-            }
+            Err(error) => return Err((error, group).into()),
         };
         let payloads = [0, 1].map(|parity| group.payloads(parity).into_iter().map(|address| [address, 0]).collect());
         Ok(Self {

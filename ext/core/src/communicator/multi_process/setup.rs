@@ -18,8 +18,8 @@ use crate::set::Set;
 use crate::settings::{Isolate, Settings};
 use crate::topology::Selector;
 use crate::transport::{self, Transport, peer_access};
-use ignis_error::Result;
-use ignis_plan::RankMap;
+use ignis_error::{Error, Result};
+use ignis_plan::{RankMap, slots};
 use ignis_sys::Caller;
 use ignis_sys::gpu::{DeviceManager, Driver};
 use ignis_sys::os::identity;
@@ -54,7 +54,17 @@ pub struct Setup {
 }
 
 impl Setup {
+    /// The other processes are told of a failure.
     pub fn new(group: &mut Group, options: &Options, caller: &mut dyn Caller) -> Result<Self> {
+        Self::connect(group, options, caller).inspect_err(|error| {
+            // Every process sees a mismatch for itself, and must not hear of a lost peer first.
+            if !matches!(error, Error::Mismatch(_)) {
+                super::report(&group.members, error);
+            }
+        })
+    }
+
+    fn connect(group: &mut Group, options: &Options, caller: &mut dyn Caller) -> Result<Self> {
         let (members, ids) = (group.members.clone(), options.gpus());
         let distinct = DeviceManager::new(&ids).ids().to_vec();
         let profiles = group.gather("initialize!", &Profile::of(&ids)?, caller)?;
@@ -101,6 +111,16 @@ impl Setup {
         let inlining = if links.share_host_memory { Inlining::InSharedMemory } else { Inlining::Never };
         Ok(Self { inlining, links, planner, gpus, slots, proxy_thread: None, command_ring: None, resources, distinct })
     }
+}
+
+/// Whether processes of one rank on a GPU would get slots, found without setting anything up. Every process must ask.
+pub fn could_have_slots(group: &mut Group, options: &Options, caller: &mut dyn Caller) -> Result<bool> {
+    let profiles = group.gather("initialize!", &Profile::of(&options.gpus())?, caller)?;
+    let (members, is_under_mps) = (&group.members, profiles.iter().all(|profile| profile.is_under_mps));
+    let (devices, _) = number_devices(&profiles, &members.ranks);
+    Ok(members.network().is_none()
+        && members.count() <= slots::MOST_RANKS
+        && Sharing::new(members, &devices, options.settings.isolate, is_under_mps).may_spin)
 }
 
 /// For the log, which shows it only if some link is staged.

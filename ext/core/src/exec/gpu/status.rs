@@ -34,6 +34,10 @@ pub struct Status {
     pub judge: OnceLock<Judge>,
     /// Says where every rank is, if they are not all at `latest`.
     pub whereabouts: OnceLock<Box<dyn Fn() -> String + Send + Sync>>,
+    /// Says how that rank's calls differ from this one's, where the hosts have not compared them.
+    pub difference: OnceLock<Box<dyn Fn(usize) -> Option<String> + Send + Sync>>,
+    /// Runs before a launch that has given up may end.
+    pub before_abort: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// For the replays of graphs, which do not pass through the communicator.
     pub turn: OnceLock<Turn>,
     latest: AtomicU64,
@@ -50,6 +54,8 @@ impl Status {
             timeout,
             judge: OnceLock::new(),
             whereabouts: OnceLock::new(),
+            difference: OnceLock::new(),
+            before_abort: OnceLock::new(),
             turn: OnceLock::new(),
             latest: 0.into(),
             has_reported: false.into(),
@@ -98,6 +104,7 @@ impl Status {
 
     /// Ends every spin, and lets a launch that has given up end.
     pub fn abort(&self) {
+        self.before_abort.get().into_iter().for_each(|hook| hook());
         _ = self.word(0).compare_exchange(0, ABORTED, Ordering::AcqRel, Ordering::Acquire);
         self.word(HEARD).store(1, Ordering::Release);
     }
@@ -119,10 +126,12 @@ impl Status {
             UNIT_IS_LATE => self.timed_out(self.timeout, |unit| unit == peer),
             RANK_IS_LATE => self.ranks_timed_out(self.timeout, vec![peer]),
             RANK_IS_GONE => Error::PeerLost { message: format!("Lost rank {peer}"), ranks: vec![peer] },
-            RANK_DIFFERS => Error::Mismatch(format!(
-                "Rank {peer}'s GPU has run another call than its peers'. Every process must replay its graphs in the same order, \
-                 also among its other calls. Call shrink to go on."
-            )),
+            RANK_DIFFERS => Error::Mismatch(self.difference.get().and_then(|ask| ask(peer)).unwrap_or_else(|| {
+                format!(
+                    "Rank {peer}'s GPU has run another call than its peers'. Every process must replay its graphs in the same \
+                     order, also among its other calls. Call shrink to go on."
+                )
+            })),
             _ => Error::Communicator("A call was abandoned before it finished".into()),
         }
     }

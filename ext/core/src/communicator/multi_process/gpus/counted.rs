@@ -4,12 +4,12 @@ use super::{Gpus, Lasting};
 use crate::communicator::request::Request;
 use crate::control::segment::ControlSegment;
 use crate::exec::gpu;
-use crate::exec::gpu::slots::SlotLaunches;
+use crate::exec::gpu::slots::{SlotLaunches, Tensors};
 use crate::memory::in_flight::{self, Completion, Counter};
 use ignis_error::Result;
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
-use ignis_sys::gpu::{Capture, launch_lock_is_free};
+use ignis_sys::gpu::{Capture, Stream, launch_lock_is_free};
 use smallvec::smallvec;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -51,6 +51,32 @@ pub enum Ending {
 }
 
 impl Gpus {
+    fn count(&self, ending: Ending) -> (Arc<dyn Counter>, u64) {
+        match ending {
+            Ending::At(seq) => (self.counters.progress.clone(), seq),
+            Ending::OfMessages => {
+                (self.counters.messages.clone(), self.watchdog.message_launches.fetch_add(1, SeqCst) + 1)
+            }
+        }
+    }
+
+    /// Queues a call through slots on the stream with that id, and orders it after nothing else.
+    ///
+    /// # Safety
+    /// As for [`SlotLaunches::start`].
+    pub unsafe fn launch_slots(
+        &self,
+        launches: &mut SlotLaunches,
+        tensors: Tensors,
+        ending: Ending,
+        (stream, id): (Stream, u64),
+    ) -> Result<Completion> {
+        let (counter, count) = self.count(ending);
+        let receipt = (stream.context.address_of(counter.word().as_ptr() as u64)?, count);
+        // SAFETY: the caller's promise.
+        unsafe { launches.start(tensors, stream, Some(receipt)) }.map(|()| Completion::counted(counter, count, id))
+    }
+
     /// Queues a call through slots. One that waits must have been settled.
     ///
     /// # Safety
@@ -64,12 +90,7 @@ impl Gpus {
         caller: &mut dyn Caller,
     ) -> Result<()> {
         let (order, tensors) = (&request.order, [request.inputs, request.outputs]);
-        let (counter, count) = match ending {
-            Ending::At(seq) => (self.counters.progress.clone(), seq),
-            Ending::OfMessages => {
-                (self.counters.messages.clone(), self.watchdog.message_launches.fetch_add(1, SeqCst) + 1)
-            }
-        };
+        let (counter, count) = self.count(ending);
         // The driver's wait for room in its queues could not be interrupted.
         let has_room = || count <= counter.word().load(Acquire) + gpu::CROWDED as u64;
         if !has_room() {

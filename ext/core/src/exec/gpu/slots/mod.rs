@@ -64,7 +64,7 @@ struct SlotLaunch {
 }
 
 /// A call's inputs and its outputs, which this process numbers in that order.
-type Tensors<'a> = [&'a [Span]; 2];
+pub type Tensors<'a> = [&'a [Span]; 2];
 
 impl Slots {
     /// A fresh area on the context's GPU.
@@ -100,7 +100,12 @@ impl SlotLaunches {
     ///
     /// # Safety
     /// The tensors must be of the prepared call's shape. They, `held` and the areas must be held until the stream has run the call.
-    unsafe fn start(&mut self, [inputs, outputs]: Tensors, stream: Stream, receipt: Option<(u64, u64)>) -> Result<()> {
+    pub unsafe fn start(
+        &mut self,
+        [inputs, outputs]: Tensors,
+        stream: Stream,
+        receipt: Option<(u64, u64)>,
+    ) -> Result<()> {
         if let Some((kernel, address)) = self.spilled_tensors {
             // SAFETY: `prepare_slots` has sized the memory for these tensors.
             unsafe {
