@@ -13,7 +13,8 @@ Gem::Specification.new do |spec|
   spec.metadata["rubygems_mfa_required"] = "true"
 
   patterns = %w[lib/**/*.rb sig/**/*.rbs exe/* docs/**/*.{md,svg} examples/**/*.rb README.md CHANGELOG.md LICENSE
-                Cargo.{toml,lock} ext/*/{Cargo.toml,extconf.rb} ext/*/src/**/*.rs kernels/**/*.{cu,cuh,tar}]
+                Cargo.{toml,lock} ext/*/{Cargo.toml,extconf.rb,build.rs} ext/*/src/**/*.rs
+                kernels/**/*.{cu,cuh,tar}]
   spec.files = Dir.glob(patterns, base: __dir__)
   spec.bindir = "exe"
   spec.executables = ["ignis-collective"]

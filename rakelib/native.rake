@@ -11,6 +11,7 @@ module Precompiled
   PLATFORM = "x86_64-linux"
   # Linked against this glibc, the extension loads with any later one.
   GLIBC = "2.17"
+  NCCL = "lib/ignis/collective/libnccl.so.2"
   ROOT = File.expand_path("..", __dir__)
   WORK = File.join(ROOT, "tmp/native")
   CACHE = File.join(ENV.fetch("XDG_CACHE_HOME", File.join(Dir.home, ".cache")), "ignis-collective")
@@ -34,7 +35,7 @@ module Precompiled
 
   def ruby_for(version) = conda("ruby-#{version}", "ruby", "ruby=#{version}")
 
-  # All share one target folder, so only the binding is compiled again for each.
+  # All share one target folder, so only the binding is compiled again for each. Returns the folder of the results.
   def compile(version)
     linker = conda("glibc-#{GLIBC}", "x86_64-conda-linux-gnu-gcc", "gcc_impl_linux-64", "sysroot_linux-64=#{GLIBC}")
     env = BARE.merge("CARGO_TARGET_DIR" => File.join(WORK, "target"), "CARGO_PROFILE_RELEASE_STRIP" => "symbols",
@@ -42,7 +43,7 @@ module Precompiled
     folder = mkdir_p(File.join(WORK, "build")).first
     sh env, ruby_for(version), File.join(ROOT, "ext/ignis_collective/extconf.rb"), chdir: folder
     sh env, "make", chdir: folder
-    File.join(folder, "ignis_collective.so")
+    folder
   end
 
   def specification
@@ -61,11 +62,17 @@ module Precompiled
     Dir.mktmpdir do |stage|
       sh "cp", "--parents", *spec.files, stage, chdir: ROOT, verbose: false
       RUBIES.each do |version|
-        spec.files += [extension = "lib/ignis/collective/#{version}/ignis_collective.so"]
-        install compile(version), File.join(stage, extension).tap { mkdir_p File.dirname(_1) }, mode: 0o755
+        built = compile(version)
+        files = ["lib/ignis/collective/#{version}/ignis_collective.so", NCCL]
+        files.each { |file| install_into(File.join(stage, file), built) }
+        spec.files |= files
       end
       Dir.chdir(stage) { Gem::Package.build(spec, false, false, path.tap { mkdir_p File.dirname(_1) }) }
     end
+  end
+
+  def install_into(path, built)
+    install File.join(built, File.basename(path)), mkdir_p(File.dirname(path)).first, mode: 0o755
   end
 
   # Installs and runs it with nothing but Ruby on the PATH. Yields the installed gem's folder.
@@ -77,7 +84,7 @@ module Precompiled
          "--install-dir", home, "--bindir", env["PATH"], path
       sh env, ruby, "#{home}/bin/ignis-collective", *%w[bench all_reduce -b 1M -e 1M --processes 2], chdir: home
       folder = File.join(home, "gems", File.basename(path, ".gem"))
-      check_glibc(File.join(folder, "lib/ignis/collective", version, "ignis_collective.so"))
+      ["lib/ignis/collective/#{version}/ignis_collective.so", NCCL].each { check_glibc(File.join(folder, _1)) }
       yield folder
     end
   end

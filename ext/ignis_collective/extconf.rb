@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
-# Writes a Makefile that builds the extension with cargo, for RubyGems, Bundler and Rake. With --dev, the build is
-# incremental and less optimized.
+# Writes a Makefile that builds the extension and libnccl.so.2 with cargo, for RubyGems, Bundler and Rake. With --dev,
+# the build is incremental and less optimized.
 
 require "fileutils"
 require "rbconfig"
@@ -60,17 +60,18 @@ File.write("Makefile", <<~MAKE)
 
   all:
   \tRUBY=#{escape[RbConfig.ruby]} BINDGEN_EXTRA_CLANG_ARGS=#{escape[clang_arguments]} \\
-  \t  #{escape[cargo]} build --profile #{profile} --locked --package ignis_collective \\
+  \t  #{escape[cargo]} build --profile #{profile} --locked --package ignis_collective --package ignis-nccl \\
   \t  --manifest-path #{escape[File.join(root, "Cargo.toml")]} --target-dir #{escape[target]}
   \tcp #{escape[File.join(target, profile_folder, "libignis_collective.so")]} ignis_collective.so
+  \tcp #{escape[File.join(target, profile_folder, "libnccl.so")]} libnccl.so.2
   #{"\trm -rf #{escape[target]}" if installing}
 
   install:
   \tmkdir -p "$(DESTDIR)$(sitearchdir)$(target_prefix)"
-  \tinstall -m 755 ignis_collective.so "$(DESTDIR)$(sitearchdir)$(target_prefix)"
+  \tinstall -m 755 ignis_collective.so libnccl.so.2 "$(DESTDIR)$(sitearchdir)$(target_prefix)"
 
   clean:
-  \trm -f ignis_collective.so
+  \trm -f ignis_collective.so libnccl.so.2
 
   .PHONY: all install clean
 MAKE

@@ -1,5 +1,7 @@
 # frozen_string_literal: true
 
+require_relative "nccl_library"
+
 module Ignis
   module Collective
     module CLI
@@ -13,7 +15,8 @@ module Ignis
               section("Devices", [host, *gpus]),
               section("Health", health(matrix.device_ids)),
               section("Topology", topology(matrix)),
-              section("Transports", transports(matrix).map { |name, state| "#{name.to_s.ljust(14)}#{state}" })
+              section("Transports", transports(matrix).map { |name, state| "#{name.to_s.ljust(14)}#{state}" }),
+              section("NCCL's interface", [nccl_library])
             ].join("\n\n")
           end
 
@@ -77,6 +80,12 @@ module Ignis
               host_staged: on_gpu,
               ucx:
             }
+          end
+
+          def nccl_library
+            NcclLibrary.path
+          rescue Error => e
+            "unavailable: #{e.message}"
           end
 
           def ucx

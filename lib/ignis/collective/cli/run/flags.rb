@@ -76,6 +76,7 @@ module Ignis
             end
             on(:tag, "--tag", "start each line of output with its rank")
             on(:no_ruby, "--no-ruby", "--no-python", "run any program in place of a Ruby script") { true }
+            on(:nccl, "--nccl", "give the ranks this gem's libnccl.so.2 in place of NVIDIA's")
             on(:help, "-h", "--help")
           end
 

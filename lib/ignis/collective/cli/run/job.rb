@@ -12,10 +12,11 @@ module Ignis
       module Run
         # The processes of one job on this node, and what they are told. Each rank leads a session and a process group.
         class Job
-          def initialize(command, nodes, role:)
+          # +variables+ are those that the command line asks for.
+          def initialize(command, nodes, variables:)
             @command = command
             @nodes = nodes
-            @role = role
+            @variables = variables
             @pids = {}
             # The ranks that the running job has yet to admit.
             @newcomers = []
@@ -120,9 +121,9 @@ module Ignis
           end
 
           def variables
-            { "ROLE_NAME" => @role, "TORCHELASTIC_USE_AGENT_STORE" => "False", "IGNIS_MASTER" => nil,
+            { "ROLE_NAME" => "default", "TORCHELASTIC_USE_AGENT_STORE" => "False", "IGNIS_MASTER" => nil,
               "IGNIS_MASTERS" => nil, "IGNIS_EXITS" => @exits.path,
-              "OMP_NUM_THREADS" => LauncherEnv.math_threads(@nodes.ranks.size), **@nodes.variables }
+              "OMP_NUM_THREADS" => LauncherEnv.math_threads(@nodes.ranks.size), **@nodes.variables, **@variables }
           end
 
           # Returns once the child runs the command, and so has its own group and its own signal handlers.

@@ -17,14 +17,14 @@ module Ignis
           # How long to wait, at the very end, for a process that SIGKILL does not end, or for a stalled reader.
           LAST_WAIT = 3
 
-          def initialize(command, nodes:, out:, err:, console: nil, grace: 30, keep_going: false, role: "default",
+          def initialize(command, nodes:, out:, err:, console: nil, grace: 30, keep_going: false, variables: {},
                          **output)
             @nodes = nodes
             @grace = grace
             @keep_going = keep_going
             @console = Console.new(console, nodes)
             @relay = Relay.new(out, err, @console, **output)
-            @job = Job.new(command, nodes, role:)
+            @job = Job.new(command, nodes, variables:)
             @failures = Failures.new
             # The signals that the ranks have been sent.
             @sent = []

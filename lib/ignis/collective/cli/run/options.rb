@@ -1,6 +1,7 @@
 # frozen_string_literal: true
 
 require "etc"
+require_relative "../nccl_library"
 require_relative "flags"
 
 module Ignis
@@ -51,10 +52,14 @@ module Ignis
           end
 
           def for_launcher
-            { **@values.slice(:console, :grace, :keep_going, :role, :tag, :shown), max_replacements: }.compact
+            { **@values.slice(:console, :grace, :keep_going, :tag, :shown), max_replacements:, variables: }.compact
           end
 
           private
+
+          def variables
+            { "ROLE_NAME" => @values[:role], **(@values[:nccl] ? NcclLibrary.variables : {}) }.compact
+          end
 
           # The most that the job may have.
           def nnodes = @values[:nnodes].max
