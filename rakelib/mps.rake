@@ -7,7 +7,7 @@ namespace :spec do
   task :mps do
     Rake::Task[:compile].invoke if system("cargo", "--version", out: File::NULL)
     Mps.serving do |log|
-      files = Dir["spec/**/*_spec.rb"].select { File.read(_1).match?(/crew|--processes|"run"/) }
+      files = Dir["spec/**/*_spec.rb"].select { File.read(_1).match?(/crew|--processes|"run"|NcclProgram/) }
       sh RbConfig.ruby, "-S", "rspec", *files, "--tag", "gpus"
       # Clients that cannot reach a server take turns instead, and say nothing of it.
       abort "No process has used the MPS server." unless File.read(log).match?(/client/i)
