@@ -43,6 +43,12 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
     end
   end
 
+  { nvswitch: [], none: ["--example", "with a GPU each"] }.each do |machine, filter|
+    it "drives libnccl.so.2 from C on the machine #{machine}" do
+      expect(run_specs(machine, "spec/nccl_spec.rb", *filter)).to eq([])
+    end
+  end
+
   it "runs calls on streams between hosts as one kernel, and gives UCX their GPU memory" do
     files = %w[spec/hosts/served_spec.rb spec/stand_in/served.rb spec/processes/gpu_spec.rb]
     expect(run_specs(:nvswitch, *files, "--example", "four GPUs served", "--example", "unless UCX can", skips: true)).to eq([])

@@ -2,7 +2,6 @@
 #define _GNU_SOURCE
 #include "harness.h"
 #include <dlfcn.h>
-#include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>

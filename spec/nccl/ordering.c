@@ -42,18 +42,20 @@ void sends_and_receives(void) {
 // The other ranks begin only once rank 0's calls have all returned.
 void calls_return_at_once(void) {
   Comm comm = join();
-  int *bits = filled(1, 100), *spread = filled(rank, 100), *message = filled(rank, 100);
+  int *sum = filled(1, 100), *spread = filled(rank, 3 * LONG), *message = filled(rank, 100);
   if (rank > 0) meet();
-  // The float32 whose bits are 1 is the smallest, so sums of it count up.
-  EACH(turn, 3) MUST(ncclAllReduce(bits, bits, 100, F32, SUM, comm, stream));
-  MUST(ncclBcast(spread, 100, I32, 1, comm, stream));
+  // Each needs something new: a kernel, or more memory of the library's.
+  MUST(ncclAllReduce(sum, sum, 100, I32, SUM, comm, stream));
+  MUST(ncclAllReduce(sum, sum, 50, U64, SUM, comm, stream));
+  MUST(ncclAllReduce(sum, sum, 100, U32, SUM, comm, stream));
+  MUST(ncclBroadcast(spread + 1, spread, 3 * LONG - 1, I32, 0, comm, stream));
   if (rank == 0) MUST(ncclRecv(message, 100, I32, 1, comm, stream));
   if (rank == 1) MUST(ncclSend(message, 100, I32, 0, comm, stream));
   if (rank == 0) {
     CHECK(cuStreamQuery(stream) == NOT_READY && async_error(comm) == OK);
     meet();
   }
-  CHECK(holds(bits, ranks * ranks * ranks, 100) && holds(spread, 1, 100) && holds(message, rank ?: 1, 100));
+  CHECK(holds(sum, ranks * ranks * ranks, 100) && holds(spread, 0, 3 * LONG - 1) && holds(message, rank ?: 1, 100));
   MUST(ncclCommDestroy(comm));
 }
 

@@ -22,7 +22,8 @@ pub unsafe fn make(action: fn(Op, usize) -> Action, op: c_int, rank: c_int, comm
         let (op, factor) = comm.op(op, dtype)?;
         let shape = Shape { action: action(op, natural("root or peer", rank)?), dtype, count };
         let call = Call { shape, factor, input, output, stream };
-        comm.rank.check(&call).map(|()| (comm, call))
+        // SAFETY: the caller's promise.
+        unsafe { comm.rank.check(&call) }.map(|()| (comm, call))
     };
     // SAFETY: the caller's promise.
     unsafe { group::add_call(check()) }

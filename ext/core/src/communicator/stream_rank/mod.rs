@@ -6,6 +6,7 @@
 mod address;
 mod call;
 mod call_log;
+mod checks;
 mod gate;
 mod health;
 mod ordering;
@@ -21,13 +22,12 @@ pub use call::{Action, Call, Shape};
 pub use queue::queue_group;
 pub use start::Config;
 
-use crate::exec::gpu::{Factor, Status};
-use crate::memory::{self, Device, deferred_free, in_flight};
+use crate::exec::gpu::Status;
+use crate::memory::{deferred_free, in_flight};
 use crate::set::Set;
 use address::Reservation;
 use health::Health;
-use ignis_error::{Error, Result, bail};
-use ignis_plan::DType;
+use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 use ignis_sys::caller::{Abortable, Uninterruptible};
 use ignis_sys::gpu::{Context, Relaxed, await_retired};
@@ -65,44 +65,6 @@ impl StreamRank {
     /// Why the communicator has failed, if it has. It never waits.
     pub fn check_health(&self) -> Result<()> {
         self.health.check()
-    }
-
-    /// All that can be told of a call by itself.
-    pub fn check(&self, call: &Call) -> Result<()> {
-        let (Place { rank, size }, Shape { action, dtype, .. }) = (self.place, call.shape);
-        call.shape.check(size)?;
-        let element = if action.op().is_some() { dtype } else { DType::UInt8 };
-        let [input_bytes, output_bytes] = call.shape.sizes(rank, size);
-        self.check_memory("The send buffer", call.input, input_bytes, element)?;
-        if (call.output, output_bytes) != (call.input, input_bytes) {
-            self.check_memory("The receive buffer", call.output, output_bytes, element)?;
-        }
-        match call.factor {
-            Some(Factor::At(address)) => self.check_memory("The op's scalar", address, dtype.bytes(), dtype),
-            _ => Ok(()),
-        }
-    }
-
-    fn check_memory(&self, name: &str, address: u64, bytes: usize, element: DType) -> Result<()> {
-        if bytes == 0 {
-            return Ok(());
-        }
-        // SAFETY: the span is only asked where it lies.
-        let (span, _) = unsafe { memory::resolve(address, bytes) }
-            .map_err(|error| Error::Argument(format!("{name} is wrong. {error}")))?;
-        let gpu = self.context.device;
-        if span.device() != Device::Gpu(gpu) && !self.context.reaches(address)? {
-            let place = if let Device::Gpu(other) = span.device() {
-                format!("on GPU {other}")
-            } else {
-                "pageable host memory".into()
-            };
-            bail!(Argument, "{name} at {address:#x} is {place}, which the rank's GPU {gpu} cannot address");
-        }
-        if !address.is_multiple_of(element.bytes() as u64) {
-            bail!(Argument, "{name} at {address:#x} is not aligned for {element}");
-        }
-        Ok(())
     }
 
     /// Waits for all calls so far. It fails if any of them has been left unfinished.

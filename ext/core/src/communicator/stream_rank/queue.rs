@@ -112,7 +112,7 @@ unsafe fn launch(batches: &mut [Batch]) -> Result<()> {
 
 impl Batch<'_> {
     fn prepare(&mut self, calls: &[Call]) -> Result<()> {
-        let Self { rank, queue: Queue { route, scratch, .. }, order, held, .. } = self;
+        let Self { rank, queue: Queue { route, scratch, .. }, held, .. } = self;
         let scratch = &mut |bytes| {
             let memory = scratch.at_least(bytes)?;
             held.push(Box::new(memory.clone()));
@@ -123,7 +123,7 @@ impl Batch<'_> {
         let Some(route) = route else { return Ok(()) };
         let mut caller = Uninterruptible;
         let caller = &mut Abortable::new(&mut caller, &rank.health.has_stopped);
-        self.steps.iter().try_for_each(|step| route.prepare(step, order.capture.is_some(), caller))
+        self.steps.iter().try_for_each(|step| route.prepare(step, caller))
     }
 
     /// The steps go on a stream of ours if the calls are on several, or if their stream `is_shared` with another rank's.

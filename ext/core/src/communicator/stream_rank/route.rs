@@ -11,8 +11,8 @@ use std::sync::Arc;
 pub trait Route: Send {
     fn message_limits(&self) -> MessageLimits;
 
-    /// Does all that may wait for the GPU, so that the step's launch will not.
-    fn prepare(&mut self, step: &Step, is_captured: bool, caller: &mut dyn Caller) -> Result<()>;
+    /// Lays the step out and finds memory for it, so that its launch need not.
+    fn prepare(&mut self, step: &Step, caller: &mut dyn Caller) -> Result<()>;
 
     /// `number` counts the rank's collectives from 1.
     ///

@@ -122,7 +122,7 @@ impl Route for ThroughHost {
         MessageLimits { legs: RING_ENTRIES / 4, channels: usize::MAX }
     }
 
-    fn prepare(&mut self, step: &Step, _: bool, _: &mut dyn Caller) -> Result<()> {
+    fn prepare(&mut self, step: &Step, _: &mut dyn Caller) -> Result<()> {
         let tensors = match step {
             Step::Pass(_) => return Ok(()),
             Step::Collective(step) => self.tensors_of(step),

@@ -24,8 +24,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 const KEPT_SHAPES: usize = 256;
-/// Loading a kernel waits for the GPU, so those for training are loaded before any call is queued.
-const COMMON_DTYPES: [DType; 2] = [DType::Float32, DType::BFloat16];
 
 pub struct ThroughSlots {
     gpus: Gpus,
@@ -47,7 +45,8 @@ impl ThroughSlots {
                 "Each rank needs two of its GPU's multiprocessors. Raise CUDA_MPS_ACTIVE_THREAD_PERCENTAGE, or unset IGNIS_ISOLATE."
             )
         };
-        for dtype in COMMON_DTYPES.map(Some) {
+        // Loading a kernel waits for the GPU, and so for the peers of the calls that are queued there.
+        for dtype in DType::ALL.iter().copied().map(Some) {
             gpus.engine.slot_kernel(Module::Eager(dtype), caller)?;
             gpus.engine.slot_kernel(Module::Slots(dtype), caller)?;
         }
@@ -61,16 +60,10 @@ impl ThroughSlots {
         self.gpus.engine.status()
     }
 
-    fn launches(
-        &mut self,
-        shape: Shape,
-        is_captured: bool,
-        caller: &mut dyn Caller,
-    ) -> Result<Arc<Mutex<SlotLaunches>>> {
+    fn launches(&mut self, shape: Shape, caller: &mut dyn Caller) -> Result<Arc<Mutex<SlotLaunches>>> {
         self.prepared.get_or_make(&shape, || {
             let jobs = &[job_of(shape, self.slots.areas.ranks())?];
             let jobs = SlotJobs { jobs, tensors: 2, own_number: &|number| number % 2 };
-            self.gpus.engine.set_captured(is_captured);
             self.gpus.engine.prepare_slots(&self.slots, &jobs, caller).map(|launches| Mutex::new(launches).into())
         })
     }
@@ -109,9 +102,9 @@ impl Route for ThroughSlots {
         MessageLimits { legs: MOST_LEGS, channels: self.slots.blocks }
     }
 
-    fn prepare(&mut self, step: &Step, is_captured: bool, caller: &mut dyn Caller) -> Result<()> {
+    fn prepare(&mut self, step: &Step, caller: &mut dyn Caller) -> Result<()> {
         match step {
-            Step::Collective(step) => self.launches(step.folded, is_captured, caller).map(drop),
+            Step::Collective(step) => self.launches(step.folded, caller).map(drop),
             _ => Ok(()),
         }
     }
@@ -124,7 +117,7 @@ impl Route for ThroughSlots {
         caller: &mut dyn Caller,
     ) -> Result<()> {
         self.log.add(&self.group.members, (number, step.agreed));
-        let launches = self.launches(step.folded, on.capture.is_some(), caller)?;
+        let launches = self.launches(step.folded, caller)?;
         let mut launches = lock(&launches);
         if launches.is_empty() {
             return Ok(());
