@@ -8,13 +8,14 @@ end
 clippy = "cargo clippy --workspace --all-targets --locked -- -D warnings"
 cargo_test = "cargo test --workspace --exclude ignis_collective --locked"
 
-desc "Run rustfmt, clippy and RuboCop"
+desc "Run rustfmt, clippy, RuboCop and flake8"
 task :lint do
   sh "cargo fmt --all --check"
   sh clippy
   sh "cargo fmt --manifest-path spec/stand_in/Cargo.toml --check"
   sh "cargo clippy --manifest-path spec/stand_in/Cargo.toml --target-dir tmp/stand_in --locked -- -D warnings"
   sh "rubocop"
+  sh "flake8 --max-line-length 120 bench"
 end
 
 desc "Run the engine's tests"

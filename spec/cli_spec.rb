@@ -24,6 +24,7 @@ RSpec.describe "The ignis-collective command" do
     expect(status).to eq(0)
     expect(out).to match(/cpu: \d+ threads/).and match(C.gpu_count.zero? ? /no GPU: \w+/ : /GPU 0: /)
     expect(out).to match(/host_memory +available/).and match(/nvlink +(available|unavailable: \w+)/)
+    expect(out.lines.last.strip).to eq(File.join(ROOT, "lib/ignis/collective/libnccl.so.2"))
   end
 
   { "cpu" => {}, "0" => { gpus: 1 } }.each do |device, metadata|

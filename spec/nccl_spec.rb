@@ -47,7 +47,8 @@ RSpec.describe "libnccl.so.2", :slow do
 
       { sizes_differ: "sizes", one_size_is_zero: "an empty call", dtypes_differ: "dtypes that are folded alike" }.each do |scenario, what|
         it "names a mismatch of #{what}, also to a program that does not ask" do
-          expect(play(scenario).scan(/^ignis-collective: rank (\d) has calls whose results are invalid: Rank \d asked/).flatten).to include("0", "2", "3")
+          told = play(scenario).scan(/^ignis-collective: rank (\d) has calls whose results are invalid: Rank \d asked/).flatten
+          expect(told).to include("0", "2", "3")
         end
       end
 

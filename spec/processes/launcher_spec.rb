@@ -176,6 +176,16 @@ RSpec.describe "ignis-collective run" do
     end
   end
 
+  it "preloads libnccl.so.2 with --nccl, before what the user preloads" do
+    env, *words = command(<<~RUBY, "-n", "2", "--nccl")
+      require "fiddle"
+      Fiddle::Function.new(Fiddle::Handle::DEFAULT["ncclGetVersion"], [Fiddle::TYPE_VOIDP], Fiddle::TYPE_INT).call(version = +"1234")
+      p [version.unpack1("i"), *ENV["LD_PRELOAD"].split(":").map { File.basename(_1) }]
+    RUBY
+    out, = Open3.capture2(env.merge("LD_PRELOAD" => "libm.so.6"), *words)
+    expect(out.lines).to eq([%([22809, "libnccl.so.2", "libm.so.6"]\n)] * 2)
+  end
+
   it "starts a rank that has loaded the command's own code" do
     out, = launch("require 'ignis/collective/cli'; p C::Communicator.from_env(device: :cpu, &:size)", "-n", "2")
     expect(out).to eq("2\n" * 2)
