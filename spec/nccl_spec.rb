@@ -52,6 +52,10 @@ RSpec.describe "libnccl.so.2", :slow do
         end
       end
 
+      it "says that a replay has failed after its communicator is destroyed" do
+        expect(play(:a_graph_outlives_its_communicator)).to include("rank 0 has calls whose results are invalid")
+      end
+
       it "ends a call whose peer is late" do
         expect(play(:a_rank_is_late)).to match(/Timed out after 3 s: ranks? \[?1\]? never arrived/)
       end

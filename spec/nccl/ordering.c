@@ -162,3 +162,12 @@ void graphs(void) {
   MUST(ncclCommDestroy(comm));
   MUST(cuGraphExecDestroy(graphs[1]));
 }
+
+void a_graph_outlives_its_communicator(void) {
+  Comm comm = join();
+  Graph graph = capture(comm, comm, filled(1, 100), filled(1, 100));
+  MUST(ncclCommDestroy(comm));
+  meet();
+  if (rank == 0) MUST(cuGraphLaunch(graph, stream) || cuStreamSynchronize(stream));
+  meet();
+}

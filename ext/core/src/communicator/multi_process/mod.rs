@@ -29,7 +29,7 @@ mod streaming;
 mod through_slots;
 mod watchdog;
 
-pub use gpus::{Ending, Gpus};
+pub use gpus::{Ending, GRACE, Gpus};
 pub use setup::{Setup, could_have_slots};
 pub use streaming::fits_one_launch;
 

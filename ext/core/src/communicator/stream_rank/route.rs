@@ -31,9 +31,7 @@ pub trait Route: Send {
     unsafe fn messages(&mut self, legs: &[Leg], on: &mut OnStream) -> Result<()>;
 
     /// For when all steps have run, and before the rank leaves.
-    fn flush(&mut self, _: &mut dyn Caller) -> Result<()> {
-        Ok(())
-    }
+    fn flush(&mut self, _: &mut dyn Caller) {}
 }
 
 /// Memory that serves one step after another, and grows to fit the largest.

@@ -3,37 +3,30 @@
 //! They first meet at an address that all know, and each brings one of its own. Those of one new communicator then form a group at
 //! its first rank's. So none of this waits for the calls that an older communicator has queued.
 
-use super::address::{Address, Reservation};
+use super::address::Address;
 use super::health::{Alarm, Health};
+use super::meeting::{Entry, Met, Watching, Wish};
 use super::queue::Queue;
 use super::route::Route;
 use super::through_host::ThroughHost;
 use super::through_slots::ThroughSlots;
 use super::{Place, StreamRank};
-use crate::bootstrap::{ANY_RANK, Bootstrap, BootstrapSettings, Job, Meeting};
+use crate::bootstrap::ANY_RANK;
 use crate::communicator::Options;
 use crate::communicator::multi_process::could_have_slots;
-use crate::control::{Group, Members};
+use crate::control::Group;
 use crate::exec::gpu::Module;
-use crate::ipc::descriptor_server::{DescriptorServer, Name};
 use crate::memory::{Device, deferred_free};
 use crate::set::Set;
-use crate::settings::{MOST_BLOCKS, Settings, link_timeout, nccl_timeout};
+use crate::settings::{MOST_BLOCKS, Settings, nccl_timeout};
 use ignis_error::{Error, Result, bail};
-use ignis_sys::Caller;
-use ignis_sys::caller::{KeepAlive, Uninterruptible};
+use ignis_sys::caller::Uninterruptible;
 use ignis_sys::gpu::Context;
-use ignis_sys::os::clock::Instant;
-use serde::{Deserialize, Serialize};
-use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 /// All ranks have just met, so one that does not come to the second meeting has ended.
 const SECOND_MEETING: Duration = Duration::from_secs(60);
-/// A rank may leave the old communicator as soon as the first meeting is over for it, which is about when it is for all.
-const LAST_WORDS: Duration = Duration::from_millis(500);
 
 /// What the program chooses for a communicator.
 #[derive(Clone, Copy)]
@@ -43,31 +36,11 @@ pub struct Config {
     pub alarm: Alarm,
 }
 
-/// A rank's wish in the first meeting. Ranks of one color form a communicator, in the order of their keys.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Wish {
-    color: Option<i64>,
-    key: i64,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Entry {
-    wish: Wish,
-    address: Address,
-    /// Its process and its GPU.
-    seat: (Name, String),
-}
-
-/// What a first meeting has shown.
-struct Met {
-    entries: Vec<Entry>,
-    own: Reservation,
-}
-
-struct Start {
-    context: &'static Context,
+/// One rank on its way into a communicator.
+pub(super) struct Start {
+    pub context: &'static Context,
     config: Config,
-    options: Options,
+    pub options: Options,
 }
 
 impl StreamRank {
@@ -132,7 +105,7 @@ impl StreamRank {
             return Ok(None);
         };
         let place = Place { rank: ranks.partition_point(|&other| other < self.place.rank), size: ranks.len() };
-        let mut caller = Watching { members, needed: ranks.iter().copied().collect(), lost_since: None };
+        let mut caller = Watching::new(members, ranks.iter().copied().collect());
         // Another rank may have left the meeting only because it saw the loss first.
         start.meet(purpose, at, place, wish, &mut caller).map_err(|error| match error {
             Error::PeerLost { .. } => caller.loss().unwrap_or(error),
@@ -154,50 +127,6 @@ impl Start {
         Ok(Self { context, config, options })
     }
 
-    fn open(
-        &self,
-        purpose: &str,
-        at: &Address,
-        place: Place,
-        timeout: Duration,
-        caller: &mut dyn Caller,
-    ) -> Result<Bootstrap> {
-        let settings = BootstrapSettings {
-            rank: place.rank,
-            world_size: place.size,
-            master: at.socket.to_string(),
-            job: Job { names: vec![purpose.into()], allocation: None },
-            secret: Some(at.secret.into()),
-            exits: None,
-            is_spread: None,
-            version: env!("CARGO_PKG_VERSION").into(),
-            link_timeout: link_timeout()?,
-            choices: self.options.choices(),
-            keeps_address: false,
-        };
-        Bootstrap::open(&settings, 1, timeout, caller)?
-            .ok_or_else(|| Error::Transport(format!("Another job listens at {}", at.socket)))
-    }
-
-    /// `None` for a rank that is alone.
-    fn meet(
-        &self,
-        purpose: &str,
-        at: &Address,
-        place: Place,
-        wish: Wish,
-        caller: &mut dyn Caller,
-    ) -> Result<Option<Met>> {
-        if place.size == 1 {
-            return Ok(None);
-        }
-        let meeting: &mut dyn Meeting = &mut self.open(purpose, at, place, self.options.timeout, caller)?;
-        let own = Reservation::new(meeting.addresses().first().copied().unwrap_or(Ipv4Addr::LOCALHOST.into()))?;
-        let seat = (DescriptorServer::get()?.contact.name, self.context.gpu.uuid.clone());
-        let entries = meeting.gather(&Entry { wish, address: own.address, seat }, caller)?;
-        Ok(Some(Met { entries, own }))
-    }
-
     fn form(&self, mut met: Option<Met>, wish: Wish) -> Result<StreamRank> {
         let (context, caller) = (self.context, &mut Uninterruptible);
         if let Some(Met { entries, .. }) = &mut met {
@@ -211,11 +140,8 @@ impl Start {
         let rank = entries.iter().take_while(|entry| entry.address != own.address).count();
         let place = Place { rank, size: entries.len() };
         let patience = self.options.timeout.min(SECOND_MEETING);
-        let mut group = Group::join(
-            &mut self.open("group", &entries[0].address, place, patience, caller)?,
-            &self.options.terms(),
-            caller,
-        )?;
+        let mut meeting = self.open("group", &entries[0].address, place, patience, caller)?;
+        let mut group = Group::join(&mut meeting, &self.options.terms(), caller)?;
 
         let health = Arc::new(Health::new(Some(group.members.clone()), self.config.alarm));
         let (route, status): (Box<dyn Route>, _) = if could_have_slots(&mut group, &self.options, caller)? {
@@ -259,38 +185,4 @@ fn check_seats(entries: &[Entry]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// A caller whose waits end if the old communicator is aborted, or loses a rank that is needed.
-struct Watching<'a> {
-    members: &'a Members,
-    needed: Set,
-    lost_since: Option<Instant>,
-}
-
-impl Watching<'_> {
-    fn loss(&self) -> Option<Error> {
-        let lost = self.members.gone() & self.needed;
-        lost.any().then(|| self.members.loss_of(lost))
-    }
-}
-
-impl Caller for Watching<'_> {
-    fn drive(&mut self, step: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()> {
-        while !step()? {
-            if self.members.mine().lifecycle.left.load(Acquire) {
-                return Err(Error::aborted());
-            }
-            if let Some(loss) = self.loss()
-                && self.lost_since.get_or_insert_with(Instant::now).elapsed() > LAST_WORDS
-            {
-                return Err(loss);
-            }
-        }
-        Ok(())
-    }
-
-    fn keep_alive(&mut self) -> KeepAlive {
-        Box::new(())
-    }
 }

@@ -164,8 +164,9 @@ impl Route for ThroughHost {
         unsafe { self.stage(&Vec::from_iter(legs.iter().map(Staged::of)), on, call) }
     }
 
-    fn flush(&mut self, caller: &mut dyn Caller) -> Result<()> {
-        self.communicator.destroy(caller)
+    fn flush(&mut self, caller: &mut dyn Caller) {
+        // It has no queued calls whose errors it could report.
+        _ = self.communicator.destroy(caller);
     }
 }
 

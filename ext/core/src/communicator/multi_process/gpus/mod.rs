@@ -22,7 +22,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 /// If another process is late, the watchdog or a kernel should time out first and name it.
-const GRACE: Duration = Duration::from_millis(400);
+pub const GRACE: Duration = Duration::from_millis(400);
 
 pub struct Gpus {
     pub engine: gpu::Engine,
