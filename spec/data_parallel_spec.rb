@@ -184,7 +184,7 @@ RSpec.describe C::DataParallel do
       end
 
       it "raises within 100 steps if one rank's parameters change, until they are made equal" do
-        message = /drifted apart.*sync_parameters.*:\n  b differs from rank 0's on rank 2\z/
+        message = /drifted apart.*sync_parameters.*hand_over if a rank has rejoined.*:\n  b differs from rank 0's on rank 2\z/
         ["b[70_000].add!(0.01)", "b.copy!(b.flip([0]))", "b.mul!(1.0001)", "b[0].fill!(Float::NAN)"].each do |change|
           expect(crew.run(<<~RUBY)).to all(match([[100, message], [1, message], nil]))
             model = Bag.new(a: :float32).add(size: 80_000, b: :float32).give(a: rank)

@@ -81,15 +81,20 @@ module Ignis
 
         # The default is the oldest member, since one that has returned to its old place has missed steps.
         def choose_root(reports)
-          asked = reports.map { |report| report["root"] }.uniq
-          raise MismatchError, "The ranks give hand_over different roots: #{asked}" if asked.size > 1
-
+          asked = common_root(reports)
           whole = reports.each_index.select { |other| reports[other]["whole"] }
           raise_no_source if whole.empty?
-          return asked.first || whole.min_by { |other| reports[other]["joined_at"] } if (asked.compact - whole).empty?
+          return asked || whole.min_by { |other| reports[other]["joined_at"] } if [nil, *whole].include?(asked)
 
-          raise MismatchError, "Rank #{asked.first} has not got the job's weights yet, so it cannot be the root of " \
+          raise MismatchError, "Rank #{asked} has not got the job's weights yet, so it cannot be the root of " \
                                "hand_over. Leave out root:, or give one of #{whole}."
+        end
+
+        def common_root(reports)
+          first, *rest = reports.map { |report| report["root"] }
+          other = rest.index { |root| root != first } or return first
+          raise MismatchError, "The ranks give hand_over different roots: #{first.inspect} on rank 0, but " \
+                               "#{rest[other].inspect} on rank #{other + 1}. All must give the same, newcomers too."
         end
 
         # The program now knows, so its next DataParallel is a new beginning.

@@ -13,7 +13,8 @@ module Ignis
         TOLERANCES = { float64: 32 * (2.0**-52), complex128: 32 * (2.0**-52), float32: 32 * (2.0**-23),
                        complex64: 32 * (2.0**-23), float16: 2.0**-10, bfloat16: 2.0**-7 }.freeze
         HEADING = "The ranks' parameters have drifted apart, as when one rank loads weights or skips an optimizer " \
-                  "step. sync_parameters makes them equal again, and check: false allows this"
+                  "step. sync_parameters makes them equal again, but use hand_over if a rank has rejoined, since it " \
+                  "has missed steps. check: false allows this"
 
         def initialize(replicas, subject = "sync_gradients", heading = HEADING)
           @subject = subject

@@ -89,7 +89,7 @@ module Ignis
             number = @replacements.add(failure, Clock.now)
             return replace(failure, number) if number
 
-            @relay.say("giving up on rank #{rank}, whose #{@replacements.limit} replacements have failed", after: rank)
+            @relay.say("giving up on rank #{rank} at --max-replacements #{@replacements.limit}", after: rank)
             super
           end
 
