@@ -42,6 +42,7 @@ RSpec.describe "libnccl.so.2", :slow do
         split_and_shrink: "splits and shrinks",
         bad_arguments: "refuses bad arguments, and goes on",
         a_rank_is_claimed_twice: "refuses a rank that is claimed twice",
+        meetings_fail: "says why a start, a split or a shrink fails",
         a_rank_leaves_before_a_split: "does not wait in a split for a rank that has left"
       }.each { |scenario, title| it(title) { expect(play(scenario)).to eq("") } }
 
@@ -52,8 +53,10 @@ RSpec.describe "libnccl.so.2", :slow do
         end
       end
 
-      it "says that a replay has failed after its communicator is destroyed" do
-        expect(play(:a_graph_outlives_its_communicator)).to include("rank 0 has calls whose results are invalid")
+      %w[destroy abort].each do |ending|
+        it "says that a replay after #{ending} is invalid" do
+          expect(play("a_replay_after_#{ending}")).to include("rank 0 has calls whose results are invalid")
+        end
       end
 
       it "ends a call whose peer is late" do

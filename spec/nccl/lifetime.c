@@ -170,5 +170,16 @@ void a_rank_leaves_before_a_split(void) {
 
 void a_rank_is_claimed_twice(void) {
   Comm comm;
-  FAILS(ncclCommInitRank(&comm, ranks, unique_id, rank ?: 1), INVALID_USAGE, "Rank 1 is claimed twice");
+  FAILS(ncclCommInitRank(&comm, ranks, unique_id, rank ?: 1), INVALID_USAGE, "none has come as rank 0");
+}
+
+// For four ranks.
+void meetings_fail(void) {
+  Comm comm = join(), other;
+  FAILS(rank == 3 ? ncclCommShrink(comm, NULL, 0, &other, NULL, SHRINK_DEFAULT) : ncclCommSplit(comm, 0, 0, &other, NULL), INVALID_USAGE, "for a shrink");
+  setenv("IGNIS_TIMEOUT", "2", 1);
+  meet();
+  if (rank == 1 || rank == 2) FAILS(ncclCommShrink(comm, (int[]){0}, 1, &other, NULL, SHRINK_DEFAULT), REMOTE_ERROR, "rank 3 never came to the shrink");
+  if (rank == 3) FAILS(ncclCommInitRank(&other, 2, unique_id, 1), REMOTE_ERROR, "at least one of the 2 ranks never came to the start");
+  check_sum(comm, 1, ranks);
 }

@@ -66,7 +66,7 @@ void bad_arguments(void) {
     FAILS(ncclCommShrink(comm, (int[]){0}, 1, &other, NULL, 0), INVALID_ARGUMENT, "cannot exclude rank 0");
     FAILS(ncclCommShrink(comm, (int[]){1}, 1, &other, NULL, 2), INVALID_ARGUMENT, "The flags are 2");
     FAILS(ncclCommCount(comm, NULL), INVALID_ARGUMENT, "is null");
-    FAILS(ncclMemFree(tensor + 4), INVALID_ARGUMENT, "ncclMemAlloc");
+    FAILS(ncclMemFree(tensor + 4), INVALID_ARGUMENT, "not the start of an allocation");
   }
   check_sum(comm, 1, ranks);
 

@@ -163,11 +163,14 @@ void graphs(void) {
   MUST(cuGraphExecDestroy(graphs[1]));
 }
 
-void a_graph_outlives_its_communicator(void) {
+static void replay_after(Result (*end)(Comm)) {
   Comm comm = join();
   Graph graph = capture(comm, comm, filled(1, 100), filled(1, 100));
-  MUST(ncclCommDestroy(comm));
+  MUST(end(comm));
   meet();
   if (rank == 0) MUST(cuGraphLaunch(graph, stream) || cuStreamSynchronize(stream));
   meet();
 }
+
+void a_replay_after_destroy(void) { replay_after(ncclCommDestroy); }
+void a_replay_after_abort(void) { replay_after(ncclCommAbort); }

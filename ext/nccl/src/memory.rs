@@ -17,6 +17,6 @@ pub unsafe fn free(address: u64) -> Result<()> {
         // SAFETY: the caller's promise.
         Some(extent) if extent.start == address => unsafe { Context::primary(extent.device)?.free(address) },
         _ if address == 0 => Ok(()),
-        _ => bail!(Argument, "{address:#x} is not a pointer that ncclMemAlloc has given, or it has been freed"),
+        _ => bail!(Argument, "{address:#x} is not the start of an allocation on a GPU. It may have been freed."),
     }
 }

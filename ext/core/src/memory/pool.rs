@@ -223,7 +223,7 @@ impl Pool {
 
     /// Gives empty slabs back to the system, apart from `keep` bytes of those that were in use last. Does nothing while
     /// the default stream of its GPU or of a peer is busy: another library's kernel there may have an address in one.
-    pub(super) fn release(&self, keep: usize) {
+    pub fn release(&self, keep: usize) {
         let is_idle = |context| gpu::Stream::default_of(context).is_idle();
         let peers = lock(&self.peers).clone().into_iter().map(|peer| Context::primary(peer).map(Some));
         if peers.chain([self.context()]).any(|it| it.and_then(|context| context.map_or(Ok(true), is_idle)) != Ok(true))

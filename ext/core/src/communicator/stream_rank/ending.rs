@@ -2,7 +2,7 @@
 
 use super::StreamRank;
 use crate::communicator::multi_process::GRACE;
-use crate::memory::{deferred_free, in_flight};
+use crate::memory::{Kind, Pool, deferred_free, in_flight};
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 use ignis_sys::caller::{Abortable, Uninterruptible};
@@ -37,6 +37,9 @@ impl StreamRank {
             route.flush(&mut Uninterruptible);
         }
         self.leave();
+        // Giving memory back may wait for the GPU, so an abort leaves that to a later destroy.
+        let gpu = self.context.device;
+        [Kind::Gpu(gpu), Kind::Pinned(gpu)].into_iter().filter_map(Pool::existing).for_each(|pool| pool.release(0));
         await_retired(&mut Uninterruptible).and(outcome)
     }
 
@@ -62,6 +65,12 @@ impl StreamRank {
         self.health.members.iter().for_each(|members| members.leave());
         let _relaxed = Relaxed::enter();
         let Some(queue) = lock(&self.queue).take() else { return };
+        // A kernel that has been told to give up reports nothing, so a replay would fail unseen.
+        if self.health.has_stopped.load(SeqCst) && queue.route.is_some() && queue.ordering.has_graphs() {
+            let error =
+                Error::Communicator("It has been aborted while graphs hold its calls. Do not replay those.".into());
+            (self.config.alarm)(self.place.rank, &error);
+        }
         if let Ok(Some(last)) = queue.ordering.last() {
             in_flight::push(last, Box::new(queue));
         }

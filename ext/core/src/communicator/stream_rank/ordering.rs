@@ -86,6 +86,11 @@ impl Ordering {
         Ok(self.fence.insert(fence))
     }
 
+    /// Whether any graph with the rank's steps is still alive.
+    pub fn has_graphs(&self) -> bool {
+        self.fence.as_ref().is_some_and(|fence| Arc::strong_count(fence) > 1)
+    }
+
     /// The end of all that has been queued, replays included.
     pub fn last(&self) -> Result<Option<Arc<Completion>>> {
         let Some(fence) = &self.fence else { return Ok(self.previous.clone()) };

@@ -5,21 +5,19 @@
 
 use super::address::Address;
 use super::health::{Alarm, Health};
-use super::meeting::{Entry, Met, Watching, Wish};
+use super::meeting::{Entry, Met, Purpose, Visit, Wish};
 use super::queue::Queue;
 use super::route::Route;
 use super::through_host::ThroughHost;
 use super::through_slots::ThroughSlots;
 use super::{Place, StreamRank};
-use crate::bootstrap::ANY_RANK;
 use crate::communicator::Options;
 use crate::communicator::multi_process::could_have_slots;
-use crate::control::Group;
+use crate::control::{Group, Members};
 use crate::exec::gpu::Module;
 use crate::memory::{Device, deferred_free};
-use crate::set::Set;
 use crate::settings::{MOST_BLOCKS, Settings, nccl_timeout};
-use ignis_error::{Error, Result, bail};
+use ignis_error::{Result, bail};
 use ignis_sys::caller::Uninterruptible;
 use ignis_sys::gpu::Context;
 use std::sync::Arc;
@@ -37,43 +35,34 @@ pub struct Config {
 }
 
 /// One rank on its way into a communicator.
-pub(super) struct Start {
-    pub context: &'static Context,
+struct Start<'a> {
+    context: &'static Context,
     config: Config,
-    pub options: Options,
+    options: Options,
+    wish: Wish,
+    parent: Option<&'a Members>,
 }
 
 impl StreamRank {
     /// Returns once all ranks have come. One of them must be on the node that has issued the address.
     pub fn join(at: &Address, place: Place, context: &'static Context, config: Config) -> Result<Self> {
         let Place { rank, size } = place;
-        let start = Start::new(context, config, size)?;
+        let wish = Wish { purpose: Purpose::Start, rank, color: Some(0), key: rank as i64 };
+        let start = Start::new(context, config, size, wish, None)?;
         if rank >= size {
             bail!(Argument, "The rank is {rank}, but the ranks are 0 to {}", size - 1);
         }
-        let wish = Wish { color: Some(0), key: rank as i64 };
-        let met = start.meet("start", at, Place { rank: ANY_RANK, size }, wish, &mut Uninterruptible);
+        let met = start.meet(Some(at), (0..size).collect());
         at.retire();
-        let add_caveat = |text: &str| {
-            format!("{}. Until all have met, ranks are numbered as they arrive.", text.trim_end_matches('.'))
-        };
-        let met = met.map_err(|error| error.reworded(add_caveat))?;
-        let mut claimed = Set::NONE;
-        for rank in met.iter().flat_map(|met| &met.entries).map(|entry| entry.wish.key as usize) {
-            if claimed.has(rank) {
-                bail!(Mismatch, "Rank {rank} is claimed twice");
-            }
-            claimed.insert(rank);
-        }
-        start.form(met, wish)
+        start.form(met?)
     }
 
     /// Every rank must call it. One without a `color` gets no communicator.
     pub fn split(&self, color: Option<i64>, key: i64, config: Config) -> Result<Option<Self>> {
         self.health.check()?;
-        let (start, wish) = (Start::new(self.context, config, self.place.size)?, Wish { color, key });
-        let met = self.meet_again("split", &start, &Vec::from_iter(0..self.place.size), wish)?;
-        color.map(|_| start.form(met, wish)).transpose()
+        let start = self.start_child(config, Wish { purpose: Purpose::Split, rank: self.place.rank, color, key })?;
+        let met = start.meet(self.addresses.first(), (0..self.place.size).collect())?;
+        color.map(|_| start.form(met)).transpose()
     }
 
     /// Every rank but the `excluded` ones must call it. It also works after a failure.
@@ -86,36 +75,27 @@ impl StreamRank {
                 size - 1
             );
         }
-        let survivors = Vec::from_iter((0..size).filter(|other| !excluded.contains(other)));
-        let (start, wish) =
-            (Start::new(self.context, config, survivors.len())?, Wish { color: Some(0), key: rank as i64 });
+        let start = self.start_child(config, Wish { purpose: Purpose::Shrink, rank, color: Some(0), key: 0 })?;
         if stops_calls {
             self.stop();
         }
-        let met = self.meet_again("shrink", &start, &survivors, wish)?;
-        if met.as_ref().is_some_and(|met| !met.entries.iter().map(|entry| entry.wish.key as usize).eq(survivors)) {
-            bail!(Mismatch, "The ranks disagree on which of them a shrink excludes");
-        }
-        start.form(met, wish)
+        let survivors = Vec::from_iter((0..size).filter(|other| !excluded.contains(other)));
+        start.form(start.meet(self.addresses.get(survivors[0]), survivors)?)
     }
 
-    /// `ranks` are in order, and include this one.
-    fn meet_again(&self, purpose: &str, start: &Start, ranks: &[usize], wish: Wish) -> Result<Option<Met>> {
-        let Some((at, members)) = self.addresses.get(ranks[0]).zip(self.health.members.as_deref()) else {
-            return Ok(None);
-        };
-        let place = Place { rank: ranks.partition_point(|&other| other < self.place.rank), size: ranks.len() };
-        let mut caller = Watching::new(members, ranks.iter().copied().collect());
-        // Another rank may have left the meeting only because it saw the loss first.
-        start.meet(purpose, at, place, wish, &mut caller).map_err(|error| match error {
-            Error::PeerLost { .. } => caller.loss().unwrap_or(error),
-            other => other,
-        })
+    fn start_child(&self, config: Config, wish: Wish) -> Result<Start<'_>> {
+        Start::new(self.context, config, self.place.size, wish, self.health.members.as_deref())
     }
 }
 
-impl Start {
-    fn new(context: &'static Context, config: Config, size: usize) -> Result<Self> {
+impl<'a> Start<'a> {
+    fn new(
+        context: &'static Context,
+        config: Config,
+        size: usize,
+        wish: Wish,
+        parent: Option<&'a Members>,
+    ) -> Result<Self> {
         let mut settings = Settings::from_env()?;
         // A send and a receive must run side by side.
         settings.max_blocks = config.max_blocks.or(settings.max_blocks).map(|blocks| blocks.clamp(2, MOST_BLOCKS));
@@ -124,50 +104,61 @@ impl Start {
             Options { devices, timeout: nccl_timeout()?, reproducible: true, settings, trace: None, tuning: None };
         options.check(size.saturating_sub(1))?;
         deferred_free::sweep();
-        Ok(Self { context, config, options })
+        Ok(Self { context, config, options, wish, parent })
     }
 
-    fn form(&self, mut met: Option<Met>, wish: Wish) -> Result<StreamRank> {
-        let (context, caller) = (self.context, &mut Uninterruptible);
+    fn visit(&self, at: Address, ranks: Vec<usize>) -> Visit<'_> {
+        let Self { wish, parent, ref options, .. } = *self;
+        Visit { at, wish, ranks, is_unordered: false, parent, options, timeout: options.timeout }
+    }
+
+    /// `None` for a rank that is alone.
+    fn meet(&self, at: Option<&Address>, ranks: Vec<usize>) -> Result<Option<Met>> {
+        let Some(&at) = at.filter(|_| ranks.len() > 1) else { return Ok(None) };
+        let visit = Visit { is_unordered: self.wish.purpose == Purpose::Start, ..self.visit(at, ranks) };
+        visit.exchange_wishes(&self.context.gpu.uuid).map(Some)
+    }
+
+    fn form(&self, mut met: Option<Met>) -> Result<StreamRank> {
         if let Some(Met { entries, .. }) = &mut met {
-            entries.retain(|entry| entry.wish.color == wish.color);
+            entries.retain(|entry| entry.wish.color == self.wish.color);
             entries.sort_by_key(|entry| entry.wish.key);
         }
         let Some(Met { entries, own }) = met.filter(|met| met.entries.len() > 1) else {
-            return self.finish(Place { rank: 0, size: 1 }, Health::new(None, self.config.alarm).into(), None);
+            return self.finish(Health::new(None, self.config.alarm).into(), None);
         };
         check_seats(&entries)?;
-        let rank = entries.iter().take_while(|entry| entry.address != own.address).count();
-        let place = Place { rank, size: entries.len() };
-        let patience = self.options.timeout.min(SECOND_MEETING);
-        let mut meeting = self.open("group", &entries[0].address, place, patience, caller)?;
-        let mut group = Group::join(&mut meeting, &self.options.terms(), caller)?;
-
-        let health = Arc::new(Health::new(Some(group.members.clone()), self.config.alarm));
-        let (route, status): (Box<dyn Route>, _) = if could_have_slots(&mut group, &self.options, caller)? {
-            let route = ThroughSlots::new(group, &self.options, caller)?;
-            let (status, health) = (route.status().clone(), health.clone());
-            _ = status.before_abort.set(Box::new(move || health.announce()));
-            (Box::new(route), Some(status))
-        } else {
-            (Box::new(ThroughHost::new(group, &self.options, context.device, health.clone(), caller)?), None)
-        };
+        let visit = self.visit(entries[0].address, entries.iter().map(|entry| entry.wish.rank).collect());
+        let group = Visit { timeout: visit.timeout.min(SECOND_MEETING), ..visit }.form_group()?;
         let addresses = entries.iter().map(|entry| entry.address).collect();
-        Ok(StreamRank { status, addresses, _reservation: Some(own), ..self.finish(place, health, Some(route))? })
+        Ok(StreamRank { addresses, _reservation: Some(own), ..self.connect(group)? })
     }
 
-    fn finish(&self, place: Place, health: Arc<Health>, route: Option<Box<dyn Route>>) -> Result<StreamRank> {
-        let Self { context, config, options: Options { settings, timeout, .. } } = *self;
-        let queue =
-            Some(Queue::new(context, Module::Transform.load(context, settings.portable_kernels)?, route)?).into();
+    fn connect(&self, mut group: Group) -> Result<StreamRank> {
+        let (options, caller) = (&self.options, &mut Uninterruptible);
+        let health = Arc::new(Health::new(Some(group.members.clone()), self.config.alarm));
+        if !could_have_slots(&mut group, options, caller)? {
+            let route = ThroughHost::new(group, options, self.context.device, health.clone(), caller)?;
+            return self.finish(health, Some(Box::new(route)));
+        }
+        let route = ThroughSlots::new(group, options, caller)?;
+        let (status, watched) = (route.status().clone(), health.clone());
+        _ = status.before_abort.set(Box::new(move || watched.announce()));
+        Ok(StreamRank { status: Some(status), ..self.finish(health, Some(Box::new(route)))? })
+    }
+
+    fn finish(&self, health: Arc<Health>, route: Option<Box<dyn Route>>) -> Result<StreamRank> {
+        let Self { context, config, options: Options { settings, timeout, .. }, .. } = *self;
+        let (rank, size) = health.members.as_ref().map_or((0, 1), |members| (members.me, members.count()));
+        let queue = Queue::new(context, Module::Transform.load(context, settings.portable_kernels)?, route)?;
         Ok(StreamRank {
-            place,
+            place: Place { rank, size },
             context,
             config,
             timeout,
             health,
             status: None,
-            queue,
+            queue: Some(queue).into(),
             addresses: vec![],
             _reservation: None,
         })
