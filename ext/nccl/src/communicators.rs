@@ -120,7 +120,7 @@ pub fn shrink(
     })
 }
 
-/// Ending no communicator is allowed. The handle stays good meanwhile, so that another thread can abort.
+/// A null handle is allowed, and ends nothing. The handle stays good meanwhile, so that another thread can abort.
 pub fn end(handle: Handle, how: impl FnOnce(&StreamRank) -> Result<()>) -> Result<()> {
     if handle == 0 {
         return Ok(());

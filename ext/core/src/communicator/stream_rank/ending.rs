@@ -5,7 +5,7 @@ use crate::communicator::multi_process::GRACE;
 use crate::memory::{Kind, Pool, deferred_free, in_flight};
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
-use ignis_sys::caller::{Abortable, Uninterruptible};
+use ignis_sys::caller::Uninterruptible;
 use ignis_sys::gpu::{Relaxed, await_retired};
 use ignis_sys::os::process::lock;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,8 +16,7 @@ impl StreamRank {
         let _relaxed = Relaxed::enter();
         let last = lock(&self.queue).as_ref().map_or(Ok(None), |queue| queue.ordering.last())?;
         let Some(last) = last else { return Ok(()) };
-        let mut caller = Uninterruptible;
-        let caller: &mut dyn Caller = &mut Abortable::new(&mut caller, &self.health.has_stopped);
+        let caller: &mut dyn Caller = &mut self.health.caller();
         if caller.wait(self.timeout.saturating_add(GRACE), || last.is_done())? {
             return self.health.check_own_calls();
         }

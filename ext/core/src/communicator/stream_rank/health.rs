@@ -2,6 +2,7 @@
 
 use crate::control::Members;
 use ignis_error::{Error, Result};
+use ignis_sys::caller::{Abortable, Uninterruptible};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -30,6 +31,12 @@ impl Health {
             return Err(Error::aborted());
         }
         self.members.as_ref().and_then(|members| members.first_error()).map_or(Ok(()), Err)
+    }
+
+    /// Its waits end once the rank is stopped.
+    pub fn caller(&self) -> Abortable<'_> {
+        // The value has no size, so nothing leaks.
+        Abortable::new(Box::leak(Box::new(Uninterruptible)), &self.has_stopped)
     }
 
     /// Fails only if the failure has cost this rank a call.

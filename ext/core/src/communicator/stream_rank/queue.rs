@@ -9,8 +9,7 @@ use crate::exec::gpu::Order;
 use crate::lru::Lru;
 use crate::memory::{Kind, in_flight};
 use ignis_error::{Error, Result, bail};
-use ignis_sys::Caller;
-use ignis_sys::caller::{Abortable, KeepAlive, Uninterruptible};
+use ignis_sys::caller::KeepAlive;
 use ignis_sys::gpu::{Context, Kernel, OwnedStream, Relaxed, Stream, launch_lock};
 use ignis_sys::os::process::lock;
 use smallvec::SmallVec;
@@ -121,9 +120,7 @@ impl Batch<'_> {
         let limits = route.as_ref().map_or(MessageLimits { legs: 0, channels: 0 }, |route| route.message_limits());
         self.steps = Lowering { place: rank.place, limits, scratch, steps: Steps::new() }.lower(calls)?;
         let Some(route) = route else { return Ok(()) };
-        let mut caller = Uninterruptible;
-        let caller = &mut Abortable::new(&mut caller, &rank.health.has_stopped);
-        self.steps.iter().try_for_each(|step| route.prepare(step, caller))
+        self.steps.iter().try_for_each(|step| route.prepare(step, &mut rank.health.caller()))
     }
 
     /// The steps go on a stream of ours if the calls are on several, or if their stream `is_shared` with another rank's.
@@ -147,8 +144,7 @@ impl Batch<'_> {
     /// # Safety
     /// As for [`queue_group`].
     unsafe fn launch(&mut self, turn: usize, on: &mut OnStream) -> Result<()> {
-        let (Queue { route, transform: kernel, collectives, .. }, mut caller) = (&mut *self.queue, Uninterruptible);
-        let caller: &mut dyn Caller = &mut Abortable::new(&mut caller, &self.rank.health.has_stopped);
+        let Queue { route, transform: kernel, collectives, .. } = &mut *self.queue;
         // SAFETY: the caller's promise, and `on` holds the scratch.
         unsafe {
             match (self.steps.get(turn), route) {
@@ -162,7 +158,7 @@ impl Batch<'_> {
                 }
                 (Some(Step::Collective(step)), Some(route)) => {
                     *collectives += 1;
-                    route.collective(step, *collectives, on, caller)
+                    route.collective(step, *collectives, on, &mut self.rank.health.caller())
                 }
                 (Some(Step::Messages(legs)), Some(route)) => route.messages(legs, on),
                 (_, None) => {

@@ -16,7 +16,6 @@ use crate::exec::gpu::slots::Leg;
 use crate::memory::{self, Device, Span};
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
-use ignis_sys::caller::{Abortable, Uninterruptible};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -86,12 +85,8 @@ impl ThroughHost {
         }
         let (communicator, health, spans) = (self.communicator.clone(), self.health.clone(), copies.clone());
         let task = move || {
-            let (_held, mut caller) = (&memory, Uninterruptible);
-            let run = || {
-                health
-                    .check()
-                    .and_then(|()| call(&communicator, &spans, &mut Abortable::new(&mut caller, &health.has_stopped)))
-            };
+            let _held = &memory;
+            let run = || health.check().and_then(|()| call(&communicator, &spans, &mut health.caller()));
             let panicked = |_| Err(Error::Communicator("Internal error: a call has panicked; please report it".into()));
             health.is_in_call.store(true, SeqCst);
             match catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(panicked) {
