@@ -29,7 +29,7 @@ RSpec.describe "Packaging", :release, :slow do
       succeed("gem", "install", "--local", "--no-document", "built.gem", env:, chdir: home)
       expect(succeed(RbConfig.ruby, "-e", use, env:, chdir: home)).to eq("[3.0]\n")
       expect(succeed(File.join(home, "gems/bin/ignis-collective"), "info", env:, chdir: home))
-        .to include("Transports", %r{#{home}/gems/\S+/libnccl\.so\.2$})
+        .to include("Transports").and match(%r{#{home}/gems/\S+/libnccl\.so\.2$})
       File.write(File.join(home, "ranks.rb"), 'require "ignis-collective"; p Ignis::Collective::Communicator.from_env.size')
       expect(succeed(File.join(home, "gems/bin/ignis-collective"), "run", "-n", "2", "ranks.rb", env:, chdir: home)).to eq("2\n2\n")
       expect(Dir.glob("**/target", base: home)).to be_empty
