@@ -11,7 +11,6 @@ module Precompiled
   PLATFORM = "x86_64-linux"
   # Linked against this glibc, the extension loads with any later one.
   GLIBC = "2.17"
-  NCCL = "lib/ignis/collective/libnccl.so.2"
   ROOT = File.expand_path("..", __dir__)
   WORK = File.join(ROOT, "tmp/native")
   CACHE = File.join(ENV.fetch("XDG_CACHE_HOME", File.join(Dir.home, ".cache")), "ignis-collective")
@@ -63,13 +62,14 @@ module Precompiled
       sh "cp", "--parents", *spec.files, stage, chdir: ROOT, verbose: false
       RUBIES.each do |version|
         built = compile(version)
-        files = ["lib/ignis/collective/#{version}/ignis_collective.so", NCCL]
-        files.each { |file| install_into(File.join(stage, file), built) }
-        spec.files |= files
+        libraries(version).each { |file| install_into(File.join(stage, file), built) }
+        spec.files |= libraries(version)
       end
       Dir.chdir(stage) { Gem::Package.build(spec, false, false, path.tap { mkdir_p File.dirname(_1) }) }
     end
   end
+
+  def libraries(version) = ["#{version}/ignis_collective.so", "libnccl.so.2"].map { "lib/ignis/collective/#{_1}" }
 
   def install_into(path, built)
     install File.join(built, File.basename(path)), mkdir_p(File.dirname(path)).first, mode: 0o755
@@ -84,7 +84,7 @@ module Precompiled
          "--install-dir", home, "--bindir", env["PATH"], path
       sh env, ruby, "#{home}/bin/ignis-collective", *%w[bench all_reduce -b 1M -e 1M --processes 2], chdir: home
       folder = File.join(home, "gems", File.basename(path, ".gem"))
-      ["lib/ignis/collective/#{version}/ignis_collective.so", NCCL].each { check_glibc(File.join(folder, _1)) }
+      libraries(version).each { check_glibc(File.join(folder, _1)) }
       yield folder
     end
   end

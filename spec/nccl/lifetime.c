@@ -77,12 +77,12 @@ static void check_failure(Comm comm, Result code, const char* text) {
   FAILS(ncclAllReduce(NULL, NULL, 0, I32, SUM, comm, stream), code, text);
 }
 
-static void check_mismatch(size_t count, Type type, Op op, const char* theirs) {
+static void check_mismatch(size_t count, Type type, const char* theirs) {
   Comm comm = join();
   int* tensor = filled(1, 50000);
   check_sum(comm, 1, ranks);
   const bool is_odd_one = rank == 1;
-  MUST(ncclAllReduce(tensor, tensor, is_odd_one ? count : 100, is_odd_one ? type : F32, is_odd_one ? op : MIN, comm, stream));
+  MUST(ncclAllReduce(tensor, tensor, is_odd_one ? count : 100, is_odd_one ? type : F32, MIN, comm, stream));
   // The others may have failed by now.
   if (is_odd_one && count == 0) ncclAllReduce(tensor, tensor, 100, F32, MIN, comm, stream);
   check_failure(comm, INVALID_USAGE, theirs);
@@ -90,9 +90,9 @@ static void check_mismatch(size_t count, Type type, Op op, const char* theirs) {
   FAILS(ncclCommDestroy(comm), INVALID_USAGE, theirs);
 }
 
-void sizes_differ(void) { check_mismatch(50000, F32, MIN, "all_reduce (min) of 50000 float32 as collective 2"); }
-void one_size_is_zero(void) { check_mismatch(0, F32, MIN, "all_reduce (min) of 0 float32 as collective 2"); }
-void dtypes_differ(void) { check_mismatch(100, U32, MIN, "all_reduce (min) of 100 uint32 as collective 2"); }
+void sizes_differ(void) { check_mismatch(50000, F32, "all_reduce (min) of 50000 float32 as collective 2"); }
+void one_size_is_zero(void) { check_mismatch(0, F32, "all_reduce (min) of 0 float32 as collective 2"); }
+void dtypes_differ(void) { check_mismatch(100, U32, "all_reduce (min) of 100 uint32 as collective 2"); }
 
 // For two ranks.
 void messages_differ(void) {

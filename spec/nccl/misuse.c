@@ -73,7 +73,7 @@ void bad_arguments(void) {
   MUST(ncclGroupStart());
   MUST(ncclAllReduce(tensor, tensor, 1, I32, SUM, comm, stream));
   MUST(ncclCommDestroy(comm));
-  FAILS(ncclGroupEnd(), INVALID_USAGE, "has been");
+  FAILS(ncclGroupEnd(), INVALID_USAGE, "has been destroyed");
   FAILS(ncclCommCount(comm, &number), INVALID_ARGUMENT, "is no communicator");
   FAILS(ncclCommAbort(comm), INVALID_ARGUMENT, "is no communicator");
 }

@@ -133,7 +133,8 @@ RSpec.describe "Training in a job that grows, beside one process on the whole ba
       expect(crew.try("(@parallel ||= @job.run.parallel).hand_over")).to all(have_raised("MismatchError", /Make the same ones/))
       expect(crew.try("@parallel.hand_over(root: 2)")).to all(have_raised("MismatchError", /cannot be the root/))
       ["rank", "[nil, 1, 1][rank]", "[1, nil, nil][rank]"].each do |root|
-        expect(crew.try("@parallel.hand_over(root: #{root})")).to all(have_raised("MismatchError", /roots: \w+ on rank 0, but \w+ on rank 1/))
+        expect(crew.try("@parallel.hand_over(root: #{root})"))
+          .to all(have_raised("MismatchError", /different roots: \w+ on rank 0, but \w+ on rank 1/))
       end
       expect(crew.try("@parallel.hand_over(optimizer: Run.new.optimizer)")).to all(have_raised("ArgumentError", /none of this model's/))
     end

@@ -13,7 +13,7 @@ pub use allocation::Allocation;
 pub use foreign::{remember, resolve};
 pub use pool::{Kind, ON_RELEASE, Pool, Usage};
 pub use revoke::revoke;
-pub use span::{Device, Home, Span};
+pub use span::{Device, Home, Span, overlap};
 
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;

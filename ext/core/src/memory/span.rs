@@ -101,6 +101,11 @@ impl Span {
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
-        self.address.max(other.address) < (self.address + self.bytes as u64).min(other.address + other.bytes as u64)
+        overlap((self.address, self.bytes), (other.address, other.bytes))
     }
+}
+
+/// Whether two ranges share a byte. Each is an address and a length.
+pub fn overlap((one, one_bytes): (u64, usize), (other, other_bytes): (u64, usize)) -> bool {
+    one.max(other) < (one + one_bytes as u64).min(other + other_bytes as u64)
 }

@@ -17,9 +17,10 @@ module Ignis
           # With these, a program loads it in place of NVIDIA's. PyTorch has the path of its own copy built in, so
           # LD_LIBRARY_PATH would not do.
           def variables
-            raise Error, "LD_PRELOAD cannot take #{path}, since it has a space or a colon" if path.match?(/[ :]/)
+            found = path
+            raise Error, "LD_PRELOAD cannot take #{found}, since it has a space or a colon" if found.match?(/[ :]/)
 
-            { "LD_PRELOAD" => [path, *LauncherEnv.text("LD_PRELOAD")].join(":") }
+            { "LD_PRELOAD" => [found, *LauncherEnv.text("LD_PRELOAD")].join(":") }
           end
         end
       end

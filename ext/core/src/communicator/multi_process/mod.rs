@@ -417,7 +417,7 @@ impl MultiProcess {
 }
 
 /// Tells the other processes of an error that ends the group. Returns the error for this one to raise.
-fn report(members: &Members, error: &Error) -> Error {
+pub fn report(members: &Members, error: &Error) -> Error {
     match error {
         Error::PeerLost { .. } | Error::Timeout { .. } if !members.has_called_abort() => {
             return members.fail(error.clone());

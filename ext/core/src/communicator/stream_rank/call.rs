@@ -1,5 +1,6 @@
 //! A call as NCCL's interface states it: a count, a dtype, and at most one input and one output.
 
+use crate::communicator::Kind;
 use crate::exec::gpu::{Factor, Transform};
 use crate::observe;
 use ignis_error::{Result, bail};
@@ -76,18 +77,26 @@ impl Action {
         !matches!(self, Self::Send { .. } | Self::Recv { .. })
     }
 
+    /// `None` for a message.
+    pub fn kind(self) -> Option<Kind<'static>> {
+        Some(match self {
+            Self::AllReduce(_) => Kind::AllReduce,
+            Self::Reduce { root, .. } => Kind::Reduce { root },
+            Self::ReduceScatter(_) => Kind::ReduceScatter,
+            Self::Broadcast { root } => Kind::Broadcast { root },
+            Self::AllGather => Kind::AllGather,
+            Self::AllToAll => Kind::AllToAll,
+            Self::Gather { root } => Kind::Gather { root },
+            Self::Scatter { root } => Kind::Scatter { root },
+            Self::Send { .. } | Self::Recv { .. } => return None,
+        })
+    }
+
     pub fn call(self) -> observe::Call {
-        match self {
-            Self::AllReduce(_) => observe::Call::AllReduce,
-            Self::Reduce { .. } => observe::Call::Reduce,
-            Self::ReduceScatter(_) => observe::Call::ReduceScatter,
-            Self::Broadcast { .. } => observe::Call::Broadcast,
-            Self::AllGather => observe::Call::AllGather,
-            Self::AllToAll => observe::Call::AllToAll,
-            Self::Gather { .. } => observe::Call::Gather,
-            Self::Scatter { .. } => observe::Call::Scatter,
-            Self::Send { .. } => observe::Call::Send,
-            Self::Recv { .. } => observe::Call::Recv,
+        match (self.kind(), self) {
+            (Some(kind), _) => kind.call(),
+            (None, Self::Send { .. }) => observe::Call::Send,
+            (None, _) => observe::Call::Recv,
         }
     }
 }

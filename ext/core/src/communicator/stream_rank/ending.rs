@@ -2,7 +2,7 @@
 
 use super::StreamRank;
 use crate::communicator::multi_process::GRACE;
-use crate::memory::{Kind, Pool, deferred_free, in_flight};
+use crate::memory::{Kind, Pool, in_flight};
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 use ignis_sys::caller::Uninterruptible;
@@ -74,6 +74,5 @@ impl StreamRank {
             in_flight::push(last, Box::new(queue));
         }
         in_flight::reap_all();
-        deferred_free::sweep();
     }
 }

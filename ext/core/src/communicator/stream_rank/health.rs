@@ -1,5 +1,6 @@
 //! Whether a rank has failed. Any thread may ask, and none waits for a call or for the driver.
 
+use crate::communicator::multi_process::report;
 use crate::control::Members;
 use ignis_error::{Error, Result};
 use ignis_sys::caller::{Abortable, Uninterruptible};
@@ -48,8 +49,8 @@ impl Health {
     pub fn fail(&self, error: &Error) {
         let Some(members) = self.members.as_ref().filter(|_| !self.has_stopped.load(SeqCst)) else { return };
         match error {
-            Error::Mismatch(_) | Error::PeerLost { .. } | Error::Timeout { .. } => members.fail(error.clone()),
-            _ => members.give_up(&format!("has failed: {error}")),
+            Error::Mismatch(_) => members.fail(error.clone()),
+            _ => report(members, error),
         };
     }
 

@@ -4,6 +4,7 @@ use super::call::{Call, Shape};
 use super::{Action, Place};
 use crate::exec::gpu::Transform;
 use crate::exec::gpu::slots::Leg;
+use crate::memory::overlap;
 use ignis_error::{Result, bail};
 use ignis_plan::DType;
 use smallvec::SmallVec;
@@ -50,10 +51,6 @@ pub struct Lowering<'a> {
     /// Gives the address of that many bytes, which are the caller's until its next call of this.
     pub scratch: &'a mut dyn FnMut(usize) -> Result<u64>,
     pub steps: Steps,
-}
-
-fn overlap((one, one_bytes): (u64, usize), (other, other_bytes): (u64, usize)) -> bool {
-    one.max(other) < (one + one_bytes as u64).min(other + other_bytes as u64)
 }
 
 impl Lowering<'_> {

@@ -182,16 +182,12 @@ fn run_collective(communicator: &Communicator, shape: Shape, tensors: &[Span], c
     }
     let parts = |whole: &Span| Vec::from_iter((0..).map_while(|part| whole.slice(part * shape.bytes(), shape.bytes())));
     let (input, output) = tensors.split_at(1);
-    let (kind, inputs, outputs) = match shape.action {
-        Action::AllReduce(_) => (Kind::AllReduce, input, output),
-        Action::Reduce { root, .. } => (Kind::Reduce { root }, input, output),
-        Action::Broadcast { root } => (Kind::Broadcast { root }, input, output),
-        Action::ReduceScatter(_) => (Kind::ReduceScatter, input, output),
-        Action::AllGather => (Kind::AllGather, input, output),
-        Action::AllToAll => (Kind::AllToAll, &parts(&input[0])[..], &parts(&output[0])[..]),
-        Action::Gather { root } => (Kind::Gather { root }, input, &parts(&output[0])[..]),
-        Action::Scatter { root } => (Kind::Scatter { root }, &parts(&input[0])[..], output),
-        Action::Send { .. } | Action::Recv { .. } => unreachable!("a message is no collective"),
+    let kind = shape.action.kind().expect("a message is no collective");
+    let (inputs, outputs) = match kind {
+        Kind::AllToAll => (&parts(&input[0])[..], &parts(&output[0])[..]),
+        Kind::Gather { .. } => (input, &parts(&output[0])[..]),
+        Kind::Scatter { .. } => (&parts(&input[0])[..], output),
+        _ => (input, output),
     };
     let request = Request { outputs, dtype: Some(shape.dtype), ..Request::new(kind, inputs) };
     communicator.run(&Request { op: shape.action.op().unwrap_or(request.op), ..request }, caller).map(drop)

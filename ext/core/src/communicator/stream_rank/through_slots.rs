@@ -15,7 +15,7 @@ use crate::lru::Lru;
 use crate::memory::{Device, Span};
 use ignis_error::{Result, bail};
 use ignis_plan::job::{Job, Place};
-use ignis_plan::{self as plan, DType, Placement, Reduction};
+use ignis_plan::{DType, Placement, Reduction};
 use ignis_sys::Caller;
 use ignis_sys::os::process::lock;
 use rustc_hash::FxBuildHasher;
@@ -82,8 +82,7 @@ impl ThroughSlots {
             on.held.push(Box::new(launches.held.clone()));
         }
         if on.capture.is_some() {
-            gpus.watchdog.has_graphs.store(true, SeqCst);
-            on.held.push(Box::new((gpus.lasting.clone(), gpus.watchdog.clone())));
+            on.held.push(gpus.watch_graph());
             // SAFETY: the caller's promise, and the graph holds the areas.
             return unsafe { launches.start(tensors, on.stream, None) };
         }
@@ -149,14 +148,8 @@ impl Route for ThroughSlots {
 /// The same in every rank. A rank's input has twice its number, and its output the next.
 fn job_of(shape: Shape, ranks: usize) -> Result<Job> {
     let reduction = shape.action.op().map(|op| Reduction::new(shape.dtype, op, None)).transpose()?;
-    let (collective, placement) = match shape.action {
-        Action::AllReduce(_) => (plan::Collective::AllReduce, Placement::OutOfPlace),
-        Action::Reduce { root, .. } => (plan::Collective::Reduce { root }, Placement::OutOfPlace),
-        Action::Broadcast { root } => (plan::Collective::Broadcast { root }, Placement::OutOfPlace),
-        Action::ReduceScatter(_) => (plan::Collective::ReduceScatter, Placement::Usual),
-        Action::AllGather => (plan::Collective::AllGather, Placement::Usual),
-        _ => (plan::Collective::AllToAll, Placement::Usual),
-    };
+    let collective = shape.action.kind().expect("a message is no job").collective();
+    let placement = if collective.in_place() { Placement::OutOfPlace } else { Placement::Usual };
     let (mut job, bytes) = (Job::new(collective, placement, ranks, reduction), shape.bytes());
     let input = |rank: usize, part: usize| Place::tensor(rank, 2 * rank).plus(part * bytes);
     let output = |rank: usize, part: usize| Place::tensor(rank, 2 * rank + 1).plus(part * bytes);

@@ -122,6 +122,12 @@ impl Gpus {
         if order.waits() { self.finish(caller) } else { Ok(()) }
     }
 
+    /// Has the watchdog expect replays. Returns what a graph with a launch through slots must keep.
+    pub fn watch_graph(&self) -> KeepAlive {
+        self.watchdog.has_graphs.store(true, SeqCst);
+        Box::new((self.lasting.clone(), self.watchdog.clone()))
+    }
+
     /// Adds a call through slots to a graph. Its replays count nothing.
     ///
     /// # Safety
@@ -133,8 +139,7 @@ impl Gpus {
         capture: Capture,
         held: KeepAlive,
     ) -> Result<()> {
-        self.watchdog.has_graphs.store(true, SeqCst);
-        let held = Box::new((held, self.lasting.clone(), self.watchdog.clone()));
+        let held = Box::new((held, self.watch_graph()));
         // SAFETY: the caller's promise.
         unsafe {
             self.engine.record_slots(launches, [request.inputs, request.outputs], (&request.order, capture), held)
