@@ -33,19 +33,27 @@ module Kernels
     ENV.fetch("NVCC") { `#{File.expand_path("../bin/nvcc-path", __dir__)}`.chomp }
   end
 
-  def sources_hash
-    sources = Dir.glob("**/*.{cu,cuh}", base: SOURCE).map { |name| [name, File.binread(File.join(SOURCE, name))] }
-    Digest::SHA256.hexdigest([FLAGS, MODULES, sources].join("\0"))
+  # The name and the text of each source, but for those in the other vendor's folder.
+  def sources(without:)
+    names = Dir.glob("**/*.{cu,cuh}", base: SOURCE).reject { _1.start_with?("#{without}/") }
+    names.map { |name| [name, File.binread(File.join(SOURCE, name))] }
   end
+
+  def sources_hash = Digest::SHA256.hexdigest([FLAGS, MODULES, sources(without: "hip")].join("\0"))
 
   # The PTX of every module, by the name of its entry.
   def build
     compiler = nvcc
     abort MISSING unless File.executable?(compiler)
-    queue = Queue.new(MODULES).close
+    compile_all(MODULES) { |job| compile(compiler, *job) }
+  end
+
+  # The block compiles a job, and returns the name of its entry and the contents.
+  def compile_all(jobs)
+    queue = Queue.new(jobs).close
     workers = Array.new(Etc.nprocessors) do
       Thread.new([]) do |compiled|
-        while (job = queue.pop) do compiled << compile(compiler, *job) end
+        while (job = queue.pop) do compiled << yield(job) end
         compiled
       end
     end
@@ -65,10 +73,10 @@ module Kernels
   end
 
   # No time goes in, so the same sources give the same bytes.
-  def store(modules)
-    entries = { HASH_ENTRY => sources_hash }.merge(modules.transform_values { gzip(_1) })
+  def store(modules, archive = ARCHIVE, hash = sources_hash)
+    entries = { HASH_ENTRY => hash }.merge(modules.transform_values { gzip(_1) })
     ENV["SOURCE_DATE_EPOCH"] = "0"
-    File.open(ARCHIVE, "wb") do |file|
+    File.open(archive, "wb") do |file|
       Gem::Package::TarWriter.new(file) do |tar|
         entries.each { |name, bytes| tar.add_file_simple(name, 0o644, bytes.bytesize) { _1.write(bytes) } }
       end
@@ -83,7 +91,9 @@ module Kernels
     end
   end
 
-  def stored = File.open(ARCHIVE, "rb") { |file| Gem::Package::TarReader.new(file).to_h { [_1.full_name, _1.read] } }
+  def stored(archive = ARCHIVE)
+    File.open(archive, "rb") { |file| Gem::Package::TarReader.new(file).to_h { [_1.full_name, _1.read] } }
+  end
 end
 
 desc "Regenerate kernels/cuda.tar from the CUDA sources"
