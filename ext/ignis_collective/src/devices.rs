@@ -7,8 +7,8 @@ use ignis_core::settings::is_peer_access_off;
 use ignis_core::{peer_access, threads};
 use ignis_reduce::instruction_set;
 use ignis_sys::gpu::{self, Context, DeviceManager, Driver};
-use ignis_sys::nvml;
 use ignis_sys::os::openmp;
+use ignis_sys::{amd_smi, health, nvml};
 use magnus::{Object, RModule, Ruby, Value, function};
 use std::time::Duration;
 
@@ -22,6 +22,20 @@ fn check_gpu_ids(ruby: &Ruby, ids: Vec<i64>) -> Result<()> {
 
 fn driver_version(ruby: &Ruby) -> Result<i32> {
     gvl::once(ruby, || Ok(gpu::driver()?.version))
+}
+
+/// The path of AMD's runtime, if the GPUs are AMD's.
+fn hip_library(ruby: &Ruby) -> Result<Option<String>> {
+    let is_amd = gvl::once(ruby, || Ok(gpu::driver()?.vendor == gpu::Vendor::Amd))?;
+    Ok(if is_amd { gpu::hip_path().map(|path| path.display().to_string()) } else { None })
+}
+
+fn check_amd_smi(ruby: &Ruby) -> Result<()> {
+    gvl::once(ruby, amd_smi::check)
+}
+
+fn gpu_architecture(id: usize) -> Result<String> {
+    Ok(Driver::gpu(id)?.architecture.clone())
 }
 
 fn nvml_version(ruby: &Ruby) -> Result<String> {
@@ -41,7 +55,7 @@ fn gpu_properties(id: usize) -> Result<Properties> {
 type Health = (Option<u32>, Option<u32>, Option<(u64, u64)>, Option<(u64, u64)>, Option<Vec<(u64, u64)>>);
 
 fn gpu_health(ruby: &Ruby, id: usize) -> Result<Health> {
-    let health = gvl::once(ruby, || nvml::Health::read(id))?;
+    let health = gvl::once(ruby, || health::Health::read(id))?;
     Ok((health.celsius, health.slowdown_celsius, health.memory, health.ecc_errors, health.xid_errors))
 }
 
@@ -86,6 +100,10 @@ pub fn init(native: RModule) -> std::result::Result<(), magnus::Error> {
     native.define_singleton_method("gpu_count", function!(gpu_count, 0))?;
     native.define_singleton_method("check_gpu_ids", function!(check_gpu_ids, 1))?;
     native.define_singleton_method("driver_version", function!(driver_version, 0))?;
+    native.define_singleton_method("hip_library", function!(hip_library, 0))?;
+    native.define_singleton_method("check_amd_smi", function!(check_amd_smi, 0))?;
+    native.define_singleton_method("gpu_architecture", function!(gpu_architecture, 1))?;
+    native.define_singleton_method("gpu_memory?", function!(|address: u64| gpu::locate(address).is_some(), 1))?;
     native.define_singleton_method("nvml_version", function!(nvml_version, 0))?;
     native.define_singleton_method("gpu_properties", function!(gpu_properties, 1))?;
     native.define_singleton_method("gpu_health", function!(gpu_health, 1))?;

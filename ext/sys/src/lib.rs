@@ -1,8 +1,11 @@
-//! Everything outside the process's own code: Linux, the CUDA driver, UCX and NVML. The engine makes no raw call to any
-//! of them.
+//! Everything outside the process's own code: Linux, the GPU drivers, their management libraries and UCX. The engine makes
+//! no raw call to any of them.
 
+pub mod amd_smi;
+mod c_binding;
 pub mod caller;
 pub mod gpu;
+pub mod health;
 pub mod nvml;
 pub mod os;
 pub mod ucx;

@@ -21,17 +21,18 @@ use ignis_sys::caller::Shortage;
 use std::sync::Arc;
 
 /// Allocates a tensor's memory, unless that takes a call to the system.
-pub fn reuse(device: Device, bytes: usize) -> Option<Arc<Allocation>> {
+pub fn reuse(kind: impl Into<Kind>, bytes: usize) -> Option<Arc<Allocation>> {
     in_flight::reap();
-    Pool::existing(device.into())?.reuse(bytes)
+    Pool::existing(kind.into())?.reuse(bytes)
 }
 
-pub fn allocate(device: Device, bytes: usize, caller: &mut dyn Caller) -> Result<Arc<Allocation>> {
-    match reuse(device, bytes) {
+pub fn allocate(kind: impl Into<Kind>, bytes: usize, caller: &mut dyn Caller) -> Result<Arc<Allocation>> {
+    let kind = kind.into();
+    match reuse(kind, bytes) {
         Some(allocation) => Ok(allocation),
         None => caller.once(|| {
             in_flight::reap_all();
-            Pool::of(device.into())?.allocate(bytes)
+            Pool::of(kind)?.allocate(bytes)
         }),
     }
 }

@@ -6,7 +6,7 @@
 use super::Allocation;
 use crate::memory::{Device, Home, arena};
 use ignis_error::{Error, Result};
-use ignis_sys::gpu::{self, Context};
+use ignis_sys::gpu::{self, Context, Vendor};
 use ignis_sys::os::memory::{page_size, total_memory};
 use ignis_sys::os::process::{PerProcess, Process, lock};
 use ignis_sys::ucx::drop_registrations;
@@ -26,6 +26,8 @@ const ALIGNMENT: usize = 512;
 pub enum Kind {
     Host,
     Gpu(usize),
+    /// For an AMD GPU: see [`Self::for_flags`].
+    FineGrained(usize),
     /// Host memory for that GPU's copy engines. Every GPU can address it.
     Pinned(usize),
 }
@@ -40,8 +42,16 @@ impl From<Device> for Kind {
 }
 
 impl Kind {
+    /// Memory of a GPU that its kernels can poll while peers write to it. On NVIDIA's, any will do.
+    pub fn for_flags(context: &Context) -> Self {
+        match context.gpu.vendor {
+            Vendor::Nvidia => Self::Gpu(context.device),
+            Vendor::Amd => Self::FineGrained(context.device),
+        }
+    }
+
     fn device(self) -> Device {
-        if let Self::Gpu(id) = self { Device::Gpu(id) } else { Device::Host }
+        if let Self::Gpu(id) | Self::FineGrained(id) = self { Device::Gpu(id) } else { Device::Host }
     }
 }
 
@@ -94,7 +104,7 @@ impl Pool {
         if let Some(pool) = Self::existing(kind) {
             return Ok(pool);
         }
-        let capacity = if let Kind::Gpu(id) = kind { gpu::Driver::gpu(id)?.memory } else { total_memory() };
+        let capacity = if let Device::Gpu(id) = kind.device() { gpu::Driver::gpu(id)?.memory } else { total_memory() };
         let mut pools = lock(POOLS.get());
         if let Some(pool) = pools.iter().find(|pool| pool.kind == kind) {
             return Ok(pool);
@@ -158,6 +168,7 @@ impl Pool {
         let backing = match self.kind {
             Kind::Host => Backing::Host(arena::Slab::new(size)?),
             Kind::Gpu(id) => Backing::Driver(gpu::Slab::on_gpu(Context::primary(id)?, size)?.into()),
+            Kind::FineGrained(id) => Backing::Driver(gpu::Slab::fine_grained(Context::primary(id)?, size)?.into()),
             Kind::Pinned(id) => Backing::Driver(gpu::Slab::pinned(Context::primary(id)?, size)?.into()),
         };
         let start = match &backing {
@@ -217,7 +228,7 @@ impl Pool {
     pub(super) fn context(&self) -> Result<Option<&'static Context>> {
         match self.kind {
             Kind::Host => Ok(None),
-            Kind::Gpu(id) | Kind::Pinned(id) => Context::primary(id).map(Some),
+            Kind::Gpu(id) | Kind::FineGrained(id) | Kind::Pinned(id) => Context::primary(id).map(Some),
         }
     }
 
@@ -244,7 +255,7 @@ impl Pool {
         let released: Vec<_> = starts.iter().filter_map(|start| state.slabs.remove(start)).collect();
         drop(state);
         starts.iter().zip(&released).for_each(|(&start, slab)| drop_registrations(start, slab.bytes));
-        if let (Kind::Gpu(_), Some(announce)) = (self.kind, ON_RELEASE.get().get()) {
+        if let (Device::Gpu(_), Some(announce)) = (self.device(), ON_RELEASE.get().get()) {
             released.iter().for_each(|slab| announce(slab.home.id));
         }
     }

@@ -1,10 +1,15 @@
-//! This machine's matrix: peer access from the driver, and the wiring from NVML.
+//! This machine's matrix: peer access from the driver, and the wiring from NVML or AMD SMI. AMD's xGMI counts as NVLink.
 
 use super::{Distance, Matrix, Path};
 use ignis_error::Result;
-use ignis_sys::gpu::{DeviceManager, Driver, Properties};
+use ignis_sys::amd_smi;
+use ignis_sys::gpu::{DeviceManager, Driver, Properties, Vendor, driver};
 use ignis_sys::nvml::{self, Nvlink, TopologyLevel};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+
+/// The megabytes a second that an NVLink carries in one direction, by the figure that the matrix has for it.
+const NVLINK_BANDWIDTH: u64 = 25_000;
 
 impl Matrix {
     /// The links as the driver advertises them, less those that have failed a test. With `peer_access` off, there are none.
@@ -24,11 +29,13 @@ impl Matrix {
     }
 
     /// The GPUs of several processes, numbered in this order. The driver may hide them from each other's processes, so
-    /// peer access is taken for granted, to be tested afterwards.
+    /// peer access is taken for granted, to be tested afterwards. AMD's GPUs have it only over xGMI.
     pub fn of_wirings(wirings: &[Wiring], peer_access: bool) -> Result<Self> {
         Self::build(&Vec::from_iter(0..wirings.len()), |from, to| {
             let distance = distance(wirings, from, to).unwrap_or(Distance::HostBridge);
-            Ok(Path { distance, p2p: peer_access, native_atomics: matches!(distance, Distance::Nvlink(_)) })
+            let is_nvlink = matches!(distance, Distance::Nvlink(_));
+            let is_possible = is_nvlink || !(wirings[from].is_amd || wirings[to].is_amd);
+            Ok(Path { distance, p2p: peer_access && is_possible, native_atomics: is_nvlink })
         })
     }
 }
@@ -44,12 +51,17 @@ pub struct Wiring {
     /// To each GPU of the communicator that NVML sees from here.
     pcie_distances: Vec<Option<Distance>>,
     numa_node: Option<i32>,
+    is_amd: bool,
 }
 
 impl Wiring {
     /// `bus_ids` are those of all the communicator's GPUs.
     pub fn read(gpu: &Properties, bus_ids: &[&str]) -> Self {
-        let mut wiring = Self { numa_node: gpu.numa_node, ..Self::default() };
+        let mut wiring = Self { numa_node: gpu.numa_node, is_amd: gpu.vendor == Vendor::Amd, ..Self::default() };
+        if wiring.is_amd {
+            wiring.read_xgmi(gpu, bus_ids);
+            return wiring;
+        }
         // One GPU has no paths, so NVML, which is slow to start, is left alone.
         if bus_ids.len() > 1
             && let Some(device) = nvml::Gpu::find(&gpu.pci_bus_id)
@@ -65,6 +77,27 @@ impl Wiring {
             }
         }
         wiring
+    }
+
+    fn read_xgmi(&mut self, gpu: &Properties, bus_ids: &[&str]) {
+        self.bus_id = gpu.pci_bus_id.clone();
+        self.pcie_distances = vec![None; bus_ids.len()];
+        for &other in BTreeSet::from_iter(bus_ids).into_iter().filter(|&&other| other != gpu.pci_bus_id) {
+            self.nvlink_peers.extend(std::iter::repeat_n(other.into(), xgmi_links(&gpu.pci_bus_id, other)));
+        }
+    }
+}
+
+/// How many NVLinks the xGMI between two bus ids is worth. Without AMD SMI, HIP tells whether there is any, if it sees both.
+fn xgmi_links(from: &str, to: &str) -> usize {
+    let by_smi = || amd_smi::Gpu::find(from)?.xgmi_bandwidth(&amd_smi::Gpu::find(to)?);
+    let by_hip = || {
+        let ordinal = |bus_id| driver().ok()?.gpus.iter().position(|gpu| gpu.pci_bus_id == bus_id);
+        DeviceManager::peer_support(ordinal(from)?, ordinal(to)?).ok()
+    };
+    match by_smi() {
+        Some(bandwidth) => (bandwidth / NVLINK_BANDWIDTH).max(1) as usize,
+        None => by_hip().is_some_and(|(_, is_xgmi)| is_xgmi).into(),
     }
 }
 

@@ -2,8 +2,11 @@
 //!
 //! One forbidden driver call spoils a whole capture, whoever began it. So once a capture has been seen, whatever
 //! would wait for a stream asks first.
+//!
+//! Nothing is captured on AMD. HIP 6.3 cannot record an event at each replay, and a query of any older event of a stream spoils its capture.
 
-use super::driver::{check, cuda};
+use super::driver::{check, cuda, is_amd};
+use super::hip::hip;
 use super::{Context, Retired, Stream};
 use crate::caller::KeepAlive;
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode as Mode, CUstreamCaptureStatus as State};
@@ -12,6 +15,8 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
+
+const NOT_ON_AMD: &str = "Collectives cannot be captured in a graph on AMD GPUs. Make the call outside the capture.";
 
 static SEEN: AtomicBool = AtomicBool::new(false);
 
@@ -55,6 +60,9 @@ impl Stream {
             return Ok(None);
         }
         let _entered = self.context.enter()?;
+        if is_amd() {
+            return self.refuse_capture().map(|()| None);
+        }
         let (mut state, mut id, mut graph) = (State::CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
         // SAFETY: the stream is alive, and the pointers are to locals or may be null.
         unsafe {
@@ -68,6 +76,16 @@ impl Stream {
             }
             _ => bail!(Capture, "The stream's capture has been spoiled by an earlier error. End it, and capture anew."),
         }
+    }
+
+    fn refuse_capture(self) -> Result<()> {
+        let mut state = 0;
+        // SAFETY: the stream is alive, and the pointer is to a local.
+        unsafe { hip!(hipStreamIsCapturing(self.raw(), &mut state)) }.check()?;
+        if state != 0 {
+            bail!(Capture, "{NOT_ON_AMD}");
+        }
+        Ok(())
     }
 
     /// Refuses if waiting for this stream would spoil a capture: its own, or that of a stream which it is ordered with.
@@ -90,6 +108,9 @@ impl Stream {
 
     /// Any thread may end the capture.
     pub fn begin_capture(self) -> Result<()> {
+        if is_amd() {
+            bail!(Capture, "{NOT_ON_AMD}");
+        }
         let _entered = self.context.enter()?;
         SEEN.store(true, Ordering::Relaxed);
         // SAFETY: the stream is alive.

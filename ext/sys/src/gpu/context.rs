@@ -1,6 +1,10 @@
 //! Contexts. Each lives as long as the process, since making one takes a large part of a second.
+//!
+//! HIP has no contexts. There one stands for its GPU, and entering it makes that the thread's device.
 
-use super::driver::{Driver, Properties, cuda};
+use super::api::gpu;
+use super::driver::{Driver, Properties, cuda, is_amd};
+use super::hip::hip;
 use super::stream::Spares;
 use crate::Caller;
 use crate::os::process::{PerProcess, lock};
@@ -12,7 +16,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 pub struct Context {
-    /// A `CUcontext`, which any thread may use.
+    /// A `CUcontext`, which any thread may use. On AMD it is only a number of its own.
     handle: usize,
     pub device: usize,
     pub gpu: &'static Properties,
@@ -36,6 +40,10 @@ impl Context {
         super::driver()?;
         // SAFETY: the pointers are to locals.
         unsafe {
+            if is_amd() {
+                hip!(hipGetDevice(&mut ordinal)).check()?;
+                return Self::primary(ordinal as usize);
+            }
             cuda!(cuCtxGetCurrent(&mut current))?;
             if !current.is_null() {
                 cuda!(cuCtxGetDevice(&mut ordinal))?;
@@ -57,7 +65,9 @@ impl Context {
         let (gpu, mut handle) = (Driver::gpu(device)?, std::ptr::null_mut());
         // SAFETY: the pointers are to a local. A new context is made current, so it is popped again.
         unsafe {
-            if isolated.is_some() {
+            if is_amd() {
+                handle = contexts.len() as sys::CUcontext;
+            } else if isolated.is_some() {
                 cuda!(cuCtxCreate_v2(&mut handle, 0, gpu.handle))?;
                 cuda!(cuCtxPopCurrent_v2(&mut handle))?;
             } else {
@@ -75,6 +85,9 @@ impl Context {
 
     /// Makes the context current until the guard drops.
     pub fn enter(&self) -> Result<Entered> {
+        if is_amd() {
+            return self.enter_device();
+        }
         let mut current = std::ptr::null_mut();
         // SAFETY: the pointer is to a local, and the context is never destroyed.
         unsafe {
@@ -83,13 +96,26 @@ impl Context {
                 cuda!(cuCtxPushCurrent_v2(self.raw()))?;
             }
         }
-        Ok(Entered { pushed: current != self.raw(), thread_bound: PhantomData })
+        Ok(Entered { undo: (current != self.raw()).then_some(Undo::Pop), thread_bound: PhantomData })
+    }
+
+    fn enter_device(&self) -> Result<Entered> {
+        let mut current = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { hip!(hipGetDevice(&mut current)) }.check()?;
+        let undo = (current != self.gpu.handle).then_some(Undo::SetDevice(current));
+        if undo.is_some() {
+            self.make_current()?;
+        }
+        Ok(Entered { undo, thread_bound: PhantomData })
     }
 
     /// Makes the context current for good, as `cudaSetDevice` does.
     pub fn make_current(&self) -> Result<()> {
         // SAFETY: the context is never destroyed.
-        unsafe { cuda!(cuCtxSetCurrent(self.raw())) }
+        unsafe {
+            if is_amd() { hip!(hipSetDevice(self.gpu.handle)).check() } else { cuda!(cuCtxSetCurrent(self.raw())) }
+        }
     }
 
     /// Waits for every stream, other libraries' too. Returns false if `timeout` passes first.
@@ -99,7 +125,7 @@ impl Context {
         let (sender, receiver) = std::sync::mpsc::channel();
         let waiter = move || {
             // SAFETY: takes no arguments.
-            _ = sender.send(self.enter().and_then(|_entered| unsafe { cuda!(cuCtxSynchronize()) }));
+            _ = sender.send(self.enter().and_then(|_entered| unsafe { gpu!(cuCtxSynchronize()) }));
         };
         std::thread::Builder::new()
             .spawn(waiter)
@@ -114,17 +140,27 @@ impl PartialEq for Context {
     }
 }
 
+#[derive(Clone, Copy)]
+enum Undo {
+    Pop,
+    SetDevice(i32),
+}
+
 #[must_use]
 pub struct Entered {
-    pushed: bool,
+    undo: Option<Undo>,
     thread_bound: PhantomData<*const ()>,
 }
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        if self.pushed {
-            // SAFETY: pops what `enter` pushed on this thread.
-            _ = unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
+        // SAFETY: undoes what `enter` did on this thread.
+        unsafe {
+            match self.undo {
+                Some(Undo::Pop) => _ = sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()),
+                Some(Undo::SetDevice(device)) => _ = hip!(hipSetDevice(device)),
+                None => {}
+            }
         }
     }
 }

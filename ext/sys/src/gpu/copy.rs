@@ -1,6 +1,8 @@
 //! The driver's copies and fills.
 
-use super::driver::cuda;
+use super::api::gpu;
+use super::driver::{cuda, is_amd};
+use super::hip::{hip, sys::hipMemcpyHostToDevice};
 use super::{Context, Stream};
 use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype};
 use ignis_error::Result;
@@ -14,6 +16,11 @@ impl Stream {
     /// Both ranges must be valid until the stream has run the copy.
     pub unsafe fn copy_from_peer(self, target: u64, peer: &Context, source: u64, bytes: usize) -> Result<()> {
         let _entered = self.context.enter()?;
+        if is_amd() {
+            let (to, from) = (self.context.gpu.handle, peer.gpu.handle);
+            // SAFETY: the caller's promise.
+            return unsafe { hip!(hipMemcpyPeerAsync(target, to, source, from, bytes, self.raw())) }.check();
+        }
         // SAFETY: the caller's promise.
         unsafe { cuda!(cuMemcpyPeerAsync(target, self.context.raw(), source, peer.raw(), bytes, self.raw())) }
     }
@@ -25,7 +32,7 @@ impl Stream {
     pub unsafe fn copy(self, target: u64, source: u64, bytes: usize) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: the caller's promise. Unified addressing tells the driver where each range lives.
-        unsafe { cuda!(cuMemcpyAsync(target, source, bytes, self.raw())) }
+        unsafe { gpu!(cuMemcpyAsync(target, source, bytes, self.raw())) }
     }
 
     /// Queues a copy of two rows of that `width`, which lie `pitch` bytes apart on the host, to adjacent bytes on this stream's GPU.
@@ -34,6 +41,11 @@ impl Stream {
     /// Both ranges must be valid until the stream has run the copy.
     pub unsafe fn upload_rows(self, target: u64, source: u64, width: usize, pitch: usize) -> Result<()> {
         let _entered = self.context.enter()?;
+        if is_amd() {
+            let (kind, stream) = (hipMemcpyHostToDevice, self.raw());
+            // SAFETY: the caller's promise.
+            return unsafe { hip!(hipMemcpy2DAsync(target, width, source, pitch, width, 2, kind, stream)) }.check();
+        }
         let copy = CUDA_MEMCPY2D {
             srcXInBytes: 0,
             srcY: 0,
@@ -61,7 +73,7 @@ impl Stream {
     pub unsafe fn fill(self, target: u64, byte: u8, bytes: usize) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: the caller's promise.
-        unsafe { cuda!(cuMemsetD8Async(target, byte, bytes, self.raw())) }
+        unsafe { gpu!(cuMemsetD8Async(target, byte, bytes, self.raw())) }
     }
 }
 

@@ -1,7 +1,7 @@
-//! CUDA's own IPC handles, for memory from `cuMemAlloc`. Unlike an exported slab, such a mapping does not keep the memory
-//! alive, so collectives never use one.
+//! The driver's own IPC handles, for memory from `cuMemAlloc` or `hipMalloc`. Under CUDA such a mapping does not keep the memory
+//! alive, unlike an exported slab, so collectives use one only on AMD.
 
-use super::driver::cuda;
+use super::api::{self, gpu};
 use super::{Context, launch_lock};
 use cudarc::driver::sys;
 use ignis_error::Result;
@@ -18,7 +18,7 @@ impl Context {
     pub fn ipc_handle(&self, start: u64) -> Result<IpcHandle> {
         let (_entered, mut handle) = (self.enter()?, sys::CUipcMemHandle { reserved: [0; 64] });
         // SAFETY: the pointer is to a local, and the address is only looked up.
-        unsafe { cuda!(cuIpcGetMemHandle(&mut handle, start))? };
+        unsafe { gpu!(cuIpcGetMemHandle(&mut handle, start))? };
         Ok(bytemuck::cast(handle.reserved))
     }
 
@@ -27,7 +27,7 @@ impl Context {
         let (_quiet, _entered, mut address) = (launch_lock(), self.enter()?, 0);
         let handle = sys::CUipcMemHandle { reserved: bytemuck::cast(handle) };
         // SAFETY: the pointer is to a local, and the driver checks the handle.
-        unsafe { cuda!(cuIpcOpenMemHandle_v2(&mut address, handle, LAZY_ENABLE_PEER_ACCESS))? };
+        unsafe { gpu!(cuIpcOpenMemHandle_v2(&mut address, handle, LAZY_ENABLE_PEER_ACCESS))? };
         Ok(Opened { context: self, address })
     }
 }
@@ -36,6 +36,6 @@ impl Drop for Opened {
     fn drop(&mut self) {
         let (_quiet, Ok(_entered)) = (launch_lock(), self.context.enter()) else { return };
         // SAFETY: queued work holds what it uses, so none uses this.
-        _ = unsafe { sys::cuIpcCloseMemHandle(self.address) };
+        _ = unsafe { api::cuIpcCloseMemHandle(self.address) };
     }
 }

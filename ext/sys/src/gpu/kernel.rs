@@ -1,11 +1,13 @@
 //! Loading and launching kernels.
 
-use super::driver::cuda;
+use super::api::gpu;
+use super::driver::{Vendor, cuda};
+use super::hip::{self, hip};
 use super::{Context, Graph, Relaxed, Stream};
 use crate::os::process::{PerProcess, lock};
 use cudarc::driver::sys;
 use ignis_error::{Result, bail};
-use std::ffi::{CStr, CString};
+use std::ffi::CStr;
 use std::sync::{Mutex, MutexGuard};
 
 static LAUNCHING: PerProcess<Mutex<()>> = PerProcess::new();
@@ -32,34 +34,63 @@ impl Context {
         lock(&self.modules).contains_key(module)
     }
 
-    /// Compiles the PTX unless a module of that name is loaded. The driver waits for the GPU to do so.
+    /// Loads a code object, or compiles PTX that ends in NUL, unless a module of that name is loaded. The driver waits for the GPU
+    /// to do so.
     pub fn kernel(
         &'static self,
         module: &str,
-        ptx: impl FnOnce() -> Result<CString>,
+        image: impl FnOnce() -> Result<Vec<u8>>,
         function: &CStr,
     ) -> Result<Kernel> {
         if let Some(kernel) = lock(&self.modules).get(module) {
             return Ok(*kernel);
         }
-        if self.gpu.compute_capability.0 < 7 {
-            bail!(
-                Device,
-                "GPU {} ({}) is older than compute capability 7.0, which the kernels need",
-                self.device,
-                self.gpu.name
-            );
-        }
-        let ptx = ptx()?;
-        let (_quiet, _entered) = (launch_lock(), self.enter()?);
+        self.check_architecture()?;
+        let image = image()?;
+        let (quiet, _entered) = (launch_lock(), self.enter()?);
         let (mut loaded, mut raw) = (std::ptr::null_mut(), std::ptr::null_mut());
-        // SAFETY: the strings end in NUL, and the pointers are to locals. Asking for the function ends lazy
+        // SAFETY: the image is whole, the name ends in NUL, and the pointers are to locals. Asking for the function ends lazy
         // loading here rather than at the first launch.
         unsafe {
-            cuda!(cuModuleLoadData(&mut loaded, ptx.as_ptr().cast()))?;
-            cuda!(cuModuleGetFunction(&mut raw, loaded, function.as_ptr()))?;
+            gpu!(cuModuleLoadData(&mut loaded, image.as_ptr().cast()))?;
+            // HIP goes on reading the caller's copy.
+            if self.gpu.vendor == Vendor::Amd {
+                image.leak();
+            }
+            gpu!(cuModuleGetFunction(&mut raw, loaded, function.as_ptr()))?;
         }
+        drop(quiet);
+        self.set_clock(loaded)?;
         Ok(*lock(&self.modules).entry(module.into()).or_insert(Kernel { context: self, function: raw as usize }))
+    }
+
+    fn check_architecture(&self) -> Result<()> {
+        let (id, name, architecture) = (self.device, &self.gpu.name, self.gpu.architecture.as_str());
+        match self.gpu.vendor {
+            Vendor::Nvidia if self.gpu.compute_capability.0 < 7 => {
+                bail!(Device, "GPU {id} ({name}) is older than compute capability 7.0, which the kernels need")
+            }
+            Vendor::Amd if !hip::TARGETS.contains(&architecture) => {
+                bail!(
+                    Device,
+                    "GPU {id} ({name}) is a {architecture}, and the kernels are for {}",
+                    hip::TARGETS.join(", ")
+                )
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Tells an AMD module the rate of the clock that its timeouts go by. See kernels/hip/vendor.cuh.
+    fn set_clock(&'static self, module: sys::CUmodule) -> Result<()> {
+        const AS_COMPILED: u32 = 10;
+        let Some(tick) = self.gpu.nanoseconds_a_tick.filter(|&tick| tick != AS_COMPILED) else { return Ok(()) };
+        let (mut address, mut bytes) = (0, 0);
+        // SAFETY: the module is loaded, the pointers are to locals, and the variable has the tick's type.
+        unsafe {
+            hip!(hipModuleGetGlobal(&mut address, &mut bytes, module, c"nanoseconds_a_tick".as_ptr())).check()?;
+            self.upload(address, &tick.to_ne_bytes())
+        }
     }
 }
 
@@ -69,7 +100,7 @@ impl Kernel {
         let (_entered, mut blocks) = (self.context.enter()?, 0);
         // SAFETY: the function is loaded, and the pointer is to a local.
         unsafe {
-            cuda!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+            gpu!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
                 &mut blocks,
                 self.function as sys::CUfunction,
                 threads as i32,
@@ -79,7 +110,7 @@ impl Kernel {
         Ok(blocks as usize * self.context.gpu.multiprocessors)
     }
 
-    /// A graph of this one launch. The driver starts that 2 to 3 us sooner than the launch itself.
+    /// A graph of this one launch. The driver starts that 2 to 3 us sooner than the launch itself. It fails on AMD.
     ///
     /// # Safety
     /// As for [`Self::launch`], at each launch of the graph.
@@ -108,7 +139,7 @@ impl Kernel {
         let (function, extra) = (self.function as sys::CUfunction, std::ptr::null_mut());
         // SAFETY: the caller's promise. The driver copies the parameter before it returns.
         unsafe {
-            cuda!(cuLaunchKernel(
+            gpu!(cuLaunchKernel(
                 function,
                 blocks as u32,
                 1,

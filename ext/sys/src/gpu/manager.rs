@@ -1,9 +1,11 @@
 //! A set of GPUs, and the peer access between them.
 
-use super::driver::{Driver, cuda};
+use super::api::{Status, gpu};
+use super::driver::{Driver, cuda, is_amd};
+use super::hip::{self, hip};
 use super::{Context, launch_lock};
 use crate::os::process::{PerProcess, lock};
-use cudarc::driver::sys::{self, CUdevice_P2PAttribute as PeerAttribute, CUresult};
+use cudarc::driver::sys::{self, CUdevice_P2PAttribute as PeerAttribute};
 use ignis_error::Result;
 use rustc_hash::FxHashMap;
 use std::sync::Mutex;
@@ -45,7 +47,12 @@ impl DeviceManager {
         let (from, to, mut access, mut atomics) = (Driver::gpu(from)?.handle, Driver::gpu(to)?.handle, 0, 0);
         // SAFETY: the pointers are to locals.
         unsafe {
-            cuda!(cuDeviceCanAccessPeer(&mut access, from, to))?;
+            gpu!(cuDeviceCanAccessPeer(&mut access, from, to))?;
+            // Across PCIe, an AMD GPU's caches do not see a peer's writes while a kernel runs.
+            if is_amd() {
+                let is_xgmi = hip::is_xgmi(from, to);
+                return Ok((access != 0 && is_xgmi && !refused, is_xgmi));
+            }
             cuda!(cuDeviceGetP2PAttribute(
                 &mut atomics,
                 PeerAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
@@ -65,16 +72,26 @@ impl DeviceManager {
         let (peer, _entered) = (Context::primary(to)?, Context::primary(from)?.enter()?);
         let _quiet = launch_lock();
         // SAFETY: both contexts are never destroyed.
-        let state = match unsafe { sys::cuCtxEnablePeerAccess(peer.raw(), 0) } {
-            CUresult::CUDA_SUCCESS => Access::Optional,
-            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {
-                access.get(&(from, to)).copied().unwrap_or(Access::Permanent)
+        let code = unsafe {
+            if is_amd() {
+                hip!(hipDeviceEnablePeerAccess(peer.gpu.handle, 0)).code
+            } else {
+                sys::cuCtxEnablePeerAccess(peer.raw(), 0) as u32
             }
+        };
+        let state = match code {
+            0 => Access::Optional,
+            Status::PEER_ACCESS_ALREADY_ENABLED => access.get(&(from, to)).copied().unwrap_or(Access::Permanent),
             // Whatever the reason, staging needs no peer access.
             _ => Access::Refused,
         };
         access.insert((from, to), if permanent && state == Access::Optional { Access::Permanent } else { state });
         Ok(state != Access::Refused)
+    }
+
+    /// Whether [`Self::enable_peer_access`] has turned it on, or found it on.
+    pub(super) fn has_peer_access(from: usize, to: usize) -> bool {
+        lock(ACCESS.get()).get(&(from, to)).is_some_and(|&access| access != Access::Refused)
     }
 
     /// Takes a link for absent from now on. Left enabled, it would also spoil other libraries' copies.
@@ -100,5 +117,11 @@ fn disable(from: usize, to: usize) -> Result<()> {
     let (peer, _entered) = (Context::primary(to)?, Context::primary(from)?.enter()?);
     let _quiet = launch_lock();
     // SAFETY: both contexts are never destroyed.
-    unsafe { cuda!(cuCtxDisablePeerAccess(peer.raw())) }
+    unsafe {
+        if is_amd() {
+            hip!(hipDeviceDisablePeerAccess(peer.gpu.handle)).check()
+        } else {
+            cuda!(cuCtxDisablePeerAccess(peer.raw()))
+        }
+    }
 }

@@ -1,7 +1,8 @@
 //! Memory that is in no pool of ours: what the driver knows about a pointer, and allocations that a program frees itself.
 
-use super::Context;
-use super::driver::{cuda, is_loaded};
+use super::api::gpu;
+use super::driver::{is_amd, is_loaded, uses_hip};
+use super::{Context, hip};
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
 use ignis_error::Result;
 use std::num::NonZeroU64;
@@ -20,6 +21,9 @@ pub struct Extent {
 
 /// `None` unless the address is GPU memory. Never starts the driver: until someone has, none is.
 pub fn locate(address: u64) -> Option<Extent> {
+    if uses_hip() {
+        return hip::locate(address);
+    }
     if !is_loaded() {
         return None;
     }
@@ -53,6 +57,9 @@ impl Context {
     pub fn reaches(&self, address: u64) -> Result<bool> {
         const READ_WRITE: u32 = 3;
         let (_entered, mut flags) = (self.enter()?, 0u32);
+        if is_amd() {
+            return Ok(hip::reaches(self, address));
+        }
         // SAFETY: the value has the attribute's type. The address is only looked up.
         let status = unsafe {
             sys::cuPointerGetAttribute((&raw mut flags).cast(), Attribute::CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, address)
@@ -64,7 +71,7 @@ impl Context {
     pub fn allocate(&self, bytes: usize) -> Result<u64> {
         let (_entered, mut address) = (self.enter()?, 0);
         // SAFETY: the pointer is to a local.
-        unsafe { cuda!(cuMemAlloc_v2(&mut address, bytes)) }.map(|()| address)
+        unsafe { gpu!(cuMemAlloc_v2(&mut address, bytes)) }.map(|()| address)
     }
 
     /// As `cudaFree`, which waits for the GPU.
@@ -74,6 +81,6 @@ impl Context {
     pub unsafe fn free(&self, address: u64) -> Result<()> {
         let _entered = self.enter()?;
         // SAFETY: the caller's promise. The driver refuses an address that it has not allocated.
-        unsafe { cuda!(cuMemFree_v2(address)) }
+        unsafe { gpu!(cuMemFree_v2(address)) }
     }
 }

@@ -1,6 +1,8 @@
 //! Memory from the driver, in pieces that a pool cuts up.
 
-use super::driver::cuda;
+use super::api::{self, gpu};
+use super::driver::is_amd;
+use super::hip::{self, hip, sys::hipDeviceMallocUncached};
 use super::{Context, launch_lock};
 use cudarc::driver::sys;
 use ignis_error::{Result, bail};
@@ -28,7 +30,7 @@ pub enum Sharing {
 enum Kind {
     /// Virtual memory, which peers and other processes can map.
     Mapped,
-    /// For a GPU without virtual memory management.
+    /// For a GPU without virtual memory management, and for every pool on AMD.
     Plain,
     /// Host memory that every GPU can address.
     Pinned,
@@ -41,6 +43,8 @@ pub struct Slab {
     bytes: usize,
     /// Stays open so that the memory can be exported.
     handle: Option<sys::CUmemGenericAllocationHandle>,
+    /// Whether virtual memory has got as far as that. HIP crashes if it is to undo a step that was never taken.
+    is_mapped: bool,
 }
 
 impl Slab {
@@ -49,19 +53,35 @@ impl Slab {
         let mut pointer = std::ptr::null_mut();
         // SAFETY: the pointer is to a local.
         unsafe {
-            cuda!(cuMemHostAlloc(&mut pointer, bytes, sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP))?
+            gpu!(cuMemHostAlloc(&mut pointer, bytes, sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP))?
         };
-        Ok(Self { context, kind: Kind::Pinned, address: pointer as u64, bytes, handle: None })
+        Ok(Self { context, kind: Kind::Pinned, address: pointer as u64, bytes, handle: None, is_mapped: false })
     }
 
     pub fn on_gpu(context: &'static Context, bytes: usize) -> Result<Self> {
+        if is_amd() {
+            let _quiet = launch_lock();
+            return Ok(Self::plain(context, context.allocate(bytes)?, bytes));
+        }
         Self::shared(context, bytes, Sharing::Descriptor)
+    }
+
+    /// For AMD. Only such memory shows a running kernel what a peer writes, so flags and packets must lie in it.
+    pub fn fine_grained(context: &'static Context, bytes: usize) -> Result<Self> {
+        let (_quiet, _entered, mut address) = (launch_lock(), context.enter()?, 0);
+        // SAFETY: the pointer is to a local.
+        unsafe { hip!(hipExtMallocWithFlags(&mut address, bytes, hipDeviceMallocUncached)) }.check()?;
+        Ok(Self::plain(context, address, bytes))
+    }
+
+    fn plain(context: &'static Context, address: u64, bytes: usize) -> Self {
+        Self { context, kind: Kind::Plain, address, bytes, handle: None, is_mapped: false }
     }
 
     pub fn shared(context: &'static Context, bytes: usize, sharing: Sharing) -> Result<Self> {
         let make = |for_rdma| {
             let kind = if context.gpu.virtual_memory { Kind::Mapped } else { Kind::Plain };
-            let mut slab = Self { context, kind, address: 0, bytes, handle: None };
+            let mut slab = Self { context, kind, address: 0, bytes, handle: None, is_mapped: false };
             slab.map(sharing, for_rdma)?;
             slab.grant(context.device).map(|()| slab)
         };
@@ -77,15 +97,17 @@ impl Slab {
         // SAFETY: the pointers are to locals and fields. After a failure, Drop undoes the steps that succeeded.
         unsafe {
             if self.kind == Kind::Plain {
-                return cuda!(cuMemAlloc_v2(&mut self.address, self.bytes));
+                return gpu!(cuMemAlloc_v2(&mut self.address, self.bytes));
             }
             let mut handle = 0;
             self.bytes = self.bytes.next_multiple_of(Self::granularity(self.context, sharing)?);
-            cuda!(cuMemCreate(&mut handle, self.bytes, &properties(self.context, sharing, for_rdma), 0))?;
+            gpu!(cuMemCreate(&mut handle, self.bytes, &properties(self.context, sharing, for_rdma), 0))?;
             self.handle = Some(handle);
-            cuda!(cuMemAddressReserve(&mut self.address, self.bytes, 0, 0, 0))?;
-            cuda!(cuMemMap(self.address, self.bytes, 0, handle, 0))
+            gpu!(cuMemAddressReserve(&mut self.address, self.bytes, 0, 0, 0))?;
+            gpu!(cuMemMap(self.address, self.bytes, 0, handle, 0))?;
         }
+        self.is_mapped = true;
+        Ok(())
     }
 
     pub fn address(&self) -> u64 {
@@ -100,7 +122,7 @@ impl Slab {
     pub fn granularity(context: &Context, sharing: Sharing) -> Result<usize> {
         let (mut bytes, minimum) = (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
         // SAFETY: the pointers are to locals.
-        unsafe { cuda!(cuMemGetAllocationGranularity(&mut bytes, &properties(context, sharing, false), minimum))? };
+        unsafe { gpu!(cuMemGetAllocationGranularity(&mut bytes, &properties(context, sharing, false), minimum))? };
         Ok(bytes)
     }
 
@@ -109,15 +131,18 @@ impl Slab {
         if self.kind == Kind::Mapped { grant(self.context, self.address, self.bytes, device) } else { Ok(()) }
     }
 
-    /// A descriptor through which another process can map the slab. It keeps the memory alive.
+    /// A descriptor through which another process can map the slab. That of virtual memory keeps it alive.
     pub fn export(&self) -> Result<OwnedFd> {
+        if is_amd() && self.kind == Kind::Plain {
+            return hip::export_handle(&self.context.ipc_handle(self.address)?);
+        }
         let Some(handle) = self.handle.filter(|_| self.context.gpu.exports_descriptors) else {
             bail!(Device, "GPU {} cannot share its memory through file descriptors", self.context.device)
         };
         let (_entered, mut descriptor) = (self.context.enter()?, -1i32);
         // SAFETY: the pointer is to a local, and the descriptor that it gets is ours to close.
         unsafe {
-            cuda!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), handle, DESCRIPTOR, 0))?;
+            gpu!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), handle, DESCRIPTOR, 0))?;
             Ok(OwnedFd::from_raw_fd(descriptor))
         }
     }
@@ -127,7 +152,7 @@ impl Slab {
         let Some(handle) = self.handle else { bail!(Device, "GPU {} has no virtual memory", self.context.device) };
         let (_entered, mut exported) = (self.context.enter()?, [0; size_of::<sys::CUmemFabricHandle>()]);
         // SAFETY: the pointer is to a local of the handle's size.
-        unsafe { cuda!(cuMemExportToShareableHandle(exported.as_mut_ptr().cast(), handle, FABRIC, 0))? };
+        unsafe { gpu!(cuMemExportToShareableHandle(exported.as_mut_ptr().cast(), handle, FABRIC, 0))? };
         Ok(exported)
     }
 }
@@ -135,16 +160,20 @@ impl Slab {
 impl Drop for Slab {
     fn drop(&mut self) {
         let (_quiet, Ok(_entered)) = (launch_lock(), self.context.enter()) else { return };
-        // SAFETY: the pool holds no allocation in this slab. Each call refuses what was never set up.
+        // SAFETY: the pool holds no allocation in this slab.
         unsafe {
             match (self.kind, self.handle) {
-                (Kind::Pinned, _) => _ = sys::cuMemFreeHost(self.address as *mut _),
-                (Kind::Plain, _) => _ = sys::cuMemFree_v2(self.address),
+                (Kind::Pinned, _) => _ = api::cuMemFreeHost(self.address as *mut _),
+                (Kind::Plain, _) => _ = api::cuMemFree_v2(self.address),
                 (Kind::Mapped, None) => {}
                 (Kind::Mapped, Some(handle)) => {
-                    _ = sys::cuMemUnmap(self.address, self.bytes);
-                    _ = sys::cuMemAddressFree(self.address, self.bytes);
-                    _ = sys::cuMemRelease(handle);
+                    if self.is_mapped {
+                        _ = api::cuMemUnmap(self.address, self.bytes);
+                    }
+                    if self.address != 0 {
+                        _ = api::cuMemAddressFree(self.address, self.bytes);
+                    }
+                    _ = api::cuMemRelease(handle);
                 }
             }
         }
@@ -159,7 +188,7 @@ pub(super) fn grant(context: &Context, address: u64, bytes: usize, device: usize
         flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
     };
     // SAFETY: the driver checks that the range is mapped.
-    unsafe { cuda!(cuMemSetAccess(address, bytes, &access, 1)) }
+    unsafe { gpu!(cuMemSetAccess(address, bytes, &access, 1)) }
 }
 
 fn properties(context: &Context, sharing: Sharing, for_rdma: bool) -> sys::CUmemAllocationProp {
@@ -181,6 +210,6 @@ fn properties(context: &Context, sharing: Sharing, for_rdma: bool) -> sys::CUmem
     properties
 }
 
-fn location(device: usize) -> sys::CUmemLocation {
+pub(super) fn location(device: usize) -> sys::CUmemLocation {
     sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device as i32 }
 }

@@ -1,12 +1,14 @@
 //! Streams and events. Both go back to their context when dropped, so a finalizer calls no driver function.
 
-use super::driver::{check, cuda};
+use super::api::{self, Status, gpu};
+use super::driver::{cuda, is_amd};
+use super::hip::hip;
 use super::{Context, Relaxed};
 use crate::Caller;
 use crate::os::process::{Process, lock};
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 use ignis_error::{Result, bail};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 #[derive(Default)]
@@ -36,6 +38,8 @@ impl Stream {
     pub unsafe fn from_handle(handle: usize, device: usize) -> Result<Self> {
         let likeliest = Context::primary(device)?;
         if handle <= 2 {
+            // Not every function of HIP knows the legacy stream by its second name.
+            let handle = if handle == 1 && is_amd() { 0 } else { handle };
             return Ok(Self { context: likeliest, handle });
         }
         // The driver follows the handle without checking it.
@@ -45,6 +49,12 @@ impl Stream {
         let (mut owner, mut ordinal) = (std::ptr::null_mut(), 0);
         // SAFETY: the handle is the caller's promise, and the pointers are to locals.
         unsafe {
+            if is_amd() {
+                if !hip!(hipStreamGetDevice(handle as sys::CUstream, &mut ordinal)).is_ok() {
+                    bail!(Argument, "{handle:#x} is not the handle of a HIP stream");
+                }
+                return Ok(Self { context: Context::primary(ordinal as usize)?, handle });
+            }
             let _entered = likeliest.enter()?;
             cuda!(cuStreamGetCtx(handle as sys::CUstream, &mut owner))?;
             if owner == likeliest.raw() {
@@ -66,11 +76,24 @@ impl Stream {
         self.handle
     }
 
-    /// Unlike a handle, it never comes back for another stream.
+    /// Unlike a handle, it never comes back for another stream while work on this one is unfinished.
     pub fn id(self) -> Result<u64> {
+        if is_amd() {
+            return Ok(self.id_on_hip());
+        }
         let (_entered, mut id) = (self.context.enter()?, 0);
         // SAFETY: the stream is alive, and the pointer is to a local.
         unsafe { cuda!(cuStreamGetId(self.raw(), &mut id)) }.map(|()| id)
+    }
+
+    /// HIP 6 has no ids, but it destroys a stream only once that is idle. A thread's own default stream gets a new one each time.
+    fn id_on_hip(self) -> u64 {
+        static UNUSED: AtomicU64 = AtomicU64::new(1 << 63);
+        match self.handle {
+            0 => self.context.device as u64 + 1,
+            2 => UNUSED.fetch_add(1, Ordering::Relaxed),
+            handle => handle as u64,
+        }
     }
 
     pub(super) fn raw(self) -> sys::CUstream {
@@ -81,14 +104,14 @@ impl Stream {
         let (_entered, _relaxed) = (self.context.enter()?, Relaxed::enter());
         self.check_not_captured()?;
         // SAFETY: the stream is alive, and its context is current.
-        readiness(unsafe { sys::cuStreamQuery(self.raw()) }, "cuStreamQuery")
+        readiness(unsafe { api::cuStreamQuery(self.raw()) })
     }
 
     /// The driver's own wait, which nothing interrupts: only for work that depends on no one.
     pub fn block(self) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: the stream is alive, and its context is current.
-        unsafe { cuda!(cuStreamSynchronize(self.raw())) }
+        unsafe { gpu!(cuStreamSynchronize(self.raw())) }
     }
 
     /// Waits for what is queued now.
@@ -111,11 +134,11 @@ impl Stream {
         let mut raw = spare.unwrap_or(0) as sys::CUevent;
         if spare.is_none() {
             // SAFETY: the pointer is to a local.
-            unsafe { cuda!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))? };
+            unsafe { gpu!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))? };
         }
         let event = Event { context: self.context, handle: raw as usize, process: Process::current() };
         // SAFETY: the event and the stream are of the current context.
-        unsafe { cuda!(cuEventRecord(raw, self.raw()))? };
+        unsafe { gpu!(cuEventRecord(raw, self.raw()))? };
         Ok(event)
     }
 
@@ -127,7 +150,7 @@ impl Stream {
         let _entered = self.context.enter()?;
         let address = self.context.address_of(word.as_ptr() as u64)?;
         // SAFETY: the caller's promise.
-        unsafe { cuda!(cuStreamWriteValue64_v2(self.raw(), address, value, 0)) }
+        unsafe { gpu!(cuStreamWriteValue64_v2(self.raw(), address, value, 0)) }
     }
 
     /// Holds later work until a word of registered host memory is at least `value`. No kernel runs meanwhile,
@@ -139,7 +162,7 @@ impl Stream {
         let _entered = self.context.enter()?;
         let address = self.context.address_of(word.as_ptr() as u64)?;
         // SAFETY: the caller's promise. The flag is CU_STREAM_WAIT_VALUE_GEQ.
-        unsafe { cuda!(cuStreamWaitValue64_v2(self.raw(), address, value, 0)) }
+        unsafe { gpu!(cuStreamWaitValue64_v2(self.raw(), address, value, 0)) }
     }
 
     /// Orders later work after an event, of any context. The event may be dropped straight away.
@@ -151,7 +174,7 @@ impl Stream {
     pub fn wait_at_run_time(self, event: &Event, captured: bool) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: both are alive, and the stream's context is current. The flag is CU_EVENT_WAIT_EXTERNAL.
-        unsafe { cuda!(cuStreamWaitEvent(self.raw(), event.handle as sys::CUevent, captured.into())) }
+        unsafe { gpu!(cuStreamWaitEvent(self.raw(), event.handle as sys::CUevent, captured.into())) }
     }
 
     /// Moves an event of this context to the stream's end. If the stream is `captured`, each replay does.
@@ -179,7 +202,7 @@ impl OwnedStream {
         let mut raw = idle.map_or(0, |index| spares.swap_remove(index)) as sys::CUstream;
         if idle.is_none() {
             // SAFETY: the pointer is to a local. The flag is CU_STREAM_NON_BLOCKING.
-            unsafe { cuda!(cuStreamCreate(&mut raw, u32::from(!blocking)))? };
+            unsafe { gpu!(cuStreamCreate(&mut raw, u32::from(!blocking)))? };
         }
         Ok(Self { stream: Stream { context, handle: raw as usize }, blocking, process: Process::current() })
     }
@@ -207,7 +230,7 @@ impl Event {
     pub fn is_done(&self) -> Result<bool> {
         let (_entered, _relaxed) = (self.context.enter()?, Relaxed::enter());
         // SAFETY: the event is alive.
-        readiness(unsafe { sys::cuEventQuery(self.handle as sys::CUevent) }, "cuEventQuery")
+        readiness(unsafe { api::cuEventQuery(self.handle as sys::CUevent) })
     }
 }
 
@@ -219,6 +242,6 @@ impl Drop for Event {
     }
 }
 
-fn readiness(status: CUresult, function: &str) -> Result<bool> {
-    if status == CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check(status, function).map(|()| true) }
+fn readiness(status: Status) -> Result<bool> {
+    if status.code == Status::NOT_READY { Ok(false) } else { status.check().map(|()| true) }
 }

@@ -2,6 +2,7 @@
 
 use super::nvml;
 use crate::gpu::Driver;
+use crate::health::{Health, new_ecc_errors};
 use crate::os::process::{PerProcess, lock};
 use ignis_error::{Error, Result};
 use nvml_wrapper::bitmasks::event::EventTypes;
@@ -17,28 +18,12 @@ const UNKNOWN_XID: u64 = 999;
 /// A GPU that keeps on reporting must not keep a reading from ending.
 const MOST_EVENTS: usize = 1000;
 
-/// A field is `None` where the GPU does not report it.
-pub struct Health {
-    pub celsius: Option<u32>,
-    /// The temperature at which the card slows itself down.
-    pub slowdown_celsius: Option<u32>,
-    /// Free and in all, in bytes.
-    pub memory: Option<(u64, u64)>,
-    /// Corrected and uncorrected, since this process's first reading.
-    pub ecc_errors: Option<(u64, u64)>,
-    /// How often each has come since this process's first reading.
-    pub xid_errors: Option<Vec<(u64, u64)>>,
-}
-
 struct XidWatch {
     events: EventSet<'static>,
     counts: BTreeMap<u64, u64>,
 }
 
 static WATCHES: PerProcess<Mutex<BTreeMap<usize, Option<XidWatch>>>> = PerProcess::new();
-
-/// Each GPU's ECC counts at the first reading. NVML counts from when the driver was loaded, over all earlier jobs.
-static FIRST_ECC_COUNTS: PerProcess<Mutex<BTreeMap<usize, (u64, u64)>>> = PerProcess::new();
 
 fn optional<T>(answer: std::result::Result<T, NvmlError>) -> std::result::Result<Option<T>, NvmlError> {
     match answer {
@@ -47,33 +32,22 @@ fn optional<T>(answer: std::result::Result<T, NvmlError>) -> std::result::Result
     }
 }
 
-impl Health {
-    /// A `Topology` error says that there is no NVML, and a `Device` error that it cannot read this GPU.
-    pub fn read(id: usize) -> Result<Self> {
-        let bus_id = Driver::gpu(id)?.pci_bus_id.as_str();
-        let nvml = nvml().as_ref().map_err(|cause| Error::Topology(format!("NVML cannot be used: {cause}")))?;
-        let read = |device: Device<'static>| {
-            let ecc = |kind| optional(device.total_ecc_errors(kind, EccCounter::Volatile));
-            let ecc_counts = ecc(MemoryError::Corrected)?.zip(ecc(MemoryError::Uncorrected)?);
-            Ok(Self {
-                celsius: optional(device.temperature(TemperatureSensor::Gpu))?,
-                slowdown_celsius: device.temperature_threshold(TemperatureThreshold::Slowdown).ok(),
-                memory: optional(device.memory_info())?.map(|memory| (memory.free, memory.total)),
-                ecc_errors: ecc_counts.map(|counts| new_ecc_errors(id, counts)),
-                xid_errors: xid_errors(id, &device),
-            })
-        };
-        let health = nvml.device_by_pci_bus_id(bus_id).and_then(read);
-        health.map_err(|error| Error::Device(format!("NVML cannot read GPU {id}: {error}")))
-    }
-}
-
-fn new_ecc_errors(id: usize, (corrected, uncorrected): (u64, u64)) -> (u64, u64) {
-    let mut firsts = lock(FIRST_ECC_COUNTS.get());
-    let first = firsts.entry(id).or_insert((corrected, uncorrected));
-    // An administrator may have reset the counts.
-    *first = (first.0.min(corrected), first.1.min(uncorrected));
-    (corrected - first.0, uncorrected - first.1)
+pub fn health(id: usize) -> Result<Health> {
+    let bus_id = Driver::gpu(id)?.pci_bus_id.as_str();
+    let nvml = nvml().as_ref().map_err(|cause| Error::Topology(format!("NVML cannot be used: {cause}")))?;
+    let read = |device: Device<'static>| {
+        let ecc = |kind| optional(device.total_ecc_errors(kind, EccCounter::Volatile));
+        let ecc_counts = ecc(MemoryError::Corrected)?.zip(ecc(MemoryError::Uncorrected)?);
+        Ok(Health {
+            celsius: optional(device.temperature(TemperatureSensor::Gpu))?,
+            slowdown_celsius: device.temperature_threshold(TemperatureThreshold::Slowdown).ok(),
+            memory: optional(device.memory_info())?.map(|memory| (memory.free, memory.total)),
+            ecc_errors: ecc_counts.map(|counts| new_ecc_errors(id, counts)),
+            xid_errors: xid_errors(id, &device),
+        })
+    };
+    let health = nvml.device_by_pci_bus_id(bus_id).and_then(read);
+    health.map_err(|error| Error::Device(format!("NVML cannot read GPU {id}: {error}")))
 }
 
 fn xid_errors(id: usize, device: &Device<'static>) -> Option<Vec<(u64, u64)>> {

@@ -3,7 +3,7 @@
 mod health;
 mod links;
 
-pub use health::Health;
+pub(crate) use health::health;
 pub use links::{Gpu, Nvlink, TopologyLevel};
 
 use crate::os::process::PerProcess;

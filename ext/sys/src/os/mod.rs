@@ -7,6 +7,7 @@ pub mod file_lock;
 pub mod futex;
 pub mod identity;
 pub mod interfaces;
+pub mod library;
 pub mod mapping;
 pub mod memory;
 pub mod openmp;

@@ -84,7 +84,7 @@ impl Context {
         let mut attributes = ContextAttributes { field_mask: UCP_ATTR_FIELD_MEMORY_TYPES, ..Default::default() };
         // SAFETY: the context is open, and the pointer is to a local.
         let status = unsafe { (self.library.functions.ucp_context_query)(self.handle, &mut attributes) };
-        status == UCS_OK && attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1 == 1
+        status == UCS_OK && !crate::gpu::is_amd() && attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1 == 1
     }
 }
 

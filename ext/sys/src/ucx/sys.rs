@@ -1,6 +1,7 @@
 //! The part of `ucp.h` that we use, in the layouts of UCX 1.13. Later versions only add fields at the ends, and read
 //! no field that a mask does not name.
 
+use crate::c_binding::{constants, functions, structs};
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 pub type Handle = *mut c_void;
@@ -9,14 +10,6 @@ pub type Status = i8;
 pub type ErrorCallback = unsafe extern "C" fn(argument: *mut c_void, endpoint: Handle, status: Status);
 pub type MessageCallback =
     unsafe extern "C" fn(*mut c_void, *const c_void, usize, *mut c_void, usize, *const c_void) -> Status;
-
-macro_rules! constants {
-    ($($name:ident: $type:ty = $value:expr;)+) => {
-        $(pub const $name: $type = $value;)+
-        #[cfg(test)]
-        const CONSTANTS: &[(&str, i64)] = &[$((stringify!($name), $name as i64)),+];
-    };
-}
 
 constants! {
     UCS_OK: Status = 0;
@@ -51,17 +44,6 @@ constants! {
     UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6;
 }
 
-/// Pointers are held as `usize`, so that zeros are every struct's default.
-macro_rules! structs {
-    ($($name:ident = $c_name:literal { $($field:ident: $type:ty),+ $(,)? })+) => {
-        $(#[repr(C)] #[derive(Default)] pub struct $name { $(pub $field: $type),+ })+
-        /// Each field's struct, name, offset and size.
-        #[cfg(test)]
-        const FIELDS: &[(&str, &str, usize, usize)] =
-            &[$($(($c_name, stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>())),+),+];
-    };
-}
-
 structs! {
     Params = "ucp_params_t" {
         field_mask: u64, features: u64, request_size: usize, request_init: usize, request_cleanup: usize,
@@ -90,21 +72,6 @@ structs! {
         op_attr_mask: u32, flags: u32, request: usize, cb: usize, datatype: u64, user_data: usize, reply_buffer: usize,
         memory_type: c_int, recv_info: usize, memh: usize,
     }
-}
-
-macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)+) => {
-        pub struct Functions { $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?),+ }
-
-        impl Functions {
-            /// # Safety
-            /// The library must be UCP, and never be unloaded.
-            pub unsafe fn find(library: &libloading::Library) -> Result<Self, libloading::Error> {
-                // SAFETY: the caller's promise.
-                Ok(unsafe { Self { $($name: *library.get(concat!(stringify!($name), "\0").as_bytes())?),+ } })
-            }
-        }
-    };
 }
 
 // What returns a `Handle` returns null if it is done, a negative status if it has failed, and else a request.
@@ -142,28 +109,12 @@ functions! {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::io::Write;
-    use std::process::{Command, Stdio};
-
-    /// `CPATH` chooses the header, as for any C program.
-    fn holds_in_c(claims: &[String]) -> Result<(), String> {
-        let mut compiler = Command::new("cc");
-        compiler.args(["-fsyntax-only", "-x", "c", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped());
-        let mut compiler = compiler.spawn().unwrap();
-        let claims: String = claims.iter().map(|claim| format!("_Static_assert({claim}, \"\");\n")).collect();
-        write!(compiler.stdin.take().unwrap(), "#include <stddef.h>\n#include <ucp/api/ucp.h>\n{claims}").unwrap();
-        let output = compiler.wait_with_output().unwrap();
-        if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
-    }
+    use crate::c_binding::Claims;
 
     #[test]
     fn layouts_and_constants_are_those_of_the_header() {
-        let mut claims = vec![format!("sizeof(ucs_status_t) == {}", size_of::<Status>())];
-        claims.extend(CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}")));
-        for (name, field, offset, size) in FIELDS {
-            claims.push(format!("offsetof({name}, {field}) == {offset} && sizeof((({name} *)0)->{field}) == {size}"));
-        }
-        holds_in_c(&claims).unwrap_or_else(|errors| panic!("{errors}"));
-        assert!(holds_in_c(&["offsetof(ucp_params_t, features) == 0".into()]).is_err());
+        Claims::new(CONSTANTS, FIELDS, Functions::SIGNATURES)
+            .and(format!("sizeof(ucs_status_t) == {}", size_of::<Status>()))
+            .assert_after("#include <ucp/api/ucp.h>\n#include <ucm/api/ucm.h>");
     }
 }

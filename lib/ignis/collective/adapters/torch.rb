@@ -8,6 +8,8 @@ module Ignis
         DTYPES = %i[float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 complex128 complex64 complex32 bool]
                  .to_h { |dtype| [dtype, Native::ELEMENT_SIZES.fetch(dtype)] }.freeze
         LARGEST_STORAGE = 2**44
+        OTHER_DRIVER = "The Torch::Tensor is on a GPU that this gem's driver does not know. Require torch before the " \
+                       "first use of a GPU, so that both have one HIP library, and see `ignis-collective info`."
 
         # What Torch calls one of this gem's devices.
         def self.name_of(device) = device == :cpu ? "cpu" : "cuda:#{device}"
@@ -76,11 +78,19 @@ module Ignis
           refuse("a lazy negation", "resolve_neg") if tensor.neg?
         end
 
-        # The driver knows which GPU.
+        # The driver knows which GPU. A Torch that is built for ROCm calls AMD's "cuda" too.
         def host_of(tensor)
-          return if tensor.cuda?
+          return check_driver(tensor) if tensor.cuda?
 
           (device = tensor.device.to_s).start_with?("cpu") ? :cpu : refuse("on #{device}", "cpu")
+        end
+
+        # A driver other than Torch's might take its GPU memory for the host's. One tensor settles that.
+        def check_driver(tensor)
+          return if @shares_driver || tensor.numel.zero?
+
+          @shares_driver = Native.gpu_memory?(tensor._data_ptr)
+          raise DeviceError, OTHER_DRIVER unless @shares_driver
         end
 
         def refuse(fault, cure)

@@ -42,11 +42,18 @@ module Ignis
           def host = "cpu: #{Native.host_threads} threads, #{Native.instruction_set}"
 
           def gpus
-            major, minor = Native.driver_version.divmod(1000)
-            listed = DeviceManager.new.devices.values.map { |gpu| "#{gpu}, #{gpu.pci_bus_id}, #{gpu.uuid}" }
-            [*listed, "driver: CUDA #{major}.#{minor / 10}, #{nvml}"]
+            listed = DeviceManager.new.devices.values.map { |gpu| "#{describe(gpu)}, #{gpu.pci_bus_id}, #{gpu.uuid}" }
+            [*listed, "driver: #{driver}"]
           rescue DeviceError => e
             ["no GPU: #{e.message}"]
+          end
+
+          def describe(gpu) = Native.hip_library ? "#{gpu} (#{Native.gpu_architecture(gpu.index)})" : gpu.to_s
+
+          def driver
+            major, minor = Native.driver_version.divmod(1000)
+            hip = Native.hip_library
+            hip ? "HIP #{major}.#{minor / 10} in #{hip}, #{amd_smi}" : "CUDA #{major}.#{minor / 10}, #{nvml}"
           end
 
           def health(gpus)
@@ -60,6 +67,13 @@ module Ignis
             "version #{Native.nvml_version}"
           rescue TopologyError => e
             "no NVML, so the kinds of link are guessed (#{e.message})"
+          end
+
+          def amd_smi
+            Native.check_amd_smi
+            "with AMD SMI; xGMI is shown as NVLink"
+          rescue TopologyError => e
+            "no AMD SMI, so links to hidden GPUs are staged (#{e.message})"
           end
 
           def topology(matrix)

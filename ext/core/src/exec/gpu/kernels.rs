@@ -1,13 +1,33 @@
-//! The compiled kernels. `rake kernels` regenerates their archive.
+//! The compiled kernels. `rake kernels` regenerates their archives.
 
 use flate2::read::GzDecoder;
 use ignis_error::{Error, Result};
 use ignis_plan::DType;
-use ignis_sys::gpu::{Context, Kernel};
-use std::ffi::{CStr, CString};
-use std::io;
+use ignis_sys::gpu::{Context, Kernel, Vendor};
+use std::ffi::CStr;
+use std::io::{self, Read};
 
-static ARCHIVE: &[u8] = include_bytes!("../../../../../kernels/cuda.tar");
+static PTX: &[u8] = include_bytes!("../../../../../kernels/cuda.tar");
+static CODE_OBJECTS: &[u8] = include_bytes!("../../../../../kernels/hip.tar");
+
+/// What a module has been compiled for.
+#[derive(Clone, Copy)]
+enum Target<'a> {
+    Nvidia {
+        uses_hopper: bool,
+    },
+    /// Such as `gfx942`.
+    Amd(&'a str),
+}
+
+impl<'a> Target<'a> {
+    fn of(context: &'a Context, portable: bool) -> Self {
+        match context.gpu.vendor {
+            Vendor::Nvidia => Self::Nvidia { uses_hopper: uses_hopper(context, portable) },
+            Vendor::Amd => Self::Amd(&context.gpu.architecture),
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Module {
@@ -51,8 +71,8 @@ impl Module {
         }
     }
 
-    /// Such as `direct_Float32_70`.
-    fn name(self, uses_hopper: bool) -> String {
+    /// Such as `direct_Float32_70` or `direct_Float32_gfx942`.
+    fn name(self, target: Target) -> String {
         let hopper_converts = |dtype| matches!(dtype, Some(DType::BFloat16 | DType::Float8E4M3 | DType::Float8E5M2));
         let (element, has_variant) = match self {
             Self::Direct(dtype) | Self::DirectAligned(dtype) | Self::Plan(dtype) | Self::Packets(dtype) => {
@@ -64,13 +84,22 @@ impl Module {
             Self::Convert => (Some(DType::BFloat16), false),
             Self::Mixed(dtype) => (Some(dtype), false),
         };
-        let architecture = if uses_hopper && has_variant { 90 } else { 70 };
+        let architecture = match target {
+            Target::Nvidia { uses_hopper } => {
+                if uses_hopper && has_variant {
+                    "90"
+                } else {
+                    "70"
+                }
+            }
+            Target::Amd(architecture) => architecture,
+        };
         let element = element.map_or("Bytes".into(), |dtype| format!("{:?}", dtype.part()));
         format!("{}_{element}_{architecture}", self.function().to_string_lossy())
     }
 
     fn name_for(self, context: &Context, portable: bool) -> String {
-        self.name(uses_hopper(context, portable))
+        self.name(Target::of(context, portable))
     }
 
     pub fn is_loaded(self, context: &Context, portable: bool) -> bool {
@@ -79,22 +108,29 @@ impl Module {
 
     pub fn load(self, context: &'static Context, portable: bool) -> Result<Kernel> {
         let name = self.name_for(context, portable);
-        let ptx = || unpack(&name).map_err(|error| Error::Device(format!("The module {name} is damaged: {error}")));
-        context.kernel(&name, ptx, self.function())
+        let damaged = |error| Error::Device(format!("The module {name} is damaged: {error}"));
+        context.kernel(&name, || unpack(&name, context.gpu.vendor).map_err(damaged), self.function())
     }
 }
 
 /// Whether a GPU gets the modules for compute capability 9.0, where there are any.
 pub fn uses_hopper(context: &Context, portable: bool) -> bool {
-    !portable && context.gpu.compute_capability.0 >= 9
+    !portable && context.gpu.vendor == Vendor::Nvidia && context.gpu.compute_capability.0 >= 9
 }
 
-fn unpack(name: &str) -> io::Result<CString> {
-    let path = format!("{name}.ptx.gz");
-    for entry in tar::Archive::new(io::Cursor::new(ARCHIVE)).entries_with_seek()? {
+/// A NUL follows the module, as PTX needs.
+fn unpack(name: &str, vendor: Vendor) -> io::Result<Vec<u8>> {
+    let (archive, path) = match vendor {
+        Vendor::Nvidia => (PTX, format!("{name}.ptx.gz")),
+        Vendor::Amd => (CODE_OBJECTS, format!("{name}.co.gz")),
+    };
+    for entry in tar::Archive::new(io::Cursor::new(archive)).entries_with_seek()? {
         let entry = entry?;
         if *entry.path_bytes() == *path.as_bytes() {
-            return Ok(CString::new(io::read_to_string(GzDecoder::new(entry))?)?);
+            let mut image = vec![];
+            GzDecoder::new(entry).read_to_end(&mut image)?;
+            image.push(0);
+            return Ok(image);
         }
     }
     Err(io::ErrorKind::NotFound.into())
@@ -105,7 +141,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_archive_has_every_module() {
+    fn the_archives_have_every_module() {
         let mut modules =
             vec![Module::Message, Module::Served, Module::Spill, Module::Checksum, Module::Convert, Module::Transform];
         for dtype in DType::ALL.iter().copied().map(Some).chain([None]) {
@@ -114,9 +150,17 @@ mod tests {
             modules.extend(dtype.filter(|dtype| dtype.is_narrow_float()).map(Module::Mixed));
         }
         for module in modules {
-            let entry_point = format!(".entry {}(", module.function().to_string_lossy());
-            for name in [module.name(false), module.name(true)] {
-                assert!(unpack(&name).unwrap().to_string_lossy().contains(&entry_point), "{name}");
+            let has = |target, vendor, text: String| {
+                let name = module.name(target);
+                assert!(String::from_utf8_lossy(&unpack(&name, vendor).unwrap()).contains(&text), "{name}");
+            };
+            let function = module.function().to_string_lossy();
+            for uses_hopper in [false, true] {
+                has(Target::Nvidia { uses_hopper }, Vendor::Nvidia, format!(".entry {function}("));
+            }
+            for architecture in ignis_sys::gpu::AMD_TARGETS {
+                has(Target::Amd(architecture), Vendor::Amd, format!("\0{function}.kd\0"));
+                has(Target::Amd(architecture), Vendor::Amd, format!("amdgcn-amd-amdhsa--{architecture}"));
             }
         }
     }

@@ -48,7 +48,7 @@ impl Programs {
             .zip(&lanes)
             .map(|(code, lanes)| code.layout(FLAGS + flag_bytes, 8 * most_instances * lanes))
             .collect();
-        let allocate = |unit: usize| Pool::of(Kind::Gpu(units.all[unit].context.device))?.allocate(layouts[unit][4]);
+        let allocate = |unit: usize| Pool::of(Kind::for_flags(units.all[unit].context))?.allocate(layouts[unit][4]);
         let memory: Vec<_> = caller.once(|| (0..count).map(allocate).collect())?;
         let addresses = peers.addresses(&Vec::from_iter(memory.iter().cloned().map(Some)), caller)?;
 

@@ -57,7 +57,7 @@ impl Units {
             let context = if isolate == Isolate::Contexts { Context::isolated(id, sharers)? } else { primary };
             let streams = (0..if layout.all_mapped { 1 } else { super::stepped::INSTANCES })
                 .map(|_| OwnedStream::new(context, false));
-            let barrier = Pool::of(Kind::Gpu(id))?.allocate(size_of::<Barrier>())?;
+            let barrier = Pool::of(Kind::for_flags(context))?.allocate(size_of::<Barrier>())?;
             all.push(Unit {
                 context,
                 home: Stream::default_of(primary),

@@ -12,7 +12,8 @@ module Ignis
           # Calls a function of the driver whose arguments are all whole numbers.
           def self.driver(name, *arguments)
             types = arguments.map { Fiddle::TYPE_SIZE_T }
-            status = Fiddle::Function.new(Fiddle.dlopen("libcuda.so.1")[name], types, Fiddle::TYPE_INT).call(*arguments)
+            library = Fiddle.dlopen(Native.hip_library || "libcuda.so.1")
+            status = Fiddle::Function.new(library[name], types, Fiddle::TYPE_INT).call(*arguments)
             raise DeviceError, "#{name} failed with error #{status}" unless status.zero?
           end
 
@@ -26,7 +27,7 @@ module Ignis
 
           def free
             buffer.free
-            Foreign.driver("cuMemFree_v2", @address) if @address
+            Foreign.driver(Native.hip_library ? "hipFree" : "cuMemFree_v2", @address) if @address
             nil
           end
 
@@ -36,7 +37,7 @@ module Ignis
             require "fiddle"
             Native.make_current(device)
             result = Fiddle::Pointer.malloc(8, Fiddle::RUBY_FREE)
-            Foreign.driver("cuMemAlloc_v2", result.to_i, bytes)
+            Foreign.driver(Native.hip_library ? "hipMalloc" : "cuMemAlloc_v2", result.to_i, bytes)
             result[0, 8].unpack1("Q")
           end
         end

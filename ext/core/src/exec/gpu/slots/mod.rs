@@ -18,7 +18,7 @@ pub use prepare::SlotJobs;
 use super::launch::spill;
 use super::{Engine, Order, fences, ordering};
 use crate::memory::in_flight::Completion;
-use crate::memory::{self, Allocation, Device, Span};
+use crate::memory::{self, Allocation, Kind, Span};
 use abi::SlotCall;
 use ignis_error::Result;
 use ignis_plan::job::Job;
@@ -69,7 +69,7 @@ pub type Tensors<'a> = [&'a [Span]; 2];
 impl Slots {
     /// A fresh area on the context's GPU.
     pub fn new_area(context: &'static Context, caller: &mut dyn Caller) -> Result<Arc<Allocation>> {
-        let memory = memory::allocate(Device::Gpu(context.device), area::GPU_AREA_BYTES, caller)?;
+        let memory = memory::allocate(Kind::for_flags(context), area::GPU_AREA_BYTES, caller)?;
         caller.once(|| memory.upload(context, &vec![0; area::TILES_START]))?;
         Ok(memory)
     }
