@@ -70,6 +70,33 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
     expect(runs.flat_map(&:value)).to eq([])
   end
 
+  context "with AMD's GPUs" do
+    StandIn::AMD_MACHINES.each do |machine|
+      it "finds the links of the machine #{machine}, and runs every collective on them", release: machine == "mi300x" do
+        expect(run_specs(machine, "spec/stand_in/machine.rb")).to eq([])
+      end
+    end
+
+    it "runs the shared examples in one process" do
+      expect(run_specs(:mi300x, "spec/collectives_spec.rb", "--tag", "gpus", "--example", "two GPUs")).to eq([])
+    end
+
+    { mi300x: "all links mapped", mi210: "links of both kinds" }.each do |machine, links|
+      it "runs the specs between processes with a GPU each and #{links}", release: machine == :mi210 do
+        names = %w[collectives faults gpu group point_to_point slots split streaming unequal_ranks work]
+        expect(run_specs(machine, *names.map { "spec/processes/#{_1}_spec.rb" }, "--example", "with a GPU each", skips: true)).to eq([])
+      end
+    end
+
+    it "keeps HIP's own rules" do
+      expect(run_specs(:mi210, "spec/stand_in/amd.rb")).to eq([])
+    end
+
+    it "reports each misuse of HIP" do
+      expect(run_specs(:mi210, "spec/stand_in/amd_misuse.rb")).not_to be_empty
+    end
+  end
+
   it "reads a GPU's health, and raises if the driver fails" do
     expect(run_specs(:nvswitch, "spec/stand_in/health.rb", "spec/stand_in/driver_faults.rb")).to eq([])
   end

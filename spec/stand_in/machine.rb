@@ -3,7 +3,7 @@
 machine = ENV.fetch("STAND_IN_PEERS").to_sym
 gpus = C.gpu_count
 
-# The link between each two GPUs, from the machines' manuals: a number of NVLinks, PCIe, or staged.
+# The link between each two GPUs, from the machines' manuals: a number of NVLinks, PCIe, or staged. xGMI counts as so many NVLinks.
 links = {
   nvswitch: ->(*) { 18 },
   nvswitch_guest: ->(*) { 18 },
@@ -14,12 +14,15 @@ links = {
   two_sockets: ->(one, other) { one / 4 == other / 4 ? :pcie_p2p : :host_staged },
   geforces: ->(*) { :host_staged },
   broken: ->(*pair) { pair.sort == [0, 1] ? :pcie_p2p : :host_staged },
-  wsl2: ->(*) { :host_staged }
+  wsl2: ->(*) { :host_staged },
+  mi300x: ->(*) { 2 },
+  mi210: ->(one, other) { one / 2 == other / 2 ? 2 : :host_staged },
+  radeons: ->(*) { :host_staged }
 }.fetch(machine)
 transport = ->(*pair) { links.call(*pair).then { _1.is_a?(Integer) ? :nvlink : _1 } }
 transports = [*0...gpus].permutation(2).map { transport.call(*_1) }.uniq
 
-# Run by spec/stand_in_spec.rb, on each machine that has an NVML.
+# Run by spec/stand_in_spec.rb, on each machine that has an NVML or an AMD SMI.
 RSpec.describe "The machine #{machine}", mode: Helpers::Mode.new("every GPU", gpus) do
   let(:explain) { "comm.explain(:all_reduce, bytes: 1 << 28, algorithm: :direct)[:transports]" }
 

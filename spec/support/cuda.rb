@@ -107,3 +107,5 @@ module Cuda
     end
   end
 end
+
+require_relative "../stand_in/hip" if %w[mi300x mi210 radeons].include?(ENV["STAND_IN_PEERS"])

@@ -4,11 +4,13 @@ require "etc"
 require "fileutils"
 require "open3"
 
-# Builds the stand-in for the CUDA driver and NVML in spec/stand_in, and reads its log.
+# Builds the stand-in for the GPU drivers in spec/stand_in, and reads its log.
 module StandIn
   SOURCE = File.expand_path("../stand_in", __dir__)
   TARGET = File.expand_path("../../tmp/stand_in", __dir__)
   LIBRARIES = %w[libcuda.so libcuda.so.1 libnvidia-ml.so.1].freeze
+  AMD_LIBRARIES = %w[libamdhip64.so.6 libamd_smi.so.25].freeze
+  AMD_MACHINES = %w[mi300x mi210 radeons].freeze
   # The kernels that the specs run under ThreadSanitizer.
   SANITIZED = %w[spill_Bytes direct_Bytes aligned_Bytes aligned_Int32 direct_Int32 plan_Int32 packets_Int32
                  eager_Bytes eager_Int32 slots_Bytes slots_Int32 message_Bytes served_Bytes].freeze
@@ -23,7 +25,7 @@ module StandIn
     # The environment of a process whose driver is the stand-in. docs/testing.md lists the machines.
     def env(machine, log:)
       BUILD_LOCK.synchronize do
-        path = [driver, *ENV.fetch("LD_LIBRARY_PATH", nil)].join(":")
+        path = [AMD_MACHINES.include?(machine.to_s) ? amd_driver : driver, *ENV.fetch("LD_LIBRARY_PATH", nil)].join(":")
         { "LD_LIBRARY_PATH" => path, "STAND_IN_PEERS" => machine.to_s, "STAND_IN_LOG" => log, "STAND_IN_KERNELS" => kernels,
           "CUDA_VISIBLE_DEVICES" => nil, "NVIDIA_VISIBLE_DEVICES" => nil }
       end
@@ -57,6 +59,15 @@ module StandIn
       @driver ||= File.join(TARGET, "debug").tap do |folder|
         run("cargo", "build", "--locked", "--manifest-path", File.join(SOURCE, "Cargo.toml"), "--target-dir", TARGET)
         LIBRARIES.map { File.join(folder, _1) }.each { File.symlink("libstand_in.so", _1) unless File.symlink?(_1) }
+      end
+    end
+
+    # A folder of its own, so that a call of NVIDIA's driver fails.
+    def amd_driver
+      @amd_driver ||= File.join(TARGET, "amd").tap do |folder|
+        FileUtils.mkdir_p(folder)
+        library = File.join(driver, "libstand_in.so")
+        AMD_LIBRARIES.map { File.join(folder, _1) }.each { FileUtils.ln_sf(library, _1) unless File.identical?(library, _1) }
       end
     end
 

@@ -1,9 +1,10 @@
-//! A stand-in for `libcuda.so.1` and `libnvidia-ml.so.1`. Its GPUs lie in host memory, which processes can share, and
-//! run the gem's own kernels, compiled for the CPU. It runs queued work late and in a shuffled order, and reports every
-//! use of a stream, event, function or pointer from a context that cannot reach it.
+//! A stand-in for `libcuda.so.1` and `libnvidia-ml.so.1`, and for `libamdhip64.so` and `libamd_smi.so`. Its GPUs lie in host
+//! memory, which processes can share, and run the gem's own kernels, compiled for the CPU. It runs queued work late and in a
+//! shuffled order, and reports every use of a stream, event, function or pointer from a context that cannot reach it.
 //!
 //! docs/testing.md lists its machines and variables.
 
+mod amd_smi;
 mod api;
 mod graph;
 mod kernel;

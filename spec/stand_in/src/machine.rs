@@ -23,6 +23,12 @@ pub enum Machine {
     /// Four GPUs on PCIe that all advertise peer access, which works only between 0 and 1.
     Broken,
     Wsl2,
+    /// Eight AMD GPUs, with xGMI between all.
+    Mi300x,
+    /// Four on PCIe, with an xGMI bridge for each pair. Their clock runs at 25 MHz.
+    Mi210,
+    /// Two on PCIe, which advertise peer access and have no serial numbers.
+    Radeons,
 }
 
 /// What happens when one GPU addresses another's memory.
@@ -63,6 +69,9 @@ pub static MACHINE: LazyLock<Machine> = LazyLock::new(|| match std::env::var("ST
     Ok("geforces") => Machine::GeForces,
     Ok("broken") => Machine::Broken,
     Ok("wsl2") => Machine::Wsl2,
+    Ok("mi300x") => Machine::Mi300x,
+    Ok("mi210") => Machine::Mi210,
+    Ok("radeons") => Machine::Radeons,
     other => panic!("STAND_IN_PEERS names no machine: {other:?}"),
 });
 
@@ -95,10 +104,28 @@ pub fn bus_id(gpu: usize) -> String {
 impl Machine {
     pub fn gpus(self) -> usize {
         match self {
-            Self::GeForces | Self::Wsl2 => 2,
-            Self::Broken => 4,
+            Self::GeForces | Self::Wsl2 | Self::Radeons => 2,
+            Self::Broken | Self::Mi210 => 4,
             _ => MOST_GPUS,
         }
+    }
+
+    pub fn is_amd(self) -> bool {
+        matches!(self, Self::Mi300x | Self::Mi210 | Self::Radeons)
+    }
+
+    /// Of AMD's GPUs.
+    pub fn architecture(self) -> String {
+        let own = match self {
+            Self::Mi210 => "gfx90a",
+            Self::Radeons => "gfx1100",
+            _ => "gfx942",
+        };
+        std::env::var("STAND_IN_ARCHITECTURE").unwrap_or(own.into())
+    }
+
+    pub fn nanoseconds_a_tick(self) -> u32 {
+        if self == Self::Mi210 { 40 } else { 10 }
     }
 
     pub fn has_nvml(self) -> bool {
@@ -108,7 +135,7 @@ impl Machine {
     pub fn link(self, from: usize, to: usize) -> Link {
         let lossy = |reads_arrive, writes_arrive| Link::Lossy { reads_arrive, writes_arrive };
         match self {
-            _ if from == to => Link::Working,
+            _ if from == to || self.is_amd() => Link::Working,
             Self::All | Self::NvSwitch | Self::NvSwitchGuest | Self::TwoSockets => Link::Working,
             Self::Islands if from / 4 == to / 4 => Link::Working,
             Self::CubeMesh if self.has_nvlink(from, to) => Link::Working,
@@ -124,10 +151,13 @@ impl Machine {
         }
     }
 
+    /// Or xGMI.
     pub fn has_nvlink(self, from: usize, to: usize) -> bool {
         match self {
             Self::All | Self::Islands | Self::NvSwitch | Self::NvSwitchGuest => self.link(from, to) == Link::Working,
             Self::CubeMesh => CUBE_MESH.contains(&[from.min(to), from.max(to)]),
+            Self::Mi300x => true,
+            Self::Mi210 => from / 2 == to / 2,
             _ => false,
         }
     }

@@ -18,7 +18,7 @@ pub enum Kind {
     Mapped { device: usize, granted: u8, is_for_rdma: bool },
     /// Host memory for one context, or for all if it is portable.
     Pinned(Option<Context>),
-    /// Registered host memory under WSL2, which only copies can use at the host's address.
+    /// Registered host memory under WSL2 or HIP, which only copies can use at the host's address.
     ForCopies,
     /// The same memory at the address that one GPU has for it.
     Alias(usize),
@@ -33,6 +33,8 @@ pub struct Region {
     pub host: u64,
     /// Never repeats.
     pub id: u64,
+    /// Whether a running kernel sees what others write. On AMD, GPU memory is so only on request.
+    pub is_fine_grained: bool,
     is_freed: bool,
 }
 
@@ -81,7 +83,9 @@ pub struct Memory {
 impl Memory {
     pub fn add(&mut self, kind: Kind, start: u64, host: u64, bytes: usize) {
         self.last_id += 1;
-        self.regions.insert(start, Region { kind, start, bytes, host, id: self.last_id, is_freed: false });
+        let is_fine_grained = !MACHINE.is_amd() || matches!(kind, Kind::ForCopies | Kind::Alias(_));
+        self.regions
+            .insert(start, Region { kind, start, bytes, host, id: self.last_id, is_fine_grained, is_freed: false });
     }
 
     /// Memory that no other process maps.

@@ -7,7 +7,7 @@ use crate::report::{Code, Fault};
 use crate::world::{Handle, STACK, current};
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDevicePrimaryCtxRetain(handle: &mut Handle, ordinal: i32) -> Status {
+pub extern "C" fn cuDevicePrimaryCtxRetain(handle: &mut Handle, ordinal: i32) -> Status {
     fetch("cuDevicePrimaryCtxRetain", handle, |world| {
         let device = device(ordinal)?;
         let context = world.primaries[device].unwrap_or_else(|| world.new_context(device));
@@ -45,23 +45,23 @@ extern "C" fn cuCtxPopCurrent_v2(handle: &mut Handle) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuCtxSetCurrent(handle: Handle) -> Status {
+pub extern "C" fn cuCtxSetCurrent(handle: Handle) -> Status {
     STACK.with_borrow_mut(Vec::pop);
     if handle == 0 { 0 } else { cuCtxPushCurrent_v2(handle) }
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuCtxGetDevice(out: &mut i32) -> Status {
+pub extern "C" fn cuCtxGetDevice(out: &mut i32) -> Status {
     fetch("cuCtxGetDevice", out, |_| Ok(ordinal(current()?.device).expect("a context's GPU is visible")))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuCtxSynchronize() -> Status {
+pub extern "C" fn cuCtxSynchronize() -> Status {
     status("cuCtxSynchronize", wait_for(everything))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuCtxEnablePeerAccess(peer: Handle, _flags: u32) -> Status {
+pub extern "C" fn cuCtxEnablePeerAccess(peer: Handle, _flags: u32) -> Status {
     call("cuCtxEnablePeerAccess", |world| {
         let (context, peer) = (current()?, world.context(peer)?);
         check_link(context.device, peer.device, Code::PeerAccessUnsupported)?;
@@ -70,7 +70,7 @@ extern "C" fn cuCtxEnablePeerAccess(peer: Handle, _flags: u32) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuCtxDisablePeerAccess(peer: Handle) -> Status {
+pub extern "C" fn cuCtxDisablePeerAccess(peer: Handle) -> Status {
     call("cuCtxDisablePeerAccess", |world| {
         let pair = (current()?, world.context(peer)?);
         world.memory.peers.remove(&pair).then_some(()).ok_or(Fault::Answer(Code::PeerAccessNotEnabled))

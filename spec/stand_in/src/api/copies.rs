@@ -24,7 +24,7 @@ fn copy(world: &mut World, stream: Handle, target: End, source: End, bytes: usiz
 /// Pageable memory is read or written before the call returns. Stricter than the driver, which would stage memory
 /// from `cuMemAlloc` between GPUs that have no peer access.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemcpyAsync(target: u64, source: u64, bytes: usize, stream: Handle) -> Status {
+pub unsafe extern "C" fn cuMemcpyAsync(target: u64, source: u64, bytes: usize, stream: Handle) -> Status {
     let [to_host, from_host] = [target, source].map(|address| bytes > 0 && World::lock().memory.is_pageable(address));
     if to_host {
         let outcome = wait_for(|world| world.front(stream)).and_then(|()| {
@@ -71,7 +71,7 @@ extern "C" fn cuMemcpy2DAsync_v2(rows: &Rows, stream: Handle) -> Status {
 
 /// The bytes cross the link if the target's GPU has been given the source, and otherwise go through the host.
 #[unsafe(no_mangle)]
-extern "C" fn cuMemcpyPeerAsync(
+pub extern "C" fn cuMemcpyPeerAsync(
     target: u64,
     to: Handle,
     source: u64,
@@ -87,17 +87,17 @@ extern "C" fn cuMemcpyPeerAsync(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemsetD8Async(target: u64, byte: u8, bytes: usize, stream: Handle) -> Status {
+pub extern "C" fn cuMemsetD8Async(target: u64, byte: u8, bytes: usize, stream: Handle) -> Status {
     call("cuMemsetD8Async", |world| write(world, stream, target, &[byte], bytes))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemsetD32Async(target: u64, word: u32, count: usize, stream: Handle) -> Status {
+pub extern "C" fn cuMemsetD32Async(target: u64, word: u32, count: usize, stream: Handle) -> Status {
     call("cuMemsetD32Async", |world| write(world, stream, target, &word.to_ne_bytes(), count))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemcpyHtoD_v2(target: u64, source: u64, bytes: usize) -> Status {
+pub unsafe extern "C" fn cuMemcpyHtoD_v2(target: u64, source: u64, bytes: usize) -> Status {
     // SAFETY: the caller's promise.
     match unsafe { cuMemcpyAsync(target, source, bytes, 0) } {
         0 => status("cuMemcpy", wait_for(|world| world.front(0))),

@@ -28,7 +28,7 @@ extern "C" fn cuDriverGetVersion(version: &mut i32) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDeviceGetCount(count: &mut i32) -> Status {
+pub extern "C" fn cuDeviceGetCount(count: &mut i32) -> Status {
     fetch("cuDeviceGetCount", count, |_| Ok(VISIBLE.len() as i32))
 }
 
@@ -44,7 +44,7 @@ unsafe extern "C" fn cuDeviceGetName(out: *mut u8, room: i32, ordinal: i32) -> S
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cuDeviceGetPCIBusId(out: *mut u8, room: i32, ordinal: i32) -> Status {
+pub unsafe extern "C" fn cuDeviceGetPCIBusId(out: *mut u8, room: i32, ordinal: i32) -> Status {
     // SAFETY: the caller's promise.
     call("cuDeviceGetPCIBusId", |_| device(ordinal).map(|gpu| unsafe { write_text(out, room, &machine::bus_id(gpu)) }))
 }
@@ -83,7 +83,7 @@ extern "C" fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, ordinal: i32
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDeviceCanAccessPeer(can: &mut i32, from: i32, to: i32) -> Status {
+pub extern "C" fn cuDeviceCanAccessPeer(can: &mut i32, from: i32, to: i32) -> Status {
     fetch("cuDeviceCanAccessPeer", can, |_| {
         Ok((from != to && MACHINE.link(device(from)?, device(to)?) != Link::Absent).into())
     })

@@ -35,7 +35,7 @@ unsafe extern "C" fn cuModuleLoadData(module: &mut Handle, ptx: *const c_char) -
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cuModuleGetFunction(handle: &mut Handle, module: Handle, name: *const c_char) -> Status {
+pub unsafe extern "C" fn cuModuleGetFunction(handle: &mut Handle, module: Handle, name: *const c_char) -> Status {
     fetch("cuModuleGetFunction", handle, |world| {
         // SAFETY: the caller's promise.
         let (function, name) = (function(world, module)?, unsafe { CStr::from_ptr(name) });
@@ -47,12 +47,16 @@ unsafe extern "C" fn cuModuleGetFunction(handle: &mut Handle, module: Handle, na
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks: &mut u32, handle: Handle, threads: u32) -> Status {
+pub extern "C" fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
+    blocks: &mut u32,
+    handle: Handle,
+    threads: u32,
+) -> Status {
     fetch("cuOccupancy", blocks, |world| function(world, handle).map(|_| blocks_a_multiprocessor(threads)))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cuLaunchKernel(
+pub unsafe extern "C" fn cuLaunchKernel(
     handle: Handle,
     blocks: u32,
     _grid_y: u32,
@@ -115,7 +119,7 @@ extern "C" fn cuGraphLaunch(executable: Handle, stream: Handle) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuGraphDestroy(graph: Handle) -> Status {
+pub extern "C" fn cuGraphDestroy(graph: Handle) -> Status {
     call("cuGraphDestroy", |World { graphs, .. }| {
         graphs.get(graph)?;
         graphs.all.remove(&graph);

@@ -12,7 +12,7 @@ use std::ffi::c_void;
 
 /// The start of a `CUmemAllocationProp`.
 #[repr(C)]
-struct Properties {
+pub struct Properties {
     kind: u32,
     handle_types: u32,
     location_kind: u32,
@@ -23,7 +23,7 @@ struct Properties {
 }
 
 #[repr(C)]
-struct Access {
+pub struct Access {
     location_kind: u32,
     device: i32,
     flags: u32,
@@ -40,7 +40,7 @@ fn check_room(bytes: usize) -> Result {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemAlloc_v2(address: &mut u64, bytes: usize) -> Status {
+pub extern "C" fn cuMemAlloc_v2(address: &mut u64, bytes: usize) -> Status {
     fetch("cuMemAlloc", address, |world| {
         check_room(bytes)?;
         Ok(world.memory.allocate(Kind::Plain(current()?), bytes))
@@ -48,17 +48,17 @@ extern "C" fn cuMemAlloc_v2(address: &mut u64, bytes: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemFree_v2(address: u64) -> Status {
+pub extern "C" fn cuMemFree_v2(address: u64) -> Status {
     status("cuMemFree", wait_for(everything).and_then(|()| World::lock().memory.free(address)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemHostAlloc(address: &mut u64, bytes: usize, flags: u32) -> Status {
+pub extern "C" fn cuMemHostAlloc(address: &mut u64, bytes: usize, flags: u32) -> Status {
     fetch("cuMemHostAlloc", address, |world| Ok(world.memory.allocate(pinned(flags)?, bytes)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemFreeHost(address: u64) -> Status {
+pub extern "C" fn cuMemFreeHost(address: u64) -> Status {
     status("cuMemFreeHost", wait_for(everything).and_then(|()| World::lock().memory.free(address)))
 }
 
@@ -73,12 +73,12 @@ impl Properties {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemGetAllocationGranularity(bytes: &mut usize, properties: &Properties, _option: u32) -> Status {
+pub extern "C" fn cuMemGetAllocationGranularity(bytes: &mut usize, properties: &Properties, _option: u32) -> Status {
     fetch("cuMemGetAllocationGranularity", bytes, |_| properties.device().map(|_| GRANULARITY))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemCreate(handle: &mut Handle, bytes: usize, properties: &Properties, _flags: u64) -> Status {
+pub extern "C" fn cuMemCreate(handle: &mut Handle, bytes: usize, properties: &Properties, _flags: u64) -> Status {
     fetch("cuMemCreate", handle, |world| {
         check_room(bytes)?;
         if !bytes.is_multiple_of(GRANULARITY) {
@@ -96,7 +96,7 @@ extern "C" fn cuMemCreate(handle: &mut Handle, bytes: usize, properties: &Proper
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemRelease(handle: Handle) -> Status {
+pub extern "C" fn cuMemRelease(handle: Handle) -> Status {
     call("cuMemRelease", |World { memory, .. }| {
         find(&mut memory.allocations, handle, "allocation")?;
         memory.allocations.remove(&handle);
@@ -105,12 +105,18 @@ extern "C" fn cuMemRelease(handle: Handle) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemAddressReserve(address: &mut u64, bytes: usize, _align: usize, _hint: u64, _flags: u64) -> Status {
+pub extern "C" fn cuMemAddressReserve(
+    address: &mut u64,
+    bytes: usize,
+    _align: usize,
+    _hint: u64,
+    _flags: u64,
+) -> Status {
     fetch("cuMemAddressReserve", address, |_| Ok(pages::reserve(bytes, GRANULARITY) | GPU_ADDRESS))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemAddressFree(address: u64, _bytes: usize) -> Status {
+pub extern "C" fn cuMemAddressFree(address: u64, _bytes: usize) -> Status {
     call("cuMemAddressFree", |world| match world.memory.live(address) {
         Some(_) => violation!(InvalidValue, "{address:#x} is still mapped"),
         None => Ok(()),
@@ -118,7 +124,7 @@ extern "C" fn cuMemAddressFree(address: u64, _bytes: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemMap(address: u64, bytes: usize, _offset: usize, handle: Handle, _flags: u64) -> Status {
+pub extern "C" fn cuMemMap(address: u64, bytes: usize, _offset: usize, handle: Handle, _flags: u64) -> Status {
     call("cuMemMap", |World { memory, .. }| {
         let Allocation { physical, is_for_rdma, .. } = find(&mut memory.allocations, handle, "allocation")?;
         if bytes != physical.bytes || address & GPU_ADDRESS == 0 {
@@ -133,12 +139,12 @@ extern "C" fn cuMemMap(address: u64, bytes: usize, _offset: usize, handle: Handl
 
 /// Unlike `cuMemFree`, it need not wait for queued work.
 #[unsafe(no_mangle)]
-extern "C" fn cuMemUnmap(address: u64, _bytes: usize) -> Status {
+pub extern "C" fn cuMemUnmap(address: u64, _bytes: usize) -> Status {
     call("cuMemUnmap", |world| world.memory.free(address))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemSetAccess(address: u64, bytes: usize, access: &Access, count: usize) -> Status {
+pub extern "C" fn cuMemSetAccess(address: u64, bytes: usize, access: &Access, count: usize) -> Status {
     call("cuMemSetAccess", |world| {
         let user = device(access.device)?;
         let mut next = address;

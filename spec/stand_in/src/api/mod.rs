@@ -3,6 +3,7 @@
 mod contexts;
 mod copies;
 mod devices;
+mod hip;
 mod launches;
 mod memory;
 mod sharing;

@@ -13,10 +13,11 @@ pub const DESCRIPTOR: u32 = 1;
 
 /// A `CUipcMemHandle`.
 #[repr(C)]
-struct IpcHandle {
-    process: u32,
+pub struct IpcHandle {
+    pub process: u32,
     descriptor: i32,
-    unused: [u8; 56],
+    pub is_fine_grained: bool,
+    unused: [u8; 55],
 }
 
 /// What the driver answers when a GPU is to be given another's memory.
@@ -29,7 +30,7 @@ pub fn check_link(from: usize, to: usize, if_absent: Code) -> Result {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemExportToShareableHandle(descriptor: &mut i32, handle: Handle, kind: u32, _flags: u64) -> Status {
+pub extern "C" fn cuMemExportToShareableHandle(descriptor: &mut i32, handle: Handle, kind: u32, _flags: u64) -> Status {
     fetch("cuMemExportToShareableHandle", descriptor, |world| {
         let allocation = find(&mut world.memory.allocations, handle, "allocation")?;
         if kind != DESCRIPTOR || !allocation.is_exportable {
@@ -41,7 +42,7 @@ extern "C" fn cuMemExportToShareableHandle(descriptor: &mut i32, handle: Handle,
 
 /// Memory of a GPU that the process cannot see may be imported too.
 #[unsafe(no_mangle)]
-extern "C" fn cuMemImportFromShareableHandle(handle: &mut Handle, descriptor: usize, kind: u32) -> Status {
+pub extern "C" fn cuMemImportFromShareableHandle(handle: &mut Handle, descriptor: usize, kind: u32) -> Status {
     fetch("cuMemImportFromShareableHandle", handle, |world| {
         let (DESCRIPTOR, Some(physical)) = (kind, Physical::open("self", descriptor as i32)) else {
             violation!(InvalidValue, "{descriptor} is not a descriptor of GPU memory")
@@ -54,7 +55,7 @@ extern "C" fn cuMemImportFromShareableHandle(handle: &mut Handle, descriptor: us
 
 /// The memory moves to a file, the first time.
 #[unsafe(no_mangle)]
-extern "C" fn cuIpcGetMemHandle(handle: &mut IpcHandle, address: u64) -> Status {
+pub extern "C" fn cuIpcGetMemHandle(handle: &mut IpcHandle, address: u64) -> Status {
     fetch("cuIpcGetMemHandle", handle, |World { memory, .. }| {
         let region = *memory.whole(address)?;
         let Kind::Plain(owner) = region.kind else { return Err(Fault::Answer(Code::InvalidValue)) };
@@ -66,12 +67,17 @@ extern "C" fn cuIpcGetMemHandle(handle: &mut IpcHandle, address: u64) -> Status 
             physical.map_at(region.host);
             physical
         });
-        Ok(IpcHandle { process: std::process::id(), descriptor: physical.file.as_raw_fd(), unused: [0; 56] })
+        Ok(IpcHandle {
+            process: std::process::id(),
+            descriptor: physical.file.as_raw_fd(),
+            is_fine_grained: region.is_fine_grained,
+            unused: [0; 55],
+        })
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuIpcOpenMemHandle_v2(address: &mut u64, handle: IpcHandle, _flags: u32) -> Status {
+pub extern "C" fn cuIpcOpenMemHandle_v2(address: &mut u64, handle: IpcHandle, _flags: u32) -> Status {
     fetch("cuIpcOpenMemHandle", address, |world| {
         let physical = Physical::open(&handle.process.to_string(), handle.descriptor);
         let (physical, user) = (physical.ok_or(Fault::Answer(Code::InvalidHandle))?, current()?.device);
@@ -85,23 +91,23 @@ extern "C" fn cuIpcOpenMemHandle_v2(address: &mut u64, handle: IpcHandle, _flags
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuIpcCloseMemHandle(address: u64) -> Status {
+pub extern "C" fn cuIpcCloseMemHandle(address: u64) -> Status {
     call("cuIpcCloseMemHandle", |world| world.memory.free(address))
 }
 
-/// Under WSL2 each GPU has an address of its own for registered memory.
+/// Under WSL2 and HIP each GPU has an address of its own for registered memory.
 fn alias(address: u64, device: usize) -> u64 {
     address | (device as u64 + 1) << 51
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemHostRegister_v2(address: u64, bytes: usize, flags: u32) -> Status {
+pub extern "C" fn cuMemHostRegister_v2(address: u64, bytes: usize, flags: u32) -> Status {
     call("cuMemHostRegister", |World { memory, .. }| {
         let kind = super::memory::pinned(flags)?;
         if memory.overlaps(address, bytes) {
             violation!(InvalidValue, "a part of the {bytes} bytes at {address:#x} is registered already");
         }
-        if *MACHINE != Machine::Wsl2 {
+        if *MACHINE != Machine::Wsl2 && !MACHINE.is_amd() {
             memory.add(kind, address, address, bytes);
             return Ok(());
         }
@@ -112,7 +118,7 @@ extern "C" fn cuMemHostRegister_v2(address: u64, bytes: usize, flags: u32) -> St
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemHostGetDevicePointer_v2(on_gpu: &mut u64, address: u64, _flags: u32) -> Status {
+pub extern "C" fn cuMemHostGetDevicePointer_v2(on_gpu: &mut u64, address: u64, _flags: u32) -> Status {
     fetch("cuMemHostGetDevicePointer", on_gpu, |world| {
         let context = current()?;
         let kind = world.memory.seen_from(context).for_copy(address, 1)?.kind;
@@ -121,6 +127,6 @@ extern "C" fn cuMemHostGetDevicePointer_v2(on_gpu: &mut u64, address: u64, _flag
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemHostUnregister(address: u64) -> Status {
+pub extern "C" fn cuMemHostUnregister(address: u64) -> Status {
     status("cuMemHostUnregister", wait_for(everything).and_then(|()| World::lock().memory.unregister(address)))
 }

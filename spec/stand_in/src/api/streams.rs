@@ -12,7 +12,7 @@ const NON_BLOCKING: u32 = 1;
 const EXTERNAL: u32 = 1;
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamCreate(handle: &mut Handle, flags: u32) -> Status {
+pub extern "C" fn cuStreamCreate(handle: &mut Handle, flags: u32) -> Status {
     fetch("cuStreamCreate", handle, |world| {
         let handle = new_handle();
         world.streams.insert(handle, Stream::new(current()?, flags != NON_BLOCKING));
@@ -33,22 +33,22 @@ extern "C" fn cuStreamGetId(stream: Handle, id: &mut usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamQuery(stream: Handle) -> Status {
+pub extern "C" fn cuStreamQuery(stream: Handle) -> Status {
     status("cuStreamQuery", query(|world| world.front(stream)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
+pub extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
     status("cuStreamSynchronize", wait_for(|world| world.front(stream)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) -> Status {
+pub extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) -> Status {
     call("cuStreamWaitEvent", |world| world.wait(stream, event, flags == EXTERNAL))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuEventCreate(handle: &mut Handle, _flags: u32) -> Status {
+pub extern "C" fn cuEventCreate(handle: &mut Handle, _flags: u32) -> Status {
     fetch("cuEventCreate", handle, |world| {
         let handle = new_handle();
         world.events.insert(handle, Event { context: current()?, front: Front::default() });
@@ -57,7 +57,7 @@ extern "C" fn cuEventCreate(handle: &mut Handle, _flags: u32) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
+pub extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
     cuEventRecordWithFlags(event, stream, 0)
 }
 
@@ -67,7 +67,7 @@ extern "C" fn cuEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) 
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuEventQuery(event: Handle) -> Status {
+pub extern "C" fn cuEventQuery(event: Handle) -> Status {
     let outcome = query(|world| match world.event(event)?.front.clone() {
         Front { capture: None, after } => Ok(after),
         _ => violation!(CaptureUnsupported, "the event was last recorded in a capture"),
@@ -76,7 +76,7 @@ extern "C" fn cuEventQuery(event: Handle) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamWriteValue64_v2(stream: Handle, address: u64, value: u64, _flags: u32) -> Status {
+pub extern "C" fn cuStreamWriteValue64_v2(stream: Handle, address: u64, value: u64, _flags: u32) -> Status {
     call("cuStreamWriteValue64", |world| {
         world.memory.seen_from(current()?).for_access(address, 8)?;
         world.queue(stream, Node::Work(Work::StoreWord { target: (current()?, address), value }))
@@ -92,17 +92,17 @@ fn await_word(stream: Handle, address: u64, bytes: usize, value: u64) -> Status 
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamWaitValue64_v2(stream: Handle, address: u64, value: u64, _flags: u32) -> Status {
+pub extern "C" fn cuStreamWaitValue64_v2(stream: Handle, address: u64, value: u64, _flags: u32) -> Status {
     await_word(stream, address, 8, value)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamWaitValue32_v2(stream: Handle, address: u64, value: u32, _flags: u32) -> Status {
+pub extern "C" fn cuStreamWaitValue32_v2(stream: Handle, address: u64, value: u32, _flags: u32) -> Status {
     await_word(stream, address, 4, value.into())
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamBeginCapture_v2(stream: Handle, _mode: u32) -> Status {
+pub extern "C" fn cuStreamBeginCapture_v2(stream: Handle, _mode: u32) -> Status {
     call("cuStreamBeginCapture", |world| {
         if stream <= 1 || world.stream(stream)?.captured.capture.is_some() {
             violation!(CaptureUnsupported, "the stream is the default one, or is being captured already");
@@ -113,12 +113,12 @@ extern "C" fn cuStreamBeginCapture_v2(stream: Handle, _mode: u32) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamEndCapture(stream: Handle, graph: &mut Handle) -> Status {
+pub extern "C" fn cuStreamEndCapture(stream: Handle, graph: &mut Handle) -> Status {
     fetch("cuStreamEndCapture", graph, |world| world.end_capture(stream))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamIsCapturing(stream: Handle, state: &mut u32) -> Status {
+pub extern "C" fn cuStreamIsCapturing(stream: Handle, state: &mut u32) -> Status {
     fetch("cuStreamIsCapturing", state, |world| {
         if world.would_spoil_capture(stream)? {
             return Err(Fault::Answer(Code::CaptureImplicit));

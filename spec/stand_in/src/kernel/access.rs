@@ -52,6 +52,9 @@ impl<'a> Accesses<'a> {
         if access == Access::Poll && owner.is_some_and(|owner| owner != context.device) {
             violation!(IllegalAddress, "{context} polls {address:#x}, which is in another GPU's memory");
         }
+        if access == Access::Poll && !region.is_fine_grained {
+            violation!(IllegalAddress, "{context} polls {address:#x}, which is coarse-grained");
+        }
         if access == Access::WriteForOwnGpu && owner != Some(context.device) {
             violation!(IllegalAddress, "{context} signals at {address:#x} with a scope that ends at its own memory");
         }

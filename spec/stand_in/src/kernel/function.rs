@@ -1,4 +1,4 @@
-//! Loaded kernels. The PTX that the gem passes only says which library to load: see kernels/Makefile.
+//! Loaded kernels. The PTX or code object that the gem passes only says which library to load: see kernels/Makefile.
 
 use super::Launch;
 use super::thread::Thread;
@@ -11,6 +11,8 @@ pub struct Function {
     pub context: Context,
     /// Such as `plan_Float32_70`.
     pub module: String,
+    /// On AMD, the address of the variable with the clock's rate, once that has been asked for.
+    pub tick: Option<u64>,
     pub(super) run_thread: unsafe extern "C" fn(*mut Thread),
     pub(super) is_sanitized: bool,
     is_watched: unsafe extern "C" fn(*const u64) -> bool,
@@ -30,6 +32,10 @@ impl Function {
         let Some(module) = first_line.and_then(|line| line.strip_prefix("// ")).map(String::from) else {
             violation!(NotSupported, "the PTX does not start with its module's name")
         };
+        Self::open(context, module)
+    }
+
+    pub fn open(context: Context, module: String) -> Result<Self> {
         let folder = std::env::var("STAND_IN_KERNELS").expect("STAND_IN_KERNELS must name a folder");
         let path = CString::new(format!("{folder}/{module}.so")).expect("a variable has no NUL");
         // SAFETY: the library is one that kernels/module.cpp has made, and is never closed.
@@ -41,6 +47,7 @@ impl Function {
             Ok(Self {
                 context,
                 module,
+                tick: None,
                 run_thread: find(library, c"run_thread"),
                 is_sanitized: find::<extern "C" fn() -> bool>(library, c"is_sanitized")(),
                 is_watched: find(library, c"is_watched"),

@@ -8,7 +8,7 @@ mod thread;
 
 pub use function::Function;
 
-use crate::machine::{MOST_GPUS, MULTIPROCESSORS, THREADS_A_MULTIPROCESSOR};
+use crate::machine::{MACHINE, MOST_GPUS, MULTIPROCESSORS, THREADS_A_MULTIPROCESSOR};
 use crate::memory::Memory;
 use crate::report::{Result, log, violation};
 use crate::schedule::Progress;
@@ -82,6 +82,11 @@ impl Grid {
             violation!(InvalidValue, "it polls a flag, but its {blocks} blocks cannot all be resident at once");
         }
         self.touched |= accesses.touched;
+        let is_across_pcie =
+            |peer| peer != device && self.touched >> peer & 1 == 1 && !MACHINE.has_nvlink(device, peer);
+        if MACHINE.is_amd() && accesses.has_polled && (0..MOST_GPUS).any(is_across_pcie) {
+            violation!(InvalidValue, "it trusts a flag for data across PCIe, where AMD's caches are not coherent");
+        }
         self.resident.retain(|block| !block.is_done());
         if !self.resident.is_empty() || self.started < blocks {
             return Ok(if has_moved || accesses.has_written { Progress::Moved } else { Progress::Stalled });
