@@ -14,7 +14,7 @@ class PlanTrial < Trial
   end
 
   def by(plan)
-    @call = plan.collective
+    @call = [plan.collective, *COLLECTIVES.key(plan.collective)].sample(random: @random)
     @algorithm = plan
     self
   end
