@@ -67,10 +67,6 @@ RSpec.describe "Plan files" do
   end
 
   context "with bad input", :bad_input do
-    it "refuses a plan that needs an NVSwitch" do
-      [foreign(way: "switch"), foreign.sub('"re"', '"glres"')].each { |text| expect { load(text) }.to raise_error(C::PlanError, /needs an NVSwitch/) }
-    end
-
     it "points at the line of a step that is at fault" do
       text = foreign(use_double_scratch_buffer: false)
       line = text.lines.index { _1.include?('"pwsf"') }

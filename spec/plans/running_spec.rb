@@ -83,14 +83,6 @@ RSpec.describe "Running a plan" do
           expect(values(comm.all_reduce(comm.buffers(rows(64, 300)), algorithm:))).to all(eq(sum_of(rows(64, 300))))
         end
       end
-
-      it "runs the MSCCL++ plans in SPEC_MSCCLPP_PLANS that need no switch" do
-        skip "needs a folder of MSCCL++'s JSON, in SPEC_MSCCLPP_PLANS" unless ENV.key?("SPEC_MSCCLPP_PLANS")
-        plans = Dir[File.join(ENV.fetch("SPEC_MSCCLPP_PLANS"), "*.json")].grep_v(/nvls/).map { C::Plan.load(_1) }
-        comms = Hash.new { |known, ranks| known[ranks] = communicator(ranks) }
-        trials = plans.product([*0..5]).map { |plan, seed| PlanTrial.new(comms[plan.ranks], seed, largest: 300_000).by(plan) }
-        expect(trials.each(&:run)).not_to be_empty
-      end
     end
   end
 

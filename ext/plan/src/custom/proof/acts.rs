@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use std::ops::Range;
 
 /// A plan's size is its signals and waits, and each slot that each move touches.
-const MOST_SIZE: usize = 1 << 20;
+pub const MOST_SIZE: usize = 1 << 20;
 /// A proof takes time and memory for each thread block at each step.
 pub const MOST_EFFORT: usize = 1 << 28;
 

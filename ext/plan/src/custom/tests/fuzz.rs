@@ -37,6 +37,38 @@ fn foreign() -> Value {
     json!({"name": "mixed", "collective": "allreduce", "inplace": false, "gpus": [gpu(0), gpu(1)]})
 }
 
+/// An all-reduce in MSCCL++'s format with every op of switch channels. Each rank folds three chunks, and shares one as packets.
+fn switched() -> Value {
+    let gpu = |me: usize| {
+        let local = |kind, index| json!({"type": kind, "index": index, "size": 1});
+        let all = |channel, index| json!({"switch_channel_id": channel, "index": index, "size": 1});
+        let op = |name, source: Value, target: Value| json!({"name": name, "src_buff": [source], "dst_buff": [target]});
+        let load = |index, target: Value| json!({"name": "glre", "channel_ids": [0], "buffer_offset": index, "size": 1, "dst_chunk": target});
+        let [signal, wait] =
+            ["signal", "wait"].map(|name| json!({"name": name, "channel_type": "memory", "channel_ids": [0]}));
+        let switch =
+            |buffer| json!({"channel_type": "switch", "buffer_type": buffer, "rank_groups": [{"ranks": [0, 1]}]});
+        let ops = json!([
+            signal,
+            wait,
+            op("glres", all(0, me), all(0, me)),
+            load(2 + me, local("s", 2)),
+            op("gstore", local("s", 2), all(0, 2 + me)),
+            load(4 + me, local("i", 4 + me)),
+            op("cpkt", local("i", 4 + me), local("s", me)),
+            op("gstorepkt", local("s", me), all(1, me)),
+            op("upkt", local("s", 1 - me), local("i", 5 - me)),
+            signal,
+            wait
+        ]);
+        json!({"id": me, "input_chunks": 6, "output_chunks": 6, "scratch_chunks": 3,
+            "channels": [{"channel_type": "memory", "connected_to": [1 - me]}, switch("i"), switch("s")],
+            "threadblocks": [{"id": 0, "ops": ops,
+                "channels": [{"channel_type": "memory", "channel_ids": [0]}, {"channel_type": "switch", "channel_ids": [0, 1]}]}]})
+    };
+    json!({"collective": "allreduce", "inplace": true, "gpus": [gpu(0), gpu(1)]})
+}
+
 fn pointers(value: &Value, path: String, all: &mut Vec<String>) {
     match value {
         Value::Array(list) => {
@@ -92,17 +124,20 @@ fn load(text: &[u8]) -> bool {
 fn damaged_values_are_refused_or_safe() {
     let (dice, foreign) = (&mut Dice(7), foreign());
     let converted = Custom::read(foreign.to_string().as_bytes(), "foreign", None).unwrap().to_json();
+    let switched = switched();
+    assert!(load(switched.to_string().as_bytes()));
     let mut loaded = 0;
-    for round in 0..12_000 {
-        let mut file = match round % 3 {
+    for round in 0..16_000 {
+        let mut file = match round % 4 {
             0 => foreign.clone(),
             1 => serde_json::from_str(&converted).unwrap(),
+            2 => switched.clone(),
             _ => serde_json::from_str(&Custom::prove(Author::write(dice)).unwrap().to_json()).unwrap(),
         };
         (0..=dice.below(2)).for_each(|_| damage(&mut file, dice));
         loaded += usize::from(load(file.to_string().as_bytes()));
     }
-    assert!((100..6000).contains(&loaded), "{loaded}");
+    assert!((100..8000).contains(&loaded), "{loaded}");
 }
 
 #[test]

@@ -1,16 +1,18 @@
 //! Reads the JSON of MSCCL++ 0.9. A step's channels and remote buffers index its thread block's lists, and those
 //! index its GPU's.
 
+mod switch;
+
 use super::Source;
 use crate::custom::MOST_RANKS;
+use crate::custom::proof::acts::MOST_SIZE;
 use crate::custom::script::{Block, Header, Move, Op, Operand, Script, Sites};
 use crate::{Buffer, Collective};
 use ignis_error::{Error, Result, bail};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
-
-const NEEDS_SWITCH: &str = "The plan needs an NVSwitch: its switch channels use multicast, which is not supported";
+use switch::Switches;
 
 #[derive(Deserialize)]
 struct File<'a> {
@@ -56,11 +58,31 @@ enum Letter {
     S,
 }
 
+impl Letter {
+    fn buffer(self) -> Buffer {
+        match self {
+            Self::I => Buffer::Input,
+            Self::O => Buffer::Output,
+            Self::S => Buffer::Scratch,
+        }
+    }
+}
+
 #[derive(Deserialize)]
 struct Channels {
     channel_type: Way,
     #[serde(default)]
     connected_to: Vec<u32>,
+    /// Of a switch channel. Some of MSCCL++'s own files have the older name.
+    #[serde(alias = "buff")]
+    buffer_type: Option<Letter>,
+    #[serde(default)]
+    rank_groups: Vec<RankGroup>,
+}
+
+#[derive(Deserialize)]
+struct RankGroup {
+    ranks: Vec<u32>,
 }
 
 #[derive(Deserialize)]
@@ -111,6 +133,16 @@ struct Step<'a> {
     iter_context: Option<Iteration>,
     #[serde(default, borrow)]
     ops: Vec<&'a RawValue>,
+    // Only `glre` has these three.
+    buffer_offset: Option<u32>,
+    size: Option<u32>,
+    dst_chunk: Option<Reference>,
+}
+
+impl Step<'_> {
+    fn share(&self) -> Option<(u32, u32)> {
+        self.tbg_info.map(|group| (group.tb_id, group.tbg_size))
+    }
 }
 
 #[derive(Deserialize)]
@@ -119,6 +151,9 @@ struct Reference {
     size: u32,
     r#type: Option<Letter>,
     buffer_id: Option<usize>,
+    switch_channel_id: Option<usize>,
+    /// Counts only in a `dst_chunk`.
+    rank: Option<u32>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -135,17 +170,27 @@ struct Iteration {
 
 pub(super) fn read(source: &Source) -> Result<Script> {
     let file: File = source.whole()?;
-    if file.gpus.iter().flat_map(|gpu| &gpu.channels).any(|channels| channels.channel_type == Way::Switch) {
-        bail!(Plan, "{NEEDS_SWITCH}");
-    }
-    let (header, mut blocks) = (header(&file)?, vec![]);
+    let header = header(&file)?;
+    let switches = Switches::connect(&file.gpus)?;
+    let mut blocks = vec![];
+    let mut size = 0;
     for gpu in &file.gpus {
         let (channels, mut barriers) = (number_channels(gpu), FxHashMap::default());
         for block in &gpu.threadblocks {
             let [own_channels, remotes] = [&block.channels, &block.remote_buffer_refs]
                 .map(|lists| lists.iter().map(|ids| (ids.channel_type, &ids.channel_ids[..])).collect());
-            let (channels, barriers, steps) = (&channels, &mut barriers, vec![]);
-            let mut reader = Reader { source, gpu, tb: block.id, channels, own_channels, remotes, barriers, steps };
+            let mut reader = Reader {
+                source,
+                gpu,
+                tb: block.id,
+                channels: &channels,
+                switches: &switches,
+                own_channels,
+                remotes,
+                barriers: &mut barriers,
+                size: &mut size,
+                steps: vec![],
+            };
             block.ops.iter().try_for_each(|step| reader.read(step, None))?;
             blocks.push(Block { rank: gpu.id, tb: block.id, steps: reader.steps });
         }
@@ -162,7 +207,10 @@ fn header(file: &File) -> Result<Header> {
         "allgather" => Collective::AllGather,
         "reducescatter" => Collective::ReduceScatter,
         "alltoall" => Collective::AllToAll,
-        other => bail!(Plan, "The plan is for {other:.40}, and not allreduce, allgather, reducescatter or alltoall"),
+        other => bail!(
+            Plan,
+            "The plan's collective is \"{other:.40}\", and only allreduce, allgather, reducescatter and alltoall are supported"
+        ),
     };
     let ranks = file.gpus.len();
     if !(1..=MOST_RANKS).contains(&ranks) {
@@ -175,7 +223,9 @@ fn header(file: &File) -> Result<Header> {
         _ => chunks,
     };
     for (rank, gpu) in file.gpus.iter().enumerate() {
-        if [gpu.id, gpu.input_chunks, gpu.output_chunks].map(|number| number as usize) != [rank, chunks, outputs] {
+        // A plan in place that names only its input may leave the output's chunks uncounted.
+        let own_outputs = if file.inplace && gpu.output_chunks == 0 { outputs } else { gpu.output_chunks as usize };
+        if [gpu.id as usize, gpu.input_chunks as usize, own_outputs] != [rank, chunks, outputs] {
             bail!(
                 Plan,
                 "Entry {rank} of gpus must have id {rank}, {chunks} input_chunks and {outputs} output_chunks, but has {}, {} and {}",
@@ -199,7 +249,7 @@ fn header(file: &File) -> Result<Header> {
 /// A rank's channels to itself count as one: in a ring of one, it signals on one of them and waits on another.
 fn number_channels(gpu: &Gpu) -> FxHashMap<Way, Vec<(u32, u32)>> {
     let (mut all, mut seen) = (FxHashMap::<_, Vec<_>>::default(), FxHashMap::default());
-    for &Channels { channel_type: way, ref connected_to } in &gpu.channels {
+    for &Channels { channel_type: way, ref connected_to, .. } in &gpu.channels {
         for &peer in connected_to {
             let earlier = seen.entry((way, peer)).or_insert(0);
             all.entry(way).or_default().push((peer, 2 * *earlier + u32::from(way == Way::Port)));
@@ -209,16 +259,32 @@ fn number_channels(gpu: &Gpu) -> FxHashMap<Way, Vec<(u32, u32)>> {
     all
 }
 
+/// The chunks that a step moves, given the size of each of its buffers.
+fn common_size(sizes: impl IntoIterator<Item = u32>, within: Option<Iteration>) -> Result<u32> {
+    let mut sizes = sizes.into_iter();
+    let count = sizes.next().unwrap_or(0);
+    if sizes.any(|size| size != count) {
+        bail!(Plan, "Its buffers differ in size");
+    }
+    if let Some(Iteration { num_chunks, .. }) = within.filter(|iteration| iteration.num_chunks < count) {
+        bail!(Plan, "It moves {count} chunks in a pipeline that covers only {num_chunks}");
+    }
+    Ok(count)
+}
+
 /// Reads the steps of one thread block.
 struct Reader<'a> {
     source: &'a Source<'a>,
     gpu: &'a Gpu<'a>,
     tb: u32,
     channels: &'a FxHashMap<Way, Vec<(u32, u32)>>,
+    switches: &'a Switches,
     own_channels: FxHashMap<Way, &'a [usize]>,
     remotes: FxHashMap<Way, &'a [usize]>,
     /// The thread blocks that reach each barrier, by its id and stated size.
     barriers: &'a mut FxHashMap<(u32, usize), Vec<u32>>,
+    /// The operands in the file so far.
+    size: &'a mut usize,
     steps: Vec<(Op, usize)>,
 }
 
@@ -233,7 +299,16 @@ impl<'a> Reader<'a> {
         }
         let ops = self.translate(&step, within);
         let ops = ops.map_err(|error| Error::Plan(format!("{error} (the {:.20} at line {line})", step.name)))?;
-        self.steps.extend(ops.into_iter().map(|op| (op, line)));
+        for op in ops {
+            // A short switch op stands for many operands, which must not fill the memory before the proof counts them.
+            if let Op::Move(step) = &op {
+                *self.size += step.from.len() + step.targets().count();
+            }
+            if *self.size > MOST_SIZE {
+                bail!(Plan, "The plan is too large: by line {line}, its steps touch over {MOST_SIZE} chunks");
+            }
+            self.steps.push((op, line));
+        }
         Ok(())
     }
 
@@ -254,7 +329,8 @@ impl<'a> Reader<'a> {
             }
             ("barrier", None) => bail!(Plan, "A barrier needs barrier_id and num_threadblocks"),
             ("pipeline", _) => bail!(Plan, "A pipeline needs iter_context, and cannot be inside another"),
-            ("glre" | "glres" | "gstore" | "gstorepkt", _) => bail!(Plan, "{NEEDS_SWITCH}"),
+            ("glres" | "gstore" | "gstorepkt", _) => self.switch_store(step, within),
+            ("glre", _) => self.switch_reduce(step, within),
             ("pws" | "pwsf", _) => Ok([self.moves(step, within)?, signals()?].concat()),
             _ => self.moves(step, within),
         }
@@ -270,6 +346,9 @@ impl<'a> Reader<'a> {
     }
 
     fn operand(&self, way: Option<Way>, reference: &Reference) -> Result<Operand> {
+        if reference.switch_channel_id.is_some() {
+            bail!(Plan, "Only glres, gstore and gstorepkt take a switch_channel_id");
+        }
         let find = |id: usize| self.gpu.remote_buffers.get(*self.remotes.get(&way?)?.get(id)?);
         let (rank, letter) = match (reference.r#type, reference.buffer_id.map(|id| (id, find(id)))) {
             (Some(letter), None) => (self.gpu.id, letter),
@@ -277,7 +356,7 @@ impl<'a> Reader<'a> {
             (None, Some((id, None))) => bail!(Plan, "Remote buffer {id} is out of range for its channel_type"),
             _ => bail!(Plan, "A buffer needs either a type or a buffer_id"),
         };
-        Ok(Operand(rank, [Buffer::Input, Buffer::Output, Buffer::Scratch][letter as usize], reference.index))
+        Ok(Operand(rank, letter.buffer(), reference.index))
     }
 
     fn moves(&self, step: &Step, within: Option<Iteration>) -> Result<Vec<Op>> {
@@ -292,13 +371,7 @@ impl<'a> Reader<'a> {
             _ => bail!(Plan, "Unknown op"),
         };
         let one = |sources: &[Reference], targets: &[Reference]| {
-            let count = sources.first().map_or(0, |first| first.size);
-            if sources.iter().chain(targets).any(|other| other.size != count) {
-                bail!(Plan, "Its buffers differ in size");
-            }
-            if let Some(Iteration { num_chunks, .. }) = within.filter(|iteration| iteration.num_chunks < count) {
-                bail!(Plan, "It moves {count} chunks in a pipeline that covers only {num_chunks}");
-            }
+            let count = common_size(sources.iter().chain(targets).map(|reference| reference.size), within)?;
             let all = |list: &[Reference]| -> Result<Vec<_>> {
                 list.iter().map(|reference| self.operand(step.channel_type, reference)).collect()
             };
@@ -310,8 +383,8 @@ impl<'a> Reader<'a> {
             if unpacks && from.len() > 1 {
                 from.rotate_left(1);
             }
-            let (packets, share) = (to.split_off(plain.min(to.len())), step.tbg_info.map(|it| (it.tb_id, it.tbg_size)));
-            Ok(Op::Move(Move { from, to, packets, unpacks, count, share }))
+            let packets = to.split_off(plain.min(to.len()));
+            Ok(Op::Move(Move { from, to, packets, unpacks, count, share: step.share() }))
         };
         if !is_list {
             return Ok(vec![one(&step.src_buff, &step.dst_buff)?]);
