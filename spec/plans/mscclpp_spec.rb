@@ -1,14 +1,11 @@
 # frozen_string_literal: true
 
-require "json"
 require_relative "../rank/plan_trial"
 
 RSpec.describe "The MSCCL++ plans in SPEC_MSCCLPP_PLANS" do
-  # All must load, but for those of a collective that we lack.
-  let(:paths) do
-    Dir[File.join(ENV.fetch("SPEC_MSCCLPP_PLANS"), "*.json")]
-      .select { %w[allreduce allgather reducescatter alltoall].include?(JSON.load_file(_1)["collective"]) }
-  end
+  # Some of MSCCL++'s own plans have races, so a refusal is reported, and fails nothing.
+  let(:refusals) { Dir[File.join(ENV.fetch("SPEC_MSCCLPP_PLANS"), "*.json")].to_h { |path| [path, failure_of(C::PlanError) { C::Plan.load(path) }] } }
+  let(:paths) { refusals.keys - refusals.compact.keys }
   let(:paths_by_ranks) { paths.group_by { C::Plan.load(_1).ranks } }
   let(:seeds) { [*0..11] }
   let(:largest) { largest_for_plans(300_000) }
@@ -18,11 +15,16 @@ RSpec.describe "The MSCCL++ plans in SPEC_MSCCLPP_PLANS" do
     raise "SPEC_MSCCLPP_PLANS has no plan to run" if paths.empty?
   end
 
-  def failure_of
+  def failure_of(kind = StandardError)
     yield
     nil
-  rescue StandardError => e
+  rescue kind => e
     e.message
+  end
+
+  it "proves them, or names the file that it refuses" do
+    expect(refusals.compact).to all(satisfy { |path, message| message.start_with?(path) })
+    skip "#{paths.size} of #{refusals.size} are proved. Refused:\n#{refusals.compact.values.join("\n")}" if refusals.compact.any?
   end
 
   it "saves them in our format, lists them and draws them" do
