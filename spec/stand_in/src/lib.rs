@@ -5,6 +5,7 @@
 //! docs/testing.md lists its machines and variables.
 
 mod api;
+mod faults;
 mod graph;
 mod kernel;
 mod machine;

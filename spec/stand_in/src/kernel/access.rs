@@ -62,7 +62,8 @@ impl<'a> Accesses<'a> {
         if let (Some(owner), 16) = (owner, bytes) {
             self.touched |= 1 << owner;
         }
-        match *link {
+        let is_lost = crate::faults::loses(context.device, region, address, bytes, writes);
+        match if is_lost { Link::Lossy { reads_arrive: false, writes_arrive: false } } else { *link } {
             Link::Lossy { reads_arrive, writes_arrive } if !(if writes { writes_arrive } else { reads_arrive }) => {
                 self.nowhere = u128::MAX;
                 Ok((&raw mut self.nowhere).cast())
