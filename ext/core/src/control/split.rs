@@ -9,6 +9,11 @@ use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 
 impl Members {
+    /// Its processes, by their numbers in the group that it comes from.
+    pub fn forebears(&self) -> Set {
+        self.origins.iter().copied().collect()
+    }
+
     /// Translates the error of a split-off group that could not start, since its caller knows only this group's ranks.
     pub fn adopt_failure(&self, part: &Self, error: Error) -> Error {
         let named =
