@@ -20,6 +20,7 @@ mod ranges;
 mod reasons;
 mod request;
 mod results;
+mod self_test;
 mod single_process;
 pub mod stream_rank;
 mod work;
@@ -54,6 +55,7 @@ use message_queue::Heading;
 use multi_process::MultiProcess;
 use observer::{Observer, Seen};
 use queue::{Errors, Queue, Stored, Task};
+use self_test::Started;
 use single_process::SingleProcess;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -69,6 +71,8 @@ pub struct Communicator {
     pub neighbours: Vec<usize>,
     /// The address of each node, if there are several.
     pub hosts: Vec<IpAddr>,
+    /// A sentence for each failed test because of which it does without a faster link.
+    pub fallbacks: Vec<String>,
     /// If calls between its processes can run wholly in their kernels, the blocks that those may take.
     slot_blocks: Option<usize>,
     /// What a shrink has formed but not returned, for want of a quorum.
@@ -91,6 +95,16 @@ struct Shared {
 }
 
 const NO_TENSORS: Option<[&[Span]; 2]> = Some([&[], &[]]);
+
+fn rank_map_of(group: Option<&Group>, options: &Options) -> RankMap {
+    group.map_or_else(|| RankMap::new([options.devices.len()]), |group| group.members.ranks.clone())
+}
+
+fn ranks_of(group: Option<&Group>, options: &Options) -> Ranks {
+    let (map, process) = (rank_map_of(group, options), group.map_or(0, |group| group.members.me));
+    let (first, size, processes) = (map.first_of(process), map.size(), map.processes());
+    Ranks { devices: options.devices.clone(), first, size, process, processes }
+}
 
 impl Communicator {
     /// Without `bootstrap` settings, this process is the only one.
@@ -115,31 +129,20 @@ impl Communicator {
     }
 
     /// After a failure, the group comes back with the error.
-    fn of(
-        group: Option<Group>,
-        options: &Options,
-        caller: &mut dyn Caller,
-    ) -> std::result::Result<Self, (Error, Option<Box<Group>>)> {
-        let (group, local) = (group.filter(|group| group.members.count() > 1), options.devices.len());
-        let rank_map = group.as_ref().map_or_else(|| RankMap::new([local]), |group| group.members.ranks.clone());
-        let (process, processes) = (group.as_ref().map_or(0, |group| group.members.me), rank_map.processes());
-        let (first, size) = (rank_map.first_of(process), rank_map.size());
-        let ranks = Ranks { devices: options.devices.clone(), first, size, process, processes };
+    fn of(group: Option<Group>, options: &Options, caller: &mut dyn Caller) -> Started<Self> {
+        let group = group.filter(|group| group.members.count() > 1);
+        let (rank_map, ranks) = (rank_map_of(group.as_ref(), options), ranks_of(group.as_ref(), options));
         let is_near = |other: &usize| group.as_ref().is_none_or(|group| group.members.is_near(*other));
-        let neighbours = (0..processes).filter(is_near).collect();
+        let neighbours = (0..ranks.processes).filter(is_near).collect();
         let hosts = group.as_ref().and_then(|group| group.members.network()).map_or(vec![], Network::hosts);
-        let (body, members, status) = match group {
-            Some(group) => {
-                let multi = MultiProcess::new(group, options, ranks.clone(), caller)
-                    .map_err(|failure| (failure.0, Some(failure.1.into())))?;
-                let (members, status) = (Arc::downgrade(multi.members()), multi.status().cloned());
-                (Body::MultiProcess(multi.into()), members, status)
-            }
-            None => {
-                let single = SingleProcess::new(options, ranks.clone(), caller).map_err(|error| (error, None))?;
-                let status = single.status().cloned();
-                (Body::SingleProcess(single.into()), Weak::new(), status)
-            }
+        let (body, members, status, fallbacks) = if group.is_some() {
+            let (multi, fallbacks) = self_test::start::<MultiProcess>(group, options, caller)?;
+            let (members, status) = (Arc::downgrade(multi.members()), multi.status().cloned());
+            (Body::MultiProcess(multi.into()), members, status, fallbacks)
+        } else {
+            let (single, fallbacks) = self_test::start::<SingleProcess>(None, options, caller)?;
+            let status = single.status().cloned();
+            (Body::SingleProcess(single.into()), Weak::new(), status, fallbacks)
         };
         let slot_blocks = if let Body::MultiProcess(multi) = &body { multi.slot_blocks() } else { None };
         let shared = Arc::new(Shared {
@@ -166,6 +169,7 @@ impl Communicator {
             options: options.clone(),
             neighbours,
             hosts,
+            fallbacks,
             slot_blocks,
             minority: None.into(),
             process: Process::current(),

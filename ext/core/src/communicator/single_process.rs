@@ -6,7 +6,9 @@ use super::jobs::{self, Jobs};
 use super::planner::{Planner, Reach};
 use super::request::{Kind, Ranks, Request};
 use super::results::{self, Made};
-use super::{Method, Options, checks};
+use super::self_test::{Bounded, Candidate, Route, Routes, Started};
+use super::{Method, Options, checks, ranks_of};
+use crate::control::Group;
 use crate::exec::{Bindings, gpu, host};
 use crate::memory::{Allocation, Device};
 use crate::observe::Log;
@@ -60,6 +62,41 @@ fn addresses_of(request: &Request, delivery: &Delivery) -> SmallVec<[u64; 16]> {
     }
     delivery.held.iter().for_each(|memory| addresses.push(memory.address()));
     addresses
+}
+
+impl Candidate for SingleProcess {
+    fn connect(_: Option<Group>, options: &Options, caller: &mut dyn Caller) -> Started<Self> {
+        Self::new(options, ranks_of(None, options), caller).map_err(|error| (error, None))
+    }
+
+    fn group(&mut self) -> Option<&mut Group> {
+        None
+    }
+
+    fn selector(&self) -> &Selector {
+        &self.planner.selector
+    }
+
+    fn routes(&self) -> Routes {
+        Routes { runs_plans: self.planner.weighs_costs(), ..Routes::default() }
+    }
+
+    fn all_reduce(&mut self, request: &Request, _: Route, caller: &mut Bounded) -> Result<()> {
+        let log = std::mem::take(&mut self.planner.log);
+        let outcome = self.run(request, caller);
+        self.planner.log = log;
+        caller.note_launch();
+        outcome.and_then(|_| self.finish(caller))
+    }
+
+    fn forget_calls(&mut self) {
+        self.cache = CallCache::new();
+    }
+
+    fn abandon(self, _: &Error, _: &mut dyn Caller) -> Option<Group> {
+        self.status().into_iter().for_each(|status| status.abort());
+        None
+    }
 }
 
 impl SingleProcess {

@@ -26,8 +26,11 @@ struct Target {
 }
 
 static TARGETS: PerProcess<Mutex<FxHashMap<usize, Target>>> = PerProcess::new();
-/// Whether each tested link works, by this process's GPU and the UUID of the GPU whose memory it addresses.
-static TESTED: PerProcess<Mutex<FxHashMap<(usize, String), bool>>> = PerProcess::new();
+/// This process's GPU, and the UUID of the GPU whose memory it addresses.
+type Link = (usize, String);
+
+/// Each tested link, with how it has failed, if it has.
+static TESTED: PerProcess<Mutex<FxHashMap<Link, Option<String>>>> = PerProcess::new();
 
 fn with_target<T>(gpu: usize, act: impl FnOnce(&mut Target) -> Result<T>) -> Result<T> {
     let mut targets = lock(TARGETS.get());
@@ -39,12 +42,24 @@ fn with_target<T>(gpu: usize, act: impl FnOnce(&mut Target) -> Result<T>) -> Res
 }
 
 fn outcome(from: usize, to_uuid: &str) -> Option<bool> {
-    lock(TESTED.get()).get(&(from, to_uuid.into())).copied()
+    lock(TESTED.get()).get(&(from, to_uuid.into())).map(Option::is_none)
 }
 
 fn record(from: usize, to_uuid: &str, works: bool) -> bool {
-    lock(TESTED.get()).insert((from, to_uuid.into()), works);
-    works
+    let failure = (!works).then(|| "a kernel could not write and read across the link".into());
+    lock(TESTED.get()).entry((from, to_uuid.into())).or_insert(failure).is_none()
+}
+
+/// Takes a link for broken from now on, although it has passed the probe.
+pub fn distrust(from: usize, to_uuid: &str, cause: &str) {
+    lock(TESTED.get()).insert((from, to_uuid.into()), Some(cause.into()));
+}
+
+/// The UUID of each GPU to which that one's link has failed, and how it has.
+pub fn failures_from(gpu: usize) -> Vec<(String, String)> {
+    let tested = lock(TESTED.get());
+    let own = tested.iter().filter(|((from, _), _)| *from == gpu);
+    own.filter_map(|((_, to), failure)| Some((to.clone(), failure.clone()?))).collect()
 }
 
 /// Whether a test has shown that each of two GPUs can address the other's memory.

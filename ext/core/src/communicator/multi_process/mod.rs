@@ -7,6 +7,7 @@
 mod across;
 mod addresses;
 mod call;
+mod candidate;
 mod copies;
 mod execute;
 mod exposed;

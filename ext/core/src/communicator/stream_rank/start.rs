@@ -11,8 +11,8 @@ use super::route::Route;
 use super::through_host::ThroughHost;
 use super::through_slots::ThroughSlots;
 use super::{Place, StreamRank};
-use crate::communicator::Options;
 use crate::communicator::multi_process::could_have_slots;
+use crate::communicator::{Options, self_test};
 use crate::control::{Group, Members};
 use crate::exec::gpu::Module;
 use crate::memory::{Device, deferred_free};
@@ -136,12 +136,13 @@ impl<'a> Start<'a> {
 
     fn connect(&self, mut group: Group) -> Result<StreamRank> {
         let (options, caller) = (&self.options, &mut Uninterruptible);
-        let health = Arc::new(Health::new(Some(group.members.clone()), self.config.alarm));
+        // A self-test that fails replaces the group, so only the route knows its members.
         if !could_have_slots(&mut group, options, caller)? {
-            let route = ThroughHost::new(group, options, self.context.device, health.clone(), caller)?;
-            return self.finish(health, Some(Box::new(route)));
+            let route = ThroughHost::new(group, options, self.context.device, self.config.alarm, caller)?;
+            return self.finish(route.health.clone(), Some(Box::new(route)));
         }
-        let route = ThroughSlots::new(group, options, caller)?;
+        let (route, _) = self_test::start::<ThroughSlots>(Some(group), options, caller).map_err(|(error, _)| error)?;
+        let health = Arc::new(Health::new(Some(route.members().clone()), self.config.alarm));
         let (status, watched) = (route.status().clone(), health.clone());
         _ = status.before_abort.set(Box::new(move || watched.announce()));
         Ok(StreamRank { status: Some(status), ..self.finish(health, Some(Box::new(route)))? })

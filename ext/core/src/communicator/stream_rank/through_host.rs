@@ -5,7 +5,7 @@
 use super::call::{Action, Shape};
 use super::call_log::describe;
 use super::gate::Gate;
-use super::health::Health;
+use super::health::{Alarm, Health};
 use super::ordering::OnStream;
 use super::route::{Route, WorkingMemory};
 use super::steps::{Collective, MessageLimits, Step};
@@ -24,7 +24,7 @@ const ALIGNMENT: usize = 64;
 
 pub struct ThroughHost {
     communicator: Arc<Communicator>,
-    health: Arc<Health>,
+    pub health: Arc<Health>,
     staging: WorkingMemory,
     gate: Gate,
 }
@@ -38,16 +38,11 @@ struct Staged {
 }
 
 impl ThroughHost {
-    pub fn new(
-        group: Group,
-        options: &Options,
-        gpu: usize,
-        health: Arc<Health>,
-        caller: &mut dyn Caller,
-    ) -> Result<Self> {
+    pub fn new(group: Group, options: &Options, gpu: usize, alarm: Alarm, caller: &mut dyn Caller) -> Result<Self> {
         let options =
             Options { devices: vec![Device::Host], reproducible: group.members.network().is_none(), ..options.clone() };
-        let communicator = Communicator::of(Some(group), &options, caller).map_err(|(error, _)| error)?.into();
+        let communicator = Arc::new(Communicator::of(Some(group), &options, caller).map_err(|(error, _)| error)?);
+        let health = Arc::new(Health::new(communicator.shared.members.upgrade(), alarm));
         Ok(Self { communicator, health, staging: WorkingMemory::new(memory::Kind::Pinned(gpu)), gate: Gate::new(gpu)? })
     }
 

@@ -6,14 +6,16 @@ use super::call_log::{self, CallLog};
 use super::ordering::OnStream;
 use super::route::Route;
 use super::steps::{Collective, MessageLimits, Step};
-use crate::communicator::Options;
-use crate::communicator::multi_process::{Ending, Gpus, Setup};
-use crate::control::Group;
+use crate::communicator::multi_process::{Ending, Gpus, Setup, report};
+use crate::communicator::self_test::{self, Bounded, Candidate, Routes, Started};
+use crate::communicator::{Options, Request};
+use crate::control::{Group, Members};
 use crate::exec::gpu::slots::{Leg, MOST_LEGS, SlotJobs, SlotLaunches, Slots, Tensors};
 use crate::exec::gpu::{Module, Status};
 use crate::lru::Lru;
-use crate::memory::{Device, Span};
-use ignis_error::{Result, bail};
+use crate::memory::{Device, Span, in_flight};
+use crate::topology::Selector;
+use ignis_error::{Error, Result, bail};
 use ignis_plan::job::{Job, Place};
 use ignis_plan::{DType, Placement, Reduction};
 use ignis_sys::Caller;
@@ -22,12 +24,14 @@ use rustc_hash::FxBuildHasher;
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 const KEPT_SHAPES: usize = 256;
 
 pub struct ThroughSlots {
     gpus: Gpus,
     slots: Slots,
+    selector: Selector,
     prepared: Lru<Shape, Arc<Mutex<SlotLaunches>>>,
     log: CallLog,
     /// By peer: the messages that have been received, and those that have been sent.
@@ -35,9 +39,58 @@ pub struct ThroughSlots {
     group: Group,
 }
 
+impl Candidate for ThroughSlots {
+    fn connect(group: Option<Group>, options: &Options, caller: &mut dyn Caller) -> Started<Self> {
+        Self::new(group.expect("several ranks have a group"), options, caller).map_err(|error| (error, None))
+    }
+
+    fn group(&mut self) -> Option<&mut Group> {
+        Some(&mut self.group)
+    }
+
+    fn selector(&self) -> &Selector {
+        &self.selector
+    }
+
+    fn routes(&self) -> Routes {
+        Routes { has_slots: true, ..Routes::default() }
+    }
+
+    fn all_reduce(&mut self, request: &Request, _: self_test::Route, caller: &mut Bounded) -> Result<()> {
+        let (tensor, stream) = (request.inputs[0], request.order.streams[0]);
+        let shape = Shape { action: Action::AllReduce(request.op), dtype: DType::Float32, count: tensor.bytes() / 4 };
+        let launches = self.launches(shape, caller)?;
+        // The bound on the wait below is not for a rank that is late.
+        self.group.gather("initialize!", &(), caller)?;
+
+        let (status, seq, mut launches) = (self.status().clone(), self.group.take_seqs(1), lock(&launches));
+        launches.sign(seq);
+        self.group.members.commit(seq)?;
+        let (tensors, on) = ([request.inputs; 2], (stream, stream.id()?));
+        // SAFETY: the tensor has that shape. It and all else that the launch uses are held until that is over.
+        let end = Arc::new(unsafe { self.gpus.launch_slots(&mut launches, tensors, Ending::At(seq), on)? });
+        let held = (caller.keep_alive(), launches.held.clone(), self.gpus.lasting.clone(), status.clone());
+        in_flight::push(end.clone(), Box::new(held));
+        caller.note_launch();
+        (caller as &mut dyn Caller).wait(Duration::MAX, || status.check().and_then(|()| end.is_done()))?;
+        status.check()
+    }
+
+    fn forget_calls(&mut self) {
+        self.prepared.clear();
+        in_flight::reap_all();
+    }
+
+    fn abandon(mut self, error: &Error, _: &mut dyn Caller) -> Option<Group> {
+        report(&self.group.members, error);
+        self.gpus.abandon();
+        Some(self.group)
+    }
+}
+
 impl ThroughSlots {
-    pub fn new(mut group: Group, options: &Options, caller: &mut dyn Caller) -> Result<Self> {
-        let Setup { gpus: Some(mut gpus), slots: Some(slots @ Slots { blocks: 2.., .. }), .. } =
+    fn new(mut group: Group, options: &Options, caller: &mut dyn Caller) -> Result<Self> {
+        let Setup { gpus: Some(mut gpus), slots: Some(slots @ Slots { blocks: 2.., .. }), planner, .. } =
             Setup::new(&mut group, options, caller)?
         else {
             bail!(
@@ -53,7 +106,12 @@ impl ThroughSlots {
         let members = Arc::downgrade(&group.members);
         _ = gpus.engine.status().difference.set(Box::new(move |peer| call_log::difference(&*members.upgrade()?, peer)));
         let messages = vec![[0; 2]; group.members.count()];
-        Ok(Self { gpus, slots, prepared: Lru::new(KEPT_SHAPES), log: CallLog::default(), messages, group })
+        let (prepared, log) = (Lru::new(KEPT_SHAPES), CallLog::default());
+        Ok(Self { gpus, slots, selector: planner.selector, prepared, log, messages, group })
+    }
+
+    pub fn members(&self) -> &Arc<Members> {
+        &self.group.members
     }
 
     pub fn status(&self) -> &Arc<Status> {

@@ -2,7 +2,7 @@
 
 mod workers;
 
-pub use workers::DataWorkers;
+pub use workers::{DataWorkers, distrust_gpu_memory, gpu_memory_failure};
 
 use super::{Ticket, Transfer, Transport};
 use crate::control::Members;

@@ -6,9 +6,23 @@ use crate::settings::{GpuDirect, Isolate, Settings};
 use ignis_error::{Error, Result};
 use ignis_sys::Caller;
 use ignis_sys::gpu::Context;
+use ignis_sys::os::process::{PerProcess, lock};
 use ignis_sys::ucx::{GpuAccess, Library, Worker};
+use std::sync::Mutex;
 
 const MOST_PIPELINES: usize = 4;
+
+static GPU_MEMORY_FAILURE: PerProcess<Mutex<Option<String>>> = PerProcess::new();
+
+/// From now on, this process gives UCX no GPU memory.
+pub fn distrust_gpu_memory(cause: &str) {
+    *lock(GPU_MEMORY_FAILURE.get()) = Some(cause.into());
+}
+
+/// How a test has failed in which UCX was given GPU memory, if one has.
+pub fn gpu_memory_failure() -> Option<String> {
+    lock(GPU_MEMORY_FAILURE.get()).clone()
+}
 
 /// Worker 0 is the group's own, and each pipeline has one after it. The last may be one for GPU memory. No other calls
 /// the CUDA driver, where a stream that is blocked in a staged call could hold it up.
@@ -72,7 +86,8 @@ fn gpu_access(settings: &Settings, gpus: &[usize], is_tcp: bool, library: &Libra
         GpuDirect::Off => false,
         GpuDirect::On | GpuDirect::Streams => true,
     };
-    let is_possible = settings.isolate != Isolate::Contexts && (is_tcp || library.forgets_slabs);
+    let is_possible =
+        settings.isolate != Isolate::Contexts && (is_tcp || library.forgets_slabs) && gpu_memory_failure().is_none();
     // Before 1.19, UCX serves one GPU a process.
     let Some(&gpu) = gpus.first().filter(|first| is_wanted && is_possible && gpus.iter().all(|id| id == *first)) else {
         return Ok(None);
