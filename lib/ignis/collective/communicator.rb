@@ -119,7 +119,7 @@ module Ignis
         chosen, transports, predicted_us, ucx = @engine.explain(collective, bytes, dtype, op, algorithm)
         ucx &&= %i[version transports gpu_direct gpu_direct_on_streams encrypted].zip(ucx).to_h
         ucx[:encrypted] = ucx[:encrypted].to_sym if ucx
-        { algorithm: chosen || algorithm, transports:, predicted_us: predicted_us.round(1), ucx: }.compact
+        { algorithm: chosen || algorithm, transports:, predicted_us: predicted_us.round(1), ucx:, failed_tests: }.compact
       end
 
       # The +:calls+ that have succeeded in this process since #initialize!, the +:bytes+ of its tensors in them, and
@@ -149,6 +149,9 @@ module Ignis
         transport_selector.initialize!
         self
       end
+
+      # Why faster links are not used, if some have failed a test.
+      def failed_tests = @engine.fallbacks.then { _1 unless _1.empty? }
 
       # What a tuning file knows these ranks by, and whether +:auto+ has a choice among them.
       def arrangement = @engine.arrangement

@@ -371,6 +371,7 @@ pub fn init(class: RClass, native: RModule) -> std::result::Result<(), magnus::E
     class.define_method("refuse", method!(Engine::refuse, 2))?;
     class.define_method("probe", method!(Engine::probe, 2))?;
     class.define_method("gather", method!(Engine::gather, 2))?;
+    class.define_method("fallbacks", method!(|this: &Engine| this.started().map(|it| it.fallbacks.clone()), 0))?;
     class.define_method("arrangement", method!(arrangement, 0))?;
     class.define_method("explain", method!(Engine::explain, 5))
 }
