@@ -17,14 +17,14 @@ RSpec.describe "IGNIS_SELF_TEST" do
   end
 
   Helpers::PROCESS_MODES.each do |mode|
-    it "passes between processes with #{mode.name}, also in a split", :slow, mode.metadata do
+    it "passes between processes with #{mode.name}, also in a split", **mode.metadata, slow: true do
       code = "[comm.stats[:calls], comm.explain(:all_reduce, bytes: 8)[:failed_tests], roll_call, roll_call(comm.split(color: rank % 2))]"
       expect(tested(4).run(code)).to eq([[0, nil, 10, 4], [0, nil, 10, 6]] * 2)
     end
   end
 
   [Helpers::MODES.first, Helpers::A_GPU_EACH].each do |mode|
-    it "leaves nothing in the log or the trace with #{mode.name}", :slow, mode.metadata do
+    it "leaves nothing in the log or the trace with #{mode.name}", **mode.metadata, slow: true do
       seen = %w[on off].map do |wish|
         Dir.mktmpdir do |folder|
           File.write(script = File.join(folder, "job.rb"), <<~RUBY)

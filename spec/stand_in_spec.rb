@@ -74,6 +74,10 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
     expect(run_specs(:nvswitch, "spec/stand_in/health.rb", "spec/stand_in/driver_faults.rb")).to eq([])
   end
 
+  it "finds faults that a link's probe misses, in a communicator's self-test and in the command check" do
+    expect(run_specs(:nvswitch, "spec/stand_in/self_test.rb", "spec/stand_in/check.rb")).to eq([])
+  end
+
   it "reports each kind of misuse" do
     expect(run_specs(:islands, "spec/stand_in/misuse.rb")).not_to be_empty
   end

@@ -70,7 +70,8 @@ RSpec.describe "The self-test at a communicator's start", mode: Helpers::A_GPU_E
   end
 
   it "keeps GPU memory from UCX if calls on it are wrong", mode: Helpers::SERVED_MODES.first do
-    expect(faulty(4, "flaky_reads 3 all").run("[comm.explain(:all_reduce, bytes: 8), distinct(comm.all_reduce(buffer([1] * 30_000, dtype: :int32)))]"))
+    code = "[comm.explain(:all_reduce, bytes: 8), distinct(comm.all_reduce(buffer([1] * 30_000, dtype: :int32)))]"
+    expect(faulty(4, "flaky_reads 3 all").run(code))
       .to all(match([include(ucx: include(gpu_direct: false), failed_tests: [/\AUCX is not given GPU memory, because an all-reduce/]), [4]]))
   end
 

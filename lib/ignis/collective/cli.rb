@@ -4,6 +4,7 @@ require_relative "../collective"
 require_relative "cli/info"
 require_relative "cli/run"
 require_relative "cli/bench"
+require_relative "cli/check"
 require_relative "cli/plan_command"
 require_relative "cli/tune"
 
@@ -15,19 +16,20 @@ module Ignis
         Usage: ignis-collective COMMAND
 
           info                 devices, topology, transports, and why any is unavailable
+          check                check every collective, algorithm and link, and write a report (see check --help)
           bench COLLECTIVE     time and check a collective beside the copy floor (see bench --help)
           run -n N SCRIPT      one process a rank (see run --help)
           plan check|show|run  prove, draw or run a plan (see plan --help)
           tune                 time the algorithms, and save the winners (see tune --help)
           version
       TEXT
-      private_constant :USAGE, :Info, :Bench, :Run, :Ranks, :PlanSource, :PlanCommand, :Tune
+      private_constant :USAGE, :Info, :Check, :Bench, :Run, :Ranks, :PlanSource, :PlanCommand, :Tune
 
       class << self
         # Returns the exit status: 1 for a failure or a wrong result, 2 for bad arguments, or a failed rank's.
         def run(arguments, out: $stdout, err: $stderr)
           command, *rest = arguments
-          runner = { "bench" => Bench, "run" => Run, "plan" => PlanCommand, "tune" => Tune }[command]
+          runner = { "check" => Check, "bench" => Bench, "run" => Run, "plan" => PlanCommand, "tune" => Tune }[command]
           runner ? runner.run(rest, out, err) : describe(command, rest, out)
         rescue ArgumentError, OptionParser::ParseError, Error, SystemCallError => e
           err.puts "ignis-collective: #{e.message}"

@@ -9,16 +9,19 @@ module Ignis
       module Info
         class << self
           def text
+            failures = test_links
             matrix = tested_matrix
             [
               "ignis-collective #{VERSION}, Ruby #{RUBY_VERSION} (#{RUBY_PLATFORM})",
               section("Devices", [host, *gpus]),
               section("Health", health(matrix.device_ids)),
-              section("Topology", topology(matrix)),
+              section("Topology", topology(matrix) + failures),
               section("Transports", transports(matrix).map { |name, state| "#{name.to_s.ljust(14)}#{state}" }),
               section("NCCL's interface", [nccl_library])
             ].join("\n\n")
           end
+
+          def ucx? = ucx.start_with?("available")
 
           private
 
@@ -26,17 +29,27 @@ module Ignis
 
           # The section on devices says why a driver fails.
           def tested_matrix
-            test_links(Topology::Detector.new)
             Topology::Detector.new.matrix
           rescue DeviceError
             Topology::Matrix.new([])
           end
 
-          # Enabling peer access tests it, which takes some memory on each GPU.
-          def test_links(detector)
-            detector.enable_all_p2p!
-          rescue DeviceError => e
-            warn "ignis-collective: the links are shown as advertised, since they cannot be tested: #{e.message}"
+          # Probes each link, and has a communicator of all GPUs run its self-test. That takes some memory on each.
+          # Returns a line for each failure.
+          def test_links
+            gpu_ids = usable_gpus
+            return [] if gpu_ids.size < 2
+
+            Topology::Detector.new.enable_all_p2p!
+            Communicator.open(gpu_ids:) { |comm| comm.explain(:all_reduce, bytes: 0).fetch(:failed_tests, []) }
+          rescue Error, ArgumentError => e
+            ["the links may not work as shown, since they cannot be tested: #{e.message}"]
+          end
+
+          def usable_gpus
+            Array.new(Collective.gpu_count) { |id| id }
+          rescue DeviceError
+            []
           end
 
           def host = "cpu: #{Native.host_threads} threads, #{Native.instruction_set}"
