@@ -9,7 +9,7 @@ module Ignis
         # Starts the processes of one arrangement, passes on what they find, and sees to it that they end.
         class Workers
           # The self-test always runs, and nothing of the user's own job is read or written.
-          VARIABLES = { "IGNIS_SELF_TEST" => "on", "IGNIS_TRACE" => nil, "IGNIS_TUNING" => nil }.freeze
+          VARIABLES = { "IGNIS_SELF_TEST" => "on", "IGNIS_TRACE" => "", "IGNIS_TUNING" => "" }.freeze
           TICK = 0.05
           # How long the others have to end once one has failed. They may know the cause.
           GRACE = 2
