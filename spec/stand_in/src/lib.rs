@@ -6,6 +6,7 @@
 
 mod amd_smi;
 mod api;
+mod faults;
 mod graph;
 mod kernel;
 mod machine;
