@@ -36,8 +36,9 @@ struct SlotCall {
   u32 sends, receives;
   u32 tile_shift;  // a block has two to the power of this many packs of each move
   // For messages.
-  u32 legs, padding;
+  u32 legs;
   // For tiles.
+  u32 spreads;  // whether the switch writes a result to every GPU
   u32 batches, stages;
   u32 tile_bytes;
   u64 tiles;

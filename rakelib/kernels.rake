@@ -17,12 +17,14 @@ module Kernels
                 Int64 Int32 Int16 Int8 UInt64 UInt32 UInt16 UInt8 Bytes].freeze
   HOPPER_ELEMENTS = %w[BFloat16 Float8E4M3 Float8E5M2].freeze
   NARROW_FLOATS = ["Float16", *HOPPER_ELEMENTS].freeze
+  SWITCH_ELEMENTS = %w[Float64 Float32 Float16 BFloat16 Int64 Int32 UInt64 UInt32 Bytes].freeze
   VARIANTS = ELEMENTS.product([70]) + HOPPER_ELEMENTS.product([90])
   # Source, element and architecture of each module.
   MODULES = [*%w[spill checksum served transform].product(["Bytes"], [70]), ["convert", "BFloat16", 70],
              *["mixed"].product(NARROW_FLOATS, [70]),
              *%w[aligned direct plan packets].product(VARIANTS).map(&:flatten),
-             *%w[eager slots].product(ELEMENTS, [70, 90]), *["message"].product(["Bytes"], [70, 90])].freeze
+             *%w[eager slots].product(ELEMENTS, [70, 90]), *["message"].product(["Bytes"], [70, 90]),
+             *["multicast"].product(SWITCH_ELEMENTS, [90])].freeze
   # Contraction stays off so that the GPU rounds where the host does.
   FLAGS = %w[-ccbin g++ -std=c++17 -ptx -fmad=false -Werror all-warnings -Icuda].freeze
   MISSING = "nvcc 12.4 is missing: install micromamba and run bin/setup --release, or set NVCC"

@@ -49,6 +49,10 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
     end
   end
 
+  it "runs collectives through the switch, and falls back if any step of its set-up fails" do
+    expect(run_specs(:nvswitch, "spec/multicast_spec.rb", "spec/stand_in/multicast.rb")).to eq([])
+  end
+
   it "runs calls on streams between hosts as one kernel, and gives UCX their GPU memory" do
     files = %w[spec/hosts/served_spec.rb spec/stand_in/served.rb spec/processes/gpu_spec.rb]
     expect(run_specs(:nvswitch, *files, "--example", "four GPUs served", "--example", "unless UCX can", skips: true)).to eq([])

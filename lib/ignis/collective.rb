@@ -54,7 +54,7 @@ module Ignis
     REDUCTION_OPS = Communicator::REDUCTION_OPS
     # The dtypes that take every op.
     DTYPES = Native::ELEMENT_SIZES.keys.grep_v(/complex|bool/).freeze
-    ALGORITHMS = [:auto, *Native::ALGORITHMS].freeze
+    ALGORITHMS = Native::ALGORITHMS.freeze
 
     # At exit, finalizers run after every +at_exit+ block and before Ruby frees the tensors that calls may be using.
     ObjectSpace.define_finalizer(Native, proc { Native.halt })

@@ -9,11 +9,11 @@ class Trial
   # Tensors repeat with this period, so that Ruby can work out a large one quickly.
   PERIOD = 37
 
-  def initialize(comm, seed, largest: 3000)
+  def initialize(comm, seed, largest: 3000, algorithms: C::ALGORITHMS)
     @comm = comm
     @random = Random.new(seed)
     @own_seed = (seed * 64) + comm.rank
-    @call, @algorithm, @dtype, @op = [CALLS, C::ALGORITHMS, FORMATS.keys, %i[sum max min]].map { _1.sample(random: @random) }
+    @call, @algorithm, @dtype, @op = [CALLS, algorithms, FORMATS.keys, %i[sum max min]].map { _1.sample(random: @random) }
     @root = @random.rand(comm.size)
     @counts = Array.new(comm.size**2) { @random.rand([2, 40, 700, largest].sample(random: @random)) }
     @buffers_only = @random.rand(3).zero?

@@ -49,7 +49,7 @@ impl Matrix {
             Selector::new(devices.collect(), matrix, Isolate::Off, ignis_core::transport::connect),
             names::natural(bytes, "A size")?,
         );
-        let algorithm = names::ALGORITHMS.expect(ruby, algorithm, "algorithm")?.unwrap_or(Algorithm::Direct);
+        let algorithm = names::ALGORITHMS.expect(ruby, algorithm, "algorithm")?.built_in().unwrap_or(Algorithm::Direct);
         if !(1..=KERNEL_RANKS).contains(&ids.len()) {
             bail!(Argument, "With GPUs, one node takes 1 to {KERNEL_RANKS} ranks");
         }

@@ -4,6 +4,7 @@ use crate::errors::{Result, describe};
 use crate::plan::Plan;
 use ignis_core::communicator::Method;
 use ignis_core::memory::Device;
+use ignis_core::topology::MULTICAST;
 use ignis_error::bail;
 use ignis_plan::{Algorithm, DType, MAX_RANKS, Op};
 use ignis_sys::gpu::Driver;
@@ -48,13 +49,34 @@ impl<T: Copy> Symbols<T> {
     }
 }
 
+/// An algorithm that has a Symbol.
+#[derive(Clone, Copy)]
+pub enum Named {
+    Auto,
+    BuiltIn(Algorithm),
+    Multicast,
+}
+
+impl Named {
+    /// `None` for `:auto`.
+    pub fn method(self) -> Option<Method> {
+        match self {
+            Self::Auto => None,
+            Self::BuiltIn(algorithm) => Some(Method::BuiltIn(algorithm)),
+            Self::Multicast => Some(Method::Multicast),
+        }
+    }
+
+    pub fn built_in(self) -> Option<Algorithm> {
+        if let Self::BuiltIn(algorithm) = self { Some(algorithm) } else { None }
+    }
+}
+
 pub static DTYPES: Symbols<DType> = Symbols::new(|| DType::ALL.iter().map(|&dtype| (dtype.name(), dtype)).collect());
 pub static OPS: Symbols<Op> = Symbols::new(|| Op::ALL.iter().map(|&op| (op.name(), op)).collect());
-pub static ALGORITHMS: Symbols<Option<Algorithm>> = Symbols::new(|| {
-    [("auto", None)]
-        .into_iter()
-        .chain(Algorithm::ALL.iter().map(|&algorithm| (algorithm.name(), Some(algorithm))))
-        .collect()
+pub static ALGORITHMS: Symbols<Named> = Symbols::new(|| {
+    let plans = Algorithm::ALL.iter().map(|&algorithm| (algorithm.name(), Named::BuiltIn(algorithm)));
+    [("auto", Named::Auto)].into_iter().chain(plans).chain([(MULTICAST, Named::Multicast)]).collect()
 });
 static HOST: Symbols<Device> = Symbols::new(|| vec![("cpu", Device::Host)]);
 
@@ -74,7 +96,7 @@ pub fn op(ruby: &Ruby, value: Value) -> Result<Op> {
 pub fn algorithm(ruby: &Ruby, value: Value) -> Result<Option<Method>> {
     match Plan::inside(ruby, value) {
         Some(plan) => Ok(Some(Method::Custom(plan))),
-        None => Ok(ALGORITHMS.expect(ruby, value, "algorithm")?.map(Method::BuiltIn)),
+        None => Ok(ALGORITHMS.expect(ruby, value, "algorithm")?.method()),
     }
 }
 
@@ -113,6 +135,9 @@ pub fn init(ruby: &Ruby, native: RModule) -> std::result::Result<(), magnus::Err
     DType::ALL.iter().try_for_each(|dtype| sizes.aset(ruby.to_symbol(dtype.name()), dtype.bytes()))?;
     sizes.freeze();
     native.const_set("ELEMENT_SIZES", sizes)?;
-    native.const_set("ALGORITHMS", ruby.ary_from_iter(Algorithm::ALL.iter().map(|it| ruby.to_symbol(it.name()))))?;
+    native.const_set(
+        "ALGORITHMS",
+        ruby.ary_from_iter((ALGORITHMS.entries)().iter().map(|(name, _)| ruby.to_symbol(name))),
+    )?;
     native.const_set("MAX_RANKS", MAX_RANKS)
 }

@@ -38,7 +38,7 @@ impl Plan {
     }
 
     fn builtin(ruby: &Ruby, collective: String, algorithm: Value, ranks: usize, root: usize) -> Result<Self> {
-        let Some(Some(algorithm)) = names::ALGORITHMS.find(ruby, algorithm) else {
+        let Some(names::Named::BuiltIn(algorithm)) = names::ALGORITHMS.find(ruby, algorithm) else {
             let names = Vec::from_iter(Algorithm::ALL.iter().map(|algorithm| format!(":{algorithm}")));
             bail!(Plan, "The built-in plans are {}", names.join(", "))
         };
@@ -76,7 +76,7 @@ pub fn refuse(method: Option<Method>, call: &str) -> Result<()> {
 }
 
 fn tree_parents(ruby: &Ruby, algorithm: Value, ranks: usize, root: usize) -> Result<Vec<Vec<usize>>> {
-    match names::ALGORITHMS.expect(ruby, algorithm, "algorithm")? {
+    match names::ALGORITHMS.expect(ruby, algorithm, "algorithm")?.built_in() {
         Some(algorithm) if root < ranks && ranks <= MAX_RANKS => Ok(algorithm.parents(ranks, root)),
         _ => bail!(Argument, "Invalid GPU index: {root}. Valid: 0-{}", ranks.saturating_sub(1)),
     }

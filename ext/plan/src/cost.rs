@@ -1,6 +1,6 @@
 //! What a plan asks of any machine: the bytes between each pair of ranks, and its longest chain of moves.
 
-use crate::{Machine, Plan, Position, Signals, Step, Stepper};
+use crate::{Collective, Machine, Plan, Position, Signals, Step, Stepper};
 use ignis_error::Result;
 
 pub struct Demand {
@@ -95,6 +95,19 @@ impl Demand {
             flow[from][to] += 1.0;
         }
         Self { hops: 1, chunks: 1, flow }
+    }
+
+    /// Through a switch that folds and copies. Each rank's traffic with the switch counts as if it went to the next rank.
+    pub fn of_multicast(collective: Collective, ranks: usize) -> Self {
+        let parts = collective.parts(ranks) as f64;
+        let across = if collective == Collective::AllReduce { 1.0 + 1.0 / ranks as f64 } else { parts };
+        let mut flow = vec![vec![0.0; ranks]; ranks];
+        for rank in 0..ranks {
+            // The copies into the slots and out of them each read and write.
+            flow[rank][rank] = if collective.in_place() { 4.0 } else { 2.0 * (parts + 1.0) };
+            flow[rank][(rank + 1) % ranks] = across;
+        }
+        Self { hops: 3, chunks: 1, flow }
     }
 
     /// `are_apart` says whether two ranks are on different nodes.

@@ -113,14 +113,15 @@ module Ignis
 
       # How a call would run: its +:algorithm+, its +:transports+ and the cost model's +:predicted_us+.
       # Between nodes, +:ucx+ has its +:version+, +:transports+, +:gpu_direct+, +:gpu_direct_on_streams+, and
-      # what is +:encrypted+. +:failed_tests+ says why any links are avoided. +bytes+ is the size of one rank's input.
+      # what is +:encrypted+. +:failed_tests+ says why any links are avoided, and +:no_multicast+ why a call that
+      # wants the switch does not get it. +bytes+ is the size of one rank's input.
       def explain(collective, bytes:, dtype: :float32, op: :sum, algorithm: :auto)
         collective = { all_reduce_many: :all_reduce, broadcast!: :broadcast }.fetch(collective, collective)
-        chosen, transports, predicted_us, ucx = @engine.explain(collective, bytes, dtype, op, algorithm)
+        chosen, transports, predicted_us, ucx, no_multicast = @engine.explain(collective, bytes, dtype, op, algorithm)
         ucx &&= %i[version transports gpu_direct gpu_direct_on_streams encrypted].zip(ucx).to_h
         ucx[:encrypted] = ucx[:encrypted].to_sym if ucx
         { algorithm: chosen || algorithm, transports:, predicted_us: predicted_us.round(1), ucx: }
-          .merge(failed_tests:).compact
+          .merge(failed_tests:, no_multicast:).compact
       end
 
       # The +:calls+ that have succeeded in this process since #initialize!, the +:bytes+ of its tensors in them, and

@@ -1,7 +1,8 @@
-# Compiles the gem's kernels for the CPU: a library in $(OUT) for each module that a GPU of compute capability 8.0 loads.
+# Compiles the gem's kernels for the CPU: a library in $(OUT) for each module that a GPU of compute capability 8.0 loads,
+# and for those of multicast.
 # It also builds the UCX that takes their memory.
 KERNELS := ../../../kernels
-MODULES ?= $(patsubst %.ptx.gz,%,$(filter %_70.ptx.gz,$(shell tar -tf $(KERNELS)/cuda.tar)))
+MODULES ?= $(patsubst %.ptx.gz,%,$(filter %_70.ptx.gz multicast_%,$(shell tar -tf $(KERNELS)/cuda.tar)))
 
 # Without contraction, the arithmetic rounds where a GPU's does.
 FLAGS := -std=c++20 -O1 -ffp-contract=off -fno-strict-aliasing -fno-exceptions -fvisibility=hidden -fPIC -shared

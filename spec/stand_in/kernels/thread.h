@@ -8,7 +8,7 @@ using u64 = unsigned long long;
 using i32 = int;
 using i64 = long long;
 
-enum Access : u32 { READ, WRITE, POLL, WRITE_FOR_OWN_GPU };
+enum Access : u32 { READ, WRITE, POLL, WRITE_FOR_OWN_GPU, MULTICAST_READ, MULTICAST_WRITE };
 
 constexpr u32 SHARED_VARIABLES = 2, SHARED_VARIABLE_BYTES = 8192;
 

@@ -128,6 +128,10 @@ impl Machine {
         if self == Self::Mi210 { 40 } else { 10 }
     }
 
+    pub fn has_multicast(self) -> bool {
+        self == Self::NvSwitch
+    }
+
     pub fn has_nvml(self) -> bool {
         !matches!(self, Self::All | Self::None | Self::Islands)
     }

@@ -16,6 +16,8 @@ pub enum Kind {
     Plain(Context),
     /// From `cuMemMap` or an IPC handle: for the GPUs that have been granted access, a bit each.
     Mapped { device: usize, granted: u8, is_for_rdma: bool },
+    /// A multicast object, which only multimem instructions can use. `team` is where the host keeps it.
+    Multicast { team: u64, granted: u8 },
     /// Host memory for one context, or for all if it is portable.
     Pinned(Option<Context>),
     /// Registered host memory under WSL2 or HIP, which only copies can use at the host's address.
@@ -65,6 +67,8 @@ pub struct Allocation {
     pub physical: Physical,
     pub is_exportable: bool,
     pub is_for_rdma: bool,
+    /// Where the host keeps it, once it is mapped.
+    pub mapped_at: Option<u64>,
 }
 
 #[derive(Default)]
@@ -165,6 +169,15 @@ pub struct View<'a> {
 impl View<'_> {
     /// The region of a range, if this context's copies can reach all of it.
     pub fn for_copy(self, address: u64, bytes: usize) -> Result<Region> {
+        let region = self.for_multimem(address, bytes)?;
+        if let Kind::Multicast { .. } = region.kind {
+            violation!(IllegalAddress, "{} uses the multicast address {address:#x} as ordinary memory", self.context);
+        }
+        Ok(region)
+    }
+
+    /// The same, but it may be a multicast object's.
+    pub fn for_multimem(self, address: u64, bytes: usize) -> Result<Region> {
         let context = self.context;
         // An overrun lands in the gap after its allocation.
         let overrun = || self.memory.region(address & !4095).filter(|_| address & GPU_ADDRESS != 0);
@@ -190,6 +203,9 @@ impl View<'_> {
             }
             Kind::Mapped { device, granted, .. } if granted >> context.device & 1 == 0 => {
                 violation!(IllegalAddress, "{context} uses virtual memory of GPU {device} without being granted access")
+            }
+            Kind::Multicast { granted, .. } if granted >> context.device & 1 == 0 => {
+                violation!(IllegalAddress, "{context} uses a multicast object without being granted access")
             }
             Kind::Pinned(Some(owner)) if owner != context => {
                 violation!(IllegalAddress, "{context} uses host memory that is pinned only for {owner}")

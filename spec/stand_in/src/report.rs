@@ -19,6 +19,7 @@ pub enum Code {
     PeerAccessAlreadyEnabled = 704,
     PeerAccessNotEnabled = 705,
     NotSupported = 801,
+    SystemNotReady = 802,
     CaptureUnsupported = 900,
     CaptureImplicit = 906,
     Unknown = 999,

@@ -69,6 +69,7 @@ pub struct World {
     pub functions: HashMap<Handle, Function>,
     pub graphs: Graphs,
     pub memory: Memory,
+    pub multicast_objects: HashMap<Handle, crate::api::multicast::Object>,
     pub schedule: Schedule,
 }
 

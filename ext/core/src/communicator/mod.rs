@@ -12,6 +12,7 @@ mod jobs;
 mod message_queue;
 mod method;
 mod multi_process;
+mod multicast;
 mod observer;
 mod options;
 mod planner;
@@ -222,7 +223,7 @@ impl Communicator {
                 "a graph takes up to 24 messages a call, none of them from a rank to itself, and a block for each peer in each direction.",
             )
         } else if !request.may_be_direct() {
-            Some("between processes, only algorithm: :auto and :direct can.")
+            Some("between processes, only algorithm: :auto, :direct and :multicast can.")
         } else if Device::Gpu(order.streams[0].context.device) != self.ranks.devices[0] {
             Some("between processes, the stream must be on the rank's own GPU.")
         } else {

@@ -9,6 +9,7 @@ use crate::settings::Settings;
 use crate::topology::Tuning;
 use ignis_error::{Result, bail};
 use ignis_plan::MAX_RANKS;
+use ignis_sys::gpu::Driver;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +27,11 @@ pub struct Options {
 impl Options {
     pub(super) fn gpus(&self) -> Vec<usize> {
         self.devices.iter().filter_map(|device| if let Device::Gpu(id) = device { Some(*id) } else { None }).collect()
+    }
+
+    /// Whether the driver offers multicast on all of this process's GPUs.
+    pub(super) fn have_multicast(&self) -> bool {
+        self.gpus().into_iter().all(|id| Driver::gpu(id).is_ok_and(|gpu| gpu.has_multicast))
     }
 
     /// Finds what is wrong or lacking for a communicator with that many other processes, before any has to wait for this one.

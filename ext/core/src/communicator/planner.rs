@@ -5,7 +5,7 @@ use super::request::Kind;
 use crate::lru::Lru;
 use crate::memory::Device;
 use crate::observe::Log;
-use crate::topology::{Cluster, Cost, Link, Path, Selector, Tuning, Winners, fastest};
+use crate::topology::{Cluster, Cost, Fastest, Link, Path, Selector, Tuning, Winners, fastest};
 use crate::transport;
 use ignis_error::{Error, Result, bail};
 use ignis_plan::cost::Demand;
@@ -33,6 +33,8 @@ pub struct Explanation {
     pub transports: Vec<&'static str>,
     pub predicted_us: f64,
     pub ucx: Option<UcxReport>,
+    /// Why a call that wants the switch does not get it.
+    pub no_multicast: Option<String>,
 }
 
 /// What joins the nodes.
@@ -89,9 +91,11 @@ pub struct Planner {
     pub inline_bytes: usize,
     /// With a process a GPU, an input below this size goes through slots, whatever its memory.
     pub slots_below: usize,
+    /// Why no call can go through an NVSwitch. It is the same in every process.
+    pub no_multicast: Option<String>,
     /// Whether `:auto` must fold in rank order.
     rank_order: bool,
-    winners: Winners,
+    pub(super) winners: Winners,
     /// The built-in ones, and those that users wrote.
     plans: [Lru<Recipe, Arc<Plan>>; 2],
     costs: FxHashMap<(Collective, Algorithm), Cost>,
@@ -103,7 +107,19 @@ impl Planner {
         let winners = tuning.map(|tuning| tuning.winners_for(&selector.arrangement())).unwrap_or_default();
         let kept = if is_large(selector.devices().len()) { KEPT_LARGE_PLANS } else { KEPT_PLANS };
         let ((ucx, inline_bytes, costs), plans) = (Default::default(), [kept, KEPT_CUSTOM_PLANS].map(Lru::new));
-        Self { selector, all_mapped, log, ucx, inline_bytes, slots_below: 0, rank_order, winners, plans, costs }
+        Self {
+            selector,
+            all_mapped,
+            log,
+            ucx,
+            inline_bytes,
+            slots_below: 0,
+            no_multicast: None,
+            rank_order,
+            winners,
+            plans,
+            costs,
+        }
     }
 
     /// Whether `:auto` goes by the cost model.
@@ -111,7 +127,7 @@ impl Planner {
         !self.rank_order
     }
 
-    /// `part_bytes` is the size of one of the collective's parts.
+    /// For a call that does not go through the switch. `part_bytes` is the size of one of the collective's parts.
     pub fn choose(
         &mut self,
         collective: Collective,
@@ -138,7 +154,7 @@ impl Planner {
         }))
     }
 
-    fn input_bytes(&self, collective: Collective, part_bytes: usize) -> usize {
+    pub(super) fn input_bytes(&self, collective: Collective, part_bytes: usize) -> usize {
         part_bytes.saturating_mul(collective.input_parts(self.selector.devices().len()))
     }
 
@@ -148,7 +164,10 @@ impl Planner {
 
     pub(super) fn tuned(&self, collective: Collective, part_bytes: usize) -> Option<Algorithm> {
         let bytes = self.input_bytes(collective, part_bytes);
-        self.winners.find(collective, bytes).map(|winner| winner.for_collective(collective))
+        match self.winners.find(collective, bytes)? {
+            Fastest::Plan(winner) => Some(winner.for_collective(collective)),
+            Fastest::Multicast => None,
+        }
     }
 
     /// Whether `:auto` would lose precision in a ring or a tree.
@@ -252,7 +271,14 @@ impl Planner {
         } else {
             bytes
         };
-        let algorithm = self.choose(collective, asked, Some(reduction).filter(|_| collective.folds()), part_bytes)?;
+        let reduction = collective.folds().then_some(reduction);
+        let wants_multicast = self.wants_multicast(asked, collective, self.input_bytes(collective, part_bytes));
+        let no_multicast = wants_multicast.then(|| self.why_no_multicast(collective, reduction)).flatten();
+        let asked = Method::without_switch(asked);
+        let algorithm = match no_multicast {
+            None if wants_multicast => Method::Multicast,
+            _ => self.choose(collective, asked, reduction, part_bytes)?,
+        };
         let demand = self.demand(kind, &algorithm)?;
         let cost = match (&demand, &algorithm) {
             (Some(demand), _) => self.selector.cost(demand),
@@ -265,7 +291,8 @@ impl Planner {
             Some(cluster) => cluster.agreement_us(bytes * ranks),
             None => cost.microseconds(part_bytes) + self.staging_us(kind, bytes),
         };
-        Ok(Explanation { algorithm, transports: self.transports(demand.as_ref()), predicted_us, ucx: self.ucx.clone() })
+        let transports = self.transports(demand.as_ref());
+        Ok(Explanation { algorithm, transports, predicted_us, ucx: self.ucx.clone(), no_multicast })
     }
 
     /// Between nodes, the time of the copies between a GPU and pinned memory. No algorithm changes it.
@@ -288,6 +315,7 @@ impl Planner {
             Kind::SendRecv(pair) => Demand::of_pairs(ranks, [(pair.from, pair.to)]),
             Kind::Exchange { .. } => Demand::of_pairs(ranks, (0..ranks).map(|rank| (rank, (rank + 1) % ranks))),
             _ if is_large(ranks) => return Ok(None),
+            _ if *method == Method::Multicast => Demand::of_multicast(kind.collective(), ranks),
             _ => Demand::of(&draft(&self.selector, kind.collective(), method, Partials::Exact))?,
         }))
     }
@@ -334,6 +362,7 @@ fn draft(selector: &Selector, collective: Collective, method: &Method, partials:
             plan.compile(collective, partials == Partials::Exact, selector.cluster().map(|cluster| &cluster.nodes[..]))
         }
         Method::BuiltIn(algorithm) => algorithm.plan(collective, selector.order()),
+        Method::Multicast => unreachable!("a call through the switch has no plan"),
     }
 }
 

@@ -59,6 +59,19 @@ impl Planner {
         self.log_call(kind, job, &Method::DIRECT, format_args!("slots"), why)
     }
 
+    /// The same for a call that goes through the switch.
+    pub(super) fn log_multicast(&mut self, kind: Kind, job: &Job, asked: Option<&Method>) -> Result<()> {
+        let why = if asked.is_some() { "the call asks for it" } else { "it is the winner in IGNIS_TUNING" };
+        self.log_call(kind, job, &Method::Multicast, format_args!("{asked:?}"), |_| Ok(why.into()))
+    }
+
+    pub(super) fn log_no_multicast(&mut self, kind: Kind, reason: &str) {
+        let line = format!("{} does not take :multicast, because {reason}", kind.name());
+        if self.log.is_on() && self.log.is_new(line.clone()) {
+            self.log.say(Level::Info, line);
+        }
+    }
+
     /// Calls that differ in `variant` are logged apart.
     fn log_call(
         &mut self,

@@ -155,13 +155,13 @@ impl<'a> Request<'a> {
     pub fn method(&self) -> Option<Method> {
         match self.algorithm.as_ref()? {
             Method::BuiltIn(algorithm) => Some(Method::BuiltIn(algorithm.for_collective(self.kind.collective()))),
-            custom => Some(custom.clone()),
+            other => Some(other.clone()),
         }
     }
 
     #[inline]
     pub fn may_be_direct(&self) -> bool {
-        self.method().is_none_or(|method| method == Method::DIRECT)
+        self.method().is_none_or(|method| method == Method::DIRECT || method == Method::Multicast)
     }
 
     pub fn check_method(&self, ranks: usize) -> Result<()> {

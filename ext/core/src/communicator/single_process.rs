@@ -7,7 +7,7 @@ use super::planner::{Planner, Reach};
 use super::request::{Kind, Ranks, Request};
 use super::results::{self, Made};
 use super::self_test::{Bounded, Candidate, Route, Routes, Started};
-use super::{Method, Options, checks, ranks_of};
+use super::{Method, Options, checks, multicast, ranks_of};
 use crate::control::Group;
 use crate::exec::{Bindings, gpu, host};
 use crate::memory::{Allocation, Device};
@@ -124,7 +124,8 @@ impl SingleProcess {
         let gpu = (!gpus.is_empty())
             .then(|| gpu::Engine::new(&layout, settings, timeout, &mut gpu::Alone, caller))
             .transpose()?;
-        let planner = Planner::new(selector, reproducible, options.tuning.as_deref(), Log::new(settings.log, 0));
+        let mut planner = Planner::new(selector, reproducible, options.tuning.as_deref(), Log::new(settings.log, 0));
+        planner.no_multicast = multicast::obstacle(&planner.selector, options, options.have_multicast());
         planner.log_start(1, None);
         Ok(Self { ranks, settings, planner, queue: LocalQueue::new(), cache: CallCache::new(), gpu, failure: None })
     }
@@ -257,13 +258,20 @@ impl SingleProcess {
         reachable: bool,
         caller: &mut dyn Caller,
     ) -> Result<()> {
+        if let Some(engine) = &mut self.gpu
+            && let Some(multicast) =
+                self.planner.multicast_for((request, &ready.jobs), (engine, None), &mut gpu::Alone, caller)?
+        {
+            let tensors = request.tensors().copied().collect();
+            return engine.prepare_through_switch(&mut ready.gpu, (&ready.jobs, tensors), &multicast, caller);
+        }
         let (reach, note) = if reachable {
             (Reach::Links, "")
         } else {
             (Reach::Unit, "; but it is staged through the host, since peer GPUs cannot address some tensor")
         };
         for job in &ready.jobs {
-            let asked = request.algorithm.as_ref();
+            let asked = Method::without_switch(request.algorithm.as_ref());
             let method = self.planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
             // A lone rank has no one to relay through, and may still have to scale.
             let method = if job.ranks == 1 { Method::DIRECT } else { method };

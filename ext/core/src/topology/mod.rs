@@ -20,4 +20,4 @@ pub use link::{Connect, Ends, Link};
 pub use matrix::{Distance, Interconnect, Matrix, Path};
 pub use model::{Cost, fastest};
 pub use selector::{MOST_ISOLATED, Selector};
-pub use tuning::{Tuning, Winners};
+pub use tuning::{Fastest, MULTICAST, Tuning, Winners};

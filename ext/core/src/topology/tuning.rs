@@ -11,6 +11,8 @@ use std::collections::BTreeSet;
 use std::io::Read;
 use std::sync::Arc;
 
+/// The name of the one algorithm that is no plan.
+pub const MULTICAST: &str = "multicast";
 const FORMAT: &str = "ignis-collective-tuning";
 const VERSION: u32 = 1;
 const MOST_BYTES: u64 = 4 << 20;
@@ -52,7 +54,14 @@ struct Winner {
     algorithm: String,
 }
 
-type BySize = Vec<(u64, Algorithm)>;
+/// What has been the fastest.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fastest {
+    Plan(Algorithm),
+    Multicast,
+}
+
+type BySize = Vec<(u64, Fastest)>;
 
 pub struct Tuning {
     entries: Vec<(Arrangement, String, BySize)>,
@@ -127,7 +136,8 @@ impl Tuning {
                 bail!(Argument, "has an unknown collective, {collective:.40}");
             }
             let read = |Winner { bytes, algorithm }| match Algorithm::ALL.iter().find(|it| it.name() == algorithm) {
-                Some(&known) => Ok((bytes, known)),
+                Some(&known) => Ok((bytes, Fastest::Plan(known))),
+                None if algorithm == MULTICAST => Ok((bytes, Fastest::Multicast)),
                 None => bail!(Argument, "has an unknown algorithm, {algorithm:.40}"),
             };
             entries.push((arrangement, collective, winners.into_iter().map(read).collect::<Result<_>>()?));
@@ -148,7 +158,7 @@ pub struct Winners(Vec<(String, BySize)>);
 
 impl Winners {
     /// That of the size that is nearest by ratio.
-    pub fn find(&self, collective: Collective, bytes: usize) -> Option<Algorithm> {
+    pub fn find(&self, collective: Collective, bytes: usize) -> Option<Fastest> {
         let (_, winners) = self.0.iter().find(|(name, _)| name == collective.name())?;
         let distance = |size: u64| (size.max(1) as f64 / bytes.max(1) as f64).ln().abs();
         winners.iter().min_by(|one, other| distance(one.0).total_cmp(&distance(other.0))).map(|winner| winner.1)

@@ -20,6 +20,8 @@ use std::sync::Arc;
 
 /// Its version and transports, and whether it is given GPU memory: at all, and on streams.
 type UcxFacts = (String, Vec<String>, bool, bool, &'static str);
+/// The algorithm unless it is a plan, the transports, the predicted microseconds, and why the switch is not used.
+type Explained = (Option<Symbol>, RArray, f64, Option<UcxFacts>, Option<String>);
 
 /// Builds a kind from its root, or from the pairs of ranks that send and receive.
 type Shape = for<'a> fn(usize, &'a [Pair], &'a [Pair]) -> Kind<'a>;
@@ -289,7 +291,6 @@ impl Engine {
         Ok(ruby.ary_from_iter(all.iter().map(|bytes| ruby.str_from_slice(bytes))))
     }
 
-    /// The algorithm unless it is a plan, the transports and the predicted microseconds.
     fn explain(
         ruby: &Ruby,
         this: &Self,
@@ -298,7 +299,7 @@ impl Engine {
         dtype: Value,
         op: Value,
         algorithm: Value,
-    ) -> Result<(Option<Symbol>, RArray, f64, Option<UcxFacts>)> {
+    ) -> Result<Explained> {
         let (shape, bytes) = (KINDS.expect(ruby, kind, "collective")?, names::natural(bytes, "bytes")?);
         let (reduction, algorithm) = (
             Reduction { dtype: names::dtype(ruby, dtype)?, op: names::op(ruby, op)?, scale: None },
@@ -314,14 +315,15 @@ impl Engine {
         let transports = ruby.ary_from_iter(explanation.transports.iter().map(|name| ruby.to_symbol(name)));
         Ok((
             match explanation.algorithm {
-                Method::BuiltIn(algorithm) => Some(ruby.to_symbol(algorithm.name())),
                 Method::Custom(_) => None,
+                named => Some(ruby.to_symbol(named.name())),
             },
             transports,
             explanation.predicted_us,
             explanation
                 .ucx
                 .map(|ucx| (ucx.version, ucx.transports, ucx.takes_gpu_memory, ucx.serves_streams, ucx.encrypted)),
+            explanation.no_multicast,
         ))
     }
 }

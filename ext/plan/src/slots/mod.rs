@@ -28,6 +28,8 @@ pub enum Protocol {
     Eager,
     /// Each rank folds a slice, and hands the result round. That takes two hops, and the fewest bytes.
     Sliced,
+    /// Each source goes to a slot of its own rank. One move then has an NVSwitch fold those, or copy one, into every target's.
+    Multicast,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,6 +48,17 @@ pub struct Slot {
 pub enum Operand {
     Tensor(Place),
     Slot(Slot),
+    /// Every rank's slot of this one's stage and index. As a source it is their fold, in any order.
+    Multicast(Slot),
+}
+
+impl Operand {
+    pub fn slot(&self) -> Option<&Slot> {
+        match self {
+            Self::Tensor(_) => None,
+            Self::Slot(slot) | Self::Multicast(slot) => Some(slot),
+        }
+    }
 }
 
 pub type Operands = SmallVec<[Operand; 2]>;
@@ -111,10 +124,8 @@ impl Schedule {
             counts[step.rank][step.stage] += 1;
             self.most_moves = self.most_moves.max(counts[step.rank][step.stage]);
             self.stages = self.stages.max(step.stage + 1);
-            for target in &step.targets {
-                if let Operand::Slot(slot) = target {
-                    self.slots[slot.stage] = self.slots[slot.stage].max(slot.index + 1);
-                }
+            for slot in step.targets.iter().filter_map(Operand::slot) {
+                self.slots[slot.stage] = self.slots[slot.stage].max(slot.index + 1);
             }
         }
         let bytes = moves.iter().map(|step| step.bytes).max().unwrap_or(0);

@@ -1,7 +1,7 @@
 //! Has the prover of staged calls check a batch. To it, each stage is a step between two barriers, and each slot is staging memory
-//! that holds a whole move.
+//! that holds a whole move. A multicast operand is the slots of all ranks.
 
-use super::{MOST_RANKS, MOVES_A_STAGE, Move, Operand, Protocol, STAGES, Terms};
+use super::{MOST_RANKS, MOVES_A_STAGE, Move, Operand, Protocol, STAGES, Slot, Terms};
 use crate::RankMap;
 use crate::job::{Job, Memory, Place, Region};
 use crate::staging::{self, Barrier, Setting, Share, Step};
@@ -28,27 +28,33 @@ pub fn prove(covered: &Job, moves: &[Move], terms: &Terms) -> Result<()> {
 
 /// An executor keeps a slot's bytes only until the next stage.
 fn check_stages(step: &Move) -> Result<()> {
-    let is_late = |source: &Operand| matches!(source, Operand::Slot(slot) if slot.stage + 1 != step.stage);
-    let is_foreign = |target: &Operand| matches!(target, Operand::Slot(slot) if (slot.sender, slot.stage) != (step.rank, step.stage));
-    if step.sources.iter().any(is_late) || step.targets.iter().any(is_foreign) {
+    let is_late = |slot: &Slot| slot.stage + 1 != step.stage;
+    let is_foreign = |slot: &Slot| (slot.sender, slot.stage) != (step.rank, step.stage);
+    if step.sources.iter().filter_map(Operand::slot).any(is_late)
+        || step.targets.iter().filter_map(Operand::slot).any(is_foreign)
+    {
         bail!(Plan, "Rank {} uses a slot that is not for its stage {}", step.rank, step.stage);
     }
     Ok(())
 }
 
 fn share_of(rank: usize, covered: &Job, moves: &[Move], protocol: Protocol, slot_bytes: usize) -> Share {
-    let place = |operand: &Operand| match *operand {
-        Operand::Tensor(place) => place,
-        Operand::Slot(slot) => {
-            let series = if protocol == Protocol::Eager { slot.sender } else { slot.stage };
-            let offset = (series * MOVES_A_STAGE + slot.index) * slot_bytes;
-            Place { rank: slot.holder, region: Region::Staging(slot.memory), offset }
-        }
+    let place_of = |slot: Slot, holder: usize| {
+        let series = if protocol == Protocol::Eager { slot.sender } else { slot.stage };
+        let offset = (series * MOVES_A_STAGE + slot.index) * slot_bytes;
+        Place { rank: holder, region: Region::Staging(slot.memory), offset }
+    };
+    let places = |operand: &Operand| match *operand {
+        Operand::Tensor(place) => vec![place],
+        Operand::Slot(slot) => vec![place_of(slot, slot.holder)],
+        Operand::Multicast(slot) => (0..covered.ranks).map(|holder| place_of(slot, holder)).collect(),
     };
     let job = |step: &Move| {
-        let reduction = covered.reduction.filter(|_| step.sources.len() > 1);
-        let mut job = Job::of_moves(step.sources.len(), step.targets.len(), covered.ranks, reduction);
-        job.push(step.bytes, step.sources.iter().chain(&step.targets).map(place));
+        let [sources, targets] =
+            [&step.sources, &step.targets].map(|side| Vec::from_iter(side.iter().flat_map(places)));
+        let reduction = covered.reduction.filter(|_| sources.len() > 1);
+        let mut job = Job::of_moves(sources.len(), targets.len(), covered.ranks, reduction);
+        job.push(step.bytes, sources.into_iter().chain(targets));
         (job, None)
     };
     let steps = (0..STAGES).flat_map(|stage| {

@@ -45,7 +45,7 @@ impl<'a> Router<'a> {
         let (before, shape) = (self.moves.len(), self.job.shape);
         self.route(&transfer.places[..shape.sources], &transfer.places[shape.target_columns()], transfer.bytes);
         // Fewer slots can be larger, so a batch has no more than one transfer may need.
-        let most_slots = self.job.ranks - 1;
+        let most_slots = self.job.ranks - usize::from(self.terms.protocol != Protocol::Multicast);
         let fits = self.loads.iter().flatten().all(|load| {
             load.moves <= MOVES_A_STAGE
                 && load.operands <= OPERANDS_A_STAGE
@@ -64,6 +64,10 @@ impl<'a> Router<'a> {
     fn route(&mut self, sources: &[Place], targets: &[Place], bytes: usize) {
         match (self.terms.protocol, sources, self.job.collective) {
             (Protocol::Eager, ..) => self.send_to_each(sources, targets, bytes),
+            (Protocol::Multicast, &[one], _) => self.multicast(one.rank, sources, targets, 0..bytes),
+            (Protocol::Multicast, _, Collective::AllReduce) => slices(bytes, 0..self.job.ranks)
+                .for_each(|(worker, range)| self.multicast(worker, sources, targets, range)),
+            (Protocol::Multicast, ..) => self.multicast(targets[0].rank, sources, targets, 0..bytes),
             (_, &[source], Collective::Broadcast { .. }) if self.relays(source.rank, bytes) => {
                 self.relay(source, targets, bytes)
             }
@@ -100,6 +104,26 @@ impl<'a> Router<'a> {
             let first_targets = own.iter().map(tensor).chain([slot]).collect();
             self.push(source.rank, 0, range.len(), smallvec![tensor(&source)], first_targets);
             self.spread(worker, 1, smallvec![slot], &others, range);
+        }
+    }
+
+    /// Has `worker` take that range across the switch. Tensors cannot be bound to it, so they are copied in and out.
+    fn multicast(&mut self, worker: usize, sources: &[Place], targets: &[Place], range: Range<usize>) {
+        // The slots have the same index at every rank, so the first rank's count serves all.
+        let index = take_next(&mut self.loads[0][0].slots[Memory::Gpu as usize]);
+        let input = |holder| Slot { holder, memory: Memory::Gpu, sender: holder, stage: 0, index };
+        let result = |holder| Slot { sender: worker, stage: 1, ..input(holder) };
+        let (bytes, collective) = (range.len(), self.job.collective);
+        for &source in sources {
+            let slot = Operand::Slot(input(source.rank));
+            self.push(source.rank, 0, bytes, smallvec![tensor_at(source, &range)], smallvec![slot]);
+        }
+        let read = if collective.folds() { Operand::Multicast } else { Operand::Slot };
+        let written = if collective.spreads() { Operand::Multicast } else { Operand::Slot };
+        self.push(worker, 1, bytes, smallvec![read(input(worker))], smallvec![written(result(worker))]);
+        for &target in targets {
+            let slot = Operand::Slot(result(target.rank));
+            self.push(target.rank, 2, bytes, smallvec![slot], smallvec![tensor_at(target, &range)]);
         }
     }
 

@@ -18,16 +18,13 @@ struct Case {
 fn cases() -> impl Strategy<Value = Case> {
     let ranks = prop_oneof![8 => 2..9usize, 1 => 31..=MOST_RANKS];
     let lengths = prop::collection::vec(prop_oneof![Just(0), 1..3000usize, 200_000..900_000usize], 1..5);
-    let protocol = prop::sample::select(&[Protocol::Eager, Protocol::Sliced][..]);
+    let protocol = prop::sample::select(&[Protocol::Eager, Protocol::Sliced, Protocol::Multicast][..]);
     let placement = prop::sample::select(&[Placement::Usual, Placement::OutOfPlace][..]);
     (ranks, 0..6usize, placement, lengths, protocol, prop::sample::select(&[1, 2, 64][..])).prop_map(
-        |(ranks, collective, placement, lengths, protocol, island)| Case {
-            ranks,
-            collective,
-            placement,
-            lengths,
-            protocol,
-            island,
+        |(ranks, collective, placement, lengths, protocol, island)| match protocol {
+            // A switch links all ranks, and is of no use in an all-to-all.
+            Protocol::Multicast => Case { ranks, collective: collective % 5, placement, lengths, protocol, island: 64 },
+            _ => Case { ranks, collective, placement, lengths, protocol, island },
         },
     )
 }
@@ -101,4 +98,16 @@ fn a_rank_of_four_sends_one_and_a_half_times_its_tensor_in_an_all_reduce_and_onc
         let sent = |step: &Move| step.bytes * step.targets.iter().filter(|it| matches!(it, Operand::Slot(_))).count();
         assert_eq!(schedule.batches[0].moves.iter().map(sent).sum::<usize>(), expected);
     }
+}
+
+#[test]
+fn each_rank_takes_its_slice_of_an_all_reduce_across_the_switch_and_addresses_no_peer() {
+    let (placement, protocol) = (Placement::Usual, Protocol::Multicast);
+    let case = Case { ranks: 8, collective: 0, placement, lengths: vec![8 << 20], protocol, island: 8 };
+    let moves = &case.with_terms(|terms| Schedule::new(&case.job(), terms, 3, true)).unwrap().batches[0].moves;
+    let crosses =
+        |step: &&Move| matches!((step.sources[0], step.targets[0]), (Operand::Multicast(_), Operand::Multicast(_)));
+    assert_eq!(Vec::from_iter(moves.iter().filter(crosses).map(|step| step.bytes)), [1 << 20]);
+    let operands = moves.iter().flat_map(|step| step.sources.iter().chain(&step.targets));
+    assert!(operands.filter_map(Operand::slot).all(|slot| slot.holder == 3));
 }

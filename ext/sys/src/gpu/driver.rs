@@ -81,6 +81,8 @@ pub struct Properties {
     pub(super) keeps_host_addresses: bool,
     /// Whether this process's kernels run beside those of other processes, rather than in turns.
     pub is_under_mps: bool,
+    /// Whether it is behind an NVSwitch that can fold and copy.
+    pub has_multicast: bool,
     /// The NUMA node of the host that is nearest.
     pub numa_node: Option<i32>,
 }
@@ -276,6 +278,7 @@ fn properties(ordinal: i32) -> Result<Properties> {
         keeps_host_addresses: attribute(Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)
             .is_ok_and(|yes| yes != 0),
         is_under_mps: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED).is_ok_and(|yes| yes != 0),
+        has_multicast: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED).is_ok_and(|yes| yes != 0),
         numa_node: attribute(Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID).ok().filter(|&node| node >= 0),
     })
 }

@@ -15,6 +15,7 @@ mod hip;
 mod ipc;
 mod kernel;
 mod manager;
+mod multicast;
 mod pointer;
 mod retired;
 mod shared;
@@ -27,6 +28,7 @@ pub use driver::{Driver, Properties, Vendor, driver, gpu_count, has_started, is_
 pub use hip::{TARGETS as AMD_TARGETS, path as hip_path};
 pub use kernel::{Kernel, launch_lock, launch_lock_is_free};
 pub use manager::DeviceManager;
+pub use multicast::MulticastObject;
 pub use pointer::{Extent, locate};
 pub use retired::{Retired, await_retired, stop_retiring};
 pub use shared::{Export, Imported, Registered};

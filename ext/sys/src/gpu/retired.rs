@@ -37,6 +37,12 @@ impl<T: Send> std::ops::Deref for Retired<T> {
     }
 }
 
+impl<T: Send> std::ops::DerefMut for Retired<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
 impl<T: Send> Drop for Retired<T> {
     fn drop(&mut self) {
         if !self.1.is_current() {

@@ -139,12 +139,12 @@ impl Slab {
         let Some(handle) = self.handle.filter(|_| self.context.gpu.exports_descriptors) else {
             bail!(Device, "GPU {} cannot share its memory through file descriptors", self.context.device)
         };
-        let (_entered, mut descriptor) = (self.context.enter()?, -1i32);
-        // SAFETY: the pointer is to a local, and the descriptor that it gets is ours to close.
-        unsafe {
-            gpu!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), handle, DESCRIPTOR, 0))?;
-            Ok(OwnedFd::from_raw_fd(descriptor))
-        }
+        export(self.context, handle)
+    }
+
+    /// Only virtual memory has one.
+    pub(super) fn handle(&self) -> Option<sys::CUmemGenericAllocationHandle> {
+        self.handle
     }
 
     /// For a slab with [`Sharing::Fabric`]. The handle holds only while the slab does.
@@ -177,6 +177,15 @@ impl Drop for Slab {
                 }
             }
         }
+    }
+}
+
+pub(super) fn export(context: &Context, handle: sys::CUmemGenericAllocationHandle) -> Result<OwnedFd> {
+    let (_entered, mut descriptor) = (context.enter()?, -1i32);
+    // SAFETY: the pointer is to a local, and the descriptor that it gets is ours to close.
+    unsafe {
+        gpu!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), handle, DESCRIPTOR, 0))?;
+        Ok(OwnedFd::from_raw_fd(descriptor))
     }
 }
 

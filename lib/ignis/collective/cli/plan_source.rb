@@ -5,7 +5,7 @@ module Ignis
     module CLI
       # The plan that an argument names: a JSON file, a Ruby file whose last value is one, or a built-in algorithm.
       module PlanSource
-        BUILT_IN = (ALGORITHMS - [:auto]).map(&:to_s).freeze
+        BUILT_IN = (ALGORITHMS - %i[auto multicast]).map(&:to_s).freeze
         LIB = File.expand_path("../../..", __dir__)
 
         class << self

@@ -9,7 +9,6 @@ module Ignis
       # Times the built-in algorithms, and saves the winners for +IGNIS_TUNING+.
       class Tune
         COLLECTIVES = %w[all_reduce broadcast reduce all_gather reduce_scatter].freeze
-        CANDIDATES = (ALGORITHMS - [:auto]).freeze
         DEFAULTS = %w[-b 1K -e 16M -f 4 -n 5 -w 2 --tensors 1].freeze
         # A later candidate must be this much faster, since less could be noise.
         MARGIN = 0.95
@@ -63,7 +62,8 @@ module Ignis
 
         def tune(comm, store, out)
           arrangement, has_choice = comm.__send__(:arrangement)
-          out.puts "# times in us for #{arrangement}", row(["collective", "input (B)", *CANDIDATES, "winner"])
+          @candidates = candidates(comm, out)
+          out.puts "# times in us for #{arrangement}", row(["collective", "input (B)", *@candidates, "winner"])
           entries = @options.map do |options|
             winners = options.cases(comm.size).map { |job| race(comm, job, options, out) }
             { "arrangement" => JSON.parse(arrangement), "collective" => options.collective, "winners" => winners }
@@ -74,17 +74,25 @@ module Ignis
           0
         end
 
+        # Only a call shows whether the switch can be set up.
+        def candidates(comm, out)
+          comm.all_reduce(comm.devices.map { |device| Buffer.from([0.0], device:) }, algorithm: :multicast)
+          reason = comm.explain(:all_reduce, bytes: 4, algorithm: :multicast)[:no_multicast]
+          out.puts "# :multicast is left out, because #{reason}." if reason && comm.gpu_ids.any?
+          ALGORITHMS - [:auto, *(:multicast if reason)]
+        end
+
         def race(comm, job, options, out)
-          rows = CANDIDATES.to_h { |algorithm| [algorithm, Bench::Measurement.new(comm, job, options, algorithm).row] }
+          rows = @candidates.to_h { |algorithm| [algorithm, Bench::Measurement.new(comm, job, options, algorithm).row] }
           rows.each { |name, row| raise Error, "#{job.collective} by :#{name} was wrong" unless row[:wrong].zero? }
           times = rows.transform_values { |row| row[:time_us] }
-          winner = CANDIDATES.inject { |best, other| times[other] < MARGIN * times[best] ? other : best }
+          winner = @candidates.inject { |best, other| times[other] < MARGIN * times[best] ? other : best }
           bytes = rows[winner][:size] / (job.collective == :all_gather ? comm.size : 1)
           out.puts row([job.collective, bytes, *times.values, winner])
           { "bytes" => bytes, "algorithm" => winner, "us" => times }
         end
 
-        def row(cells) = cells.zip([14, 10, 10, 10, 10, 19, 19]).map { |cell, width| cell.to_s.rjust(width) }.join(" ")
+        def row(cells) = cells.zip([14, 10, 10, 10, 10, 19, 19, 19]).map { |cell, width| cell.to_s.rjust(width) }.join(" ")
       end
     end
   end

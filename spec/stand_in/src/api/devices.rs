@@ -75,6 +75,7 @@ extern "C" fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, ordinal: i32
             102 | 103 => 1,
             // Virtual memory for network adapters.
             110 => (*MACHINE != Machine::GeForces).into(),
+            132 => MACHINE.has_multicast().into(),
             133 => crate::setting("STAND_IN_MPS").unwrap_or(0) as i32,
             134 if MACHINE.gpus() > 4 && *MACHINE != Machine::NvSwitchGuest => device(ordinal)? as i32 / 4, // NUMA node
             _ => return Err(Fault::Answer(Code::InvalidValue)),

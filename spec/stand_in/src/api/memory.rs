@@ -88,6 +88,7 @@ pub extern "C" fn cuMemCreate(handle: &mut Handle, bytes: usize, properties: &Pr
             physical: Physical::new(properties.device()?, bytes),
             is_exportable: properties.handle_types == DESCRIPTOR,
             is_for_rdma: properties.is_for_rdma != 0,
+            mapped_at: None,
         };
         let handle = new_handle();
         world.memory.allocations.insert(handle, allocation);
@@ -97,7 +98,10 @@ pub extern "C" fn cuMemCreate(handle: &mut Handle, bytes: usize, properties: &Pr
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemRelease(handle: Handle) -> Status {
-    call("cuMemRelease", |World { memory, .. }| {
+    call("cuMemRelease", |World { memory, multicast_objects, .. }| {
+        if let Some(object) = multicast_objects.remove(&handle) {
+            return object.release();
+        }
         find(&mut memory.allocations, handle, "allocation")?;
         memory.allocations.remove(&handle);
         Ok(())
@@ -125,12 +129,15 @@ pub extern "C" fn cuMemAddressFree(address: u64, _bytes: usize) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemMap(address: u64, bytes: usize, _offset: usize, handle: Handle, _flags: u64) -> Status {
-    call("cuMemMap", |World { memory, .. }| {
-        let Allocation { physical, is_for_rdma, .. } = find(&mut memory.allocations, handle, "allocation")?;
+    call("cuMemMap", |World { memory, multicast_objects, .. }| {
+        if let Some(object) = multicast_objects.get(&handle) {
+            return object.map(address, bytes).map(|(kind, host)| memory.add(kind, address, host, bytes));
+        }
+        let Allocation { physical, is_for_rdma, mapped_at, .. } = find(&mut memory.allocations, handle, "allocation")?;
         if bytes != physical.bytes || address & GPU_ADDRESS == 0 {
             violation!(InvalidValue, "{bytes} bytes are mapped at {address:#x} of an allocation of {}", physical.bytes);
         }
-        physical.map_at(address ^ GPU_ADDRESS);
+        physical.map_at(*mapped_at.insert(address ^ GPU_ADDRESS));
         let kind = Kind::Mapped { device: physical.gpu, granted: 0, is_for_rdma: *is_for_rdma };
         memory.add(kind, address, address ^ GPU_ADDRESS, bytes);
         Ok(())
@@ -150,6 +157,9 @@ pub extern "C" fn cuMemSetAccess(address: u64, bytes: usize, access: &Access, co
         let mut next = address;
         while next < address + bytes as u64 {
             let region = world.memory.whole(next)?;
+            if let Kind::Multicast { granted, .. } = &mut region.kind {
+                return super::multicast::inject("cuMemSetAccess", user).map(|()| *granted |= 1 << user);
+            }
             let (Kind::Mapped { device, granted, is_for_rdma }, 1) = (&mut region.kind, count) else {
                 violation!(NotSupported, "the stand-in grants whole mappings to one GPU at a time")
             };

@@ -6,6 +6,7 @@ mod devices;
 mod hip;
 mod launches;
 mod memory;
+pub mod multicast;
 mod sharing;
 mod streams;
 

@@ -1,6 +1,6 @@
 //! Memory that comes from elsewhere: other processes' GPU memory, and registered host memory.
 
-use super::{Status, call, everything, fetch, status, wait_for};
+use super::{Status, call, everything, fetch, multicast, status, wait_for};
 use crate::machine::{Link, MACHINE, Machine};
 use crate::memory::{Allocation, GPU_ADDRESS, GRANULARITY, Kind};
 use crate::pages::{self, Physical};
@@ -32,11 +32,20 @@ pub fn check_link(from: usize, to: usize, if_absent: Code) -> Result {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemExportToShareableHandle(descriptor: &mut i32, handle: Handle, kind: u32, _flags: u64) -> Status {
     fetch("cuMemExportToShareableHandle", descriptor, |world| {
-        let allocation = find(&mut world.memory.allocations, handle, "allocation")?;
-        if kind != DESCRIPTOR || !allocation.is_exportable {
+        let (file, is_exportable) = match world.multicast_objects.get(&handle) {
+            Some(object) => {
+                multicast::inject("cuMemExportToShareableHandle", current()?.device)?;
+                (&object.file, object.is_exportable)
+            }
+            None => {
+                let allocation = find(&mut world.memory.allocations, handle, "allocation")?;
+                (&allocation.physical.file, allocation.is_exportable)
+            }
+        };
+        if kind != DESCRIPTOR || !is_exportable {
             violation!(InvalidValue, "the allocation was not made for handles of type {kind}");
         }
-        allocation.physical.file.try_clone().map(IntoRawFd::into_raw_fd).or(Err(Fault::Answer(Code::InvalidValue)))
+        file.try_clone().map(IntoRawFd::into_raw_fd).or(Err(Fault::Answer(Code::InvalidValue)))
     })
 }
 
@@ -44,11 +53,20 @@ pub extern "C" fn cuMemExportToShareableHandle(descriptor: &mut i32, handle: Han
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemImportFromShareableHandle(handle: &mut Handle, descriptor: usize, kind: u32) -> Status {
     fetch("cuMemImportFromShareableHandle", handle, |world| {
+        if let (DESCRIPTOR, Some(object)) = (kind, multicast::Object::import(descriptor as i32)) {
+            multicast::inject("cuMemImportFromShareableHandle", current()?.device)?;
+            let handle = new_handle();
+            world.multicast_objects.insert(handle, object);
+            return Ok(handle);
+        }
         let (DESCRIPTOR, Some(physical)) = (kind, Physical::open("self", descriptor as i32)) else {
             violation!(InvalidValue, "{descriptor} is not a descriptor of GPU memory")
         };
         let handle = new_handle();
-        world.memory.allocations.insert(handle, Allocation { physical, is_exportable: false, is_for_rdma: false });
+        world
+            .memory
+            .allocations
+            .insert(handle, Allocation { physical, is_exportable: false, is_for_rdma: false, mapped_at: None });
         Ok(handle)
     })
 }

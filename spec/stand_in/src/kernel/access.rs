@@ -1,6 +1,7 @@
 //! Checks each load and store of a kernel, and says where the host keeps its bytes.
 
-use crate::machine::Link;
+use crate::api::multicast::list_copies;
+use crate::machine::{Link, MOST_GPUS};
 use crate::memory::{GRANULARITY, Region, View};
 use crate::report::{Result, violation};
 
@@ -14,6 +15,9 @@ pub enum Access {
     Poll,
     /// A release or an atomic whose scope is one GPU.
     WriteForOwnGpu,
+    /// These two get the address of a list of all GPUs' copies.
+    MulticastRead,
+    MulticastWrite,
 }
 
 const CACHED_REGIONS: usize = 64;
@@ -24,6 +28,7 @@ pub struct Accesses<'a> {
     checked: [Option<(Region, Link)>; CACHED_REGIONS],
     /// Where the accesses go that a link loses.
     nowhere: u128,
+    copies: [*mut u8; MOST_GPUS + 1],
     pub has_written: bool,
     pub has_polled: bool,
     /// The GPUs whose memory has had an access of 16 bytes, a bit each. Flags are shorter.
@@ -32,11 +37,28 @@ pub struct Accesses<'a> {
 
 impl<'a> Accesses<'a> {
     pub fn new(view: View<'a>) -> Self {
-        Self { view, checked: [None; CACHED_REGIONS], nowhere: 0, has_written: false, has_polled: false, touched: 0 }
+        Self {
+            view,
+            checked: [None; CACHED_REGIONS],
+            nowhere: 0,
+            copies: [std::ptr::null_mut(); MOST_GPUS + 1],
+            has_written: false,
+            has_polled: false,
+            touched: 0,
+        }
     }
 
     pub fn reach(&mut self, address: u64, bytes: usize, access: Access) -> Result<*mut u8> {
         let context = self.view.context;
+        if address & (bytes as u64 - 1) != 0 {
+            violation!(IllegalAddress, "{context} uses {address:#x}, which is misaligned for {bytes} bytes");
+        }
+        if let Access::MulticastRead | Access::MulticastWrite = access {
+            let writes = access == Access::MulticastWrite;
+            list_copies(&self.view.for_multimem(address, bytes)?, address, writes, &mut self.copies)?;
+            self.has_written |= writes;
+            return Ok(self.copies.as_mut_ptr().cast());
+        }
         let entry = &mut self.checked[address as usize / GRANULARITY % (CACHED_REGIONS - 3)];
         let (region, link) = match entry {
             Some(known) if known.0.holds(address, bytes) => &*known,
@@ -45,9 +67,6 @@ impl<'a> Accesses<'a> {
                 &*entry.insert((region, region.link_from(context.device)))
             }
         };
-        if address & (bytes as u64 - 1) != 0 {
-            violation!(IllegalAddress, "{context} uses {address:#x}, which is misaligned for {bytes} bytes");
-        }
         let owner = region.device();
         if access == Access::Poll && owner.is_some_and(|owner| owner != context.device) {
             violation!(IllegalAddress, "{context} polls {address:#x}, which is in another GPU's memory");

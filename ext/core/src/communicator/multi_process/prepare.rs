@@ -75,7 +75,7 @@ impl MultiProcess {
         if call.is_inline {
             for job in &jobs {
                 let note = "; it is small enough to travel with the processes' agreement";
-                let (planner, asked) = (&mut self.setup.planner, request.algorithm.as_ref());
+                let (planner, asked) = (&mut self.setup.planner, Method::without_switch(request.algorithm.as_ref()));
                 let chosen = planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
                 planner.log_choice(request.kind, job, asked, &chosen, note)?;
             }
@@ -136,7 +136,7 @@ impl MultiProcess {
         caller: &mut dyn Caller,
     ) -> Result<Option<Arc<Plan>>> {
         let share = self.stepped_ranks();
-        let (planner, asked) = (&mut self.setup.planner, request.algorithm.as_ref());
+        let (planner, asked) = (&mut self.setup.planner, Method::without_switch(request.algorithm.as_ref()));
         let mut method = planner.choose(job.collective, asked, job.reduction, job.part_bytes())?;
         let is_across = planner.selector.cluster().is_some();
         if let (None, Method::BuiltIn(own), true) = (asked, &mut method, planner.weighs_costs() && !is_across) {

@@ -6,12 +6,12 @@ use super::offer::Inlining;
 use super::on_threads::{ProxyThread, Resources};
 use super::sharing::Sharing;
 use super::through_slots::{ADDRESSED_FROM, open_slots};
-use crate::communicator::Options;
 use crate::communicator::checks::check_gpu_ranks;
 use crate::communicator::planner::Planner;
+use crate::communicator::{Options, multicast};
 use crate::control::{Group, Members};
 use crate::exec::gpu::{self, slots::Slots};
-use crate::ipc::descriptor_server::DescriptorServer;
+use crate::ipc::descriptor_server::{DescriptorRequest, DescriptorServer, Handle};
 use crate::memory::{Allocation, Device};
 use crate::observe::Log;
 use crate::set::Set;
@@ -33,6 +33,7 @@ struct Profile {
     gpus: Vec<(String, String)>,
     /// Whether its kernels run beside those of other processes on its GPUs.
     is_under_mps: bool,
+    has_multicast: bool,
     /// Nodes that are only namespaces of one machine share its cores.
     machine: String,
     cores: Vec<usize>,
@@ -67,7 +68,7 @@ impl Setup {
     fn connect(group: &mut Group, options: &Options, caller: &mut dyn Caller) -> Result<Self> {
         let (members, ids) = (group.members.clone(), options.gpus());
         let distinct = DeviceManager::new(&ids).ids().to_vec();
-        let profiles = group.gather("initialize!", &Profile::of(&ids)?, caller)?;
+        let profiles = group.gather("initialize!", &Profile::of(options)?, caller)?;
         let nearby: Vec<&Profile> =
             profiles.iter().filter(|other| other.machine == profiles[members.me].machine).collect();
         let cores = usable_cores(&nearby);
@@ -107,6 +108,8 @@ impl Setup {
         let log = Log::new(options.settings.log, members.own_ranks().start);
         let mut planner = Planner::new(selector, is_direct_only, options.tuning.as_deref(), log);
         planner.slots_below = if links.has_slots { ADDRESSED_FROM } else { 0 };
+        let has_multicast = profiles.iter().all(|profile| profile.has_multicast);
+        planner.no_multicast = multicast::obstacle(&planner.selector, options, has_multicast);
         planner.log_start(members.count(), Some(why_staged));
         let inlining = if links.share_host_memory { Inlining::InSharedMemory } else { Inlining::Never };
         Ok(Self { inlining, links, planner, gpus, slots, proxy_thread: None, command_ring: None, resources, distinct })
@@ -115,7 +118,7 @@ impl Setup {
 
 /// Whether processes of one rank on a GPU would get slots, found without setting anything up. Every process must ask.
 pub fn could_have_slots(group: &mut Group, options: &Options, caller: &mut dyn Caller) -> Result<bool> {
-    let profiles = group.gather("initialize!", &Profile::of(&options.gpus())?, caller)?;
+    let profiles = group.gather("initialize!", &Profile::of(options)?, caller)?;
     let (members, is_under_mps) = (&group.members, profiles.iter().all(|profile| profile.is_under_mps));
     let (devices, _) = number_devices(&profiles, &members.ranks);
     Ok(members.network().is_none()
@@ -186,13 +189,15 @@ pub fn open_gpus(
 }
 
 impl Profile {
-    fn of(ids: &[usize]) -> Result<Self> {
+    fn of(options: &Options) -> Result<Self> {
+        let ids = options.gpus();
         Ok(Self {
             gpus: ids
                 .iter()
                 .map(|&id| Driver::gpu(id).map(|gpu| (gpu.uuid.clone(), gpu.pci_bus_id.clone())))
                 .collect::<Result<_>>()?,
             is_under_mps: ids.iter().all(|&id| Driver::gpu(id).is_ok_and(|gpu| gpu.is_under_mps)),
+            has_multicast: options.have_multicast(),
             machine: DescriptorServer::get()?.contact.host.0.clone(),
             cores: identity::allowed_cores(),
             threads: std::thread::available_parallelism().map_or(1, usize::from),
@@ -251,5 +256,23 @@ impl gpu::Peers for Others<'_> {
             });
         }
         Ok(addresses)
+    }
+
+    fn first_complaint(&mut self, own: Option<String>, caller: &mut dyn Caller) -> Result<Option<String>> {
+        Ok(self.group.gather("a vote", &own, caller)?.into_iter().flatten().next())
+    }
+
+    fn hand_round(&mut self, own: Option<Handle>, caller: &mut dyn Caller) -> Result<Option<Handle>> {
+        let server = DescriptorServer::get()?;
+        let offer = own.map(|handle| server.offer(handle));
+        let ids = self.group.gather("a descriptor", &offer.as_ref().map(|offer| offer.id), caller)?;
+        let members = &self.group.members;
+        let giver = ids.into_iter().enumerate().find_map(|(process, id)| Some((process, id?)));
+        let received = giver.filter(|_| offer.is_none()).map_or(Ok(None), |(process, id)| {
+            members.await_reply(process, DescriptorRequest::ask(&members.peer(process).contact, id)?, caller)
+        });
+        // The offer must last until all have asked.
+        self.group.gather("a descriptor", &(), caller)?;
+        received
     }
 }

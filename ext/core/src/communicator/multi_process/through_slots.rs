@@ -3,6 +3,7 @@
 use super::call::Call;
 use super::gpus::{Ending, Gpus};
 use super::links::Links;
+use super::setup::{Others, Setup};
 use super::{Made, MultiProcess, gpu_lock};
 use crate::communicator::request::Request;
 use crate::control::Group;
@@ -62,6 +63,7 @@ impl MultiProcess {
                 && request.tensors().map(Span::bytes).sum::<usize>() >= ADDRESSED_FROM
                 && self.setup.links.shared_launch.is_some()
                 && request.order.capture.is_none()
+                && !self.setup.planner.may_multicast(request)
         };
         self.setup.slots.is_some() && request.may_be_direct() && !is_addressable()
     }
@@ -77,14 +79,21 @@ impl MultiProcess {
         request: &Request,
         caller: &mut dyn Caller,
     ) -> Result<SlotLaunches> {
-        for job in jobs {
-            self.setup.planner.log_slots(request.kind, job)?;
+        let Setup { gpus: Some(gpus), slots: Some(slots), planner, distinct, .. } = &mut self.setup else {
+            return no_slots();
+        };
+        let peers = &mut Others { group: &mut self.group, lasting: &gpus.lasting, devices: distinct, launches: true };
+        let multicast = planner.multicast_for((request, jobs), (&mut gpus.engine, Some(slots)), peers, caller)?;
+        if multicast.is_none() {
+            jobs.iter().try_for_each(|job| planner.log_slots(request.kind, job))?;
         }
-        let (Some(gpus), Some(slots)) = (&mut self.setup.gpus, &self.setup.slots) else { return no_slots() };
         let own_number = &|number: usize| call.origins[number].number;
         let jobs = SlotJobs { jobs, tensors: request.tensors().count(), own_number };
         gpus.engine.set_captured(request.order.capture.is_some());
-        let launches = gpus.engine.prepare_slots(slots, &jobs, caller);
+        let launches = match &multicast {
+            Some(multicast) => gpus.engine.prepare_multicast((multicast, 0), &jobs, caller),
+            None => gpus.engine.prepare_slots(slots, &jobs, caller),
+        };
         gpus.engine.set_captured(false);
         let launches = launches?;
         // A process that has failed above refuses this round, so all go ahead or none does.
@@ -104,7 +113,8 @@ pub fn run(
         return Ok(());
     }
     launches.sign(group.round());
-    let held: KeepAlive = Box::new((caller.keep_alive(), made.clone(), launches.held.clone()));
+    let held: KeepAlive =
+        Box::new((caller.keep_alive(), made.clone(), launches.held.clone(), gpus.engine.multicast.clone()));
     if let Some(capture) = request.order.capture {
         // SAFETY: the request is of the prepared call's shape, and `held` keeps its tensors.
         return unsafe { gpus.record_slots(launches, request, capture, held) };

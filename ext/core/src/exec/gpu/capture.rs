@@ -1,6 +1,6 @@
 //! Records a prepared call into the graph that its streams are capturing.
 
-use super::{Engine, Order, Prepared, fences, start};
+use super::{Engine, Order, Prepared, fences};
 use ignis_error::{Result, bail};
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
@@ -36,9 +36,9 @@ impl Engine {
                 "This call cannot be captured: its ranks lack peer access, so it is staged through the host"
             );
         }
-        let held = Box::new((caller.keep_alive(), call.held.clone()));
+        let held = Box::new((caller.keep_alive(), call.held.clone(), self.multicast.clone()));
         // SAFETY: the graph holds the tensors and the working memory.
-        self.record_with((order, capture), call.spins, held, |streams| unsafe { start(&mut call.launches, streams) })
+        self.record_with((order, capture), call.spins, held, |streams| unsafe { call.start(streams) })
     }
 
     /// Records what `launch` queues on the units' streams. The graph keeps `held`.

@@ -40,6 +40,8 @@ pub enum Module {
     /// Through slots between processes: a tile at a time, or all at once as packets.
     Slots(Option<DType>),
     Eager(Option<DType>),
+    /// As `Slots`, through an NVSwitch. It is only for NVIDIA, and for the dtypes that a switch folds.
+    Multicast(Option<DType>),
     Message,
     /// Between nodes, for the proxy thread.
     Served,
@@ -61,6 +63,7 @@ impl Module {
             Self::Packets(_) => c"packets",
             Self::Slots(_) => c"slots",
             Self::Eager(_) => c"eager",
+            Self::Multicast(_) => c"multicast",
             Self::Message => c"message",
             Self::Served => c"served",
             Self::Spill => c"spill",
@@ -78,22 +81,19 @@ impl Module {
             Self::Direct(dtype) | Self::DirectAligned(dtype) | Self::Plan(dtype) | Self::Packets(dtype) => {
                 (dtype, hopper_converts(dtype))
             }
-            Self::Slots(dtype) | Self::Eager(dtype) => (dtype, true),
+            Self::Slots(dtype) | Self::Eager(dtype) | Self::Multicast(dtype) => (dtype, true),
             Self::Message => (None, true),
             Self::Served | Self::Spill | Self::Checksum | Self::Transform => (None, false),
             Self::Convert => (Some(DType::BFloat16), false),
             Self::Mixed(dtype) => (Some(dtype), false),
         };
-        let architecture = match target {
-            Target::Nvidia { uses_hopper } => {
-                if uses_hopper && has_variant {
-                    "90"
-                } else {
-                    "70"
+        let architecture =
+            match target {
+                Target::Nvidia { uses_hopper } => {
+                    if (uses_hopper && has_variant) || matches!(self, Self::Multicast(_)) { "90" } else { "70" }
                 }
-            }
-            Target::Amd(architecture) => architecture,
-        };
+                Target::Amd(architecture) => architecture,
+            };
         let element = element.map_or("Bytes".into(), |dtype| format!("{:?}", dtype.part()));
         format!("{}_{element}_{architecture}", self.function().to_string_lossy())
     }

@@ -39,8 +39,8 @@ pub use transform::{Factor, Transform};
 pub use units::Layout;
 
 use crate::exec::Bindings;
-use crate::memory::Allocation;
 use crate::memory::in_flight::{self, Completion};
+use crate::memory::{Allocation, Span};
 use crate::settings::Settings;
 use ignis_error::{Result, bail};
 use ignis_plan::job::Job;
@@ -52,6 +52,7 @@ use launch::Launch;
 use ordering::Lineup;
 use resources::Resources;
 use rustc_hash::FxHashSet;
+use slots::{Multicast, SlotJobs, SlotLaunches};
 use smallvec::SmallVec;
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -75,6 +76,8 @@ type Launches = SmallVec<[SmallVec<[Launch; 1]>; 1]>;
 pub struct Prepared {
     launches: Launches,
     stepped: Vec<Stepped>,
+    /// For a call through the switch, in place of the others: each unit's launches, and all the call's tensors.
+    through_switch: Option<(Vec<SlotLaunches>, Vec<Span>)>,
     spins: bool,
     /// Memory of ours that the call touches.
     held: Vec<Arc<Allocation>>,
@@ -85,6 +88,23 @@ pub struct Prepared {
 impl Prepared {
     fn is_repeated(&self) -> bool {
         self.launches.iter().flatten().any(Launch::is_repeated)
+    }
+
+    /// # Safety
+    /// The call's tensors and working memory must be held until the units' `streams` have run it.
+    unsafe fn start(&mut self, streams: &[Stream]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Some((of_units, tensors)) = &mut self.through_switch {
+                for (launches, &stream) in of_units.iter_mut().zip(streams) {
+                    launches.start([tensors, &[]], stream, None)?;
+                }
+            }
+            self.launches.iter_mut().try_for_each(|launches| {
+                launches.iter_mut().zip(streams).try_for_each(|(launch, &stream)| launch.write_table(stream))?;
+                launches.iter().zip(streams).try_for_each(|(launch, &stream)| launch.start(stream))
+            })
+        }
     }
 }
 
@@ -97,6 +117,8 @@ pub struct Engine {
     recording: Option<capture::Recording>,
     /// The driver's ids of other libraries' allocations that all peers have been found to reach.
     reachable: FxHashSet<NonZeroU64>,
+    /// From the first call that asks for it.
+    pub multicast: Option<Arc<Multicast>>,
 }
 
 impl Engine {
@@ -116,7 +138,14 @@ impl Engine {
         for module in [Module::Direct(None), Module::DirectAligned(None), Module::Spill] {
             resources.kernels(module, caller)?;
         }
-        Ok(Self { resources, previous: None, last_call: 0, recording: None, reachable: FxHashSet::default() })
+        Ok(Self {
+            resources,
+            previous: None,
+            last_call: 0,
+            recording: None,
+            reachable: FxHashSet::default(),
+            multicast: None,
+        })
     }
 
     pub fn status(&self) -> &Arc<Status> {
@@ -177,6 +206,23 @@ impl Engine {
         Ok(())
     }
 
+    /// Has the whole call go through the switch. The launches keep the addresses of its `tensors`.
+    pub fn prepare_through_switch(
+        &mut self,
+        call: &mut Prepared,
+        (jobs, tensors): (&[Job], Vec<Span>),
+        multicast: &Multicast,
+        caller: &mut dyn Caller,
+    ) -> Result<()> {
+        let jobs = SlotJobs { jobs, tensors: tensors.len(), own_number: &|number| number };
+        let units = 0..self.resources.units.all.len();
+        let of_units: Vec<_> =
+            units.map(|unit| self.prepare_multicast((multicast, unit), &jobs, caller)).collect::<Result<_>>()?;
+        call.held.extend(of_units.iter().flat_map(|launches| launches.held.iter().cloned()));
+        (call.through_switch, call.spins) = (Some((of_units, tensors)), true);
+        Ok(())
+    }
+
     /// `borrowed` is more memory of ours that this run touches. After an error, the engine must not be
     /// used again.
     pub fn run(
@@ -202,8 +248,10 @@ impl Engine {
             }
             self.previous = lineup.end(&Order::default()).ok();
         }
-        let mut keep_alive =
-            || Box::new((caller.keep_alive(), [&call.held, borrowed].concat(), units.clone())) as KeepAlive;
+        let mut keep_alive = || {
+            Box::new((caller.keep_alive(), [&call.held, borrowed].concat(), units.clone(), self.multicast.clone()))
+                as KeepAlive
+        };
         if let Some(completion) = &self.previous {
             let merge = |earlier| in_flight::merge(&earlier, completion, (!call.is_pooled).then(&mut keep_alive));
             match earlier.map_or(Err(None), merge) {
@@ -246,9 +294,10 @@ impl Engine {
         if self.resources.units.count == 1 {
             call.launches.iter_mut().flatten().for_each(|launch| launch.practise(|| in_flight::count() > 0));
         }
+        let spins = call.spins;
         // SAFETY: `run` holds the tensors and the working memory until the call's completion.
-        let mut launch = || unsafe { start(&mut call.launches, &lineup.streams) };
-        if call.spins {
+        let mut launch = || unsafe { call.start(&lineup.streams) };
+        if spins {
             fences::between(&lineup.streams, false, launch)?
         } else {
             launch()?
@@ -320,14 +369,4 @@ impl Engine {
         in_flight::reap_all();
         Ok(())
     }
-}
-
-/// # Safety
-/// The call's tensors and working memory must be held until the units' `streams` have run it.
-unsafe fn start(launches: &mut Launches, streams: &[Stream]) -> Result<()> {
-    // SAFETY: the caller's promise.
-    launches.iter_mut().try_for_each(|launches| unsafe {
-        launches.iter_mut().zip(streams).try_for_each(|(launch, &stream)| launch.write_table(stream))?;
-        launches.iter().zip(streams).try_for_each(|(launch, &stream)| launch.start(stream))
-    })
 }

@@ -102,6 +102,11 @@ impl Status {
         !matches!(self.word(0).load(Ordering::Acquire), 0 | ABORTED)
     }
 
+    /// Lets a launch that gives up end at once, where there is no other process to tell first.
+    pub(super) fn hear_in_advance(&self) {
+        self.word(HEARD).store(1, Ordering::Release);
+    }
+
     /// Ends every spin, and lets a launch that has given up end.
     pub fn abort(&self) {
         self.before_abort.get().into_iter().for_each(|hook| hook());

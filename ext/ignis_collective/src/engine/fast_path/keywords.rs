@@ -86,7 +86,7 @@ impl Keywords {
             Keyword::Op => self.op = names::OPS.find(ruby, value)?,
             Keyword::DType => self.dtype = Some(names::DTYPES.find(ruby, value)?),
             Keyword::Algorithm => {
-                let built_in = names::ALGORITHMS.find(ruby, value).map(|algorithm| algorithm.map(Method::BuiltIn));
+                let built_in = names::ALGORITHMS.find(ruby, value).map(names::Named::method);
                 self.algorithm = built_in.or_else(|| Some(Some(Method::Custom(Plan::inside(ruby, value)?))))?;
             }
             Keyword::Stream => self.stream = Some(value),

@@ -82,6 +82,7 @@ fn properties(ordinal: i32) -> Result<Properties> {
         orders_rdma_writes: false,
         keeps_host_addresses: false,
         is_under_mps: false,
+        has_multicast: false,
         numa_node: numa_node(&pci_bus_id),
         pci_bus_id,
     })

@@ -1,12 +1,12 @@
 //! The start of a communicator that spans nodes.
 
-use crate::communicator::Options;
 use crate::communicator::multi_process::links::Links;
 use crate::communicator::multi_process::offer::{self, Inlining};
 use crate::communicator::multi_process::on_threads::{ProxyThread, Resources};
 use crate::communicator::multi_process::setup::{Setup, open_gpus, ranks_by_node, transports_to_peers};
 use crate::communicator::multi_process::sharing::Sharing;
 use crate::communicator::planner::{Planner, UcxReport};
+use crate::communicator::{Options, multicast};
 use crate::control::{Group, Members};
 use crate::memory::Device;
 use crate::observe::Log;
@@ -80,6 +80,7 @@ impl Setup {
             options.tuning.as_deref(),
             Log::new(settings.log, members.own_ranks().start),
         );
+        planner.no_multicast = multicast::obstacle(&planner.selector, options, false);
         planner.ucx = Some(UcxReport {
             version: Library::get()?.version.clone(),
             transports,

@@ -36,7 +36,7 @@ pub struct SlotCall {
     pub receives: u32,
     pub tile_shift: u32,
     pub legs: u32,
-    pub padding: u32,
+    pub spreads: u32,
     pub batches: u32,
     pub stages: u32,
     pub tile_bytes: u32,

@@ -3,9 +3,14 @@
 //! Zeros are a fresh area.
 
 use super::abi::{LANE_FLAGS_START, MAILBOX_HEAD_BYTES, MAILBOX_STRIDE, MOST_LANES, SLOT_BYTES, SLOTS_A_LANE};
+use crate::memory::{self, Allocation, Kind};
 use crate::settings::MOST_BLOCKS;
-use ignis_plan::job::Memory;
-use ignis_plan::slots::{MOST_RANKS, Slot};
+use ignis_error::Result;
+use ignis_plan::job::{Job, Memory};
+use ignis_plan::slots::{MOST_RANKS, Protocol, Schedule, Slot, Terms};
+use ignis_sys::Caller;
+use ignis_sys::gpu::Context;
+use std::sync::Arc;
 
 const _: () = assert!((2 + MOST_BLOCKS) * MAILBOX_STRIDE <= LANE_FLAGS_START);
 /// The mailboxes share this much for their packets.
@@ -20,7 +25,15 @@ pub const HOST_AREA_BYTES: usize = 24 << 20;
 const LANE_BYTES: usize = SLOTS_A_LANE * SLOT_BYTES;
 const _: () = assert!(RINGS_START + (MOST_RANKS - 1) * LANE_BYTES <= HOST_AREA_BYTES);
 
+/// The first bytes of a fresh area on the context's GPU.
+pub fn allocate(context: &'static Context, bytes: usize, caller: &mut dyn Caller) -> Result<Arc<Allocation>> {
+    let memory = memory::allocate(Kind::for_flags(context), bytes, caller)?;
+    caller.once(|| memory.upload(context, &vec![0; bytes.min(TILES_START)]))?;
+    Ok(memory)
+}
+
 /// Every rank's areas, as one rank's GPU addresses them.
+#[derive(Clone)]
 pub struct Areas {
     pub me: usize,
     /// By rank and by [`Memory`]. One that this rank never touches is 0.
@@ -40,6 +53,12 @@ impl Areas {
 
     pub fn are_all_mapped(&self) -> bool {
         (0..self.ranks()).all(|one| (0..self.ranks()).all(|other| self.are_mapped(one, other)))
+    }
+
+    /// This rank's share of a job. The first rank proves the whole.
+    pub(super) fn schedule(&self, job: &Job, protocol: Protocol) -> Result<Schedule> {
+        let are_mapped = &|one, other| self.are_mapped(one, other);
+        Schedule::new(job, &Terms { protocol, are_mapped }, self.me, self.me == 0)
     }
 
     /// The size of each of a mailbox's two sets of packets.

@@ -25,7 +25,7 @@ pub fn lay_out(job: &Job, slots: &Slots, mut call: SlotCall) -> Result<Option<La
     if longest > MOST_BYTES.min(slots.most_tile_bytes) || job.transfers().len() > areas.ranks() * EAGER_WORDS / 4 {
         return Ok(None);
     }
-    let (schedule, packs) = (slots.schedule(job, Protocol::Eager)?, longest.div_ceil(16).next_multiple_of(WARP));
+    let (schedule, packs) = (slots.areas.schedule(job, Protocol::Eager)?, longest.div_ceil(16).next_multiple_of(WARP));
     let fits = schedule.batches.len() == 1
         && 2 * areas.ranks() + 4 * schedule.most_moves <= EAGER_WORDS
         && schedule.slot_count() * packs * BYTES_A_PACK <= areas.packet_set_bytes()
@@ -61,10 +61,7 @@ pub fn lay_out(job: &Job, slots: &Slots, mut call: SlotCall) -> Result<Option<La
 
 /// A move's second word. A slot takes that many packs.
 fn describe(step: &Move, packs: usize) -> u64 {
-    let slots = Vec::from_iter(step.sources.iter().chain(&step.targets).filter_map(|operand| match operand {
-        Operand::Slot(slot) => Some(slot),
-        Operand::Tensor(_) => None,
-    }));
+    let slots = Vec::from_iter(step.sources.iter().chain(&step.targets).filter_map(Operand::slot));
     assert!(slots.iter().all(|slot| slot.index == slots[0].index), "the transfers of a job are alike");
     let peers = slots.iter().fold(0, |set, slot| set | 1 << if step.stage == 0 { slot.holder } else { slot.sender });
     (step.bytes | (slots[0].index * packs) << FIRST_PACK_SHIFT | peers << 32) as u64

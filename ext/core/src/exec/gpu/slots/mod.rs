@@ -5,6 +5,7 @@ mod abi;
 mod area;
 mod eager;
 mod messages;
+mod multicast;
 mod prepare;
 mod tiled;
 
@@ -13,16 +14,15 @@ mod tests;
 
 pub use area::{Areas, HOST_AREA_BYTES};
 pub use messages::{Leg, MOST_LEGS};
+pub use multicast::{Multicast, why_not_folded};
 pub use prepare::SlotJobs;
 
 use super::launch::spill;
 use super::{Engine, Order, fences, ordering};
 use crate::memory::in_flight::Completion;
-use crate::memory::{self, Allocation, Kind, Span};
+use crate::memory::{Allocation, Span};
 use abi::SlotCall;
 use ignis_error::Result;
-use ignis_plan::job::Job;
-use ignis_plan::slots::{Protocol, Schedule, Terms};
 use ignis_sys::Caller;
 use ignis_sys::caller::KeepAlive;
 use ignis_sys::gpu::{Capture, Context, Kernel, Stream, launch_lock};
@@ -69,15 +69,7 @@ pub type Tensors<'a> = [&'a [Span]; 2];
 impl Slots {
     /// A fresh area on the context's GPU.
     pub fn new_area(context: &'static Context, caller: &mut dyn Caller) -> Result<Arc<Allocation>> {
-        let memory = memory::allocate(Kind::for_flags(context), area::GPU_AREA_BYTES, caller)?;
-        caller.once(|| memory.upload(context, &vec![0; area::TILES_START]))?;
-        Ok(memory)
-    }
-
-    /// The first rank proves it.
-    fn schedule(&self, job: &Job, protocol: Protocol) -> Result<Schedule> {
-        let are_mapped = &|one, other| self.areas.are_mapped(one, other);
-        Schedule::new(job, &Terms { protocol, are_mapped }, self.areas.me, self.areas.me == 0)
+        area::allocate(context, area::GPU_AREA_BYTES, caller)
     }
 }
 

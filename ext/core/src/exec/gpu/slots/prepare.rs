@@ -23,6 +23,16 @@ pub struct SlotJobs<'a> {
     pub own_number: &'a (dyn Fn(usize) -> usize + Sync),
 }
 
+impl SlotJobs<'_> {
+    /// That of the place's tensor, among this process's.
+    pub(super) fn number_of(&self, place: Place) -> usize {
+        match place.region {
+            Region::Tensor(number) => (self.own_number)(number),
+            _ => unreachable!("a job moves only tensors"),
+        }
+    }
+}
+
 /// How one job is launched.
 pub struct Layout {
     pub module: fn(Option<DType>) -> Module,
@@ -50,33 +60,49 @@ impl Engine {
     }
 
     pub fn slot_kernel(&mut self, module: Module, caller: &mut dyn Caller) -> Result<SlotKernel> {
-        let may_overlap = uses_hopper(self.resources.units.all[0].context, self.resources.settings.portable_kernels);
-        Ok(SlotKernel { kernel: self.resources.kernels(module, caller)?[0].kernel, may_overlap })
+        self.slot_kernel_of(0, module, caller)
+    }
+
+    fn slot_kernel_of(&mut self, unit: usize, module: Module, caller: &mut dyn Caller) -> Result<SlotKernel> {
+        let may_overlap = uses_hopper(self.resources.units.all[unit].context, self.resources.settings.portable_kernels);
+        Ok(SlotKernel { kernel: self.resources.kernels(module, caller)?[unit].kernel, may_overlap })
     }
 
     pub fn prepare_slots(&mut self, slots: &Slots, call: &SlotJobs, caller: &mut dyn Caller) -> Result<SlotLaunches> {
-        let own_number = |place: Place| match place.region {
-            Region::Tensor(number) => (call.own_number)(number),
-            _ => unreachable!("a job moves only tensors"),
+        let lay_out = |job: &Job, parameter| match eager::lay_out(job, slots, parameter)? {
+            Some(layout) => Ok(layout),
+            None => tiled::lay_out(job, slots, parameter, &|place| call.number_of(place)),
         };
+        self.prepare_layouts((0, &slots.areas), call, &lay_out, caller)
+    }
+
+    /// For one of this process's units, with the areas as it sees them.
+    pub(super) fn prepare_layouts(
+        &mut self,
+        (unit, areas): (usize, &Areas),
+        call: &SlotJobs,
+        lay_out: &(dyn Fn(&Job, SlotCall) -> Result<Layout> + Sync),
+        caller: &mut dyn Caller,
+    ) -> Result<SlotLaunches> {
         let mut prepared = SlotLaunches::default();
         for job in call.jobs.iter().filter(|job| !job.is_idle()) {
-            let parameter = self.slot_call(&slots.areas, job.reduction);
-            let layout = caller.once(|| match eager::lay_out(job, slots, parameter)? {
-                Some(layout) => Ok(layout),
-                None => tiled::lay_out(job, slots, parameter, &own_number),
-            })?;
+            let parameter = self.slot_call(areas, job.reduction);
+            let layout = caller.once(|| lay_out(job, parameter))?;
             let module = (layout.module)(job.reduction.map(|reduction| reduction.dtype));
             let mut launch = SlotLaunch {
-                kernel: self.slot_kernel(module, caller)?,
+                kernel: self.slot_kernel_of(unit, module, caller)?,
                 blocks: layout.blocks,
                 threads: layout.threads,
                 call: layout.call,
-                addresses: layout.patches.iter().map(|it| [it.word, own_number(it.place), it.place.offset]).collect(),
+                addresses: layout
+                    .patches
+                    .iter()
+                    .map(|it| [it.word, call.number_of(it.place), it.place.offset])
+                    .collect(),
             };
             if !layout.table.is_empty() {
-                self.place_tensors(&mut launch, call.tensors, &mut prepared, caller)?;
-                self.place_table(&mut launch.call, &layout.table, caller)?;
+                self.place_tensors(unit, &mut launch, call.tensors, &mut prepared, caller)?;
+                self.place_table(unit, &mut launch.call, &layout.table, caller)?;
             }
             prepared.launches.push(launch);
         }
@@ -110,6 +136,7 @@ impl Engine {
     /// Finds room for the addresses of that many tensors: in the launch, or else in memory that all of the call's launches share.
     fn place_tensors(
         &mut self,
+        unit: usize,
         launch: &mut SlotLaunch,
         count: usize,
         prepared: &mut SlotLaunches,
@@ -123,27 +150,28 @@ impl Engine {
         }
         let (kernel, address) = match prepared.spilled_tensors {
             Some(known) => known,
-            None => {
-                (self.resources.kernels(Module::Spill, caller)?[0].kernel, self.hold_words(count, caller)?.address())
-            }
+            None => (
+                self.resources.kernels(Module::Spill, caller)?[unit].kernel,
+                self.hold_words(unit, count, caller)?.address(),
+            ),
         };
         (prepared.spilled_tensors, launch.call.spilled_tensors) = (Some((kernel, address)), address);
         Ok(())
     }
 
-    fn place_table(&mut self, call: &mut SlotCall, table: &[u64], caller: &mut dyn Caller) -> Result<()> {
+    fn place_table(&mut self, unit: usize, call: &mut SlotCall, table: &[u64], caller: &mut dyn Caller) -> Result<()> {
         if let Some(words) = call.words[call.table_start as usize..].get_mut(..table.len()) {
             words.copy_from_slice(table);
             return Ok(());
         }
-        let (memory, context) = (self.hold_words(table.len(), caller)?, self.resources.units.all[0].context);
+        let (memory, context) = (self.hold_words(unit, table.len(), caller)?, self.resources.units.all[unit].context);
         call.spilled_table = memory.address();
         caller.once(|| memory.upload(context, bytemuck::cast_slice(table)))
     }
 
     /// GPU memory for the call that is being prepared.
-    fn hold_words(&mut self, count: usize, caller: &mut dyn Caller) -> Result<Arc<Allocation>> {
-        let memory = memory::allocate(Device::Gpu(self.resources.units.all[0].context.device), 8 * count, caller)?;
+    fn hold_words(&mut self, unit: usize, count: usize, caller: &mut dyn Caller) -> Result<Arc<Allocation>> {
+        let memory = memory::allocate(Device::Gpu(self.resources.units.all[unit].context.device), 8 * count, caller)?;
         self.resources.held.push(memory.clone());
         Ok(memory)
     }

@@ -2,10 +2,10 @@
 
 use super::*;
 use crate::exec::gpu::{Alone, Layout, Module};
-use crate::memory::{Kind, Pool};
+use crate::memory::{self, Device, Kind, Pool};
 use crate::settings::Settings;
 use crate::{peer_access, tensor};
-use ignis_plan::job::Place;
+use ignis_plan::job::{Job, Place};
 use ignis_plan::{Collective, DType, Op, Placement, Reduction};
 use ignis_sys::caller::Uninterruptible;
 use ignis_sys::gpu::OwnedStream;
