@@ -74,6 +74,14 @@ module Kernels
     end
   end
 
+  # Only a GPU's driver would otherwise find a mistake in an instruction that is written by hand.
+  def assemble(ptx)
+    Dir.mktmpdir do |folder|
+      File.write(File.join(folder, "in.ptx"), ptx)
+      system(File.join(File.dirname(nvcc), "ptxas"), "-arch=sm_90", "-Werror", "in.ptx", chdir: folder, exception: true)
+    end
+  end
+
   # No time goes in, so the same sources give the same bytes.
   def store(modules, archive = ARCHIVE, hash = sources_hash)
     entries = { HASH_ENTRY => hash }.merge(modules.transform_values { gzip(_1) })
@@ -108,7 +116,7 @@ namespace :kernels do
     abort "kernels/cuda.tar is stale: run `rake kernels`" unless is_current
   end
 
-  desc "Fail if kernels/cuda.tar is not what the CUDA sources compile to"
+  desc "Fail if kernels/cuda.tar is not what the CUDA sources compile to, or its multicast does not assemble"
   task check: :hash do
     next warn("Skipped the PTX check: #{Kernels::MISSING}") unless ENV["CI"] || File.executable?(Kernels.nvcc)
 
@@ -116,5 +124,6 @@ namespace :kernels do
     stored = Kernels.stored.except(Kernels::HASH_ENTRY).transform_values { Zlib.gunzip(_1) }
     stale = (fresh.keys | stored.keys).reject { |name| fresh[name] == stored[name] }
     abort "Stale PTX (run `rake kernels`): #{stale.sort.join(", ")}" unless stale.empty?
+    stored.each { |name, ptx| Kernels.assemble(ptx) if name.start_with?("multicast") }
   end
 end

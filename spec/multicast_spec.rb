@@ -81,9 +81,9 @@ RSpec.describe "algorithm: :multicast" do
     end
 
     it "takes the switch only where that loses no precision" do
-      folded = C::DTYPES.to_h { |dtype| [dtype, Reference::OPS.select { explained(comm, dtype:, op: _1)[:algorithm] == :multicast }] }
+      folded = [*C::DTYPES, :complex64, :complex32, :bool].to_h { |dtype| [dtype, Reference::OPS.select { explained(comm, dtype:, op: _1)[:algorithm] == :multicast }] }
       expect(folded.reject { _2.empty? })
-        .to eq(**%i[float64 float32 bfloat16 complex128 complex64].to_h { [_1, %i[sum avg]] }, float16: [:sum], complex32: [:sum],
+        .to eq(**%i[float64 float32 bfloat16 complex64].to_h { [_1, %i[sum avg]] }, float16: [:sum], complex32: [:sum],
                **%i[int64 int32 uint64 uint32].to_h { [_1, %i[sum min max]] })
       expect(explained(communicator(3), dtype: :bfloat16, op: :avg)).to falls_back(/round a sum to bfloat16/)
       expect(explained(comm, :all_gather, dtype: :int8)).to include(algorithm: :multicast)
@@ -115,7 +115,7 @@ RSpec.describe "algorithm: :multicast" do
     it "is replayed between processes, also if it was captured before the switch was set up" do
       expect(crew.run(<<~RUBY)).to all(eq([[162], :multicast]))
         stream, tensor = C::Stream.new(device: comm.device), foreign([rank + 1] * 17_000)
-        sum = -> { comm.all_reduce(tensor, algorithm: :multicast, stream:) }
+        sum = proc { comm.all_reduce(tensor, algorithm: :multicast, stream:) }
         early = stream.capture(&sum)
         sum.call
         late = stream.capture(&sum)

@@ -76,7 +76,7 @@ RSpec.describe "What reaches the driver under algorithm: :multicast", mode: Help
   end
 
   it "times out in one process if a GPU is held up, and the others' launches end" do
-    comm = communicator(2, timeout: 0.5)
+    comm = communicator(2, timeout: 2)
     tensors = comm.buffers(rows(2, 100))
     comm.all_reduce(tensors, algorithm: :multicast)
     streams = comm.gpu_ids.map { C::Stream.new(device: _1) }

@@ -298,10 +298,10 @@ impl SingleProcess {
         self.note(outcome)
     }
 
-    /// Lets the calls that are still queued end, unless the communicator has failed.
+    /// Lets the calls that are still queued end, unless the communicator has failed. A stream may have raised that already.
     pub fn finish(&mut self, caller: &mut dyn Caller) -> Result<()> {
         match &mut self.gpu {
-            Some(engine) if self.failure.is_none() => engine.finish(caller),
+            Some(engine) if self.failure.is_none() && !engine.status().has_reported() => engine.finish(caller),
             _ => Ok(()),
         }
     }

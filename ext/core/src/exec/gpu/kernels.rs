@@ -139,6 +139,8 @@ fn unpack(name: &str, vendor: Vendor) -> io::Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::exec::gpu::slots::why_not_folded;
+    use ignis_plan::{Op, Reduction};
 
     #[test]
     fn the_archives_have_every_module() {
@@ -162,6 +164,19 @@ mod tests {
                 has(Target::Amd(architecture), Vendor::Amd, format!("\0{function}.kd\0"));
                 has(Target::Amd(architecture), Vendor::Amd, format!("amdgcn-amd-amdhsa--{architecture}"));
             }
+        }
+    }
+
+    #[test]
+    fn the_archive_has_a_multicast_module_for_all_that_the_switch_folds() {
+        let is_folded = |&dtype: &DType| {
+            Op::ALL.iter().any(|&op| why_not_folded(Reduction { dtype, op, scale: None }, 8).is_none())
+        };
+        for dtype in DType::ALL.iter().copied().filter(is_folded).map(Some).chain([None]) {
+            let name = Module::Multicast(dtype).name(Target::Nvidia { uses_hopper: false });
+            let ptx = String::from_utf8(unpack(&name, Vendor::Nvidia).unwrap()).unwrap();
+            assert!(ptx.contains("multimem.st") && ptx.contains("fence.proxy.alias"), "{name}");
+            assert_eq!(ptx.contains("multimem.ld_reduce"), dtype.is_some(), "{name}");
         }
     }
 }
