@@ -9,7 +9,7 @@ use ignis_error::Result;
 use ignis_plan::job::Memory;
 use ignis_plan::slots;
 use ignis_sys::Caller;
-use ignis_sys::gpu::Driver;
+use ignis_sys::gpu::{Driver, is_amd};
 
 pub struct Links {
     /// For each process, those whose Buffers it can address. Its own bit is for the links between its own ranks.
@@ -45,7 +45,8 @@ impl Links {
         let shared_launch = (all_mapped && on_gpus == everyone).then(|| SharedLaunch::new(members, selector));
         Self {
             on_gpus,
-            gpu_messages: mapped[members.me] & on_gpus,
+            // A sender may end before its message is taken, and HIP cannot map the memory of a process that has ended.
+            gpu_messages: mapped[members.me] & on_gpus & if is_amd() { Set::of(members.me) } else { Set::ALL },
             share_host_memory: all_mapped && on_gpus.is_empty(),
             shared_launch,
             has_slots: may_spin
