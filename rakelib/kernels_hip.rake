@@ -60,7 +60,9 @@ namespace :kernels do
 
   desc "Fail if a sample of kernels/hip.tar, or with ALL=1 all of it, is not what the sources compile to"
   task check_hip: :hash do
-    next warn("Skipped the check of the code objects: #{HipKernels::MISSING}") unless ENV["CI"] || HipKernels.can_compile?
+    unless ENV["CI"] || HipKernels.can_compile?
+      next warn("Skipped the check of the code objects: #{HipKernels::MISSING}")
+    end
 
     stored = Kernels.stored(HipKernels::ARCHIVE)
     fresh = HipKernels.build(ENV["ALL"] ? HipKernels::MODULES : HipKernels.sample)

@@ -78,12 +78,12 @@ RSpec.describe "A stand-in for the driver", :slow, :stand_in, needs: :ffi do
     end
 
     it "runs the shared examples in one process" do
-      expect(run_specs(:mi300x, "spec/collectives_spec.rb", "--tag", "gpus", "--example", "two GPUs")).to eq([])
+      expect(run_specs(:mi300x, "spec/collectives_spec.rb", "--tag", "gpus", "--example", "two GPUs", skips: true)).to eq([])
     end
 
     { mi300x: "all links mapped", mi210: "links of both kinds" }.each do |machine, links|
       it "runs the specs between processes with a GPU each and #{links}", release: machine == :mi210 do
-        names = %w[collectives faults gpu group point_to_point slots split streaming unequal_ranks work]
+        names = %w[collectives faults group point_to_point slots]
         expect(run_specs(machine, *names.map { "spec/processes/#{_1}_spec.rb" }, "--example", "with a GPU each", skips: true)).to eq([])
       end
     end

@@ -78,20 +78,22 @@ RSpec.describe "AMD's GPUs", mode: Helpers::Mode.new("every GPU", 4) do
 
   # Torch.rb's class as the adapter uses it, over a copy of HIP that the loader does not find, as in a wheel for ROCm.
   describe "a Torch that is built for ROCm" do
+    let(:torch) { <<~RUBY }
+      module Torch
+        Error = Class.new(StandardError)
+        class Tensor < Cuda::Tensor
+          alias _data_ptr data_ptr
+          def numel = nbytes / 4
+          def transpose!(*) = self
+          { cuda?: true, contiguous?: true, neg?: false, requires_grad?: false }.each { |name, answer| define_method(name) { answer } }
+        end
+      end
+    RUBY
+
     def with_torch(*first)
       Dir.mktmpdir do |folder|
         FileUtils.cp(File.join(StandIn::TARGET, "debug/libstand_in.so"), File.join(folder, "libamdhip64.so"))
-        outcomes(*first, "ENV['SPEC_HIP'] = '#{folder}/libamdhip64.so'", load_hip, <<~RUBY, <<~RUBY).last
-          module Torch
-            Error = Class.new(StandardError)
-            class Tensor < Cuda::Tensor
-              alias _data_ptr data_ptr
-              def numel = nbytes / 4
-              def transpose!(*) = self
-              { cuda?: true, contiguous?: true, neg?: false, requires_grad?: false }.each { |name, answer| define_method(name) { answer } }
-            end
-          end
-        RUBY
+        outcomes(*first, "ENV['SPEC_HIP'] = '#{folder}/libamdhip64.so'", load_hip, torch, <<~RUBY).last
           tensors = [0, 1].map { Torch::Tensor.new([_1 + 1, 10], _1) }
           C::Communicator.open(gpu_ids: [0, 1]) { _1.all_reduce(tensors) }.then { tensors.map(&:to_a) }
         RUBY
@@ -112,7 +114,7 @@ RSpec.describe "AMD's GPUs", mode: Helpers::Mode.new("every GPU", 4) do
       comm = communicator(4)
       expect(values(comm.all_reduce(Array.new(4) { Cuda::Tensor.new([1], _1) }))).to all(eq([4]))
       stream = C::Stream.new(device: 1)
-      Cuda.holding(stream.handle, 1) { expect(stream).not_to be_idle }
+      Cuda.holding(stream.handle, 1) { expect(stream).not_to be_completed }
       expect([Hip.hipGetLastError, Cuda.fetch(:cuCtxGetCurrent)]).to eq([0, 3])
     end
   end

@@ -32,7 +32,9 @@ RSpec.describe "The stand-in's checks of HIP" do
 
   # A Barrier of kernels/abi.cuh for the first of two launches, whose peer has been and gone.
   def barrier(flags)
-    fetch(:hipExtMallocWithFlags, 1056, flags).tap { call(:hipMemcpyHtoD, _1, [0, 0, 0, 2, 0, 9, *[0] * 63, _1 + 32].pack("Q*").ljust(1056, "\0"), 1056) }
+    address = fetch(:hipExtMallocWithFlags, 1056, flags)
+    words = [0, 0, 0, 2, 0, 9, *[0] * 63, address + 32]
+    address.tap { call(:hipMemcpyHtoD, address, words.pack("Q*").ljust(1056, "\0"), 1056) }
   end
 
   def memory_on(device)

@@ -11,8 +11,8 @@ module Hip
     cuMemAlloc_v2: :hipMalloc, cuMemFree_v2: :hipFree, cuMemHostAlloc: :hipHostMalloc, cuStreamCreate: :hipStreamCreateWithFlags,
     cuMemcpyHtoD_v2: :hipMemcpyHtoD, cuMemcpyDtoH_v2: :hipMemcpyDtoH, cuCtxSynchronize: :hipDeviceSynchronize,
     cuStreamWaitValue32_v2: :hipStreamWaitValue32, cuStreamBeginCapture_v2: :hipStreamBeginCapture,
-    **%w[StreamSynchronize StreamEndCapture MemsetD32Async MemCreate MemRelease MemAddressReserve MemMap MemSetAccess]
-      .to_h { [:"cu#{_1}", :"hip#{_1}"] }
+    **%w[StreamSynchronize StreamEndCapture MemsetD32Async].to_h { [:"cu#{_1}", :"hip#{_1}"] },
+    **%w[Create Release AddressReserve Map SetAccess].to_h { [:"cuMem#{_1}", :"hipMem#{_1}"] }
   }.freeze
   NAMES.each { |of_cuda, own| attach_function of_cuda, own, Cuda::FUNCTIONS.fetch(of_cuda), :int }
   # A context is its GPU's number.

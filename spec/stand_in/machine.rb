@@ -63,7 +63,9 @@ RSpec.describe "The machine #{machine}", mode: Helpers::Mode.new("every GPU", gp
     it "explains the links and gets random calls right when each process sees #{sight} and uses one" do
       crew = crew_of(gpus) { { "LOCAL_RANK" => _1.to_s, **(variable ? { variable => _1.to_s } : {}) } }
       found = crew.run("@comm = C::Communicator.from_env(timeout: 30); 12.times { Trial.new(comm, _1 + #{sight.size * 12}).run }; #{explain}")
-      expect(found).to all(match_array(transports))
+      # AMD SMI tells of a link only if it sees both ends.
+      is_blind = StandIn::AMD_MACHINES.include?(machine.to_s) && variable == "NVIDIA_VISIBLE_DEVICES"
+      expect(found).to all(match_array(is_blind ? [:host_staged] : transports))
     end
   end
 

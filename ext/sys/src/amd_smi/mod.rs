@@ -83,11 +83,11 @@ impl Gpu {
 
     /// Free and in all.
     fn memory(&self) -> Option<(u64, u64)> {
-        // SAFETY: the handle is the library's, and the pointer is to a local.
-        let bytes = |ask: unsafe extern "C" fn(_, _, _) -> _| {
-            answer(|bytes| unsafe { ask(self.handle, AMDSMI_MEM_TYPE_VRAM, &raw mut *bytes) })
+        let bytes = |ask: unsafe extern "C" fn(Handle, u32, *mut u64) -> Status| {
+            // SAFETY: the handle is the library's, and the pointer is to a local.
+            answer(|bytes| unsafe { ask(self.handle, AMDSMI_MEM_TYPE_VRAM, bytes) })
         };
-        let total: u64 = bytes(self.functions.amdsmi_get_gpu_memory_total)?;
+        let total = bytes(self.functions.amdsmi_get_gpu_memory_total)?;
         Some((total.saturating_sub(bytes(self.functions.amdsmi_get_gpu_memory_usage)?), total))
     }
 

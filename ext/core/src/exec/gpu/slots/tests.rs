@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::exec::gpu::{Alone, Layout, Module};
-use crate::memory::{Kind, Pool};
+use crate::memory::{Device, Pool};
 use crate::settings::Settings;
 use crate::{peer_access, tensor};
 use ignis_plan::job::Place;
