@@ -102,9 +102,11 @@ pub fn make_all<C: Candidate>(mut candidate: C, options: &Options, caller: &mut 
         return Ok(Outcome::Passed(test.candidate));
     };
     let Test { candidate, members, tensors, case, wrong, .. } = test;
-    // A kernel reports a mismatch if a peer's header is garbled.
-    let cause = members.and_then(|members| members.first_error()).unwrap_or(error.clone());
-    let is_verdict = cause == test_failed() || matches!(cause, Error::Mismatch(_));
+    let is_verdict = match members.and_then(|members| members.first_error()) {
+        // A kernel has found a peer's header garbled.
+        Some(Error::Mismatch(_)) => true,
+        first_error => first_error.as_ref().unwrap_or(&error) == &test_failed(),
+    };
     let (error, group) = give_up(candidate, error, caller);
     if !is_verdict || error == Error::Interrupted {
         return Err((error, group));
