@@ -68,7 +68,7 @@ RSpec.describe "ignis-collective check", :slow do
   it "draws a progress bar on a terminal" do
     require "pty"
     shown = +""
-    command = [RbConfig.ruby, File.join(ROOT, "exe/ignis-collective"), *%W[check --device cpu -e 1K -o #{path}]]
+    command = %W[#{RbConfig.ruby} #{ROOT}/exe/ignis-collective check --device cpu -e 1K -o #{path}]
     PTY.spawn({ "IGNIS_UCX" => "/none" }, *command) do |screen, _, pid|
       loop { shown << screen.readpartial(4096) }
     rescue Errno::EIO
