@@ -201,10 +201,10 @@ RSpec.describe "GPU ranks" do
     end
 
     it "moves on a held stream at once, and can be interrupted while it waits to load a kernel or release memory" do
-      expect(script_output(<<~RUBY)).to eq("Timeout::Error\nTimeout::Error\n[[1.0], [2.0]]\n")
+      expect(script_output(<<~RUBY)).to eq("Timeout::Error\nTimeout::Error\n[[1], [2]]\n")
         %w[ffi timeout ignis-collective #{__dir__}/support/cuda].each { require _1 }
         comm = Ignis::Collective::Communicator.open(gpu_ids: [0, 0])
-        tensors = comm.buffers([[1], [2]])
+        tensors = comm.buffers([[1], [2]], dtype: :int32) # A self-test has loaded the kernels of float32.
         stream = Ignis::Collective::Stream.new
         gathered = Cuda.holding(stream.handle) do
           Thread.new { sleep(20) && exit!(1) }
