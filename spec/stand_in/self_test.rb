@@ -69,6 +69,12 @@ RSpec.describe "The self-test at a communicator's start", mode: Helpers::A_GPU_E
     expect(faulty(1, "flaky_reads 0 all").try("C::Communicator.open(gpu_ids: [0, 0])")).to all(error)
   end
 
+  it "blames no link if the timeout is too short to tell it from a slow one" do
+    crew = faulty(1, "flags 0 1")
+    expect(crew.try("C::Communicator.open(gpu_ids: [0, 1], timeout: 0.4)")).to all(have_raised("TimeoutError", /self-test.*Raise timeout:/))
+    expect(crew.run("C::Topology::Detector.new.matrix.full_p2p_mesh?")).to eq([true])
+  end
+
   it "keeps GPU memory from UCX if calls on it are wrong", mode: Helpers::SERVED_MODES.first do
     code = "[comm.explain(:all_reduce, bytes: 8), distinct(comm.all_reduce(buffer([1] * 30_000, dtype: :int32)))]"
     expect(faulty(4, "flaky_reads 3 all").run(code))

@@ -9,8 +9,29 @@ use ignis_sys::os::clock::Instant;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// A call takes microseconds, or some time slices if processes take turns on a GPU.
-const ON_ONE_NODE: Duration = Duration::from_secs(2);
+/// On one node, a call takes microseconds, or some time slices if processes take turns on a GPU.
+const FOR_EIGHT_RANKS: Duration = Duration::from_secs(2);
+
+/// How long a call may take.
+#[derive(Clone, Copy)]
+pub struct Bound {
+    time: Duration,
+    /// Whether the communicator's timeout leaves so little that a call which runs out of it may only be slow.
+    pub is_cut_short: bool,
+}
+
+impl Bound {
+    /// `timeout` is the communicator's, which must not run out first.
+    pub fn new(members: Option<&Members>, ranks: usize, timeout: Duration) -> Self {
+        let enough = match members.and_then(Members::network) {
+            // The first call also makes the connections.
+            Some(network) => network.access.link_timeout,
+            None => FOR_EIGHT_RANKS * ranks.div_ceil(8) as u32,
+        };
+        let most = timeout / 4 * 3;
+        Self { time: enough.min(most), is_cut_short: most < enough }
+    }
+}
 
 /// A caller whose waits are bounded while a call runs. Those before it are not, since a peer may be loading kernels.
 pub struct Bounded<'a> {
@@ -35,17 +56,13 @@ pub fn fail_test(members: Option<&Members>) -> Error {
 }
 
 impl<'a> Bounded<'a> {
-    /// `timeout` is the communicator's, which must not run out first.
     pub fn new(
         caller: &'a mut dyn Caller,
         members: Option<Arc<Members>>,
         tensors: Vec<Arc<Allocation>>,
-        timeout: Duration,
+        bound: Bound,
     ) -> Self {
-        // Between nodes, the first call also makes the connections.
-        let network = members.as_deref().and_then(Members::network);
-        let bound = network.map_or(ON_ONE_NODE, |network| network.access.link_timeout).min(timeout / 4 * 3);
-        Self { caller, members, tensors, bound, has_launched: false }
+        Self { caller, members, tensors, bound: bound.time, has_launched: false }
     }
 
     /// Bounds all later waits. Between processes, they are bounded anyway while any on the node is in a call.

@@ -1,6 +1,6 @@
 //! The all-reduces of the test. In each, every rank sends to every other and gets its result from all.
 
-use super::bounded::{Bounded, fail_test, test_failed};
+use super::bounded::{Bound, Bounded, fail_test, test_failed};
 use super::tensors::Tensors;
 use super::{Candidate, Outcome, Started, gather, give_up, members_of};
 use crate::communicator::{Kind, Method, Options, Request};
@@ -54,6 +54,8 @@ struct Case {
 pub struct Failure {
     /// Whether a call has not ended. A process that only hears of the failure cannot tell otherwise.
     pub is_stall: bool,
+    /// Whether it was given less time than a verdict on a link takes.
+    pub was_hurried: bool,
     case: usize,
     pub rank: usize,
     pub cause: String,
@@ -96,7 +98,8 @@ pub fn make_all<C: Candidate>(mut candidate: C, options: &Options, caller: &mut 
         Err(error) => return Err(give_up(candidate, error, caller)),
     };
 
-    let mut test = Test { candidate, options, members, tensors, case: 0, wrong: None };
+    let bound = Bound::new(members.as_deref(), size, options.timeout);
+    let mut test = Test { candidate, bound, members, tensors, case: 0, wrong: None };
     let Err(error) = test.run(&cases, caller) else {
         test.candidate.forget_calls();
         return Ok(Outcome::Passed(test.candidate));
@@ -119,7 +122,10 @@ pub fn make_all<C: Candidate>(mut candidate: C, options: &Options, caller: &mut 
         None => "did not end, as when a flag never arrives".into(),
     };
     let (rank, cause) = (wrong.map_or(first_rank, |it| it.rank), format!("an all-reduce {} {what}", cases[case].name));
-    Ok(Outcome::Failed(Failure { is_stall: wrong.is_none(), case, rank, cause }, group))
+    Ok(Outcome::Failed(
+        Failure { is_stall: wrong.is_none(), was_hurried: bound.is_cut_short, case, rank, cause },
+        group,
+    ))
 }
 
 #[derive(Clone, Copy)]
@@ -128,9 +134,9 @@ pub struct Wrong {
     pub count: usize,
 }
 
-struct Test<'a, C> {
+struct Test<C> {
     candidate: C,
-    options: &'a Options,
+    bound: Bound,
     members: Option<Arc<Members>>,
     tensors: Tensors,
     /// The index of the case that is running.
@@ -138,7 +144,7 @@ struct Test<'a, C> {
     wrong: Option<Wrong>,
 }
 
-impl<C: Candidate> Test<'_, C> {
+impl<C: Candidate> Test<C> {
     fn run(&mut self, cases: &[Case], caller: &mut dyn Caller) -> Result<()> {
         let runs = cases.iter().enumerate().flat_map(|(index, case)| std::iter::repeat_n(index, case.runs));
         for (seed, index) in runs.enumerate() {
@@ -159,7 +165,7 @@ impl<C: Candidate> Test<'_, C> {
     }
 
     fn bounded<'a>(&self, caller: &'a mut dyn Caller) -> Bounded<'a> {
-        Bounded::new(caller, self.members.clone(), self.tensors.memory(), self.options.timeout)
+        Bounded::new(caller, self.members.clone(), self.tensors.memory(), self.bound)
     }
 
     fn all_reduce(&mut self, route: Route, elements: usize, caller: &mut dyn Caller) -> Result<()> {

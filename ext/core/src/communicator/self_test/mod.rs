@@ -80,6 +80,8 @@ pub fn start<C: Candidate>(
         };
         let mut setting = Setting { group: group.as_mut(), options, hardware, links, gives_ucx_gpu_memory };
         if let Err(error) = failure.and_then(|failure| remedies.apply_next::<C>(failure, &mut setting, caller)) {
+            // A shrink would go on with the group, which helps only if it has lost a process.
+            let group = group.filter(|_| matches!(error, Error::PeerLost { .. }));
             return Err((error, group.map(Box::new)));
         }
     }
@@ -114,6 +116,13 @@ impl Remedies {
         // The first stall may be that of a process that was paused, or of a GPU that was full of other work.
         if !std::mem::replace(&mut self.has_failed, true) && failure.is_stall {
             return Ok(());
+        }
+        if failure.is_stall && failure.was_hurried {
+            let message = format!(
+                "Timed out in the communicator's self-test: {}. Raise timeout:, so that it can tell a broken link from a slow one.",
+                failure.cause
+            );
+            return Err(Error::Timeout { message, ranks: vec![] });
         }
         if !std::mem::replace(&mut self.has_tested_pairs, true) {
             let failing = at.links.test_apart::<C>(at.group.as_deref_mut(), at.options, &failure.cause, caller)?;
