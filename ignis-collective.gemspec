@@ -7,7 +7,7 @@ Gem::Specification.new do |spec|
   spec.version = Ignis::Collective::VERSION
   spec.authors = ["The ignis-collective maintainers"]
   spec.summary = "All-reduce and the other collectives for Ruby, on GPUs and in host memory"
-  spec.description = "Moves and reduces tensors between ranks on NVIDIA GPUs or in host memory, as NCCL does."
+  spec.description = "Moves and reduces tensors between ranks on GPUs or in host memory, as NCCL does."
   spec.license = "MIT"
   spec.required_ruby_version = ">= 3.1"
   spec.metadata["rubygems_mfa_required"] = "true"

@@ -68,7 +68,7 @@ namespace :check do
   multitask specs_and_builds: %i[host_specs builds_and_stand_in]
 
   # A release build keeps only one core busy, so the other has work meanwhile. Specs that need both come afterwards.
-  task other_builds: %i[kernels:check spec:packaging threadcheck spec:stand_in_one_core]
+  task other_builds: %i[kernels:check hip:check spec:packaging threadcheck spec:stand_in_one_core]
   multitask builds: %i[native:prepare other_builds]
 
   desc "All that `check` leaves out: packaging, other Rubies, UCXs and launchers, sanitizers, RDMA"

@@ -17,7 +17,7 @@ RSpec.describe "ignis-collective check on GPUs" do
   it "checks each kind of link between GPUs" do
     status, out, report = check("0,1", "1K")
     expect([status, links(out)]).to eq([0, %w[device_memory cuda_ipc nvlink nvlink host_staged host_staged ucx]])
-    expect(report).to include("GPU 1: Stand-in", "<uuid>")
+    expect(report).to include("GPU 1: Stand-in", "<uuid>", 'by :multicast: {"algorithm":"multicast"')
   end
 
   it "checks the flags and the staging on a lone GPU" do

@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-/// Only Hopper. Other vendors' drivers also say that some of their GPUs have compute capability 9.0.
+/// Only Hopper.
 fn has_run_on(gpu: &Properties) -> bool {
-    gpu.name.starts_with("NVIDIA") && gpu.compute_capability == (9, 0)
+    gpu.architecture == "sm_90"
 }
 
 /// What `IGNIS_SELF_TEST` says. A group goes by the highest.

@@ -52,6 +52,7 @@ module Ignis
           end
 
           def gpus? = devices.first != "cpu"
+          def several_gpus? = devices.uniq.size > 1
           def node_of(process) = process * nodes / processes
 
           # One process's keywords for Communicator.new.

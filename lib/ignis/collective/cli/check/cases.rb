@@ -27,14 +27,18 @@ module Ignis
               cases = calls.each_with_index.map do |(bytes, collective, algorithm, foreign), index|
                 Case.new(call(collective, bytes, root: index % arrangement.devices.size), algorithm, foreign)
               end
-              arrangement.every_dtype ? cases + arithmetic(sizes.first(2)) : cases
+              return cases unless arrangement.every_dtype
+
+              # A switch has instructions of its own for each dtype.
+              cases += arithmetic(sizes.first(1), :multicast) if arrangement.several_gpus?
+              cases + arithmetic(sizes.first(2), :direct)
             end
 
             private
 
-            def arithmetic(sizes)
+            def arithmetic(sizes, algorithm)
               sizes.product(DTYPES, Communicator::REDUCTION_OPS).map do |bytes, dtype, op|
-                Case.new(call("all_reduce", bytes, dtype:, op:), :direct, false)
+                Case.new(call("all_reduce", bytes, dtype:, op:), algorithm, false)
               end
             end
 

@@ -46,6 +46,8 @@ module Ignis
               Cases.list(arrangement, task[:most_bytes]).each_with_index do |checked, number|
                 tell(wrong: Workload.new(comm, checked, number, stream).check)
               end
+              # By now it is known whether multicast could be set up.
+              tell(facts: routes(comm))
               comm.destroy!
             end
 
