@@ -1,6 +1,7 @@
 //! Each dtype: its accumulator, and how it widens and narrows. Gives the bits that kernels/elements.cuh
 //! gives. Everything is free of branches and inlined, so that the loops in `fold` vectorize.
 
+use crate::float16;
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use std::marker::PhantomData;
@@ -71,14 +72,14 @@ pub trait Element {
     fn widen(bits: Self::Bits) -> Self::Wide;
     fn narrow(wide: Self::Wide) -> Self::Bits;
 
-    /// `F16C` says that the running code may use those instructions.
+    /// `HAS_F16` says that the running code may use the instructions of [`float16`].
     #[inline(always)]
-    fn widen_block<const F16C: bool>(bits: &[Self::Bits; BLOCK]) -> [Self::Wide; BLOCK] {
+    fn widen_block<const HAS_F16: bool>(bits: &[Self::Bits; BLOCK]) -> [Self::Wide; BLOCK] {
         convert(bits, Self::widen)
     }
 
     #[inline(always)]
-    fn narrow_block<const F16C: bool>(wide: &[Self::Wide; BLOCK]) -> [Self::Bits; BLOCK] {
+    fn narrow_block<const HAS_F16: bool>(wide: &[Self::Wide; BLOCK]) -> [Self::Bits; BLOCK] {
         convert(wide, Self::narrow)
     }
 }
@@ -154,35 +155,30 @@ impl Element for Half {
     }
 
     #[inline(always)]
-    fn widen_block<const F16C: bool>(bits: &[u16; BLOCK]) -> [f32; BLOCK] {
-        #[cfg(target_arch = "x86_64")]
-        if F16C {
-            let mut wide = [0.0; BLOCK];
-            for (to, from) in wide.as_chunks_mut::<8>().0.iter_mut().zip(bits.as_chunks::<8>().0) {
-                // SAFETY: the caller runs with F16C.
-                *to = bytemuck::cast(unsafe { std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(*from)) });
-            }
-            return wide;
-        }
+    fn widen_block<const HAS_F16: bool>(bits: &[u16; BLOCK]) -> [f32; BLOCK] {
         let mut wide = [0.0; BLOCK];
-        bits.reinterpret_cast::<f16>().convert_to_f32_slice(&mut wide);
+        if HAS_F16 {
+            for (to, from) in wide.as_chunks_mut().0.iter_mut().zip(bits.as_chunks().0) {
+                // SAFETY: the caller runs with those instructions.
+                *to = unsafe { float16::widen(*from) };
+            }
+        } else {
+            bits.reinterpret_cast::<f16>().convert_to_f32_slice(&mut wide);
+        }
         wide
     }
 
     #[inline(always)]
-    fn narrow_block<const F16C: bool>(wide: &[f32; BLOCK]) -> [u16; BLOCK] {
-        #[cfg(target_arch = "x86_64")]
-        if F16C {
-            use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtps_ph};
-            let mut bits = [0; BLOCK];
-            for (to, from) in bits.as_chunks_mut::<8>().0.iter_mut().zip(wide.as_chunks::<8>().0) {
-                // SAFETY: the caller runs with F16C.
-                *to = bytemuck::cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(*from)) });
-            }
-            return bits;
-        }
+    fn narrow_block<const HAS_F16: bool>(wide: &[f32; BLOCK]) -> [u16; BLOCK] {
         let mut bits = [0; BLOCK];
-        bits.reinterpret_cast_mut::<f16>().convert_from_f32_slice(wide);
+        if HAS_F16 {
+            for (to, from) in bits.as_chunks_mut().0.iter_mut().zip(wide.as_chunks().0) {
+                // SAFETY: the caller runs with those instructions.
+                *to = unsafe { float16::narrow(*from) };
+            }
+        } else {
+            bits.reinterpret_cast_mut::<f16>().convert_from_f32_slice(wide);
+        }
         bits
     }
 }
@@ -238,15 +234,15 @@ impl<const FRACTION: u32, const LARGEST: u32> Element for Float8<FRACTION, LARGE
 
     /// Shifted up, the code is a float16 but for its bias and e4m3's NaN.
     #[inline(always)]
-    fn widen_block<const F16C: bool>(bits: &[u8; BLOCK]) -> [f32; BLOCK] {
-        if !F16C {
+    fn widen_block<const HAS_F16: bool>(bits: &[u8; BLOCK]) -> [f32; BLOCK] {
+        if !HAS_F16 {
             return convert(bits, Self::widen);
         }
         let as_half = |bits: u8| {
             let code = u16::from(bits) & 0x7f;
             (if code == 0x7f { 0x7e00 } else { code << (10 - FRACTION) }) | (u16::from(bits) & 0x80) << 8
         };
-        convert(&Half::widen_block::<F16C>(&convert(bits, as_half)), |wide| wide * (1 << (15 - Self::BIAS)) as f32)
+        convert(&Half::widen_block::<HAS_F16>(&convert(bits, as_half)), |wide| wide * (1 << (15 - Self::BIAS)) as f32)
     }
 
     #[inline(always)]

@@ -119,32 +119,32 @@ pub fn instruction_set() -> &'static str {
 /// Compiled once for each target, and chosen at run time. NEON is part of every 64-bit Arm target.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl+f16c", "x86_64+avx2+f16c"))]
 unsafe fn fold<E: Element, const OP: u8>(work: &Move) {
-    const F16C: bool = target_cfg_f!(target_feature = "f16c");
+    const HAS_F16: bool = target_cfg_f!(target_feature = "f16c") || cfg!(target_arch = "aarch64");
     let block_bytes = BLOCK * size_of::<E::Bits>();
     let (whole, ending) = (work.bytes - work.bytes % block_bytes, (work.divisor(), work.factor()));
     // SAFETY: each block lies within `bytes`, which `Move::run` vouches for.
     unsafe {
         for offset in (0..whole).step_by(block_bytes) {
-            fold_block::<E, OP, F16C>(work, ending, offset, block_bytes);
+            fold_block::<E, OP, HAS_F16>(work, ending, offset, block_bytes);
         }
         if whole < work.bytes {
-            fold_block::<E, OP, F16C>(work, ending, whole, work.bytes - whole);
+            fold_block::<E, OP, HAS_F16>(work, ending, whole, work.bytes - whole);
         }
     }
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl+f16c", "x86_64+avx2+f16c"))]
 unsafe fn fold_mixed<E: Element<Wide = f32>, const OP: u8>(work: &Move, widths: Widths) {
-    const F16C: bool = target_cfg_f!(target_feature = "f16c");
+    const HAS_F16: bool = target_cfg_f!(target_feature = "f16c") || cfg!(target_arch = "aarch64");
     let (count, ending) = (work.bytes / size_of::<E::Bits>(), (work.divisor(), work.factor()));
     let whole = count - count % BLOCK;
     // SAFETY: each block lies within the elements that `Move::run_with` vouches for.
     unsafe {
         for first in (0..whole).step_by(BLOCK) {
-            fold_mixed_block::<E, OP, F16C>(work, widths, ending, first, BLOCK);
+            fold_mixed_block::<E, OP, HAS_F16>(work, widths, ending, first, BLOCK);
         }
         if whole < count {
-            fold_mixed_block::<E, OP, F16C>(work, widths, ending, whole, count - whole);
+            fold_mixed_block::<E, OP, HAS_F16>(work, widths, ending, whole, count - whole);
         }
     }
 }
@@ -154,7 +154,7 @@ type Ending = (Option<u32>, Option<f64>);
 
 /// Reads the block of every source before it writes any target, since targets are often sources.
 #[inline(always)]
-unsafe fn fold_block<E: Element, const OP: u8, const F16C: bool>(
+unsafe fn fold_block<E: Element, const OP: u8, const HAS_F16: bool>(
     work: &Move,
     ending: Ending,
     offset: usize,
@@ -162,17 +162,17 @@ unsafe fn fold_block<E: Element, const OP: u8, const F16C: bool>(
 ) {
     // SAFETY: the caller's promise. No address need be aligned.
     unsafe {
-        let mut wide = read::<E, F16C>(work.sources[0] + offset as u64, bytes);
+        let mut wide = read::<E, HAS_F16>(work.sources[0] + offset as u64, bytes);
         for &source in &work.sources[1..] {
-            combine::<_, OP>(&mut wide, &read::<E, F16C>(source + offset as u64, bytes));
+            combine::<_, OP>(&mut wide, &read::<E, HAS_F16>(source + offset as u64, bytes));
         }
         end::<_, OP>(&mut wide, ending);
-        write(&E::narrow_block::<F16C>(&wide), work.targets, offset, bytes);
+        write(&E::narrow_block::<HAS_F16>(&wide), work.targets, offset, bytes);
     }
 }
 
 #[inline(always)]
-unsafe fn fold_mixed_block<E: Element<Wide = f32>, const OP: u8, const F16C: bool>(
+unsafe fn fold_mixed_block<E: Element<Wide = f32>, const OP: u8, const HAS_F16: bool>(
     work: &Move,
     widths: Widths,
     ending: Ending,
@@ -184,8 +184,8 @@ unsafe fn fold_mixed_block<E: Element<Wide = f32>, const OP: u8, const F16C: boo
     unsafe {
         for (index, &source) in work.sources.iter().enumerate() {
             let next = match widths.sources.unbounded_shr(index as u32) & 1 {
-                1 => read::<Plain<f32>, F16C>(source + 4 * first as u64, 4 * count),
-                _ => read::<E, F16C>(source + (narrow * first) as u64, narrow * count),
+                1 => read::<Plain<f32>, HAS_F16>(source + 4 * first as u64, 4 * count),
+                _ => read::<E, HAS_F16>(source + (narrow * first) as u64, narrow * count),
             };
             combine::<_, OP>(&mut wide, &next);
         }
@@ -193,7 +193,7 @@ unsafe fn fold_mixed_block<E: Element<Wide = f32>, const OP: u8, const F16C: boo
         if widths.targets {
             write(&wide, work.targets, 4 * first, 4 * count);
         } else {
-            write(&E::narrow_block::<F16C>(&wide), work.targets, narrow * first, narrow * count);
+            write(&E::narrow_block::<HAS_F16>(&wide), work.targets, narrow * first, narrow * count);
         }
     }
 }
@@ -233,9 +233,9 @@ unsafe fn write<T>(block: &[T; BLOCK], targets: &[u64], offset: usize, bytes: us
 }
 
 #[inline(always)]
-unsafe fn read<E: Element, const F16C: bool>(address: u64, bytes: usize) -> [E::Wide; BLOCK] {
+unsafe fn read<E: Element, const HAS_F16: bool>(address: u64, bytes: usize) -> [E::Wide; BLOCK] {
     let mut bits = [E::Bits::default(); BLOCK];
     // SAFETY: the caller's promise, and `bytes` is at most a block.
     unsafe { std::ptr::copy_nonoverlapping(address as *const u8, bits.as_mut_ptr().cast(), bytes) };
-    E::widen_block::<F16C>(&bits)
+    E::widen_block::<HAS_F16>(&bits)
 }

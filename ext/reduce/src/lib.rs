@@ -3,6 +3,7 @@
 
 mod convert;
 mod elements;
+mod float16;
 mod fold;
 pub mod scalar;
 
