@@ -1,6 +1,7 @@
 //! Counts of a communicator's calls. They are always kept, so they use no system clock and no locked instruction.
 
 use super::Call;
+use ignis_sys::os::clock::ticks;
 use ignis_sys::os::process::lock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,18 +17,6 @@ static SECONDS_A_TICK: LazyLock<f64> = LazyLock::new(|| {
     std::thread::sleep(Duration::from_millis(5).saturating_sub(ORIGIN.0.elapsed()));
     ORIGIN.0.elapsed().as_secs_f64() / ticks().wrapping_sub(ORIGIN.1).max(1) as f64
 });
-
-#[cfg(target_arch = "x86_64")]
-fn ticks() -> u64 {
-    // SAFETY: every x86-64 processor has the instruction.
-    unsafe { std::arch::x86_64::_rdtsc() }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn ticks() -> u64 {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    START.elapsed().as_nanos() as u64
-}
 
 pub struct Totals {
     pub calls: u64,

@@ -39,6 +39,23 @@ pub fn system_time() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
+/// The processor's own counter, which is the cheapest to read. Its rate is steady, but has to be measured.
+#[inline]
+pub fn ticks() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction.
+    return unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: Linux lets every process read this register.
+    return unsafe {
+        let count;
+        std::arch::asm!("mrs {}, cntvct_el0", out(reg) count, options(nostack, preserves_flags));
+        count
+    };
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    return system_time().as_nanos() as u64;
+}
+
 /// For how long the process has been running, from an arbitrary start.
 pub fn running_time() -> Duration {
     static CLOCK: PerProcess<Clock> = PerProcess::new();
