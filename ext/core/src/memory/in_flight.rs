@@ -63,15 +63,15 @@ impl Completion {
     }
 
     pub fn is_known_done(&self) -> bool {
-        self.done.load(Ordering::Relaxed) == self.events.len() && self.count.as_ref().is_none_or(Count::is_reached)
+        self.done.load(Ordering::Acquire) == self.events.len() && self.count.as_ref().is_none_or(Count::is_reached)
     }
 
     pub fn is_done(&self) -> Result<bool> {
-        for index in self.done.load(Ordering::Relaxed)..self.events.len() {
+        for index in self.done.load(Ordering::Acquire)..self.events.len() {
             if !self.events[index].is_done()? {
                 return Ok(false);
             }
-            self.done.fetch_max(index + 1, Ordering::Relaxed);
+            self.done.fetch_max(index + 1, Ordering::Release);
         }
         self.count.as_ref().map_or(Ok(true), Count::poll)
     }
