@@ -355,6 +355,8 @@ impl Members {
     /// Fails if a process has aborted the call that ends at `seq`: it may have changed its tensors while others were
     /// still reading them.
     pub fn check_not_aborted(&self, seq: u64) -> Result<()> {
+        // Those reads must come before this one. Without the fence, an Arm processor may make them afterwards.
+        fence(Acquire);
         if !self.common().aborted_from.load(SeqCst) > seq {
             return Ok(());
         }

@@ -11,8 +11,10 @@ use ignis_error::Result;
 use ignis_plan::MAX_RANKS;
 use ignis_reduce::copy_bytes;
 use ignis_sys::os::futex;
+use ignis_sys::os::memory::LARGEST_PAGE;
 use ignis_sys::os::process::lock;
 use std::cell::UnsafeCell;
+use std::mem::offset_of;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, Mutex};
@@ -152,9 +154,13 @@ pub struct Doorbell {
     sleeping: AtomicBool,
 }
 
-/// GPUs address the fields from `progress` on, and the rings.
+/// GPUs address three ranges: `scratch`, `staging`, and all from `progress` to the end of the rings. Each is registered with
+/// the driver by itself, so no two may share a page of any size.
 #[repr(C)]
 pub struct ControlSegment {
+    /// For the lanes of a plan on the host. Ranks on GPUs have their slots here instead.
+    pub scratch: Pages<SCRATCH_BUDGET>,
+    pub staging: Pages<STAGING_BYTES>,
     /// By receiver.
     pub rendezvous: [Padded<Rendezvous>; MAX_RANKS],
     /// For even and odd rounds. A process that posts has read all the records of the round before.
@@ -165,9 +171,6 @@ pub struct ControlSegment {
     pub signals: [AtomicU64; CHANNELS],
     /// The last calls that were launched without an agreement, for naming a mismatch.
     pub call_log: [[AtomicU64; 4]; LOGGED_CALLS],
-    /// For the lanes of a plan on the host. Ranks on GPUs have their slots here instead.
-    pub scratch: Pages<SCRATCH_BUDGET>,
-    pub staging: Pages<STAGING_BYTES>,
     /// The last sequence number that the process has reached. Every process counts the same sequence numbers through
     /// its calls.
     pub progress: Padded<AtomicU64>,
@@ -190,10 +193,20 @@ pub struct ControlSegment {
     pub lifecycle: Padded<Lifecycle>,
 }
 
+/// Aligned to the smallest page, which is all that a mapping's address is sure to be.
 #[repr(C, align(4096))]
 pub struct Pages<const N: usize>(pub Bytes<N>);
 
+const _: () = {
+    let staging = offset_of!(ControlSegment, staging);
+    assert!(offset_of!(ControlSegment, scratch) == 0 && staging.is_multiple_of(LARGEST_PAGE));
+    assert!(STAGING_BYTES.is_multiple_of(LARGEST_PAGE) && staging + STAGING_BYTES <= ControlSegment::COUNTERS);
+};
+
 impl ControlSegment {
+    /// The offset of the page that has `progress`.
+    const COUNTERS: usize = offset_of!(Self, progress) / LARGEST_PAGE * LARGEST_PAGE;
+
     /// Where the ring for the node's process with that index starts.
     pub(super) fn ring_offset(index: usize) -> usize {
         size_of::<Self>() + index * size_of::<MessageRing>()
@@ -201,13 +214,12 @@ impl ControlSegment {
 
     /// With the rings, on a node of that many processes.
     pub(super) fn bytes(processes: usize) -> usize {
-        Self::ring_offset(processes).next_multiple_of(64 << 10)
+        Self::ring_offset(processes).next_multiple_of(LARGEST_PAGE)
     }
 
     /// The address and the length of what a GPU must be able to address, on a node of that many processes.
     pub fn for_gpus(&self, processes: usize) -> (u64, usize) {
-        let start = std::mem::offset_of!(Self, progress);
-        (std::ptr::from_ref(self) as u64 + start as u64, Self::ring_offset(processes) - start)
+        (std::ptr::from_ref(self) as u64 + Self::COUNTERS as u64, Self::bytes(processes) - Self::COUNTERS)
     }
 }
 
@@ -268,7 +280,7 @@ impl OwnSegment {
 
     /// The address and the offset of that many bytes. No one may be using those that the last call gave.
     pub fn overflow(&self, bytes: usize) -> Result<(u64, u64)> {
-        let (mut overflow, room) = (lock(&self.overflow), bytes.next_power_of_two().max(64 << 10));
+        let (mut overflow, room) = (lock(&self.overflow), bytes.next_power_of_two().max(LARGEST_PAGE));
         let slab = match &mut *overflow {
             Some((slab, known)) if *known >= room => slab,
             overflow => &overflow.insert((arena::Slab::new(room)?, room)).0,

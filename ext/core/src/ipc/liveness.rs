@@ -1,11 +1,11 @@
 //! The page of a process's arena from which its peers read, with no system call, whether it lives.
 
 use ignis_sys::os::futex::LivenessWord;
+use ignis_sys::os::memory::LARGEST_PAGE;
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// A whole number of pages of any size.
-pub const BYTES: usize = 64 << 10;
+pub const BYTES: usize = LARGEST_PAGE;
 const REMEMBERED: usize = 1024;
 
 #[repr(C)]
@@ -20,7 +20,8 @@ impl LivenessPage {
     /// One thread at a time may call this.
     pub fn announce_release(&self, id: NonZeroU64) {
         let count = self.releases.load(Ordering::Relaxed);
-        self.released[count as usize % REMEMBERED].store(id.get(), Ordering::Relaxed);
+        // A reader that sees this id in place of an older one must also see the count that says so.
+        self.released[count as usize % REMEMBERED].store(id.get(), Ordering::Release);
         self.releases.store(count + 1, Ordering::Release);
     }
 

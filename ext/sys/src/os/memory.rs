@@ -2,6 +2,9 @@
 
 use std::path::Path;
 
+/// A whole number of pages on every system: x86-64 has 4 KiB, and Arm has 4, 16 or 64.
+pub const LARGEST_PAGE: usize = 64 << 10;
+
 pub fn page_size() -> usize {
     rustix::param::page_size()
 }
