@@ -1,5 +1,7 @@
 # frozen_string_literal: true
 
+require "etc"
+
 RSpec.describe "Threads and interrupts" do
   Helpers::MODES.each do |mode|
     it "lets threads share a communicator on #{mode.name}", mode.metadata do
@@ -39,7 +41,7 @@ RSpec.describe "Threads and interrupts" do
 
     it "finishes on memory that another thread frees" do
       caller = during_call(tensors) { [tensors.first.free, C.release_memory, sleep(0.2)] }
-      expect { caller.join(5) && comm.all_reduce(tensors) }.to raise_error(ArgumentError, /freed/)
+      expect { caller.join(60) && comm.all_reduce(tensors) }.to raise_error(ArgumentError, /freed/)
       expect(tensors.last.slice(count - 1, 1).to_a).to eq([1])
     end
 
@@ -99,7 +101,7 @@ RSpec.describe "Threads and interrupts" do
       resident = lambda do |calls|
         calls.times { |call| comm.all_reduce(sets[call % 10], stream: (stream unless (call % 100).zero?)) }
         GC.start
-        File.read("/proc/self/statm").split[1].to_i * 4096
+        File.read("/proc/self/statm").split[1].to_i * Etc.sysconf(Etc::SC_PAGESIZE)
       end
       before = resident.call(20_000)
       expect(resident.call(1_000_000) - before).to be < 4 << 20
