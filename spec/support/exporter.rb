@@ -4,15 +4,15 @@
 class Exporter
   # rb_memory_view_t
   class View < FFI::Struct
-    layout :obj, :uintptr_t, :data, :pointer, :byte_size, :ssize_t, :readonly, :bool, :format, :pointer,
+    layout :obj, :ulong, :data, :pointer, :byte_size, :ssize_t, :readonly, :bool, :format, :pointer,
            :item_size, :ssize_t, :components, :pointer, :length, :size_t, :ndim, :ssize_t, :shape, :pointer,
            :strides, :pointer, :sub_offsets, :pointer, :private_data, :pointer
   end
 
   CALLBACKS = [
-    FFI::Function.new(:int, %i[uintptr_t pointer]) { |object, view| Fiddle.dlunwrap(object).export(object, View.new(view)) },
-    FFI::Function.new(:int, %i[uintptr_t pointer]) { |object, _view| Fiddle.dlunwrap(object).release },
-    FFI::Function.new(:int, %i[uintptr_t]) { 1 }
+    FFI::Function.new(:int, %i[ulong pointer]) { |object, view| Fiddle.dlunwrap(object).export(object, View.new(view)) },
+    FFI::Function.new(:int, %i[ulong pointer]) { |object, _view| Fiddle.dlunwrap(object).release },
+    FFI::Function.new(:int, %i[ulong]) { 1 }
   ].freeze
   ENTRY = FFI::MemoryPointer.new(:uint64, 3).write_array_of_uint64(CALLBACKS.map(&:to_i))
   register = Fiddle::Handle::DEFAULT["rb_memory_view_register"]
