@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
 # Writes a Makefile that builds the extension and libnccl.so.2 with cargo, for RubyGems, Bundler and Rake. With --dev,
-# the build is incremental and less optimized.
+# the build is incremental and less optimized. Cargo's CARGO_BUILD_TARGET makes it a build for another processor.
 
 require "fileutils"
 require "rbconfig"
@@ -45,6 +45,7 @@ end
 installing = File.identical?(Dir.pwd, __dir__)
 target = installing ? File.join(__dir__, "target") : File.expand_path(ENV.fetch("CARGO_TARGET_DIR", "target"), root)
 profile, profile_folder = ARGV.include?("--dev") ? %w[dev debug] : %w[release release]
+results = File.join(target, *ENV.fetch("CARGO_BUILD_TARGET", nil), profile_folder)
 escape = ->(text) { Shellwords.escape(text).gsub("$", "$$") }
 
 # A Ruby built by a recent compiler includes this C23 header, which libclang has only from version 18.
@@ -62,8 +63,8 @@ File.write("Makefile", <<~MAKE)
   \tRUBY=#{escape[RbConfig.ruby]} BINDGEN_EXTRA_CLANG_ARGS=#{escape[clang_arguments]} \\
   \t  #{escape[cargo]} build --profile #{profile} --locked --package ignis_collective --package ignis-nccl \\
   \t  --manifest-path #{escape[File.join(root, "Cargo.toml")]} --target-dir #{escape[target]}
-  \tcp #{escape[File.join(target, profile_folder, "libignis_collective.so")]} ignis_collective.so
-  \tcp #{escape[File.join(target, profile_folder, "libnccl.so")]} libnccl.so.2
+  \tcp #{escape[File.join(results, "libignis_collective.so")]} ignis_collective.so
+  \tcp #{escape[File.join(results, "libnccl.so")]} libnccl.so.2
   #{"\trm -rf #{escape[target]}" if installing}
 
   install:
