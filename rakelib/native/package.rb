@@ -81,6 +81,8 @@ module Precompiled
 
     def install_into(path, built)
       library = File.join(built, File.basename(path))
+      # The linker has conda-forge's own folder searched first, which on a user's machine could belong to anyone.
+      sh Precompiled.conda("patchelf", "patchelf", "patchelf"), "--remove-rpath", library
       check(library)
       install library, mkdir_p(File.dirname(path)).first, mode: 0o755
     end
