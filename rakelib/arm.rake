@@ -5,8 +5,8 @@ require_relative "native/platforms"
 
 namespace :arm do
   rubies = Precompiled::EmulatedRuby::SUITES.keys
-  # Arithmetic on every dtype, the layout of what processes share, Ruby's objects, faults, and UCX with encryption.
-  quick_specs = %w[spec/buffer_spec.rb]
+  # Ruby's objects, every collective and dtype, processes on one node, and UCX between nodes.
+  quick_specs = %w[buffer adapters/interface collectives spawn hosts/ucx].map { "spec/#{_1}_spec.rb" }
 
   task(:build) { Precompiled::Package.new(Precompiled::Arm).build }
 
