@@ -81,10 +81,11 @@ RSpec.describe "algorithm: :multicast" do
     end
 
     it "takes the switch only where that loses no precision" do
-      folded = [*C::DTYPES, :complex64, :complex32, :bool].to_h { |dtype| [dtype, Reference::OPS.select { explained(comm, dtype:, op: _1)[:algorithm] == :multicast }] }
-      expect(folded.reject { _2.empty? })
-        .to eq(**%i[float64 float32 bfloat16 complex64].to_h { [_1, %i[sum avg]] }, float16: [:sum], complex32: [:sum],
-               **%i[int64 int32 uint64 uint32].to_h { [_1, %i[sum min max]] })
+      folded = [*C::DTYPES, :complex64, :complex32, :bool].group_by do |dtype|
+        Reference::OPS.select { explained(comm, dtype:, op: _1)[:algorithm] == :multicast }
+      end
+      expect(folded.except([])).to eq(%i[sum avg] => %i[float64 float32 bfloat16 complex64], [:sum] => %i[float16 complex32],
+                                      %i[sum min max] => %i[int64 int32 uint64 uint32])
       expect(explained(communicator(3), dtype: :bfloat16, op: :avg)).to falls_back(/round a sum to bfloat16/)
       expect(explained(comm, :all_gather, dtype: :int8)).to include(algorithm: :multicast)
       expect(explained(comm, :all_to_all)).to falls_back(/one sender and one receiver/)
@@ -99,7 +100,8 @@ RSpec.describe "algorithm: :multicast" do
     end
 
     it "raises in all processes if only some ask for it" do
-      expect(crew.try("comm.all_reduce(buffer([1]), algorithm: rank == 1 ? :auto : :multicast)")).to all(have_raised("MismatchError", /by :multicast/))
+      expect(crew.try("comm.all_reduce(buffer([1]), algorithm: rank == 1 ? :auto : :multicast)"))
+        .to all(have_raised("MismatchError", /by :multicast/))
     end
 
     it "is replayed by a graph in one process" do

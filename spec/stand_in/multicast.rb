@@ -57,7 +57,7 @@ RSpec.describe "What reaches the driver under algorithm: :multicast", mode: Help
         expect([status, out]).to match([0, /multicast +winner/])
         saved = JSON.parse(File.read(tuning))
         expect(saved["entries"][0]["winners"]).to all(include("us" => include("multicast" => be_positive)))
-        saved["entries"][0]["winners"].zip(%w[direct multicast]) { _1["algorithm"] = _2 }
+        saved["entries"][0]["winners"].zip(%w[direct multicast]) { |winner, name| winner["algorithm"] = name }
         File.write(tuning, JSON.generate(saved))
 
         crew = opened(IGNIS_TUNING: tuning)

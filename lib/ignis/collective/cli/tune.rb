@@ -12,6 +12,7 @@ module Ignis
         DEFAULTS = %w[-b 1K -e 16M -f 4 -n 5 -w 2 --tensors 1].freeze
         # A later candidate must be this much faster, since less could be noise.
         MARGIN = 0.95
+        WIDTHS = [14, 10, 10, 10, 10, 19, 19, 19].freeze
         PASSED_ON = %w[-b --minbytes -e --maxbytes -f --stepfactor -n --iters -w --warmup_iters -T --timeout -g --ngpus
                        --ranks --processes --hosts --device].freeze
         USAGE = <<~TEXT.freeze
@@ -92,7 +93,7 @@ module Ignis
           { "bytes" => bytes, "algorithm" => winner, "us" => times }
         end
 
-        def row(cells) = cells.zip([14, 10, 10, 10, 10, 19, 19, 19]).map { |cell, width| cell.to_s.rjust(width) }.join(" ")
+        def row(cells) = cells.zip(WIDTHS).map { |cell, width| cell.to_s.rjust(width) }.join(" ")
       end
     end
   end
