@@ -31,7 +31,8 @@ RSpec.describe "The limit on file descriptors across hosts", :hosts do
   end
 
   it "fails on every rank a call that needs new connections" do
-    crew = crew_on([0, 1, 2, 3], env: { "UCX_LOG_LEVEL" => "fatal" }).tap { _1.run("roll_call") }
+    # A self-test would have made them.
+    crew = crew_on([0, 1, 2, 3], env: { "UCX_LOG_LEVEL" => "fatal", "IGNIS_SELF_TEST" => "off" }).tap { _1.run("roll_call") }
     expect(crew.try("with_spare_descriptors(0) { comm.all_reduce(C::Buffer.zeros(1 << 16), algorithm: :direct) }"))
       .to all(have_raised("TransportError", /`ulimit -n`/))
   end
