@@ -133,6 +133,7 @@ RSpec.describe "Faults between processes" do
   { "exits" => "exit", "aborts" => "$stderr.reopen(File::NULL); abort 'no'", "destroys its communicator" => "comm.destroy!",
     "dies while a forked child lives on" => "fork { sleep 3; exit! }; Process.kill('KILL', $$)", "execs" => "exec 'sleep', '3'" }.each do |how, code|
     it "names a process that #{how}" do
+      skip "QEMU lacks set_robust_list, and only a robust futex shows an exec" if how == "execs" && Qemu.active?
       crew = crew_of(2)
       crew.run("roll_call")
       start = crew.start(code, on: [1]).then { Crew.now }
