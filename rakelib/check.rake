@@ -69,8 +69,9 @@ namespace :check do
 
   # A release build keeps only one core busy, so the other has work meanwhile. Specs that need both come afterwards.
   task other_builds: %i[kernels:check hip:check spec:packaging threadcheck spec:stand_in_one_core]
-  multitask builds: %i[native:prepare other_builds]
+  task gems: %i[native:prepare arm:check]
+  multitask builds: %i[gems other_builds]
 
-  desc "All that `check` leaves out: packaging, other Rubies, UCXs and launchers, sanitizers, RDMA"
+  desc "All that `check` leaves out: packaging, other Rubies, UCXs and launchers, sanitizers, RDMA, Arm"
   task release: %i[compile builds spec:stand_in_two_cores launchers:check ucx:check rdma:check native:check]
 end
