@@ -55,15 +55,20 @@ impl Engine {
         caller: &mut dyn Caller,
     ) -> Result<Option<String>> {
         let mut team = Team { peers, rank: slots.map(|slots| slots.areas.me), caller };
-        match self.set_up_multicast(gpus, slots, &mut team) {
-            Ok(multicast) => self.multicast = Some(multicast.into()),
-            Err(Stop::Refused(reason)) => return Ok(Some(reason)),
-            Err(Stop::Failed(error)) => return Err(error),
+        let outcome = self.set_up_multicast(gpus, slots, &mut team).and_then(|multicast| {
+            let multicast = self.multicast.insert(multicast.into()).clone();
+            self.try_multicast(&multicast, &mut team)
+        });
+        // If a group has failed, a peer's trial may still be using this process's memory.
+        let is_in_use = slots.is_some() && matches!(outcome, Err(Stop::Failed(_)));
+        if outcome.is_err() && !is_in_use {
+            self.multicast = None;
         }
-        if slots.is_none() {
-            self.status().hear_in_advance();
+        match outcome {
+            Ok(()) => Ok(None),
+            Err(Stop::Refused(reason)) => Ok(Some(reason)),
+            Err(Stop::Failed(error)) => Err(error),
         }
-        Ok(None)
     }
 
     fn set_up_multicast(
@@ -104,8 +109,10 @@ impl Engine {
 
         let blocks = slots.map_or(self.spinning_blocks(), |slots| slots.blocks);
         let room = Room { blocks, most_tile_bytes: self.resources.settings.most_window_bytes(), bytes: SLOTS_BYTES };
-        let multicast = Multicast { object, areas, _mailboxes: mailboxes, room };
-        self.try_multicast(&multicast, team).map(|()| multicast)
+        if slots.is_none() {
+            self.status().hear_in_advance();
+        }
+        Ok(Multicast { object, areas, _mailboxes: mailboxes, room })
     }
 
     /// The areas as each unit sees them. In one process, those have only mailboxes, which are made here.

@@ -63,7 +63,7 @@ impl Engine {
         let lay_out = |_: &Job, parameter| Ok(multicast.lay_out(unit, &schedule, room, &call, parameter));
         let mut launches = self.prepare_layouts((unit, &alone), &call, &lay_out, caller)?;
         let held = Box::new((state, launches.held.clone()));
-        // SAFETY: the launch has no tensors. It is waited for, and if that fails, so has the communicator.
+        // SAFETY: the launch has no tensors. The rest is held until it has run.
         self.run_aside(unit, held, caller, |stream| unsafe { launches.start([&[], &[]], stream, None) })
     }
 
@@ -88,7 +88,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Has `queue` put work on a new stream of the unit's GPU, and waits for it.
+    /// Has `queue` put work on a new stream of the unit's GPU, and waits for it. If the wait is cut short, the work still keeps `held` and
+    /// the multicast object.
     fn run_aside(
         &self,
         unit: usize,
@@ -102,7 +103,7 @@ impl Engine {
             queue(stream.get())?;
             Ok(Arc::new(Completion::new(smallvec![stream.get().record()?])))
         })?;
-        in_flight::push(completion.clone(), held);
+        in_flight::push(completion.clone(), Box::new((held, self.multicast.clone())));
         match caller.wait(units.status.timeout, || completion.is_done())? {
             true => Ok(()),
             false => Err(units.timed_out(units.status.timeout, |late| late == unit)),
