@@ -47,7 +47,8 @@ RSpec.describe "The self-test at a communicator's start", mode: Helpers::A_GPU_E
     end
   end
 
-  { "flaky_reads 3 1" => /of a long tensor got/, "flags 1 3" => /of a short tensor did not end/ }.each do |fault, cause|
+  { "flaky_reads 3 1" => /of a long tensor got/, "far_writes 3 1" => /of a long tensor got/,
+    "flags 1 3" => /of a short tensor did not end/ }.each do |fault, cause|
     it "stages just the link with #{fault} within a process" do
       expect(faulty(1, fault).run("@comm = open_communicator(4, timeout: 600); #{outcome}"))
         .to match([[true, %i[nvlink host_staged], [match(/between ranks 1-3, because an all-reduce #{cause}/)]]])

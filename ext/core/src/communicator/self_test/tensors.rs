@@ -10,9 +10,14 @@ use ignis_sys::gpu::{Context, OwnedStream, Stream};
 use std::sync::Arc;
 use std::time::Duration;
 
+/// One tensor of each GPU starts this far into its memory, since a peer may reach only the first page of a mapping.
+const FAR_BYTES: usize = 2 << 20;
+
 /// One for each of this process's ranks.
 pub struct Tensors {
     memory: Vec<Arc<Allocation>>,
+    /// Where each tensor starts in its memory.
+    offsets: Vec<usize>,
     /// One for each GPU. None waits for the default stream, where the program may have work that waits for this start.
     streams: Vec<OwnedStream>,
     first_rank: usize,
@@ -58,12 +63,15 @@ impl Tensors {
         elements: usize,
         caller: &mut dyn Caller,
     ) -> Result<Self> {
-        let mut tensors = Self { memory: vec![], streams: vec![], first_rank, size };
+        let mut tensors = Self { memory: vec![], offsets: vec![], streams: vec![], first_rank, size };
         for &device in devices {
-            tensors.memory.push(memory::allocate(device, 4 * elements, caller)?);
+            let mut offset = 0;
             if let (Device::Gpu(id), None) = (device, tensors.stream_on(device)) {
                 tensors.streams.push(OwnedStream::new(Context::primary(id)?, false)?);
+                offset = FAR_BYTES;
             }
+            tensors.memory.push(memory::allocate(device, offset + 4 * elements, caller)?);
+            tensors.offsets.push(offset);
         }
         Ok(tensors)
     }
@@ -79,7 +87,8 @@ impl Tensors {
     /// They are valid while [`Self::memory`] is held.
     pub fn spans(&self, elements: usize) -> Vec<Span> {
         // SAFETY: a call holds the memory through its caller.
-        self.memory.iter().filter_map(|memory| unsafe { memory.span() }.slice(0, 4 * elements)).collect()
+        let span = |(memory, &offset): (&Arc<Allocation>, _)| unsafe { memory.span() }.slice(offset, 4 * elements);
+        self.memory.iter().zip(&self.offsets).filter_map(span).collect()
     }
 
     pub fn order(&self) -> Order {
@@ -92,10 +101,10 @@ impl Tensors {
 
     /// No call may be running.
     pub fn write(&self, seed: usize, count: usize) -> Result<()> {
-        (self.first_rank..).zip(&self.memory).try_for_each(|(rank, memory)| {
+        (self.first_rank..).zip(self.spans(count)).try_for_each(|(rank, tensor)| {
             let numbers = Vec::from_iter(self.elements(seed, count).map(|element| element.of_rank(rank)));
             // SAFETY: both have that many elements.
-            unsafe { self.copy(memory.device(), memory.address(), numbers.as_ptr() as u64, count) }
+            unsafe { self.copy(tensor.device(), tensor.address(), numbers.as_ptr() as u64, count) }
         })
     }
 
@@ -103,9 +112,9 @@ impl Tensors {
     pub fn find_wrong(&self, seed: usize, count: usize) -> Result<Option<Wrong>> {
         let sums = Vec::from_iter(self.elements(seed, count).map(|element| element.sum(self.size)));
         let mut found = vec![f32::NAN; count];
-        for (rank, memory) in (self.first_rank..).zip(&self.memory) {
+        for (rank, tensor) in (self.first_rank..).zip(self.spans(count)) {
             // SAFETY: both have that many elements.
-            unsafe { self.copy(memory.device(), found.as_mut_ptr() as u64, memory.address(), count)? };
+            unsafe { self.copy(tensor.device(), found.as_mut_ptr() as u64, tensor.address(), count)? };
             if found != sums {
                 let count = found.iter().zip(&sums).filter(|(found, sum)| found != sum).count();
                 return Ok(Some(Wrong { rank, count }));
