@@ -33,6 +33,11 @@ RSpec.describe "ignis-collective check on GPUs" do
     expect(info).to match(cause).and match(/nvlink +available between 2 pairs/)
   end
 
+  it "fails for a switch that gives wrong sums, though the calls do without it" do
+    cause = /multicast is not used, because .* the switch gave GPU 0 a sum/
+    expect(check("0,1", "1K", "STAND_IN_MULTICAST_FAULT" => "add 1", "IGNIS_UCX" => "/none")).to match([1, cause, cause])
+  end
+
   it "fails if the driver does not start" do
     expect(check("0,1", "1K", "STAND_IN_INIT_ERROR" => "802")).to match([1, /^FAILED .*\n.*error 802/, /error 802/])
   end

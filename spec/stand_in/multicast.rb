@@ -69,6 +69,13 @@ RSpec.describe "What reaches the driver under algorithm: :multicast", mode: Help
     end
   end
 
+  it "is timed by bench also in graphs, and refused there if it would fall back" do
+    line = "bench all_reduce -b 1K -e 1K -g 2 -n 2 -G 2 --algorithm multicast"
+    log = StandIn.logged { expect(run(line).first).to eq(0) }
+    expect(log.grep(/kernel=multicast/).size).to be > 7 * 2 * 2
+    expect(run("#{line} -o prod").values_at(0, 2)).to match([2, /cannot be timed, because the switch has no :prod/])
+  end
+
   it "raises in the others if a process dies in the set-up" do
     crew = crew_of(3, env: { "STAND_IN_MULTICAST_FAULT" => "exit 1" })
     crew.start("comm.all_reduce(buffer([1]), algorithm: :multicast)")

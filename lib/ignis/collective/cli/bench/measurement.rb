@@ -20,6 +20,7 @@ module Ignis
 
           def row
             @rotation = rotation
+            demand_switch if @algorithm == :multicast
             @floor = floor_buffers if @comm.rank.zero?
             @timer.time(@rotation, @options[:warmup] + workloads.size - 1, 1)
             calls, floors = Array.new(BATCHES) { |batch| [time_batch(batch == BATCHES - 1), time_floor] }.transpose
@@ -35,6 +36,15 @@ module Ignis
             call_options = { algorithm: @algorithm, stream: @timer.stream }
             patterns = {}
             Rotation.new(@options[:tensors]) { Workload.new(@comm, @job, @options, call_options, patterns) }
+          end
+
+          # A call that fell back would be timed under the wrong name. The first call sets the switch up.
+          def demand_switch
+            @rotation.call
+            @timer.stream&.synchronize
+            op = Communicator::REDUCTION_OPS.include?(@job.op) ? @job.op : :sum
+            route = @comm.explain(@job.collective, bytes: workload.bytes, dtype: @job.dtype, op:, algorithm: :multicast)
+            raise ArgumentError, "multicast cannot be timed, because #{route[:no_multicast]}" if route[:no_multicast]
           end
 
           def workloads = @rotation.workloads

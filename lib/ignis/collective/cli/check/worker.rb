@@ -41,14 +41,21 @@ module Ignis
               process = ENV.fetch("RANK").to_i
               ENV["IGNIS_HOST_ID"] = arrangement.node_of(process).to_s
               comm = Communicator.open(**arrangement.ranks(process), timeout: task[:timeout])
-              tell(facts: routes(comm))
+              before = routes(comm)
+              tell(facts: before)
               stream = Stream.new(device: comm.device) if arrangement.gpus?
               Cases.list(arrangement, task[:most_bytes]).each_with_index do |checked, number|
                 tell(wrong: Workload.new(comm, checked, number, stream).check)
               end
-              # By now it is known whether multicast could be set up.
-              tell(facts: routes(comm))
+              tell(facts: lost_switch(before, routes(comm))) if arrangement.several_gpus?
               comm.destroy!
+            end
+
+            # The routes after the calls. A switch that was advertised before them, and is not used now, has failed.
+            def lost_switch(before, after)
+              advertised, found = [before, after].map { |facts| facts[:routes][:multicast][:no_multicast] }
+              after[:failed_tests] += ["multicast is not used, because #{found}"] if found && !advertised
+              after
             end
 
             # How each algorithm would run, and which links have failed the self-test.

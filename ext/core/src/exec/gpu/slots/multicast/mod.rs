@@ -31,7 +31,7 @@ pub struct Multicast {
     room: Room,
 }
 
-/// Why the switch cannot fold like that among so many ranks, without a result that is less exact than `:direct`'s.
+/// Why the switch cannot fold like that among so many ranks, without rounding more often than `:direct` does.
 pub fn why_not_folded(Reduction { dtype, op, scale }: Reduction, ranks: usize) -> Option<String> {
     let (is_wide_integer, is_half) =
         (!dtype.is_float() && dtype.bytes() >= 4, dtype.is_float() && dtype.part().bytes() == 2);
@@ -42,7 +42,7 @@ pub fn why_not_folded(Reduction { dtype, op, scale }: Reduction, ranks: usize) -
         Op::Min | Op::Max => is_wide_integer,
         Op::Prod => false,
     };
-    // A bfloat16 has the range of the accumulator, so halving it rounds nothing more.
+    // A bfloat16 has the exponents of the accumulator, so halving it rounds nothing more.
     let divides_exactly = dtype == DType::BFloat16 && ranks.is_power_of_two();
     if !can_fold {
         Some(format!("the switch has no :{op} of {dtype}"))
