@@ -35,6 +35,8 @@ module StandIn
     def sanitizer_env
       @sanitizer_env ||= {
         "STAND_IN_KERNELS" => make("sanitized", "EXTRA=-fsanitize=thread -g1", "MODULES=#{SANITIZED.map { "#{_1}_70" }.join(" ")}"),
+        # It would need the kernels of float32.
+        "IGNIS_SELF_TEST" => "off",
         "LD_PRELOAD" => run("g++", "-print-file-name=libtsan.so").chomp,
         "TSAN_OPTIONS" => "halt_on_error=1 ignore_noninstrumented_modules=1 report_thread_leaks=0 report_signal_unsafe=0"
       }
