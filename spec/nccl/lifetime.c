@@ -82,7 +82,10 @@ static void check_mismatch(size_t count, Type type, const char* theirs) {
   int* tensor = filled(1, 50000);
   check_sum(comm, 1, ranks);
   const bool is_odd_one = rank == 1;
-  MUST(ncclAllReduce(tensor, tensor, is_odd_one ? count : 100, is_odd_one ? type : F32, MIN, comm, stream));
+  if (!is_odd_one) MUST(ncclAllReduce(tensor, tensor, 100, F32, MIN, comm, stream));
+  // Two ranks that differ fail the communicator for all, also for one that has yet to make its call.
+  meet();
+  if (is_odd_one) MUST(ncclAllReduce(tensor, tensor, count, type, MIN, comm, stream));
   // The others may have failed by now.
   if (is_odd_one && count == 0) ncclAllReduce(tensor, tensor, 100, F32, MIN, comm, stream);
   check_failure(comm, INVALID_USAGE, theirs);
@@ -128,6 +131,7 @@ static void* abort_soon(void* comm) {
 void abort_frees_the_stream(void) {
   Comm comm = join();
   int* tensor = filled(1, 100);
+  meet();
   if (rank == 0) {
     pthread_t thread;
     EACH(turn, 20) MUST(ncclAllReduce(tensor, tensor, 100, F32, SUM, comm, stream));

@@ -166,6 +166,7 @@ void graphs(void) {
 static void replay_after(Result (*end)(Comm)) {
   Comm comm = join();
   Graph graph = capture(comm, comm, filled(1, 100), filled(1, 100));
+  meet();
   MUST(end(comm));
   meet();
   if (rank == 0) MUST(cuGraphLaunch(graph, stream) || cuStreamSynchronize(stream));
