@@ -1,6 +1,6 @@
 # frozen_string_literal: true
 
-require "tmpdir"
+require_relative "native/debian"
 
 # AMD's real headers and runtime, which the binding is checked against. Neither needs a GPU.
 module Rocm
@@ -11,7 +11,7 @@ module Rocm
 
   module_function
 
-  def possible? = Precompiled.possible? && File.exist?("/etc/debian_version")
+  def possible? = Precompiled.possible? && Precompiled::Debian.possible?
 
   # Where the oldest runtime that the gem takes is installed.
   def runtime
@@ -22,23 +22,8 @@ module Rocm
 
   def headers
     folder = File.join(Precompiled::CACHE, "rocm-headers")
-    Dir.mktmpdir { |work| unpack_headers(work, folder) } unless File.directory?(folder)
+    Precompiled::Debian.unpack(folder, "sid", "amd64", HEADERS, alone: true)
     File.join(folder, "usr/include")
-  end
-
-  # With lists of its own, from the mirror that this machine uses.
-  def unpack_headers(work, folder)
-    mirror = `apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian'`.lines.first.chomp
-    File.write(File.join(work, "sources.list"), "deb #{mirror} sid main\n")
-    empty, lists = mkdir(%w[empty lists].map { File.join(work, _1) })
-    settings = { "Dir::Etc::SourceList" => "#{work}/sources.list", "Dir::Etc::SourceParts" => empty,
-                 "Dir::State::Lists" => lists, "Dir::Cache" => work, "Acquire::Languages" => "none",
-                 "Acquire::Retries" => 3, "APT::Sandbox::User" => "root" }
-    apt = ["apt-get", "-qq", *settings.map { |name, value| "-o#{name}=#{value}" }]
-    sh(*apt, "update")
-    sh(*apt, "download", *HEADERS, chdir: work)
-    Dir[File.join(work, "*.deb")].each { sh "dpkg-deb", "--extract", _1, File.join(work, "unpacked") }
-    mv File.join(work, "unpacked"), folder
   end
 end
 

@@ -19,6 +19,11 @@ RSpec.describe "The ignis-collective command" do
     expect([out, status.exitstatus]).to eq(["#{C::VERSION}\n", 0])
   end
 
+  it "answers --version after any command" do
+    answers = %w[check bench run plan tune].map { ruby(File.join(ROOT, "exe/ignis-collective"), _1, "--version") }
+    expect(answers).to all(match(["ignis-collective #{C::VERSION}\n", "", be_success]))
+  end
+
   it "lists devices and transports, and says why any is unavailable" do
     status, out, = run("info")
     expect(status).to eq(0)

@@ -38,6 +38,13 @@ RSpec.describe "ignis-collective check on GPUs" do
     expect(check("0,1", "1K", "STAND_IN_MULTICAST_FAULT" => "add 1", "IGNIS_UCX" => "/none")).to match([1, cause, cause])
   end
 
+  it "has info try the switch" do
+    states = [{}, { "STAND_IN_MULTICAST_FAULT" => "add 1" }, { "CUDA_VISIBLE_DEVICES" => "0" }].map do |env|
+      ruby(File.join(ROOT, "exe/ignis-collective"), "info", env: { "CUDA_VISIBLE_DEVICES" => "0,1", **env }).first[/^  multicast +(.*)/, 1]
+    end
+    expect(states).to match(["available", /\Aunavailable: .* the switch gave GPU 0 a sum/, "unavailable: it needs two GPUs"])
+  end
+
   it "fails if the driver does not start" do
     expect(check("0,1", "1K", "STAND_IN_INIT_ERROR" => "802")).to match([1, /^FAILED .*\n.*error 802/, /error 802/])
   end

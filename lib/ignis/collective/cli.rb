@@ -23,7 +23,7 @@ module Ignis
           tune                 time the algorithms, and save the winners (see tune --help)
           version
       TEXT
-      private_constant :USAGE, :Info, :Check, :Bench, :Run, :Ranks, :PlanSource, :PlanCommand, :Tune
+      private_constant :USAGE, :Info, :Check, :Bench, :Run, :Ranks, :Multicast, :PlanSource, :PlanCommand, :Tune
 
       class << self
         # Returns the exit status: 1 for a failure or a wrong result, 2 for bad arguments, or a failed rank's.

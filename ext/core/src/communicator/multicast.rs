@@ -13,7 +13,6 @@ use ignis_plan::job::Job;
 use ignis_plan::slots::MOST_RANKS;
 use ignis_plan::{Collective, Reduction};
 use ignis_sys::Caller;
-use rustc_hash::FxHashSet;
 use std::sync::Arc;
 
 /// Why no call of these ranks can, as far as is known before any try. `is_offered` is what the driver says of all their GPUs.
@@ -26,7 +25,7 @@ pub fn obstacle(selector: &Selector, options: &Options, is_offered: bool) -> Opt
         "some ranks are on the host"
     } else if !is_offered {
         "the driver does not offer it, as it does from Hopper on behind an NVSwitch"
-    } else if count_gpus(selector) < ranks && !acts_as_distinct {
+    } else if selector.gpu_count() < ranks && !acts_as_distinct {
         "some ranks share a GPU"
     } else if !(2..=MOST_RANKS).contains(&ranks) {
         return Some(format!("it takes 2 to {MOST_RANKS} ranks"));
@@ -40,10 +39,6 @@ pub fn obstacle(selector: &Selector, options: &Options, is_offered: bool) -> Opt
         return None;
     };
     Some(reason.into())
-}
-
-fn count_gpus(selector: &Selector) -> usize {
-    FxHashSet::from_iter(selector.devices()).len()
 }
 
 impl Planner {
@@ -93,7 +88,7 @@ impl Planner {
             if request.order.capture.is_some() {
                 why_not = Some("it cannot be set up in a capture, so make one such call before".into());
             } else {
-                self.no_multicast = engine.open_multicast((count_gpus(&self.selector), slots), peers, caller)?;
+                self.no_multicast = engine.open_multicast((self.selector.gpu_count(), slots), peers, caller)?;
                 why_not = self.no_multicast.clone();
             }
         }

@@ -7,7 +7,7 @@ use crate::memory::Device;
 use crate::set::Set;
 use crate::settings::Isolate;
 use ignis_plan::RankMap;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// The driver has eight hardware queues unless told otherwise, and a context takes half a gigabyte.
 pub const MOST_ISOLATED: usize = 8;
@@ -80,6 +80,11 @@ impl Selector {
 
     pub fn devices(&self) -> &[Device] {
         &self.devices
+    }
+
+    /// A GPU that ranks share counts once.
+    pub fn gpu_count(&self) -> usize {
+        self.devices().iter().filter(|&&device| device != Device::Host).collect::<FxHashSet<_>>().len()
     }
 
     pub fn processes(&self) -> usize {

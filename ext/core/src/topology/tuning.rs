@@ -1,7 +1,6 @@
 //! The winners that `ignis-collective tune` has timed. docs/command.md describes the file.
 
 use super::Selector;
-use crate::memory::Device;
 use ignis_error::{Error, Result, bail};
 use ignis_plan::{Algorithm, Collective};
 use ignis_sys::os::process::variable;
@@ -73,13 +72,11 @@ impl Selector {
     pub fn arrangement(&self) -> Arrangement {
         let ranks = self.devices().len();
         let pairs = (0..ranks).flat_map(|from| (0..from).map(move |to| (from, to)));
-        let gpus =
-            self.devices().iter().filter_map(|device| if let Device::Gpu(id) = device { Some(id) } else { None });
         Arrangement {
             ranks,
             processes: self.processes(),
             nodes: self.cluster().map_or(1, |cluster| cluster.nodes.len()),
-            gpus: BTreeSet::from_iter(gpus).len(),
+            gpus: self.gpu_count(),
             transports: pairs.map(|(from, to)| self.link(from, to).name.into()).collect(),
         }
     }

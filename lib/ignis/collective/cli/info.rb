@@ -1,5 +1,6 @@
 # frozen_string_literal: true
 
+require_relative "multicast"
 require_relative "nccl_library"
 
 module Ignis
@@ -9,14 +10,14 @@ module Ignis
       module Info
         class << self
           def text
-            failures = test_links
+            failures, no_multicast = test_links
             matrix = tested_matrix
             [
               "ignis-collective #{VERSION}, Ruby #{RUBY_VERSION} (#{RUBY_PLATFORM})",
               section("Devices", [host, *gpus]),
               section("Health", health(matrix.device_ids)),
               section("Topology", topology(matrix) + failures),
-              section("Transports", transports(matrix).map { |name, state| "#{name.to_s.ljust(14)}#{state}" }),
+              section("Transports", columns(transports(matrix, no_multicast))),
               section("NCCL's interface", [nccl_library])
             ].join("\n\n")
           end
@@ -27,6 +28,8 @@ module Ignis
 
           def section(title, lines) = [title, *lines.map { |line| "  #{line}" }].join("\n")
 
+          def columns(states) = states.map { |name, state| "#{name.to_s.ljust(14)}#{state}" }
+
           # The section on devices says why a driver fails.
           def tested_matrix
             Topology::Detector.new.matrix
@@ -35,15 +38,17 @@ module Ignis
           end
 
           # Probes each link, and has a communicator of all GPUs run its self-test. That takes some memory on each.
-          # Returns a line for each failure.
+          # Returns a line for each failure, and why there is no multicast.
           def test_links
             gpu_ids = usable_gpus
-            return [] if gpu_ids.size < 2
+            return [[], "it needs two GPUs"] if gpu_ids.size < 2
 
             Topology::Detector.new.enable_all_p2p!
-            Communicator.open(gpu_ids:) { |comm| comm.explain(:all_reduce, bytes: 0).fetch(:failed_tests, []) }
+            Communicator.open(gpu_ids:) do |comm|
+              [comm.explain(:all_reduce, bytes: 0).fetch(:failed_tests, []), Multicast.obstacle(comm)]
+            end
           rescue Error, ArgumentError => e
-            ["the links may not work as shown, since they cannot be tested: #{e.message}"]
+            [["the links may not work as shown, since they cannot be tested: #{e.message}"], "it cannot be tested"]
           end
 
           def usable_gpus
@@ -95,7 +100,7 @@ module Ignis
             [*matrix.to_s.lines(chomp: true), "ring order: #{matrix.optimal_ring_order.join(" -> ")}"]
           end
 
-          def transports(matrix)
+          def transports(matrix, no_multicast)
             on_gpu = matrix.device_ids.empty? ? "unavailable: there is no GPU" : "available"
             {
               host_memory: "available",
@@ -103,6 +108,7 @@ module Ignis
               device_memory: on_gpu,
               cuda_ipc: on_gpu,
               nvlink: between_gpus(matrix, :nvlink, "no pair of GPUs has NVLink and peer access"),
+              multicast: no_multicast ? "unavailable: #{no_multicast}" : "available",
               pcie_p2p: between_gpus(matrix, :pcie_p2p, "every pair has NVLink, or must be staged"),
               host_staged: on_gpu,
               ucx:

@@ -1,6 +1,7 @@
 # frozen_string_literal: true
 
 require_relative "bench"
+require_relative "multicast"
 require_relative "tune/store"
 
 module Ignis
@@ -75,10 +76,8 @@ module Ignis
           0
         end
 
-        # Only a call shows whether the switch can be set up.
         def candidates(comm, out)
-          comm.all_reduce(comm.devices.map { |device| Buffer.from([0.0], device:) }, algorithm: :multicast)
-          reason = comm.explain(:all_reduce, bytes: 4, algorithm: :multicast)[:no_multicast]
+          reason = Multicast.obstacle(comm)
           out.puts "# :multicast is left out, because #{reason}." if reason && comm.gpu_ids.any?
           ALGORITHMS - [:auto, *(:multicast if reason)]
         end
