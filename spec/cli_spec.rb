@@ -113,7 +113,7 @@ RSpec.describe "The ignis-collective command" do
   { "cpu" => {}, "0" => { gpus: 1 } }.each do |device, metadata|
     it "takes nccl-tests' other flags on device #{device}", metadata do
       flags = ["-z 1", "-z 3 -m 2", "-z 0 -C 1", "-c 3", "-T 0", "-a 3", "-R 0", "-R 1", "-u 1", "-o mulsum", "-y 0 -x 0 -D 0 -V 0 -p 1"]
-      flags << "-G 2" unless device == "cpu"
+      flags << "-G 2" unless device == "cpu" || ENV.key?("SPEC_HIP")
       expect(flags.flat_map { bench("all_reduce -b 4K -e 4K --device #{device} #{_1}") }).to all(include(wrong: 0, time_us: be_positive))
     end
   end

@@ -17,7 +17,7 @@ RSpec.describe "One stream for ranks on two GPUs", Helpers::MODES.last.metadata 
     "a send_recv" => [7, -> { comm.send_recv(tensors[1], src_rank: 1, dst_buffer: tensors[0], dst_rank: 0, stream:) }],
     "a graph's replay" => [8, -> { (@graph ||= stream.capture { comm.all_reduce(tensors, stream:) }).replay }]
   }.each do |name, (expected, call)|
-    context "with #{name}" do
+    context "with #{name}", nvidia: name.include?("graph") do
       # Loading a kernel waits for the GPU, so the call is made once before a stream is held.
       before do
         skip "needs peer access" if name.include?("graph") && !comm.topology.full_p2p_mesh?

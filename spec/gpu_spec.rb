@@ -46,7 +46,7 @@ RSpec.describe "GPU ranks" do
           end
         end
 
-        it "reduces more than 2^32 elements by #{algorithm}", :slow do
+        it "reduces more than 2^32 elements by #{algorithm}", :real_gpu, :slow do
           pair = communicator(2)
           huge = pair.devices.map.with_index { |device, rank| C::Buffer.empty((2**32) + 21, dtype: :uint8, device:).fill(rank + 1) }
           marks = [0, (2**31) - 1, 2**31, (2**32) - 1, 2**32, (2**32) + 20]

@@ -1,6 +1,6 @@
 # frozen_string_literal: true
 
-RSpec.describe "CUDA graphs" do
+RSpec.describe "CUDA graphs", :nvidia do
   let(:comm) { communicator(4) }
   let(:stream) { C::Stream.new(device: 0) }
 

@@ -14,7 +14,7 @@ RSpec.describe "A group in one process" do
     end
   end
 
-  it "can be captured in a graph", Helpers::GPU_MODES.first.metadata do
+  it "can be captured in a graph", :nvidia, **Helpers::GPU_MODES.first.metadata do
     comm = communicator(2)
     sums, copies = [[[1], [2]], [[5], [0]]].map { comm.buffers(_1) }
     stream = C::Stream.new(device: comm.device)
@@ -23,7 +23,7 @@ RSpec.describe "A group in one process" do
     expect(values([sums, copies])).to eq([[[6], [6]], [[5], [5]]])
   end
 
-  it "refuses a capture within it, which would stay empty", Helpers::GPU_MODES.first.metadata do
+  it "refuses a capture within it, which would stay empty", :nvidia, **Helpers::GPU_MODES.first.metadata do
     comm = communicator(2)
     tensors = comm.buffers([[1], [2]])
     stream = C::Stream.new(device: comm.device)

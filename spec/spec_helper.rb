@@ -29,6 +29,8 @@ RSpec.configure do |config|
 
   config.before(:example, :real_gpu) { skip "needs a real GPU" if StandIn.active? }
 
+  config.before(:example, :nvidia) { skip "needs NVIDIA's driver" if ENV.key?("SPEC_HIP") }
+
   config.before(:example, :kills) { skip "a kill would spoil the MPS server for all later clients" if Crew::UNDER_MPS }
 
   config.before(:example, :needs) do |example|

@@ -83,7 +83,7 @@ RSpec.describe "A user's own adapter" do
       comm.all_reduce(tensors, async: true).tap { comm.all_reduce_value(1) }.then { |known| expect(writes { known.wait }).to eq([]) }
     end
 
-    it "tells it of each replay of a graph, and replays none whose tensor has moved", :bad_input, gpus: 1, mode: Helpers::MODES[2] do
+    it "tells it of each replay of a graph, and replays none whose tensor has moved", :bad_input, :nvidia, gpus: 1, mode: Helpers::MODES[2] do
       tensors.each { _1.storage = _1.storage.to(0) }
       stream = C::Stream.new(device: 0)
       graph = comm.then { stream.capture { comm.reduce(tensors, root: 1, stream:) } }

@@ -26,6 +26,7 @@ RSpec.describe "Encryption between hosts", :hosts do
     let(:tap) { crew_of(1, prefixes: [network.hub_prefix]) }
 
     before do
+      skip "QEMU lacks the options of packet sockets" if Qemu.active?
       skip "an RDMA device would bypass the links" if SoftRoce.present?
       skip "needs ip, and the privilege to make network namespaces" unless Namespaces.available?
       [0, 1].each { network.cut(_1) }

@@ -1,7 +1,7 @@
 # frozen_string_literal: true
 
 # Over TCP, a real UCX copies GPU memory through the driver. So these make no other use of the GPU while a call is queued.
-RSpec.describe "Calls on streams that give UCX GPU memory" do
+RSpec.describe "Calls on streams that give UCX GPU memory", :nvidia do
   Helpers::SERVED_MODES.each do |mode|
     context "with #{mode.name}", mode.metadata do
       let(:crew) { standing_crew(3).tap { _1.run("@stream = C::Stream.new(device: comm.device); nil") } }

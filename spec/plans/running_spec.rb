@@ -87,7 +87,7 @@ RSpec.describe "Running a plan" do
   end
 
   Helpers::GPU_MODES.reject { _1.isolate == "contexts" }.each do |mode|
-    it "replays plans with packets in a graph, with #{mode.name}", mode.metadata do
+    it "replays plans with packets in a graph, with #{mode.name}", :nvidia, **mode.metadata do
       comm = communicator(4)
       stream = C::Stream.new(device: 0)
       tensors = comm.buffers(rows(4, 5001))

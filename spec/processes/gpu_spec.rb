@@ -99,7 +99,7 @@ RSpec.describe "GPUs between processes" do
           .to eq([[3], [3]])
       end
 
-      it "never passes on what a receive on a stream has failed to get", :kills do
+      it "never passes on what a receive on a stream has failed to get", :kills, :nvidia do
         is_staged = mode.per_host || standing_crew(3).run("comm.explain(:all_reduce, bytes: 4)[:transports]").first.include?(:host_staged)
         skip "a staged message waits for its stream" if is_staged
         crew = warmed(crew_of(3))

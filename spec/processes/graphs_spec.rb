@@ -1,6 +1,6 @@
 # frozen_string_literal: true
 
-RSpec.describe "CUDA graphs between processes" do
+RSpec.describe "CUDA graphs between processes", :nvidia do
   # Gives each process two tensors that hold its rank plus one, and a graph that sums each: as packets, and as tiles.
   def capturing(crew)
     crew.run(<<~RUBY)

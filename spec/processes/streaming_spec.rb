@@ -19,7 +19,7 @@ RSpec.describe "Messages through slots" do
     context "with #{mode.name}", mode.metadata do
       let(:crew) { prepared(standing_crew(3)) }
 
-      it "replays messages of any length and alignment, and writes nothing beside them", :memcheck do
+      it "replays messages of any length and alignment, and writes nothing beside them", :memcheck, :nvidia do
         expect(crew.run(<<~RUBY)).to all(all(be(true)))
           [0, 1, 17, 7168, 7169, 500_003, 2_100_000].flat_map do |size|
             sent, whole = bytes("\\0" * (size + 3)).slice(rank, size), bytes("x" * (size + 9))
@@ -33,7 +33,7 @@ RSpec.describe "Messages through slots" do
         RUBY
       end
 
-      it "replays a group with several messages a pair, in tiny tiles" do
+      it "replays a group with several messages a pair, in tiny tiles", :nvidia do
         expect(crew.run(<<~RUBY)).to all(all(be(true)))
           comm.destroy!
           @comm = with_env("IGNIS_TILE_BYTES" => "16") { open_communicator }
@@ -65,7 +65,7 @@ RSpec.describe "Messages through slots" do
         RUBY
       end
 
-      it "orders replays with copied messages on another stream, and after an asynchronous call" do
+      it "orders replays with copied messages on another stream, and after an asynchronous call", :nvidia do
         expect(crew.run(<<~RUBY)).to eq([2, 3, 1].map { [[_1], [_1], [6]] })
           held, third = Cuda.non_blocking_stream(comm.device), foreign([0] * 50_000)
           graph, other = @stream.capture { pass(@sent, @received) }, Cuda.non_blocking_stream(comm.device)
@@ -88,7 +88,7 @@ RSpec.describe "Messages through slots" do
         RUBY
       end
 
-      it "lets a rank with no message in a captured group pass" do
+      it "lets a rank with no message in a captured group pass", :nvidia do
         expect(crew.run(<<~RUBY)).to eq([[2], [1], [0]])
           graph = @stream.capture { comm.group { comm.exchange(@sent, to: 1 - rank, into: @received, from: 1 - rank, stream: @stream) if rank < 2 } }
           graph.replay.stream.synchronize
@@ -96,7 +96,7 @@ RSpec.describe "Messages through slots" do
         RUBY
       end
 
-      it "raises nothing for replays that have ended well, when their communicator shrinks later" do
+      it "raises nothing for replays that have ended well, when their communicator shrinks later", :nvidia do
         crew.run("@graph = @stream.capture { pass(@sent, @received) }; @graph.replay.stream.synchronize; roll_call")
         expect(crew.run("sleep 0.1 * rank; roll_call(@comm = comm.shrink).tap { @stream.synchronize }")).to all(eq(6))
       end
@@ -124,7 +124,7 @@ RSpec.describe "Messages through slots" do
         expect(outcomes).to eq(([["MismatchError", [7]]] * 19) << [nil, [1, 2]])
       end
 
-      it "refuses to capture a lone message, one to itself or too many, and the capture goes on", :bad_input do
+      it "refuses to capture a lone message, one to itself or too many, and the capture goes on", :bad_input, :nvidia do
         expect(crew.run(<<~RUBY)).to eq([3, 1, 2].map { [["CaptureError"] * 3, [_1]] })
           pairs, errors = Array.new(13) { Array.new(2) { buffer([0]) } }, nil
           graph = @stream.capture do
@@ -144,26 +144,26 @@ RSpec.describe "Messages through slots" do
                                        "rank > 0 ? comm.send(@sent, dest_rank: 0, stream: @stream) : " \
                                        "[1, 2].each { comm.recv(@outputs.pop, src_rank: _1, stream: @stream) } } } }",
         "a capture meets a collective" => "rank == 1 ? comm.barrier : @stream.capture { pass(@sent, @received) }" }.each do |what, code|
-        it "fails the communicator if #{what}, and shrinks" do
+        it "fails the communicator if #{what}, and shrinks", :nvidia do
           crew.run("@outputs = Array.new(26) { buffer([0] * 50_000) }; nil")
           expect(crew.try("#{code}; comm.barrier")).to all(have_raised(/Mismatch|PeerLost/, /graph|captures/))
           expect(crew.run("[@received.to_a.uniq, roll_call(@comm = comm.shrink)]")).to all(eq([[0], 6]))
         end
       end
 
-      it "raises and writes nothing if two ends replay their messages in different orders" do
+      it "raises and writes nothing if two ends replay their messages in different orders", :nvidia do
         crew.run("@graphs = Array.new(2) { @stream.capture { pass(@sent, @received) } }; nil")
         expect(crew.try("@graphs.rotate(rank == 1 ? 1 : 0).each(&:replay); @stream.synchronize; comm.barrier"))
           .to all(have_raised("MismatchError", /same order/))
         expect(crew.run("@received.to_a.uniq", on: [1, 2])).to all(eq([0]))
       end
 
-      it "names a process that never replays its message" do
+      it "names a process that never replays its message", :nvidia do
         crew.run("reopen(timeout: 1); @graph = @stream.capture { pass(@sent, @received) }; nil")
         expect(crew.try("@graph.replay.stream.synchronize; nil", on: [1])).to all(have_raised("TimeoutError", ranks: [0]))
       end
 
-      it "never passes on what a replay has failed to receive" do
+      it "never passes on what a replay has failed to receive", :nvidia do
         crew.run(<<~RUBY)
           @graph = @stream.capture { comm.send_recv(@sent, src_rank: 0, dst_buffer: @received, dst_rank: 1, stream: @stream) } if rank < 2
           nil
@@ -174,7 +174,7 @@ RSpec.describe "Messages through slots" do
         expect(crew.outcomes(of: [1, 2])).to all(have_raised("PeerLostError", ranks: [0]))
       end
 
-      it "ends a launch within a second if its sender is killed, and shrinks", :kills do
+      it "ends a launch within a second if its sender is killed, and shrinks", :kills, :nvidia do
         crew = prepared(crew_of(3))
         crew.run("@graph = @stream.capture { pass(@sent, @received) }; nil")
         crew.run("@graph.replay; nil", on: [1, 2])

@@ -108,4 +108,4 @@ module Cuda
   end
 end
 
-require_relative "../stand_in/hip" if %w[mi300x mi210 radeons].include?(ENV["STAND_IN_PEERS"])
+require_relative "cuda/hip" if ENV.key?("SPEC_HIP")

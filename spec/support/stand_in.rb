@@ -25,9 +25,10 @@ module StandIn
     # The environment of a process whose driver is the stand-in. docs/testing.md lists the machines.
     def env(machine, log:)
       BUILD_LOCK.synchronize do
-        path = [AMD_MACHINES.include?(machine.to_s) ? amd_driver : driver, *ENV.fetch("LD_LIBRARY_PATH", nil)].join(":")
+        is_amd = AMD_MACHINES.include?(machine.to_s)
+        path = [is_amd ? amd_driver : driver, *ENV.fetch("LD_LIBRARY_PATH", nil)].join(":")
         { "LD_LIBRARY_PATH" => path, "STAND_IN_PEERS" => machine.to_s, "STAND_IN_LOG" => log, "STAND_IN_KERNELS" => kernels,
-          "CUDA_VISIBLE_DEVICES" => nil, "NVIDIA_VISIBLE_DEVICES" => nil }
+          "CUDA_VISIBLE_DEVICES" => nil, "NVIDIA_VISIBLE_DEVICES" => nil, "SPEC_HIP" => (AMD_LIBRARIES.first if is_amd) }
       end
     end
 

@@ -1,5 +1,6 @@
 # frozen_string_literal: true
 
+require_relative "info/transports"
 require_relative "multicast"
 require_relative "nccl_library"
 
@@ -17,18 +18,14 @@ module Ignis
               section("Devices", [host, *gpus]),
               section("Health", health(matrix.device_ids)),
               section("Topology", topology(matrix) + failures),
-              section("Transports", columns(transports(matrix, no_multicast))),
+              section("Transports", Transports.lines(matrix, no_multicast)),
               section("NCCL's interface", [nccl_library])
             ].join("\n\n")
           end
 
-          def ucx? = ucx.start_with?("available")
-
           private
 
           def section(title, lines) = [title, *lines.map { |line| "  #{line}" }].join("\n")
-
-          def columns(states) = states.map { |name, state| "#{name.to_s.ljust(14)}#{state}" }
 
           # The section on devices says why a driver fails.
           def tested_matrix
@@ -100,40 +97,10 @@ module Ignis
             [*matrix.to_s.lines(chomp: true), "ring order: #{matrix.optimal_ring_order.join(" -> ")}"]
           end
 
-          def transports(matrix, no_multicast)
-            on_gpu = matrix.device_ids.empty? ? "unavailable: there is no GPU" : "available"
-            {
-              host_memory: "available",
-              shared_memory: "available",
-              device_memory: on_gpu,
-              cuda_ipc: on_gpu,
-              nvlink: between_gpus(matrix, :nvlink, "no pair of GPUs has NVLink and peer access"),
-              multicast: no_multicast ? "unavailable: #{no_multicast}" : "available",
-              pcie_p2p: between_gpus(matrix, :pcie_p2p, "every pair has NVLink, or must be staged"),
-              host_staged: on_gpu,
-              ucx:
-            }
-          end
-
           def nccl_library
             NcclLibrary.path
           rescue Error => e
             "unavailable: #{e.message}"
-          end
-
-          def ucx
-            version, transports, takes_gpu_memory = Native.ucx
-            gpu = takes_gpu_memory ? "with CUDA support" : "without CUDA support, so GPU tensors are staged"
-            "available: UCX #{version} over #{transports.join(", ")}; #{gpu}"
-          rescue TransportError => e
-            "unavailable: #{e.message}"
-          end
-
-          def between_gpus(matrix, type, lack)
-            pairs = matrix.paths.each_value.count { |path| path.interconnect_type == type } / 2
-            return "available between #{pairs} pairs" if pairs.positive?
-
-            "unavailable: #{matrix.paths.empty? ? "it needs two GPUs" : lack}"
           end
         end
       end

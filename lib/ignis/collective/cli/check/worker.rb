@@ -26,7 +26,7 @@ module Ignis
             def tell(**event) = $stdout.write("#{MARK}#{JSON.generate(event)}\n")
 
             def describe
-              tell(facts: { has_ucx: Info.ucx? })
+              tell(facts: { has_ucx: Info::Transports.ucx? })
               tell(facts: gpus)
               tell(facts: { text: Info.text })
             end

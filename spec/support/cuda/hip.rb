@@ -4,7 +4,7 @@
 module Hip
   extend FFI::Library
 
-  ffi_lib ENV.fetch("SPEC_HIP", "libamdhip64.so.6")
+  ffi_lib ENV.fetch("SPEC_HIP")
 
   # Those that have the same arguments, as far as the specs give them.
   NAMES = {
