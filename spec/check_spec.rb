@@ -10,8 +10,10 @@ RSpec.describe "ignis-collective check", :slow do
 
   after { FileUtils.rm_rf(folder) }
 
-  # +code+ replaces one call of one process, where +super+ is the real one. The fast path takes that call on Buffers.
-  def check_with(code, flags = "")
+  def check_with(code, flags = "") = with_fault(code) { run("#{_1} #{flags}") }
+
+  # Yields the command's arguments. +code+ replaces one call of one process, where +super+ is the real one. The fast path takes that call on Buffers.
+  def with_fault(code)
     File.write(fault = File.join(folder, "fault.rb"), <<~RUBY)
       require "ignis-collective"
       Ignis::Collective::Communicator.prepend(Module.new do
@@ -21,7 +23,7 @@ RSpec.describe "ignis-collective check", :slow do
         end
       end)
     RUBY
-    with_env("RUBYOPT" => "-I#{ROOT}/lib -r#{fault}", "IGNIS_UCX" => "/none") { run("check --device cpu -e 1K -o #{path} #{flags}") }
+    with_env("RUBYOPT" => "-I#{ROOT}/lib -r#{fault}", "IGNIS_UCX" => "/none") { yield "check --device cpu -e 1K -o #{path}" }
   end
 
   it "checks every collective by every algorithm over each link of the host" do
@@ -44,6 +46,12 @@ RSpec.describe "ignis-collective check", :slow do
 
   it "names the case in which a process dies" do
     expect(check_with("Process.kill('KILL', Process.pid)")).to match([1, /broadcast .*algorithm: :tree\): process 1 died of SIGKILL/, ""])
+  end
+
+  it "says where the results so far are, if it is interrupted" do
+    outcome = with_fault("Process.kill('INT', Process.ppid); sleep") { ruby(File.join(ROOT, "exe/ignis-collective"), *_1.split) }
+    expect(outcome).to match([/^Interrupted. #{path} has/, "", have_attributes(exitstatus: 130)])
+    expect(report).to include("has not finished", "ok     4 host ranks")
   end
 
   it "ends processes that hang" do

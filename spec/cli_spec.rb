@@ -19,8 +19,8 @@ RSpec.describe "The ignis-collective command" do
     expect([out, status.exitstatus]).to eq(["#{C::VERSION}\n", 0])
   end
 
-  it "answers --version after any command" do
-    answers = %w[check bench run plan tune].map { ruby(File.join(ROOT, "exe/ignis-collective"), _1, "--version") }
+  it "answers --version among a command's options" do
+    answers = ["check", "bench", "run", "plan show", "tune"].map { ruby(File.join(ROOT, "exe/ignis-collective"), *_1.split, "--version") }
     expect(answers).to all(match(["ignis-collective #{C::VERSION}\n", "", be_success]))
   end
 

@@ -150,6 +150,13 @@ RSpec.describe "AMD's GPUs", mode: Helpers::Mode.new("every GPU", 4) do
     end
   end
 
+  it "is refused by libnccl.so.2" do
+    start = "Fiddle::Function.new(nccl['ncclCommInitAll'], [Fiddle::TYPE_VOIDP, Fiddle::TYPE_INT, Fiddle::TYPE_VOIDP], Fiddle::TYPE_INT)"
+    last_error = "Fiddle::Function.new(nccl['ncclGetLastError'], [Fiddle::TYPE_VOIDP], Fiddle::TYPE_CONST_STRING).call(nil)"
+    found = outcomes("require 'fiddle'; nccl = Fiddle.dlopen('#{NcclProgram.library}'); #{start}.call('x' * 16, 2, nil)", last_error)
+    expect(found).to match(["1", /needs the NVIDIA driver, and GPU \d is AMD's/])
+  end
+
   it "reads health from AMD SMI" do
     read = "(@monitor ||= C::HealthMonitor.new([1])).check![1].then { [_1.status, *_1.problems].join(', ') }"
     changes = [{ "ECC_UNCORRECTED" => 3 }, { "CELSIUS" => 100 }, { "CELSIUS" => 40 }, { "ECC_UNCORRECTED" => 4 }]

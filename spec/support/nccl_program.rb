@@ -8,7 +8,9 @@ require_relative "../../lib/ignis/collective/cli/nccl_library"
 module NcclProgram
   class << self
     def library = C::CLI::NcclLibrary.path
-    def can_build? = system("cc", "--version", out: File::NULL)
+
+    # Under QEMU, cc is for another processor than the library.
+    def can_build? = !Qemu.active? && system("cc", "--version", out: File::NULL)
 
     # Its output, its errors and its status.
     def run(scenario, ranks:, gpus:, per_host: nil, env: {})

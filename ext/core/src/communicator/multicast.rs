@@ -24,7 +24,7 @@ pub fn obstacle(selector: &Selector, options: &Options, is_offered: bool) -> Opt
     } else if selector.devices().contains(&Device::Host) {
         "some ranks are on the host"
     } else if !is_offered {
-        "the driver does not offer it, as it does from Hopper on behind an NVSwitch"
+        "the driver does not offer it, which takes NVIDIA's GPUs from Hopper on, behind an NVSwitch"
     } else if selector.gpu_count() < ranks && !acts_as_distinct {
         "some ranks share a GPU"
     } else if !(2..=MOST_RANKS).contains(&ranks) {

@@ -52,6 +52,9 @@ module Ignis
           report.finish
           progress.say("#{report.verdict} Please send #{@path} to the maintainers, whatever it says.")
           report.passed? ? 0 : 1
+        rescue Interrupt
+          progress&.say("Interrupted. #{@path} has the results so far.")
+          raise
         ensure
           progress&.clear
         end

@@ -19,7 +19,7 @@ use crate::memory::{Device, deferred_free};
 use crate::settings::{MOST_BLOCKS, Settings, nccl_timeout};
 use ignis_error::{Result, bail};
 use ignis_sys::caller::Uninterruptible;
-use ignis_sys::gpu::Context;
+use ignis_sys::gpu::{Context, Vendor};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -46,6 +46,9 @@ struct Start<'a> {
 impl StreamRank {
     /// Returns once all ranks have come. One of them must be on the node that has issued the address.
     pub fn join(at: &Address, place: Place, context: &'static Context, config: Config) -> Result<Self> {
+        if context.gpu.vendor == Vendor::Amd {
+            bail!(Device, "libnccl.so.2 needs the NVIDIA driver, and GPU {} is AMD's. Use RCCL there.", context.device);
+        }
         let Place { rank, size } = place;
         let wish = Wish { purpose: Purpose::Start, rank, color: Some(0), key: rank as i64 };
         let start = Start::new(context, config, size, wish, None)?;
