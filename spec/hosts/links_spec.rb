@@ -48,7 +48,8 @@ RSpec.describe "Hosts in network namespaces", :hosts, :slow do
     crew = crew_in([0, 0, 1, 2, 2])
     cut = keep_busy(crew).then { network.cut(0) }
     expect(crew.outcomes(of: [2, 3, 4])).to all(have_raised("PeerLostError", /silent/, ranks: [0, 1], time: be_between(cut + 8, cut + 10)))
-    expect(crew.outcomes(of: [0, 1])).to all(have_raised("PeerLostError", ranks: include(2), time: be < cut + 10))
+    # Either of the other hosts may be the first whose silence has lasted that long.
+    expect(crew.outcomes(of: [0, 1])).to all(have_raised("PeerLostError", ranks: include(2).or(include(3, 4)), time: be < cut + 10))
     expect(crew.run("@comm = comm.shrink; 10.times { Trial.new(comm, _1).run }; [comm.size, roll_call]", on: [2, 3, 4])).to all(eq([3, 12]))
     network.mend(0)
     expect(crew.run(stays_untouched)).to all(be(true))
