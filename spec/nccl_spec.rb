@@ -2,10 +2,9 @@
 
 # Each scenario is a function in spec/nccl, and checks its results itself.
 RSpec.describe "libnccl.so.2", :slow do
-  before { skip "needs a C compiler" unless NcclProgram.can_build? }
-
   # Returns what the processes have written to stderr.
   def play(scenario, ranks: 4, gpus: mode.gpus, survivors: 0...ranks)
+    skip "needs a C compiler" unless NcclProgram.can_build?
     out, err, status = NcclProgram.run(scenario, ranks:, gpus:, per_host: mode.per_host, env: mode.env)
     expect([out.lines.sort, status.success?]).to eq([survivors.map { "rank #{_1} is done\n" }, true]), [out, err].join
     err

@@ -92,7 +92,8 @@ RSpec.describe Ignis::Collective::Topology do
 
     it "describes a GPU, makes it current and waits for it", gpus: 1 do
       manager = described_class.new(device_ids: [0]).initialize!
-      expect([manager.device(0), manager.device(1)]).to match([have_attributes(name: /\w/, uuid: /\AGPU-\h{8}/, total_memory: be > 2**30), nil])
+      uuid = ENV.key?("SPEC_HIP") ? /\AGPU-(\h{16}|\h{4}:\h\h:\h\h\.\h)\z/ : /\AGPU-\h{8}-/
+      expect([manager.device(0), manager.device(1)]).to match([have_attributes(name: /\w/, uuid:, total_memory: be > 2**30), nil])
       current = Thread.new { manager.set_device!(0) || Cuda.fetch(:cuCtxGetCurrent) }.value
       expect(current).to eq(Cuda.fetch(:cuDevicePrimaryCtxRetain, 0))
       Cuda.holding(Cuda.non_blocking_stream) { expect { Timeout.timeout(0.05) { manager.synchronize_all! } }.to raise_error(Timeout::Error) }
